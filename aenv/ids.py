@@ -1,0 +1,34 @@
+"""Ids of nodes, sandboxes and snapshots. They fit a DNS label and a key of the store."""
+
+import re
+import secrets
+import string
+
+from blake3 import blake3
+
+LENGTH = 20
+NODE_LENGTH = 6
+
+_ALPHABET = string.ascii_lowercase + string.digits
+
+
+def new_id(length: int = LENGTH) -> str:
+    return "".join(secrets.choice(_ALPHABET) for _ in range(length))
+
+
+def new_sandbox_id(node_id: str) -> str:
+    """It ends with its birth node, so that short prefixes still tell sandboxes apart."""
+    return new_id(LENGTH - NODE_LENGTH) + node_id
+
+
+def birth_node(sandbox_id: str) -> str:
+    return sandbox_id[-NODE_LENGTH:]
+
+
+def derived_id(*parts: object) -> str:
+    """The same for the same parts, on every node."""
+    return blake3(repr(parts).encode()).hexdigest(LENGTH // 2)
+
+
+def is_id(text: str) -> bool:
+    return re.fullmatch(f"[a-z0-9]{{{LENGTH}}}", text) is not None

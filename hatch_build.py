@@ -1,0 +1,24 @@
+"""Compile the guest agent whenever a wheel is built, which every kind of install does."""
+
+import platform
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+
+class AgentBuildHook(BuildHookInterface[Any]):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+            return  # No node runs here, and a client needs no agent.
+        if subprocess.run(["sh", Path(self.root, "scripts/build-agent")]).returncode != 0:
+            self.app.abort(
+                "Cannot compile the guest agent. If the compiler or the static C library is "
+                "missing, run `apt-get install gcc libc6-dev`."
+            )
+        # The agent is static and runs in the guest: it ties the wheel to a CPU, not to a Python.
+        build_data["tag"] = "py3-none-linux_x86_64"
+        build_data["pure_python"] = False
+        build_data["artifacts"].append("/aenv/vm/agent/agent")
