@@ -1,0 +1,1 @@
+"""Layers, stacks, the block server, and the store that holds the truth."""

@@ -1,0 +1,252 @@
+"""The node's side of one block server."""
+
+import itertools
+import math
+import weakref
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import trio
+
+from aenv import errors
+from aenv.errors import AenvError, Unavailable
+from aenv.storage.blocks import page_cache
+from aenv.storage.blocks.channel import Channel
+from aenv.storage.records import StackRecord
+from aenv.storage.runs import Run
+from aenv.storage.working_set import clamp
+
+# By then the cache or the kernel may have dropped some of it, or a store that was away be back.
+PREFETCH_AGAIN_AFTER = 60.0
+MAX_ADVISERS = 2  # Threads that fill the kernel's page cache.
+
+_MAKE_A_FILE = {"load", "extend", "grow", "attach", "seal"}
+
+
+class BlockClient:
+    def __init__(self, channel: Channel, mount: Path) -> None:
+        self.mount = mount
+        self.ended = trio.Event()
+        self._channel = channel
+        self._numbers = itertools.count()
+        self._pending: dict[int, tuple[str, trio.MemorySendChannel[tuple[str | None, Any]]]] = {}
+        self._by_record: WeakValueDictionary[StackRecord, StackFile] = WeakValueDictionary()
+        self._shared: dict[Path, StackFile] = {}
+        self._token = trio.lowlevel.current_trio_token()
+        self._advisers = trio.CapacityLimiter(MAX_ADVISERS)
+        self._tasks: trio.Nursery
+
+    async def run(
+        self,
+        replies: AsyncIterator[list[Any]],
+        task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
+    ) -> None:
+        """Hand out replies until the server ends."""
+        async with trio.open_nursery() as self._tasks:
+            self._tasks.start_soon(self._drop_stale_pages)
+            task_status.started()
+            try:
+                async for number, error, result in replies:
+                    method, caller = self._pending.pop(number)
+                    try:
+                        caller.send_nowait((error, result))
+                    except trio.BrokenResourceError:  # The caller was cancelled.
+                        self._discard_reply(method, error, result)
+            finally:
+                self.ended.set()
+                for _, caller in self._pending.values():
+                    caller.close()
+                self._tasks.cancel_scope.cancel()
+
+    async def load(self, record: StackRecord) -> "StackFile":
+        """Equal stacks are one file, so that they share one page cache."""
+        if stack := self._by_record.get(record):
+            return stack
+        stack = StackFile(self, await self.call("load", record.size, record.layers), record.size)
+        return self.remember(stack, record)
+
+    def remember(self, stack: "StackFile", record: StackRecord) -> "StackFile":
+        stack.record = record
+        return self._by_record.setdefault(record, stack)
+
+    async def import_image(self, path: Path) -> "StackFile":
+        size = (await trio.Path(path).stat()).st_size
+        return await (await self.load(StackRecord(size=size, layers=()))).extend(path)
+
+    async def hint_peers(self, peers_by_layer: Mapping[str, Sequence[str]]) -> None:
+        """Which nodes to ask for the frames of each layer, best first."""
+        await self.call("hint_peers", peers_by_layer)
+
+    async def share_image(self, path: Path) -> "StackFile":
+        """Of a file that never changes. It is imported, and so stored, only once."""
+        if path not in self._shared:
+            self._shared.setdefault(path, await self.import_image(path))
+        return self._shared[path]
+
+    async def held_layers(self) -> list[str]:
+        """The ids of the layers that the server has open, is uploading, or remembers as merges."""
+        return list(await self.call("held_layers"))
+
+    async def has_slow_reads(self, *files: "StackFile | VolumeFile") -> bool:
+        """Whether a read of one of them has been waiting for seconds."""
+        return bool(await self.call("has_slow_reads", [file.path.name for file in files]))
+
+    async def statistics(self) -> dict[str, int]:
+        return dict(await self.call("statistics"))
+
+    async def call(self, method: str, *args: object) -> Any:
+        if not self.ended.is_set():
+            sender, receiver = trio.open_memory_channel[tuple[str | None, Any]](1)
+            number = next(self._numbers)
+            self._pending[number] = method, sender
+            with receiver, suppress(trio.EndOfChannel):
+                try:
+                    await self._channel.send(number, method, args)
+                except trio.Cancelled:  # Nothing was sent.
+                    del self._pending[number]
+                    raise
+                try:
+                    error, result = await receiver.receive()
+                except trio.Cancelled:
+                    with suppress(trio.WouldBlock, trio.EndOfChannel):  # It may have just come.
+                        self._discard_reply(method, *receiver.receive_nowait())
+                    raise
+                if error is not None:
+                    raise getattr(errors, error)(result)
+                return result
+        raise Unavailable("the block server ended")
+
+    async def release(self, name: str) -> None:
+        with suppress(Unavailable):
+            await self.call("release", name)
+
+    def prefetch_soon(self, name: str, runs: list[Run], *, map_in: bool) -> None:
+        if not self.ended.is_set():
+            self._tasks.start_soon(self._prefetch, name, runs, map_in)
+
+    async def _prefetch(self, name: str, runs: list[Run], map_in: bool) -> None:
+        """By name, so that it does not keep the file from being released."""
+        with suppress(AenvError, OSError):  # It is a hint, and a reader will meet any real trouble.
+            runs = await self.call("prefetch", name, runs)
+            if map_in and runs:
+                fill = partial(page_cache.fill, self.mount / name, runs)
+                await trio.to_thread.run_sync(fill, abandon_on_cancel=True, limiter=self._advisers)
+
+    async def _drop_stale_pages(self) -> None:
+        """A volume's page cache repeats what its guest caches."""
+        with suppress(Unavailable):
+            while True:
+                for name in await self.call("stale_volumes"):
+                    with suppress(
+                        OSError
+                    ):  # It was released, or lost a write and cannot be sealed.
+                        drop = partial(page_cache.drop, self.mount / name)
+                        await trio.to_thread.run_sync(drop, abandon_on_cancel=True)
+
+    def release_from_finalizer(self, name: str) -> None:
+        with suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(self._release_soon, name)
+
+    def _discard_reply(self, method: str, error: str | None, result: Any) -> None:
+        if method in _MAKE_A_FILE and error is None:
+            self._release_soon(result)
+
+    def _release_soon(self, name: str) -> None:
+        if not self.ended.is_set():
+            self._tasks.start_soon(self.release, name)
+
+
+class _File:
+    def __init__(self, client: BlockClient, name: str, size: int) -> None:
+        self.client = client
+        self.path = client.mount / name
+        self.size = size
+
+    async def fault(self) -> str | None:
+        """Why a read of this file failed, if one did."""
+        fault: str | None = await self.client.call("fault", self.path.name)
+        return fault
+
+    async def working_set(self) -> tuple[Run, ...]:
+        """The first blocks that were prefetched for this file or read from it, in that order."""
+        runs = await self.client.call("working_set", self.path.name)
+        return tuple((start, end) for start, end in runs)
+
+
+class StackFile(_File):
+    """A stack as a read-only file. It is an immutable value, which lasts while anyone holds it."""
+
+    def __init__(self, client: BlockClient, name: str, size: int) -> None:
+        super().__init__(client, name, size)
+        self.record: StackRecord | None = None  # Set once it is committed.
+        self._prefetched: tuple[Sequence[Run], bool] = (), False
+        self._prefetched_at = -math.inf
+        weakref.finalize(self, client.release_from_finalizer, name).atexit = False
+
+    async def prefetch(self, runs: Sequence[Run], *, map_in: bool) -> None:
+        """Start to bring these blocks into the cache, and with `map_in` into the file's pages."""
+        now = trio.current_time()
+        if (runs, map_in) == self._prefetched and now < self._prefetched_at + PREFETCH_AGAIN_AFTER:
+            return
+        if usable := clamp(runs, self.size):
+            await self.client.call("expect", self.path.name, usable)
+            self._prefetched, self._prefetched_at = (runs, map_in), now
+            self.client.prefetch_soon(self.path.name, usable, map_in=map_in)
+
+    async def extend(self, sparse_file: Path) -> "StackFile":
+        """This stack under a new sealed layer, whose blocks join its working set.
+
+        The file may be unlinked, but never changed.
+        """
+        name = await self.client.call("extend", self.path.name, str(sparse_file))
+        return StackFile(self.client, name, self.size)
+
+    async def grown(self, size: int) -> "StackFile":
+        """The same content, with zeros after it."""
+        return StackFile(self.client, await self.client.call("grow", self.path.name, size), size)
+
+    async def commit(self) -> StackRecord:
+        if self.record is not None:
+            return self.record
+        record = StackRecord(
+            size=self.size, layers=await self.client.call("commit", self.path.name)
+        )
+        self.client.remember(self, record)
+        return record
+
+    @asynccontextmanager
+    async def attach(self, owner: int) -> AsyncIterator["VolumeFile"]:
+        """A fresh top on this stack, for one user."""
+        name = await self.client.call("attach", self.path.name, owner)
+        volume = VolumeFile(self.client, name, self.size)
+        try:
+            yield volume
+        finally:
+            await volume.detach()
+
+
+class VolumeFile(_File):
+    _detached = False
+
+    async def flush(self) -> None:
+        """Move written pages from the kernel to the top."""
+        try:
+            await trio.to_thread.run_sync(page_cache.flush, self.path, abandon_on_cancel=True)
+        except OSError as error:
+            raise Unavailable(f"cannot flush a disk: {error.strerror}") from error
+
+    async def seal(self) -> StackFile:
+        """The writer must be standing still."""
+        await self.flush()
+        return StackFile(self.client, await self.client.call("seal", self.path.name), self.size)
+
+    async def detach(self) -> None:
+        """Drop the top, and fail every read and write from now on."""
+        if not self._detached:
+            self._detached = True
+            with trio.CancelScope(shield=True):
+                await self.client.release(self.path.name)

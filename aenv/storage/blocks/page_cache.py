@@ -1,0 +1,47 @@
+"""What the node tells the kernel about the pages of the block server's files. All of it blocks.
+
+The server must not do this itself. If it were killed while one of its threads waited for a page,
+that thread would wait for ever, and keep the mount alive.
+"""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from aenv.config import KIB
+from aenv.storage.blocks import SPECULATIVE
+from aenv.storage.runs import BLOCK_SIZE, Run
+
+# The kernel cuts one piece of advice down to the mount's read-ahead, which is at least this.
+ADVICE_BLOCKS = 128 * KIB // BLOCK_SIZE
+
+
+def flush(path: Path) -> None:
+    with _opened(path) as descriptor:
+        os.fdatasync(descriptor)
+
+
+def fill(path: Path, runs: Iterable[Run]) -> None:
+    """Start to read the pages that are absent, and wait for none."""
+    with _opened(path, SPECULATIVE) as descriptor:
+        for start, end in runs:
+            for first in range(start, end, ADVICE_BLOCKS):
+                length = min(ADVICE_BLOCKS, end - first) * BLOCK_SIZE
+                os.posix_fadvise(descriptor, first * BLOCK_SIZE, length, os.POSIX_FADV_WILLNEED)
+
+
+def drop(path: Path) -> None:
+    """The kernel drops only pages that are clean, so no write can be lost."""
+    with _opened(path) as descriptor:
+        os.fdatasync(descriptor)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@contextmanager
+def _opened(path: Path, flags: int = 0) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY | flags)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,228 @@
+"""The block server's process: it carries out the node's calls and serves the mount."""
+
+import logging
+import math
+import socket
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from aenv import logs
+from aenv.errors import AenvError, Damaged, HostError, InvalidRequest, Unavailable
+from aenv.storage.blocks.channel import Channel
+from aenv.storage.blocks.files import Files
+from aenv.storage.blocks.filesystem import BlockFilesystem
+from aenv.storage.blocks.sweeper import Sweeper
+from aenv.storage.cache import FrameCache
+from aenv.storage.frames import FramePeers
+from aenv.storage.layer_format import LayerIndex
+from aenv.storage.layers import Layers
+from aenv.storage.locations import open_store
+from aenv.storage.runs import BLOCK_SIZE, Run
+from aenv.storage.sparse import SparseFile
+from aenv.storage.stack import Layer, Stack
+from aenv.storage.store import Store
+from aenv.storage.volume import Volume
+from aenv.storage.working_set import WorkingSet
+
+SLOW_READ = 2.0
+RUNS_PER_TURN = 128  # How much of a prefetch is planned while guests' requests wait.
+# A page fault should not wait Python's usual 5 ms for a thread that packs a layer.
+SWITCH_INTERVAL = 0.0005
+
+# Gives the peers, and the fields of the node's contact by which they know this process.
+JoinPeers = Callable[
+    [Mapping[str, Any], Store, FrameCache],
+    AbstractAsyncContextManager[tuple[FramePeers, dict[str, str]]],
+]
+
+log = logging.getLogger(__name__)
+
+
+class Calls:
+    """What the node may ask. Stacks and volumes go by the names of their files."""
+
+    def __init__(
+        self,
+        files: Files,
+        filesystem: BlockFilesystem,
+        sweeper: Sweeper,
+        layers: Layers,
+        scratch: Path,
+        stack_mode: int,
+    ) -> None:
+        self._files = files
+        self._filesystem = filesystem
+        self._sweeper = sweeper
+        self._layers = layers
+        self._scratch = scratch
+        self._stack_mode = stack_mode
+
+    async def load(self, size: int, layer_ids: list[str]) -> str:
+        return self._show(await self._layers.load(size, layer_ids))
+
+    async def extend(self, name: str, path: str) -> str:
+        stack = self._stack(name)
+        file = await trio.to_thread.run_sync(SparseFile.open, Path(path))
+        if file.runs.end * BLOCK_SIZE > stack.size:
+            raise Damaged(f"{path} is larger than the stack that it should extend")
+        working_set = self._files.find(name).working_set.copy()
+        working_set.add(file.runs)
+        extended = self._show(stack.push(Layer(file)))
+        self._files.find(extended).working_set = working_set
+        return extended
+
+    async def working_set(self, name: str) -> list[Run]:
+        return self._files.find(name).working_set.runs()
+
+    async def expect(self, name: str, runs: list[Run]) -> None:
+        self._files.find(name).working_set.add(runs)
+
+    async def prefetch(self, name: str, runs: list[Run]) -> list[Run]:
+        """Gives the runs that it took on, once their frames are here or cannot be had."""
+        file, stack, bounded = self._files.find(name), self._stack(name), WorkingSet()
+        bounded.add(runs)
+        runs = bounded.runs()
+        with trio.CancelScope() as scope:
+            file.prefetches.add(scope)
+            try:
+                under: dict[tuple[LayerIndex, int], None] = {}
+                for count, run in enumerate(runs, 1):
+                    under |= dict.fromkeys(stack.frames_under(*run))
+                    if count % RUNS_PER_TURN == 0:
+                        await trio.lowlevel.checkpoint()
+                await self._layers.frames.load(index.frame(number) for index, number in under)
+            finally:
+                file.prefetches.remove(scope)
+        return [] if scope.cancel_called else runs
+
+    async def grow(self, name: str, size: int) -> str:
+        stack = self._stack(name).push()
+        if size < stack.size or size % BLOCK_SIZE:
+            raise InvalidRequest(f"a disk of {stack.size} bytes cannot become one of {size}")
+        stack.size = size
+        return self._show(stack)
+
+    async def commit(self, name: str) -> list[str]:
+        try:
+            return await self._layers.commit(self._stack(name))
+        finally:
+            self._sweeper.wake()
+
+    async def attach(self, name: str, owner: int) -> str:
+        volume = Volume(self._stack(name), self._scratch)
+        return self._files.add(volume, owner=owner, mode=0o600).name
+
+    async def seal(self, name: str) -> str:
+        volume = self._files.find(name).content
+        assert isinstance(volume, Volume)
+        return self._show(volume.seal())
+
+    async def fault(self, name: str) -> str | None:
+        return self._files.find(name).fault
+
+    async def has_slow_reads(self, names: list[str]) -> bool:
+        oldest = (next(iter(self._files.find(name).reads.values()), math.inf) for name in names)
+        return min(oldest) < trio.current_time() - SLOW_READ
+
+    async def release(self, name: str) -> None:
+        self._files.remove(name)
+        await self._filesystem.forget(name)
+
+    async def stale_volumes(self) -> list[str]:
+        return await self._sweeper.take_stale()
+
+    async def hint_peers(self, peers_by_layer: dict[str, list[str]]) -> None:
+        if peers := self._layers.frames.peers:
+            peers.hint(peers_by_layer)
+
+    async def held_layers(self) -> list[str]:
+        return self._layers.held()
+
+    async def statistics(self) -> dict[str, int]:
+        peers = self._layers.frames.peers
+        return {
+            "files": len(self._files.by_name),
+            "decoded_bytes": self._layers.frames.decoded_bytes,
+            "cache_bytes": self._layers.cache.used,
+            "cache_read_bytes": self._layers.frames.cache_read_bytes,
+            "hits": self._layers.frames.hits,
+            "misses": self._layers.frames.misses,
+            "stored_bytes": self._layers.stored_bytes,
+            "fetched_bytes": self._layers.frames.fetched_bytes,
+            "peer_bytes": self._layers.frames.peer_bytes,
+            "served_bytes": peers.served_bytes if peers else 0,
+        }
+
+    def _show(self, stack: Stack) -> str:
+        return self._files.add(stack, owner=0, mode=self._stack_mode).name
+
+    def _stack(self, name: str) -> Stack:
+        stack = self._files.find(name).content
+        assert isinstance(stack, Stack)
+        return stack
+
+
+async def _answer(
+    channel: Channel, calls: Calls, number: int, method: str, args: list[Any]
+) -> None:
+    try:
+        try:
+            result = await getattr(calls, method)(*args)
+        except AenvError:
+            raise
+        except Exception as error:  # Every running sandbox would end with this process.
+            if not isinstance(error, OSError):
+                log.exception("the call %s failed", method)
+            raise Unavailable(f"the block server failed: {error}") from error
+    except AenvError as error:
+        await channel.send(number, type(error).__name__, str(error))
+    else:
+        await channel.send(number, None, result)
+
+
+async def serve(channel: Channel, join_peers: JoinPeers | None) -> None:
+    messages = channel.messages()
+    (settings,) = await anext(messages)
+    logs.configure(*settings["log"])
+    home = Path(settings["home"])
+    scratch = home / "scratch"
+    scratch.mkdir(mode=0o700, exist_ok=True)
+    cache = FrameCache(home / "cache", settings["cache_size"])
+    store = open_store(settings["store"])
+    async with AsyncExitStack() as exits:
+        peers, contact_fields = None, dict[str, str]()
+        if join_peers is not None:
+            try:
+                joining = join_peers(settings["cluster"], store, cache)
+                peers, contact_fields = await exits.enter_async_context(joining)
+            except HostError as error:
+                await channel.send(str(error), {})
+                return
+        nursery = await exits.enter_async_context(trio.open_nursery())
+        layers = Layers(store, cache, scratch, nursery)
+        layers.frames.peers = peers
+        files = Files()
+        sweeper = Sweeper(files, layers.frames)
+        filesystem = BlockFilesystem(settings["device"], files, layers.frames, sweeper, nursery)
+        calls = Calls(files, filesystem, sweeper, layers, scratch, settings["stack_mode"])
+        nursery.start_soon(filesystem.serve)
+        nursery.start_soon(sweeper.run)
+        await channel.send(None, contact_fields)
+        async for number, method, args in messages:
+            nursery.start_soon(_answer, channel, calls, number, method, args)
+        nursery.cancel_scope.cancel()
+
+
+def main(join_peers: JoinPeers | None = None) -> None:
+    sys.setswitchinterval(SWITCH_INTERVAL)
+    node = trio.socket.from_stdlib_socket(socket.socket(fileno=sys.stdin.fileno()))
+    trio.run(serve, Channel(trio.SocketStream(node)), join_peers)
+
+
+if __name__ == "__main__":
+    main()

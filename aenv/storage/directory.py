@@ -1,0 +1,193 @@
+"""A store in a directory: write to a scratch name, sync, rename, sync the folder."""
+
+import fcntl
+import os
+import secrets
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+import trio
+from blake3 import blake3
+
+from aenv.config import KIB
+from aenv.errors import Conflict, HostError, Unavailable
+from aenv.storage.store import Entry, Stored, Version
+
+MAX_THREADS = 16
+LOCK_PATIENCE, LOCK_RETRY = 30.0, 0.001
+LOCK_FILES = 64
+# Another node may be writing a younger scratch file.
+ABANDONED_AFTER = 3600
+# The start of each object stays in the page cache: a record, or the index of a layer.
+KEPT_IN_MEMORY = 256 * KIB
+
+T = TypeVar("T")
+
+
+class DirectoryStore:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._threads = trio.CapacityLimiter(MAX_THREADS)
+        try:
+            root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for folder in (".scratch", ".locks"):
+                (root / folder).mkdir(mode=0o700, exist_ok=True)
+            self._sweep_scratch(time.time() - ABANDONED_AFTER)
+        except OSError as error:
+            raise HostError(f"cannot use {root} as the store: {error.strerror}") from error
+
+    async def get(self, key: str) -> Stored | None:
+        content = await self._in_thread(lambda: self._read(key))
+        return None if content is None else Stored(content, _version(content))
+
+    async def get_range(self, key: str, offset: int, length: int) -> bytes | None:
+        return await self._in_thread(lambda: self._read(key, offset, length))
+
+    async def put(self, key: str, chunks: Iterable[bytes]) -> None:
+        await self._in_thread(lambda: self._write(key, chunks, allowed=lambda: True))
+
+    async def put_if_absent(self, key: str, content: bytes) -> Version:
+        return await self._put_if(key, None, content)
+
+    async def compare_and_swap(self, key: str, expected: Version, content: bytes) -> Version:
+        return await self._put_if(key, expected, content)
+
+    async def list(self, folder: str) -> list[str]:
+        def names() -> list[str]:
+            return sorted(x.name for x in self._read_folder(self._root / folder) if x.is_file())
+
+        return await self._in_thread(names)
+
+    async def walk(self, folder: str) -> Sequence[Entry]:
+        return await self._in_thread(lambda: sorted(self._walk(self._root / folder)))
+
+    async def discard_unfinished(self, before: float) -> None:
+        await self._in_thread(lambda: self._sweep_scratch(before))
+
+    async def delete(self, key: str) -> None:
+        def unlink() -> None:
+            path = self._root / key
+            with self._locked(path.parent):
+                path.unlink(missing_ok=True)
+            with suppress(FileNotFoundError):
+                _sync_folder(path.parent)
+
+        await self._in_thread(unlink)
+
+    async def _put_if(self, key: str, expected: Version | None, content: bytes) -> Version:
+        def unchanged() -> bool:
+            current = self._read(key)
+            return expected == (None if current is None else _version(current))
+
+        await self._in_thread(lambda: self._write(key, [content], allowed=unchanged))
+        return _version(content)
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        try:
+            return await trio.to_thread.run_sync(work, limiter=self._threads)
+        except OSError as error:
+            raise Unavailable(f"the store failed: {error.strerror}") from error
+
+    def _read(self, key: str, offset: int = 0, length: int = -1) -> bytes | None:
+        with suppress(FileNotFoundError), (self._root / key).open("rb") as file:
+            if length < 0:
+                return file.read()
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # No read-ahead.
+            file.seek(offset)
+            content = file.read(length)
+            _drop_pages(file.fileno(), offset, offset + length)
+            return content
+        self._require_root()
+        return None
+
+    def _walk(self, top: Path) -> Iterator[Entry]:
+        folders = [top]
+        for folder in folders:
+            for found in self._read_folder(folder):
+                with suppress(FileNotFoundError):
+                    if found.is_dir():
+                        folders.append(Path(found))
+                    else:
+                        name, status = str(Path(found).relative_to(top)), found.stat()
+                        yield Entry(name, status.st_size, status.st_mtime)
+
+    def _read_folder(self, folder: Path) -> Sequence[os.DirEntry[str]]:
+        """With its writers held off, since `readdir` may skip a name that is being replaced."""
+        with self._locked(folder), suppress(FileNotFoundError), os.scandir(folder) as entries:
+            return tuple(entries)
+        return ()
+
+    def _require_root(self) -> None:
+        """A store whose file system went away is unavailable, not empty."""
+        (self._root / ".locks").stat()
+
+    def _write(self, key: str, chunks: Iterable[bytes], *, allowed: Callable[[], bool]) -> None:
+        path = self._root / key
+        scratch = self._root / ".scratch" / secrets.token_hex(16)
+        try:
+            with open(os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                file.writelines(chunks)
+                file.flush()
+                os.fsync(file.fileno())
+                _drop_pages(file.fileno(), 0, file.tell())
+            _make_folder(path.parent)
+            with self._locked(path.parent):
+                if not allowed():
+                    raise Conflict(f"{key} was changed by someone else")
+                scratch.rename(path)
+            _sync_folder(path.parent)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+    @contextmanager
+    def _locked(self, folder: Path) -> Iterator[None]:
+        number = zlib.crc32(bytes(folder.relative_to(self._root))) % LOCK_FILES
+        # The kernel drops the lock if we die, and NFS passes it on to its server.
+        with (self._root / ".locks" / str(number)).open("a") as lock:
+            _take_lock(lock.fileno())
+            yield
+
+    def _sweep_scratch(self, before: float) -> None:
+        for path in (self._root / ".scratch").iterdir():
+            with suppress(FileNotFoundError):
+                if path.stat().st_mtime < before:
+                    path.unlink()
+
+
+def _take_lock(descriptor: int) -> None:
+    """A holder that is suspended must not hang everyone else."""
+    deadline = time.monotonic() + LOCK_PATIENCE
+    while time.monotonic() < deadline:
+        with suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(LOCK_RETRY)
+    raise Unavailable(f"another process has held a lock of the store for {LOCK_PATIENCE:.0f} s")
+
+
+def _version(content: bytes) -> Version:
+    return Version(blake3(content).hexdigest(16))
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        _sync_folder(folder.parent)
+
+
+def _drop_pages(descriptor: int, start: int, end: int) -> None:
+    """Frames go to the node's cache, and the host should not hold them twice."""
+    if (start := max(start, KEPT_IN_MEMORY)) < end:
+        os.posix_fadvise(descriptor, start, end - start, os.POSIX_FADV_DONTNEED)
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,37 @@
+"""The wrapping of every stored object: its kind, its format version and a checksum."""
+
+from typing import Any
+
+import msgpack
+from blake3 import blake3
+
+from aenv.errors import Damaged, NewerFormat
+
+FORMAT_VERSION = 1
+
+
+def wrap(kind: str, fields: dict[str, Any]) -> bytes:
+    body = msgpack.packb(fields)
+    wrapped: bytes = msgpack.packb([kind, FORMAT_VERSION, body, blake3(body).digest()])
+    return wrapped
+
+
+def unwrap(kind: str, content: bytes, *, name: str) -> dict[str, Any]:
+    """`name` says in an error which object this is."""
+    match _unpack(content):
+        case [found, int(version), *_] if found == kind and version > FORMAT_VERSION:
+            raise NewerFormat(
+                f"{name} has format version {version}, and this aenv reads up to "
+                f"{FORMAT_VERSION}; upgrade aenv"
+            )
+        case [found, 1, bytes(body), checksum] if found == kind:
+            if checksum == blake3(body).digest() and isinstance(fields := _unpack(body), dict):
+                return fields
+    raise Damaged(f"{name} is damaged")
+
+
+def _unpack(content: bytes) -> object:
+    try:
+        return msgpack.unpackb(content)
+    except (ValueError, msgpack.UnpackException):
+        return None

@@ -1,0 +1,170 @@
+"""The stored form of a layer: the length of its index, the index, then the frames.
+
+Blocks that hold data are packed in order and cut into frames. Blocks of zeros are only listed.
+A layer is named by the hash of its index, which holds the hash of every frame. The index is salted,
+so that no commit can land on an old object which a collector is about to delete.
+"""
+
+import secrets
+import struct
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate, chain, pairwise
+from typing import NamedTuple
+
+import zstandard
+from blake3 import blake3
+
+from aenv.errors import Damaged
+from aenv.storage.envelope import unwrap, wrap
+from aenv.storage.runs import BLOCK_SIZE, Run, RunSet
+
+FRAME_BLOCKS = 32
+FRAME_SIZE = FRAME_BLOCKS * BLOCK_SIZE
+MAX_FRAME_LENGTH = FRAME_SIZE + BLOCK_SIZE  # zstd makes noise a little longer.
+MAX_INDEX_SIZE = 1 << 30
+DIGEST_SIZE = 32
+SALT_SIZE = 16
+LAYERS = "layers"
+HEADER = struct.Struct("<I")
+
+_ZERO_BLOCK = bytes(BLOCK_SIZE)
+
+
+class Frame(NamedTuple):
+    """Where a compressed frame lies in its layer's object, and what it must hash to."""
+
+    layer_id: str
+    offset: int
+    length: int
+    digest: bytes
+
+    def matches(self, compressed: bytes) -> bool:
+        return blake3(compressed).digest() == self.digest
+
+
+def layer_key(layer_id: str) -> str:
+    return f"{LAYERS}/{layer_id}"
+
+
+class LayerIndex:
+    def __init__(self, layer_id: str, encoded: bytes) -> None:
+        name = f"layer {layer_id}"
+        if blake3(encoded).hexdigest() != layer_id:
+            raise Damaged(f"{name} is damaged: its index fails its hash")
+        fields = unwrap("layer", encoded, name=name)
+        self.id = layer_id
+        try:
+            self._data = _decode_runs(fields["data"])
+            self.runs = RunSet(sorted(chain(self._data, _decode_runs(fields["zeros"]))))
+            lengths = _checked_lengths(fields["frames"])
+            self._offsets = list(accumulate(lengths, initial=HEADER.size + len(encoded)))
+            self._digests = bytes(memoryview(fields["digests"]))
+        except (KeyError, TypeError, ValueError) as error:
+            raise Damaged(f"{name} is damaged: its index is malformed") from error
+
+        runs = list(self._data)
+        self._starts = [start for start, _ in runs]
+        self._packed_starts = list(accumulate((end - start for start, end in runs), initial=0))
+        self.frame_count = -(-self._packed_starts[-1] // FRAME_BLOCKS)
+        if not self.frame_count == len(self._offsets) - 1 == len(self._digests) / DIGEST_SIZE:
+            raise Damaged(f"{name} is damaged: its frames do not match its blocks")
+
+    @property
+    def stored_size(self) -> int:
+        return int(self._offsets[-1])
+
+    def frame(self, number: int) -> Frame:
+        offset, end = self._offsets[number : number + 2]
+        digest = self._digests[number * DIGEST_SIZE : (number + 1) * DIGEST_SIZE]
+        return Frame(self.id, offset, end - offset, digest)
+
+    def locate(self, start: int, end: int) -> Iterator[tuple[int | None, int, int]]:
+        """For blocks that the layer holds: frame number (None for zeros), first byte, last + 1."""
+        for first, after, has_data in self._data.split(start, end):
+            if not has_data:
+                yield None, 0, (after - first) * BLOCK_SIZE
+                continue
+            run = bisect_right(self._starts, first) - 1
+            position = self._packed_starts[run] + first - self._starts[run]
+            remaining = after - first
+            while remaining:
+                number, skip = divmod(position, FRAME_BLOCKS)
+                count = min(remaining, FRAME_BLOCKS - skip)
+                yield number, skip * BLOCK_SIZE, (skip + count) * BLOCK_SIZE
+                position, remaining = position + count, remaining - count
+
+
+@dataclass(frozen=True)
+class Packed:
+    compressed: bytes
+    digest: bytes
+
+
+class LayerEncoder:
+    """Takes blocks in rising order, and gives out frames as they fill."""
+
+    def __init__(self) -> None:
+        self._data, self._zeros = RunSet(), RunSet()
+        self._pending = bytearray()
+        self._lengths: list[int] = []
+        self._digests = bytearray()
+        self._compressor = zstandard.ZstdCompressor(level=1)
+
+    def add(self, start: int, content: bytes) -> Iterator[Packed]:
+        offsets = range(0, len(content), BLOCK_SIZE)
+        is_zero = [content.startswith(_ZERO_BLOCK, offset) for offset in offsets]
+        changes = (
+            block for block in range(1, len(is_zero)) if is_zero[block - 1] != is_zero[block]
+        )
+        for first, after in pairwise([0, *changes, len(is_zero)]):
+            if is_zero[first]:
+                self._zeros.add(start + first, start + after)
+            else:
+                self._data.add(start + first, start + after)
+                self._pending += memoryview(content)[first * BLOCK_SIZE : after * BLOCK_SIZE]
+        while len(self._pending) >= FRAME_SIZE:
+            yield self._pack_frame()
+
+    def flush(self) -> Iterator[Packed]:
+        if self._pending:
+            yield self._pack_frame()
+
+    def finish(self) -> tuple[LayerIndex, bytes]:
+        """After `flush`: the index, and the bytes that precede the frames."""
+        fields = {
+            "data": _encode_runs(self._data),
+            "zeros": _encode_runs(self._zeros),
+            "frames": self._lengths,
+            "digests": bytes(self._digests),
+            "salt": secrets.token_bytes(SALT_SIZE),
+        }
+        encoded = wrap("layer", fields)
+        return LayerIndex(blake3(encoded).hexdigest(), encoded), HEADER.pack(len(encoded)) + encoded
+
+    def _pack_frame(self) -> Packed:
+        compressed = self._compressor.compress(self._pending[:FRAME_SIZE])
+        del self._pending[:FRAME_SIZE]
+        digest = blake3(compressed).digest()
+        self._lengths.append(len(compressed))
+        self._digests += digest
+        return Packed(compressed, digest)
+
+
+def _checked_lengths(lengths: list[int]) -> list[int]:
+    if any(type(length) is not int or not 0 < length <= MAX_FRAME_LENGTH for length in lengths):
+        raise ValueError("no frame has such a length")
+    return lengths
+
+
+def _encode_runs(runs: Iterable[Run]) -> list[int]:
+    """Gap, length, gap, length, ...: small numbers, which msgpack stores in a byte or two."""
+    return [after - before for before, after in pairwise(chain([0], *runs))]
+
+
+def _decode_runs(steps: list[int]) -> RunSet:
+    if any(type(step) is not int or step < (index > 0) for index, step in enumerate(steps)):
+        raise ValueError("runs must rise")
+    edges = list(accumulate(steps))
+    return RunSet(zip(edges[::2], edges[1::2], strict=True))

@@ -1,0 +1,86 @@
+"""The ancestry of snapshots, and what each adds to the store. It only reads, and pins nothing."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+import trio
+
+from aenv.errors import Damaged, NewerFormat
+from aenv.storage.layer_format import HEADER, MAX_INDEX_SIZE, LayerIndex, layer_key
+from aenv.storage.manifests import Manifests
+from aenv.storage.store import Store
+from aenv.storage.table import READ_AT_ONCE
+from aenv.tasks import gather
+
+MAX_LAYERS_MEASURED = 20_000
+
+
+class Ancestor(NamedTuple):
+    id: str
+    created_at: float
+    parent: str | None
+    sandbox_id: str | None
+    has_memory: bool
+    layers: frozenset[str]
+
+
+class Sizes(NamedTuple):
+    """None where a layer could not be measured."""
+
+    total: int | None
+    added: int | None  # Of the layers that no older snapshot among these has.
+
+
+async def trace(store: Store, wanted: Iterable[str], limit: int) -> tuple[list[Ancestor], bool]:
+    """Those snapshots and their ancestors, oldest first, and whether `limit` left any out."""
+    manifests = Manifests(store)
+
+    async def read(snapshot_id: str) -> Ancestor | None:
+        with suppress(Damaged, NewerFormat):  # One such must not hide the others.
+            if (row := await manifests.get(snapshot_id)) and row.record.fate != "deleted":
+                found = row.record
+                layers = frozenset(layer for stack in found.stacks for layer in stack.layers)
+                history = found.id, found.created_at, found.parent, found.sandbox_id
+                return Ancestor(*history, found.memory is not None, layers)
+        return None
+
+    known: dict[str, Ancestor | None] = {}
+    waiting = list(dict.fromkeys(wanted))
+    while waiting and (room := limit - len(known)):
+        turn, waiting = waiting[:room], waiting[room:]
+        generation = await gather((partial(read, each) for each in turn), at_once=READ_AT_ONCE)
+        known |= zip(turn, generation, strict=True)
+        waiting += [each.parent for each in generation if each and each.parent]
+        waiting = [each for each in dict.fromkeys(waiting) if each not in known]
+    return sorted(filter(None, known.values()), key=lambda each: each.created_at), bool(waiting)
+
+
+async def measure(store: Store, oldest_first: list[Ancestor]) -> list[Sizes]:
+    every = dict.fromkeys(layer for each in oldest_first for layer in each.layers)
+    layers = list(every)[:MAX_LAYERS_MEASURED]
+    reads = (partial(_stored_size, store, layer) for layer in layers)
+    sizes = dict(zip(layers, await gather(reads, at_once=READ_AT_ONCE), strict=True))
+
+    def size_of(layer_ids: frozenset[str]) -> int | None:
+        known = [size for layer in layer_ids if (size := sizes.get(layer)) is not None]
+        return sum(known) if len(known) == len(layer_ids) else None
+
+    seen: set[str] = set()
+    result = []
+    for each in oldest_first:
+        result.append(Sizes(size_of(each.layers), size_of(each.layers - seen)))
+        seen |= each.layers
+    return result
+
+
+async def _stored_size(store: Store, layer_id: str) -> int | None:
+    """From its index, since to list the layers would cost as much as the store is large."""
+    key = layer_key(layer_id)
+    head = await store.get_range(key, 0, HEADER.size) or b""
+    (length,) = HEADER.unpack(head.ljust(HEADER.size, b"\0"))
+    if 0 < length <= MAX_INDEX_SIZE and (index := await store.get_range(key, HEADER.size, length)):
+        with suppress(Damaged, NewerFormat):
+            return (await trio.to_thread.run_sync(LayerIndex, layer_id, index)).stored_size
+    return None

@@ -1,0 +1,18 @@
+"""From the `store` setting to a store."""
+
+from pathlib import Path
+
+from aenv.errors import HostError
+from aenv.storage.directory import DirectoryStore
+from aenv.storage.store import Store
+
+
+def open_store(location: str) -> Store:
+    scheme, is_url, _ = location.partition("://")
+    if not is_url:
+        return DirectoryStore(Path(location))
+    if scheme != "s3":
+        raise HostError(f"{scheme}:// stores are not supported; give a directory or an s3:// URL")
+    from aenv.storage.s3 import S3Store  # Only now, since boto3 is large and slow to load.
+
+    return S3Store(location)

@@ -1,0 +1,158 @@
+"""Which nodes are alive, by their leases in the store. No two clocks are ever compared.
+
+A node rewrites its lease every few seconds. Another that sees it unchanged for a while, by its own
+clock and with the store answering throughout, revokes it by compare-and-swap. The node finds that
+out at its next renewal, and must then drop all that it runs, since the others report it lost.
+"""
+
+import logging
+import secrets
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import trio
+
+from aenv.errors import AenvError, Damaged, Unavailable
+from aenv.storage.records import Contact, Lease
+from aenv.storage.salvage import version_of_damaged
+from aenv.storage.store import Store, Version
+from aenv.storage.table import Row, Table
+from aenv.tasks import time_limit
+
+RENEW_EVERY = 3.0
+SILENCE = 5 * RENEW_EVERY
+LOOK_EVERY = RENEW_EVERY
+
+_ANY_INCARNATION = ""
+
+log = logging.getLogger(__name__)
+
+
+class Membership:
+    def __init__(self, store: Store, node_id: str, contact: Contact | None = None) -> None:
+        self.node_id = node_id
+        # Whether a node has lately been heard from by other means. That only delays a revocation.
+        self.is_heard: Callable[[str], bool] = lambda _: False
+        self.on_revoked: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint
+        # Until a new incarnation is in the store, the others would take what it starts for lost.
+        self.is_rejoining = False
+        self._store = store
+        self._leases = Table(store, Lease)
+        self._lease = Lease(
+            node_id=node_id, incarnation=_new_incarnation(), beat=0, contact=contact
+        )
+        self._version: Version | None = None
+        self._renewed_at = 0.0
+        self._resigned: str | None = None
+        self._watched: set[str] = set()
+        self._tasks: trio.Nursery | None = None  # While it holds its lease.
+
+    @property
+    def incarnation(self) -> str:
+        return self._lease.incarnation
+
+    async def hold_lease(
+        self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
+    ) -> None:
+        """Renew until cancelled, and then give the lease up."""
+        try:
+            await self._leases.update(self.node_id, lambda _: self._lease)
+        except Damaged:
+            await self._leases.put(self.node_id, self._lease)
+        self._renewed_at = trio.current_time()
+        try:
+            async with trio.open_nursery() as self._tasks:
+                task_status.started()
+                while True:
+                    await trio.sleep(RENEW_EVERY)
+                    try:
+                        await self._renew()
+                    except AenvError as error:
+                        log.warning("cannot renew the node's lease: %s", error)
+                    except Exception:  # Such as one sandbox's, as all are dropped.
+                        log.exception("cannot renew the node's lease")
+        finally:
+            self._tasks = None
+            with trio.move_on_after(RENEW_EVERY, shield=True), suppress(AenvError):
+                await self._leases.put(self.node_id, self._lease.but(released=True))
+
+    def resign(self) -> None:
+        """Join again at the next renewal, as after a revocation."""
+        self._resigned = self.incarnation
+
+    async def node_ids(self) -> list[str]:
+        """Of every lease, even released ones."""
+        return await self._store.list(Lease.folder)
+
+    async def lease_of(self, node_id: str) -> Lease | None:
+        """None if the node has stopped or been given up for dead."""
+        row = await self._read(node_id)
+        return row.record if row and not row.record.released else None
+
+    async def is_alive(self, node_id: str, incarnation: str | None = None) -> bool:
+        """True until proven otherwise. Asking starts the proof, so ask again later."""
+        if node_id == self.node_id:
+            return incarnation in (None, self.incarnation)
+        lease = await self.lease_of(node_id)
+        if lease is None:
+            return False
+        if incarnation is not None and lease.incarnation not in (incarnation, _ANY_INCARNATION):
+            return False
+        self.suspect(node_id)
+        return True
+
+    def suspect(self, node_id: str) -> None:
+        """Watch that node's lease until it changes, or revoke it."""
+        if self._tasks and node_id not in self._watched and not self.is_heard(node_id):
+            self._watched.add(node_id)
+            self._tasks.start_soon(self._watch, node_id)
+
+    async def _read(self, node_id: str) -> Row[Lease] | None:
+        """A damaged lease counts as held. Its node writes over it, or it is revoked as silent."""
+        try:
+            return await self._leases.get(node_id)
+        except Damaged:
+            version = await version_of_damaged(self._store, Lease.folder, node_id)
+            return Row(Lease(node_id=node_id, incarnation=_ANY_INCARNATION, beat=0), version)
+
+    async def _renew(self) -> None:
+        has_resigned = self._resigned == self.incarnation
+        # The version is unknown at first, and after a write that may or may not have landed.
+        if self._version is None or has_resigned:
+            row = await self._read(self.node_id)
+            if row is None or row.record.released or has_resigned:
+                log.error("the other nodes gave this one up for dead; it joins again, empty")
+                self.is_rejoining = True
+                await self.on_revoked()
+                self._lease = self._lease.but(incarnation=_new_incarnation())
+            self._version = row.version if row else None
+        version, self._version = self._version, None
+        self._lease = self._lease.but(beat=self._lease.beat + 1)
+        self._version = await self._leases.swap(self.node_id, version, self._lease)
+        self._renewed_at, self.is_rejoining = trio.current_time(), False
+
+    async def _watch(self, node_id: str) -> None:
+        try:
+            with suppress(AenvError):  # An outage proves nothing. Whoever cares will ask again.
+                first = await self._look(node_id)
+                for _ in range(round(SILENCE / LOOK_EVERY)):
+                    await trio.sleep(LOOK_EVERY)
+                    if first is None or await self._look(node_id) != first:
+                        return
+                if first and not first.record.released and not self.is_heard(node_id):
+                    await self._leases.swap(node_id, first.version, first.record.but(released=True))
+                    log.warning("node %s fell silent, and its lease is revoked", node_id)
+        finally:
+            self._watched.remove(node_id)
+
+    async def _look(self, node_id: str) -> Row[Lease] | None:
+        """The store must answer promptly, and take our own writes, or its silence is not theirs."""
+        with time_limit(LOOK_EVERY, Unavailable("the store is slow")):
+            row = await self._read(node_id)
+        if trio.current_time() - self._renewed_at > 2 * RENEW_EVERY:
+            raise Unavailable("the store takes no writes")
+        return row
+
+
+def _new_incarnation() -> str:
+    return secrets.token_hex(8)

@@ -1,0 +1,291 @@
+"""Everything in the store but layers. docs/storage.md describes the format.
+
+No snapshot holds a path or an address of a host. Times are Unix seconds.
+"""
+
+from typing import ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict
+
+State = Literal["running", "paused", "ended"]
+BuildStatus = Literal["waiting", "building", "ready", "error"]
+EndReason = Literal[
+    "killed", "timeout", "out_of_memory", "panic", "shutdown", "crashed", "node_lost"
+]
+
+
+class Value(BaseModel):
+    # Fields of a later release are kept, so that they outlast a rewrite by this one.
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    def but(self, **changes: object) -> Self:
+        return self.model_copy(update=changes)
+
+
+class Record(Value):
+    """Stored as `<folder>/<name>`."""
+
+    folder: ClassVar[str]
+
+
+class StackRecord(Value):
+    size: int
+    layers: tuple[str, ...]  # Oldest first.
+
+
+class Platform(Value):
+    """What made a snapshot of RAM, and so what may restore it."""
+
+    vmm: str
+    vmm_version: str
+    cpu: str
+    kernel: str
+    agent_protocol: int
+
+
+class GuestSettings(Value):
+    cpus: int
+    memory: int
+    user: str = "user"
+    workdir: str | None = None
+    env: dict[str, str] = {}
+    extension_params: str = "{}"  # JSON. What a sandbox that starts from it has by default.
+
+
+class MemoryRecord(Value):
+    platform: Platform
+    ram: StackRecord
+    tools: StackRecord  # The drive that this kernel has mounted.
+    vmm_state: bytes  # Compressed with zstd.
+    working_set: tuple[tuple[int, int], ...] = ()  # Runs of the blocks of `ram` to load ahead.
+
+
+class DriveMount(Value):
+    id: str
+    path: str
+    read_only: bool
+    sub_path: str | None = None  # The folder of the drive that shows at `path`.
+
+
+class DriveRecord(Value):
+    mount: DriveMount
+    stack: StackRecord
+
+
+class Manifest(Record):
+    folder = "snapshots"
+
+    id: str
+    created_at: float
+    parent: str | None  # History only: the parent may be long gone.
+    sandbox_id: str | None  # The sandbox that it was taken of.
+    guest: GuestSettings
+    disk: StackRecord
+    drives: tuple[DriveRecord, ...] = ()
+    memory: MemoryRecord | None  # Without it, a start is a cold boot.
+    # Only these two ever change; see `Manifests`.
+    fate: Literal["live", "condemned", "deleted"] = "live"
+    revivals: int = 0
+
+    @property
+    def stacks(self) -> list[StackRecord]:
+        of_memory = [self.memory.ram, self.memory.tools] if self.memory else []
+        return [self.disk, *(drive.stack for drive in self.drives), *of_memory]
+
+
+class CachedSnapshot(Record):
+    """A snapshot that could be made again, under a hash of what it was made from."""
+
+    folder = "cached"
+
+    snapshot_id: str
+    used_at: float
+
+
+class Startup(Value):
+    """What turns a template's disk, once booted, into the template."""
+
+    command: str | None = None
+    ready: str | None = None
+    user: str = "root"
+    workdir: str | None = None
+
+
+class Build(Value):
+    id: str
+    snapshot_id: str
+    created_at: float
+    parent: str | None = None  # That snapshot's parent.
+    sandbox_id: str | None = None  # The sandbox that it was taken of.
+    recipe: str | None = None  # A hash of its inputs, if it is the `base` that aenv made.
+    startup: Startup | None = None  # A snapshot of a sandbox has none, and cannot be made again.
+    cpus: int = 0
+    memory: int = 0
+    disk_size: int = 0
+
+
+class TemplateRecord(Record):
+    """A named snapshot. One without tags is deleted."""
+
+    folder = "templates"
+
+    id: str
+    name: str | None
+    created_at: float
+    tags: dict[str, Build]
+
+
+class BuildRecord(Record):
+    """The course of a build. Its result, if any, is in the tags of its template."""
+
+    folder = "builds"
+
+    id: str
+    template_id: str
+    name: str
+    tags: tuple[str, ...]
+    status: BuildStatus = "waiting"
+    created_at: float
+    updated_at: float
+    # As asked for, and once it is ready as built.
+    cpus: int | None = None
+    memory: int | None = None
+    disk_size: int | None = None
+    free_space: int | None = None
+    node_id: str = ""  # The node that started it.
+    incarnation: str = ""
+    failure: str | None = None
+    failed_step: str | None = None
+
+    @property
+    def key(self) -> str:
+        return f"{self.template_id}/{self.id}"
+
+
+class LogLine(Value):
+    time: float
+    level: Literal["info", "warn", "error"]
+    message: str
+    step: str
+
+
+class LogPage(Record):
+    """Named `<build id>.<page number>`. Only the last page of a log ever changes."""
+
+    folder = "build-logs"
+
+    lines: tuple[LogLine, ...]
+
+
+class NetworkSettings(Value):
+    allow_internet: bool | None = None
+    allow_out: tuple[str, ...] = ()
+    deny_out: tuple[str, ...] = ()
+    public: bool = True
+    mask_host: str | None = None
+
+
+class SandboxSettings(Value):
+    """What the creator chose. Forks inherit it."""
+
+    template_id: str
+    alias: str | None = None
+    metadata: dict[str, str] = {}
+    env: dict[str, str] = {}
+    network: NetworkSettings = NetworkSettings()
+    on_timeout: Literal["pause", "pause_disk", "kill"] = "pause"
+    auto_resume: bool = False
+    timeout: int = 300  # Also how long it runs after traffic has woken it.
+    paused_retention: int | None = None  # None keeps it for ever.
+    extension_params: str = "{}"  # JSON.
+
+
+class SandboxRecord(Record):
+    folder = "sandboxes"
+
+    id: str
+    state: State
+    owner: str
+    incarnation: str  # The owner's, when it last wrote this.
+    epoch: int  # Rises with every resume and takeover, so that later can be told from earlier.
+    settings: SandboxSettings
+    cpus: int
+    memory: int
+    disk_size: int
+    snapshot_id: str  # Its newest committed snapshot, or the one that it started from.
+    has_memory: bool = True  # Whether that snapshot has.
+    parent_sandbox_id: str | None
+    parent_snapshot_id: str
+    started_at: float
+    end_at: float  # The deadline while it runs; afterwards, when it stopped running.
+    end_reason: EndReason | None = None
+    end_detail: str | None = None
+
+    @property
+    def expires_at(self) -> float | None:
+        """When it is deleted if it stays paused."""
+        retention = self.settings.paused_retention
+        return self.end_at + retention if self.state == "paused" and retention else None
+
+
+class Contact(Value):
+    """How peers reach a clustered node."""
+
+    peer_id: str
+    address: str
+    protocols: tuple[str, ...] = ("aenv/1",)  # The ALPNs that it answers to.
+    # Of its block server.
+    frames_peer_id: str | None = None
+    frames_address: str | None = None
+
+
+class Lease(Record):
+    """Alive while `beat` keeps changing. Observers time that by their own clocks."""
+
+    folder = "leases"
+
+    node_id: str
+    incarnation: str  # New at every start of the node, and after it was given up for dead.
+    beat: int
+    released: bool = False  # By the node as it stopped, or by another that saw it fall silent.
+    contact: Contact | None = None
+
+
+class Holdings(Record):
+    """What a node is using, written in batches."""
+
+    folder = "holdings"
+
+    pins: tuple[str, ...]  # Of snapshots.
+    running: tuple[SandboxRecord, ...]
+    layers: tuple[str, ...] = ()  # The beginnings of their ids.
+    sequence: int = 0  # Rises by one with every write.
+
+
+class Turn(Record):
+    """Changes whenever a collection begins."""
+
+    folder = "collection"
+
+    token: str
+
+
+class Secrets(Record):
+    folder = "secrets"
+
+    api_key: str
+    token_seed: bytes
+    old_api_key: str | None = None
+    old_api_key_until: float = 0
+
+
+class Authority(Record):
+    """The private certificate authority of one domain, in PEM."""
+
+    folder = "authorities"
+
+    certificate: bytes
+    key: bytes
+
+
+KINDS: dict[str, type[Record]] = {kind.folder: kind for kind in Record.__subclasses__()}

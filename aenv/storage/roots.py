@@ -1,0 +1,99 @@
+"""What keeps snapshots and layers in the store: the nodes' holdings, and records."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+import trio
+
+from aenv.errors import Damaged, Unavailable
+from aenv.storage.holdings import holder_of
+from aenv.storage.records import CachedSnapshot, Holdings, SandboxRecord, TemplateRecord
+from aenv.storage.store import Store
+from aenv.storage.table import READ_AT_ONCE, Table
+from aenv.tasks import gather
+
+LOOK_EVERY = 1.0
+# Time enough for the others to find a node dead, and to settle its holdings.
+HOLDINGS_PATIENCE = 60.0
+
+
+@dataclass
+class Pins:
+    snapshots: set[str] = field(default_factory=set)
+    layers: set[str] = field(default_factory=set)  # As `layer_pin` gives them.
+
+    def add(self, holdings: Holdings) -> None:
+        self.snapshots.update(holdings.pins, *map(_needed_by, holdings.running))
+        self.layers.update(holdings.layers)
+
+
+class Roots:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._holdings = Table(store, Holdings)
+
+    async def recorded(self, *, but_cached: Collection[str] = ()) -> set[str]:
+        """The snapshots that templates, sandboxes and the cache refer to."""
+        with nothing_unread():
+            templates = await Table(self._store, TemplateRecord).read_all()
+            sandboxes = await Table(self._store, SandboxRecord).read_all()
+            cached = await Table(self._store, CachedSnapshot).read_all()
+        return {
+            *(build.snapshot_id for each in templates.values() for build in each.tags.values()),
+            *(needed for each in sandboxes.values() for needed in _needed_by(each)),
+            *(each.snapshot_id for name, each in cached.items() if name not in but_cached),
+        }
+
+    async def written_pins(self) -> Pins:
+        """As the store has them, which may be a little behind the nodes."""
+        pins = Pins()
+        with nothing_unread():
+            for holdings in (await self._holdings.read_all()).values():
+                pins.add(holdings)
+        return pins
+
+    async def fresh_pins(self) -> Pins:
+        """What each node held at some moment after this call began."""
+        pins, due = Pins(), dict[str, int]()
+        waiting = set(await self._store.list(Holdings.folder))
+
+        async def look(name: str) -> None:
+            row = await self._holdings.get(name)
+            if row is None:  # Settled: what a dead node ran is in the records by now.
+                waiting.remove(name)
+            # The next write may have been gathered already. The one after that cannot have been.
+            elif row.record.sequence >= due.setdefault(name, row.record.sequence + 2):
+                pins.add(row.record)
+                waiting.remove(name)
+
+        for _ in range(round(HOLDINGS_PATIENCE / LOOK_EVERY)):
+            with nothing_unread():
+                await gather((partial(look, x) for x in sorted(waiting)), at_once=READ_AT_ONCE)
+            if not waiting:
+                return pins
+            await trio.sleep(LOOK_EVERY)
+        raise Unavailable(
+            f"node {holder_of(min(waiting))[0]} has not said for {HOLDINGS_PATIENCE:.0f} s what it "
+            "is using; collect again once it is back, or has been given up for dead"
+        )
+
+
+@contextmanager
+def nothing_unread() -> Iterator[None]:
+    """Around the reading of references. `NewerFormat` stops a collection too."""
+    try:
+        yield
+    except Damaged as error:
+        raise Damaged(
+            f"{error}, so what it refers to cannot be told from garbage; "
+            "restore it, or remove it from the store"
+        ) from error
+
+
+def _needed_by(sandbox: SandboxRecord) -> tuple[str, ...]:
+    if sandbox.state != "ended":
+        return sandbox.snapshot_id, sandbox.parent_snapshot_id
+    # Whoever asks after a sandbox that was lost is told its last snapshot, and may start from it.
+    return () if sandbox.end_reason in ("killed", "timeout") else (sandbox.snapshot_id,)

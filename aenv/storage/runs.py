@@ -1,0 +1,46 @@
+"""Sets of block numbers, kept as runs so that their size follows change, not capacity."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+
+BLOCK_SIZE = 4096
+
+Run = tuple[int, int]  # The first block, and the one after the last.
+
+
+class RunSet:
+    def __init__(self, runs: Iterable[Run] = ()) -> None:
+        self._edges: list[int] = []  # start, end, start, end, ...
+        edges = self._edges
+        for start, end in runs:
+            if edges and start <= edges[-1]:
+                self.add(start, end)
+            else:
+                edges += start, end
+
+    def add(self, start: int, end: int) -> None:
+        left, right = bisect_left(self._edges, start), bisect_right(self._edges, end)
+        self._edges[left:right] = [start] * (left % 2 == 0) + [end] * (right % 2 == 0)
+
+    def split(self, start: int, end: int) -> Iterator[tuple[int, int, bool]]:
+        """Cut a range into runs, each with whether it is in the set."""
+        left, right = bisect_right(self._edges, start), bisect_left(self._edges, end)
+        inside = left % 2 == 1
+        for edge in [*self._edges[left:right], end]:
+            yield start, edge, inside
+            start, inside = edge, not inside
+
+    def __iter__(self) -> Iterator[Run]:
+        return zip(self._edges[::2], self._edges[1::2], strict=True)
+
+    @property
+    def end(self) -> int:
+        return self._edges[-1] if self._edges else 0
+
+    def copy(self) -> "RunSet":
+        other = RunSet()
+        other._edges = self._edges.copy()
+        return other
+
+    def count_blocks(self) -> int:
+        return sum(self._edges[1::2]) - sum(self._edges[::2])

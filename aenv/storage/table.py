@@ -1,0 +1,113 @@
+"""Typed access to one folder of records."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Generic, NamedTuple, TypeVar
+
+from pydantic import ValidationError
+
+from aenv.errors import Conflict, Damaged, NewerFormat, Unavailable
+from aenv.storage.envelope import unwrap, wrap
+from aenv.storage.records import Record, Value
+from aenv.storage.store import Store, Version
+from aenv.tasks import gather
+
+READ_AT_ONCE = 16
+MAX_UPDATE_TRIES = 100
+
+R = TypeVar("R", bound=Record)
+V = TypeVar("V", bound=Value)
+
+log = logging.getLogger(__name__)
+
+
+def encode(record: Record) -> bytes:
+    return wrap(record.folder, record.model_dump())
+
+
+def decode(kind: type[R], content: bytes, *, key: str) -> R:
+    # It is as its writer meant it, since it passed its checksum. Called damaged, it could be
+    # collected or written over.
+    return from_fields(kind, unwrap(kind.folder, content, name=key), name=key)
+
+
+def from_fields(kind: type[V], fields: object, *, name: str) -> V:
+    """For what another node wrote or sent, which may be of a later release."""
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        field = ".".join(map(str, error.errors(include_input=False)[0]["loc"]))
+        raise NewerFormat(
+            f"{name} is intact, but this aenv cannot read its field {field[:100]!r}; upgrade aenv"
+        ) from None
+
+
+class Row(NamedTuple, Generic[R]):
+    record: R
+    version: Version
+
+
+class Table(Generic[R]):
+    def __init__(self, store: Store, kind: type[R]) -> None:
+        self._store = store
+        self._kind = kind
+
+    async def get(self, name: str) -> Row[R] | None:
+        with suppress(Damaged):  # One bad answer may be a fault in transit.
+            return await self._get_once(name)
+        return await self._get_once(name)
+
+    async def _get_once(self, name: str) -> Row[R] | None:
+        key = self._key(name)
+        if (stored := await self._store.get(key)) is None:
+            return None
+        return Row(decode(self._kind, stored.content, key=key), stored.version)
+
+    async def put(self, name: str, record: R) -> None:
+        await self._store.put(self._key(name), [encode(record)])
+
+    async def swap(self, name: str, expected: Version | None, record: R) -> Version:
+        """Write only over that version, or over nothing. Raises `Conflict` otherwise."""
+        if expected is None:
+            return await self._store.put_if_absent(self._key(name), encode(record))
+        return await self._store.compare_and_swap(self._key(name), expected, encode(record))
+
+    async def update(self, name: str, change: Callable[[R | None], R]) -> R:
+        """Read, change and swap, again and again until nobody else came between."""
+        for _ in range(MAX_UPDATE_TRIES):
+            old, version = await self.get(name) or (None, None)
+            new = change(old)
+            try:
+                if new != old:
+                    await self.swap(name, version, new)
+            except Conflict:
+                continue
+            return new
+        raise Unavailable(f"too many others are changing {self._key(name)}")
+
+    async def delete(self, name: str) -> None:
+        await self._store.delete(self._key(name))
+
+    async def scan(self) -> list[Row[R]]:
+        """Every record that can be read. One that is damaged or newer must not hide the others."""
+        names = await self._store.list(self._kind.folder)
+        reads = (partial(self._get_readable, name) for name in names)
+        return [row for row in await gather(reads, at_once=READ_AT_ONCE) if row]
+
+    async def read_all(self) -> dict[str, R]:
+        """Every record by its name, or an error if one cannot be read."""
+        names = await self._store.list(self._kind.folder)
+        rows = await gather((partial(self.get, name) for name in names), at_once=READ_AT_ONCE)
+        return {name: row.record for name, row in zip(names, rows, strict=True) if row}
+
+    async def _get_readable(self, name: str) -> Row[R] | None:
+        try:
+            return await self.get(name)
+        except (Damaged, NewerFormat) as error:
+            log.error("%s", error)
+            return None
+
+    def _key(self, name: str) -> str:
+        return f"{self._kind.folder}/{name}"

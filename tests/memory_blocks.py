@@ -1,0 +1,77 @@
+"""A block server without threads or bytes, for tests in virtual time. It holds what a real one
+would: every layer of every stack that anyone still has."""
+
+import itertools
+from weakref import WeakSet
+
+import trio
+
+from aenv.errors import Damaged, Unavailable
+from aenv.storage.layer_format import layer_key
+from aenv.storage.records import StackRecord
+
+
+class MemoryBlocks:
+    def __init__(self, store, name="n"):
+        self.store = store
+        self.layer_ids = (f"{name}{number}".ljust(64, "_") for number in itertools.count())
+        self.current = _Client(self)
+
+    async def client(self):
+        return self.current
+
+    async def held_layers(self):
+        await trio.lowlevel.checkpoint()
+        return sorted({layer.id for layer in self.current.layers if layer.id})
+
+    async def restart(self):
+        self.current.ended.set()
+        self.current = _Client(self)
+
+
+class _Layer:
+    def __init__(self, client, layer_id=None):
+        self.id = layer_id
+        self.is_stored = layer_id is not None
+        self.committing = trio.Lock()
+        client.layers.add(self)
+
+
+class _Client:
+    def __init__(self, blocks):
+        self.blocks = blocks
+        self.layers = WeakSet()
+        self.ended = trio.Event()
+
+    async def hint_peers(self, peers_by_layer):
+        await trio.lowlevel.checkpoint()
+
+    async def load(self, record):
+        for layer_id in record.layers:
+            if await self.blocks.store.get(layer_key(layer_id)) is None:
+                raise Damaged(f"layer {layer_id} is missing from the store")
+        return MemoryStack(self, [_Layer(self, layer_id) for layer_id in record.layers])
+
+
+class MemoryStack:
+    size = 0
+    record = None
+
+    def __init__(self, client, layers=()):
+        self.client = client
+        self.layers = layers
+
+    def extended(self):
+        return MemoryStack(self.client, [*self.layers, _Layer(self.client)])
+
+    async def commit(self):
+        blocks = self.client.blocks
+        for layer in self.layers:
+            async with layer.committing:
+                if self.client.ended.is_set():
+                    raise Unavailable("the block server ended")
+                if not layer.is_stored:
+                    layer.id = next(blocks.layer_ids)
+                    await blocks.store.put(layer_key(layer.id), [b"blocks"])
+                    layer.is_stored = True
+        return StackRecord(size=0, layers=[layer.id for layer in self.layers])

@@ -1,0 +1,75 @@
+"""A store without threads, for tests in virtual time."""
+
+import hashlib
+
+import trio
+
+from aenv.errors import Conflict, Unavailable
+from aenv.storage.store import Entry, Stored
+
+
+class MemoryStore:
+    def __init__(self):
+        self.objects = {}
+        self.modified = {}
+        self.reads = self.writes = 0
+        self.is_down = False
+        self.loses_replies = False
+
+    async def get(self, key):
+        await self._request()
+        self.reads += 1
+        return Stored(self.objects[key], self._version(key)) if key in self.objects else None
+
+    async def get_range(self, key, offset, length):
+        stored = await self.get(key)
+        return stored and stored.content[offset : offset + length]
+
+    async def put(self, key, chunks):
+        await self._request()
+        self._write(key, b"".join(chunks))
+
+    async def put_if_absent(self, key, content):
+        return await self.compare_and_swap(key, None, content)
+
+    async def compare_and_swap(self, key, expected, content):
+        await self._request()
+        if self._version(key) != expected:
+            raise Conflict(key)
+        return self._write(key, content)
+
+    async def list(self, folder):
+        await self._request()
+        split = (key.rpartition("/") for key in self.objects)
+        return sorted(name for parent, _, name in split if parent == folder)
+
+    async def walk(self, folder):
+        await self._request()
+        return sorted(
+            Entry(key.removeprefix(f"{folder}/"), len(content), self.modified.get(key, 0))
+            for key, content in self.objects.items()
+            if key.startswith(f"{folder}/")
+        )
+
+    async def discard_unfinished(self, before):
+        await self._request()
+
+    async def delete(self, key):
+        await self._request()
+        self.objects.pop(key, None)
+
+    async def _request(self):
+        await trio.lowlevel.checkpoint()
+        if self.is_down:
+            raise Unavailable("the store is down")
+
+    def _version(self, key):
+        return hashlib.sha256(self.objects[key]).hexdigest() if key in self.objects else None
+
+    def _write(self, key, content):
+        self.objects[key] = content
+        self.modified[key] = trio.current_time()
+        self.writes += 1
+        if self.loses_replies:
+            raise Unavailable("the reply was lost")
+        return self._version(key)

@@ -1,0 +1,120 @@
+"""Nodes reduced to what a collector meets, on a store that watches over what they need."""
+
+import itertools
+from types import SimpleNamespace
+
+import trio
+
+from aenv.sandbox.snapshots import Snapshot, Snapshots
+from aenv.storage.collection import Collector
+from aenv.storage.envelope import unwrap
+from aenv.storage.expiry import DAY
+from aenv.storage.holdings import HoldingsWriter
+from aenv.storage.records import GuestSettings, SandboxRecord, SandboxSettings
+from aenv.template.catalog import Catalog
+from aenv.template.snapshot_cache import SnapshotCache
+from tests.memory_blocks import MemoryBlocks, MemoryStack
+
+RETENTION = 30 * DAY
+
+
+class SmallNode:
+    """The real pins, loads, commits and collector. `held` and `running` stand for its sandboxes."""
+
+    def __init__(self, store, name):
+        self.store, self.name = store, name
+        self.held, self.running = [], []
+        self.blocks = MemoryBlocks(store, name)
+        self.writer = HoldingsWriter(
+            store, lambda: name, lambda: self.snapshots.holdings(tuple(self.running))
+        )
+        self.snapshots = Snapshots(store, self.blocks, self.writer.flush)
+        self.catalog = Catalog(store, self.snapshots)
+        self.cache = SnapshotCache(store, self.snapshots)
+        self.collector = Collector(store, RETENTION, self._let_go)
+        self._numbers = itertools.count()
+
+    async def run(self, task_status=trio.TASK_STATUS_IGNORED):
+        async with trio.open_nursery() as nursery:
+            await nursery.start(self.snapshots.run)
+            await self.writer.flush()
+            nursery.start_soon(self.writer.run)
+            task_status.started()
+
+    def _let_go(self, snapshot_ids):
+        """Without the search for cycles, which would take most of a simulation's time."""
+        for snapshot_id in snapshot_ids:
+            self.snapshots.let_go(snapshot_id)
+
+    def new_name(self):
+        return f"{self.name}.{next(self._numbers)}"
+
+    async def commit(self, below=None):
+        """A snapshot with one layer more than the stack `below`."""
+        disk = (below or MemoryStack(self.blocks.current)).extended()
+        guest = GuestSettings(cpus=1, memory=1)
+        snapshot = Snapshot(id=self.new_name(), guest=guest, disk=disk, memory=None)
+        await self.snapshots.commit(snapshot)
+        return snapshot
+
+    def sandbox(self, snapshot_id, state, parent=None, end_reason=None):
+        return SandboxRecord(
+            id=self.new_name(),
+            state=state,
+            owner=self.name,
+            incarnation="",
+            epoch=0,
+            settings=SandboxSettings(template_id="t"),
+            cpus=1,
+            memory=1,
+            disk_size=0,
+            snapshot_id=snapshot_id,
+            parent_sandbox_id=None,
+            parent_snapshot_id=parent or snapshot_id,
+            started_at=0,
+            end_at=0,
+            end_reason=end_reason,
+        )
+
+
+def names_in(store, folder):
+    return {key.partition("/")[2] for key in store.objects if key.startswith(f"{folder}/")}
+
+
+def _read(store, key):
+    return SimpleNamespace(**unwrap(key.partition("/")[0], store.objects[key], name=key))
+
+
+def recorded(store):
+    """The snapshots that records refer to, worked out apart from the collector."""
+    found = set()
+    for name in names_in(store, "templates"):
+        found |= {x["snapshot_id"] for x in _read(store, f"templates/{name}").tags.values()}
+    for folder in "sandboxes", "cached":
+        records = (_read(store, f"{folder}/{name}") for name in names_in(store, folder))
+        found |= {x.snapshot_id for x in records if getattr(x, "end_reason", None) != "killed"}
+    return found
+
+
+def needed_keys(store, nodes):
+    keys, snapshot_ids = set(), recorded(store)
+    for node in nodes:
+        snapshot_ids |= {sandbox.snapshot_id for sandbox in node.running}
+        for each in node.held:
+            if isinstance(each, Snapshot):
+                snapshot_ids.add(each.id)
+            else:
+                keys |= {f"layers/{layer.id}" for layer in each.layers}
+    for key in (f"snapshots/{snapshot_id}" for snapshot_id in snapshot_ids):
+        keys.add(key)
+        if key in store.objects:
+            keys |= {f"layers/{layer}" for layer in _read(store, key).disk["layers"]}
+    return keys
+
+
+def missing_keys(store, nodes):
+    def is_there(key):
+        is_manifest = key.startswith("snapshots/")
+        return key in store.objects and not (is_manifest and _read(store, key).fate == "deleted")
+
+    return sorted(key for key in needed_keys(store, nodes) if not is_there(key))

@@ -1,0 +1,8 @@
+import pytest
+
+from aenv.storage.directory import DirectoryStore
+
+
+@pytest.fixture
+def store(tmp_path):
+    return DirectoryStore(tmp_path / "store")

@@ -1,0 +1,67 @@
+"""A real block server and its mount, without the rest of a node."""
+
+import os
+import random
+import shutil
+from contextlib import asynccontextmanager
+
+import trio
+
+from aenv.config import MIB, Config
+from aenv.sandbox.block_server import BlockServer
+from aenv.storage.runs import BLOCK_SIZE
+from aenv.tasks import first_error
+from aenv.vm.launcher import open_launcher
+
+PATIENCE = 30
+CONTENT = random.Random(0).randbytes(8 * MIB)
+
+
+@asynccontextmanager
+async def open_blocks(home, **settings):
+    home.mkdir(exist_ok=True)
+    (home / "store").mkdir(exist_ok=True)
+    async with open_launcher() as launcher:
+        server = BlockServer(launcher, Config(home=home, **settings), 0o444)
+        with first_error():
+            async with trio.open_nursery() as nursery:
+                await nursery.start(server.run)
+                yield server
+                nursery.cancel_scope.cancel()
+
+
+async def commit_and_forget(home):
+    """Leaves CONTENT in the store only."""
+    async with open_blocks(home) as server:
+        (home / "image").write_bytes(CONTENT)
+        record = await (await (await server.client()).import_image(home / "image")).commit()
+    shutil.rmtree(home / "cache")
+    return record
+
+
+async def read(file, start, end):
+    """In a thread, like all that touches the mount, since that may wait."""
+
+    def pread():
+        with file.path.open("rb", buffering=0) as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+            return os.pread(opened.fileno(), (end - start) * BLOCK_SIZE, start * BLOCK_SIZE)
+
+    return await trio.to_thread.run_sync(pread, abandon_on_cancel=True)
+
+
+async def resident_blocks(path):
+    command = ["fincore", "--noheadings", "--output=PAGES", path]
+    return int((await trio.run_process(command, capture_stdout=True)).stdout)
+
+
+async def is_tmpfs(folder):
+    """There a page has nowhere else to be, and cannot be dropped."""
+    kind = await trio.run_process(["stat", "-fc%T", folder], capture_stdout=True)
+    return kind.stdout == b"tmpfs\n"
+
+
+async def until(condition):
+    with trio.fail_after(PATIENCE):
+        while not await condition():  # noqa: ASYNC110
+            await trio.sleep(0.05)

@@ -1,0 +1,234 @@
+"""Collectors beside commits, loads, deletes and crashes, in virtual time and from a seed."""
+
+import os
+import random
+from contextlib import suppress
+
+import pytest
+import trio
+import trio.testing
+
+from aenv.errors import Conflict, Damaged, NotFound, Unavailable
+from aenv.sandbox.snapshots import Snapshot
+from aenv.storage.collection import Sweep
+from aenv.storage.manifests import Manifests
+from aenv.storage.records import Holdings, SandboxRecord
+from aenv.storage.roots import Roots
+from aenv.storage.table import Table
+from aenv.template.names import Reference
+from tests.memory_store import MemoryStore
+from tests.storage.collected import SmallNode, missing_keys, names_in, needed_keys
+
+# Raise it for a longer search.
+SEEDS = range(int(os.environ.get("AENV_TEST_SEEDS", "4")))
+DURATION = 300
+NAMES = ["red", "green"]
+EXPECTED = (Unavailable, NotFound, Conflict)
+
+
+class RoughLink:
+    """One node's way to the store: slow, at times stalled, and losing requests and replies."""
+
+    def __init__(self, world):
+        self._world = world
+
+    def __getattr__(self, method):
+        async def call(*args, **options):
+            await self._travel()
+            result = await getattr(self._world.store, method)(*args, **options)
+            if method in ("delete", "compare_and_swap") and not args[0].startswith("holdings/"):
+                self._world.check()
+            await self._travel()
+            return result
+
+        return call
+
+    async def _travel(self):
+        rng, is_rough = self._world.rng, self._world.is_rough
+        await trio.sleep(rng.uniform(0, 12 if is_rough and rng.random() < 0.005 else 0.05))
+        if is_rough and rng.random() < 0.002:
+            raise Unavailable("it was lost on the way")
+
+
+class World:
+    def __init__(self, seed):
+        self.rng = random.Random(seed)
+        self.store = MemoryStore()
+        self.nodes = []
+        self.is_rough = False
+        self.lost = []
+        self.deleted = 0
+        self._sandboxes = Table(self.store, SandboxRecord)
+
+    def check(self):
+        self.lost = self.lost or missing_keys(self.store, self.nodes)
+
+    async def run(self):
+        async with trio.open_nursery() as nursery:
+            for name in "abc":
+                nursery.start_soon(self._live_and_crash, name)
+            await trio.sleep(1)
+            self.is_rough = True
+            for _ in range(DURATION):
+                await trio.sleep(0 if self.lost else 1)
+            nursery.cancel_scope.cancel()
+        self.is_rough = False
+
+    async def collect_the_rest(self):
+        """Gives the layers and manifests that are left, and those that should be."""
+        for name in names_in(self.store, "holdings"):
+            await self._settle(name)
+        self.nodes = [node := SmallNode(RoughLink(self), "last")]
+        async with trio.open_nursery() as nursery:
+            await nursery.start(node.run)
+            await node.collector.collect()
+            nursery.cancel_scope.cancel()
+        left = {key for key in self.store.objects if key.startswith(("layers/", "snapshots/"))}
+        return left, needed_keys(self.store, [])
+
+    async def _live_and_crash(self, name):
+        for life in range(1000):
+            node = SmallNode(RoughLink(self), f"{name}{life}-")
+            self.nodes.append(node)
+            with trio.move_on_after(self.rng.uniform(30, 300)):
+                async with trio.open_nursery() as nursery:
+                    while not await self._attempt(node.writer.flush):
+                        pass
+                    nursery.start_soon(node.writer.run)
+                    for _ in range(2):
+                        nursery.start_soon(self._work, node)
+                    if name != "c":
+                        nursery.start_soon(self._collect, node)
+            self.nodes.remove(node)
+            await trio.sleep(self.rng.uniform(0, 15))
+            await self._settle(node.name)
+
+    async def _settle(self, name):
+        if row := await Table(self.store, Holdings).get(name):
+            for sandbox in row.record.running:
+                lost = sandbox.but(state="ended", end_reason="node_lost")
+                await self._sandboxes.put(lost.id, lost)
+        await self.store.delete(f"holdings/{name}")
+
+    async def _collect(self, node):
+        while True:
+            await trio.sleep(self.rng.uniform(0, 30))
+            with suppress(*EXPECTED):
+                self.deleted += (await node.collector.collect())["layers"].objects
+
+    async def _attempt(self, action, *args):
+        with suppress(*EXPECTED):
+            await action(*args)
+            return True
+        return False
+
+    async def _work(self, node):
+        actions = [self._capture, self._load, self._load, self._let_go, self._let_go, self._delete]
+        while True:
+            await trio.sleep(self.rng.uniform(0, 2))
+            await self._attempt(self.rng.choice(actions), node)
+
+    async def _capture(self, node):
+        below = self.rng.choice([None, *node.held])
+        await self._use(node, await node.commit(getattr(below, "disk", below)))
+
+    async def _load(self, node):
+        """Any snapshot, even one that is garbage, as a user who kept its id may."""
+        if known := sorted(names_in(self.store, "snapshots")):
+            await self._use(node, await node.snapshots.load(self.rng.choice(known)))
+
+    async def _use(self, node, snapshot):
+        match self.rng.choice(["hold", "stack", "run", "publish", "pause", "cache", "drop"]):
+            case "hold":
+                node.held.append(snapshot)
+            case "stack":
+                node.held.append(snapshot.disk)
+            case "run":
+                node.running.append(node.sandbox(snapshot.id, "running"))
+            case "publish":
+                await node.catalog.publish(snapshot, Reference(self.rng.choice(NAMES)))
+            case "pause":
+                sandbox = node.sandbox(snapshot.id, "paused")
+                await Table(node.store, SandboxRecord).put(sandbox.id, sandbox)
+            case "cache":
+                await node.cache.put(self.rng.choice(NAMES), snapshot, replace=True)
+        node.snapshots.let_go(snapshot.id)
+        self.check()
+
+    async def _let_go(self, node):
+        if things := self.rng.choice([node.held, node.running]):
+            thing = things.pop(self.rng.randrange(len(things)))
+            if isinstance(thing, Snapshot):  # From one kind of reference to another.
+                await self._use(node, thing)
+
+    async def _delete(self, node):
+        if rows := await self._sandboxes.scan():
+            killed = self.rng.choice(rows).record.but(state="ended", end_reason="killed")
+            await Table(node.store, SandboxRecord).put(killed.id, killed)
+            await node.store.delete(f"sandboxes/{killed.id}")
+        await node.catalog.delete(self.rng.choice(NAMES))
+
+
+@pytest.fixture
+def simulate(monkeypatch):
+    # Trio's hooks for Hypothesis, which make its scheduling follow a seed.
+    monkeypatch.setattr(trio._core._run, "_ALLOW_DETERMINISTIC_SCHEDULING", True)
+
+    def run(main, seed=0):
+        monkeypatch.setattr(trio._core._run, "_r", random.Random(seed))
+        return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+
+    return run
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_nothing_needed_is_deleted_and_all_garbage_goes(simulate, seed):
+    world = World(seed)
+    simulate(world.run, seed)
+    left, needed = simulate(world.collect_the_rest)
+    assert world.lost == []
+    assert left == needed
+    assert world.deleted > 0
+
+
+def look_only_once(monkeypatch):
+    condemn = Sweep.condemn
+
+    async def first_look(self):
+        self.found = await self._roots.written_pins()
+        self.found.snapshots |= await self._roots.recorded()
+        return await condemn(self)
+
+    async def only_wait(self):
+        await self._roots.fresh_pins()
+        return self.found
+
+    monkeypatch.setattr(Sweep, "condemn", first_look)
+    monkeypatch.setattr(Sweep, "look_again", only_wait)
+
+
+def trust_stale_holdings(monkeypatch):
+    monkeypatch.setattr(Roots, "fresh_pins", Roots.written_pins)
+
+
+def load_without_reviving(monkeypatch):
+    async def read(self, snapshot_id):
+        if (row := await self.get(snapshot_id)) is None or row.record.fate == "deleted":
+            raise NotFound(snapshot_id)
+        return row.record
+
+    monkeypatch.setattr(Manifests, "claim", read)
+
+
+@pytest.mark.parametrize("weaken", [look_only_once, trust_stale_holdings, load_without_reviving])
+def test_it_fails_without_each_safeguard(simulate, monkeypatch, weaken):
+    def loses_something(seed):
+        world = World(seed)
+        try:
+            simulate(world.run, seed)
+        except* Damaged as missing_layer:
+            world.lost = missing_layer.exceptions
+        return world.lost
+
+    weaken(monkeypatch)
+    assert any(loses_something(seed) for seed in range(40))

@@ -1,0 +1,248 @@
+"""The collector's rules one by one, in virtual time."""
+
+import gc
+from contextlib import suppress
+
+import msgpack
+import pytest
+import trio
+
+from aenv.errors import Conflict, Damaged, NewerFormat, NotFound, Unavailable
+from aenv.sandbox.snapshots import TIDY_EVERY
+from aenv.storage.collection import Sweep
+from aenv.storage.expiry import DAY
+from aenv.storage.records import BuildRecord, Lease, SandboxRecord
+from aenv.storage.table import Table
+from aenv.template.names import Reference
+from tests.memory_store import MemoryStore
+from tests.storage.collected import RETENTION, SmallNode, missing_keys, names_in
+
+
+@pytest.fixture
+def store():
+    return MemoryStore()
+
+
+@pytest.fixture
+async def node(store, nursery):
+    node = SmallNode(store, "one-1")
+    await nursery.start(node.run)
+    return node
+
+
+@pytest.fixture
+async def other(store, nursery):
+    node = SmallNode(store, "two-1")
+    await nursery.start(node.run)
+    return node
+
+
+def lasting(store):
+    return {k: v for k, v in store.objects.items() if not k.startswith(("holdings", "collection"))}
+
+
+async def test_a_dry_run_changes_nothing_and_counts_what_a_real_one_deletes(
+    store, node, autojump_clock
+):
+    base = await node.commit()
+    await node.catalog.publish(base, Reference("kept"))
+    await node.catalog.publish(await node.commit(base.disk), Reference("moved"))
+    await node.catalog.publish(base, Reference("moved"))  # The node still keeps the old one warm.
+    before = lasting(store)
+    counted = await node.collector.collect(dry_run=True)
+    assert lasting(store) == before
+    assert await node.collector.collect() == counted
+    gone = before.keys() - lasting(store).keys()
+    assert sorted(key.partition("/")[0] for key in gone) == ["layers", "snapshots"]
+    assert sum(tally.size for tally in counted.values()) == sum(len(before[key]) for key in gone)
+
+
+@pytest.mark.parametrize(
+    ("state", "reason", "kept"),
+    [
+        ("running", None, 2),
+        ("paused", None, 2),
+        ("ended", "node_lost", 1),
+        ("ended", "crashed", 1),
+        ("ended", "killed", 0),
+        ("ended", "timeout", 0),
+    ],
+)
+async def test_what_a_sandbox_keeps(store, node, state, reason, kept, autojump_clock):
+    ids = [(await node.commit()).id for _ in range(2)]
+    await Table(store, SandboxRecord).put("s", node.sandbox(ids[0], state, ids[1], reason))
+    await node.collector.collect()
+    assert names_in(store, "snapshots") == set(ids[:kept])
+
+
+async def test_a_collected_snapshot_is_not_found(node, autojump_clock):
+    snapshot_id = (await node.commit()).id
+    await node.collector.collect()
+    with pytest.raises(NotFound):
+        await node.snapshots.load(snapshot_id)
+
+
+@pytest.mark.parametrize("folder", ["templates", "sandboxes", "cached", "holdings"])
+@pytest.mark.parametrize("error", [Damaged, NewerFormat])
+async def test_an_unreadable_root_stops_all_deletion(store, node, folder, error, autojump_clock):
+    await node.commit()
+    store.objects[f"{folder}/x"] = msgpack.packb([folder, 99]) if error is NewerFormat else b"junk"
+    store.modified[f"{folder}/x"] = trio.current_time()
+    before = lasting(store).keys()
+    with pytest.raises(error, match=f"{folder}/x"):
+        await node.collector.collect()
+    assert lasting(store).keys() == before
+
+
+async def test_a_damaged_manifest_keeps_all_layers_until_nothing_refers_to_it(
+    store, node, autojump_clock
+):
+    snapshot_id = (
+        await node.catalog.publish(await node.commit(), Reference("t"))
+    ).build.snapshot_id
+    node.snapshots.let_go(snapshot_id)
+    store.objects[f"snapshots/{snapshot_id}"] = b"junk"
+    with pytest.raises(Damaged, match=snapshot_id):
+        await node.collector.collect()
+    assert names_in(store, "layers")
+    await node.catalog.delete("t")
+    await node.collector.collect()
+    assert not names_in(store, "layers") | names_in(store, "snapshots")
+
+
+async def test_a_silent_node_stops_a_collection_and_is_named(store, node, autojump_clock):
+    await node.commit()
+    await SmallNode(store, "silent-1").writer.flush()
+    with pytest.raises(Unavailable, match="node silent has not said"):
+        await node.collector.collect()
+    assert names_in(store, "layers")
+
+
+async def test_a_node_given_up_for_dead_acknowledges_no_snapshot(
+    store, node, other, autojump_clock
+):
+    snapshot = await other.commit()
+    await store.delete(f"holdings/{other.name}")
+    await node.collector.collect()
+    with pytest.raises(Unavailable, match="given up for dead"):
+        await other.catalog.publish(snapshot, None)
+    with pytest.raises(Unavailable, match="given up for dead"):
+        await other.commit(snapshot.disk)
+
+
+async def test_a_stalled_collector_yields_to_a_later_one(
+    store, node, other, monkeypatch, autojump_clock
+):
+    """It saw no pin on a layer, and will see no manifest, since the later one has removed it."""
+    find_unused_layers = Sweep.find_unused_layers
+    snapshot_ids = []
+    other.held.append((await other.commit()).disk)
+    look_again = Sweep.look_again
+
+    async def hand_the_layer_to_a_manifest(self):
+        monkeypatch.setattr(Sweep, "look_again", look_again)
+        snapshot_ids.append((await other.commit(other.held.pop())).id)
+        return await look_again(self)
+
+    async def stall(self, pinned):
+        monkeypatch.setattr(Sweep, "find_unused_layers", find_unused_layers)
+        other.held.append((await other.snapshots.load(*snapshot_ids)).disk)
+        await other.collector.collect()
+        return await find_unused_layers(self, pinned)
+
+    monkeypatch.setattr(Sweep, "look_again", hand_the_layer_to_a_manifest)
+    monkeypatch.setattr(Sweep, "find_unused_layers", stall)
+    with pytest.raises(Conflict, match="takes over"):
+        await node.collector.collect()
+    assert missing_keys(store, [other]) == []
+
+
+async def test_what_goes_by_age(store, node, autojump_clock):
+    await Table(store, Lease).put("one", Lease(node_id="one", incarnation="1", beat=0))
+    for name, status, incarnation in (
+        ("done", "ready", "1"),
+        ("slow", "building", "1"),
+        ("orphan", "building", "0"),
+    ):
+        fields = {"template_id": "t", "name": "t", "tags": (), "created_at": 0, "updated_at": 0}
+        build = BuildRecord(
+            id=name, status=status, node_id="one", incarnation=incarnation, **fields
+        )
+        await Table(store, BuildRecord).put(build.key, build)
+        await store.put(f"build-logs/{name}.0", [b"log"])
+    await store.put("uploads/old", [b"x"])
+    await node.cache.put("step", await node.commit())
+
+    def grow_older(seconds):
+        store.modified = {key: at - seconds for key, at in store.modified.items()}
+
+    before = lasting(store).keys()
+    grow_older(DAY - 60)
+    await node.collector.collect()
+    assert lasting(store).keys() == before
+
+    grow_older(120)
+    await store.put("uploads/new", [b"x"])
+    await node.writer.flush()
+    await node.collector.collect()
+    assert names_in(store, "uploads") == {"new"}
+    assert names_in(store, "builds") | names_in(store, "build-logs") == {"t/slow", "slow.0"}
+    assert names_in(store, "layers")
+
+    grow_older(RETENTION)
+    await node.writer.flush()
+    counted = await node.collector.collect(dry_run=True)
+    assert await node.collector.collect() == counted
+    assert not names_in(store, "cached") | names_in(store, "layers")
+
+
+async def test_about_one_node_collects_in_each_interval(store, nursery, autojump_clock):
+    turns = set()
+    for number in range(10):
+        node = SmallNode(store, f"{number}-1")
+        nursery.start_soon(node.collector.run, 3600)
+    for _ in range(20 * 60):
+        await trio.sleep(60)
+        turns.add(store.objects.get("collection/turn"))
+    assert 10 <= len(turns) <= 20
+
+
+@pytest.mark.parametrize("how", ["asked", "in time"])
+async def test_a_reference_cycle_does_not_keep_a_pin(node, how, autojump_clock, request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    cycle = [await node.commit()]
+    snapshot_id = cycle[0].id
+    cycle.append(cycle)
+    del cycle
+    assert (await node.snapshots.holdings(())).pins == (snapshot_id,)
+    if how == "asked":
+        node.snapshots.release([snapshot_id])
+    else:
+        await trio.sleep(2 * TIDY_EVERY + 1)
+    assert (await node.snapshots.holdings(())).pins == ()
+
+
+@pytest.mark.parametrize("folder", ["cached", "build-logs", "builds"])
+async def test_what_is_newer_does_not_go_by_age(store, node, folder, autojump_clock):
+    store.objects[f"{folder}/x"] = msgpack.packb([folder, 99])
+    store.modified[f"{folder}/x"] = trio.current_time() - 2 * RETENTION
+    with suppress(NewerFormat):
+        await node.collector.collect()
+    assert names_in(store, folder) == {"x"}
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+async def test_a_store_that_a_later_release_has_collected_is_left_to_it(
+    store, node, dry_run, autojump_clock
+):
+    """It may keep references in folders that this release has never heard of."""
+    await node.commit()
+    store.objects["collection/turn"] = newer = msgpack.packb(["collection", 99])
+    before = lasting(store)
+    with pytest.raises(NewerFormat, match="collection/turn"):
+        await node.collector.collect(dry_run=dry_run)
+    assert (lasting(store), store.objects["collection/turn"]) == (before, newer)
+
+    store.objects["collection/turn"] = b"junk"
+    assert (await node.collector.collect(dry_run=dry_run))["layers"].objects == 1

@@ -1,0 +1,273 @@
+"""Stacks against the plainest model there is: an array of bytes."""
+
+import random
+
+import pytest
+import trio
+
+from aenv.config import GIB, MIB
+from aenv.errors import Damaged, Unavailable
+from aenv.storage import volume as volume_module
+from aenv.storage.cache import FrameCache
+from aenv.storage.layer_format import FRAME_BLOCKS, FRAME_SIZE
+from aenv.storage.layers import MERGE_ABOVE_DEPTH, MERGE_REMEMBERED_FOR, Layers
+from aenv.storage.runs import BLOCK_SIZE
+from aenv.storage.stack import Stack
+from aenv.storage.volume import Volume
+from aenv.vm import linux
+from tests.harness import size_of
+from tests.memory_store import MemoryStore
+
+BLOCKS = 300
+SIZE = BLOCKS * BLOCK_SIZE
+
+
+@pytest.fixture
+def open_layers(store, tmp_path, nursery):
+    """Each call is another node, with nothing in memory and an empty cache."""
+    numbers = iter(range(10_000))
+
+    def make(cache_size=64 * MIB):
+        cache = FrameCache(tmp_path / f"cache{next(numbers)}", cache_size)
+        return Layers(store, cache, tmp_path, nursery)
+
+    return make
+
+
+async def read(source, layers, start=0, end=BLOCKS):
+    return b"".join(await source.read(start, end, layers.frames))
+
+
+async def commit_content(layers, scratch, content):
+    volume = Volume(Stack(SIZE), scratch)
+    volume.write(0, content)
+    return await layers.commit(volume.seal())
+
+
+def random_range(rng):
+    start = rng.randrange(BLOCKS)
+    return start, min(BLOCKS, start + rng.choice([1, 1, 2, 7, 33, 100]))
+
+
+def random_blocks(rng, count):
+    kinds = [lambda: bytes(BLOCK_SIZE), lambda: b"same" * 1024, lambda: rng.randbytes(BLOCK_SIZE)]
+    chosen = rng.sample(kinds, rng.randint(1, 3))
+    return b"".join(rng.choice(chosen)() for _ in range(count))
+
+
+@pytest.mark.parametrize("seed", range(12))
+async def test_any_history_reads_like_an_array(seed, open_layers, tmp_path):
+    rng = random.Random(seed)
+    layers = open_layers(cache_size=rng.choice([MIB // 4, 64 * MIB]))
+    volumes = [(Volume(Stack(SIZE), tmp_path), bytearray(SIZE))]
+    sealed = [(Stack(SIZE), bytes(SIZE))]
+    weights = {"write": 12, "read": 6, "seal": 8, "branch": 0.3, "commit": 2, "merge": 1, "load": 1}
+
+    for action in rng.choices(list(weights), weights.values(), k=400):
+        volume, model = rng.choice(volumes[-2:])
+        stack, content = rng.choice(sealed[-8:])
+        start, end = random_range(rng)
+        span = slice(start * BLOCK_SIZE, end * BLOCK_SIZE)
+        if action == "write":
+            model[span] = blocks = random_blocks(rng, end - start)
+            volume.write(start, blocks)
+        elif action == "read":
+            assert await read(volume, layers, start, end) == model[span]
+            assert await read(stack, layers, start, end) == content[span]
+        elif action == "seal":
+            sealed.append((volume.seal(), bytes(model)))
+        elif action == "branch":
+            volumes.append((Volume(stack, tmp_path), bytearray(content)))
+        elif action == "commit":
+            await layers.commit(stack)
+        elif action == "merge" and len(stack.layers) > 1:
+            first, last = sorted(rng.sample(range(len(stack.layers) + 1), 2))
+            stack.replace(first, last, await layers.merge(stack.layers[first:last]))
+        elif action == "load":
+            elsewhere = open_layers()
+            loaded = await elsewhere.load(SIZE, await layers.commit(stack))
+            assert await read(loaded, elsewhere) == content
+
+    for source, content in volumes + sealed:
+        assert await read(source, layers) == content
+
+
+async def test_a_long_history_stays_shallow_and_keeps_sharing_its_base(open_layers, tmp_path):
+    rng, layers = random.Random(0), open_layers()
+    model = bytearray(rng.randbytes(SIZE))
+    ids = (base,) = await commit_content(layers, tmp_path, bytes(model))
+    depths = []
+    for _ in range(120):  # Each round starts from the store, as a resume does.
+        volume, block = Volume(await layers.load(SIZE, ids), tmp_path), rng.randrange(BLOCKS)
+        model[block * BLOCK_SIZE : (block + 1) * BLOCK_SIZE] = content = rng.randbytes(BLOCK_SIZE)
+        volume.write(block, content)
+        ids = await layers.commit(volume.seal())
+        depths.append(len(ids))
+    assert max(depths) < 3 * MERGE_ABOVE_DEPTH
+    assert ids[0] == base
+    elsewhere = open_layers()
+    assert await read(await elsewhere.load(SIZE, ids), elsewhere) == model
+
+
+async def test_only_changed_blocks_are_stored_and_zeros_take_no_room(open_layers, tmp_path):
+    layers, stored = open_layers(), tmp_path / "store"
+    ids = await commit_content(layers, tmp_path, random.randbytes(SIZE))
+    before = size_of(stored)
+    volume = Volume(await layers.load(SIZE, ids), tmp_path)
+    volume.write(0, bytes(200 * BLOCK_SIZE))
+    volume.write(250, random.randbytes(BLOCK_SIZE))
+    await layers.commit(volume.seal())
+    assert BLOCK_SIZE < size_of(stored) - before < BLOCK_SIZE + 256
+
+
+async def test_no_flipped_bit_or_lost_layer_is_ever_read(open_layers, tmp_path):
+    (layer_id,) = await commit_content(open_layers(), tmp_path, random.randbytes(SIZE))
+    path = tmp_path / "store/layers" / layer_id
+    whole = path.read_bytes()
+    flips = [
+        whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]
+        for at in (0, 3, 40, 5000, len(whole) - 1)
+    ]
+    for damaged in [*flips, whole[:-1], whole[:2], None]:
+        path.write_bytes(damaged) if damaged else path.unlink()
+        layers = open_layers()
+        with pytest.raises(Damaged, match=layer_id):
+            await read(await layers.load(SIZE, [layer_id]), layers)
+
+
+async def test_a_damaged_cache_heals_and_a_small_one_keeps_its_limit(store, tmp_path, nursery):
+    def node():
+        return Layers(store, FrameCache(tmp_path / "cache", MIB // 2), tmp_path, nursery)
+
+    content = random.randbytes(SIZE)
+    ids = await commit_content(node(), tmp_path, content)
+    cached = list((tmp_path / "cache").glob("*/*"))
+    assert cached
+    for path in cached:
+        path.write_bytes(bytes(path.stat().st_size))
+    layers = node()
+    stack = await layers.load(SIZE, ids)
+    assert await read(stack, layers, BLOCKS - 1, BLOCKS) == content[-BLOCK_SIZE:]
+    assert await read(stack, layers) == content
+    assert size_of(tmp_path / "cache") <= MIB // 2
+
+
+async def test_a_read_waits_while_the_store_is_away(open_layers, tmp_path, autojump_clock):
+    content, layers = random.randbytes(SIZE), open_layers()
+    stack = await layers.load(SIZE, await commit_content(open_layers(), tmp_path, content))
+    (tmp_path / "store").rename(tmp_path / "away")
+    with trio.move_on_after(60) as waiting:
+        await read(stack, layers)
+    assert waiting.cancelled_caught
+    (tmp_path / "away").rename(tmp_path / "store")
+    assert await read(stack, layers) == content
+
+
+async def test_a_failed_commit_leaves_the_next_one_complete(open_layers, tmp_path):
+    layers, volume = open_layers(), Volume(Stack(SIZE), tmp_path)
+    volume.write(0, b"a" * BLOCK_SIZE)
+    (tmp_path / "store").rename(tmp_path / "away")
+    with pytest.raises(Unavailable):
+        await layers.commit(volume.seal())
+    (tmp_path / "away").rename(tmp_path / "store")
+    volume.write(1, b"b" * BLOCK_SIZE)
+    elsewhere = open_layers()
+    stack = await elsewhere.load(SIZE, await layers.commit(volume.seal()))
+    assert await read(stack, elsewhere, 0, 2) == b"a" * BLOCK_SIZE + b"b" * BLOCK_SIZE
+
+
+@pytest.fixture
+def tiny_disk(tmp_path):
+    (folder := tmp_path / "tiny").mkdir()
+    linux.mount_tmpfs(folder, "size=64k")
+    yield folder
+    linux.unmount(folder)
+
+
+async def test_writes_outlast_a_full_host_disk(open_layers, tiny_disk):
+    content, volume = random.randbytes(SIZE), Volume(Stack(SIZE), tiny_disk)
+    for block in range(0, BLOCKS, 10):
+        volume.write(block, content[block * BLOCK_SIZE : (block + 10) * BLOCK_SIZE])
+    assert await read(volume.seal(), open_layers()) == content
+
+
+def test_a_top_that_lost_a_write_is_never_sealed(tiny_disk, monkeypatch):
+    monkeypatch.setattr(volume_module, "MAX_OVERFLOW", SIZE // 2)
+    volume = Volume(Stack(SIZE), tiny_disk)
+    with pytest.raises(OSError, match="full"):
+        volume.write(0, b"x" * SIZE)
+    for _ in range(2):
+        with pytest.raises(Damaged, match="lost a write"):
+            volume.seal()
+
+
+async def test_readers_share_fetches_and_only_a_sequential_one_prefetches(tmp_path, nursery):
+    store, frames = MemoryStore(), 200
+    size, content = frames * FRAME_SIZE, random.randbytes(frames * FRAME_SIZE)
+    writer, layers = (Layers(store, FrameCache(tmp_path / x, GIB), tmp_path, nursery) for x in "ab")
+    volume = Volume(Stack(size), tmp_path)
+    volume.write(0, content)
+    stack = await layers.load(size, await writer.commit(volume.seal()))
+
+    store.reads = 0
+    async with trio.open_nursery() as readers:
+        for frame in [7, 90, 150] * 5:
+            readers.start_soon(read, stack, layers, frame * FRAME_BLOCKS, frame * FRAME_BLOCKS + 1)
+    assert store.reads == 3
+    assert layers.frames.fetched_bytes < 3.1 * FRAME_SIZE
+
+    assert await read(stack, layers, 0, frames * FRAME_BLOCKS) == content
+    assert store.reads < frames / 5
+    assert layers.frames.fetched_bytes < 1.01 * size
+
+
+async def test_a_layer_is_held_from_before_its_upload_until_its_last_stack_goes(
+    store, open_layers, tmp_path, monkeypatch
+):
+    layers, put, held_at_upload = open_layers(), store.put, []
+
+    async def watched_put(key, chunks):
+        held_at_upload.extend(layers.held())
+        await put(key, chunks)
+
+    monkeypatch.setattr(store, "put", watched_put)
+    ids = await commit_content(layers, tmp_path, b"a" * BLOCK_SIZE)
+    assert held_at_upload == ids
+    assert layers.held() == []
+    stack = await layers.load(SIZE, ids)
+    assert layers.held() == [layer.id for layer in stack.layers]
+
+
+async def test_equal_content_never_lands_on_an_old_layer(open_layers, tmp_path):
+    layers, content = open_layers(), b"a" * BLOCK_SIZE
+    first = await commit_content(layers, tmp_path, content)
+    assert await commit_content(layers, tmp_path, content) != first
+
+
+async def test_a_merge_that_nothing_uses_yet_is_held_for_a_day(open_layers, tmp_path, mock_clock):
+    layers, volume = open_layers(), Volume(Stack(SIZE), tmp_path)
+    for block in range(MERGE_ABOVE_DEPTH + 1):
+        volume.write(block, b"a" * BLOCK_SIZE)
+        volume.seal()
+    ids = set(await layers.commit(volume.seal()))
+    while not layers._merged_at:
+        await trio.lowlevel.checkpoint()
+    assert len(set(layers.held()) - ids) == 1
+    mock_clock.jump(MERGE_REMEMBERED_FOR + 1)
+    assert set(layers.held()) == ids
+
+
+async def test_one_bad_read_of_an_index_is_not_damage(store, open_layers, tmp_path, monkeypatch):
+    volume = Volume(Stack(SIZE), tmp_path)
+    volume.write(0, b"x" * BLOCK_SIZE)
+    layer_ids = await open_layers().commit(volume.seal())
+    get_range, cuts = store.get_range, [10]
+
+    async def cut_short_once(*arguments):
+        return (await get_range(*arguments))[: cuts.pop() if cuts else None]
+
+    monkeypatch.setattr(store, "get_range", cut_short_once)
+    layers = open_layers()
+    stack = await layers.load(SIZE, layer_ids)
+    assert b"".join(await stack.read(0, 1, layers.frames)) == b"x" * BLOCK_SIZE
+    assert not cuts

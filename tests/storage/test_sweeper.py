@@ -1,0 +1,33 @@
+import math
+
+import trio
+
+from aenv.config import MIB
+from aenv.storage.blocks.files import Files
+from aenv.storage.blocks.sweeper import Sweeper
+from aenv.storage.cache import FrameCache
+from aenv.storage.frames import FrameReader
+from aenv.storage.stack import Stack
+from aenv.storage.volume import Volume
+from tests.memory_store import MemoryStore
+
+
+async def test_only_used_volumes_go_stale_and_then_it_sleeps(tmp_path, nursery, autojump_clock):
+    files, stack = Files(), Stack(MIB)
+    sweeper = Sweeper(files, FrameReader(MemoryStore(), FrameCache(tmp_path, MIB), nursery))
+    nursery.start_soon(sweeper.run)
+    used, written, waiting, released, _ = (
+        files.add(Volume(stack, tmp_path), owner=0, mode=0) for _ in range(5)
+    )
+    for file in used, waiting, released, files.add(stack, owner=0, mode=0):
+        sweeper.note_read(file)
+    sweeper.note_write(written)
+    waiting.reads[trio.CancelScope()] = 0
+    files.remove(released.name)
+    assert set(await sweeper.take_stale()) == {used.name, written.name}
+    waiting.reads.clear()
+    assert await sweeper.take_stale() == [waiting.name]
+
+    autojump_clock.autojump_threshold = 0.05  # Its threads take real time.
+    await trio.sleep(60)
+    assert trio.lowlevel.current_statistics().seconds_to_next_deadline == math.inf
