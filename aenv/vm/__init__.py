@@ -1,0 +1,1 @@
+"""Virtual machines: drivers, networks, boot assets and the link to the guest."""

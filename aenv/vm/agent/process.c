@@ -1,0 +1,284 @@
+#include "process.h"
+
+#include <signal.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/signalfd.h>
+#include <sys/timerfd.h>
+#include <sys/wait.h>
+
+enum {
+    /* Output is read while some follower has less than this queued: the fastest sets the pace. */
+    READ_AHEAD = 128 << 10,
+    /* A slower one is cut off when it, or all of the slower ones together, are this far behind. */
+    MAX_LAG = 16 << 20,
+    MAX_TOTAL_LAG = 64 << 20,
+    /* The most that a pipe can hold, by the kernel's default limit. */
+    MAX_LAST_OUTPUT = 1 << 20,
+    REMEMBER_MS = 30000,
+    EVENTS_PER_WAKE = 16,
+};
+
+static int64_t now_ms(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
+static int listen_to(struct processes *table, int fd, void *source)
+{
+    struct epoll_event event = {.events = EPOLLIN, .data.ptr = source};
+    return epoll_ctl(table->epoll, EPOLL_CTL_ADD, fd, &event);
+}
+
+struct processes *create_process_table(void)
+{
+    struct processes *table = malloc(sizeof *table);
+    require(table, "allocate the process table");
+    sigset_t child;
+    sigemptyset(&child);
+    sigaddset(&child, SIGCHLD);
+    *table = (struct processes){
+        .epoll = epoll_create1(EPOLL_CLOEXEC),
+        .child_signals = signalfd(-1, &child, SFD_NONBLOCK | SFD_CLOEXEC),
+        .timer = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC),
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+    };
+    require(listen_to(table, table->child_signals, &table->child_signals) == 0 &&
+                listen_to(table, table->timer, &table->timer) == 0,
+            "make the event loop");
+    return table;
+}
+
+struct process *process_find(struct processes *table, int64_t pid)
+{
+    for (struct process *process = table->newest; process; process = process->next)
+        if (process->pid == pid && process->phase != STARTING)
+            return process->phase != ENDED || now_ms() < process->forget_at ? process : NULL;
+    return NULL;
+}
+
+/* Output */
+
+static bool wants_output(const struct process *process)
+{
+    bool followed = false;
+    for (struct follower *follower = process->followers; follower; follower = follower->next) {
+        if (follower->cut_off)
+            continue;
+        if (follower->queue.size < READ_AHEAD)
+            return true;
+        followed = true;
+    }
+    return !followed; /* with nobody to read it, output is thrown away */
+}
+
+static void set_reading(struct processes *table, struct process *process, bool reading)
+{
+    if (process->reading == reading)
+        return;
+    process->reading = reading;
+    for (struct output *output = process->outputs; output < process->outputs + 2; output++)
+        if (output->fd >= 0 && reading)
+            listen_to(table, output->fd, output);
+        else if (output->fd >= 0)
+            epoll_ctl(table->epoll, EPOLL_CTL_DEL, output->fd, NULL);
+}
+
+static void close_output(struct processes *table, struct output *output)
+{
+    if (output->fd >= 0)
+        epoll_ctl(table->epoll, EPOLL_CTL_DEL, output->fd, NULL);
+    close_and_forget(&output->fd);
+}
+
+static void deliver(struct processes *table, struct follower *follower, enum event event,
+                    struct bytes data)
+{
+    struct buffer *queue = &follower->queue;
+    size_t before = queue->size;
+    begin_item(queue, 2);
+    put_integer(queue, event);
+    put_bytes(queue, data.data, data.size);
+    end_item(queue);
+    table->queued += queue->size - before;
+    if (before == 0)
+        eventfd_write(follower->wake, 1);
+}
+
+/* Returns how many bytes there were. */
+static size_t read_output(struct processes *table, struct output *output)
+{
+    uint8_t chunk[CHUNK_SIZE];
+    if (output->fd < 0)
+        return 0;
+    ssize_t count = read(output->fd, chunk, sizeof chunk);
+    if (count <= 0) {
+        if (count == 0 || errno != EAGAIN)
+            close_output(table, output);
+        return 0;
+    }
+    for (struct follower *each = output->process->followers; each; each = each->next)
+        if (!each->cut_off)
+            deliver(table, each, output->event, (struct bytes){chunk, count});
+    return count;
+}
+
+/* Only for when some follower is keeping up, so that a lone slow one is never cut off. */
+static void cut_off_laggards(struct processes *table, struct process *process)
+{
+    for (struct follower *follower = process->followers; follower; follower = follower->next) {
+        size_t lag = follower->queue.size;
+        if (lag > MAX_LAG || (lag > READ_AHEAD && table->queued > MAX_TOTAL_LAG)) {
+            table->queued -= lag;
+            buffer_free(&follower->queue);
+            follower->cut_off = true;
+        }
+    }
+}
+
+/* Life and death */
+
+static void end(struct processes *table, struct process *process)
+{
+    for (struct output *output = process->outputs; output < process->outputs + 2; output++) {
+        size_t total = 0, count;
+        while (total < MAX_LAST_OUTPUT && (count = read_output(table, output)) > 0)
+            total += count;
+        close_output(table, output);
+    }
+    close_and_forget(&process->input);
+    buffer_free(&process->label);
+    process->phase = ENDED;
+    process->kill_at = 0;
+    process->forget_at = now_ms() + REMEMBER_MS;
+    for (struct follower *follower = process->followers; follower; follower = follower->next)
+        eventfd_write(follower->wake, 1);
+}
+
+void process_settle(struct processes *table, struct process *process)
+{
+    if (process->phase == RUNNING && process->reaped)
+        process->phase = EXITED;
+    bool silent = process->outputs[0].fd < 0 && process->outputs[1].fd < 0;
+    if (process->phase == EXITED && (silent || process->signalled || process->on_terminal))
+        end(table, process);
+    if (process->phase == RUNNING || process->phase == EXITED)
+        set_reading(table, process, wants_output(process));
+}
+
+static void set_timer(struct processes *table, int64_t at)
+{
+    struct itimerspec timer = {.it_value = {at / 1000, at % 1000 * 1000000}};
+    table->timer_at = at;
+    timerfd_settime(table->timer, TFD_TIMER_ABSTIME, &timer, NULL);
+}
+
+static void wake_by(struct processes *table, int64_t at)
+{
+    if (at && (!table->timer_at || at < table->timer_at))
+        set_timer(table, at);
+}
+
+void process_begin(struct processes *table, struct process *process, const int ends[3],
+                   int64_t timeout_ms)
+{
+    enum event first = process->on_terminal ? EVENT_TERMINAL : EVENT_STDOUT;
+    process->phase = RUNNING;
+    process->input = ends[STDIN_FILENO];
+    process->outputs[0] = (struct output){process, ends[STDOUT_FILENO], first};
+    process->outputs[1] = (struct output){process, ends[STDERR_FILENO], EVENT_STDERR};
+    process->kill_at = timeout_ms > 0 ? now_ms() + timeout_ms : 0;
+    wake_by(table, process->kill_at);
+    process_settle(table, process);
+}
+
+/* Reaping happens under the lock too, so the pid cannot have passed to another process. */
+int process_signal(struct processes *table, struct process *process, int signal)
+{
+    if (!process->reaped && kill(process->pid, signal) != 0)
+        return errno;
+    process->signalled = true;
+    process_settle(table, process);
+    return 0;
+}
+
+static void reap(struct processes *table)
+{
+    struct signalfd_siginfo ignored;
+    TEMP_FAILURE_RETRY(read(table->child_signals, &ignored, sizeof ignored));
+    int status;
+    for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG | __WALL)) > 0;) {
+        struct process *process = table->newest;
+        while (process && (process->pid != pid || process->reaped))
+            process = process->next;
+        if (!process)
+            continue; /* an orphan */
+        process->reaped = true;
+        process->wait_status = status;
+        process_settle(table, process);
+    }
+}
+
+static void kill_overdue(struct processes *table)
+{
+    int64_t now = now_ms();
+    set_timer(table, 0);
+    for (struct process *process = table->newest; process; process = process->next) {
+        if (process->kill_at && process->kill_at <= now) {
+            process->kill_at = 0;
+            process_signal(table, process, SIGKILL);
+        }
+        wake_by(table, process->kill_at);
+    }
+}
+
+/* Done when another process ends rather than on a timer, so that an idle guest stays asleep. */
+static void forget_old(struct processes *table)
+{
+    int64_t now = now_ms();
+    for (struct process **link = &table->newest; *link;) {
+        struct process *process = *link;
+        if (process->phase == ENDED && process->forget_at <= now && !process->followers) {
+            *link = process->next;
+            free(process);
+        } else {
+            link = &process->next;
+        }
+    }
+}
+
+static void pump(struct processes *table, struct output *output)
+{
+    struct process *process = output->process;
+    if (!process->reading)
+        return;
+    cut_off_laggards(table, process);
+    read_output(table, output);
+    process_settle(table, process);
+}
+
+_Noreturn void supervise(struct processes *table)
+{
+    for (;;) {
+        struct epoll_event events[EVENTS_PER_WAKE];
+        int count = epoll_wait(table->epoll, events, COUNT(events), -1);
+        bool children_ended = false;
+        pthread_mutex_lock(&table->lock);
+        for (int i = 0; i < count; i++) {
+            void *source = events[i].data.ptr;
+            if (source == &table->child_signals)
+                children_ended = true;
+            else if (source == &table->timer)
+                kill_overdue(table);
+            else
+                pump(table, source);
+        }
+        if (children_ended) {
+            reap(table);
+            forget_old(table);
+        }
+        pthread_mutex_unlock(&table->lock);
+    }
+}

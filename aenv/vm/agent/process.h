@@ -1,0 +1,61 @@
+/* The table of the processes that the node started, and the fan-out of their output.
+ *
+ * The main thread supervises: it reaps, keeps deadlines, and copies output to each follower's
+ * queue, from which that follower's thread sends it. Nothing here blocks with the lock held. */
+#pragma once
+
+#include "agent.h"
+
+/* The first field of each item in a process's stream. */
+enum event { EVENT_START, EVENT_STDOUT, EVENT_STDERR, EVENT_TERMINAL, EVENT_END };
+
+enum phase {
+    STARTING,
+    RUNNING,
+    EXITED, /* reaped, but something that it left behind may still write to its pipes */
+    ENDED,  /* remembered for a while, for a follower who comes late */
+};
+
+struct follower {
+    struct follower *next;
+    int wake; /* an eventfd */
+    struct buffer queue;
+    bool cut_off;
+};
+
+struct output {
+    struct process *process;
+    int fd;
+    enum event event;
+};
+
+struct process {
+    struct process *next;
+    pid_t pid;
+    enum phase phase;
+    bool reaped;
+    int wait_status;
+    bool on_terminal;
+    bool signalled;
+    bool reading;               /* whether the outputs are in the epoll set */
+    int64_t kill_at, forget_at; /* monotonic milliseconds; 0 for no deadline */
+    int input;
+    struct output outputs[2];
+    struct follower *followers;
+    struct buffer label;
+};
+
+struct processes {
+    int epoll, child_signals, timer;
+    pthread_mutex_t lock;   /* guards the rest, and is held around every function below */
+    struct process *newest; /* only the main thread takes any out */
+    int64_t timer_at;
+    size_t queued; /* bytes in all followers' queues */
+};
+
+struct process *process_find(struct processes *table, int64_t pid);
+void process_begin(struct processes *table, struct process *process, const int ends[3],
+                   int64_t timeout_ms);
+int process_signal(struct processes *table, struct process *process, int signal);
+/* To be called after any change to a process or its followers. */
+void process_settle(struct processes *table, struct process *process);

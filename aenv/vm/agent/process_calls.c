@@ -1,0 +1,247 @@
+/* Calls on processes: start, follow, list, signal, and feed. */
+#include "process.h"
+#include "spawn.h"
+
+#include <sys/eventfd.h>
+
+enum { MAX_PROCESSES = 4096, MAX_LABELS_SIZE = 32 << 20 };
+
+static void put_event(struct buffer *out, enum event event, int value)
+{
+    begin_item(out, 2);
+    put_integer(out, event);
+    put_integer(out, value);
+    end_item(out);
+}
+
+static void unfollow(struct processes *table, struct process *process, struct follower *follower)
+{
+    pthread_mutex_lock(&table->lock);
+    struct follower **link = &process->followers;
+    while (*link != follower)
+        link = &(*link)->next;
+    *link = follower->next;
+    table->queued -= follower->queue.size;
+    process_settle(table, process);
+    pthread_mutex_unlock(&table->lock);
+    buffer_free(&follower->queue);
+}
+
+/* Sends a process's events until it ends, the follower is cut off, or the node hangs up. */
+static int stream(struct connection *connection, struct process *process, struct follower *follower)
+{
+    struct processes *table = connection->agent->processes;
+    put_event(&connection->out, EVENT_START, process->pid);
+    for (;;) {
+        eventfd_t ignored;
+        int error = wait_for(connection, follower->wake, POLLIN, -1);
+        if (error)
+            return error;
+        eventfd_read(follower->wake, &ignored);
+
+        pthread_mutex_lock(&table->lock);
+        table->queued -= follower->queue.size;
+        buffer_swap(&connection->out, &follower->queue);
+        bool cut_off = follower->cut_off, ended = process->phase == ENDED;
+        process_settle(table, process);
+        pthread_mutex_unlock(&table->lock);
+
+        if (cut_off)
+            return ENOBUFS;
+        if (ended) {
+            put_event(&connection->out, EVENT_END, process->wait_status);
+            return 0;
+        }
+    }
+}
+
+/* Enters the process before it exists, with its first follower, so that neither its exit nor its
+ * first output can be missed. */
+static int admit(struct processes *table, struct bytes label, struct follower *follower,
+                 struct process **admitted)
+{
+    pthread_mutex_lock(&table->lock);
+    size_t count = 0, labels_size = label.size;
+    for (struct process *other = table->newest; other; other = other->next) {
+        count += other->phase != ENDED;
+        labels_size += other->label.size;
+    }
+    bool has_room = count < MAX_PROCESSES && labels_size <= MAX_LABELS_SIZE;
+    struct process *process = has_room ? calloc(1, sizeof *process) : NULL;
+    if (process && buffer_reserve(&process->label, label.size + 1)) {
+        memcpy(process->label.data, label.data, process->label.size = label.size);
+        process->followers = follower;
+        process->next = table->newest;
+        *admitted = table->newest = process;
+    } else {
+        free(process);
+    }
+    pthread_mutex_unlock(&table->lock);
+    return *admitted ? 0 : EAGAIN;
+}
+
+static int start(struct connection *connection, struct process *process, const struct plan *plan,
+                 int64_t timeout_ms)
+{
+    struct processes *table = connection->agent->processes;
+    int ends[3];
+    int error = spawn(plan, &process->pid, ends, &connection->step);
+    pthread_mutex_lock(&table->lock);
+    if (error) {
+        buffer_free(&process->label);
+        process->pid = 0;
+        process->phase = ENDED;
+    } else {
+        process->on_terminal = plan->input == INPUT_TERMINAL;
+        process_begin(table, process, ends, timeout_ms);
+    }
+    pthread_mutex_unlock(&table->lock);
+    return error;
+}
+
+int call_spawn(struct connection *connection, struct reader *arguments)
+{
+    struct processes *table = connection->agent->processes;
+    struct plan plan;
+    take_plan(arguments, &plan);
+    int64_t timeout_ms = take_integer(arguments);
+    struct bytes label = take_bytes(arguments);
+
+    struct follower follower = {.wake = eventfd(0, EFD_CLOEXEC)};
+    struct process *process = NULL;
+    int error = took_all(arguments) ? error_of(follower.wake) : EBADMSG;
+    error = error ?: admit(table, label, &follower, &process);
+    error = error ?: start(connection, process, &plan, timeout_ms);
+    free_plan(&plan);
+    error = error ?: stream(connection, process, &follower);
+    if (process)
+        unfollow(table, process, &follower);
+    close_and_forget(&follower.wake);
+    return error;
+}
+
+int call_follow(struct connection *connection, struct reader *arguments)
+{
+    struct processes *table = connection->agent->processes;
+    int64_t pid = take_integer(arguments);
+    if (!took_all(arguments))
+        return EBADMSG;
+    /* Born awake, in case the process has ended already. */
+    struct follower follower = {.wake = eventfd(1, EFD_CLOEXEC)};
+    if (follower.wake < 0)
+        return errno;
+
+    pthread_mutex_lock(&table->lock);
+    struct process *process = process_find(table, pid);
+    if (process) {
+        follower.next = process->followers;
+        process->followers = &follower;
+        process_settle(table, process);
+    }
+    pthread_mutex_unlock(&table->lock);
+
+    int error = process ? stream(connection, process, &follower) : ESRCH;
+    if (process)
+        unfollow(table, process, &follower);
+    close(follower.wake);
+    return error;
+}
+
+int call_processes(struct connection *connection, struct reader *arguments)
+{
+    struct processes *table = connection->agent->processes;
+    if (!took_all(arguments))
+        return EBADMSG;
+    pthread_mutex_lock(&table->lock);
+    for (struct process *process = table->newest; process; process = process->next) {
+        if (process->phase != RUNNING && process->phase != EXITED)
+            continue;
+        begin_item(&connection->out, 2);
+        put_integer(&connection->out, process->pid);
+        put_bytes(&connection->out, process->label.data, process->label.size);
+        end_item(&connection->out);
+    }
+    pthread_mutex_unlock(&table->lock);
+    return 0;
+}
+
+/* Returns the process with the table locked, or NULL with it unlocked. */
+static struct process *lock_live(struct processes *table, int64_t pid)
+{
+    pthread_mutex_lock(&table->lock);
+    struct process *process = process_find(table, pid);
+    if (process && process->phase != ENDED)
+        return process;
+    pthread_mutex_unlock(&table->lock);
+    return NULL;
+}
+
+int call_signal(struct connection *connection, struct reader *arguments)
+{
+    struct processes *table = connection->agent->processes;
+    int64_t pid = take_integer(arguments);
+    int signal = take_integer(arguments);
+    if (!took_all(arguments))
+        return EBADMSG;
+    struct process *process = lock_live(table, pid);
+    if (!process)
+        return ESRCH;
+    int error = process_signal(table, process, signal);
+    pthread_mutex_unlock(&table->lock);
+    return error;
+}
+
+int call_input(struct connection *connection, struct reader *arguments)
+{
+    struct processes *table = connection->agent->processes;
+    int64_t pid = take_integer(arguments);
+    bool to_terminal = take_boolean(arguments);
+    struct bytes data = take_bytes(arguments);
+    if (!took_all(arguments))
+        return EBADMSG;
+    struct process *process = lock_live(table, pid);
+    if (!process)
+        return ESRCH;
+    /* The write may wait, so it uses a descriptor that nobody else will close. */
+    int fd = -1;
+    int error = to_terminal != process->on_terminal
+                    ? ENOTTY
+                    : error_of(fd = fcntl(process->input, F_DUPFD_CLOEXEC, 0));
+    pthread_mutex_unlock(&table->lock);
+    error = error ?: write_all(connection, fd, data);
+    close_and_forget(&fd);
+    return error;
+}
+
+int call_close_input(struct connection *connection, struct reader *arguments)
+{
+    struct processes *table = connection->agent->processes;
+    int64_t pid = take_integer(arguments);
+    if (!took_all(arguments))
+        return EBADMSG;
+    struct process *process = lock_live(table, pid);
+    if (!process)
+        return ESRCH;
+    int error = process->on_terminal ? ENOTTY : 0;
+    if (!error)
+        close_and_forget(&process->input);
+    pthread_mutex_unlock(&table->lock);
+    return error;
+}
+
+int call_resize(struct connection *connection, struct reader *arguments)
+{
+    struct processes *table = connection->agent->processes;
+    int64_t pid = take_integer(arguments);
+    struct winsize size = {0};
+    size.ws_col = take_integer(arguments);
+    size.ws_row = take_integer(arguments);
+    if (!took_all(arguments))
+        return EBADMSG;
+    struct process *process = lock_live(table, pid);
+    if (!process)
+        return ESRCH;
+    int error = process->on_terminal ? error_of(ioctl(process->input, TIOCSWINSZ, &size)) : ENOTTY;
+    pthread_mutex_unlock(&table->lock);
+    return error;
+}

@@ -1,0 +1,58 @@
+"""The recipe of the Firecracker part: the project's own release, checked against a pinned hash."""
+
+import hashlib
+import http.client
+import io
+import re
+import tarfile
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+from aenv.errors import HostError
+from aenv.vm.assets.layout import FIRECRACKER_VERSION
+
+PROGRAMS = ("firecracker", "jailer")
+MAX_ARCHIVE_BYTES = 64 << 20
+TIMEOUT_SECONDS = 20
+
+
+@dataclass(frozen=True)
+class Release:
+    url: str
+    sha256: str
+
+
+PINNED = Release(
+    url="https://github.com/firecracker-microvm/firecracker/releases/download/"
+    f"{FIRECRACKER_VERSION}/firecracker-{FIRECRACKER_VERSION}-x86_64.tgz",
+    sha256="382a02a869e4d6d5cb14c40577f9545e8458021ea8b0b2d3fc10ec14d9c242e6",
+)
+
+
+def host_has_kvm() -> bool:
+    """/dev/kvm alone proves nothing: without the CPU's help it cannot boot a stock kernel."""
+    flags = re.search(r"^flags\s*:.*\b(vmx|svm)\b", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return flags is not None and Path("/dev/kvm").exists()
+
+
+def build_firecracker(release: Release, part: Path) -> None:
+    suffix = f"{FIRECRACKER_VERSION}-x86_64"
+    with tarfile.open(fileobj=io.BytesIO(_download(release))) as archive:
+        for program in PROGRAMS:
+            member = archive.extractfile(f"release-{suffix}/{program}-{suffix}")
+            assert member is not None, "the pinned release has both programs"
+            (part / program).write_bytes(member.read())
+            (part / program).chmod(0o755)
+
+
+def _download(release: Release) -> bytes:
+    try:
+        with urllib.request.urlopen(release.url, timeout=TIMEOUT_SECONDS) as response:
+            archive: bytes = response.read(MAX_ARCHIVE_BYTES)
+    except (OSError, http.client.HTTPException) as error:
+        raise HostError(f"cannot download {release.url}: {error}") from error
+    digest = hashlib.sha256(archive).hexdigest()
+    if digest != release.sha256:
+        raise HostError(f"{release.url} has SHA-256 {digest}, not the pinned {release.sha256}")
+    return archive

@@ -1,0 +1,129 @@
+"""`aenv setup`: make whichever parts of the asset folder are missing."""
+
+import fcntl
+import os
+import platform
+import shutil
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Protocol
+
+from aenv.errors import HostError
+from aenv.vm.assets import firecracker, qemu
+from aenv.vm.assets.base import build_base
+from aenv.vm.assets.boot import build_boot
+from aenv.vm.assets.debian import KEYRING, Mirror
+from aenv.vm.assets.inventory import Assets, load_assets
+from aenv.vm.assets.layout import Layout
+from aenv.vm.assets.shell import Shell
+
+
+class Progress(Protocol):
+    def step(self, title: str) -> AbstractContextManager[None]: ...
+
+    def detail(self, line: str) -> None: ...
+
+    def warn(self, message: str) -> None: ...
+
+
+def prepare_assets(folder: Path, progress: Progress) -> Assets:
+    if platform.machine() != "x86_64":
+        raise HostError(f"aenv runs on x86_64 hosts only, and this one is {platform.machine()}")
+    where = Layout(folder.absolute())
+    optional = _optional_part(where)
+    if not all(part.exists() for part in (where.boot, where.base, *filter(None, [optional]))):
+        shell = Shell(progress.detail)
+        _check_host(shell)
+        try:
+            with _world_readable(), exclusive(where, progress):
+                _build_missing(where, optional, shell, progress)
+        except OSError as error:
+            raise HostError(f"{error}: mend that and run `aenv setup` again") from error
+    return load_assets(where.folder)
+
+
+def _optional_part(where: Layout) -> Path | None:
+    """The part with the VMM that suits this host, unless the host has one as good."""
+    if firecracker.host_has_kvm():
+        return None if os.environ.get("AENV_FIRECRACKER") else where.firecracker
+    return where.qemu if where.qemu.exists() or qemu.backport_would_help() else None
+
+
+def _build_missing(where: Layout, optional: Path | None, shell: Shell, progress: Progress) -> None:
+    mirror = Mirror(shell, where.scratch / "apt")
+    if not where.boot.exists():
+        with progress.step("Kernel and tools drive"), drafting(where, where.boot) as draft:
+            build_boot(shell, mirror, where.scratch, draft)
+    if not where.base.exists():
+        with progress.step("Debian for the base template"), drafting(where, where.base) as draft:
+            build_base(shell, mirror, where.scratch, draft)
+    if optional is None or optional.exists():
+        return
+    if optional == where.firecracker:
+        try:
+            with progress.step("Firecracker"), drafting(where, optional) as draft:
+                firecracker.build_firecracker(firecracker.PINNED, draft)
+        except HostError as error:
+            progress.warn(f"{error}\nRun `aenv setup` again, or name yours in AENV_FIRECRACKER.")
+    else:
+        try:
+            with progress.step("A faster QEMU"), drafting(where, optional) as draft:
+                qemu.build_qemu(mirror, draft)
+        except HostError as error:
+            progress.warn(f"{error}\nThe system's QEMU will do, but commands will run slower.")
+
+
+def _check_host(shell: Shell) -> None:
+    if os.geteuid() != 0:
+        raise HostError("making the guest's files needs root: run `sudo aenv setup`")
+    missing = shell.missing_packages()
+    if not KEYRING.exists():
+        missing.add("debian-archive-keyring")
+    if missing:
+        raise HostError(f"setup lacks programs: run `apt-get install {' '.join(sorted(missing))}`")
+
+
+@contextmanager
+def exclusive(where: Layout, progress: Progress) -> Iterator[None]:
+    """Be the only setup in this folder, with an empty scratch folder that does not outlast it."""
+    where.folder.mkdir(parents=True, exist_ok=True)
+    with where.lock.open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            with progress.step("Waiting for another `aenv setup`"):
+                fcntl.flock(lock, fcntl.LOCK_EX)
+        shutil.rmtree(where.scratch, ignore_errors=True)  # A killed setup leaves one.
+        # Private, because the unpacked trees hold set-user-ID programs.
+        where.scratch.mkdir(mode=0o700)
+        try:
+            yield
+        finally:
+            shutil.rmtree(where.scratch, ignore_errors=True)
+
+
+@contextmanager
+def drafting(where: Layout, part: Path) -> Iterator[Path]:
+    """An empty folder that becomes `part` if the block succeeds, and only once it is on disk."""
+    draft = where.scratch / part.name
+    draft.mkdir()
+    yield draft
+    for path in (*draft.rglob("*"), draft):
+        if not path.is_symlink():
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+    draft.rename(part)
+
+
+@contextmanager
+def _world_readable() -> Iterator[None]:
+    """VMMs are unprivileged, and so is the guest's user: the caller's umask must not matter."""
+    previous = os.umask(0o022)
+    try:
+        yield
+    finally:
+        os.umask(previous)

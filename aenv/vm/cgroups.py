@@ -1,0 +1,170 @@
+"""Bounds on the CPU, memory and threads of each VMM, in cgroups v2 or v1. All of it blocks."""
+
+import errno
+import logging
+import os
+import re
+import secrets
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from aenv.config import MIB
+
+CONTROLLERS = ("cpu", "memory", "pids")
+MAX_THREADS = 256
+# Beside the guest's own: for the VMM's devices, and its share of the disks' unwritten pages.
+VMM_CPUS, VMM_MEMORY = 0.5, 512 * MIB
+PERIOD_MICROSECONDS = 100_000
+
+log = logging.getLogger(__name__)
+
+
+class Cgroup:
+    """It has a folder for each controller that the host offers. In v2 those are all the same."""
+
+    def __init__(self, folders: Mapping[str, Path], *, is_v2: bool) -> None:
+        self._folders = folders
+        self._is_v2 = is_v2
+        self._guest_memory = 0
+
+    @classmethod
+    def none(cls) -> "Cgroup":
+        return cls({}, is_v2=False)
+
+    @classmethod
+    def for_vmms(cls, root: Path = Path("/")) -> "Cgroup":
+        """A new one, as near to this process's own as can be, whose limits then go on holding."""
+        try:
+            group = _parent_of_vmms(root).child(f"aenv-{secrets.token_hex(8)}")
+            if group._is_v2:
+                _hand_down(*group.folders)
+        except OSError as error:
+            log.warning("nothing bounds the VMMs, because no cgroup can be made: %s", error)
+            return cls.none()
+        for missing in sorted({*CONTROLLERS} - group._folders.keys()):
+            log.warning("the cgroup controller %s is missing, and so are its bounds", missing)
+        return group
+
+    @property
+    def folders(self) -> list[Path]:
+        return sorted(set(self._folders.values()))
+
+    def child(self, name: str) -> "Cgroup":
+        child = Cgroup({key: path / name for key, path in self._folders.items()}, is_v2=self._is_v2)
+        try:
+            for folder in child.folders:
+                folder.mkdir()
+        except OSError:
+            child.remove()
+            raise
+        return child
+
+    def admit(self, pid: int) -> None:
+        self._write("pids", "pids.max", MAX_THREADS)
+        for folder in self.folders:
+            with suppress(ProcessLookupError):  # Whoever talks to it will learn why it ended.
+                (folder / "cgroup.procs").write_text(str(pid))
+
+    def fit(self, cpus: int, memory: int) -> None:
+        """To a guest of that size."""
+        quota = round((cpus + VMM_CPUS) * PERIOD_MICROSECONDS)
+        if self._is_v2:
+            self._write("cpu", "cpu.max", f"{quota} {PERIOD_MICROSECONDS}")
+            self._write("cpu", "cpu.weight", 100 * cpus)
+        else:
+            try:
+                self._write("cpu", "cpu.cfs_quota_us", quota)
+            except OSError as error:
+                if error.errno != errno.EINVAL:  # A group above has a smaller one, which holds.
+                    raise
+            self._write("cpu", "cpu.shares", 1024 * cpus)
+        self._guest_memory = memory
+        self._limit_memory(captured=0)
+
+    def make_room_for_a_capture(self) -> None:
+        """The pages of earlier ones are on tmpfs, and count as the VMM's until their commit."""
+        with suppress(OSError):  # The old limit still holds the guest, and most captures.
+            self._limit_memory(captured=self._count("memory.stat", "shmem"))
+
+    @property
+    def ran_out_of_memory(self) -> bool:
+        return self._count("memory.events" if self._is_v2 else "memory.oom_control", "oom_kill") > 0
+
+    def remove(self) -> None:
+        for folder in self.folders:
+            with suppress(OSError):  # A process that is stuck in the kernel holds it.
+                folder.rmdir()
+
+    def _limit_memory(self, captured: int) -> None:
+        name = "memory.max" if self._is_v2 else "memory.limit_in_bytes"
+        # Twice, because a capture copies every changed page.
+        self._write("memory", name, 2 * self._guest_memory + captured + VMM_MEMORY)
+
+    def _write(self, controller: str, name: str, value: object) -> None:
+        # A kernel may be built without one of the files, such as those for CPU quotas.
+        if (folder := self._folders.get(controller)) and (folder / name).exists():
+            (folder / name).write_text(str(value))
+
+    def _count(self, name: str, key: str) -> int:
+        with suppress(KeyError, OSError):
+            text = (self._folders["memory"] / name).read_text()
+            return sum(map(int, re.findall(rf"^{key} (\d+)", text, re.MULTILINE)))
+        return 0
+
+
+def own_folders(root: Path = Path("/")) -> dict[str, Path]:
+    """This process's cgroup, by the name of each v1 controller, and under "" that of v2."""
+    top, found = root / "sys/fs/cgroup", dict[str, Path]()
+    has_v1 = (top / "memory").is_dir()
+    for line in (root / "proc/self/cgroup").read_text().splitlines():
+        _, controllers, own = line.split(":", 2)
+        folder = top / controllers / own.lstrip("/")
+        # A container may have its own group mounted in place of the whole tree.
+        folder = folder if folder.exists() else top / controllers
+        if folder.exists() and bool(controllers) == has_v1:
+            found |= dict.fromkeys(controllers.split(","), folder)
+    return found
+
+
+def _parent_of_vmms(root: Path) -> Cgroup:
+    own = own_folders(root)
+    if "" not in own:
+        return Cgroup({name: own[name] for name in CONTROLLERS if name in own}, is_v2=False)
+    # In v2 a group may hold processes or hand controllers down, and only the host's root may both.
+    folder, top = own[""], root / "sys/fs/cgroup"
+    while True:
+        try:
+            return Cgroup(dict.fromkeys(_hand_down(folder), folder), is_v2=True)
+        except OSError as error:
+            if error.errno not in (errno.EBUSY, errno.EOPNOTSUPP):
+                raise
+        members = (folder / "cgroup.procs").read_text().split()
+        if members and (members == [str(os.getpid())] or folder == top):
+            # It is ours alone: a service's, or a container's.
+            (folder / "node").mkdir(exist_ok=True)
+            with suppress(OSError):  # Kubernetes would have one VMM's end be that of all.
+                (folder / "memory.oom.group").write_text("0")
+            for pid in members:
+                with suppress(ProcessLookupError):
+                    (folder / "node/cgroup.procs").write_text(pid)
+        elif folder == top:
+            raise OSError(errno.EBUSY, f"{top} hands no controller down")
+        else:
+            if folder == own[""]:
+                log.warning(
+                    "other processes share the cgroup %s, so its limits will not bound the VMMs; "
+                    "to have them do so, `exec` the node as the only process of a service",
+                    folder,
+                )
+            folder = folder.parent
+
+
+def _hand_down(*folders: Path) -> list[str]:
+    """Says which controllers their children get."""
+    offered: list[str] = []
+    for folder in folders:
+        available = (folder / "cgroup.controllers").read_text().split()
+        offered = [name for name in CONTROLLERS if name in available]
+        (folder / "cgroup.subtree_control").write_text(" ".join(f"+{name}" for name in offered))
+    return offered

@@ -1,0 +1,1 @@
+"""The two VMMs behind one interface, which `base` states."""

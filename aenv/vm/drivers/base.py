@@ -1,0 +1,198 @@
+"""What a driver does, and the part that both do alike."""
+
+import os
+import signal
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Literal, NamedTuple
+
+import trio
+
+from aenv.config import MIB
+from aenv.errors import VmmError
+from aenv.tasks import race
+from aenv.vm import seccomp
+from aenv.vm.drivers.cell import Cell, Premises
+from aenv.vm.jail import Jail
+from aenv.vm.network.slots import Slot
+
+MAX_STATE_SIZE = 32 * MIB
+LAST_WORDS = 600  # Characters of the console to quote.
+# A kernel that halts, or has no way to power off, says so and leaves its VMM running.
+HALTED = ("reboot: System halted", "reboot: Power off not available", "reboot: Power down")
+
+# What a VMM sees in its folder, beside its disks.
+RAM, STATE, CHANGED_PAGES = "ram", "state", "changed-pages"
+OCCUPANT = "occupant"  # For whoever wonders which sandbox a process is. A spare has none.
+
+KERNEL_ARGUMENTS = (
+    "console=ttyS0 quiet panic=-1 pci=off "
+    # Clearing each page as it is allocated, or 2 MiB for one touched byte, only swells snapshots.
+    "init_on_alloc=0 transparent_hugepage=madvise "
+    # A guest stands still whenever it is captured, which is no lockup.
+    "nowatchdog rcupdate.rcu_cpu_stall_suppress=1"
+)
+
+Ending = Literal["out_of_memory", "panic", "shutdown", "crashed"]
+
+
+class Disk(NamedTuple):
+    path: Path
+    read_only: bool
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """One machine, as a VMM needs to know it. Any plain files will do."""
+
+    slot: Slot
+    cpus: int
+    memory: int
+    ram: Path  # Mapped privately, and never written.
+    disk: Path
+    tools: Path
+    drives: tuple[Disk, ...] = ()
+
+    @property
+    def files(self) -> dict[str, Path]:
+        return {RAM: self.ram, **{name: disk.path for name, disk in self.disks.items()}}
+
+    @property
+    def disks(self) -> dict[str, Disk]:
+        """By the names that the VMM knows them by, in the guest's order: vda, vdb, ..."""
+        further = {f"drive{number}": drive for number, drive in enumerate(self.drives)}
+        return {"disk": Disk(self.disk, False), "tools": Disk(self.tools, True), **further}
+
+
+class Vm(ABC):
+    """One VMM process. It begins with the guest stopped."""
+
+    def __init__(self, cell: Cell) -> None:
+        self.cell = cell
+        self.process = cell.process
+        self.folder = cell.folder
+        self.changed_pages = cell.folder / CHANGED_PAGES
+
+    @abstractmethod
+    async def proceed(self) -> None: ...
+
+    @abstractmethod
+    async def stop(self) -> None: ...
+
+    @abstractmethod
+    async def save(self) -> bytes:
+        """Return the stopped guest's device state, and write `changed_pages`, a sparse file.
+
+        That file holds at least every page written since it was last unlinked. So unlink it only
+        once its pages are safe, and a capture that fails leaves the next one complete.
+        """
+
+    @abstractmethod
+    async def _disconnect(self) -> None: ...
+
+    def note_occupant(self, name: str) -> None:
+        with (self.folder / OCCUPANT).open("x") as file:
+            file.write(name)
+
+    async def aclose(self) -> None:
+        with trio.CancelScope(shield=True):
+            await self.cell.aclose()
+            await self._disconnect()
+
+    async def wait_for_end(self) -> None:
+        await race(self.process.ended.wait, lambda: self.process.wait_for_output(*HALTED))
+
+    def explain_end(self) -> tuple[Ending, str]:
+        """Why the process ended by itself, with the evidence."""
+        console = self.process.output
+        _, panicked, panic = console.rpartition("Kernel panic")
+        if panicked:
+            line = (panicked + panic).splitlines()[0][:LAST_WORDS]
+            return "out_of_memory" if "memory" in line else "panic", line
+        if self.process.returncode == 0 or any(words in console for words in HALTED):
+            return "shutdown", "the guest rebooted or powered off"
+        if self.cell.cgroup.ran_out_of_memory:
+            return "out_of_memory", "the host's kernel ended the VMM for want of memory"
+        code = self.process.returncode or 0
+        how = f"by {signal.Signals(-code).name}" if code < 0 else f"with status {code}"
+        return "crashed", f"the VMM ended {how}: {console[-LAST_WORDS:].strip()}".rstrip(": ")
+
+    async def _lost(self) -> VmmError:
+        """The error for a control connection that broke."""
+        with trio.move_on_after(1):
+            await self.process.ended.wait()
+        return VmmError(self.explain_end()[1])
+
+    def give_state(self, state: bytes) -> None:
+        (self.folder / STATE).write_bytes(state)
+        os.chown(self.folder / STATE, self.cell.uid, self.cell.uid)
+
+    def _take_state(self) -> bytes:
+        # The folder is the VMM's to write, so what lies there is not to be trusted.
+        path = self.folder / STATE
+        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            state = file.read(MAX_STATE_SIZE + 1)
+        path.unlink()
+        if len(state) > MAX_STATE_SIZE:
+            raise VmmError(f"the VMM's state is larger than {MAX_STATE_SIZE} bytes")
+        return state
+
+
+class Driver(ABC):
+    name: ClassVar[str]
+    # Whether `save` starts the count of changed pages afresh. If not, only a new VMM does.
+    save_resets_changes: ClassVar[bool]
+    # The mode that the VMM needs of the files that it only reads.
+    shared_file_mode: ClassVar[int]
+    # Whether its process can start before it is known what it will run.
+    starts_blank: ClassVar[bool]
+    # Roughly what a new machine takes of the host's memory before its guest does any work.
+    footprint: ClassVar[int]
+
+    def __init__(self, premises: Premises, jail: Jail, version: str, cpu: str) -> None:
+        self.version = version
+        self.cpu = cpu
+        self._premises = premises
+        self._jail = jail
+
+    async def start_blank(self, slot: Slot) -> Vm:
+        """If it `starts_blank`: a process for `boot` or `restore` to use in place of a new one."""
+        raise NotImplementedError
+
+    @abstractmethod
+    async def boot(self, hardware: Hardware, blank: Vm | None = None) -> Vm: ...
+
+    @abstractmethod
+    async def restore(self, hardware: Hardware, state: bytes, blank: Vm | None = None) -> Vm: ...
+
+    @abstractmethod
+    def can_load(self, version: str) -> bool:
+        """Whether state that this version of the same VMM saved is worth trying."""
+
+    async def aclose(self) -> None:
+        self._jail.close()
+
+    @asynccontextmanager
+    async def _launch(
+        self,
+        slot: Slot,
+        command: Sequence[str | Path],
+        files: Mapping[str, Path],
+        pass_fds: Sequence[int] = (),
+        call_filter: Sequence[seccomp.Step] = (),
+    ) -> AsyncIterator[Cell]:
+        """Start the VMM confined. It is ended again if the body fails."""
+        cell = Cell(slot)
+        try:
+            await cell.start(self._premises, self._jail, command, files, pass_fds, call_filter)
+            yield cell
+        except BaseException:
+            await cell.aclose()
+            raise
+
+
+def parse_version(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")))

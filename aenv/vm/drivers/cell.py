@@ -1,0 +1,92 @@
+"""One VMM's process, with what confines it: a user, a folder, a jail and a cgroup."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import trio
+
+from aenv.vm import seccomp
+from aenv.vm.cgroups import Cgroup
+from aenv.vm.jail import Jail, hand_in
+from aenv.vm.launcher import RUN_FOLDER, Child, Launcher
+from aenv.vm.network.slots import Slot
+
+# Should the host run out of memory, its kernel ends one guest and not the node with all of them.
+OOM_SCORE = 500
+
+
+class Premises(NamedTuple):
+    """What all the VMMs of a node run in."""
+
+    launcher: Launcher
+    cgroup: Cgroup
+    disk_rate: int | None  # Bytes a second, for each disk.
+
+
+def spare_this_process() -> None:
+    """And the children that are no VMMs. Kubernetes starts most containers with a higher score."""
+    score = Path("/proc/self/oom_score_adj")
+    with suppress(OSError):
+        score.write_text(str(min(0, int(score.read_text()))))
+
+
+class Cell:
+    process: Child
+
+    def __init__(self, slot: Slot) -> None:
+        self.uid = slot.uid
+        self.folder = RUN_FOLDER / f"vm-{secrets.token_hex(8)}"
+        self.cgroup = Cgroup.none()
+        self._network = slot.namespace
+
+    async def start(
+        self,
+        premises: Premises,
+        jail: Jail,
+        command: Sequence[str | Path],
+        files: Mapping[str, Path],
+        pass_fds: Sequence[int],
+        call_filter: Sequence[seccomp.Step],
+    ) -> None:
+        """The VMM finds the files in its folder. Close the cell even if this fails."""
+
+        def confine() -> None:
+            self.folder.mkdir(mode=0o700)
+            os.chown(self.folder, self.uid, self.uid)
+            jail.enter(self.folder, files, self._network, self.uid)
+            if call_filter:
+                seccomp.apply(call_filter)
+
+        def bound() -> None:
+            with suppress(OSError):  # It may have ended already.
+                Path(f"/proc/{self.process.pid}/oom_score_adj").write_text(str(OOM_SCORE))
+            self.cgroup = premises.cgroup.child(self.folder.name)
+            self.cgroup.admit(self.process.pid)
+
+        self.process = await premises.launcher.spawn(command, pass_fds=pass_fds, confine=confine)
+        await trio.to_thread.run_sync(bound)
+
+    async def equip(self, cpus: int, memory: int, further_files: Mapping[str, Path]) -> None:
+        """For a guest of that size, before it runs."""
+
+        def work() -> None:
+            self.cgroup.fit(cpus, memory)
+            if further_files:
+                hand_in(self.process.pid, self.folder, further_files)
+
+        await trio.to_thread.run_sync(work)
+
+    async def aclose(self) -> None:
+        if hasattr(self, "process"):
+            await self.process.kill()
+        with trio.CancelScope(shield=True):
+            await trio.to_thread.run_sync(self._remove)
+
+    def _remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.cgroup.remove()

@@ -1,0 +1,200 @@
+"""Firecracker: Diff snapshots, and RAM from its File backend."""
+
+import json
+import os
+import re
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import h11
+import trio
+
+from aenv.config import KIB, MIB
+from aenv.errors import VmmError
+from aenv.vm.assets import Assets
+from aenv.vm.drivers.base import (
+    CHANGED_PAGES,
+    KERNEL_ARGUMENTS,
+    RAM,
+    STATE,
+    Driver,
+    Hardware,
+    Vm,
+)
+from aenv.vm.drivers.cell import Cell, Premises
+from aenv.vm.jail import Jail
+from aenv.vm.network.slots import Slot
+from aenv.vm.wiring import LINKS
+
+OLDEST_VERSION = (1, 16, 1)
+API_SOCKET = "api"
+MAX_REPLY = 64 * KIB
+# Firecracker gives no sign when it listens, and takes a few milliseconds to.
+CONNECT_EVERY = 0.001
+
+_ARGUMENTS = f"{KERNEL_ARGUMENTS} reboot=k i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd"
+
+
+class FirecrackerVm(Vm):
+    def __init__(self, cell: Cell) -> None:
+        super().__init__(cell)
+        self.has_guest = False
+        self.disk_rates: dict[str, int] = {}
+        self._api: trio.SocketStream | None = None
+
+    async def proceed(self) -> None:
+        if self.has_guest:
+            await self.call("PATCH", "/vm", state="Resumed")
+        else:
+            await self.call("PUT", "/actions", action_type="InstanceStart")
+            self.has_guest = True
+        for name, rate in self.disk_rates.items():
+            await self._limit_disk(name, rate)
+
+    async def stop(self) -> None:
+        await self.call("PATCH", "/vm", state="Paused")
+
+    async def save(self) -> bytes:
+        for name in self.disk_rates:  # Or the snapshot would carry this node's limit to others.
+            await self._limit_disk(name, 0)
+        # Where the file exists, Firecracker adds to it.
+        files = {"snapshot_path": STATE, "mem_file_path": CHANGED_PAGES}
+        await self.call("PUT", "/snapshot/create", snapshot_type="Diff", **files)
+        return self._take_state()
+
+    async def connect(self) -> None:
+        self._api = await self._connect()
+
+    async def call(self, method: str, target: str, **fields: object) -> None:
+        # Taken out while in use, so that a cancelled call leaves no half-read reply behind.
+        stream, self._api = self._api or await self._connect(), None
+        http = h11.Connection(h11.CLIENT)
+        body = json.dumps(fields).encode()
+        headers = [("host", "vmm"), ("content-length", str(len(body)))]
+        head = http.send(h11.Request(method=method, target=target, headers=headers))
+        try:
+            await stream.send_all(head + http.send(h11.Data(body)))
+            status, reply = await _read_reply(stream, http)
+        except BaseException as error:
+            stream.socket.close()
+            if isinstance(error, trio.BrokenResourceError | h11.ProtocolError):
+                raise await self._lost() from error
+            raise
+        self._api = stream
+        if status >= 300:
+            raise VmmError(f"Firecracker refused {target}: {reply.decode(errors='replace')}")
+
+    async def _limit_disk(self, name: str, rate: int) -> None:
+        limiter = {"bandwidth": {"size": rate, "refill_time": 1000}}
+        await self.call("PATCH", f"/drives/{name}", drive_id=name, rate_limiter=limiter)
+
+    async def _connect(self) -> trio.SocketStream:
+        while not self.process.ended.is_set():
+            api = trio.socket.socket(socket.AF_UNIX)
+            try:
+                # The folder is the VMM's to write, and a link there could name any socket.
+                found = os.open(self.folder / API_SOCKET, os.O_PATH | os.O_NOFOLLOW)
+                try:
+                    await api.connect(f"/proc/self/fd/{found}")
+                finally:
+                    os.close(found)
+            except (FileNotFoundError, ConnectionRefusedError):
+                api.close()
+                await trio.sleep(CONNECT_EVERY)
+            else:
+                return trio.SocketStream(api)
+        raise await self._lost()
+
+    async def _disconnect(self) -> None:
+        if self._api is not None:
+            await self._api.aclose()
+
+
+async def _read_reply(stream: trio.SocketStream, http: h11.Connection) -> tuple[int, bytes]:
+    status, body = 0, b""
+    while not isinstance(event := http.next_event(), h11.EndOfMessage):
+        if event is h11.NEED_DATA:
+            http.receive_data(await stream.receive_some())
+        elif isinstance(event, h11.Response):
+            status = event.status_code
+        elif isinstance(event, h11.Data):
+            body = (body + event.data)[:MAX_REPLY]
+    return status, body
+
+
+class Firecracker(Driver):
+    name = "firecracker"
+    save_resets_changes = True
+    shared_file_mode = 0o444
+    starts_blank = True
+    footprint = 16 * MIB
+
+    def __init__(self, premises: Premises, assets: Assets, program: Path, version: str) -> None:
+        devices = Path("/dev/kvm"), Path("/dev/net/tun")
+        jail = Jail(program, [assets.kernel, assets.initramfs], devices)
+        super().__init__(premises, jail, version, _host_cpu())
+        # It puts each of its threads under a seccomp filter unless told not to.
+        self._command = [str(program), "--api-sock", API_SOCKET, "--level", "Error"]
+        self._kernel, self._initramfs = assets.kernel, assets.initramfs
+
+    def can_load(self, version: str) -> bool:
+        return True  # Its state has a version of its own, which it checks and names.
+
+    async def start_blank(self, slot: Slot) -> FirecrackerVm:
+        async with self._launch(slot, self._command, {}) as cell:
+            await (vm := FirecrackerVm(cell)).connect()
+            return vm
+
+    async def boot(self, hardware: Hardware, blank: Vm | None = None) -> Vm:
+        async with self._furnished(hardware, None, blank) as vm:
+            size = {"vcpu_count": hardware.cpus, "mem_size_mib": hardware.memory // MIB}
+            await vm.call("PUT", "/machine-config", track_dirty_pages=True, **size)
+            images = {"kernel_image_path": str(self._kernel), "initrd_path": str(self._initramfs)}
+            await vm.call("PUT", "/boot-source", boot_args=_ARGUMENTS, **images)
+            for name, disk in hardware.disks.items():
+                drive = {"drive_id": name, "path_on_host": name, "is_read_only": disk.read_only}
+                await vm.call("PUT", f"/drives/{name}", is_root_device=False, **drive)
+            for link in LINKS:
+                nic = {"iface_id": link.tap, "host_dev_name": link.tap, "guest_mac": link.guest_mac}
+                await vm.call("PUT", f"/network-interfaces/{link.tap}", **nic)
+            balloon = {"amount_mib": 0, "deflate_on_oom": False, "free_page_reporting": True}
+            await vm.call("PUT", "/balloon", **balloon)
+            return vm
+
+    async def restore(self, hardware: Hardware, state: bytes, blank: Vm | None = None) -> Vm:
+        async with self._furnished(hardware, state, blank) as vm:
+            await vm.call(
+                "PUT",
+                "/snapshot/load",
+                snapshot_path=STATE,
+                mem_backend={"backend_type": "File", "backend_path": RAM},
+                # Without this, a Diff holds whatever happens to be in the page cache.
+                track_dirty_pages=True,
+            )
+            vm.has_guest = True
+            return vm
+
+    @asynccontextmanager
+    async def _furnished(
+        self, hardware: Hardware, state: bytes | None, blank: Vm | None
+    ) -> AsyncIterator[FirecrackerVm]:
+        vm = blank or await self.start_blank(hardware.slot)
+        assert isinstance(vm, FirecrackerVm)
+        try:
+            await vm.cell.equip(hardware.cpus, hardware.memory, hardware.files)
+            if state is not None:
+                vm.give_state(state)
+            if rate := self._premises.disk_rate:
+                vm.disk_rates = dict.fromkeys(hardware.disks, rate)
+            yield vm
+        except BaseException:
+            await vm.aclose()
+            raise
+
+
+def _host_cpu() -> str:
+    first = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
+    cpu = {key.strip(): value.strip() for key, value in re.findall(r"(.*?):(.*)", first)}
+    return f"{cpu['vendor_id']} family {cpu['cpu family']} model {cpu['model']}"

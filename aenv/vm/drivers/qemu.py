@@ -1,0 +1,192 @@
+"""QEMU's microvm under software emulation, for hosts without KVM."""
+
+import itertools
+import json
+import os
+import signal
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from aenv.config import MIB
+from aenv.errors import VmmError
+from aenv.vm import linux, seccomp
+from aenv.vm.assets import Assets
+from aenv.vm.drivers.base import (
+    KERNEL_ARGUMENTS,
+    RAM,
+    STATE,
+    Driver,
+    Hardware,
+    Vm,
+    parse_version,
+)
+from aenv.vm.drivers.cell import Cell, Premises
+from aenv.vm.drivers.private_pages import Mapped, copy_private_pages
+from aenv.vm.jail import OWN_FOLDER, Jail
+from aenv.vm.wiring import LINKS
+
+MAX_MESSAGE = 1 * MIB
+TRANSLATION_CACHE_MIB = 64
+
+_ARGUMENTS = f"{KERNEL_ARGUMENTS} reboot=t mitigations=off tsc=reliable"
+_SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
+
+
+class QemuVm(Vm):
+    def __init__(self, cell: Cell, memory: int, monitor: trio.SocketStream) -> None:
+        super().__init__(cell)
+        self._ram = Mapped(OWN_FOLDER / RAM, memory)
+        self._monitor = monitor
+        self._received = b""
+        self._numbers = itertools.count()
+
+    async def proceed(self) -> None:
+        await self.call("cont")
+
+    async def stop(self) -> None:
+        await self.call("stop")
+
+    async def save(self) -> bytes:
+        # Despite its name this needs no Xen. It saves everything but RAM.
+        await self.call("xen-save-devices-state", filename=STATE, live=False)
+        pid = self.process.pid
+        await trio.to_thread.run_sync(copy_private_pages, pid, self._ram, self.changed_pages)
+        # Even a stopped QEMU takes packets from its taps, and they may be its successor's.
+        self.process.signal(signal.SIGSTOP)
+        return self._take_state()
+
+    async def load(self, source: str) -> None:
+        events = [{"capability": "events", "state": True}]
+        await self._send("migrate-set-capabilities", {"capabilities": events})
+        await self._send("migrate-incoming", {"uri": source})
+        while (await self._receive()).get("data", {}).get("status") != "completed":
+            pass  # If it fails, the process ends.
+
+    async def call(self, command: str, **arguments: object) -> None:
+        number = await self._send(command, arguments)
+        while (await self._receive()).get("id") != number:
+            pass
+
+    async def _send(self, command: str, arguments: dict[str, object]) -> int:
+        self.process.signal(signal.SIGCONT)  # `save` may have suspended it.
+        number = next(self._numbers)
+        message = json.dumps({"execute": command, "arguments": arguments, "id": number})
+        try:
+            await self._monitor.send_all(message.encode())
+        except trio.BrokenResourceError:
+            raise await self._lost() from None
+        return number
+
+    async def _receive(self) -> dict[str, Any]:
+        while b"\n" not in self._received:
+            try:
+                chunk = await self._monitor.receive_some()
+            except trio.BrokenResourceError:
+                chunk = b""
+            if not chunk or len(self._received) > MAX_MESSAGE:
+                raise await self._lost()
+            self._received += chunk
+        line, _, self._received = self._received.partition(b"\n")
+        message: dict[str, Any] = json.loads(line)
+        if "error" in message:
+            raise VmmError(f"QEMU refused an order: {message['error']['desc']}")
+        return message
+
+    async def _disconnect(self) -> None:
+        await self._monitor.aclose()
+
+
+class Qemu(Driver):
+    name = "qemu"
+    # Changed pages are the private ones of the mapping, and they stay private.
+    save_resets_changes = False
+    # QEMU opens RAM for writing even to map it privately.
+    shared_file_mode = 0o666
+    starts_blank = False
+    footprint = 96 * MIB
+
+    def __init__(self, premises: Premises, assets: Assets, program: Path, version: str) -> None:
+        prefix = program.parents[1]
+        own = [prefix / part for part in ("lib", "share/qemu", "share/seabios")]
+        jail = Jail(program, [*own, assets.kernel, assets.initramfs])
+        super().__init__(premises, jail, version, "emulated")
+        self._program = [str(program), "-sandbox", _SANDBOX]
+        for folder in assets.qemu_firmware:
+            self._program += ["-L", str(folder)]
+        self._images = ["-kernel", str(assets.kernel), "-initrd", str(assets.initramfs)]
+
+    def can_load(self, version: str) -> bool:
+        # The microvm machine is not versioned, so only one release series agrees with itself.
+        return parse_version(version)[:2] == parse_version(self.version)[:2]
+
+    async def boot(self, hardware: Hardware, blank: Vm | None = None) -> Vm:
+        # The guest reads the host's cycle counter, and is too slow to measure its rate itself.
+        rate = await trio.to_thread.run_sync(linux.measure_tsc_khz)
+        arguments = f"{_ARGUMENTS} tsc_early_khz={rate}"
+        async with self._start(hardware, [*self._images, "-append", arguments]) as vm:
+            return vm
+
+    async def restore(self, hardware: Hardware, state: bytes, blank: Vm | None = None) -> Vm:
+        if parse_version(self.version) >= (8, 2):
+            async with self._start(hardware, ["-incoming", "defer"]) as vm:
+                vm.give_state(state)
+                await vm.load(f"file:{STATE}")
+                return vm
+        with open(os.memfd_create(STATE), "w+b", buffering=0) as file:  # noqa: ASYNC230
+            os.pwrite(file.fileno(), state, 0)
+            async with self._start(hardware, ["-incoming", "defer"], file.fileno()) as vm:
+                await vm.load(f"fd:{file.fileno()}")
+                return vm
+
+    @asynccontextmanager
+    async def _start(
+        self, hardware: Hardware, options: list[str], *descriptors: int
+    ) -> AsyncIterator[QemuVm]:
+        taps = hardware.slot.open_taps()
+        ours, theirs = trio.socket.socketpair()
+        try:
+            machine = _machine(hardware, taps, theirs.fileno(), self._premises.disk_rate)
+            async with self._launch(
+                hardware.slot,
+                [*self._program, *machine, *options],
+                hardware.files,
+                [*taps, theirs.fileno(), *descriptors],
+                # To free a page, QEMU first punches a hole in the RAM file, which others share.
+                seccomp.skipping("fallocate"),
+            ) as cell:
+                theirs.close()
+                await cell.equip(hardware.cpus, hardware.memory, {})
+                vm = QemuVm(cell, hardware.memory, trio.SocketStream(ours))
+                await vm.call("qmp_capabilities")
+                yield vm
+        except BaseException:
+            ours.close()
+            theirs.close()
+            raise
+
+
+def _machine(hardware: Hardware, taps: list[int], monitor: int, disk_rate: int | None) -> list[str]:
+    size = f"{hardware.memory // MIB}M"
+    # A restore would otherwise empty the disks' page caches, which takes as long as they are big.
+    drive = "if=none,format=raw,cache=unsafe,file.locking=off,file.drop-cache=off"
+    drive += f",throttling.bps-total={disk_rate}" if disk_rate else ""
+    options = f"""
+        -S -nodefaults -no-user-config -no-reboot -display none -serial stdio
+        -chardev socket,id=monitor,fd={monitor} -mon chardev=monitor,mode=control
+        -accel tcg,tb-size={TRANSLATION_CACHE_MIB} -cpu max -smp {hardware.cpus} -m {size}
+        -machine microvm,memory-backend=ram,rtc=on,pic=off,pit=off,suppress-vmdesc=on
+        -object memory-backend-file,id=ram,size={size},mem-path={RAM},share=off
+        -global virtio-mmio.force-legacy=false
+        -global migration.store-global-state=off -global migration.send-configuration=off
+    """
+    for name, disk in hardware.disks.items():
+        options += f" -drive {drive},id={name},file={name}" + ",readonly=on" * disk.read_only
+        options += f" -device virtio-blk-device,drive={name}"
+    for link, tap in zip(LINKS, taps, strict=True):
+        options += f" -netdev tap,id={link.tap},fd={tap}"
+        options += f" -device virtio-net-device,netdev={link.tap},mac={link.guest_mac}"
+    return [*options.split(), "-device", "virtio-balloon-device,free-page-reporting=on"]

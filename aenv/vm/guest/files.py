@@ -1,0 +1,208 @@
+"""The guest's files. Every call runs as root, and every path is absolute."""
+
+import contextlib
+import errno
+import os
+import posixpath
+import stat
+from collections.abc import AsyncIterator, Callable, Mapping
+
+from aenv.errors import InvalidRequest, NotFound
+from aenv.vm.guest.accounts import MAX_ACCOUNT_FILE_SIZE, Accounts, User
+from aenv.vm.guest.entries import Entry, parse_entry
+from aenv.vm.guest.link import MAX_REPLY_SIZE, Connection, Link
+from aenv.vm.guest.wire import MAX_FRAME_SIZE, Call, Reply, Status, fields, from_guest, violation
+
+FILE_MODE = 0o644
+DIRECTORY_MODE = 0o755
+MAX_PATH_SIZE = 4096
+WRITE_SIZE = 512 << 10
+
+_NO_LIMIT = (1 << 63) - 1
+_OVERWRITE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+
+
+def read_calls(path: str, limit: int) -> list[Call]:
+    return [("open", path, os.O_RDONLY, 0), ("read", 0, limit), ("close",)]
+
+
+def write_calls(path: str, content: bytes) -> list[Call]:
+    return [("open", path, _OVERWRITE, FILE_MODE), ("write", content), ("close",)]
+
+
+def check_found(status: Status, path: str) -> None:
+    if status.errno in (errno.ENOENT, errno.ENOTDIR):
+        raise NotFound(f"path '{path}' does not exist")
+    status.check(f"path '{path}'")
+
+
+class Reader:
+    """An open file, to be read once."""
+
+    def __init__(self, connection: Connection, path: str, mode: int, size: int) -> None:
+        self._connection = connection
+        self._subject = f"path '{path}'"
+        self._left = 0
+        self.mode = mode
+        self.size = size
+        """Only a claim: files grow and shrink, and those in /proc and /sys do not know theirs."""
+
+    async def start(self, offset: int = 0, length: int = _NO_LIMIT) -> None:
+        self._left = length
+        await self._connection.send(("read", offset, length), ("close",))
+
+    async def read(self) -> bytes:
+        """The next piece, or nothing at the end."""
+        item = await self._connection.next_item(self._subject)
+        if item is None:
+            await self._connection.next_reply()
+            return b""
+        data: bytes = fields(item, bytes)[0]
+        self._left -= len(data)
+        if not data or self._left < 0:
+            raise violation("a read gave the wrong amount")
+        return data
+
+
+class Writer:
+    """Gathers small pieces into large writes, and fills the next while one is on its way."""
+
+    def __init__(self, connection: Connection, path: str, first_calls: list[Call]) -> None:
+        self._connection = connection
+        self._subject = f"path '{path}'"
+        self._calls = first_calls
+        self._unanswered: list[Call] = []
+        self._pending = bytearray()
+
+    async def write(self, data: bytes | bytearray) -> None:
+        self._pending += data
+        while len(self._pending) >= WRITE_SIZE:
+            await self._send()
+
+    async def finish(self) -> None:
+        await self._send(("close",))
+        await self._check_answers()
+
+    async def _send(self, *last_calls: Call) -> None:
+        calls, self._calls = self._calls, []
+        if self._pending:
+            calls.append(("write", self._pending[:WRITE_SIZE]))
+            del self._pending[:WRITE_SIZE]
+        calls += last_calls
+        await self._connection.send(*calls)
+        await self._check_answers()
+        self._unanswered = calls
+
+    async def _check_answers(self) -> None:
+        for name, *_ in self._unanswered:
+            status = (await self._connection.next_reply()).status
+            # Files in /proc, and on some mounts, have no owner to set.
+            if name != "fchown" or status.errno not in (errno.EPERM, errno.ENOSYS):
+                status.check(self._subject)
+
+
+class Files:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    async def accounts(self, *, reserved: bool = False) -> Accounts:
+        """Read anew for each request, since any command may have added a user."""
+        _, passwd, _, _, group, _ = await self._link.exchange(
+            *read_calls("/etc/passwd", MAX_ACCOUNT_FILE_SIZE),
+            *read_calls("/etc/group", MAX_ACCOUNT_FILE_SIZE),
+            limit=MAX_ACCOUNT_FILE_SIZE + MAX_REPLY_SIZE,
+            reserved=reserved,
+        )
+        return Accounts(passwd.content(), group.content())
+
+    async def stat(self, path: str, xattr_prefix: str) -> Entry:
+        (reply,) = await self._link.exchange(("stat", path, xattr_prefix), limit=MAX_FRAME_SIZE)
+        check_found(reply.status, path)
+        return parse_entry(fields(reply.only_item(path), list)[0])
+
+    async def list(
+        self, path: str, depth: int, xattr_prefix: str, visit: Callable[[str, Entry], None]
+    ) -> None:
+        """Visits each name below `path`, depth first and in order. `visit` must set a limit."""
+        async with self._link.connection() as connection:
+            await connection.send(("list", path, depth, xattr_prefix))
+            while (item := await connection.next_item(f"path '{path}'")) is not None:
+                name, entry = fields(item, bytes, object)
+                if entry is not None:  # or it vanished meanwhile
+                    visit(from_guest(name), parse_entry(entry))
+
+    async def make_directories(self, path: str, owner: User) -> bool:
+        """Makes whichever of `path` and its parents are missing. False if `path` was there."""
+        async with self._link.connection() as connection:
+            return await _make_directories(connection, path, owner)
+
+    async def rename(self, source: str, destination: str) -> None:
+        reply = await self._link.call("rename", source, destination)
+        reply.status.check(f"cannot move '{source}' to '{destination}'")
+
+    async def remove(self, path: str) -> None:
+        """Removes a whole tree. A missing one is no error."""
+        status = (await self._link.call("remove", path)).status
+        if status.errno not in (errno.ENOENT, errno.ENOTDIR):
+            status.check(f"cannot remove '{path}'")
+
+    @contextlib.asynccontextmanager
+    async def reader(self, path: str) -> AsyncIterator[Reader]:
+        async with self._link.connection() as connection:
+            opened, described = await _open(connection, path, os.O_RDONLY)
+            check_found(opened.status, path)
+            mode, size, _ = fields(described.only_item(path), int, int, bytes)
+            if not (0 <= mode < 1 << 16 and size >= 0):
+                raise violation("a file's mode or size is out of range")
+            if stat.S_ISDIR(mode):
+                raise InvalidRequest(f"path '{path}' is a directory")
+            yield Reader(connection, path, mode, size)
+
+    @contextlib.asynccontextmanager
+    async def writer(
+        self, path: str, owner: User, xattr_prefix: str, xattrs: Mapping[str, str]
+    ) -> AsyncIterator[Writer]:
+        """Writes in place, making parents, and replaces all attributes under the prefix."""
+        async with self._link.connection() as connection:
+            opened, described = await _open(connection, path, _OVERWRITE)
+            if opened.status.errno == errno.ENOENT:
+                await _make_directories(connection, posixpath.dirname(path), owner)
+                opened, described = await _open(connection, path, _OVERWRITE)
+            if opened.status.errno == errno.EISDIR:
+                raise InvalidRequest(f"path is a directory: {path}")
+            opened.status.check(f"path '{path}'")
+            mode, _, names = fields(described.only_item(path), int, int, bytes)
+            calls: list[Call] = []
+            if mode & 0o170000 == stat.S_IFREG:  # /dev/null is not to change hands
+                calls.append(("fchown", owner.uid, owner.gid))
+            calls += _replace_xattrs(from_guest(names), xattr_prefix, xattrs)
+            writer = Writer(connection, path, calls)
+            yield writer
+            await writer.finish()
+
+
+async def _open(connection: Connection, path: str, flags: int) -> list[Reply]:
+    return await connection.exchange(
+        ("open", path, flags, FILE_MODE), ("fstat",), limit=2 * MAX_REPLY_SIZE
+    )
+
+
+def _replace_xattrs(present: str, prefix: str, wanted: Mapping[str, str]) -> list[Call]:
+    stale = [name for name in present.split("\0") if name.startswith(prefix)]
+    return [
+        *(("remove_xattr", name) for name in stale),
+        *(("set_xattr", prefix + key, value) for key, value in wanted.items()),
+    ]
+
+
+async def _make_directories(connection: Connection, path: str, owner: User) -> bool:
+    if len(path) >= MAX_PATH_SIZE:
+        raise InvalidRequest(f"a path is limited to {MAX_PATH_SIZE - 1} bytes")
+    lineage = [path[:end] for end in range(1, len(path)) if path[end] == "/"] + [path]
+    replies = await connection.exchange(
+        *(("mkdir", each, DIRECTORY_MODE, owner.uid, owner.gid) for each in lineage)
+    )
+    for each, reply in zip(lineage, replies, strict=True):
+        if reply.status.errno != errno.EEXIST:
+            reply.status.check(f"cannot make the directory '{each}'")
+    return not replies[-1].status.errno

@@ -1,0 +1,226 @@
+"""One running guest, as the rest of the node sees it."""
+
+import contextlib
+import errno
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import trio
+
+from aenv.errors import NewerFormat, TooLarge
+from aenv.vm.guest import tunnel
+from aenv.vm.guest.files import DIRECTORY_MODE, Files, read_calls, write_calls
+from aenv.vm.guest.link import MAX_REPLY_SIZE, Disconnected, Link
+from aenv.vm.guest.processes import Channel, Command, Output, Processes
+from aenv.vm.guest.usage import Usage, parse_usage
+from aenv.vm.guest.watches import Watches
+from aenv.vm.guest.wire import PROTOCOL_VERSION, Call, Reply, fields
+from aenv.vm.wiring import WORKLOAD
+
+HOSTNAME = "sandbox"
+IDENTITY_FOLDER = "/run/e2b"
+MAX_RUN_OUTPUT = 8 << 20
+
+_SEED_SIZE = 64
+_MAX_HOSTS_SIZE = 1 << 20
+_PROC_READ_SIZE = 4096
+_BOOT_POLL_SECONDS = 0.01
+_BOOT_PATIENCE_SECONDS = 0.05
+_BOOT_PATIENCE_GROWTH = 0.02
+_MS_NOSUID_NODEV_NOEXEC = 0b1110
+_HOSTS_LINES = (
+    b"127.0.0.1\tlocalhost",
+    b"::1\tlocalhost ip6-localhost ip6-loopback",
+    b"127.0.1.1\t" + HOSTNAME.encode(),
+)
+_SYSCTLS = {
+    # The kernel scales this to RAM, and a small guest's share is too little for a node_modules.
+    "fs/inotify/max_user_watches": b"524288",
+    "fs/inotify/max_user_instances": b"2048",
+    # As under systemd and Docker, which images count on for a ping without privileges.
+    "net/ipv4/ping_group_range": b"0 2147483647",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Completed:
+    exit_code: int
+    stdout: bytes
+    stderr: bytes
+
+
+class Guest:
+    """Holds no task, and no state but its open connections."""
+
+    def __init__(self, new_socket: Callable[[], trio.socket.SocketType]) -> None:
+        self._link = Link(new_socket)
+        self.files = Files(self._link)
+        self.processes = Processes(self._link)
+        self.watches = Watches(self._link)
+
+    async def wait_booted(self) -> None:
+        """Tries until the agent answers. The caller sets the deadline."""
+        start = trio.current_time()
+        while True:
+            # Until the guest's link is up a SYN is lost, and TCP would wait a second to resend it.
+            # A guest that is slow to boot is slow to answer too, so each try waits a little longer.
+            patience = _BOOT_PATIENCE_SECONDS + _BOOT_PATIENCE_GROWTH * (
+                trio.current_time() - start
+            )
+            with trio.move_on_after(patience):
+                try:
+                    self._link.release(await self._link.acquire(reserved=True), reuse=True)
+                    break
+                except Disconnected:
+                    await trio.sleep(_BOOT_POLL_SECONDS)
+        (hello,) = await self._exchange(("hello",))
+        _check_version(hello)
+
+    async def prepare(self) -> None:
+        """Once after a cold boot. A full or odd root disk does not fail it."""
+        _, hosts, _ = await self._link.exchange(
+            *read_calls("/etc/hosts", _MAX_HOSTS_SIZE),
+            limit=_MAX_HOSTS_SIZE + MAX_REPLY_SIZE,
+            reserved=True,
+        )
+        await self._require(_clock_call(), _seed_call(), ("set_hostname", HOSTNAME))
+        await self._exchange(
+            ("mkdir", "/etc", DIRECTORY_MODE, 0, 0),
+            *_replace_calls("/etc/hostname", f"{HOSTNAME}\n".encode()),
+            *_replace_calls("/etc/resolv.conf", f"nameserver {WORKLOAD.host_address}\n".encode()),
+            *_hosts_calls(hosts.content()),
+            *_identity_mount_calls(),
+            *(
+                call
+                for name, value in _SYSCTLS.items()
+                for call in write_calls(f"/proc/sys/{name}", value)
+            ),
+        )
+
+    async def reset(self, identity: Mapping[str, str]) -> None:
+        """Makes a restored guest a machine of its own, in one round trip."""
+        self._link.drop_idle()
+        record = [
+            call
+            for key, value in identity.items()
+            for call in write_calls(f"{IDENTITY_FOLDER}/.{key}", value.encode())
+        ]
+        async with self._link.connection(reserved=True) as connection:
+            hello, clock, seed, dropped, *recorded = await connection.exchange(
+                ("hello",), _clock_call(), _seed_call(), ("drop_older",), *record
+            )
+            _check_version(hello)
+            for reply in (clock, seed, dropped):
+                reply.status.check("cannot reset the guest")
+            # The guest may have mounted over the folder, which is no reason to refuse it a resume.
+            if any(reply.status.errno == errno.ENOENT for reply in recorded):
+                await connection.exchange(*_identity_mount_calls(), *record)
+
+    async def set_clock(self) -> None:
+        async with self._link.connection(reserved=True) as connection:
+            (reply,) = await connection.exchange(_clock_call())
+        reply.status.check("cannot set the guest's clock")
+
+    async def run(
+        self,
+        argv: Sequence[str],
+        *,
+        user: str = "root",
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+    ) -> Completed:
+        """Runs a command to its end, by the same calls as one from an SDK."""
+        accounts = await self.files.accounts(reserved=True)
+        command = Command(argv, accounts.user(user), env or {}, cwd)
+        stdout, stderr = bytearray(), bytearray()
+        async with self.processes.start(command, reserved=True) as process:
+            while isinstance(event := await process.next_event(), Output):
+                (stderr if event.channel is Channel.STDERR else stdout).extend(event.data)
+                if len(stdout) + len(stderr) > MAX_RUN_OUTPUT:
+                    raise TooLarge(f"'{argv[0]}' printed over {MAX_RUN_OUTPUT} bytes")
+        return Completed(event.code, bytes(stdout), bytes(stderr))
+
+    async def sync(self) -> None:
+        await self._require(("sync",))
+
+    async def drop_page_cache(self) -> None:
+        await self._require(("sync",), *write_calls("/proc/sys/vm/drop_caches", b"1"))
+
+    @contextlib.asynccontextmanager
+    async def frozen(self, path: str = "/") -> AsyncIterator[None]:
+        """Holds a file system clean and still. The agent thaws it if we hang up."""
+        async with self._link.connection(reserved=True) as connection:
+            (reply,) = await connection.exchange(("freeze", path))
+            reply.status.check("cannot freeze the guest's disk")
+            yield
+            if not self._link.closed:  # a pause ends the guest while it is frozen
+                (reply,) = await connection.exchange(("thaw",))
+                reply.status.check("cannot thaw the guest's disk")
+
+    async def dial(self, port: int) -> trio.abc.HalfCloseableStream:
+        return await tunnel.dial(self._link, port)
+
+    async def usage(self) -> Usage:
+        _, stat, _, _, meminfo, _, disk = await self._exchange(
+            *read_calls("/proc/stat", _PROC_READ_SIZE),
+            *read_calls("/proc/meminfo", _PROC_READ_SIZE),
+            ("statfs", "/"),
+        )
+        return parse_usage(stat.content(), meminfo.content(), disk.only_item("the root disk"))
+
+    def while_running(self) -> contextlib.AbstractContextManager[None]:
+        """Ends the block with `GuestGone` on `close`, whatever it is waiting for."""
+        return self._link.while_open()
+
+    def close(self) -> None:
+        """Every open and later call raises `GuestGone`."""
+        self._link.close()
+
+    async def _exchange(self, *calls: Call) -> list[Reply]:
+        return await self._link.exchange(*calls, reserved=True)
+
+    async def _require(self, *calls: Call) -> None:
+        for call, reply in zip(calls, await self._exchange(*calls), strict=True):
+            reply.status.check(f"the guest's {call[0]} failed")
+
+
+def _check_version(hello: Reply) -> None:
+    (version,) = fields(hello.only_item("hello")[:1], int)
+    if version > PROTOCOL_VERSION:
+        raise NewerFormat(
+            f"the guest's agent speaks protocol {version} and this node only {PROTOCOL_VERSION}:"
+            " upgrade aenv"
+        )
+
+
+def _clock_call() -> Call:
+    return "set_clock", time.time_ns()
+
+
+def _seed_call() -> Call:
+    return "seed", os.urandom(_SEED_SIZE)
+
+
+def _replace_calls(path: str, content: bytes) -> list[Call]:
+    """In many images these paths are links to files that a container runtime would supply."""
+    return [("remove", path), *write_calls(path, content)]
+
+
+def _hosts_calls(present: bytes) -> list[Call]:
+    """Keeps the guest's own lines, which a pause without memory brings through a cold boot."""
+    lines = [line.split() for line in present.splitlines()]
+    missing = b"".join(line + b"\n" for line in _HOSTS_LINES if line.split() not in lines)
+    if not missing or len(present) >= _MAX_HOSTS_SIZE:
+        return []
+    return _replace_calls("/etc/hosts", missing + present)
+
+
+def _identity_mount_calls() -> list[Call]:
+    """In RAM, so that a restore writes nothing to the disk."""
+    return [
+        ("mkdir", "/run", DIRECTORY_MODE, 0, 0),
+        ("mkdir", IDENTITY_FOLDER, DIRECTORY_MODE, 0, 0),
+        ("mount", "e2b", IDENTITY_FOLDER, "tmpfs", _MS_NOSUID_NODEV_NOEXEC, "size=1m,mode=755"),
+    ]

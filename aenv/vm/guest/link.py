@@ -1,0 +1,221 @@
+"""Connections to one guest's agent.
+
+A connection carries one call or stream at a time, so TCP gives each its own backpressure, and
+hanging up cancels it. One that is left in a clean state is kept for the next call.
+"""
+
+import contextlib
+import socket
+import struct
+from collections.abc import AsyncIterator, Callable, Iterator
+
+import trio
+
+from aenv.errors import Busy, GuestError, GuestGone, TooLarge, Unavailable
+from aenv.vm.guest.wire import Call, Decoder, Item, Reply, Status, encode, violation
+from aenv.vm.wiring import AGENT, AGENT_PORT
+
+MAX_CONNECTIONS = 1024
+RESERVED_CONNECTIONS = 32  # on top of those, so that users cannot crowd out a pause
+MAX_IDLE_CONNECTIONS = 3
+MAX_REPLY_SIZE = 64 << 10
+MAX_REPLY_ITEMS = 1 << 14
+
+_RECEIVE_SIZE = 256 << 10
+_FRAMES_PER_CHECKPOINT = 128
+_TCP_THIN_LINEAR_TIMEOUTS = 16
+# The calls that leave something behind on a connection, and the calls that release it.
+_HOLDS = {"open": True, "freeze": True, "close": False, "thaw": False}
+
+
+class Connection:
+    def __init__(self, link: "Link", sock: trio.socket.SocketType) -> None:
+        self._link = link
+        self._socket = sock
+        self._decoder = Decoder()
+        self._frames = 0
+        self._replies_owed = 0
+        self._holding = False
+
+    @property
+    def is_clean(self) -> bool:
+        return not self._replies_owed and not self._holding
+
+    @property
+    def bytes_received(self) -> int:
+        return self._decoder.bytes_decoded
+
+    async def send(self, *calls: Call) -> None:
+        """Sends the calls together. The agent runs them in order, even after one has failed."""
+        data = b"".join(map(encode, calls))
+        self._replies_owed += len(calls)
+        for name, *_ in calls:
+            self._holding = _HOLDS.get(str(name), self._holding)
+        await self.send_bytes(data)
+
+    async def next_frame(self) -> Item | Status:
+        """Loses nothing when cancelled."""
+        self._link.check_open()
+        self._frames += 1
+        if self._frames % _FRAMES_PER_CHECKPOINT == 0:
+            await trio.lowlevel.checkpoint()
+        while (frame := self._decoder.next_frame()) is None:
+            with self._translating_errors():
+                data = await self._socket.recv(_RECEIVE_SIZE)
+            if not data:
+                raise violation("it hung up in the middle of a reply")
+            self._decoder.feed(data)
+        if isinstance(frame, Status):
+            self._replies_owed -= 1
+        return frame
+
+    async def next_item(self, subject: str) -> Item | None:
+        """None at the end of the reply, which raises if the call failed."""
+        frame = await self.next_frame()
+        if isinstance(frame, Status):
+            frame.check(subject)
+            return None
+        return frame
+
+    async def next_reply(self, limit: int = MAX_REPLY_SIZE) -> Reply:
+        items: list[Item] = []
+        start = self.bytes_received
+        while not isinstance(frame := await self.next_frame(), Status):
+            items.append(frame)
+            if self.bytes_received - start > limit or len(items) > MAX_REPLY_ITEMS:
+                raise TooLarge(f"the guest's reply is over its limit of {limit} bytes")
+        return Reply(items, frame)
+
+    async def exchange(self, *calls: Call, limit: int = MAX_REPLY_SIZE) -> list[Reply]:
+        """Any number of calls in one round trip."""
+        await self.send(*calls)
+        return [await self.next_reply(limit) for _ in calls]
+
+    async def connect(self) -> None:
+        with self._translating_errors():
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            # A VM that stood still should not then wait out an exponential back-off.
+            self._socket.setsockopt(socket.IPPROTO_TCP, _TCP_THIN_LINEAR_TIMEOUTS, True)
+            await self._socket.connect((AGENT.guest_address, AGENT_PORT))
+
+    async def send_bytes(self, data: bytes | bytearray | memoryview) -> None:
+        with self._translating_errors(), memoryview(data) as view:
+            sent = await self._socket.send(view)
+            while sent < len(view):
+                sent += await self._socket.send(view[sent:])
+
+    async def receive_bytes(self, limit: int | None) -> bytes:
+        with self._translating_errors():
+            await trio.lowlevel.checkpoint_if_cancelled()
+            limit = limit or _RECEIVE_SIZE
+            return self._decoder.take_rest(limit) or await self._socket.recv(limit)
+
+    async def wait_writable(self) -> None:
+        with self._translating_errors():
+            await self._socket.wait_writable()
+
+    def send_eof(self) -> None:
+        with self._translating_errors():
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        """Lets what was sent arrive first."""
+        self._socket.close()
+
+    def abort(self) -> None:
+        """Leaves no socket behind in the kernel, where it would keep the namespace alive."""
+        if self._socket.fileno() >= 0:
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self._socket.close()
+
+    @contextlib.contextmanager
+    def _translating_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, trio.ClosedResourceError) as error:
+            self._link.check_open()
+            raise Disconnected(f"the connection to the guest's agent failed: {error}") from error
+
+
+class Disconnected(GuestError):
+    """The agent refused a connection, or dropped one."""
+
+
+class Link:
+    def __init__(self, new_socket: Callable[[], trio.socket.SocketType]) -> None:
+        self._new_socket = new_socket
+        self._idle: list[Connection] = []
+        self._busy: set[Connection] = set()
+        self._scopes: set[trio.CancelScope] = set()
+        self.closed = False
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise GuestGone("The sandbox was not found: it is no longer running")
+
+    async def acquire(self, *, reserved: bool = False) -> Connection:
+        self.check_open()
+        if len(self._busy) >= MAX_CONNECTIONS + (RESERVED_CONNECTIONS if reserved else 0):
+            raise Busy(f"the sandbox has {MAX_CONNECTIONS} calls and streams open, its limit")
+        if self._idle:
+            self._busy.add(connection := self._idle.pop())
+            return connection
+        try:
+            self._busy.add(connection := Connection(self, self._new_socket()))
+        except OSError as error:
+            raise Unavailable(f"the host cannot open a socket: {error.strerror}") from error
+        try:
+            await connection.connect()
+        except BaseException:
+            self.release(connection, reuse=False)
+            raise
+        return connection
+
+    def release(self, connection: Connection, *, reuse: bool) -> None:
+        self._busy.discard(connection)
+        if reuse and not self.closed and len(self._idle) < MAX_IDLE_CONNECTIONS:
+            self._idle.append(connection)
+        else:
+            connection.abort()
+
+    @contextlib.asynccontextmanager
+    async def connection(self, *, reserved: bool = False) -> AsyncIterator[Connection]:
+        connection = await self.acquire(reserved=reserved)
+        try:
+            yield connection
+        finally:
+            self.release(connection, reuse=connection.is_clean)
+
+    async def exchange(
+        self, *calls: Call, limit: int = MAX_REPLY_SIZE, reserved: bool = False
+    ) -> list[Reply]:
+        async with self.connection(reserved=reserved) as connection:
+            return await connection.exchange(*calls, limit=limit)
+
+    async def call(self, *call: object) -> Reply:
+        (reply,) = await self.exchange(call)
+        return reply
+
+    @contextlib.contextmanager
+    def while_open(self) -> Iterator[None]:
+        self.check_open()
+        with trio.CancelScope() as scope:
+            self._scopes.add(scope)
+            try:
+                yield
+            finally:
+                self._scopes.remove(scope)
+        if scope.cancelled_caught:
+            self.check_open()
+
+    def drop_idle(self) -> None:
+        while self._idle:
+            self._idle.pop().abort()
+
+    def close(self) -> None:
+        self.closed = True
+        self.drop_idle()
+        for connection in self._busy:
+            connection.abort()
+        for scope in self._scopes:
+            scope.cancel()

@@ -1,0 +1,192 @@
+"""The guest's processes. Their table is in the agent, so it lasts through pause and fork."""
+
+import contextlib
+import errno
+import os
+import posixpath
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from aenv.errors import Busy, GuestError, InvalidRequest, NotFound
+from aenv.vm.guest.accounts import User
+from aenv.vm.guest.link import Connection, Link
+from aenv.vm.guest.wire import Call, Status, fields, violation
+
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+MAX_LISTING_SIZE = 33 << 20  # the agent holds 32 MiB of labels
+INPUT_SIZE = 256 << 10
+
+_FALLBACKS = {"/bin/bash": "/.aenv/bin/bash", "bash": "/.aenv/bin/bash"}
+_NULL, _PIPE, _TERMINAL = range(3)
+_START, _END = 0, 4
+_MAX_PID = 1 << 22
+
+
+class Channel(IntEnum):
+    STDOUT = 1
+    STDERR = 2
+    TERMINAL = 3
+
+
+@dataclass(frozen=True, slots=True)
+class TerminalSize:
+    columns: int
+    rows: int
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    argv: Sequence[str]
+    user: User
+    env: Mapping[str, str] = field(default_factory=dict)
+    cwd: str | None = None
+    """By default the user's home, or else the root."""
+    stdin: bool = False
+    terminal: TerminalSize | None = None
+    timeout_ms: int = 0
+    """After this much running time the agent kills it. 0 is never."""
+    label: bytes = b""
+    """Kept by the agent for `Processes.labels`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    channel: Channel
+    data: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Exit:
+    code: int
+    """As in `subprocess`: minus the signal's number, if one ended it."""
+    core_dumped: bool = False
+
+
+def _spawn_call(command: Command) -> Call:
+    user = command.user
+    env = {"PATH": DEFAULT_PATH, "HOME": user.home, "USER": user.name, "LOGNAME": user.name}
+    env.update(command.env)
+    for name in env:
+        if not name or "=" in name:
+            raise InvalidRequest(f"{name!r} cannot name an environment variable")
+    if not command.argv or not command.argv[0]:
+        raise InvalidRequest("the command is empty")
+
+    program = command.argv[0]
+    folders = [""] if "/" in program else env["PATH"].split(":")
+    programs = [posixpath.join(folder, program) for folder in folders]
+    if program in _FALLBACKS:
+        programs.append(_FALLBACKS[program])
+    size = command.terminal or TerminalSize(0, 0)
+    return (
+        "spawn",
+        programs,
+        list(command.argv),
+        [f"{name}={value}" for name, value in env.items()],
+        [user.resolve(command.cwd)] if command.cwd else [user.home, "/"],
+        user.uid,
+        user.gid,
+        user.groups,
+        _TERMINAL if command.terminal else _PIPE if command.stdin else _NULL,
+        size.columns,
+        size.rows,
+        command.timeout_ms,
+        command.label,
+    )
+
+
+def _check(status: Status, pid: int) -> None:
+    if status.errno == errno.ESRCH:
+        raise NotFound(f"process with pid {pid} not found")
+    if status.errno == errno.ENOBUFS:
+        raise Busy(f"this stream fell too far behind another reader of process {pid}")
+    status.check(f"process {pid}")
+
+
+class Follower:
+    """One reader of a process's output, from now on."""
+
+    def __init__(self, connection: Connection, start: object) -> None:
+        kind, pid = fields(start, int, int)
+        if kind != _START or not 0 < pid <= _MAX_PID:
+            raise violation("a process's stream lacks its start")
+        self.pid: int = pid
+        self._connection = connection
+        self._exit: Exit | None = None
+
+    async def next_event(self) -> Output | Exit:
+        """Loses nothing when cancelled. An `Exit` is the last."""
+        while not isinstance(frame := await self._connection.next_frame(), Status):
+            kind, value = fields(frame, int, object)
+            if self._exit is None and Channel.STDOUT <= kind < _END and type(value) is bytes:
+                return Output(Channel(kind), value)
+            if self._exit or kind != _END or type(value) is not int or not 0 <= value < 1 << 16:
+                raise violation("a process's event is malformed")
+            code = -os.WTERMSIG(value) if os.WIFSIGNALED(value) else os.WEXITSTATUS(value)
+            self._exit = Exit(code, os.WCOREDUMP(value))
+        _check(frame, self.pid)
+        if self._exit is None:
+            raise violation("a process's stream lacks its end")
+        return self._exit
+
+
+class Processes:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    @contextlib.asynccontextmanager
+    async def start(self, command: Command, *, reserved: bool = False) -> AsyncIterator[Follower]:
+        """Leaving early does not end the process."""
+        async with self._link.connection(reserved=reserved) as connection:
+            await connection.send(_spawn_call(command))
+            first = await connection.next_frame()
+            if isinstance(first, Status) and first.step == "chdir":
+                reason = "does not exist" if first.errno == errno.ENOENT else "cannot be entered"
+                raise InvalidRequest(f"cwd '{command.cwd}' {reason}")
+            if isinstance(first, Status):
+                first.check(f"cannot start '{command.argv[0]}'")
+            yield Follower(connection, first)
+
+    @contextlib.asynccontextmanager
+    async def follow(self, pid: int) -> AsyncIterator[Follower]:
+        async with self._link.connection() as connection:
+            await connection.send(("follow", pid))
+            first = await connection.next_frame()
+            if isinstance(first, Status):
+                _check(first, pid)
+            yield Follower(connection, first)
+
+    async def labels(self) -> dict[int, bytes]:
+        """By pid, oldest first."""
+        (reply,) = await self._link.exchange(("processes",), limit=MAX_LISTING_SIZE)
+        reply.status.check("cannot list processes")
+        pairs = (fields(item, int, bytes) for item in reversed(reply.items))
+        return {pair[0]: pair[1] for pair in pairs}
+
+    async def signal(self, pid: int, number: int) -> None:
+        _check((await self._link.call("signal", pid, number)).status, pid)
+
+    async def write(self, pid: int, data: bytes, *, terminal: bool) -> None:
+        """Returns once the process's pipe or terminal has taken all of it."""
+        for start in range(0, len(data) or 1, INPUT_SIZE):
+            piece = data[start : start + INPUT_SIZE]
+            status = (await self._link.call("input", pid, terminal, piece)).status
+            if status.errno == errno.ENOTTY:
+                has = "has no terminal" if terminal else "takes its input from a terminal"
+                raise GuestError(f"process {pid} {has}")
+            if status.errno == errno.EBADF:
+                raise GuestError(f"stdin of process {pid} is not enabled, or was closed")
+            _check(status, pid)
+
+    async def close_stdin(self, pid: int) -> None:
+        status = (await self._link.call("close_input", pid)).status
+        if status.errno == errno.ENOTTY:
+            raise GuestError(f"process {pid} has a terminal: send Ctrl+D (0x04) instead")
+        _check(status, pid)
+
+    async def resize(self, pid: int, size: TerminalSize) -> None:
+        status = (await self._link.call("resize", pid, size.columns, size.rows)).status
+        if status.errno == errno.ENOTTY:
+            raise GuestError(f"process {pid} has no terminal")
+        _check(status, pid)

@@ -1,0 +1,77 @@
+"""A byte stream to a port inside the guest, relayed by the agent."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import trio
+
+from aenv.errors import PortClosed
+from aenv.vm.guest.link import Connection, Disconnected, Link
+from aenv.vm.wiring import WORKLOAD
+
+# Only an address that the guest's firewall drops takes this long to refuse.
+CONNECT_TIMEOUT_MS = 5000
+
+_HOSTS = ("127.0.0.1", "::1", WORKLOAD.guest_address)
+
+
+class Tunnel(trio.abc.HalfCloseableStream):
+    def __init__(self, link: Link, connection: Connection) -> None:
+        self._link = link
+        self._connection = connection
+        self._closed = False
+        self._sent_eof = False
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        if self._sent_eof:
+            raise trio.ClosedResourceError("cannot send after send_eof")
+        with self._as_stream():
+            await self._connection.send_bytes(data)
+
+    async def wait_send_all_might_not_block(self) -> None:
+        with self._as_stream():
+            await self._connection.wait_writable()
+
+    async def send_eof(self) -> None:
+        await trio.lowlevel.checkpoint()
+        if not self._sent_eof:
+            self._sent_eof = True
+            with self._as_stream():
+                self._connection.send_eof()
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        with self._as_stream():
+            return await self._connection.receive_bytes(max_bytes)
+
+    async def aclose(self) -> None:
+        self._closed = True
+        self._connection.close()
+        self._link.release(self._connection, reuse=False)
+        await trio.lowlevel.checkpoint()
+
+    @contextlib.contextmanager
+    def _as_stream(self) -> Iterator[None]:
+        """Fails as Trio's streams do, but lets `GuestGone` through."""
+        if self._closed:
+            raise trio.ClosedResourceError
+        try:
+            yield
+        except Disconnected as error:
+            kind = trio.ClosedResourceError if self._closed else trio.BrokenResourceError
+            raise kind(str(error)) from error
+
+
+async def dial(link: Link, port: int) -> Tunnel:
+    if not 0 < port < 1 << 16:
+        raise PortClosed(f"the port is not open: {port} is not a port number")
+    connection = await link.acquire()
+    try:
+        (reply,) = await connection.exchange(("dial", _HOSTS, port, CONNECT_TIMEOUT_MS))
+        if reply.status.errno:
+            reason = os.strerror(reply.status.errno).lower()
+            raise PortClosed(f"the sandbox is running but port is not open: {port}: {reason}")
+    except BaseException as error:
+        link.release(connection, reuse=isinstance(error, PortClosed))
+        raise
+    return Tunnel(link, connection)

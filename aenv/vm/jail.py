@@ -1,0 +1,115 @@
+"""The root that a VMM sees: its program, a few devices, and a folder with its own machine's files.
+
+All VMMs of a node start from copies of one small mount namespace, so a start costs the same
+however many mounts the host has.
+"""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from aenv.errors import HostError
+from aenv.vm import linux
+from aenv.vm.launcher import RUN_FOLDER
+
+OWN_FOLDER = Path("/vm")
+
+_DEVICES = [Path("/dev/null"), Path("/dev/urandom")]
+_LIBRARIES = [
+    Path(path) for path in ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache")
+]
+
+
+class Jail:
+    def __init__(self, program: Path, files: Iterable[Path], devices: Iterable[Path] = ()) -> None:
+        """Blocks. The program, the files and the devices keep their paths, and are read-only."""
+        with program.open("rb") as file:
+            is_dynamic = b"/ld-" in file.read(4096)  # It names its loader there.
+        shown = [program, *files, *(_LIBRARIES if is_dynamic else ())]
+        try:
+            self._namespace, self._root = linux.in_own_thread(
+                lambda: _build(filter(Path.exists, shown), [*_DEVICES, *devices])
+            )
+        except OSError as error:
+            raise HostError(f"cannot make a root for VMMs: {error}") from None
+
+    def close(self) -> None:
+        os.close(self._root)
+        os.close(self._namespace)
+
+    def enter(self, folder: Path, files: Mapping[str, Path], network: int, uid: int) -> None:
+        """Make this thread, for good, what a VMM that it starts shall be."""
+        with _detached(folder, files) as mounts:
+            linux.join("net", network)
+            _join(self._namespace, self._root)
+            linux.unshare("mnt", "ipc", "uts")
+            _attach(mounts)
+        os.chdir(OWN_FOLDER)
+        linux.become(uid)
+
+
+def hand_in(pid: int, folder: Path, files: Mapping[str, Path]) -> None:
+    """Blocks. Add files to the folder of a VMM, which must not have run a guest yet."""
+
+    def visit() -> None:
+        with _detached(folder, files) as mounts, ExitStack() as exits:
+            exits.callback(os.close, namespace := linux.open_namespace("mnt", pid))
+            exits.callback(os.close, root := os.open(f"/proc/{pid}/root", os.O_PATH))
+            _join(namespace, root)
+            _attach({path: mount for path, mount in mounts.items() if path != OWN_FOLDER})
+
+    linux.in_own_thread(visit)
+
+
+def _join(namespace: int, root: int) -> None:
+    linux.join("mnt", namespace)
+    # A node that runs in a chroot would otherwise be at the host's root now.
+    os.fchdir(root)
+    os.chroot(".")
+
+
+@contextmanager
+def _detached(folder: Path, files: Mapping[str, Path]) -> Iterator[dict[Path, int]]:
+    """Mounts that can be carried into a jail, by where they belong there."""
+    for name in files:
+        (folder / name).touch(exist_ok=False)
+    with ExitStack() as exits:
+        mounts = {}
+        for name, source in {".": folder, **files}.items():
+            mounts[OWN_FOLDER / name] = linux.clone_mount(source, writable=True)
+            exits.callback(os.close, mounts[OWN_FOLDER / name])
+        yield mounts
+
+
+def _attach(mounts: Mapping[Path, int]) -> None:
+    for target, mount in mounts.items():
+        linux.attach_mount(mount, target)
+
+
+def _build(shown: Iterable[Path], devices: Iterable[Path]) -> tuple[int, int]:
+    """Its namespace and its root. The thread is of no use afterwards."""
+    root = RUN_FOLDER / "jail"
+    root.mkdir(exist_ok=True)
+    linux.unshare("mnt")
+    os.umask(0o022)
+    linux.mount_tmpfs(root, "mode=0755,size=1m")
+
+    def inside(path: Path) -> Path:
+        target = root / path.relative_to("/")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        return target
+
+    inside(OWN_FOLDER).mkdir()
+    for device in devices:
+        os.mknod(inside(device), stat.S_IFCHR, device.stat().st_rdev)
+        inside(device).chmod(0o666)
+    for path in sorted(shown):  # A folder comes before what is in it.
+        if not (target := inside(path)).exists():
+            target.mkdir() if path.is_dir() else target.touch()
+            linux.bind(path, target, writable=False)
+    linux.make_read_only(root)
+    namespace = linux.open_namespace("mnt")
+    linux.switch_root(root)
+    return namespace, os.open("/", os.O_PATH)

@@ -1,0 +1,148 @@
+"""Making namespaces, links and rules. Everything here blocks, so it runs in a worker thread."""
+
+import errno
+import json
+import os
+import socket
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ipaddress import IPv4Address
+from pathlib import Path
+
+from pyroute2 import IPRoute, NetlinkError
+
+from aenv.config import KIB
+from aenv.errors import HostError
+from aenv.vm import linux
+from aenv.vm.network import rules
+from aenv.vm.wiring import LINKS, PREFIX_LENGTH, WORKLOAD
+
+_PERMANENT = 0x80
+# A burst must hold the largest packet that offloading makes.
+_FIRST_QUEUE, _BURST, _LONGEST_QUEUE = 0x1_0000, 128 * KIB, "100ms"
+_FORWARDING = Path("/proc/sys/net/ipv4/ip_forward")
+
+
+def make_hub() -> tuple[int, str]:
+    """Its namespace, and the name of the host's link to it."""
+    with _new_namespace() as hub:
+        with _netlink(None) as host:
+            link, near, far = _claim_hub_link(host, hub)
+            _bring_up(host, link, near)
+        with _netlink(hub) as route:
+            _bring_up(route, "lo", rules.RESOLVER, prefix=32)
+            _bring_up(route, rules.UPLINK, far)
+            route.route("add", gateway=str(near))
+        load_rules(hub, rules.hub_rules())
+        return hub, link
+
+
+def make_slot(hub: int, number: int, owner: int, rate: int | None) -> int:
+    """A namespace with the guest's taps and a way out through the hub, at `rate` bytes a second."""
+    near, far = rules.SLOT_LINKS[2 * number], rules.SLOT_LINKS[2 * number + 1]
+    with _new_namespace() as slot:
+        with _netlink(hub) as route:
+            _add_veth(route, f"slot{number}", slot)
+            _bring_up(route, f"slot{number}", near)
+        with _netlink(slot) as route:
+            _bring_up(route, rules.UPLINK, far)
+            route.route("add", gateway=str(near))
+            for link in LINKS:
+                linux.make_tap(link.tap, owner)
+                address = IPv4Address(link.host_address)
+                index = _bring_up(route, link.tap, address, PREFIX_LENGTH, address=link.host_mac)
+                peer = {"dst": link.guest_address, "lladdr": link.guest_mac}
+                route.neigh("add", ifindex=index, state=_PERMANENT, **peer)
+            for name in (rules.UPLINK, WORKLOAD.tap) if rate else ():
+                shape = {"rate": rate, "burst": _BURST, "latency": _LONGEST_QUEUE}
+                route.tc("add", "tbf", socket.if_nametoindex(name), _FIRST_QUEUE, **shape)
+        load_rules(slot, rules.slot_rules(rules.Egress()))
+        return slot
+
+
+def load_rules(namespace: int, ruleset: str) -> None:
+    """Atomically: no packet meets half of a change."""
+    with linux.inside("net", namespace):
+        nft = subprocess.run(["nft", "-f", "-"], input=ruleset, text=True, capture_output=True)
+    if nft.returncode:
+        raise HostError(
+            f"nftables refused aenv's rules; try "
+            f"`modprobe -a nft_masq nft_reject_inet nft_connlimit`: {nft.stderr}"
+        )
+
+
+def chains_that_drop_forwarding() -> list[str]:
+    """Docker's and ufw's, for example. No rule in a table of ours can overrule them."""
+    listing = subprocess.run(["nft", "--json", "list", "chains"], capture_output=True).stdout
+    chains = (each.get("chain", {}) for each in json.loads(listing or "{}").get("nftables", ()))
+    return [
+        f"{chain['family']} {chain['table']} {chain['name']}"
+        for chain in chains
+        if (chain.get("hook"), chain.get("policy")) == ("forward", "drop")
+        and chain["family"] in ("ip", "inet")
+    ]
+
+
+def enable_forwarding() -> bool:
+    """In this thread's namespace. Says whether it was off."""
+    was_off = _FORWARDING.read_text().strip() == "0"
+    if was_off:
+        _FORWARDING.write_text("1")
+    return was_off
+
+
+@contextmanager
+def _new_namespace() -> Iterator[int]:
+    """The caller keeps the descriptor, unless it fails."""
+    with linux.inside("net"):
+        enable_forwarding()
+        if (no_ipv6 := Path("/proc/sys/net/ipv6/conf/default/disable_ipv6")).exists():
+            no_ipv6.write_text("1")
+        namespace = linux.open_namespace("net")
+    try:
+        yield namespace
+    except BaseException:
+        os.close(namespace)
+        raise
+
+
+@contextmanager
+def _netlink(namespace: int | None) -> Iterator[IPRoute]:
+    try:
+        if namespace is None:
+            with IPRoute(groups=0) as route:
+                yield route
+        else:
+            with linux.inside("net", namespace), IPRoute(groups=0) as route:
+                yield route
+    except NetlinkError as error:
+        raise HostError(
+            f"cannot make a network link; try `modprobe -a veth sch_tbf`: {error}"
+        ) from error
+
+
+def _claim_hub_link(host: IPRoute, hub: int) -> tuple[str, IPv4Address, IPv4Address]:
+    """The kernel refuses a name twice, which is how the nodes of one host share out addresses."""
+    for number in range(rules.HUB_LINKS.num_addresses // 2):
+        try:
+            _add_veth(host, f"aenv{number}", hub)
+        except NetlinkError as error:
+            if error.code != errno.EEXIST:
+                raise
+        else:
+            return f"aenv{number}", rules.HUB_LINKS[2 * number], rules.HUB_LINKS[2 * number + 1]
+    raise HostError("too many nodes run on this host")
+
+
+def _add_veth(route: IPRoute, name: str, far_side: int) -> None:
+    route.link(
+        "add", ifname=name, kind="veth", peer={"ifname": rules.UPLINK, "net_ns_fd": far_side}
+    )
+
+
+def _bring_up(route: IPRoute, name: str, ip: IPv4Address, prefix: int = 31, **link: str) -> int:
+    index = socket.if_nametoindex(name)
+    route.link("set", index=index, state="up", **link)
+    route.addr("add", index=index, address=str(ip), prefixlen=prefix)
+    return index

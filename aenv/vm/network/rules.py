@@ -1,0 +1,144 @@
+"""The nftables rules of a slot, the hub and the host. Only parsed addresses ever enter them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv4Network, collapse_addresses
+
+from aenv.vm.wiring import AGENT, WORKLOAD
+
+UPLINK = "uplink"
+# Reserved addresses, so that none of ours hides a real destination.
+RESOLVER = IPv4Address("240.0.0.1")
+SLOT_LINKS = IPv4Network("240.1.0.0/16")
+HUB_LINKS = IPv4Network("169.254.128.0/23")
+
+# All guests share the node's resolver, so one must not be able to flood it.
+LOOK_UPS_PER_SECOND = 200
+# They share the host's table of connections too, where even a closed one stays for two minutes.
+MAX_CONNECTIONS = 4096
+CONNECTIONS_PER_SECOND = 250
+# A hook gives this mark to the connections that it takes charge of.
+HOOKS_MARK = 1
+
+EVERYWHERE = IPv4Network("0.0.0.0/0")
+NOT_PUBLIC = [
+    IPv4Network(network)
+    for network in (
+        "0.0.0.0/8",
+        "10.0.0.0/8",
+        "100.64.0.0/10",
+        "127.0.0.0/8",
+        "169.254.0.0/16",
+        "172.16.0.0/12",
+        "192.0.0.0/24",
+        "192.168.0.0/16",
+        "198.18.0.0/15",
+        "224.0.0.0/3",
+    )
+]
+
+# Refuse rather than drop, so that a blocked program fails at once.
+_REFUSE = (
+    "chain refuse { meta l4proto tcp reject with tcp reset; reject with icmpx admin-prohibited; }"
+)
+_REPLIES = "ct state established,related accept"
+# Guests assume an MTU of 1500, and many clouds and VPNs have less.
+_FIT_SEGMENTS = "tcp flags syn tcp option maxseg size set rt mtu"
+
+
+@dataclass(frozen=True)
+class Egress:
+    """What one sandbox may reach, within what the host lets all of them. Allow beats deny."""
+
+    allow: tuple[IPv4Network, ...] = ()
+    deny: tuple[IPv4Network, ...] = ()
+
+    @property
+    def may_resolve(self) -> bool:
+        """A look-up carries data out too, so it ends with the internet unless it is allowed."""
+        name_server = IPv4Address(WORKLOAD.host_address)
+        cut_off = EVERYWHERE in collapse_addresses(self.deny)
+        return not cut_off or any(name_server in network for network in self.allow)
+
+
+def slot_rules(egress: Egress) -> str:
+    """They replace only the node's own table, since a hook may have added others."""
+    guest = f'iifname "{WORKLOAD.tap}" ip saddr {WORKLOAD.guest_address}'
+    return f"""
+        add table inet aenv
+        delete table inet aenv
+        table inet aenv {{
+            {_REFUSE}
+            chain untracked_in {{ type filter hook prerouting priority raw;
+                iifname "{AGENT.tap}" notrack; }}
+            chain untracked_out {{ type filter hook output priority raw;
+                oifname "{AGENT.tap}" notrack; }}
+            chain resolve {{ type nat hook prerouting priority dstnat;
+                {guest} ip daddr {WORKLOAD.host_address} meta l4proto {{ tcp, udp }} \
+                    th dport 53 dnat ip to {RESOLVER}; }}
+            chain inbound {{ type filter hook input priority filter; policy drop;
+                iifname "{AGENT.tap}" accept; ct mark {HOOKS_MARK} accept;
+                {guest} goto refuse;
+                iifname "lo" accept; iifname != "{WORKLOAD.tap}" {_REPLIES}; }}
+            chain outbound {{
+                ct state invalid drop;
+                ip daddr {RESOLVER} limit rate over {LOOK_UPS_PER_SECOND}/second \
+                    burst {LOOK_UPS_PER_SECOND} packets drop;
+                ip daddr {RESOLVER} {"accept" if egress.may_resolve else "goto refuse"};
+                ct state new limit rate over {CONNECTIONS_PER_SECOND}/second \
+                    burst {MAX_CONNECTIONS} packets drop;
+                ct state new ct count over {MAX_CONNECTIONS} goto refuse;
+                {_to(egress.allow, "accept")}
+                {_to(egress.deny, "goto refuse")}
+                accept; }}
+            chain through {{ type filter hook forward priority filter; policy drop;
+                ct mark {HOOKS_MARK} accept;
+                {guest} oifname "{UPLINK}" goto outbound;
+                {guest} goto refuse;
+                iifname "{UPLINK}" {_REPLIES}; }}
+            chain translate {{ type nat hook postrouting priority srcnat;
+                oifname "{UPLINK}" masquerade; }}
+        }}
+    """
+
+
+def hub_rules() -> str:
+    return f"""
+        table inet aenv {{
+            {_REFUSE}
+            chain through {{ type filter hook forward priority filter; policy drop;
+                ct state invalid drop;
+                oifname "{UPLINK}" accept;
+                iifname "{UPLINK}" {_REPLIES};
+                goto refuse; }}
+            chain translate {{ type nat hook postrouting priority srcnat;
+                oifname "{UPLINK}" masquerade; }}
+        }}
+    """
+
+
+def host_rules(link: str, permitted: Iterable[IPv4Network]) -> str:
+    """The table is named after the link, and goes when the process that made it ends."""
+    permit = _to(permitted, "accept")
+    return f"""
+        table inet {link} {{
+            flags owner;
+            {_REFUSE};
+            chain to_host {{ {permit} goto refuse; }};
+            chain outbound {{ {permit} {_to(NOT_PUBLIC, "goto refuse")} }};
+            chain inbound {{ type filter hook input priority filter;
+                iifname "{link}" goto to_host; }};
+            chain through {{ type filter hook forward priority filter;
+                iifname "{link}" {_FIT_SEGMENTS};
+                iifname "{link}" goto outbound;
+                oifname "{link}" {_REPLIES};
+                oifname "{link}" drop; }};
+            chain translate {{ type nat hook postrouting priority srcnat;
+                iifname "{link}" masquerade; }};
+        }}
+    """
+
+
+def _to(networks: Iterable[IPv4Network], verdict: str) -> str:
+    listed = ", ".join(map(str, collapse_addresses(networks)))
+    return f"ip daddr {{ {listed} }} {verdict};" if listed else ""

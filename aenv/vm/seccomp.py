@@ -1,0 +1,48 @@
+"""Small seccomp filters, and threads to put under them. Children inherit a thread's filter."""
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from aenv.errors import HostError
+from aenv.vm import linux
+
+T = TypeVar("T")
+# An operation, how many steps to skip if it is true and if it is false, and its operand.
+Step = tuple[int, int, int, int]
+
+LOAD, JUMP_IF_EQUAL, JUMP_IF_AT_LEAST, RETURN = 0x20, 0x15, 0x35, 0x06
+CALL_NUMBER, SIXTH_ARGUMENT = 0, 56  # Offsets in seccomp_data.
+ALLOW, ANSWER_WITH_ERRNO = 0x7FFF_0000, 0x0005_0000
+
+
+def number_of(call: str) -> int:
+    return linux.CALL_NUMBERS[call]
+
+
+def skipping(call: str) -> list[Step]:
+    """A filter under which that system call does nothing, and succeeds."""
+    return [
+        (LOAD, 0, 0, CALL_NUMBER),
+        (JUMP_IF_EQUAL, 0, 1, number_of(call)),
+        (RETURN, 0, 0, ANSWER_WITH_ERRNO),
+        (RETURN, 0, 0, ALLOW),
+    ]
+
+
+def apply(steps: Sequence[Step]) -> None:
+    """To this thread, for life."""
+    try:
+        linux.filter_system_calls(b"".join(struct.pack("HBBI", *step) for step in steps))
+    except OSError as error:
+        raise HostError(f"aenv needs a kernel with seccomp: {error.strerror}") from None
+
+
+def run_under(steps: Sequence[Step], work: Callable[[], T]) -> T:
+    """Blocks."""
+
+    def confine_and_work() -> T:
+        apply(steps)
+        return work()
+
+    return linux.in_own_thread(confine_and_work)

@@ -1,0 +1,27 @@
+"""A real VM whose root disk has nothing on it."""
+
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from pathlib import Path
+
+import trio
+
+from aenv.config import MIB, Config
+from aenv.sandbox.host import open_host
+from aenv.sandbox.machine import Machine, Occupant
+from aenv.sandbox.snapshots import Snapshot
+from aenv.storage.records import GuestSettings
+
+TOOLS = {"PATH": "/.aenv/bin"}
+
+
+@asynccontextmanager
+async def booted(home: Path) -> AsyncIterator[Machine]:
+    image = home / "empty.ext4"
+    await trio.run_process(["/sbin/mkfs.ext4", "-q", image, "16M"])
+    async with open_host(Config(home=home)) as host:
+        disk = await (await host.blocks.client()).import_image(image)
+        cold = Snapshot(guest=GuestSettings(cpus=1, memory=256 * MIB), disk=disk, memory=None)
+        occupant = Occupant(identity={"E2B_SANDBOX": "true"})
+        async with aclosing(await Machine.restore(host, cold, occupant)) as machine:
+            yield machine

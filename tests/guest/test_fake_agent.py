@@ -1,0 +1,146 @@
+"""The client against an agent that lies, stalls or floods."""
+
+import contextlib
+import errno
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+import pytest
+import trio
+import trio.testing
+
+from aenv.errors import Busy, GuestError, GuestGone, NewerFormat, PortClosed, TooLarge
+from aenv.vm.guest import PROTOCOL_VERSION, Guest, link
+from aenv.vm.guest.wire import encode
+
+DONE = encode((0, 0, ""))
+NO_ACCOUNTS = DONE * 6
+STARTED = encode((1, 0, 42))
+
+Script = Callable[[trio.SocketStream], Awaitable[None]]
+
+
+class Redirected:
+    """A socket that reaches the fake, whatever address it is given."""
+
+    def __init__(self, address: tuple[str, int]) -> None:
+        self._socket = trio.socket.socket()
+        self._address = address
+
+    async def connect(self, _: object) -> None:
+        await self._socket.connect(self._address)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._socket, name)
+
+
+@pytest.fixture
+async def fake(nursery: trio.Nursery) -> AsyncIterator[Callable[[Script], Awaitable[Guest]]]:
+    guests: list[Guest] = []
+
+    async def start(script: Script) -> Guest:
+        async def serve(stream: trio.SocketStream) -> None:
+            with contextlib.suppress(trio.BrokenResourceError):
+                await stream.receive_some()
+                await script(stream)
+
+        (listener,) = await trio.open_tcp_listeners(0, host="127.0.0.1")
+        await nursery.start(trio.serve_listeners, serve, [listener])
+        guests.append(Guest(lambda: Redirected(listener.socket.getsockname())))
+        return guests[-1]
+
+    yield start
+    for guest in guests:
+        guest.close()
+
+
+def says(once: bytes, *, then_for_ever: bytes = b"") -> Script:
+    async def script(stream: trio.SocketStream) -> None:
+        await stream.send_all(once)
+        while then_for_ever:
+            await stream.send_all(then_for_ever)
+        await trio.sleep_forever()
+
+    return script
+
+
+@pytest.mark.parametrize(
+    "garbage",
+    [
+        b"HTTP/1.1 200 OK\r\n\r\n",
+        NO_ACCOUNTS + DONE,
+        NO_ACCOUNTS + encode((1, 0, -1)),
+        NO_ACCOUNTS + STARTED + DONE,
+        NO_ACCOUNTS + STARTED + STARTED,
+        NO_ACCOUNTS + STARTED + encode((1, 1, 5)),
+        NO_ACCOUNTS + STARTED + encode((1, 4, 1 << 40)),
+        NO_ACCOUNTS + STARTED + encode((1, 4, 0)) * 2,
+    ],
+    ids=lambda data: data[-12:].hex(),
+)
+async def test_garbage_is_the_guests_error(fake: Any, garbage: bytes) -> None:
+    guest = await fake(says(garbage))
+    with pytest.raises(GuestError, match="broke its protocol"):
+        await guest.run(["true"])
+
+
+async def test_hanging_up_is_the_guests_error(fake: Any) -> None:
+    guest = await fake(trio.SocketStream.aclose)
+    with pytest.raises(GuestError):
+        await guest.usage()
+
+
+@pytest.mark.parametrize("start", [b"", NO_ACCOUNTS + STARTED], ids=["reply", "output"])
+async def test_a_flood_is_cut_short(fake: Any, start: bytes) -> None:
+    guest = await fake(says(start, then_for_ever=encode((1, 1, bytes(60_000)))))
+    with pytest.raises(TooLarge):
+        await guest.run(["true"])
+
+
+async def test_a_flood_of_nothing_can_be_cancelled(fake: Any) -> None:
+    guest = await fake(says(NO_ACCOUNTS + STARTED, then_for_ever=encode((1, 1, b"")) * 10_000))
+    with trio.move_on_after(0.2) as scope:
+        await guest.run(["true"])
+    assert scope.cancelled_caught
+
+
+async def test_a_newer_agent_is_refused(fake: Any) -> None:
+    guest = await fake(says(encode((1, PROTOCOL_VERSION + 1, "who knows", "what")) + DONE))
+    with pytest.raises(NewerFormat, match="upgrade aenv"):
+        await guest.wait_booted()
+
+
+async def test_closing_ends_open_and_later_calls(fake: Any) -> None:
+    guest = await fake(says(b""))
+
+    async def sleep() -> None:
+        with guest.while_running():
+            await trio.sleep_forever()
+
+    async def expect_gone(call: Callable[[], Awaitable[object]]) -> None:
+        with pytest.raises(GuestGone):
+            await call()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(expect_gone, guest.sync)
+        nursery.start_soon(expect_gone, sleep)
+        await trio.testing.wait_all_tasks_blocked(0.05)
+        guest.close()
+    await expect_gone(guest.usage)
+
+
+async def test_users_cannot_crowd_out_the_node(fake: Any, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(link, "MAX_CONNECTIONS", 2)
+    guest = await fake(says(DONE))
+    first, _ = await guest.dial(80), await guest.dial(80)
+    with pytest.raises(Busy):
+        await guest.dial(80)
+    await guest.sync()
+    await first.aclose()
+
+
+async def test_bytes_right_behind_a_dial_are_not_lost(fake: Any) -> None:
+    stream = await (await fake(says(DONE + b"greeting"))).dial(22)
+    assert await stream.receive_some(5) + await stream.receive_some() == b"greeting"
+    with pytest.raises(PortClosed, match="port is not open"):
+        await (await fake(says(encode((0, errno.ECONNREFUSED, ""))))).dial(22)
