@@ -1,0 +1,49 @@
+"""The block server of a clustered node, whose own endpoint keeps bulk off the HTTP loop."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+import trio
+
+from aenv.config import Address
+from aenv.p2p.directory import Directory
+from aenv.p2p.frames import FrameExchange
+from aenv.p2p.switchboard import Switchboard
+from aenv.p2p.transport import open_transport
+from aenv.storage.blocks import server
+from aenv.storage.cache import FrameCache
+from aenv.storage.records import Contact, Lease
+from aenv.storage.store import Store
+from aenv.storage.table import Table
+from aenv.tasks import first_error
+
+
+@asynccontextmanager
+async def join_peers(
+    settings: Mapping[str, Any], store: Store, cache: FrameCache
+) -> AsyncIterator[tuple[FrameExchange, dict[str, str]]]:
+    """Also gives what the node must put in its lease."""
+    leases = Table(store, Lease)
+
+    async def look_up(node_id: str) -> Contact | None:
+        row = await leases.get(node_id)
+        contact = row.record.contact if row and not row.record.released else None
+        if contact is None or contact.frames_peer_id is None or contact.frames_address is None:
+            return None
+        return contact.but(peer_id=contact.frames_peer_id, address=contact.frames_address)
+
+    async with open_transport(Address(*settings["address"]), settings["key"]) as transport:
+        switchboard = Switchboard(transport, settings["node_id"], Directory(look_up))
+        exchange = FrameExchange(switchboard, cache, fetches=settings["fetches"])
+        ours = transport.contact
+        with first_error():
+            async with trio.open_nursery() as nursery:
+                await nursery.start(switchboard.run)
+                nursery.start_soon(exchange.close_spares)
+                yield exchange, {"frames_peer_id": ours.peer_id, "frames_address": ours.address}
+                nursery.cancel_scope.cancel()
+
+
+if __name__ == "__main__":
+    server.main(join_peers)

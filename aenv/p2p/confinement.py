@@ -1,0 +1,53 @@
+"""Keeps iroh from two habits that its Python package cannot turn off, by a seccomp filter.
+
+It asks gateways for port mappings. QUIC goes out by `sendmsg`, while UPnP searches by `sendto`,
+and PCP and NAT-PMP begin with `connect`.
+
+It closes its sockets and binds them again whenever a link of the host comes or goes. If a child
+between fork and exec still has them, that fails, and the endpoint is dead for good. It hears of
+links by binding a netlink socket.
+
+Only iroh's threads have the filter.
+"""
+
+import errno
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeVar
+
+import trio
+
+from aenv.vm import seccomp
+
+T = TypeVar("T")
+
+_SMALLEST_IP_ADDRESS = 16  # Netlink's are shorter.
+_BIND, _THIRD_ARGUMENT = 49, 32
+_WHICH_CALL = seccomp.LOAD, 0, 0, seccomp.CALL_NUMBER
+_REFUSE = seccomp.RETURN, 0, 0, seccomp.ANSWER_WITH_ERRNO | errno.ENETUNREACH
+
+_NO_CONNECT = [
+    _WHICH_CALL,
+    (seccomp.JUMP_IF_EQUAL, 0, 1, seccomp.number_of("connect")),
+    _REFUSE,
+]
+_NO_SENDTO_IP = [
+    _WHICH_CALL,
+    (seccomp.JUMP_IF_EQUAL, 0, 3, seccomp.number_of("sendto")),
+    (seccomp.LOAD, 0, 0, seccomp.SIXTH_ARGUMENT),
+    (seccomp.JUMP_IF_AT_LEAST, 0, 1, _SMALLEST_IP_ADDRESS),
+    _REFUSE,
+]
+_NO_BIND_NETLINK = [
+    _WHICH_CALL,
+    (seccomp.JUMP_IF_EQUAL, 0, 3, _BIND),
+    (seccomp.LOAD, 0, 0, _THIRD_ARGUMENT),
+    (seccomp.JUMP_IF_AT_LEAST, 1, 0, _SMALLEST_IP_ADDRESS),
+    _REFUSE,
+]
+
+
+async def confined(bind: Callable[[], Awaitable[T]]) -> T:
+    """iroh starts its threads in its first bind, and they inherit the filter of the caller."""
+    steps = [*_NO_CONNECT, *_NO_SENDTO_IP, *_NO_BIND_NETLINK, (seccomp.RETURN, 0, 0, seccomp.ALLOW)]
+    return await trio.to_thread.run_sync(partial(seccomp.run_under, steps, lambda: trio.run(bind)))

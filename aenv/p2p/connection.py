@@ -1,0 +1,130 @@
+"""One QUIC connection, and whether its other end still lives.
+
+Life is judged by packets, not by replies. The peer's QUIC thread acknowledges a probe however busy
+its event loop is, so a slow node is not taken for a dead one.
+"""
+
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import iroh
+import trio
+
+from aenv.p2p.stream import PeerStream
+
+# Silence is counted in looks, so a stall of our own does not count against the peer.
+LOOK_EVERY = 0.25
+PROBE_AFTER = 0.75
+DOUBT_AFTER = 2.75
+DEAD_AFTER = 9.0
+# Room for a stream costs memory even while unused, so it grows with need.
+FIRST_STREAMS, MAX_STREAMS = 256, 65536
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def breaking() -> Iterator[None]:
+    try:
+        yield
+    except iroh.IrohError as error:
+        # Not chained: its traceback would keep the endpoint, and so the port.
+        raise trio.BrokenResourceError(error.message()) from None
+    except iroh.InternalError as error:  # A panic in Rust.
+        log.exception("iroh failed")
+        raise trio.BrokenResourceError(f"iroh failed: {error}") from None
+
+
+class Connection:
+    """Its streams work while `run` does."""
+
+    breaking = staticmethod(breaking)
+
+    def __init__(self, quic: iroh.Connection) -> None:
+        self.peer_id = str(quic.remote_id())
+        self.is_closed = False
+        self.idle_for = 0.0
+        self._quic = quic
+        self._streams = 0
+        self._room = 0
+        self._silence = 0.0
+        self._looked = trio.Event()
+        self._tasks: trio.Nursery
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Too quiet for a new stream, though not yet for those that are open."""
+        return self.is_closed or self._silence >= DOUBT_AFTER
+
+    async def wait_until_doubtful(self) -> None:
+        while not self.is_doubtful:
+            await self._looked.wait()
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """Until either side closes it, or the other falls silent."""
+        async with trio.open_nursery() as self._tasks:
+            self._tasks.start_soon(self._watch_for_silence)
+            task_status.started()
+            try:
+                with suppress(iroh.IrohError):
+                    while True:
+                        await self._quic.read_datagram()  # A probe, acknowledged long since.
+            finally:
+                self.close("the node is stopping")
+            self._tasks.cancel_scope.cancel()
+
+    def close(self, reason: str) -> None:
+        if not self.is_closed:
+            self.is_closed = True
+            self._looked.set()
+            if self._quic.close_reason() is None:  # Or ours would hide the peer's.
+                self._quic.close(0, reason.encode())
+
+    async def open_stream(self) -> PeerStream:
+        with breaking():
+            return self._adopt(await self._quic.open_bi())
+
+    async def accept_stream(self) -> PeerStream:
+        with breaking():
+            return self._adopt(await self._quic.accept_bi())
+
+    def make_room(self) -> None:
+        """Let the peer open more streams, if it may soon want to."""
+        if self._room <= 2 * self._streams and self._room < MAX_STREAMS:
+            self._room = max(FIRST_STREAMS, 2 * self._room)
+            self._quic.set_max_concurrent_bi_streams(self._room)
+
+    def release(self, *last_steps: Callable[[], Awaitable[None]]) -> None:
+        """End a stream. The steps wait for its interrupted users, so they get a task."""
+        self._streams -= 1
+        if not self.is_closed:
+            self._tasks.start_soon(_try_each, last_steps)
+
+    def _adopt(self, pair: iroh.BiStream) -> PeerStream:
+        self._streams += 1
+        self.idle_for = 0.0
+        return PeerStream(self, pair.send(), pair.recv())
+
+    async def _watch_for_silence(self) -> None:
+        packets = 0
+        while self._silence < DEAD_AFTER:
+            await trio.sleep(LOOK_EVERY)
+            self.idle_for = 0.0 if self._streams else self.idle_for + LOOK_EVERY
+            before, packets = packets, self._quic.stats().udp_rx_datagrams
+            if packets != before:
+                self._silence = 0.0
+            elif self._streams or self._silence:
+                self._silence += LOOK_EVERY
+            if self._silence >= PROBE_AFTER:
+                with suppress(iroh.IrohError):
+                    self._quic.send_datagram(b"?")
+            self._looked.set()
+            self._looked = trio.Event()
+        self.close("the peer fell silent")
+
+
+async def _try_each(steps: tuple[Callable[[], Awaitable[None]], ...]) -> None:
+    for step in steps:
+        with suppress(iroh.IrohError):  # That half has ended already.
+            await step()

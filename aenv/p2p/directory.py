@@ -1,0 +1,59 @@
+"""Which key and address each node has, by its lease. What is known outlasts a store outage."""
+
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+import trio
+
+from aenv.errors import AenvError, Unavailable
+from aenv.storage.records import Contact
+from aenv.tasks import time_limit
+
+TRUST_FOR = 30.0
+STORE_PATIENCE = 2.0
+MAX_KNOWN = 8192
+
+
+class _Known(NamedTuple):
+    contact: Contact
+    asked_at: float
+
+
+class Directory:
+    def __init__(self, look_up: Callable[[str], Awaitable[Contact | None]]) -> None:
+        self._look_up = look_up
+        self._known: OrderedDict[str, _Known] = OrderedDict()
+        self._asking: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
+
+    def recall(self, node_id: str) -> Contact | None:
+        known = self._known.get(node_id)
+        return known.contact if known else None
+
+    async def find(self, node_id: str, max_age: float | None = None) -> Contact | None:
+        """None without a live lease. Raises only for an unknown node while the store is down."""
+        oldest = trio.current_time() - (TRUST_FOR if max_age is None else max_age)
+        async with self._asking.setdefault(node_id, trio.Lock()):
+            known = self._known.get(node_id)
+            if known and known.asked_at > oldest:
+                return known.contact
+            try:
+                with time_limit(STORE_PATIENCE, Unavailable("the store is slow")):
+                    contact = await self._look_up(node_id)
+            except AenvError:
+                if known is None:
+                    raise
+                contact = known.contact
+            self._known.pop(node_id, None)
+            if contact is not None:
+                self._known[node_id] = _Known(contact, trio.current_time())
+                if len(self._known) > MAX_KNOWN:
+                    self._known.popitem(last=False)
+            return contact
+
+    async def vouches_for(self, node_id: str, peer_id: str) -> bool:
+        contact = await self.find(node_id)
+        if contact and contact.peer_id != peer_id:  # It may have started again since.
+            contact = await self.find(node_id, max_age=0)
+        return contact is not None and contact.peer_id == peer_id

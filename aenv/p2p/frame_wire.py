@@ -1,0 +1,24 @@
+"""Asking a peer for frames. No I/O.
+
+A request is the digests, end to end. The reply is one message for each, in order: the compressed
+frame, or nothing if the peer's cache lacks it. The stream then takes the next request.
+"""
+
+from collections.abc import Sequence
+
+from aenv.p2p.wire import BadMessage
+from aenv.storage.layer_format import DIGEST_SIZE, Frame
+
+PROTOCOL = "frames/1"
+MAX_FRAMES = 256
+MAX_REQUEST_SIZE = MAX_FRAMES * DIGEST_SIZE
+
+
+def encode_request(frames: Sequence[Frame]) -> bytes:
+    return b"".join(frame.digest for frame in frames)
+
+
+def decode_request(request: bytes) -> list[bytes]:
+    if len(request) % DIGEST_SIZE:
+        raise BadMessage("a request for frames ends within a digest")
+    return [request[start : start + DIGEST_SIZE] for start in range(0, len(request), DIGEST_SIZE)]

@@ -1,0 +1,121 @@
+"""Frames to and from the caches of other nodes."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from weakref import WeakValueDictionary
+
+import trio
+
+from aenv.errors import AenvError
+from aenv.p2p import frame_wire
+from aenv.p2p.sources import Sources
+from aenv.p2p.stream import PeerStream
+from aenv.p2p.switchboard import Switchboard
+from aenv.p2p.wire import BadMessage
+from aenv.storage.cache import FrameCache
+from aenv.storage.layer_format import Frame
+
+# For each frame of a reply. A guest's page fault waits this long before it turns elsewhere.
+STALL_LIMIT = 1.0
+REQUESTS_PER_PEER = 16
+PREPARED_PER_HINT = 4
+CLOSE_SPARES_EVERY = 30.0
+
+log = logging.getLogger(__name__)
+
+
+class FrameExchange:
+    def __init__(self, switchboard: Switchboard, cache: FrameCache, *, fetches: bool) -> None:
+        self.served_bytes = 0
+        self._switchboard = switchboard
+        self._cache = cache
+        self._fetches = fetches
+        self._sources = Sources()
+        self._turns: WeakValueDictionary[str, trio.Semaphore] = WeakValueDictionary()
+        # Opening a stream costs a round trip, which would double the time of a page fault.
+        self._spares: dict[str, list[PeerStream]] = {}
+        switchboard.serve(frame_wire.PROTOCOL, self._serve)
+
+    def hint(self, peers_by_layer: Mapping[str, Sequence[str]]) -> None:
+        if self._fetches:
+            self._sources.hint(peers_by_layer)
+            best = dict.fromkeys(node_ids[0] for node_ids in peers_by_layer.values() if node_ids)
+            for node_id in list(best)[:PREPARED_PER_HINT]:
+                self._switchboard.prepare(node_id)
+
+    async def fetch(self, frames: Sequence[Frame]) -> dict[bytes, bytes]:
+        found: dict[bytes, bytes] = {}
+        start = trio.current_time()
+        for node_id in self._sources.likely(frames[0].layer_id, start):
+            async with self._turns.setdefault(node_id, trio.Semaphore(REQUESTS_PER_PEER)):
+                if not self._sources.is_resting(node_id, trio.current_time()):
+                    await self._ask(node_id, frames, found)
+            # However many peers stall, one read pays for only one of them.
+            is_late = trio.current_time() - start >= STALL_LIMIT
+            if is_late or all(frame.digest in found for frame in frames):
+                break
+        return found
+
+    async def search(self, frame: Frame) -> bytes | None:
+        found: dict[bytes, bytes] = {}
+        for node_id in self._sources.conceivable(frame.layer_id):
+            await self._ask(node_id, [frame], found)
+            if found:
+                break
+        return found.get(frame.digest)
+
+    async def close_spares(self) -> None:
+        """For ever, so that connections can fall idle."""
+        while True:
+            await trio.sleep(CLOSE_SPARES_EVERY)
+            for node_id in list(self._spares):
+                self._drop_spares(node_id)
+
+    async def _ask(self, node_id: str, frames: Sequence[Frame], found: dict[bytes, bytes]) -> None:
+        """Add to `found` what that peer has of the rest."""
+        wanted = [frame for frame in frames if frame.digest not in found][: frame_wire.MAX_FRAMES]
+        before = len(found)
+        try:
+            await self._request(node_id, wanted, found)
+        except BadMessage as error:
+            log.warning("node %s sent wrong bytes, and is avoided for now: %s", node_id, error)
+            self._sources.note_wrong_bytes(node_id, trio.current_time())
+        except (AenvError, trio.BrokenResourceError, trio.TooSlowError) as error:
+            log.debug("no frames from node %s: %r", node_id, error)
+            self._sources.note_silence(node_id, trio.current_time())
+            self._drop_spares(node_id)
+        else:
+            layer_id, had_any = frames[0].layer_id, len(found) > before
+            self._sources.note_answer(node_id, layer_id, trio.current_time(), had_any=had_any)
+
+    async def _request(self, node_id: str, frames: list[Frame], found: dict[bytes, bytes]) -> None:
+        with trio.fail_after(STALL_LIMIT) as stall:
+            if spares := self._spares.get(node_id):
+                stream = spares.pop()
+            else:
+                stream = await self._switchboard.open(node_id, frame_wire.PROTOCOL)
+            try:
+                await stream.send_message(frame_wire.encode_request(frames))
+                for frame in frames:
+                    if compressed := await stream.receive_message(frame.length):
+                        if not frame.matches(compressed):
+                            raise BadMessage(f"a frame of layer {frame.layer_id} fails its hash")
+                        found[frame.digest] = compressed
+                        stall.relative_deadline = STALL_LIMIT
+            except BaseException:
+                stream.abort()
+                raise
+        self._spares.setdefault(node_id, []).append(stream)
+
+    def _drop_spares(self, node_id: str) -> None:
+        for stream in self._spares.pop(node_id, ()):
+            stream.abort()
+
+    async def _serve(self, stream: PeerStream, node_id: str) -> None:
+        """Only from the cache: a peer can read the store as well as we can."""
+        while True:
+            request = await stream.receive_message(frame_wire.MAX_REQUEST_SIZE)
+            for digest in frame_wire.decode_request(request):
+                compressed = self._cache.get(digest) or b""
+                self.served_bytes += len(compressed)
+                await stream.send_message(compressed)

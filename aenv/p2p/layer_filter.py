@@ -1,0 +1,32 @@
+"""A set of layers in a fixed size: a Bloom filter, which errs only by claiming too much."""
+
+import struct
+from collections.abc import Iterator, Sequence
+
+from blake3 import blake3
+
+from aenv.config import KIB
+
+FILTER_SIZE = 2 * KIB
+# With this many, 2.4% of absent layers seem present. More would soon make all of them seem so.
+MAX_LAYERS = 2048
+
+_POSITIONS = struct.Struct("<4H")
+
+
+def make_filter(layer_ids: Sequence[str]) -> bytes:
+    """Of the first `MAX_LAYERS`."""
+    bits = bytearray(FILTER_SIZE)
+    for layer_id in layer_ids[:MAX_LAYERS]:
+        for byte, mask in _bits_of(layer_id):
+            bits[byte] |= mask
+    return bytes(bits)
+
+
+def may_hold(layer_filter: bytes, layer_id: str) -> bool:
+    return all(layer_filter[byte] & mask for byte, mask in _bits_of(layer_id))
+
+
+def _bits_of(layer_id: str) -> Iterator[tuple[int, int]]:
+    for position in _POSITIONS.unpack(blake3(layer_id.encode()).digest(_POSITIONS.size)):
+        yield (position >> 3) % FILTER_SIZE, 1 << (position & 7)

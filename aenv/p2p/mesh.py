@@ -1,0 +1,114 @@
+"""A node's place among its peers: streams and calls to them, and what gossip says of them."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import trio
+
+from aenv.errors import AenvError
+from aenv.p2p import gossip
+from aenv.p2p.calls import Calls
+from aenv.p2p.directory import Directory
+from aenv.p2p.gossip import Advert, Gossip, Load, Peer
+from aenv.p2p.partners import Partners
+from aenv.p2p.stream import PeerStream
+from aenv.p2p.switchboard import Switchboard
+from aenv.p2p.wire import Unreachable
+from aenv.storage.membership import Membership
+from aenv.storage.records import Contact
+
+if TYPE_CHECKING:
+    from aenv.p2p.transport import Transport
+
+__all__ = ["Advert", "Load", "Mesh", "Peer", "PeerStream", "Unreachable"]
+
+ROUND = 1.0
+EXCHANGE_PATIENCE = 10.0
+
+log = logging.getLogger(__name__)
+
+
+class Mesh:
+    def __init__(
+        self, transport: "Transport", members: Membership, describe: Callable[[], Awaitable[Advert]]
+    ) -> None:
+        self._members = members
+        self._describe = describe
+        self._directory = Directory(self._contact_of)
+        self._switchboard = Switchboard(transport, members.node_id, self._directory)
+        self._gossip = Gossip(members.node_id)
+        self._partners = Partners(members.node_id)
+        calls = Calls(self._switchboard)
+        self.serve, self.open = self._switchboard.serve, self._switchboard.open
+        self.provide, self.call = calls.provide, calls.call
+        self.serve(gossip.PROTOCOL, self._answer_exchange)
+
+    def peers(self) -> list[Peer]:
+        """The other nodes that were heard from lately, if only through others."""
+        return list(self._gossip.heard().values())
+
+    def is_heard(self, node_id: str) -> bool:
+        return self._gossip.report_of(node_id) is not None
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """The node must hold its lease. This has started once it has tried to meet its peers."""
+        async with trio.open_nursery() as nursery:
+            await self._advertise()
+            await nursery.start(self._switchboard.run)
+            await self._list_leases()
+            async with trio.open_nursery() as meetings:
+                for node_id in self._partners.first_contacts():
+                    meetings.start_soon(self._exchange, node_id)
+            task_status.started()
+            nursery.start_soon(self._keep_advertising)
+            while True:
+                await trio.sleep(ROUND)
+                self._gossip.next_round()
+                for node_id in self._partners.next_round(self._gossip.heard()):
+                    nursery.start_soon(self._exchange, node_id)
+                if self._partners.needs_listing:
+                    nursery.start_soon(self._list_leases)
+
+    async def _keep_advertising(self) -> None:
+        """Apart from the rounds, so that a node that is slow to describe itself is still heard."""
+        while True:
+            await trio.sleep(ROUND)
+            await self._advertise()
+
+    async def _advertise(self) -> None:
+        with suppress(AenvError):  # The last advert stands.
+            self._gossip.advertise(await self._describe())
+
+    async def _list_leases(self) -> None:
+        with trio.move_on_after(EXCHANGE_PATIENCE), suppress(AenvError):
+            self._partners.note_leases(await self._members.node_ids())
+
+    async def _contact_of(self, node_id: str) -> Contact | None:
+        lease = await self._members.lease_of(node_id)
+        if lease is None or lease.contact is None:
+            self._partners.note_no_lease(node_id)
+            return None
+        return lease.contact
+
+    async def _exchange(self, node_id: str) -> None:
+        try:
+            with trio.fail_after(EXCHANGE_PATIENCE):
+                async with await self.open(node_id, gossip.PROTOCOL) as stream:
+                    await stream.send_message(gossip.DIGEST.encode(self._gossip.digest()))
+                    answer = await stream.receive_message(gossip.MAX_MESSAGE_SIZE)
+                    news = self._gossip.conclude(gossip.ANSWER.decode(answer))
+                    await stream.send_message(gossip.NEWS.encode(news))
+                    await stream.receive_some(1)  # It closes once it has taken the news in.
+        except (AenvError, trio.BrokenResourceError, trio.TooSlowError) as error:
+            log.debug("no gossip with node %s: %r", node_id, error)
+        except Exception:  # One exchange's trouble must not end the node.
+            log.exception("gossip with node %s failed", node_id)
+
+    async def _answer_exchange(self, stream: PeerStream, node_id: str) -> None:
+        with trio.move_on_after(EXCHANGE_PATIENCE):
+            digest = gossip.DIGEST.decode(await stream.receive_message(gossip.MAX_MESSAGE_SIZE))
+            await stream.send_message(gossip.ANSWER.encode(self._gossip.answer(node_id, digest)))
+            news = await stream.receive_message(gossip.MAX_MESSAGE_SIZE)
+            self._gossip.learn(gossip.NEWS.decode(news))

@@ -1,0 +1,84 @@
+"""Which peers to ask for a layer, by the node's hints and by how they have answered. No I/O."""
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import TypeVar
+
+MAX_HINTED_LAYERS = 16384
+MAX_PEERS_PER_LAYER = 8
+MAX_REMEMBERED_PEERS = 1024
+# A peer that reads a layer lazily holds only parts of it, so one miss says little.
+MISSES_IN_A_ROW = 8
+REST_AFTER_MISSES = 5.0
+FIRST_REST, LONGEST_REST = 2.0, 60.0
+
+V = TypeVar("V")
+
+
+@dataclass
+class _Standing:
+    faults: int = 0  # In a row.
+    rests_until: float = float("-inf")
+
+
+class Sources:
+    def __init__(self) -> None:
+        self._by_layer: OrderedDict[str, dict[str, _Standing]] = OrderedDict()
+        self._peers: OrderedDict[str, _Standing] = OrderedDict()
+
+    def hint(self, peers_by_layer: Mapping[str, Sequence[str]]) -> None:
+        """Best first. The peers of earlier hints come after these."""
+        for layer_id, node_ids in peers_by_layer.items():
+            earlier = self._by_layer.get(layer_id, {})
+            ranked = list(dict.fromkeys(chain(node_ids, earlier)))[:MAX_PEERS_PER_LAYER]
+            holders = {node_id: earlier.get(node_id, _Standing()) for node_id in ranked}
+            _remember(self._by_layer, layer_id, holders, MAX_HINTED_LAYERS)
+            for node_id in ranked:
+                standing = self._peers.get(node_id, _Standing())
+                _remember(self._peers, node_id, standing, MAX_REMEMBERED_PEERS)
+
+    def likely(self, layer_id: str, now: float) -> list[str]:
+        return [
+            node_id
+            for node_id, holder in self._by_layer.get(layer_id, {}).items()
+            if holder.rests_until <= now and not self.is_resting(node_id, now)
+        ]
+
+    def conceivable(self, layer_id: str) -> list[str]:
+        """For when there is no other way: resting peers too, and those named for other layers."""
+        others = islice(reversed(self._peers), MAX_PEERS_PER_LAYER)
+        return list(dict.fromkeys(chain(self._by_layer.get(layer_id, ()), others)))
+
+    def is_resting(self, node_id: str, now: float) -> bool:
+        return self._standing(node_id).rests_until > now
+
+    def note_answer(self, node_id: str, layer_id: str, now: float, *, had_any: bool) -> None:
+        self._standing(node_id).faults = 0
+        if holder := self._by_layer.get(layer_id, {}).get(node_id):
+            holder.faults = 0 if had_any else holder.faults + 1
+            if holder.faults >= MISSES_IN_A_ROW:
+                holder.rests_until = now + REST_AFTER_MISSES
+
+    def note_silence(self, node_id: str, now: float) -> None:
+        """All requests in flight fail together, and count as one fault."""
+        if not self.is_resting(node_id, now):
+            standing = self._standing(node_id)
+            standing.rests_until = now + min(FIRST_REST * 2**standing.faults, LONGEST_REST)
+            standing.faults = min(standing.faults + 1, 16)
+
+    def note_wrong_bytes(self, node_id: str, now: float) -> None:
+        self._standing(node_id).rests_until = now + LONGEST_REST
+
+    def _standing(self, node_id: str) -> _Standing:
+        if node_id not in self._peers:
+            _remember(self._peers, node_id, _Standing(), MAX_REMEMBERED_PEERS)
+        return self._peers[node_id]
+
+
+def _remember(table: OrderedDict[str, V], key: str, value: V, limit: int) -> None:
+    table[key] = value
+    table.move_to_end(key)
+    if len(table) > limit:
+        table.popitem(last=False)

@@ -1,0 +1,149 @@
+"""One QUIC stream as a Trio stream."""
+
+import operator
+import struct
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Protocol
+
+import trio
+
+from aenv.config import KIB
+from aenv.p2p.wire import BadMessage
+
+RECEIVE_SIZE = 256 * KIB
+# iroh copies what it is given several times, all in one step of the event loop.
+SEND_SIZE = 512 * KIB
+
+_LENGTH = struct.Struct("<I")
+
+
+class Sender(Protocol):
+    async def write_all(self, buf: bytes) -> None: ...
+    async def finish(self) -> None: ...
+    async def reset(self, error_code: int) -> None: ...
+
+
+class Receiver(Protocol):
+    async def read(self, size_limit: int) -> bytes: ...
+    async def stop(self, error_code: int) -> None: ...
+
+
+class Carrier(Protocol):
+    """What a stream needs of its connection."""
+
+    @property
+    def is_doubtful(self) -> bool: ...
+    def breaking(self) -> AbstractContextManager[None]: ...
+    def release(self, *last_steps: Callable[[], Awaitable[None]]) -> None: ...
+
+
+class _Direction:
+    """Lets one task at a time use half of a stream, and interrupts it when that half closes."""
+
+    def __init__(self) -> None:
+        self.is_closed = False
+        self._user: trio.CancelScope | None = None
+
+    @contextmanager
+    def use(self) -> Iterator[None]:
+        if self._user is not None:
+            raise trio.BusyResourceError("another task is using this half of the stream")
+        if self.is_closed:
+            raise trio.ClosedResourceError("the stream is closed")
+        try:
+            with trio.CancelScope() as self._user:
+                yield
+                return
+        finally:
+            self._user = None
+        raise trio.ClosedResourceError("another task closed the stream")
+
+    def close(self) -> None:
+        self.is_closed = True
+        if self._user is not None:
+            self._user.cancel()
+
+
+class PeerStream(trio.abc.HalfCloseableStream):
+    def __init__(self, carrier: Carrier, sender: Sender, receiver: Receiver) -> None:
+        self._carrier = carrier
+        self._sender, self._receiver = sender, receiver
+        self._sending, self._receiving = _Direction(), _Direction()
+        self._unread = bytearray()
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether the peer has gone, or has been quiet for too long."""
+        return self._carrier.is_doubtful
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        with self._sending.use(), self._carrier.breaking():
+            view = memoryview(data).cast("B")
+            if not view:
+                await trio.lowlevel.checkpoint()
+            for start in range(0, len(view), SEND_SIZE):
+                await self._sender.write_all(bytes(view[start : start + SEND_SIZE]))
+
+    async def wait_send_all_might_not_block(self) -> None:
+        """iroh cannot tell, and Trio lets this return early."""
+        with self._sending.use():
+            await trio.lowlevel.checkpoint()
+
+    async def send_eof(self) -> None:
+        if self._sending.is_closed and not self._receiving.is_closed:
+            await trio.lowlevel.checkpoint()
+            return
+        with self._sending.use(), self._carrier.breaking():
+            await self._sender.finish()
+        self._sending.close()
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        size = RECEIVE_SIZE if max_bytes is None else min(operator.index(max_bytes), RECEIVE_SIZE)
+        if size < 1:
+            raise ValueError("max_bytes must be at least 1")
+        with self._receiving.use(), self._carrier.breaking():
+            if not self._unread:
+                return await self._receiver.read(size)
+            await trio.lowlevel.checkpoint()
+            return self._take(size)
+
+    async def send_message(self, message: bytes, *, then: bytes = b"") -> None:
+        await self.send_all(_LENGTH.pack(len(message)) + message + then)
+
+    async def receive_message(self, limit: int) -> bytes:
+        with self._receiving.use(), self._carrier.breaking():
+            await self._fill(_LENGTH.size)
+            (length,) = _LENGTH.unpack_from(self._unread)
+            if length > limit:
+                raise BadMessage(f"a message of {length} bytes is over the limit of {limit}")
+            await self._fill(_LENGTH.size + length)
+            del self._unread[: _LENGTH.size]
+            return self._take(length)
+
+    async def aclose(self) -> None:
+        """The other side reads all that was sent, and then the end."""
+        self._close(self._sender.finish)
+        await trio.lowlevel.checkpoint()
+
+    def abort(self) -> None:
+        """The other side's reads fail, so it cannot take a part for the whole."""
+        self._close(partial(self._sender.reset, 0))
+
+    def _close(self, end_sending: Callable[[], Awaitable[None]]) -> None:
+        if not self._receiving.is_closed:
+            self._sending.close()
+            self._receiving.close()
+            self._carrier.release(end_sending, partial(self._receiver.stop, 0))
+
+    async def _fill(self, size: int) -> None:
+        while len(self._unread) < size:
+            if not (chunk := await self._receiver.read(RECEIVE_SIZE)):
+                raise trio.BrokenResourceError("the stream ended before the message did")
+            self._unread += chunk
+
+    def _take(self, size: int) -> bytes:
+        taken = bytes(memoryview(self._unread)[:size])
+        del self._unread[:size]
+        return taken

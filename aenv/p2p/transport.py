@@ -1,0 +1,136 @@
+"""An iroh endpoint on one address, with no relay and no discovery."""
+
+import errno
+import logging
+import secrets
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from ipaddress import ip_address
+
+import iroh
+import trio
+
+from aenv.config import Address
+from aenv.errors import HostError
+from aenv.p2p import iroh_on_trio
+from aenv.p2p.confinement import confined
+from aenv.p2p.connection import Connection, breaking
+from aenv.p2p.wire import ALPN
+from aenv.storage.records import Contact
+
+KEY_SIZE = 32
+CLOSE_PATIENCE = 1.0
+BIND_AGAIN_EVERY = 1.0
+
+log = logging.getLogger(__name__)
+
+
+class Transport:
+    def __init__(self, endpoint: iroh.Endpoint, host: str, key: bytes) -> None:
+        (bound,) = (each for each in endpoint.bound_sockets() if ("[" in each) == (":" in host))
+        address = self.address = Address(host, int(bound.rpartition(":")[2]))
+        self.contact = Contact(peer_id=str(endpoint.id()), address=str(address), protocols=(ALPN,))
+        self._endpoint: iroh.Endpoint | None = endpoint
+        self._key = key
+
+    async def connect(self, contact: Contact) -> Connection:
+        """Only the holder of that key can answer."""
+        if self._endpoint is None:
+            raise trio.BrokenResourceError(f"this node has lost its UDP port {self.address}")
+        with breaking():
+            peer = iroh.EndpointId.from_string(contact.peer_id)
+            where = iroh.EndpointAddr(peer, None, [contact.address])
+            return Connection(await self._endpoint.connect(where, ALPN.encode()))
+
+    async def next_caller(self) -> Callable[[], Awaitable[Connection]]:
+        """Gives the handshake to make, which the caller can drag out."""
+        while True:
+            with suppress(trio.BrokenResourceError), breaking():
+                if self._endpoint and (incoming := await self._endpoint.accept_next()):
+                    return partial(_shake_hands, incoming)
+            await self._bind_again()
+
+    async def aclose(self) -> None:
+        if self._endpoint is not None:
+            patience = trio.move_on_after(CLOSE_PATIENCE, shield=True)
+            with patience, suppress(trio.BrokenResourceError), breaking():
+                await self._endpoint.close()
+        self._endpoint = None  # The port stays bound while anything refers to it.
+        iroh_on_trio.free_dropped()
+
+    async def _bind_again(self) -> None:
+        """iroh gives up an endpoint whose sockets fail. The lease names this key and port."""
+        await self.aclose()
+        log.error("the UDP port %s is lost, and with it all peers; binding it again", self.address)
+        await trio.sleep(BIND_AGAIN_EVERY)
+        try:
+            self._endpoint = await _bind(self.address, self._key)
+        except HostError as error:
+            log.error("%s", error)
+
+
+@asynccontextmanager
+async def open_transport(address: Address, key: bytes | None = None) -> AsyncIterator[Transport]:
+    """Port 0 is any free port."""
+    address, key = await _resolve(address), key or secrets.token_bytes(KEY_SIZE)
+    transport = Transport(await _bind(address, key), address.host, key)
+    try:
+        yield transport
+    finally:
+        await transport.aclose()
+
+
+async def _shake_hands(incoming: iroh.Incoming) -> Connection:
+    with breaking():
+        return Connection(await (await incoming.accept()).connect())
+
+
+async def _resolve(address: Address) -> Address:
+    try:
+        found = await trio.socket.getaddrinfo(address.host, None, type=socket.SOCK_DGRAM)
+    except socket.gaierror as error:
+        raise HostError(f"cannot resolve the cluster address {address}: {error.strerror}") from None
+    host = str(found[0][4][0])
+    if ip_address(host).is_unspecified:
+        raise HostError(
+            f"the cluster address {address} is a wildcard; other nodes dial it, so give the "
+            "address at which they reach this host"
+        )
+    return Address(host, address.port)
+
+
+async def _bind(address: Address, key: bytes) -> iroh.Endpoint:
+    try:
+        _try_binding(address)  # iroh would not say why it cannot.
+    except OSError as error:
+        mend = (
+            "stop what uses it, or choose another port"
+            if error.errno == errno.EADDRINUSE
+            else "give an address of this host"
+        )
+        raise HostError(f"cannot bind UDP {address}: {error.strerror}; {mend}") from None
+
+    iroh_on_trio.install()
+    builder = iroh.EndpointBuilder()  # type: ignore[no-untyped-call]
+    builder.apply_minimal()
+    builder.relay_mode(iroh.RelayMode.disabled())
+    builder.secret_key(key)
+    builder.alpns([ALPN.encode()])
+    builder.bind_addr(str(address))
+    # iroh binds the wildcard of any family for which it is given no address.
+    other_family = Address("127.0.0.1" if ":" in address.host else "::1", 0)
+    with suppress(OSError):
+        _try_binding(other_family)
+        builder.bind_addr(str(other_family))
+    try:
+        return await confined(builder.bind)
+    except iroh.IrohError as error:
+        raise HostError(f"cannot bind UDP {address}: {error.message()}") from None
+
+
+def _try_binding(address: Address) -> None:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as trial:
+        trial.bind(address)

@@ -1,0 +1,41 @@
+"""What all protocols between nodes share. docs/gossip.md describes them."""
+
+from typing import Annotated, Any, Generic, TypeVar
+
+import msgpack
+from pydantic import Field, TypeAdapter
+
+from aenv.errors import Unavailable
+
+T = TypeVar("T")
+
+# The version of what lies under all protocols: the greeting, and how a stream is opened.
+ALPN = "aenv/1"
+
+# It becomes part of a key in the store.
+NodeId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")]
+Count = Annotated[int, Field(ge=0, lt=1 << 62)]
+
+
+class Unreachable(Unavailable):
+    """The node is dead or cut off, or holds no lease."""
+
+
+class BadMessage(Unavailable):
+    """A peer broke the protocol."""
+
+
+class Codec(Generic[T]):
+    """One kind of message: a msgpack value whose shape is checked when it arrives."""
+
+    def __init__(self, shape: Any) -> None:
+        self._shape: TypeAdapter[T] = TypeAdapter(shape)
+
+    def encode(self, message: T) -> bytes:
+        return bytes(msgpack.packb(message))
+
+    def decode(self, encoded: bytes) -> T:
+        try:
+            return self._shape.validate_python(msgpack.unpackb(encoded, strict_map_key=False))
+        except (ValueError, TypeError) as error:
+            raise BadMessage("a peer sent a malformed message") from error

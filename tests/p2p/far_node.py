@@ -1,0 +1,31 @@
+"""A node in a process of its own, which a test can stop or kill: `far_node STORE ADDRESS`."""
+
+import sys
+import time
+from pathlib import Path
+
+import trio
+
+from aenv.config import Address
+from aenv.p2p import transport
+from aenv.storage.directory import DirectoryStore
+from tests.p2p.peers import member
+
+
+async def freeze(seconds):
+    time.sleep(seconds)  # noqa: ASYNC251
+    return "thawed"
+
+
+async def main(store, host, port):
+    async with member(DirectoryStore(Path(store)), "far", address=Address(host, int(port))) as node:
+        node.mesh.provide("freeze", freeze)
+        node.mesh.provide("hang", trio.sleep_forever)
+        print(node.transport.address.port, flush=True)
+        await trio.sleep_forever()
+
+
+if __name__ == "__main__":
+    if "--unfiltered" in sys.argv:
+        transport.confined = lambda bind: bind()
+    trio.run(main, *sys.argv[1:4])

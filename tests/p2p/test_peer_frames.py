@@ -1,0 +1,177 @@
+"""Reads that go to the cache, then to peers, then to the store."""
+
+import random
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import pytest
+import trio
+
+from aenv.config import GIB
+from aenv.p2p import frames as peer_frames
+from aenv.p2p import sources
+from aenv.p2p.block_server import join_peers
+from aenv.p2p.stream import PeerStream
+from aenv.storage import frames as reading
+from aenv.storage.cache import FrameCache
+from aenv.storage.frames import FrameReader
+from aenv.storage.layer_format import FRAME_SIZE, LayerEncoder, layer_key
+from aenv.storage.records import Contact
+from tests.memory_store import MemoryStore
+from tests.p2p.peers import ANY_PORT, write_lease
+
+FRAMES = 40
+CONTENT = random.Random(0).randbytes(FRAMES * FRAME_SIZE)
+SCATTERED = range(0, FRAMES, 2)  # So that nothing is prefetched.
+
+
+@dataclass
+class Node:
+    reader: FrameReader
+    cache: FrameCache
+
+
+class Cluster:
+    def __init__(self, folder):
+        self.folder, self.store = folder, MemoryStore()
+        encoder = LayerEncoder()
+        self.packed = [*encoder.add(0, CONTENT), *encoder.flush()]
+        self.index, head = encoder.finish()
+        stored = head + b"".join(frame.compressed for frame in self.packed)
+        self.store.objects[layer_key(self.index.id)] = stored
+
+    @asynccontextmanager
+    async def node(self, node_id, *, holds=(), asks=(), fetches=True, leased=True):
+        cache = FrameCache(self.folder / node_id, GIB)
+        for number in holds:
+            cache.put(self.packed[number].digest, self.packed[number].compressed)
+        settings = {"node_id": node_id, "address": ANY_PORT, "key": None, "fetches": fetches}
+        async with (
+            join_peers(settings, self.store, cache) as (peers, fields),
+            trio.open_nursery() as nursery,
+        ):
+            if leased:
+                await write_lease(self.store, node_id, Contact(peer_id="", address="", **fields))
+            reader = FrameReader(self.store, cache, nursery)
+            reader.peers = peers
+            peers.hint({self.index.id: asks})
+            yield Node(reader, cache)
+
+    async def read(self, node, numbers=range(FRAMES)):
+        """Gives the share of the bytes that came from peers."""
+        for number in numbers:
+            content = await node.reader.read(self.index, number)
+            assert content == CONTENT[number * FRAME_SIZE : (number + 1) * FRAME_SIZE]
+        return node.reader.peer_bytes / node.reader.fetched_bytes
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    return Cluster(tmp_path)
+
+
+def count_requests(cache, answer):
+    asked = []
+    cache.get = lambda digest: asked.append(digest) or answer
+    return asked
+
+
+async def test_reads_and_prefetches_come_from_a_peer_and_are_served_on(cluster):
+    async with cluster.node("b", asks=["a"]) as b, cluster.node("c", asks=["b"]) as c:
+        async with cluster.node("a", holds=range(FRAMES)) as a:
+            assert await cluster.read(b) == 1
+            assert a.reader.peers.served_bytes == b.reader.peer_bytes
+        assert await cluster.read(c) == 1
+
+
+async def test_what_one_peer_lacks_comes_from_the_next_and_then_the_store(cluster):
+    async with (
+        cluster.node("a", holds=range(0, FRAMES, 4)) as a,
+        cluster.node("b", holds=range(2, FRAMES // 2, 4)),
+        cluster.node("c", asks=["a", "b"]) as c,
+    ):
+        assert await cluster.read(c, SCATTERED) == 0.75
+        await cluster.read(c)
+        assert a.reader.fetched_bytes == 0
+
+
+async def test_a_peer_that_keeps_lacking_is_left_alone(cluster):
+    async with cluster.node("a") as a, cluster.node("b", asks=["a"]) as b:
+        asked = count_requests(a.cache, None)
+        assert await cluster.read(b, SCATTERED) == 0
+        assert len(asked) == sources.MISSES_IN_A_ROW
+
+
+@pytest.mark.parametrize("wrong", [b"wrong", bytes(2 * FRAME_SIZE)], ids=["short", "too long"])
+async def test_a_peer_that_sends_wrong_bytes_is_asked_once(cluster, wrong):
+    async with cluster.node("a") as a, cluster.node("b", asks=["a"]) as b:
+        asked = count_requests(a.cache, wrong)
+        assert await cluster.read(b) == 0
+        assert len(asked) == 1
+
+
+async def test_peers_that_stall_cost_one_short_wait_each(cluster, monkeypatch):
+    stalls = []
+
+    async def stall(self, stream: PeerStream, node_id):
+        stalls.append(node_id)
+        await trio.sleep_forever()
+
+    monkeypatch.setattr(peer_frames, "STALL_LIMIT", 0.4)
+    monkeypatch.setattr(peer_frames.FrameExchange, "_serve", stall)
+    monkeypatch.setattr(sources, "FIRST_REST", 60)
+    async with cluster.node("a"), cluster.node("b"), cluster.node("c", asks=["a", "b"]) as c:
+        assert await cluster.read(c, [0]) == 0
+        assert len(stalls) == 1
+        assert await cluster.read(c) == 0
+        assert len(stalls) == 2
+
+
+async def test_a_read_keeps_trying_peers_while_the_store_is_down(cluster, monkeypatch, nursery):
+    monkeypatch.setattr(reading, "SEARCH_PEERS_EVERY", 0.1)
+    async with cluster.node("a") as a, cluster.node("b", asks=["a"]) as b:
+        await cluster.read(b, SCATTERED)  # After which it has given up on its peer.
+        cluster.store.is_down = True
+
+        async def obtain_later():
+            await trio.sleep(0.3)
+            a.cache.put(cluster.packed[1].digest, cluster.packed[1].compressed)
+
+        nursery.start_soon(obtain_later)
+        with trio.fail_after(3):
+            assert await cluster.read(b, [1]) > 0
+
+
+@pytest.mark.parametrize("how", [{"fetches": False}, {"leased": False}], ids=str)
+async def test_no_frames_reach_a_stranger_or_a_node_that_wants_none(cluster, how):
+    async with (
+        cluster.node("a", holds=range(FRAMES)) as a,
+        cluster.node("b", asks=["a"], **how) as b,
+    ):
+        assert await cluster.read(b) == 0
+        assert a.reader.peers.served_bytes == 0
+
+
+def test_a_silent_peer_rests_longer_each_time_until_it_answers():
+    known = sources.Sources()
+    known.hint({"layer": ["a", "b"]})
+    now = 0
+    for rest in 2, 4, 8, 16, 32, 60, 60:
+        known.note_silence("a", now)
+        known.note_silence("a", now)
+        assert known.likely("layer", now + rest - 0.1) == ["b"]
+        now += rest
+        assert known.likely("layer", now) == ["a", "b"]
+    known.note_answer("a", "layer", now, had_any=True)
+    known.note_silence("a", now)
+    assert known.likely("layer", now + 2) == ["a", "b"]
+
+
+def test_hints_are_bounded_and_the_newest_come_first():
+    known = sources.Sources()
+    for number in range(sources.MAX_HINTED_LAYERS + 1):
+        known.hint({str(number): ["a"]})
+    known.hint({"1": [f"n{number}" for number in range(100)], "2": ["b"]})
+    assert known.likely("0", 0) == []
+    assert len(known.likely("1", 0)) == sources.MAX_PEERS_PER_LAYER
+    assert known.likely("2", 0) == ["b", "a"]
