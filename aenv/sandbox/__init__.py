@@ -1,0 +1,1 @@
+"""Sandboxes: their lifecycle, and the capture and restore beneath it."""

@@ -1,0 +1,115 @@
+"""A machine up to the point where it would run: a network, disks, and a VMM that stands still."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from signal import SIGKILL
+
+import trio
+
+from aenv.errors import Damaged, VmmError
+from aenv.sandbox.disks import Disks
+from aenv.sandbox.snapshots import Snapshot
+from aenv.sandbox.timing import Timing
+from aenv.storage.blocks.client import StackFile
+from aenv.storage.records import StackRecord
+from aenv.vm.assets import Assets
+from aenv.vm.drivers.base import Driver, Hardware, Vm
+from aenv.vm.network.slots import Slot, SlotPool
+
+
+class Chassis:
+    """None of it depends on who the machine is for, so it can be made ahead of need."""
+
+    slot: Slot
+    disks: Disks
+    hardware: Hardware
+    tools: StackFile
+    ram: StackFile  # What the VMM's RAM began as.
+
+    def __init__(self, driver: Driver, slots: SlotPool, assets: Assets) -> None:
+        self.origin: Snapshot | None = None  # Holding it keeps it pinned.
+        self._driver = driver
+        self._slots = slots
+        self._assets = assets
+        self._vm: Vm | None = None
+        self._resources = AsyncExitStack()
+
+    @property
+    def vm(self) -> Vm:
+        assert self._vm is not None
+        return self._vm
+
+    @property
+    def is_intact(self) -> bool:
+        has_blocks = self.origin is None or not self.origin.disk.client.ended.is_set()
+        return has_blocks and not self.vm.process.ended.is_set()
+
+    async def start_blank(self) -> None:
+        await self._take_slot()
+        self._vm = await self._driver.start_blank(self.slot)
+
+    async def load(self, snapshot: Snapshot, timing: Timing) -> None:
+        """Put fresh tops on the snapshot. One without memory will boot."""
+        self.origin, memory, blocks = snapshot, snapshot.memory, snapshot.disk.client
+        await snapshot.prefetch()
+        if self._vm is None:
+            await self._take_slot()
+        self.disks = Disks(snapshot)
+        self._resources.push_async_callback(self.disks.detach)
+        await self.disks.attach(self.slot.uid)
+        if memory:
+            self.ram, self.tools = memory.ram, memory.tools
+        else:
+            self.ram = await blocks.load(StackRecord(size=snapshot.guest.memory, layers=()))
+            self.tools = await blocks.share_image(self._assets.tools)
+        self.hardware = Hardware(
+            slot=self.slot,
+            cpus=snapshot.guest.cpus,
+            memory=self.ram.size,
+            ram=self.ram.path,
+            disk=self.disks.root_path,
+            tools=self.tools.path,
+            drives=self.disks.drive_paths,
+        )
+        try:
+            with timing.of("vmm"):
+                if memory:
+                    self._vm = await self._driver.restore(self.hardware, memory.vmm_state, self._vm)
+                else:
+                    self._vm = await self._driver.boot(self.hardware, self._vm)
+        except VmmError as error:
+            if fault := await self.read_fault():
+                raise Damaged(fault) from error
+            raise
+
+    def before_closing(self, work: Callable[[], Awaitable[None]]) -> None:
+        """It runs once the guest has been ended, while the network is still there."""
+        self._resources.push_async_callback(work)
+
+    def replace_vm(self, vm: Vm, ram: StackFile) -> None:
+        """The caller closes the old one."""
+        self._vm, self.ram = vm, ram
+
+    async def read_fault(self) -> str | None:
+        return await self.ram.fault() or await self.disks.fault()
+
+    async def waits_for_reads(self) -> bool:
+        return await self.ram.client.has_slow_reads(self.ram, self.tools, *self.disks.files())
+
+    def abort(self) -> None:
+        if self._vm is not None:
+            self._vm.process.signal(SIGKILL)
+
+    async def aclose(self) -> None:
+        self.abort()
+        with trio.CancelScope(shield=True):
+            await self._resources.aclose()
+
+    async def _take_slot(self) -> None:
+        self.slot = await self._resources.enter_async_context(self._slots.take())
+        # After the disks are detached, since a VMM that waits for its disk cannot die.
+        self._resources.push_async_callback(self._close_vm)
+
+    async def _close_vm(self) -> None:
+        if self._vm is not None:
+            await self._vm.aclose()

@@ -1,0 +1,312 @@
+"""The sandboxes of one node: starting them, finding them, and inheriting them from the dead."""
+
+import logging
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
+
+import trio
+
+from aenv.config import Config
+from aenv.errors import AenvError, Busy, NewerFormat, NotFound, Unavailable
+from aenv.ids import is_id, new_id, new_sandbox_id
+from aenv.sandbox.hooks import Extension
+from aenv.sandbox.host import Host
+from aenv.sandbox.journal import LogEntry
+from aenv.sandbox.lifecycle import ended_error
+from aenv.sandbox.meters import Meters
+from aenv.sandbox.ownership import Claim, Found, Overtaken, Registry, now
+from aenv.sandbox.roster import Roster
+from aenv.sandbox.sandbox import Sandbox
+from aenv.sandbox.snapshots import Snapshot, Snapshots
+from aenv.sandbox.surroundings import Surroundings
+from aenv.storage.holdings import HoldingsWriter, holder_name, holder_of
+from aenv.storage.membership import Membership
+from aenv.storage.records import Holdings, SandboxRecord, SandboxSettings
+from aenv.storage.store import Store
+from aenv.tasks import gather
+
+SWEEP_EVERY = 5.0
+AT_ONCE = 8  # Pauses at a stop, and takeovers from a dead node.
+
+log = logging.getLogger(__name__)
+
+
+class Fleet:
+    def __init__(self, config: Config, members: Membership, host: Host, store: Store) -> None:
+        self.node_id = members.node_id
+        self.members = members
+        self.host = host
+        self.capacity = config.max_sandboxes
+        self.roster = Roster()
+        self.registry = Registry(store, members)
+        self._holdings = HoldingsWriter(
+            store, self._holder_name, self._current_holdings, on_lapse=members.resign
+        )
+        self.snapshots = Snapshots(store, host.blocks, self._holdings.flush)
+        self.snapshots.on_let_go = host.spares.forget
+        self.is_open = self.closing = self.draining = False
+        # The nodes that may hold sandboxes, as of the last look.
+        self.other_holders: set[str] = set()
+        # A cluster replaces these two.
+        self.is_heir_of: Callable[[str], bool] = lambda _: True
+        self.on_takeover: Callable[[SandboxRecord], None] = lambda _: None
+        self.meters = Meters()
+        self._around = Surroundings(
+            config, host, self.snapshots, self.meters, Extension(config), self._admit
+        )
+        self._readmitted: set[str] = set()
+        self._tasks: trio.Nursery
+        members.on_revoked = self._abandon_all
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """The node must hold its lease."""
+        async with trio.open_nursery() as self._tasks:
+            await self._tasks.start(self.snapshots.run)
+            await self._holdings.flush()
+            self._tasks.start_soon(self._holdings.run)
+            await self._settle_the_dead(lambda node_id: node_id == self.node_id)
+            await self._inherit(self.is_heir_of)
+            self.is_open = True
+            task_status.started()
+            try:
+                await self._keep_sweeping()
+            finally:
+                self.is_open = False
+
+    @property
+    def incarnation(self) -> str:
+        return self.members.incarnation
+
+    async def is_alive(self, node_id: str, incarnation: str) -> bool:
+        return await self.members.is_alive(node_id, incarnation)
+
+    def check_room(self, name: str | None = None) -> None:
+        self._check_open()
+        if self.closing:
+            raise Unavailable("the node is stopping")
+        if self.members.is_rejoining:
+            raise Unavailable("the node was given up for dead, and has yet to join again")
+        if self.draining and name not in self._readmitted:
+            raise Busy("the node is drained")
+        if len(self.roster.admitted) >= self.capacity:
+            raise Busy(f"the node already runs {self.capacity} sandboxes (max_sandboxes)")
+        if shortage := self.host.pressure.shortage(len(self.roster.starting)):
+            raise Busy(shortage)
+
+    @asynccontextmanager
+    async def room(self) -> AsyncIterator[None]:
+        """For a machine that is no sandbox, and counts as one."""
+        self._admit(name := new_id())
+        try:
+            yield
+        finally:
+            self.roster.drop(name)
+
+    @contextmanager
+    def readmitting(self, sandbox_id: str) -> Iterator[None]:
+        """A drained node still takes back a sandbox that it could not move."""
+        self._readmitted.add(sandbox_id)
+        try:
+            yield
+        finally:
+            self._readmitted.discard(sandbox_id)
+
+    async def start(
+        self, snapshot: Snapshot, settings: SandboxSettings, parent: str | None, count: int
+    ) -> list[SandboxRecord | AenvError]:
+        """Each succeeds or fails by itself. Cancelling this leaves none behind."""
+        started: list[Sandbox] = []
+
+        async def start_one() -> SandboxRecord | AenvError:
+            try:
+                started.append(await self._start(snapshot, settings, parent))
+            except AenvError as error:
+                return error
+            return started[-1].record
+
+        try:
+            return await gather([start_one] * count)
+        except BaseException:  # Nobody will ever learn their ids.
+            for sandbox in started if self.is_open else ():
+                self._tasks.start_soon(self.discard, sandbox.id)
+            raise
+
+    async def discard(self, sandbox_id: str) -> None:
+        try:
+            with suppress(AenvError):
+                await (await self.find(sandbox_id)).kill()
+        except Exception:  # An order fails in its giver, and this one has no request around it.
+            log.exception("cannot discard sandbox %s", sandbox_id)
+
+    async def find(self, sandbox_id: str) -> Sandbox:
+        """A paused sandbox of another node becomes this node's."""
+        self._check_open()
+        roster = self.roster
+        if is_id(sandbox_id) and not self.knows(sandbox_id):
+            row = await self.registry.look_up(sandbox_id)
+            if row and row.record.state == "ended" and not self.knows(sandbox_id):
+                raise ended_error(row.record)
+            if row and not self.knows(sandbox_id):
+                await self.adopt(row)
+        if ending := roster.endings.get(sandbox_id):
+            raise ended_error(ending.record)
+        if sandbox := roster.sandboxes.get(sandbox_id):
+            return sandbox
+        raise NotFound(f"sandbox {sandbox_id!r} was not found")
+
+    async def adopt(self, row: Found) -> None:
+        """Take over a paused sandbox, unless its record has changed since it was read."""
+        try:
+            record, version = await self.registry.take_over(row)
+        except Overtaken as overtaken:
+            if overtaken.row is None or overtaken.row.record.owner != self.node_id:
+                raise
+            record, version = overtaken.row  # Another of our own requests was first.
+        if record.state == "paused" and not self.knows(record.id):
+            sandbox = Sandbox(
+                self._around, record, Claim(self.registry, version), self.roster.note_change
+            )
+            self.roster.sandboxes[record.id] = sandbox
+            self.roster.note_change(sandbox)
+            self._tasks.start_soon(sandbox.run, None)
+            self.on_takeover(row.record)
+
+    def knows(self, sandbox_id: str) -> bool:
+        return sandbox_id in self.roster.sandboxes or sandbox_id in self.roster.endings
+
+    async def log_of(self, sandbox_id: str) -> list[LogEntry]:
+        if ending := self.roster.endings.get(sandbox_id):
+            return ending.log
+        return list((await self.find(sandbox_id)).journal.entries)
+
+    async def pause_all(self) -> list[str]:
+        """And start nothing more. Returns the ids of those that could not be paused."""
+        self.closing = True
+
+        async def pause(sandbox: Sandbox) -> None:
+            try:
+                await sandbox.pause()
+            except AenvError as error:
+                if sandbox.record.state == "running":
+                    log.error("cannot pause sandbox %s: %s", sandbox.id, error)
+            except Exception:  # The others must still be paused.
+                log.exception("cannot pause sandbox %s", sandbox.id)
+
+        await gather([partial(pause, each) for each in self.with_machines()], at_once=AT_ONCE)
+        await self.snapshots.backlog.finish()
+        await self._record_pauses()
+        with suppress(Unavailable):
+            await self._holdings.flush()
+        return [sandbox.id for sandbox in self.roster.at_stake()]
+
+    def with_machines(self) -> list[Sandbox]:
+        """Those that run, and those that are starting."""
+        return list(filter(None, map(self.roster.sandboxes.get, sorted(self.roster.admitted))))
+
+    async def _start(
+        self, snapshot: Snapshot, settings: SandboxSettings, parent: str | None
+    ) -> Sandbox:
+        record = SandboxRecord(
+            id=new_sandbox_id(self.node_id),
+            state="running",
+            owner=self.node_id,
+            incarnation=self.incarnation,
+            epoch=0,
+            settings=settings,
+            cpus=snapshot.guest.cpus,
+            memory=snapshot.guest.memory,
+            disk_size=snapshot.disk.size,
+            snapshot_id=snapshot.id,
+            has_memory=snapshot.memory is not None,
+            parent_sandbox_id=parent or snapshot.sandbox_id,
+            parent_snapshot_id=snapshot.id,
+            started_at=now(),
+            end_at=now(),
+        )
+        self._admit(record.id)
+        sandbox = Sandbox(self._around, record, Claim(self.registry), self.roster.note_change)
+        self.roster.sandboxes[sandbox.id] = sandbox
+        try:
+            await self._tasks.start(sandbox.run, snapshot)
+        except BaseException:
+            self.roster.drop(sandbox.id)
+            raise
+        if parent is None:
+            self.host.spares.note_create(snapshot)
+        return sandbox
+
+    def _check_open(self) -> None:
+        """Peers can call a node before it has settled its own past, and as its tasks end."""
+        if not self.is_open:
+            raise Unavailable("the node is starting or stopping")
+
+    def _admit(self, name: str) -> None:
+        self.check_room(name)
+        self.roster.admitted.add(name)
+        self.roster.starting.add(name)
+
+    def _holder_name(self) -> str:
+        return holder_name(self.node_id, self.incarnation)
+
+    async def _current_holdings(self) -> Holdings:
+        return await self.snapshots.holdings(tuple(each.record for each in self.roster.at_stake()))
+
+    async def _keep_sweeping(self) -> None:
+        while True:
+            try:
+                await self._record_pauses()
+                await self._settle_the_dead(self.is_heir_of)
+                await self._forget_old_endings()
+            except AenvError as error:
+                log.debug("a sweep failed, and will be tried again: %s", error)
+            except Exception:  # One record's trouble must not end the node.
+                log.exception("a sweep failed, and will be tried again")
+            await trio.sleep(SWEEP_EVERY)
+
+    async def _record_pauses(self) -> None:
+        await gather([each.confirm for each in self.roster.unrecorded.values()], at_once=AT_ONCE)
+
+    async def _settle_the_dead(self, is_ours_to_settle: Callable[[str], bool]) -> None:
+        names = [name for name in await self.registry.holders() if name != self._holder_name()]
+        self.other_holders = {holder_of(name)[0] for name in names} - {self.node_id}
+        for name in names:
+            node_id, incarnation = holder_of(name)
+            ours = node_id == self.node_id or is_ours_to_settle(node_id)
+            with suppress(NewerFormat):  # Left to a node that can read it.
+                if ours and not await self.members.is_alive(node_id, incarnation):
+                    await self.registry.settle(name)
+                    await self._inherit(node_id.__eq__)
+                    await self.registry.forget_holder(name)
+                    self.other_holders.discard(node_id)
+
+    async def _inherit(self, from_node: Callable[[str], bool]) -> None:
+        """Take in the paused and ended sandboxes of our own past, and of nodes that are gone."""
+        rows = sorted(await self.registry.records.scan(), key=lambda row: row.record.end_at)
+        others = {row.record.owner for row in rows if from_node(row.record.owner)} - {self.node_id}
+        gone = {self.node_id}
+        for node_id in sorted(others):
+            with suppress(NewerFormat):
+                if not await self.members.lease_of(node_id):
+                    gone.add(node_id)
+
+        async def take_in(row: Found) -> None:
+            if row.record.state == "ended":
+                self.roster.remember(row.record, [], stored=True)
+            elif row.record.state == "paused":
+                with suppress(Overtaken):
+                    await self.adopt(row)
+
+        ours = (row for row in rows if row.record.owner in gone and not self.knows(row.record.id))
+        await gather([partial(take_in, row) for row in ours], at_once=AT_ONCE)
+
+    async def _abandon_all(self) -> None:
+        """The others have reported what runs here as lost, and may have taken what is paused."""
+        await gather([each.abandon for each in self.roster.sandboxes.values()], at_once=AT_ONCE)
+        await self.host.blocks.restart()  # Its layers were not pinned meanwhile, and may be gone.
+
+    async def _forget_old_endings(self) -> None:
+        while ending := self.roster.overdue_ending():
+            if ending.stored:
+                await self.registry.records.delete(ending.record.id)
+            self.roster.endings.pop(ending.record.id, None)

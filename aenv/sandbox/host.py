@@ -1,0 +1,126 @@
+"""What a node needs in order to run machines at all."""
+
+import os
+import resource
+import shutil
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import trio
+
+from aenv.config import Config
+from aenv.errors import HostError
+from aenv.sandbox.block_server import BlockServer
+from aenv.sandbox.chassis import Chassis
+from aenv.sandbox.pressure import Pressure
+from aenv.sandbox.spares import Spares
+from aenv.storage.records import Platform
+from aenv.tasks import first_error
+from aenv.vm.assets import Assets, load_assets
+from aenv.vm.cgroups import Cgroup
+from aenv.vm.drivers.base import Driver
+from aenv.vm.drivers.cell import Premises, spare_this_process
+from aenv.vm.drivers.choice import choose_driver
+from aenv.vm.guest import PROTOCOL_VERSION
+from aenv.vm.launcher import Launcher, open_launcher
+from aenv.vm.network.hub import open_hub
+from aenv.vm.network.slots import SlotPool
+
+# More starts than this at once only slow each other, until all miss their deadlines together.
+STARTS_PER_CPU = 8
+
+_PACKAGE_OF_PROGRAM = {"nft": "nftables", "find": "findutils"}
+_MODULE_OF_DEVICE = {"/dev/fuse": "fuse", "/dev/net/tun": "tun"}
+
+
+@dataclass(frozen=True)
+class Host:
+    assets: Assets
+    launcher: Launcher
+    driver: Driver
+    slots: SlotPool
+    blocks: BlockServer
+    starts: trio.CapacityLimiter
+    pressure: Pressure
+    spares: Spares
+    chores: trio.Nursery  # For tidying up that nobody needs to wait for.
+
+    @property
+    def platform(self) -> Platform:
+        return Platform(
+            vmm=self.driver.name,
+            vmm_version=self.driver.version,
+            cpu=self.driver.cpu,
+            kernel=self.assets.kernel_release,
+            agent_protocol=PROTOCOL_VERSION,
+        )
+
+    def cannot_restore(self, made_on: Platform) -> str | None:
+        """The reason, if there is one."""
+        here = self.platform
+        if made_on.vmm != here.vmm or not self.driver.can_load(made_on.vmm_version):
+            return (
+                f"it was made by {made_on.vmm} {made_on.vmm_version}, "
+                f"and this node runs {here.vmm} {here.vmm_version}"
+            )
+        if made_on.cpu != here.cpu:
+            return f"it was made on the CPU {made_on.cpu}, and this node has {here.cpu}"
+        if made_on.agent_protocol > here.agent_protocol:
+            return f"its agent speaks protocol {made_on.agent_protocol}; upgrade aenv"
+        return None
+
+
+@asynccontextmanager
+async def open_host(config: Config, *, bounded: bool = True) -> AsyncIterator[Host]:
+    """The process must have called `enter_private_mounts`. Only if `bounded` has it cgroups."""
+    check_requirements()
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    spare_this_process()
+    assets = load_assets(config.assets)
+    cgroup = Cgroup.for_vmms() if bounded else Cgroup.none()
+    async with open_launcher(cgroup.folders) as launcher:
+        premises = Premises(launcher, cgroup, config.max_disk_rate)
+        driver = await choose_driver(config.vmm, premises, assets)
+        async with aclosing(driver), open_hub(launcher, config.guests_may_reach) as hub:
+            blocks = BlockServer(launcher, config, driver.shared_file_mode)
+            starts = trio.CapacityLimiter(STARTS_PER_CPU * len(os.sched_getaffinity(0)))
+            slots = SlotPool(hub, config.pool_size, config.max_network_rate)
+            pressure = Pressure(config.memory_reserve, driver.footprint)
+            spares = Spares(
+                config.pool_size,
+                partial(Chassis, driver, slots, assets),
+                lambda: pressure.shortage() is None,
+                blank=driver.starts_blank,
+            )
+            with first_error():
+                async with trio.open_nursery() as nursery:
+                    await nursery.start(slots.keep_filled)
+                    await nursery.start(blocks.run)
+                    nursery.start_soon(spares.keep_filled)
+                    yield Host(
+                        assets, launcher, driver, slots, blocks, starts, pressure, spares, nursery
+                    )
+                    nursery.cancel_scope.cancel()
+
+
+def check_requirements() -> None:
+    """Names all that is missing, one to a line."""
+    missing = [
+        f"the program {program} is not on PATH; run `apt-get install {package}`"
+        for program, package in _PACKAGE_OF_PROGRAM.items()
+        if shutil.which(program) is None
+    ]
+    for device, module in _MODULE_OF_DEVICE.items():
+        try:
+            Path(device).open("r+b", buffering=0).close()
+        except OSError as error:
+            missing.append(
+                f"cannot open {device}: {error.strerror}; run `modprobe {module}`, "
+                f"or give the container `--device {device}`"
+            )
+    if missing:
+        raise HostError("\n".join(missing))

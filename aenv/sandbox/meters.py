@@ -1,0 +1,35 @@
+"""What a node counts and times as it happens. `aenv.api.control.metrics` publishes it."""
+
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
+
+from aenv.sandbox.timing import Timing
+from aenv.storage.records import EndReason
+
+BUCKETS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120
+
+
+class Meters:
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        self.requests = self._histogram(
+            "request", "Time to answer a control request.", "route", "status"
+        )
+        self.endings = Counter(
+            "aenv_sandboxes_ended", "Sandboxes that ended.", ["reason"], registry=self.registry
+        )
+        for reason in get_args(EndReason):  # Or the first of each would show as no increase.
+            self.endings.labels(reason)
+        self._operations = self._histogram(
+            "operation", "Time of a start, resume, pause or capture.", "operation", "phase"
+        )
+
+    def observe(self, operation: str, timing: Timing, total: float) -> None:
+        for phase, seconds in (*timing.seconds.items(), ("total", total)):
+            self._operations.labels(operation, phase).observe(seconds)
+
+    def _histogram(self, name: str, meaning: str, *labels: str) -> Histogram:
+        name = f"aenv_{name}_seconds"
+        return Histogram(name, meaning, labels, registry=self.registry, buckets=BUCKETS)

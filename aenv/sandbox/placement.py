@@ -1,0 +1,60 @@
+"""Which nodes should run new sandboxes. All of it is advice: the chosen node may still refuse."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from blake3 import blake3
+
+# Both in the unit of load, which is sandboxes per CPU.
+COST_OF_A_HOP = 0.75
+COST_OF_ALL_LAYERS = 1.0
+
+
+@dataclass(frozen=True)
+class Candidate:
+    node_id: str
+    running: int
+    room: int
+    cpus: int
+    missing: float  # The share of the snapshot's layers that it would have to fetch.
+    is_local: bool = False
+
+    def load(self, more: int = 0) -> float:
+        return (self.running + more) / self.cpus
+
+    @property
+    def cost(self) -> float:
+        return self.load() + COST_OF_ALL_LAYERS * self.missing + COST_OF_A_HOP * (not self.is_local)
+
+
+def rank(candidates: Iterable[Candidate]) -> list[str]:
+    """For one sandbox: the nodes with room, best first."""
+    with_room = (each for each in candidates if each.room > 0)
+    return [each.node_id for each in sorted(with_room, key=lambda each: each.cost)]
+
+
+def share_out(count: int, candidates: Sequence[Candidate], *, spread: bool) -> Counter[str]:
+    """For a fork. Children stay local while there is room, unless told to spread.
+
+    The shares add up to less than `count` if there is no room for all.
+    """
+    shares: Counter[str] = Counter()
+    if not spread:
+        shares.update({each.node_id: min(count, each.room) for each in candidates if each.is_local})
+    heap = [(each.load(shares[each.node_id] + 1), n) for n, each in enumerate(candidates)]
+    heapq.heapify(heap)
+    for _ in range(count - shares.total()):
+        while heap and shares[(node := candidates[heap[0][1]]).node_id] >= node.room:
+            heapq.heappop(heap)
+        if not heap:
+            break
+        shares[node.node_id] += 1
+        heapq.heapreplace(heap, (node.load(shares[node.node_id] + 1), heap[0][1]))
+    return +shares
+
+
+def in_charge_of(subject: str, node_ids: Iterable[str]) -> str:
+    """Nodes that see the same peers agree on this, and few answers change when one leaves."""
+    return max(node_ids, key=lambda node_id: blake3(f"{node_id} {subject}".encode()).digest())

@@ -1,0 +1,170 @@
+"""Starting sandboxes wherever there is room: on this node, or on its peers."""
+
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import trio
+
+from aenv import logs
+from aenv.errors import AenvError, Busy, Conflict, NewerFormat, Unavailable
+from aenv.p2p.calls import Failure, describe_error, rebuild_error
+from aenv.sandbox.fleet import Fleet
+from aenv.sandbox.peers import Peers
+from aenv.sandbox.placement import rank, share_out
+from aenv.sandbox.sandbox import Sandbox
+from aenv.sandbox.snapshots import Snapshot
+from aenv.storage.records import GuestSettings, SandboxRecord, SandboxSettings
+from aenv.storage.table import from_fields
+from aenv.tasks import gather
+
+PEERS_COMPARED = 4
+MAX_ROUNDS = 4
+DISCARD_LIMIT = 10.0
+NO_ROOM = "no node has room for another sandbox (max_sandboxes, memory_reserve)"
+
+Result = SandboxRecord | AenvError
+# Another node may well do better after these: it has room, is there, or runs the right VMM.
+REFUSALS = (Busy, Unavailable, Conflict)
+
+log = logging.getLogger(__name__)
+
+
+class Starts:
+    def __init__(self, fleet: Fleet, peers: Peers) -> None:
+        self._fleet = fleet
+        self._peers = peers
+        peers.provide("start", self._start_for_peer)
+        peers.provide("discard", self._discard)
+
+    async def create(self, snapshot: Snapshot, settings: SandboxSettings) -> SandboxRecord:
+        layers = [layer for each in snapshot.stacks if each.record for layer in each.record.layers]
+        refusals: dict[str, AenvError] = {}
+        for _ in range(MAX_ROUNDS):
+            candidates = self._peers.candidates(layers, sample=PEERS_COMPARED, without=refusals)
+            # Gossip lags, so with no room in sight this node still gets to give its own answer.
+            node_id = (rank(candidates) or [self._fleet.node_id])[0]
+            if node_id in refusals:
+                break
+            (result,) = await self._start_on(node_id, snapshot, settings, None, 1)
+            if isinstance(result, SandboxRecord):
+                return result
+            if not isinstance(result, REFUSALS):
+                raise result
+            refusals[node_id] = result
+        raise self._summary(refusals)
+
+    async def fork(
+        self, source: Sandbox, count: int, timeout: int, *, spread: bool
+    ) -> list[Result]:
+        """One capture and `count` restores, each of which may fail by itself."""
+        settings = source.record.settings.but(timeout=timeout)
+        results: list[Result] = []
+        refusals: dict[str, AenvError] = {}
+
+        async def start_share(snapshot: Snapshot, node_id: str, share: int) -> None:
+            for result in await self._start_on(node_id, snapshot, settings, source.id, share):
+                if isinstance(result, REFUSALS):
+                    refusals[node_id] = result
+                else:
+                    results.append(result)
+
+        try:
+            async with source.capturing() as snapshot:
+                for _ in range(MAX_ROUNDS):
+                    candidates = self._peers.candidates((), without=refusals)
+                    shares = share_out(count - len(results), candidates, spread=spread)
+                    await gather(partial(start_share, snapshot, *each) for each in shares.items())
+        except BaseException:  # Nobody will ever learn their ids.
+            with trio.move_on_after(DISCARD_LIMIT, shield=True):
+                await self._discard_all([x for x in results if isinstance(x, SandboxRecord)])
+            raise
+        return results + [self._summary(refusals)] * (count - len(results))
+
+    async def _start_on(
+        self,
+        node_id: str,
+        snapshot: Snapshot,
+        settings: SandboxSettings,
+        parent: str | None,
+        count: int,
+    ) -> list[Result]:
+        if node_id == self._fleet.node_id:
+            return await self._fleet.start(snapshot, settings, parent, count)
+        try:
+            await self._fleet.snapshots.commit(snapshot.original or snapshot)
+            answers = await self._peers.call(
+                node_id,
+                "start",
+                source=self._fleet.node_id,
+                snapshot_id=snapshot.id,
+                cold_boot=None if snapshot.memory else snapshot.guest.model_dump(),
+                settings=settings.model_dump(),
+                parent=parent,
+                count=count,
+                request=logs.current_request(),
+            )
+        except AenvError as error:
+            return [error] * count
+        try:
+            return [_decode(answer, node_id) for answer in answers]
+        except NewerFormat as error:  # Nobody will ever learn their ids.
+            await self._discard_on(node_id, [x["id"] for x in answers if isinstance(x, dict)])
+            return [error] * count
+
+    async def _start_for_peer(
+        self,
+        source: str,
+        snapshot_id: str,
+        cold_boot: dict[str, Any] | None,
+        settings: dict[str, Any],
+        parent: str | None,
+        count: int,
+        request: str | None,
+    ) -> list[object]:
+        self._fleet.check_room()
+        self._peers.note_source(snapshot_id, source)
+        snapshot = await self._fleet.snapshots.load(snapshot_id)
+        if parent is None:
+            self._fleet.snapshots.keep(snapshot)
+        order = f"the order of node {source}"
+        if cold_boot is not None:
+            guest = from_fields(GuestSettings, cold_boot, name=order)
+            snapshot = replace(snapshot, guest=guest, memory=None, original=snapshot)
+        chosen = from_fields(SandboxSettings, settings, name=order)
+        with logs.about(request=request):
+            return list(map(_encode, await self._fleet.start(snapshot, chosen, parent, count)))
+
+    async def _discard_all(self, records: list[SandboxRecord]) -> None:
+        async def discard(owner: str) -> None:
+            await self._discard_on(owner, [x.id for x in records if x.owner == owner])
+
+        await gather(partial(discard, owner) for owner in sorted({x.owner for x in records}))
+
+    async def _discard_on(self, node_id: str, sandbox_ids: list[str]) -> None:
+        with suppress(AenvError):
+            await self._peers.call(node_id, "discard", sandbox_ids=sandbox_ids)
+
+    async def _discard(self, sandbox_ids: list[str]) -> None:
+        await gather(partial(self._fleet.discard, sandbox_id) for sandbox_id in sandbox_ids)
+
+    def _summary(self, refusals: dict[str, AenvError]) -> AenvError:
+        """Why nothing more could start. A cause other than a lack of room is the more telling."""
+        causes = sorted(refusals.values(), key=lambda error: isinstance(error, Busy))
+        if causes and not isinstance(causes[0], Busy):
+            return causes[0]
+        return Busy(f"{NO_ROOM}: {causes[0]}" if causes else NO_ROOM)
+
+
+def _encode(result: Result) -> object:
+    if isinstance(result, SandboxRecord):
+        return result.model_dump()
+    return describe_error(result)
+
+
+def _decode(answer: Any, node_id: str) -> Result:
+    if isinstance(answer, dict):
+        return from_fields(SandboxRecord, answer, name=f"the reply of node {node_id}")
+    return rebuild_error(Failure(*answer))

@@ -1,0 +1,20 @@
+"""What a sandbox uses of its node."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from aenv.config import Config
+from aenv.sandbox.hooks import Extension
+from aenv.sandbox.host import Host
+from aenv.sandbox.meters import Meters
+from aenv.sandbox.snapshots import Snapshots
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    config: Config
+    host: Host
+    snapshots: Snapshots
+    meters: Meters
+    extension: Extension
+    admit: Callable[[str], None]  # Raises unless the node has room to run that sandbox.

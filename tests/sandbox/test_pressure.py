@@ -1,0 +1,100 @@
+"""Admission goes by the memory that is really left, and reclaim by what is really the guest's."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from aenv.config import GIB, MIB
+from aenv.sandbox.journal import Sample
+from aenv.sandbox.pressure import Pressure
+from aenv.sandbox.reclaim import Reclaim
+from tests.harness import eventually, run
+
+HOST = {"proc/meminfo": f"MemTotal: {64 << 20} kB\nMemAvailable: {32 << 20} kB\n"}
+V2 = {
+    "proc/self/cgroup": "0::/pods/ours\n",
+    "sys/fs/cgroup/pods/memory.max": 4 * GIB,
+    "sys/fs/cgroup/pods/memory.current": 3 * GIB,
+    "sys/fs/cgroup/pods/memory.stat": f"anon 5\nactive_file {GIB // 2}\ninactive_file {GIB // 2}\n",
+    "sys/fs/cgroup/pods/ours/memory.max": "max",
+}
+# A container sees its own group as the root, under a name that is the host's.
+V1 = {
+    "proc/self/cgroup": "4:memory:/docker/ours\n1:cpu,cpuacct:/\n0::/\n",
+    "sys/fs/cgroup/memory/memory.limit_in_bytes": 4 * GIB,
+    "sys/fs/cgroup/memory/memory.usage_in_bytes": 3 * GIB,
+    "sys/fs/cgroup/memory/memory.stat": f"inactive_file 7\ntotal_inactive_file {GIB}\n",
+}
+
+
+def pressure_on(root, files, reserve=None):
+    for name, content in {"proc/self/cgroup": "0::/\n", **HOST, **files}.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{content}")
+    return Pressure(reserve, 100 * MIB, root)
+
+
+@pytest.mark.parametrize(("files", "total", "left"), [({}, 64, 32), (V1, 4, 2), (V2, 4, 2)])
+async def test_the_tightest_limit_counts_and_page_cache_does_not(tmp_path, files, total, left):
+    pressure = pressure_on(tmp_path, files)
+    assert pressure.reading[:2] == (total * GIB, left * GIB)
+    assert pressure.reserve == total * GIB // 10
+
+
+async def test_machines_that_are_starting_count_and_so_does_thrashing(tmp_path):
+    pressure = pressure_on(tmp_path, V2, reserve=GIB)
+    assert pressure.shortage(starting=9) is None
+    assert "memory_reserve" in pressure.shortage(starting=10)
+    stalls = {"proc/pressure/memory": "some avg10=60.00 avg60=1\nfull avg10=41.20 avg60=1\n"}
+    assert "41%" in pressure_on(tmp_path, stalls).shortage()
+
+
+def test_a_cache_is_dropped_once_it_is_idle_and_mostly_private():
+    reclaim = Reclaim()
+
+    def is_due(time, cpu_percent, moved_mib):
+        return reclaim.is_due(
+            Sample(time, 2, cpu_percent, 0, 0, 400 * MIB, 0, 0), moved_mib << 20, 30
+        )
+
+    assert [is_due(0, 1, 100), is_due(100, 1, 100)] == [False, False]
+    assert [is_due(110, 50, 300), is_due(120, 1, 300), is_due(149, 1, 300)] == [False] * 3
+    assert [is_due(150, 1, 300), is_due(500, 1, 310)] == [True, False]
+
+
+@pytest.fixture
+def small_cgroup():
+    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().split())
+    if "memory" in groups:
+        parent, limit = Path(f"/sys/fs/cgroup/memory{groups['memory']}"), "memory.limit_in_bytes"
+    else:  # Under v2, a group with processes in it can have no limited children.
+        parent, limit = Path("/sys/fs/cgroup"), "memory.max"
+    folder = parent / f"aenv-test-{os.getpid()}"
+    try:
+        folder.mkdir()
+        (folder / limit).write_text(f"{1200 * MIB}")
+    except OSError as error:
+        pytest.skip(f"no memory cgroup can be made here: {error}")
+    yield folder
+    eventually(lambda: not any(x.read_text() for x in folder.rglob("cgroup.procs")))
+    for each in sorted((x.parent for x in folder.rglob("cgroup.procs")), reverse=True):
+        each.rmdir()
+
+
+@pytest.mark.vm
+def test_a_node_refuses_work_before_the_kernel_kills_anything(small_cgroup, start_node):
+    node = start_node(wrapper=["sh", "-c", 'echo $$ > "$0/cgroup.procs"; exec "$@"', small_cgroup])
+    sandboxes = []
+    while (reply := node.api.post("/v2/sandboxes", json={"templateID": "base"})).is_success:
+        sandboxes.append(node.connect(reply.json()["sandboxID"]))
+        run(sandboxes[-1], "head -c 120M /dev/zero > /dev/shm/held")
+    assert (reply.status_code, "Retry-After" in reply.headers) == (429, True)
+    assert "short of memory" in reply.json()["message"]
+    assert len(sandboxes) * 512 > 1200  # More was promised than there is.
+    assert all(isinstance(child, Exception) for child in sandboxes[0].fork(count=20))
+    assert {run(each, "stat -c %s /dev/shm/held") for each in sandboxes} == {str(120 << 20)}
+
+    for sandbox in sandboxes[1:]:
+        sandbox.kill()
+    eventually(lambda: node.api.post("/v2/sandboxes", json={"templateID": "base"}).is_success)
