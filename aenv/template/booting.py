@@ -1,0 +1,145 @@
+"""From a disk to a template that starts at once: `base`, other sizes, and every build's end."""
+
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+import trio
+
+from aenv.config import MIB, Config
+from aenv.errors import Damaged, GuestGone, InvalidRequest, NotFound
+from aenv.ids import derived_id
+from aenv.sandbox.fleet import Fleet
+from aenv.sandbox.machine import Machine, Occupant
+from aenv.sandbox.size import Size
+from aenv.sandbox.snapshots import Snapshot
+from aenv.storage.records import GuestSettings, Startup
+from aenv.tasks import race
+from aenv.template.catalog import Catalog
+from aenv.template.commands import Log, start_up
+from aenv.template.names import Reference
+from aenv.template.snapshot_cache import SnapshotCache
+from aenv.template.tagged import Tagged
+from aenv.vm.guest import Guest
+from aenv.vm.network.rules import EVERYWHERE, Egress
+
+BASE = "base"
+NO_COMMANDS = Startup()
+FIRST_COMMAND = "/bin/bash", "-l", "-c", "ls /"
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+
+class Booter:
+    def __init__(
+        self, config: Config, fleet: Fleet, catalog: Catalog, cache: SnapshotCache
+    ) -> None:
+        self._config = config
+        self._fleet = fleet
+        self._catalog = catalog
+        self._cache = cache
+        self._booting: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
+
+    async def ensure_base(self) -> None:
+        """Make it again if the assets, its size or the VMM have changed."""
+        host = self._fleet.host
+        guest = GuestSettings(cpus=self._config.base_cpus, memory=self._config.base_memory)
+        recipe = derived_id(host.assets.fingerprint, host.platform, guest)
+        with suppress(NotFound, Damaged):
+            present = (await self._catalog.resolve(BASE)).build
+            if present.recipe in (recipe, None):  # Without a recipe it is the user's own.
+                await self._catalog.open(present.snapshot_id)
+                return
+        log.info("making the template `base`, which happens once: one boot and one capture")
+        disk = await (await host.blocks.client()).import_image(host.assets.base)
+        snapshot = await self.boot(Snapshot(guest=guest, disk=disk, memory=None))
+        await self._catalog.publish(snapshot, Reference(BASE), recipe=recipe, startup=NO_COMMANDS)
+
+    async def open_at_size(self, template: Tagged, size: Size) -> Snapshot:
+        """Booted again, once for the whole store, if its RAM is of no use here or at that size."""
+        snapshot = await self._catalog.open(template.build.snapshot_id)
+        startup = template.build.startup
+        start = self.starting_point(snapshot, startup, size)
+        if start is snapshot or startup is None:
+            return start
+        key = repr(("boot", snapshot.id, start.guest, startup, self._fleet.host.platform))
+        async with self._booting.setdefault(key, trio.Lock()):
+            if known := await self._cache.get(key):
+                return known
+            booted = await self.boot(start, startup)
+            booted.parent = snapshot.id
+            return await self._cache.put(key, booted)
+
+    def starting_point(self, snapshot: Snapshot, startup: Startup | None, size: Size) -> Snapshot:
+        """The snapshot as it is if that will do, and else its disk in a machine of that size."""
+        guest, memory = snapshot.guest, snapshot.memory
+        if size.fits(guest.cpus, guest.memory):
+            is_foreign = memory and self._fleet.host.cannot_restore(memory.platform)
+            if not (is_foreign and startup):
+                return snapshot
+        elif memory and startup is None:
+            raise InvalidRequest(
+                f"this snapshot holds live processes in a machine of {guest.cpus} CPUs and "
+                f"{guest.memory // MIB} MiB, which cannot change; take one without memory instead"
+            )
+        return size.cold_boot(snapshot)
+
+    @asynccontextmanager
+    async def machine(self, snapshot: Snapshot) -> AsyncIterator[Machine]:
+        async with (
+            self._fleet.room(),
+            aclosing(await Machine.restore(self._fleet.host, snapshot, Occupant())) as machine,
+        ):
+            yield machine
+
+    async def boot(
+        self, cold: Snapshot, startup: Startup = NO_COMMANDS, output: Log | None = None
+    ) -> Snapshot:
+        async with self.machine(cold) as machine:
+            return await self.finish(machine, startup, output)
+
+    async def finish(self, machine: Machine, startup: Startup, output: Log | None) -> Snapshot:
+        """Run the start command, wait until it is ready, and capture. That ends the machine."""
+        guest, settings, limit = machine.guest, machine.settings, self._config.ready_timeout
+        await supervise(machine, partial(start_up, guest, settings, startup, limit, output))
+        await supervise(machine, partial(warm_up, guest, settings.user))
+        async with machine.hold() as snapshot:
+            await machine.aclose()
+        snapshot.parent = None
+        return await self._rehearse(snapshot)
+
+    async def _rehearse(self, snapshot: Snapshot) -> Snapshot:
+        """Restore it once, to learn what of its RAM a start touches."""
+        assert snapshot.memory is not None
+        unread = await snapshot.memory.ram.grown(snapshot.memory.ram.size)
+        snapshot = replace(snapshot, memory=replace(snapshot.memory, ram=unread))
+        cut_off = Occupant(egress=Egress(deny=(EVERYWHERE,)))  # Its servers are not to be seen yet.
+        async with aclosing(await Machine.restore(self._fleet.host, snapshot, cut_off)) as machine:
+            command = partial(machine.guest.run, FIRST_COMMAND, user=machine.settings.user)
+            await supervise(machine, command)
+        snapshot.working_set = await unread.working_set()
+        return snapshot
+
+
+async def supervise(machine: Machine, work: Callable[[], Awaitable[T]]) -> T:
+    """A guest that dies answers nothing, so someone has to watch for that."""
+
+    async def fail_at_end() -> T:
+        reason, evidence = await machine.wait_for_end()
+        raise GuestGone(f"the guest ended ({reason.replace('_', ' ')}): {evidence}")
+
+    return await race(work, fail_at_end)
+
+
+async def warm_up(guest: Guest, user: str) -> None:
+    """What this reads is in the template's RAM, shared by all, and not read by each again."""
+    await guest.run(["/bin/bash", "-l", "-c", "ls / && python3 -c pass"], user=user)
+    # The disk must be whole without the RAM, since other sizes boot from it.
+    async with guest.frozen():
+        pass

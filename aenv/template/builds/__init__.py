@@ -1,0 +1,1 @@
+"""Building templates: steps run in a machine, and each costly one is cached as a snapshot."""

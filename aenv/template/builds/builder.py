@@ -1,0 +1,104 @@
+"""A node's builds: one task each, which always leaves an outcome in the store."""
+
+import logging
+from functools import partial
+from weakref import WeakValueDictionary
+
+import trio
+
+from aenv.errors import AenvError, Busy, Conflict, Unavailable
+from aenv.ids import derived_id
+from aenv.storage.records import BuildRecord
+from aenv.tasks import race, time_limit
+from aenv.template.builds.job import Job, Workshop
+from aenv.template.builds.ledger import STORE_RETRY, BuildLog, Ledger
+from aenv.template.builds.recipe import Recipe
+from aenv.template.names import Reference
+
+MAX_QUEUED = 4096
+LAST_WORDS_LIMIT = 10.0
+
+log = logging.getLogger(__name__)
+
+
+class Builder:
+    def __init__(self, shop: Workshop, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.uploads = shop.uploads
+        self._shop = shop
+        self._turns = trio.CapacityLimiter(shop.config.max_builds)
+        self._alike: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
+        self._tasks: trio.Nursery
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        async with trio.open_nursery() as self._tasks:
+            task_status.started()
+            await trio.sleep_forever()
+
+    async def start(self, template_id: str, build_id: str, recipe: Recipe) -> None:
+        if len(self._tasks.child_tasks) >= MAX_QUEUED:
+            raise Busy(f"the node already has {MAX_QUEUED} builds to do")
+        # A client that hangs up must not leave a build claimed with nobody to carry it out.
+        with trio.CancelScope(shield=True):
+            await self._tasks.start(self._carry_out, template_id, build_id, recipe)
+
+    async def _carry_out(
+        self, template_id: str, build_id: str, recipe: Recipe, task_status: trio.TaskStatus[None]
+    ) -> None:
+        build = await self.ledger.claim(template_id, build_id)
+        task_status.started()
+        journal = self.ledger.open_log(build)
+        try:
+            build = await self._attempt(build, recipe, journal)
+            await self._record(build, journal)
+        except BaseException:  # Cancellation, which may come as a group.
+            if build.status == "building":
+                build = _failed(build, journal, f"node {build.node_id} stopped during the build")
+            with trio.move_on_after(LAST_WORDS_LIMIT, shield=True):
+                await self._record(build, journal)
+            raise
+
+    async def _attempt(self, build: BuildRecord, recipe: Recipe, journal: BuildLog) -> BuildRecord:
+        try:
+            return await race(partial(self._build, build, recipe, journal), journal.keep_writing)
+        except AenvError as error:
+            return _failed(build, journal, str(error))
+        except Exception:  # A fault in one build must not end the node and its sandboxes.
+            log.exception("build %s failed", build.id)
+            return _failed(build, journal, "an internal error; the node's log has the details")
+
+    async def _build(self, build: BuildRecord, recipe: Recipe, journal: BuildLog) -> BuildRecord:
+        # Trainers start the same build once per trial. All but the first then find it cached.
+        alike = self._alike.setdefault(derived_id(recipe, build.cpus, build.memory), trio.Lock())
+        if alike.locked() or not self._turns.available_tokens:
+            journal.say("Waiting for other builds")
+        limit = self._shop.config.build_timeout
+        async with alike, self._turns:
+            with time_limit(limit, AenvError(f"it took over {limit} s (build_timeout)")):
+                snapshot, startup = await Job(self._shop, build, recipe, journal).run()
+        journal.step = "finalize"
+        if (await self.ledger.get(build.template_id, build.id)).status != "building":
+            raise Conflict(f"node {build.node_id} was given up for dead during the build")
+        name = Reference(build.name)
+        await self._shop.catalog.publish(
+            snapshot, name, tags=build.tags, build_id=build.id, startup=startup
+        )
+        journal.say(f"Built {', '.join(f'{build.name}:{tag}' for tag in build.tags)}")
+        size = {"cpus": snapshot.guest.cpus, "memory": snapshot.guest.memory}
+        return build.but(status="ready", disk_size=snapshot.disk.size, **size)
+
+    async def _record(self, build: BuildRecord, journal: BuildLog) -> None:
+        """The log goes first, since clients stop reading it once they see an outcome."""
+        while True:
+            try:
+                await journal.flush()
+                return await self.ledger.close(build)
+            except Unavailable as error:
+                log.warning("cannot record the end of build %s: %s", build.id, error)
+            await trio.sleep(STORE_RETRY)
+
+
+def _failed(build: BuildRecord, journal: BuildLog, message: str) -> BuildRecord:
+    message = message.encode(errors="backslashreplace").decode()  # It may quote a guest's path.
+    journal.say(message, "error")
+    return build.but(status="error", failure=message, failed_step=journal.step)

@@ -1,0 +1,171 @@
+"""Builds and their logs as the store has them, so that any node can answer for any build."""
+
+import itertools
+import logging
+import time
+from contextlib import suppress
+from functools import partial
+from typing import Literal, NoReturn
+
+import trio
+
+from aenv.errors import Conflict, Damaged, NotFound, Unavailable
+from aenv.sandbox.fleet import Fleet
+from aenv.storage.records import BuildRecord, LogLine, LogPage
+from aenv.storage.store import Store, Version
+from aenv.storage.table import Row, Table
+from aenv.tasks import gather
+from aenv.template.catalog import Catalog
+from aenv.template.names import Reference
+
+LINES_PER_PAGE = 100
+MAX_OUTPUT_LINES = 50_000
+WRITE_EVERY = 0.25
+POLLED_FOR = 600  # After its end, by a client that has yet to see that.
+STORE_RETRY = 2.0
+BUILDS_KEPT = 100
+MAX_WAIT_FOR_START = 6 * 3600
+
+log = logging.getLogger(__name__)
+
+
+class Ledger:
+    def __init__(self, store: Store, fleet: Fleet, catalog: Catalog) -> None:
+        self._store = store
+        self._builds = Table(store, BuildRecord)
+        self._pages = Table(store, LogPage)
+        self._fleet = fleet
+        self._catalog = catalog
+
+    async def add(self, build: BuildRecord) -> None:
+        await self._builds.put(build.key, build)
+        if await self.count(build.template_id) > BUILDS_KEPT:
+            await self.forget(build.template_id, but_newest=BUILDS_KEPT)
+
+    async def claim(self, template_id: str, build_id: str) -> BuildRecord:
+        """Make this node the one that carries out a waiting build."""
+        build, version = await self._row(template_id, build_id)
+        if (await self._settled(build)).status == "waiting":
+            owner = {"node_id": self._fleet.node_id, "incarnation": self._fleet.incarnation}
+            claimed = build.but(status="building", updated_at=time.time(), **owner)
+            with suppress(Conflict):
+                await self._swap_or_learn(version, claimed)
+                return claimed
+        raise Conflict(f"build {build_id} was started already, or has expired")
+
+    async def _swap_or_learn(self, version: Version, build: BuildRecord) -> None:
+        """A claim that failed may have landed, and then nobody would ever end that build."""
+        try:
+            await self._builds.swap(build.key, version, build)
+        except Unavailable:
+            while True:
+                with suppress(Unavailable):
+                    if (await self._row(build.template_id, build.id)).record != build:
+                        await self._builds.swap(build.key, version, build)
+                    return
+                await trio.sleep(STORE_RETRY)
+
+    async def close(self, build: BuildRecord) -> None:
+        await self._builds.put(build.key, build.but(updated_at=time.time()))
+
+    async def get(self, template_id: str, build_id: str) -> BuildRecord:
+        return await self._settled((await self._row(template_id, build_id)).record)
+
+    async def count(self, template_id: str) -> int:
+        return len(await self._ids(template_id))
+
+    async def history(self, template_id: str) -> list[BuildRecord]:
+        """Newest first."""
+
+        async def get_if_intact(build_id: str) -> BuildRecord | None:
+            with suppress(NotFound, Damaged):
+                return await self.get(template_id, build_id)
+            return None
+
+        builds = await gather(partial(get_if_intact, each) for each in await self._ids(template_id))
+        return sorted(filter(None, builds), key=lambda build: build.created_at, reverse=True)
+
+    async def forget(self, template_id: str, but_newest: int = 0) -> None:
+        """Of the builds that have ended."""
+        for build in (await self.history(template_id))[but_newest:]:
+            may_be_polled = but_newest and time.time() < build.updated_at + POLLED_FOR
+            if build.status in ("ready", "error") and not may_be_polled:
+                for page in itertools.count():
+                    if await self._pages.get(name := f"{build.id}.{page}") is None:
+                        break
+                    await self._pages.delete(name)
+                await self._builds.delete(build.key)
+
+    async def read_log(self, build: BuildRecord, offset: int) -> tuple[LogLine, ...]:
+        """From that line to the end of its page."""
+        page, first = divmod(offset, LINES_PER_PAGE)
+        row = await self._pages.get(f"{build.id}.{page}")
+        return row.record.lines[first:] if row else ()
+
+    def open_log(self, build: BuildRecord) -> "BuildLog":
+        return BuildLog(self._pages, build.id)
+
+    async def _ids(self, template_id: str) -> list[str]:
+        return await self._store.list(f"{BuildRecord.folder}/{template_id}")
+
+    async def _row(self, template_id: str, build_id: str) -> Row[BuildRecord]:
+        if row := await self._builds.get(f"{template_id}/{build_id}"):
+            return row
+        raise NotFound(f"template {template_id} has no build {build_id}")
+
+    async def _settled(self, build: BuildRecord) -> BuildRecord:
+        """What has become of a build that nobody is left to end."""
+        if build.status == "waiting" and time.time() > build.created_at + MAX_WAIT_FOR_START:
+            return build.but(status="error", failure="the client never started this build")
+        if build.status != "building" or await self._fleet.is_alive(
+            build.node_id, build.incarnation
+        ):
+            return build
+        template = await self._catalog.find(Reference(build.name))
+        if template and any(tagged.id == build.id for tagged in template.tags.values()):
+            return build.but(status="ready")
+        return build.but(status="error", failure=f"node {build.node_id} died during the build")
+
+
+class BuildLog:
+    """Lines are added at once, and reach the store in batches."""
+
+    def __init__(self, pages: Table[LogPage], build_id: str) -> None:
+        self.step = "base"
+        self._pages = pages
+        self._build_id = build_id
+        self._first_page = 0  # The one that `_lines` begins with. Those before are written.
+        self._lines: list[LogLine] = []
+        self._is_written = True
+        self._output_lines = 0
+
+    def say(self, message: str, level: Literal["info", "warn", "error"] = "info") -> None:
+        self._lines.append(LogLine(time=time.time(), level=level, message=message, step=self.step))
+        self._is_written = False
+
+    def output(self, line: str) -> None:
+        """For what the guest prints, which has a limit."""
+        self._output_lines += 1
+        if self._output_lines <= MAX_OUTPUT_LINES:
+            self.say(line)
+        elif self._output_lines == MAX_OUTPUT_LINES + 1:
+            self.say(f"Output beyond {MAX_OUTPUT_LINES} lines is not kept.", "warn")
+
+    async def keep_writing(self) -> NoReturn:
+        while True:
+            await trio.sleep(WRITE_EVERY)
+            try:
+                await self.flush()
+            except Unavailable as error:
+                log.debug("cannot write the log of build %s: %s", self._build_id, error)
+
+    async def flush(self) -> None:
+        while not self._is_written:
+            page = tuple(self._lines[:LINES_PER_PAGE])
+            await self._pages.put(f"{self._build_id}.{self._first_page}", LogPage(lines=page))
+            self._is_written = len(self._lines) == len(page)
+            if len(page) == LINES_PER_PAGE:
+                del self._lines[:LINES_PER_PAGE]
+                self._first_page += 1
+            else:
+                return  # Lines that came meanwhile can wait for the next batch.

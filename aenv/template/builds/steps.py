@@ -1,0 +1,169 @@
+"""What each kind of step does to a running machine."""
+
+import posixpath
+import re
+import stat
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import PurePosixPath
+
+import trio
+
+from aenv.config import KIB
+from aenv.errors import AenvError, GuestError, InvalidRequest, NotFound, Unauthenticated
+from aenv.sandbox.machine import Machine
+from aenv.tasks import gather
+from aenv.template.builds.archive import Placement, find_source, repack
+from aenv.template.builds.recipe import Recipe, Step
+from aenv.template.builds.uploads import Uploads
+from aenv.template.commands import TOOLS, Log, Transcript, ending, quote, run_script, run_shell
+from aenv.vm.guest.accounts import User
+from aenv.vm.guest.processes import DEFAULT_PATH, Command
+
+DEFAULT_USER = "user"
+MAX_ENV_SIZE = 512 * KIB
+
+_USER_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,31}")
+
+
+class StepFailed(AenvError):
+    """Its message already says which step."""
+
+
+class Steps:
+    def __init__(
+        self, machine: Machine, recipe: Recipe, uploads: Uploads, inherited: Collection[str]
+    ) -> None:
+        """`inherited` names the variables of the image or template that the build began with."""
+        self.machine = machine
+        self._guest = machine.guest
+        self._recipe = recipe
+        self._uploads = uploads
+        self._inherited = inherited
+
+    async def adapt_image(self) -> None:
+        await self._ensure_user(DEFAULT_USER)
+        await run_script(self._guest, "adapt-image.sh")
+        if workdir := self.machine.settings.workdir:
+            await self._guest.files.make_directories(workdir, await self._user())
+
+    async def end_processes(self) -> None:
+        """As in Docker, only the disk lasts from one step to the next."""
+        await self._guest.run([f"{TOOLS}/kill", "-KILL", "-1"])
+
+    def forget_arguments(self) -> None:
+        gone = self._recipe.names_set_by("ARG") - {
+            *self._recipe.names_set_by("ENV"),
+            *self._inherited,
+        }
+        env = self.machine.settings.env
+        self._set(env={name: value for name, value in env.items() if name not in gone})
+
+    async def perform(self, step: Step, log: Log) -> None:
+        if step.kind == "RUN":
+            await self._run(step, log)
+            return
+        user = await self._user()
+        given = {"PATH": DEFAULT_PATH, "HOME": user.home, "USER": user.name}
+        expand = partial(self._recipe.expand, env=given | self.machine.settings.env)
+        match step.kind:
+            case "ENV" | "ARG":
+                kept = self._inherited if step.kind == "ARG" else ()
+                pairs = zip(step.args[::2], step.args[1::2], strict=True)
+                self._set_env({name: expand(value) for name, value in pairs if name not in kept})
+            case "USER":
+                await self._ensure_user(name := expand(step.args[0]))
+                self._set(user=name)
+            case "WORKDIR":
+                path = self._resolve(expand(step.args[0]), user)
+                await self._make_directory(path, user)
+                self._set(workdir=path)
+            case "COPY":
+                source, destination, owner, mode = (*step.args, "", "")[:4]
+                await self._copy(step, source, expand(destination), expand(owner), mode)
+
+    async def _run(self, step: Step, log: Log) -> None:
+        script, user = (*step.args, "")[:2]
+        settings = self.machine.settings.but(user=user or self.machine.settings.user)
+        failed, output = f"failed to run command {quote(script)}", Transcript(log)
+        try:
+            code = await run_shell(self._guest, settings, script, output)
+        except Unauthenticated as error:  # In E2B's words.
+            raise StepFailed(f"{failed}: command failed: unauthenticated: {error}") from None
+        if code:
+            raise StepFailed(f"{failed}: {ending(code)} in {step.place}{output.tail}")
+        await self.end_processes()
+
+    async def _copy(
+        self, step: Step, pattern: str, destination: str, owner: str, mode: str
+    ) -> None:
+        upload = await self._uploads.open(step.files_hash or "")
+        source, is_file = await trio.to_thread.run_sync(find_source, upload, pattern)
+        user = await self._user(owner)
+        target = PurePosixPath(self._resolve(destination, await self._user()))
+        if is_file and (destination.endswith(("/", "/.")) or await self._is_directory(str(target))):
+            target /= source.name
+        await self._make_directory(str(target.parent if is_file else target), user)
+        # As in Docker, a number alone stands for the group too.
+        gid = user.uid if owner.isdecimal() else user.gid
+        placement = Placement(source, target, user.uid, gid, int(mode, 8) if mode else None)
+        await self._unpack(repack(upload, placement))
+
+    async def _unpack(self, pieces: Iterator[bytes]) -> None:
+        argv = [f"{TOOLS}/tar", "-x", "--numeric-owner", "-f", "-"]
+        command = Command(argv, await self._user("root"), cwd="/", stdin=True)
+        processes, output = self._guest.processes, Transcript()
+        async with processes.start(command) as tar:
+
+            async def feed() -> None:
+                while piece := await trio.to_thread.run_sync(next, pieces, b""):
+                    try:
+                        await processes.write(tar.pid, piece, terminal=False)
+                    except AenvError:
+                        break  # It has given up, or will for want of input, and says why.
+                with suppress(NotFound):
+                    await processes.close_stdin(tar.pid)
+
+            async def watch() -> None:
+                if await output.record(tar):
+                    raise GuestError(f"cannot unpack the files:{output.tail}")
+
+            await gather([feed, watch])
+
+    async def _ensure_user(self, spec: str) -> None:
+        name = spec.partition(":")[0]
+        try:
+            await self._user(name or ":")
+        except Unauthenticated:
+            if not _USER_NAME.fullmatch(name):
+                raise InvalidRequest(f"{quote(name)} cannot name a user") from None
+            await run_script(self._guest, "add-user.sh", name)
+        await self._user(spec)  # Its group must exist.
+
+    async def _user(self, spec: str = "") -> User:
+        return (await self._guest.files.accounts()).user(spec or self.machine.settings.user)
+
+    async def _make_directory(self, path: str, owner: User) -> None:
+        await self._guest.files.make_directories(path, owner)
+        if not await self._is_directory(path):
+            raise InvalidRequest(f"{quote(path)} exists, and is not a directory")
+
+    async def _is_directory(self, path: str) -> bool:
+        try:
+            return stat.S_ISDIR((await self._guest.files.stat(path, "user.")).target_mode)
+        except NotFound:
+            return False
+
+    def _resolve(self, path: str, user: User) -> str:
+        workdir = "" if path.partition("/")[0] == "~" else self.machine.settings.workdir
+        return user.resolve(posixpath.join(workdir or "", path))
+
+    def _set_env(self, variables: dict[str, str]) -> None:
+        env = self.machine.settings.env | variables
+        if sum(len(f"{name}={value}".encode()) for name, value in env.items()) > MAX_ENV_SIZE:
+            raise InvalidRequest(f"the environment is over its limit of {MAX_ENV_SIZE} bytes")
+        self._set(env=env)
+
+    def _set(self, **changes: object) -> None:
+        self.machine.settings = self.machine.settings.but(**changes)

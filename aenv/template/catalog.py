@@ -1,0 +1,178 @@
+"""Templates, which are named snapshots."""
+
+import time
+import uuid
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from functools import partial
+
+from aenv.errors import InvalidRequest, NotFound
+from aenv.ids import is_id
+from aenv.sandbox.snapshots import Snapshot, Snapshots
+from aenv.storage.records import Build, Startup, TemplateRecord
+from aenv.storage.store import Store
+from aenv.storage.table import Table
+from aenv.template.names import DEFAULT_TAG, Reference, is_build_id
+from aenv.template.pending import Pending
+from aenv.template.tagged import Tagged
+
+MAX_TAGS = 1000
+
+
+class Catalog:
+    def __init__(self, store: Store, snapshots: Snapshots) -> None:
+        self._templates = Table(store, TemplateRecord)
+        self._snapshots = snapshots
+        self._pending = Pending(snapshots.backlog)
+
+    async def resolve(self, text: str) -> Tagged:
+        reference = Reference.split(text)
+        tag = reference.tag or DEFAULT_TAG
+        for tagged in self._pending.newest_first():
+            if tagged.matches(Reference(reference.name, tag)):
+                return tagged
+        record = await self.find(reference)
+        if record and (build := _build_at(record, tag)):
+            return Tagged(record.id, record.name, tag, build)
+        # Pauses and forks leave snapshots that have an id and no template.
+        if record is None and is_id(reference.name) and tag == DEFAULT_TAG:
+            with suppress(NotFound):
+                snapshot = await self._snapshots.load(reference.name)
+                return Tagged(snapshot.id, None, tag, _build_of(snapshot))
+        raise _missing(text)
+
+    async def open(self, snapshot_id: str) -> Snapshot:
+        snapshot = await self._snapshots.load(snapshot_id)
+        self._snapshots.keep(snapshot)
+        return snapshot
+
+    async def find(self, reference: Reference) -> TemplateRecord | None:
+        """A deleted template is found too, without tags."""
+        await self._pending.wait(reference.template_id)
+        await self._pending.wait(reference.name)
+        row = await self._templates.get(reference.template_id)
+        if row is None and is_id(reference.name):
+            row = await self._templates.get(reference.name)
+        return row.record if row else None
+
+    async def get(self, text: str) -> TemplateRecord:
+        """One that exists, and has the tag if one is named."""
+        reference = Reference.split(text)
+        record = await self.find(reference)
+        if record is None or not any(tagged.matches(reference) for tagged in Tagged.all_of(record)):
+            raise _missing(text)
+        return record
+
+    async def publish(
+        self,
+        snapshot: Snapshot,
+        reference: Reference | None,
+        *,
+        tags: Sequence[str] = (),
+        build_id: str | None = None,
+        recipe: str | None = None,
+        startup: Startup | None = None,
+    ) -> Tagged:
+        """Commit the snapshot, and only then let the name and all its tags appear or move."""
+        build = _build_of(snapshot).but(recipe=recipe, startup=startup)
+        if build_id:  # Its snapshot may be an old one, from the cache.
+            build = build.but(id=build_id, created_at=time.time())
+        tagged = _tagged(build, reference, *tags[:1])
+        await self._pending.wait(tagged.template_id)
+        await self._write(snapshot, tagged, tags or [tagged.tag])
+        return tagged
+
+    async def publish_sealed(self, snapshot: Snapshot, reference: Reference | None) -> Tagged:
+        """The name holds on this node at once, and for the others after the commit."""
+        if self._snapshots.backlog.is_full:
+            return await self.publish(snapshot, reference)
+        tagged = _tagged(_build_of(snapshot), reference)
+        self._pending.add(tagged, snapshot, partial(self._write, snapshot, tagged, [tagged.tag]))
+        return tagged
+
+    async def _write(self, snapshot: Snapshot, tagged: Tagged, tags: Sequence[str]) -> None:
+        await self._snapshots.commit(snapshot)
+        self._snapshots.keep(snapshot)
+        template_id, name, _, build = tagged
+
+        def add(old: TemplateRecord | None) -> TemplateRecord:
+            if old is None or not old.tags:
+                old = TemplateRecord(id=template_id, name=name, created_at=time.time(), tags={})
+            return _with_tags(old, tags, build)
+
+        await self._templates.update(template_id, add)
+        await self._snapshots.confirm(snapshot)
+
+    async def add_tags(self, target: str, tags: Sequence[str]) -> Build:
+        wanted = Reference.split(target).tag or DEFAULT_TAG
+        build: Build | None = None
+
+        def add(old: TemplateRecord | None) -> TemplateRecord:
+            nonlocal build
+            if old is None or (build := _build_at(old, wanted)) is None:
+                raise _missing(target)
+            return _with_tags(old, tags, build)
+
+        await self._templates.update((await self.get(target)).id, add)
+        assert build is not None
+        return build
+
+    async def remove_tags(self, text: str, tags: Collection[str] | None) -> TemplateRecord:
+        """None stands for all. Gives what is left. Sandboxes are not affected."""
+
+        def remove(old: TemplateRecord | None) -> TemplateRecord:
+            if old is None:
+                raise _missing(text)
+            doomed = [tag for tag in old.tags if tags is None or tag in tags]
+            for tag in doomed:
+                self._snapshots.let_go(old.tags[tag].snapshot_id)
+            return old.but(tags={tag: old.tags[tag] for tag in old.tags if tag not in doomed})
+
+        return await self._templates.update((await self.get(text)).id, remove)
+
+    async def delete(self, text: str) -> TemplateRecord:
+        """One tag, or with none named the whole template."""
+        tag = Reference.split(text).tag
+        if tag and is_build_id(tag):
+            raise InvalidRequest("a build is deleted by removing its tags")
+        return await self.remove_tags(text, [tag] if tag else None)
+
+    async def list(self) -> list[TemplateRecord]:
+        await self._pending.wait(None)
+        return [row.record for row in await self._templates.scan() if row.record.tags]
+
+
+def _missing(text: str) -> NotFound:
+    return NotFound(f"template {text!r} was not found")
+
+
+def _tagged(build: Build, reference: Reference | None, tag: str | None = None) -> Tagged:
+    if reference is None:
+        return Tagged(build.snapshot_id, None, tag or DEFAULT_TAG, build)
+    return Tagged(reference.template_id, reference.name, tag or reference.tag or DEFAULT_TAG, build)
+
+
+def _build_at(template: TemplateRecord, tag: str) -> Build | None:
+    """In place of a tag may stand the id of a build that has one."""
+    by_id = (build for build in template.tags.values() if build.id == tag)
+    return template.tags.get(tag) or next(by_id, None)
+
+
+def _with_tags(template: TemplateRecord, tags: Sequence[str], build: Build) -> TemplateRecord:
+    merged = template.tags | dict.fromkeys(tags, build)
+    if len(merged) > MAX_TAGS:
+        raise InvalidRequest(f"template {template.name} cannot have more than {MAX_TAGS} tags")
+    return template.but(tags=merged)
+
+
+def _build_of(snapshot: Snapshot) -> Build:
+    return Build(
+        id=str(uuid.uuid4()),
+        snapshot_id=snapshot.id,
+        created_at=snapshot.created_at,
+        parent=snapshot.parent,
+        sandbox_id=snapshot.sandbox_id,
+        cpus=snapshot.guest.cpus,
+        memory=snapshot.guest.memory,
+        disk_size=snapshot.disk.size,
+    )

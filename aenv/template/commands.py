@@ -1,0 +1,147 @@
+"""Shell commands in a guest that is becoming a template, with their output as lines of a log."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from importlib.resources import files
+from signal import SIGKILL
+from typing import NoReturn
+
+import trio
+
+from aenv.errors import GuestError, NotFound
+from aenv.storage.records import GuestSettings, Startup
+from aenv.tasks import race
+from aenv.vm.guest import Guest
+from aenv.vm.guest.processes import Channel, Command, Follower, Output
+
+TOOLS = "/.aenv/bin"
+MAX_LINE_SIZE = 2048
+LINES_IN_AN_ERROR = 10
+MAX_QUOTED = 200
+# As on E2B, a start command that comes without a ready command is given this long.
+BLIND_WAIT = 20.0
+LOOK_FOR_SHELL_EVERY = 1.0
+FIRST_RETRY, LAST_RETRY = 0.1, 2.0
+
+Log = Callable[[str], None]
+
+
+class Transcript:
+    """Cuts what a process prints into lines, and remembers the last few for an error."""
+
+    def __init__(self, log: Log | None = None) -> None:
+        self._log = log
+        self._last: deque[str] = deque(maxlen=LINES_IN_AN_ERROR)
+
+    @property
+    def tail(self) -> str:
+        return "".join(f"\n  {line}" for line in self._last)
+
+    async def record(self, process: Follower) -> int:
+        """Until the process ends. Gives its exit code."""
+        unfinished: dict[Channel, bytes] = {}
+        try:
+            while isinstance(event := await process.next_event(), Output):
+                # A progress bar redraws itself after a carriage return, which ends a line here too.
+                lines = (unfinished.pop(event.channel, b"") + event.data).splitlines(keepends=True)
+                if lines and len(lines[-1]) < MAX_LINE_SIZE and lines[-1][-1] not in b"\r\n":
+                    unfinished[event.channel] = lines.pop()
+                self._add(*lines)
+                await trio.lowlevel.checkpoint()
+        finally:
+            self._add(*unfinished.values())
+        return event.code
+
+    def _add(self, *lines: bytes) -> None:
+        for line in map(bytes.rstrip, lines):
+            for start in range(0, len(line), MAX_LINE_SIZE):
+                self._last.append(line[start : start + MAX_LINE_SIZE].decode(errors="replace"))
+                if self._log:
+                    self._log(self._last[-1])
+
+
+async def run_shell(
+    guest: Guest, settings: GuestSettings, script: str, transcript: Transcript
+) -> int:
+    """Until the shell ends, even if something that it left behind still holds its output open."""
+
+    async def end_stream_after(pid: int) -> NoReturn:
+        with suppress(NotFound):
+            while True:
+                await trio.sleep(LOOK_FOR_SHELL_EVERY)
+                await guest.files.stat(f"/proc/{pid}", "user.")
+        with suppress(NotFound):
+            await guest.processes.signal(pid, SIGKILL)
+        await trio.sleep_forever()
+
+    async with guest.processes.start(await _in_login_shell(guest, settings, script)) as shell:
+        return await race(partial(transcript.record, shell), partial(end_stream_after, shell.pid))
+
+
+async def run_script(guest: Guest, name: str, *arguments: str) -> None:
+    """One of aenv's own, as root, with programs that do not depend on the image."""
+    argv = [f"{TOOLS}/bash", "-euc", read_script(name), name, *arguments]
+    done = await guest.run(argv, env={"PATH": TOOLS})
+    if done.exit_code:
+        raise GuestError(f"{name} failed: {quote(done.stderr.decode(errors='replace'))}")
+
+
+async def start_up(
+    guest: Guest, settings: GuestSettings, startup: Startup, limit: float, log: Log | None = None
+) -> None:
+    """Leave the start command running, once the ready command has succeeded."""
+    settings = settings.but(user=startup.user, workdir=startup.workdir)
+    output, last_try = Transcript(log), "its first try has not ended"
+
+    async def watch(process: Follower) -> None:
+        if code := await output.record(process):
+            command = quote(startup.command or "")
+            raise GuestError(f"the start command {command} ended with {ending(code)}{output.tail}")
+        if startup.ready:  # It may have left a daemon behind.
+            await trio.sleep_forever()
+
+    async def poll(ready: str) -> None:
+        nonlocal last_try
+        script, pause = f"{read_script('ready.sh')}\n{ready}", FIRST_RETRY
+        while code := await run_shell(guest, settings, script, attempt := Transcript()):
+            last_try = f"its last try ended with {ending(code)}{attempt.tail}"
+            await trio.sleep(pause)
+            pause = min(2 * pause, LAST_RETRY)
+
+    async def wait_until_ready() -> None:
+        if not startup.ready:
+            return await trio.sleep(BLIND_WAIT)
+        with trio.move_on_after(limit):
+            return await poll(startup.ready)
+        printed = output.tail and f"\nThe start command printed:{output.tail}"
+        raise GuestError(
+            f"the ready command {quote(startup.ready)} did not succeed within {limit:.0f} s "
+            f"(ready_timeout): {last_try}{printed}"
+        )
+
+    if startup.command:
+        command = await _in_login_shell(guest, settings, startup.command)
+        async with guest.processes.start(command) as process:
+            await race(wait_until_ready, partial(watch, process))
+    elif startup.ready:
+        await wait_until_ready()
+
+
+def read_script(name: str) -> str:
+    return (files("aenv.template") / "scripts" / name).read_text()
+
+
+def ending(code: int) -> str:
+    return f"exit status {code}" if code >= 0 else f"signal {-code}"
+
+
+def quote(command: str) -> str:
+    return f"'{command[:MAX_QUOTED]}...'" if len(command) > MAX_QUOTED else f"'{command}'"
+
+
+async def _in_login_shell(guest: Guest, settings: GuestSettings, script: str) -> Command:
+    """As the SDKs run commands."""
+    user = (await guest.files.accounts()).user(settings.user)
+    return Command(["/bin/bash", "-l", "-c", script], user, settings.env, settings.workdir)

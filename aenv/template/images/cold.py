@@ -1,0 +1,103 @@
+"""Starts from images. Only the first of each kind boots: the others restore what it left."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
+
+import trio
+
+from aenv.errors import InvalidRequest, Unauthenticated
+from aenv.sandbox.host import Host
+from aenv.sandbox.size import Size
+from aenv.sandbox.snapshots import Drive, Snapshot
+from aenv.storage.records import DriveMount, Startup
+from aenv.tasks import gather
+from aenv.template.booting import Booter, supervise
+from aenv.template.commands import run_script
+from aenv.template.images.images import Images
+from aenv.template.snapshot_cache import SnapshotCache
+
+
+class ImageDisk(NamedTuple):
+    image: str
+    size: int | None = None
+
+
+class Wish(NamedTuple):
+    root: ImageDisk
+    size: Size
+    drives: tuple[tuple[DriveMount, ImageDisk], ...] = ()
+
+
+@dataclass
+class _Attempt:
+    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
+    done: trio.Event = field(default_factory=trio.Event)
+    waiters: int = 0
+    result: Snapshot | Exception = field(init=False)
+
+
+class ColdStarts:
+    def __init__(
+        self, host: Host, images: Images, booter: Booter, cache: SnapshotCache, tasks: trio.Nursery
+    ) -> None:
+        self._host = host
+        self._images = images
+        self._booter = booter
+        self._cache = cache
+        self._tasks = tasks
+        self._attempts: dict[Wish, _Attempt] = {}
+
+    async def open(self, wish: Wish) -> Snapshot:
+        """Equal wishes share one attempt, which goes on for as long as any of them waits."""
+        if (attempt := self._attempts.get(wish)) is None:
+            attempt = self._attempts[wish] = _Attempt()
+            self._tasks.start_soon(self._run, wish, attempt)
+        attempt.waiters += 1
+        try:
+            await attempt.done.wait()
+        finally:
+            attempt.waiters -= 1
+            if not attempt.waiters:
+                attempt.scope.cancel()
+                self._forget(wish, attempt)
+        if isinstance(attempt.result, Exception):
+            raise attempt.result
+        return attempt.result
+
+    async def _run(self, wish: Wish, attempt: _Attempt) -> None:
+        with attempt.scope:
+            try:
+                attempt.result = await self._prepare(wish)
+            except Exception as error:  # It is for those who wait, and must not end the node.
+                attempt.result = error
+            self._forget(wish, attempt)
+            attempt.done.set()
+
+    def _forget(self, wish: Wish, attempt: _Attempt) -> None:
+        if self._attempts.get(wish) is attempt:
+            del self._attempts[wish]
+
+    async def _prepare(self, wish: Wish) -> Snapshot:
+        root, *others = opened = await gather(
+            partial(self._images.open, disk.image, disk_size=disk.size)
+            for disk in [wish.root, *(disk for _, disk in wish.drives)]
+        )
+        mounts = [mount for mount, _ in wish.drives]
+        drives = tuple(map(Drive, mounts, (snapshot.disk for snapshot in others)))
+        cold = replace(wish.size.cold_boot(root), drives=drives)
+        made_of = [snapshot.id for snapshot in opened], cold.guest, mounts
+        key = f"booted {made_of!r} {self._host.platform!r} {self._host.assets.fingerprint}"
+        if known := await self._cache.get(key):
+            return known
+        try:
+            return await self._cache.put(key, await self._boot(cold))
+        except Unauthenticated:
+            raise InvalidRequest(
+                f"image {wish.root.image}: its USER, {root.guest.user!r}, has no account in it"
+            ) from None
+
+    async def _boot(self, cold: Snapshot) -> Snapshot:
+        async with self._booter.machine(cold) as machine:
+            await supervise(machine, partial(run_script, machine.guest, "adapt-image.sh"))
+            return await self._booter.finish(machine, Startup(), None)

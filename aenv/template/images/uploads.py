@@ -1,0 +1,94 @@
+"""Images that a client has read from its own disk, and put in the store blob by blob."""
+
+import hashlib
+import io
+import os
+import shutil
+import tempfile
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+
+import trio
+
+from aenv.config import MIB, Config
+from aenv.errors import InvalidRequest, NotFound, TooLarge, Unavailable
+from aenv.storage.store import Store
+from aenv.tasks import first_error
+from aenv.template.images.formats import (
+    MAX_DOCUMENT_SIZE,
+    Configuration,
+    Descriptor,
+    Image,
+    Manifest,
+)
+from aenv.template.unpacker.disk import HOST_RESERVE
+
+CHUNK_SIZE = 4 * MIB
+
+
+async def store_blob(
+    store: Store, config: Config, blob: Descriptor, chunks: AsyncIterable[bytes]
+) -> None:
+    """It is spooled first, so that a slow client holds none of the store's threads."""
+    if blob.size > config.max_image_size:
+        raise TooLarge(f"the blob is over {config.max_image_size // MIB} MiB (see max_image_size)")
+    if shutil.disk_usage(config.home).free < blob.size + HOST_RESERVE:
+        raise Unavailable("the node's disk has no room for the blob")
+    digest, pending = hashlib.sha256(), bytearray()
+    try:
+        with tempfile.TemporaryFile(dir=config.home) as spool:
+
+            def absorb() -> None:
+                digest.update(pending)
+                spool.write(pending)
+                pending.clear()
+
+            async for chunk in chunks:
+                pending.extend(chunk)
+                if len(pending) >= CHUNK_SIZE:
+                    await trio.to_thread.run_sync(absorb)
+            await trio.to_thread.run_sync(absorb)
+            if (found := f"sha256:{digest.hexdigest()}") != blob.digest:
+                raise InvalidRequest(f"blob {blob.digest} is damaged: its digest is {found}")
+            spool.seek(0)
+            await store.put(_key(blob.digest), iter(partial(spool.read, CHUNK_SIZE), b""))
+    except OSError as error:
+        raise Unavailable(f"cannot receive the blob: {error.strerror}") from error
+
+
+class UploadedImage:
+    def __init__(self, store: Store, manifest_digest: str) -> None:
+        self._store = store
+        self._manifest_digest = manifest_digest
+
+    async def describe(self) -> Image:
+        content = await self._read(self._manifest_digest, 0, MAX_DOCUMENT_SIZE + 1)
+        manifest = Manifest.parse(content, "manifest")
+        content = await self._read(manifest.config.digest, 0, MAX_DOCUMENT_SIZE + 1)
+        return Image.of(manifest, Configuration.parse(content, "configuration"))
+
+    @asynccontextmanager
+    async def stream(self, blob: Descriptor) -> AsyncIterator[int]:
+        reading, writing = os.pipe()
+        with io.FileIO(reading), first_error():
+            async with trio.lowlevel.FdStream(writing) as pipe, trio.open_nursery() as nursery:
+                nursery.start_soon(self._feed, blob.digest, pipe)
+                yield reading
+                nursery.cancel_scope.cancel()
+
+    async def _feed(self, digest: str, pipe: trio.lowlevel.FdStream) -> None:
+        offset = 0
+        while chunk := await self._read(digest, offset, CHUNK_SIZE):
+            await pipe.send_all(chunk)
+            offset += len(chunk)
+        await pipe.aclose()
+
+    async def _read(self, digest: str, offset: int, length: int) -> bytes:
+        if (content := await self._store.get_range(_key(digest), offset, length)) is None:
+            raise NotFound(f"blob {digest} was not uploaded, or has expired; run `aenv pull` again")
+        return content
+
+
+def _key(digest: str) -> str:
+    return f"uploads/{digest.replace(':', '-')}"

@@ -1,0 +1,184 @@
+"""One Python context: IPython, taking cells from a socket and sending events back.
+
+What a cell prints goes to the real descriptors 1 and 2, so C libraries and children are heard too.
+"""
+
+import base64
+import io
+import json
+import os
+import random
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from IPython.core.displayhook import DisplayHook
+from IPython.core.displaypub import DisplayPublisher
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+MAX_TABLE_CELLS = 1_000_000
+
+_FIELDS = {
+    "text/plain": "text",
+    "text/html": "html",
+    "text/markdown": "markdown",
+    "text/latex": "latex",
+    "image/svg+xml": "svg",
+    "image/png": "png",
+    "image/jpeg": "jpeg",
+    "application/pdf": "pdf",
+    "application/json": "json",
+    "application/javascript": "javascript",
+}
+
+
+class Channel:
+    """An interruption waits while an event is being sent, so that none is ever cut in half."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.socket = socket.socket(fileno=descriptor)
+        self.socket.set_inheritable(False)
+        self.in_cell = False
+        self._sending = threading.Lock()
+        self._put_off = False
+        signal.signal(signal.SIGINT, self._interrupt)
+
+    def send(self, kind: str, **fields: object) -> None:
+        for stream in (sys.__stdout__, sys.__stderr__):
+            with suppress(ValueError, OSError):  # A cell may have closed it.
+                if stream:
+                    stream.flush()
+        line = json.dumps({"type": kind, **fields}, default=_as_text)
+        with self._sending:
+            self.socket.sendall(f"{line}\n".encode())
+        if self._put_off:
+            self._put_off = False
+            signal.raise_signal(signal.SIGINT)
+
+    def send_result(self, bundle: Mapping[str, object], *, main: bool, **more: object) -> None:
+        known = {_FIELDS[kind]: value for kind, value in bundle.items() if kind in _FIELDS}
+        extra = {kind: value for kind, value in bundle.items() if kind not in _FIELDS}
+        self.send("result", is_main_result=main, extra=extra or None, **(more | known))
+
+    def _interrupt(self, *_: object) -> None:
+        if self.in_cell and self._sending.locked():
+            self._put_off = True
+        elif self.in_cell:
+            raise KeyboardInterrupt
+
+
+class MainResult(DisplayHook):  # type: ignore[misc]
+    def write_output_prompt(self) -> None:
+        """Results are events, and print nothing."""
+
+    def update_user_ns(self, result: object) -> None:
+        self._value = result
+        super().update_user_ns(result)
+
+    def write_format_data(self, format_dict: Mapping[str, object], md_dict: object = None) -> None:
+        self.shell.channel.send_result(format_dict, main=True, **_structure_of(self._value))
+
+
+class Displays(DisplayPublisher):  # type: ignore[misc]
+    def publish(self, data: Mapping[str, object], *_: object, **__: object) -> None:
+        self.shell.channel.send_result(data, main=False)
+
+    def clear_output(self, wait: bool = False) -> None:
+        """What was sent cannot be taken back."""
+
+
+class Shell(InteractiveShell):  # type: ignore[misc]
+    channel: Channel
+    _traceback = ""
+
+    def enable_gui(self, gui: str | None = None) -> None:
+        """matplotlib asks for its event loop, and inline figures need none."""
+
+    def ask_exit(self) -> None:
+        raise SystemExit
+
+    def _showtraceback(self, etype: object, evalue: object, stb: list[str]) -> None:
+        self._traceback = "\n".join(stb)
+
+    def execute(self, code: str) -> None:
+        self._traceback = ""
+        try:
+            self.channel.in_cell = True
+            self.channel.send("started")
+            outcome = self.run_cell(code, store_history=True)
+            error = outcome.error_before_exec or outcome.error_in_exec
+            self.channel.in_cell = False
+        except KeyboardInterrupt as interruption:  # It came between IPython's own handlers.
+            self.channel.in_cell = False
+            error = interruption
+        if error is not None:
+            name, value = type(error).__name__, _as_text(error)
+            self.channel.send("error", name=name, value=value, traceback=self._traceback)
+        elif self._traceback:  # The cell succeeded, and something that it displayed did not.
+            print(self._traceback, file=sys.stderr)
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    try:
+        return str(value)
+    except Exception:
+        return f"<a {type(value).__name__} that cannot be printed>"
+
+
+def _structure_of(value: Any) -> dict[str, object]:
+    """Beside its text, a list or a dict comes as `json`, and a DataFrame as `data`."""
+    pandas = sys.modules.get("pandas")
+    with suppress(TypeError, ValueError, OverflowError, RecursionError):
+        if isinstance(value, dict | list):
+            return {"json": json.loads(json.dumps(value, allow_nan=False))}
+        if pandas and isinstance(value, pandas.DataFrame) and value.size <= MAX_TABLE_CELLS:
+            options = {"orient": "values", "date_format": "iso", "double_precision": 15}
+            columns = {str(name): json.loads(c.to_json(**options)) for name, c in value.items()}
+            return {"data": columns}
+    return {}
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    yield
+    for name, value in before.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
+    channel = Channel(int(sys.argv.pop()))
+    config = Config(
+        {"HistoryManager": {"enabled": False}, "InteractiveShell": {"colors": "nocolor"}}
+    )
+    shell = Shell.instance(config=config, displayhook_class=MainResult, display_pub_class=Displays)
+    shell.channel = channel
+    shell.run_cell("pass", silent=True)  # Its first cell imports a good deal.
+    sys.path.insert(0, "")
+    channel.send("done")
+    for number, line in enumerate(channel.socket.makefile("rb")):
+        if number == 0:
+            random.seed()  # Until now, this process was the same in every sandbox.
+        cell = json.loads(line)
+        os.environ.update(cell["lasting"])
+        with _environment(cell["passing"]):
+            shell.execute(cell["code"])
+        channel.send("done")
+
+
+if __name__ == "__main__":
+    main()

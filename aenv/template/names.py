@@ -1,0 +1,60 @@
+"""References to templates: an id or a name, with or without a tag."""
+
+import re
+from typing import NamedTuple
+
+from aenv.errors import InvalidRequest
+from aenv.ids import derived_id
+
+DEFAULT_TAG = "default"
+MAX_LENGTH = 128
+
+_NAME = re.compile(r"(?:[a-z0-9_-]+/)?[a-z0-9_-]+")
+_TAG = re.compile(r"[a-z0-9_.-]+")
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+class Reference(NamedTuple):
+    name: str
+    tag: str | None = None
+
+    @classmethod
+    def split(cls, text: str) -> "Reference":
+        """Any text can be looked for. As on E2B, case does not matter."""
+        name, _, tag = text.strip().lower().partition(":")
+        return cls(name, tag or None)
+
+    @classmethod
+    def parse(cls, text: str) -> "Reference":
+        """For a name that is about to be given."""
+        reference = cls.split(text)
+        if len(reference.name) > MAX_LENGTH or not _NAME.fullmatch(reference.name):
+            raise InvalidRequest(
+                f"invalid name {text[:MAX_LENGTH]!r}: use up to {MAX_LENGTH} letters, digits, "
+                "'-' and '_', with at most one '/'"
+            )
+        if reference.tag is not None:
+            check_tag(reference.tag)
+        return reference
+
+    @property
+    def template_id(self) -> str:
+        """A name's id follows from it, so that one object in the store serves for both."""
+        return derived_id("template", self.name)
+
+
+def is_build_id(text: str) -> bool:
+    return _UUID.fullmatch(text) is not None
+
+
+def check_tag(text: str) -> str:
+    """Gives it as it is stored."""
+    tag = text.strip().lower()
+    if is_build_id(tag):
+        raise InvalidRequest(f"invalid tag {tag!r}: a UUID there stands for the id of a build")
+    if len(tag) > MAX_LENGTH or not _TAG.fullmatch(tag):
+        raise InvalidRequest(
+            f"invalid tag {tag[:MAX_LENGTH]!r}: use up to {MAX_LENGTH} letters, digits, "
+            "'-', '_' and '.'"
+        )
+    return tag

@@ -1,0 +1,51 @@
+"""Names of `sealed` snapshots, which hold on this node before they are in the store."""
+
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+import trio
+
+from aenv.errors import Unavailable
+from aenv.sandbox.backlog import Backlog
+from aenv.sandbox.snapshots import Snapshot
+from aenv.tasks import time_limit
+from aenv.template.tagged import Tagged
+
+PATIENCE = 60.0
+
+
+class _Entry(NamedTuple):
+    tagged: Tagged
+    done: trio.Event
+
+
+class Pending:
+    def __init__(self, backlog: Backlog) -> None:
+        self._backlog = backlog
+        self._entries: list[_Entry] = []  # Oldest first.
+
+    def add(self, tagged: Tagged, snapshot: Snapshot, write: Callable[[], Awaitable[None]]) -> None:
+        earlier = self._of(tagged.template_id)
+
+        async def write_in_turn() -> None:
+            for entry in earlier:
+                await entry.done.wait()
+            await write()
+
+        what = f"snapshot {tagged.reference}"
+        ended = snapshot.disk.client.ended
+        done = self._backlog.add(what, write_in_turn, insist=lambda: not ended.is_set())
+        self._entries = [*self._of(None), _Entry(tagged, done)]
+
+    def newest_first(self) -> list[Tagged]:
+        return [entry.tagged for entry in reversed(self._of(None))]
+
+    async def wait(self, template_id: str | None) -> None:
+        """Until the store has what was promised of that template, or of all."""
+        with time_limit(PATIENCE, Unavailable("a sealed snapshot has yet to reach the store")):
+            for entry in self._of(template_id):
+                await entry.done.wait()
+
+    def _of(self, template_id: str | None) -> list[_Entry]:
+        unfinished = (entry for entry in self._entries if not entry.done.is_set())
+        return [entry for entry in unfinished if template_id in (None, entry.tagged.template_id)]

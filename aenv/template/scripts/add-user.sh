@@ -1,0 +1,26 @@
+# shellcheck shell=bash
+# Usage: add-user.sh NAME. Does what `useradd --create-home` does, in an image that may lack it.
+name=$1 id=1000 shell=/bin/sh
+
+append() {
+    [[ -z $(tail -c 1 "$1") ]] || echo >>"$1"
+    echo "$2" >>"$1"
+}
+
+[[ -s /etc/passwd ]] || echo root:x:0:0:root:/root:/bin/sh >/etc/passwd
+[[ -s /etc/group ]] || echo root:x:0: >/etc/group
+[[ ! -x /bin/bash ]] || shell=/bin/bash
+while grep -q "^[^:]*:[^:]*:$id:" /etc/passwd /etc/group; do id=$((id + 1)); done
+
+group=$(awk -F: -v name="$name" '$1 == name { print $3; exit }' /etc/group)
+if [[ -z $group ]]; then
+    group=$id
+    append /etc/group "$name:x:$group:"
+    [[ ! -f /etc/gshadow ]] || append /etc/gshadow "$name:!::"
+fi
+append /etc/passwd "$name:x:$id:$group::/home/$name:$shell"
+[[ ! -f /etc/shadow ]] || append /etc/shadow "$name:*::0:99999:7:::"
+
+mkdir -p "/home/$name"
+[[ ! -d /etc/skel ]] || cp -an /etc/skel/. "/home/$name"
+chown -hR "$id:$group" "/home/$name"

@@ -1,0 +1,66 @@
+"""`Images` in the test's own process, on a real block server, so that disks can be looked into."""
+
+import subprocess
+from contextlib import asynccontextmanager, contextmanager
+
+import pytest
+import trio
+
+from aenv.config import Config
+from aenv.sandbox.block_server import BlockServer
+from aenv.sandbox.snapshots import Snapshots
+from aenv.storage.locations import open_store
+from aenv.tasks import first_error
+from aenv.template.images.images import Images
+from aenv.template.snapshot_cache import SnapshotCache
+from aenv.vm.launcher import open_launcher
+from tests.images.gate import open_gate
+from tests.images.registry import private_registry, registry  # noqa: F401
+
+
+@pytest.fixture
+def gate(registry):  # noqa: F811
+    with open_gate(registry) as gate:
+        yield gate
+
+
+@pytest.fixture
+def open_images(tmp_path):
+    @asynccontextmanager
+    async def open_images(**settings):
+        config = Config(home=tmp_path, **settings)
+        store = open_store(config.store_location)
+        with first_error():
+            async with open_launcher() as launcher, trio.open_nursery() as nursery:
+                blocks = BlockServer(launcher, config, 0o400)
+                await nursery.start(blocks.run)
+                snapshots = Snapshots(store, blocks, trio.lowlevel.checkpoint)
+                await nursery.start(snapshots.run)
+                yield Images(config, launcher, blocks, store, SnapshotCache(store, snapshots))
+                nursery.cancel_scope.cancel()
+
+    return open_images
+
+
+@pytest.fixture
+async def images(open_images):
+    async with open_images() as images:
+        yield images
+
+
+@pytest.fixture
+def mounted(tmp_path):
+    """Checks a snapshot's file system, and shows it."""
+
+    @contextmanager
+    def mounted(snapshot):
+        check = subprocess.run(["/sbin/e2fsck", "-fn", snapshot.disk.path], capture_output=True)
+        assert check.returncode == 0, check.stdout.decode()
+        (root := tmp_path / "mounted").mkdir(exist_ok=True)
+        subprocess.run(["mount", "-o", "ro,loop,nodev", snapshot.disk.path, root], check=True)
+        try:
+            yield root
+        finally:
+            subprocess.run(["umount", root], check=True)
+
+    return mounted

@@ -1,0 +1,129 @@
+"""`code-interpreter-v1`, built by its command and used through `e2b_code_interpreter`."""
+
+import base64
+from functools import partial
+from pathlib import Path
+
+import pytest
+from e2b import NotFoundException, SandboxException, TimeoutException
+from e2b_code_interpreter import Sandbox
+
+from tests.harness import PATIENCE, eventually
+
+pytestmark = [pytest.mark.vm, pytest.mark.timeout(20 * PATIENCE)]
+
+WHEELS = Path(__file__).parents[2] / ".venv/sdks/wheels"
+
+
+@pytest.fixture(scope="module")
+def _template(aenv):
+    done = aenv("build-interpreter", "--wheels", WHEELS)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.fixture
+def sandbox(node, tidy, _template):
+    return Sandbox.create(timeout=3600, envs={"AT_CREATE": "a b"}, **node.sdk)
+
+
+@pytest.fixture
+def run_code(sandbox):
+    return partial(sandbox.run_code, timeout=5 * PATIENCE)
+
+
+def printed(execution):
+    assert execution.error is None, execution.error
+    return "".join(execution.logs.stdout)
+
+
+def test_results_output_and_errors(run_code):
+    assert run_code("x = 20").results == []
+    execution = run_code("import os, sys\nprint('ü'); os.system('echo child >&2')\nx + 1")
+    assert (execution.text, execution.execution_count) == ("21", 2)
+    assert (execution.logs.stdout, execution.logs.stderr) == (["ü\n"], ["child\n"])
+    assert run_code("{'a': [1, None]}").results[0].json == {"a": [1, None]}
+    assert run_code("import asyncio\nawait asyncio.sleep(0, 'awaited')").text == "'awaited'"
+    assert len(printed(run_code("print('x' * 3_000_000, end='')"))) == 3_000_000
+
+    error = run_code("def f():\n    return 1 / 0\nf()").error
+    assert (error.name, error.value) == ("ZeroDivisionError", "division by zero")
+    assert "return 1 / 0" in error.traceback
+    assert run_code("1 +").error.name == "SyntaxError"
+    assert run_code("os._exit(3)").error.name == "DeadKernelError"
+    assert run_code("x").error.name == "NameError"
+
+
+def test_output_is_streamed(sandbox, run_code):
+    code = "import os, time\nprint('waiting')\nwhile not os.path.exists('go'): time.sleep(0.05)\n1"
+    assert run_code(code, on_stdout=lambda _: sandbox.files.write("go", "")).text == "1"
+
+
+def test_rich_results(run_code):
+    (table,) = run_code(
+        "import pandas\npandas.DataFrame({'n': [1.5, None], 2: ['a', 'b']})"
+    ).results
+    assert table.data == {"n": [1.5, None], "2": ["a", "b"]}
+    assert "<table" in table.html
+    execution = run_code(
+        "import matplotlib.pyplot as plt\nplt.figure(figsize=(1, 1)).gca()\nplt.show()"
+    )
+    (figure,) = execution.results
+    assert base64.b64decode(figure.png).startswith(b"\x89PNG")
+    assert not figure.is_main_result
+
+
+def test_variables(sandbox, run_code):
+    code = "import os\n[os.getenv(name) for name in ('AT_CREATE', 'NOW', 'E2B_SANDBOX_ID')]"
+    assert run_code(code, envs={"NOW": "c"}).results[0].json == ["a b", "c", sandbox.sandbox_id]
+    assert run_code(code).results[0].json[1] is None
+    bash = partial(run_code, 'echo "$AT_CREATE/$(printenv NOW)"', language="bash")
+    assert printed(bash(envs={"NOW": "'$c"})) == "a b/'$c\n"
+    assert printed(bash()) == "a b/\n"
+
+
+def test_contexts(sandbox, run_code):
+    context = sandbox.create_code_context(language="bash", cwd="/tmp")
+    inside = partial(run_code, context=context)
+    inside("declare x=kept")
+    assert printed(inside("echo $x $PWD")) == "kept /tmp\n"
+    assert printed(run_code("echo $x $PWD", language="bash")) == "/home/user\n"
+    assert inside("(exit 7)").error.value == "7"
+    sandbox.restart_code_context(context)
+    assert printed(inside("echo $x")) == "\n"
+    listed = sandbox.list_code_contexts()
+    assert [each.language for each in listed] == ["python", "bash", "bash"]
+
+    sandbox.remove_code_context(context)
+    with pytest.raises(NotFoundException):
+        inside("true")
+    with pytest.raises(SandboxException, match="'r' is not supported"):
+        run_code("1", language="r")
+    with pytest.raises(SandboxException, match="'/nowhere' is not a directory"):
+        sandbox.create_code_context(cwd="/nowhere")
+
+
+@pytest.mark.parametrize(
+    ("language", "endless", "show"),
+    [
+        ("python", "x = 5\nopen('began', 'w')\nwhile True: pass", "print(x)"),
+        ("bash", "x=5; touch began; while true; do sleep 999; done", "echo $x"),
+    ],
+)
+def test_a_client_that_hangs_up_interrupts_its_cell(sandbox, run_code, language, endless, show):
+    def has_begun_and_was_abandoned():
+        with pytest.raises(TimeoutException):
+            run_code(endless, language=language, timeout=2)
+        return sandbox.files.exists("began")
+
+    eventually(has_begun_and_was_abandoned)
+    assert printed(run_code(show, language=language)) == "5\n"
+
+
+def test_state_survives_fork_and_pause(node, sandbox, run_code):
+    first = run_code("import random\nseen = ['parent']\nrandom.random()").text
+    assert Sandbox.create(**node.sdk).run_code("import random\nrandom.random()").text != first
+    for number, child in enumerate(sandbox.fork(count=2)):
+        execution = child.run_code(f"seen.append({number})\nseen")
+        assert execution.results[0].json == ["parent", number]
+    sandbox.pause()
+    assert sandbox.connect().run_code("seen").results[0].json == ["parent"]
