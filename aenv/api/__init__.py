@@ -1,0 +1,1 @@
+"""The HTTP face of a node: control plane, envd and proxy."""

@@ -1,0 +1,266 @@
+"""Routes of the SDKs' build flow: request, upload, start, and ask for the status."""
+
+import re
+import time
+import uuid
+from typing import Annotated, Literal, NotRequired, Self
+
+from pydantic import AfterValidator, ConfigDict, Field, SecretStr, model_validator
+from typing_extensions import TypedDict
+
+from aenv.api.control import requests
+from aenv.api.control.operations import Body, Headers, Query, Routes
+from aenv.api.control.replies import timestamp
+from aenv.api.control.services import Services
+from aenv.api.control.uploads import upload_path
+from aenv.config import KIB, MIB
+from aenv.errors import InvalidRequest, NotFound, Unsupported
+from aenv.ids import is_id
+from aenv.storage.records import BuildRecord, BuildStatus
+from aenv.template.builds.ledger import LINES_PER_PAGE
+from aenv.template.builds.recipe import Kind, Recipe, Step
+from aenv.template.images.references import Login
+from aenv.template.names import DEFAULT_TAG, Reference, check_tag, is_build_id
+
+MAX_STEPS = 1000
+MAX_TAGS_AT_ONCE = 100
+MAX_TEXT_SIZE = 120 * KIB  # Linux takes no argument above 128 KiB.
+MAX_DISK_MIB = 1 << 20
+
+_DIGEST = r"^[0-9a-f]{64}$"
+_ARGUMENT_COUNTS = {"RUN": (1, 2), "COPY": (2, 3, 4), "WORKDIR": (1,), "USER": (1,)}
+
+routes = Routes()
+
+
+def _check_text(text: str) -> str:
+    if "\0" in text or len(text.encode()) > MAX_TEXT_SIZE:
+        raise ValueError(f"it holds a NUL, or is over its limit of {MAX_TEXT_SIZE} bytes")
+    return text
+
+
+Text = Annotated[str, AfterValidator(_check_text)]
+Tags = Annotated[
+    list[Annotated[str, AfterValidator(check_tag)]], Field(max_length=MAX_TAGS_AT_ONCE)
+]
+
+
+class RequestBuild(requests.Sized):
+    name: requests.Reference | None = None
+    alias: requests.Reference | None = Field(None, description="The older word for name.")
+    tags: Tags | None = None
+    diskSizeMB: int | None = Field(None, ge=1, le=MAX_DISK_MIB)
+    minFreeDiskMb: int | None = Field(None, ge=0, le=MAX_DISK_MIB)
+    maxCpuCount: int | None = None
+    maxMemoryMB: int | None = None
+
+    @model_validator(mode="after")
+    def _has_one_size(self) -> Self:
+        if self.maxCpuCount is not None or self.maxMemoryMB is not None:
+            raise Unsupported(
+                "maxCpuCount and maxMemoryMB are not supported; "
+                "any template starts at the size that a create asks for"
+            )
+        return self
+
+
+class BuildStep(Body):
+    type: Kind
+    args: list[Text]
+    force: bool | None = None
+    filesHash: str | None = Field(None, pattern=_DIGEST)
+    forceUpload: bool | None = Field(None, description="The client acts on this by itself.")
+    resolveSymlinks: bool | None = Field(None, description="Likewise.")
+    gzip: bool | None = Field(None, description="Likewise.")
+    line: int | None = Field(None, ge=1, description="In the Dockerfile, for messages.")
+
+    @model_validator(mode="after")
+    def _check_arguments(self) -> Self:
+        counts = _ARGUMENT_COUNTS.get(self.type)
+        if counts is None:
+            if len(self.args) % 2 or any(not name or "=" in name for name in self.args[::2]):
+                raise ValueError(f"{self.type} takes pairs of a name without '=' and a value")
+        elif len(self.args) not in counts:
+            raise ValueError(f"{self.type} takes {' or '.join(map(str, counts))} arguments")
+        if self.type == "COPY" and self.filesHash is None:
+            raise ValueError("COPY needs a filesHash")
+        if self.type == "COPY" and not re.fullmatch(r"0*[0-7]{0,4}", "".join(self.args[3:])):
+            raise ValueError(f"the mode {self.args[3][:20]!r} is not octal, like 0755")
+        return self
+
+
+class Registry(Body):
+    model_config = ConfigDict(extra="allow")  # So that another kind is refused as a whole.
+
+    type: str
+    username: str | None = None
+    password: SecretStr | None = None
+    serviceAccountJson: SecretStr | None = None
+
+    def login(self) -> Login:
+        if self.type not in ("registry", "gcp"):
+            raise Unsupported(
+                f"registries of type {self.type[:20]!r} are not supported; "
+                "give a user name and a password (for ECR: AWS and `aws ecr get-login-password`)"
+            )
+        if self.model_extra:
+            raise InvalidRequest(f"unknown field {min(self.model_extra)[:200]!r} in the registry")
+        if self.type == "gcp" and self.serviceAccountJson:
+            return Login("_json_key", self.serviceAccountJson.get_secret_value())
+        if self.type == "registry" and self.username and self.password:
+            return Login(self.username, self.password.get_secret_value())
+        raise InvalidRequest("fromImageRegistry lacks its credentials")
+
+
+class StartBuild(Body):
+    fromImage: Text | None = None
+    fromTemplate: requests.Reference | None = None
+    fromImageRegistry: Registry | None = None
+    steps: list[BuildStep] | None = Field(None, max_length=MAX_STEPS)
+    startCmd: Text | None = None
+    readyCmd: Text | None = None
+    force: bool | None = None
+    dockerfileEscape: Literal["\\", "`"] | None = Field(
+        None, description="Says that arguments are words of a Dockerfile, still in their quotes."
+    )
+
+    def recipe(self) -> Recipe:
+        if bool(self.fromImage) == bool(self.fromTemplate):
+            raise InvalidRequest("a build needs either fromImage or fromTemplate")
+        return Recipe(
+            image=self.fromImage,
+            template=self.fromTemplate,
+            steps=tuple(
+                Step(s.type, tuple(s.args), s.filesHash, number, s.line, bool(s.force))
+                for number, s in enumerate(self.steps or (), start=1)
+            ),
+            start_command=self.startCmd or None,
+            ready_command=self.readyCmd or None,
+            escape=self.dockerfileEscape,
+            force=bool(self.force),
+            login=self.fromImageRegistry.login() if self.fromImageRegistry else None,
+        )
+
+
+class Origin(Headers):
+    host: str = ""
+    scheme: Literal["http", "https"] | None = Field(None, alias="x-forwarded-proto")
+
+
+class LogWindow(Query):
+    logsOffset: int = Field(0, ge=0, le=1 << 31)
+    limit: int = Field(LINES_PER_PAGE, ge=0, le=1000)
+
+
+class Requested(TypedDict):
+    templateID: str
+    buildID: str
+    public: bool
+    names: list[str]
+    aliases: list[str]
+    tags: list[str]
+
+
+class UploadLink(TypedDict):
+    present: bool
+    url: str
+
+
+class BuildLogEntry(TypedDict):
+    timestamp: str
+    level: str
+    message: str
+    step: str
+
+
+class Reason(TypedDict):
+    message: str
+    step: NotRequired[str]
+
+
+class Status(TypedDict):
+    templateID: str
+    buildID: str
+    status: BuildStatus
+    logs: list[str]
+    logEntries: list[BuildLogEntry]
+    reason: NotRequired[Reason]
+
+
+@routes.route("POST", "/v3/templates", 202)
+async def request(services: Services, body: RequestBuild) -> Requested:
+    """Ask for a build. Its name appears, or moves, only once it has succeeded."""
+    reference = Reference.parse(body.name or body.alias or "")
+    tags = list(dict.fromkeys(filter(None, [reference.tag, *(body.tags or ())]))) or [DEFAULT_TAG]
+    build = BuildRecord(
+        id=str(uuid.uuid4()),
+        template_id=reference.template_id,
+        name=reference.name,
+        tags=tuple(tags),
+        created_at=(now := time.time()),
+        updated_at=now,
+        cpus=body.size.cpus,
+        memory=body.size.memory,
+        disk_size=body.diskSizeMB and body.diskSizeMB * MIB,
+        free_space=body.minFreeDiskMb and body.minFreeDiskMb * MIB,
+    )
+    await services.builder.ledger.add(build)
+    return {
+        "templateID": build.template_id,
+        "buildID": build.id,
+        "public": False,
+        "names": [build.name],
+        "aliases": [build.name],
+        "tags": tags,
+    }
+
+
+@routes.route("GET", "/templates/{template_id}/files/{digest}", 201)
+async def upload_link(
+    services: Services, template_id: str, digest: str, headers: Origin
+) -> UploadLink:
+    """Say whether a COPY step's files are here, and where to PUT them. That URL needs no key."""
+    if not re.fullmatch(_DIGEST, digest):
+        raise InvalidRequest(f"the hash {digest[:80]!r} is not 64 hexadecimal digits")
+    config = services.config
+    scheme = headers.scheme or ("https" if config.tls or config.tls_certificate else "http")
+    return {
+        "present": await services.builder.uploads.is_present(digest),
+        "url": f"{scheme}://{headers.host}{upload_path(services.credentials, digest)}",
+    }
+
+
+@routes.route("POST", "/v2/templates/{template_id}/builds/{build_id}", 202)
+async def start(services: Services, template_id: str, build_id: str, body: StartBuild) -> None:
+    """Start a build that was asked for, on this node."""
+    _check_ids(template_id, build_id)
+    await services.builder.start(template_id, build_id, body.recipe())
+
+
+@routes.route("GET", "/templates/{template_id}/builds/{build_id}/status", 200)
+async def status(services: Services, template_id: str, build_id: str, query: LogWindow) -> Status:
+    """A build's state, and the next lines of its log."""
+    _check_ids(template_id, build_id)
+    build = await services.builder.ledger.get(template_id, build_id)
+    lines = await services.builder.ledger.read_log(build, query.logsOffset)
+    reply: Status = {
+        "templateID": template_id,
+        "buildID": build_id,
+        "status": build.status,
+        "logs": [],
+        "logEntries": [
+            {"timestamp": timestamp(e.time), "level": e.level, "message": e.message, "step": e.step}
+            for e in lines[: query.limit]
+        ],
+    }
+    if build.failure:
+        reply["reason"] = {"message": build.failure}
+        if build.failed_step:
+            reply["reason"]["step"] = build.failed_step
+    return reply
+
+
+def _check_ids(template_id: str, build_id: str) -> None:
+    """They become a key of the store."""
+    if not (is_id(template_id) and is_build_id(build_id)):
+        raise NotFound(f"template {template_id[:80]!r} has no build {build_id[:80]!r}")

@@ -1,0 +1,106 @@
+"""Sandboxes that start from an image, with no template."""
+
+import posixpath
+from functools import partial
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from aenv.api.control import replies, requests, sandboxes
+from aenv.api.control.operations import Body, Routes
+from aenv.api.control.services import Services
+from aenv.config import MIB
+from aenv.errors import Unsupported
+from aenv.sandbox.disks import MAX_DRIVES
+from aenv.storage.records import DriveMount
+from aenv.template.images.cold import ImageDisk, Wish
+from aenv.template.images.references import MAX_LENGTH
+
+# The guest's own file systems, which a drive must not cover.
+RESERVED_FOLDERS = ("/dev", "/proc", "/sys", "/.aenv")
+
+routes = Routes()
+
+
+def _check_mount_path(path: str) -> str:
+    clean = posixpath.normpath("/" + path.lstrip("/"))
+    if not path.startswith("/") or clean == "/":
+        raise ValueError("it must be an absolute path other than /")
+    if any(f"{clean}/".startswith(f"{folder}/") for folder in RESERVED_FOLDERS):
+        raise ValueError(f"it must lie outside {', '.join(RESERVED_FOLDERS)}")
+    return clean
+
+
+def _check_sub_path(path: str) -> str:
+    if ".." in path.split("/"):
+        raise ValueError("it must not hold '..'")
+    return path.strip("/")
+
+
+ImageName = Annotated[str, Field(min_length=1, max_length=MAX_LENGTH)]
+DiskSize = Annotated[int, Field(ge=1, le=1 << 30)]
+GuestPath = Annotated[str, Field(max_length=1024, pattern=r"^[^\x00]*$")]
+
+
+class DriveSource(Body):
+    image: ImageName
+
+
+class AttachedDrive(Body):
+    driveID: str = Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")
+    source: DriveSource
+    readOnly: bool | None = Field(None, description="True by default.")
+    mountPath: Annotated[GuestPath, AfterValidator(_check_mount_path)] | None = Field(
+        None, description="By default, /mnt/ and the drive's id."
+    )
+    subPath: Annotated[GuestPath, AfterValidator(_check_sub_path)] | None = Field(
+        None, description="The folder of the image to show. By default, all of it."
+    )
+    diskSizeMB: DiskSize | None = None
+
+    @property
+    def mount(self) -> DriveMount:
+        return DriveMount(
+            id=self.driveID,
+            path=self.mountPath or f"/mnt/{self.driveID}",
+            read_only=self.readOnly is not False,
+            sub_path=self.subPath or None,
+        )
+
+
+class ColdCreate(requests.NewSandbox):
+    image: ImageName
+    diskSizeMB: DiskSize | None = None
+    attachedDrives: list[AttachedDrive] | None = Field(None, max_length=MAX_DRIVES)
+    extraBootArgs: str | None = Field(None, description="Not supported.")
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> Self:
+        if self.extraBootArgs:
+            raise Unsupported("kernel arguments (extraBootArgs) are not supported")
+        mounts = [drive.mount for drive in self.attachedDrives or ()]
+        if len({mount.id for mount in mounts}) < len(mounts):
+            raise ValueError("two drives have the same driveID")
+        if len({mount.path for mount in mounts}) < len(mounts):
+            raise ValueError("two drives have the same mountPath")
+        return self
+
+    @property
+    def wish(self) -> Wish:
+        # In the order of their paths, so that no drive covers another.
+        drives = sorted(self.attachedDrives or (), key=lambda drive: drive.mount.path)
+        disks = ((each.mount, _disk(each.source.image, each.diskSizeMB)) for each in drives)
+        return Wish(_disk(self.image, self.diskSizeMB), self.size, tuple(disks))
+
+
+def _disk(image: str, mib: int | None) -> ImageDisk:
+    return ImageDisk(image, mib and mib * MIB)
+
+
+@routes.route("POST", "/sandboxes-cold", 201)
+async def create_cold(
+    services: Services, body: ColdCreate, headers: requests.CreateHeaders
+) -> replies.Connection:
+    """Start a sandbox from an image, with further images as drives."""
+    start = partial(sandboxes.start_from_images, services, body, body.wish)
+    return await sandboxes.start_once(services, body, headers, start)

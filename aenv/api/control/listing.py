@@ -1,0 +1,139 @@
+"""Routes that act on all the sandboxes that match a filter."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain, islice
+from typing import Literal
+from urllib.parse import parse_qsl, unquote
+
+from pydantic import AwareDatetime, Field
+from typing_extensions import TypedDict
+
+from aenv.api.control import replies
+from aenv.api.control.nodes import noting_silence
+from aenv.api.control.operations import Query, Reply, Routes
+from aenv.api.control.paging import Paged
+from aenv.api.control.services import Services
+from aenv.errors import InvalidRequest, NotFound
+from aenv.sandbox.roster import Position
+from aenv.sandbox.sandbox import Sandbox
+from aenv.storage.records import SandboxRecord
+from aenv.storage.table import from_fields
+from aenv.tasks import gather
+from aenv.template.names import Reference
+
+KILLS_AT_ONCE = 32
+KILL_PATIENCE = 600.0
+
+routes = Routes()
+
+
+class Filter(Query):
+    metadata: str = Field("", description="`key=value&key=value`; all pairs must match.")
+    state: str = Field("running,paused", pattern=r"^(running|paused)(,(running|paused))*$")
+    template: str | None = Field(None, description="The id or the name of a template.")
+    startedAfter: AwareDatetime | None = None
+
+    def pairs(self) -> list[tuple[str, str]]:
+        try:
+            return parse_qsl(self.metadata, keep_blank_values=True, strict_parsing=True)
+        except ValueError:
+            raise InvalidRequest("invalid metadata: give `key=value&key=value`") from None
+
+    def select(self, sandboxes: Iterator[Sandbox]) -> Iterator[Sandbox]:
+        # The SDKs escape keys and values twice, inside the escaping of the query itself.
+        wanted = {(unquote(key), unquote(value)) for key, value in self.pairs()}
+        states = self.state.split(",")
+        earliest = round(self.startedAfter.timestamp(), 3) if self.startedAfter else 0
+        template = Reference.split(self.template).name if self.template else None
+        for sandbox in sandboxes:
+            record, settings = sandbox.record, sandbox.record.settings
+            if (
+                record.state in states
+                and record.started_at >= earliest
+                and (template is None or template in (settings.template_id, settings.alias))
+                and wanted <= settings.metadata.items()
+            ):
+                yield sandbox
+
+
+class Search(Filter, Paged):
+    order: Literal["asc", "desc"] = Field("desc", description="By the time of start.")
+
+
+class Killed(TypedDict):
+    sandboxIDs: list[str]
+
+
+def answer_peers(services: Services) -> None:
+    """Each node filters its own sandboxes, for whichever node was asked."""
+    roster = services.fleet.roster
+
+    async def select(query: str, most: int | None) -> list[object]:
+        search = Search.model_validate_json(query)
+        ordered = roster.listed(newest_first=search.order == "desc", after=search.after)
+        return [each.record.model_dump() for each in islice(search.select(ordered), most)]
+
+    async def kill(query: str) -> list[str]:
+        doomed = Filter.model_validate_json(query).select(roster.listed())
+        killed = await gather([partial(_kill, each) for each in doomed], at_once=KILLS_AT_ONCE)
+        return list(filter(None, killed))
+
+    services.peers.provide("select", select)
+    services.peers.provide("kill_matching", kill)
+
+
+@routes.route("GET", "/v2/sandboxes", 200)
+async def search(services: Services, query: Search) -> Reply[list[replies.Listed]]:
+    """List running and paused sandboxes, a page at a time."""
+    records, silent = await collect(services, query, query.limit + 1)
+    return noting_silence(query.page(records, _position, replies.listed), silent)
+
+
+@routes.route("GET", "/sandboxes", 200)
+async def list_running(services: Services, query: Filter) -> Reply[list[replies.Listed]]:
+    """List all running sandboxes."""
+    if "running" not in query.state:
+        return Reply([])
+    records, silent = await collect(services, query.model_copy(update={"state": "running"}), None)
+    return noting_silence(Reply([replies.listed(record) for record in records]), silent)
+
+
+@routes.route("DELETE", "/sandboxes", 200)
+async def kill_matching(services: Services, query: Filter) -> Reply[Killed]:
+    """End every sandbox that matches. `metadata` is required, so that a slip cannot end all."""
+    if not query.pairs():
+        raise InvalidRequest("a bulk kill needs a metadata filter, like ?metadata=run%3D42")
+    killed, silent = await services.peers.ask_all(
+        "kill_matching", patience=KILL_PATIENCE, query=query.model_dump_json()
+    )
+    return noting_silence(Reply(Killed(sandboxIDs=list(chain(*killed.values())))), silent)
+
+
+async def collect(
+    services: Services, query: Filter, most: int | None
+) -> tuple[list[SandboxRecord], list[str]]:
+    answers, silent = await services.peers.ask_all(
+        "select", query=query.model_dump_json(), most=most
+    )
+    found = (
+        from_fields(SandboxRecord, fields, name=f"the reply of node {node_id}")
+        for node_id, records in answers.items()
+        for fields in records
+    )
+    # In the middle of a move, two nodes list one sandbox.
+    newest = {record.id: record for record in sorted(found, key=lambda record: record.epoch)}
+    ascending = isinstance(query, Search) and query.order == "asc"
+    return sorted(newest.values(), key=_position, reverse=not ascending), silent
+
+
+async def _kill(sandbox: Sandbox) -> str | None:
+    try:
+        await sandbox.kill()
+    except NotFound:
+        return None
+    return sandbox.id
+
+
+def _position(record: SandboxRecord) -> Position:
+    return record.started_at, record.id

@@ -1,0 +1,94 @@
+"""`GET /metrics`: this node's figures, for Prometheus."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+
+import trio
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
+
+from aenv.api.control.services import Services
+from aenv.errors import Unavailable
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+BLOCK_SERVER_PATIENCE = 2.0
+
+Gauge, Counter = GaugeMetricFamily, CounterMetricFamily
+
+
+async def render(services: Services) -> bytes:
+    blocks: Mapping[str, int] = {}
+    # The other figures matter most when the block server is in trouble.
+    with trio.move_on_after(BLOCK_SERVER_PATIENCE), suppress(Unavailable):
+        blocks = await (await services.fleet.host.blocks.client()).statistics()
+    present = CollectorRegistry()
+    ProcessCollector(registry=present)
+    present.register(_Present(services, blocks))
+    present.register(services.fleet.meters.registry)
+    return generate_latest(present)
+
+
+@dataclass(eq=False)
+class _Present:
+    services: Services
+    blocks: Mapping[str, int]
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._node()
+        yield from self._memory()
+        if self.blocks:
+            yield from self._storage()
+
+    def _node(self) -> Iterator[Metric]:
+        fleet = self.services.fleet
+        roster, driver = fleet.roster, fleet.host.driver
+        identity = {"node": fleet.node_id, "version": version("aenv")}
+        identity |= {"vmm": driver.name, "vmm_version": driver.version}
+        yield InfoMetricFamily("aenv_node", "What this node is.", identity)
+        admitted = len(roster.admitted & roster.sandboxes.keys())
+        running = len(roster.running())
+        states = {"starting": admitted - running, "running": running}
+        states["paused"] = len(roster.sandboxes) - admitted
+        yield _by("state", states, Gauge, "sandboxes", "Sandboxes of this node.")
+        yield Gauge("aenv_max_sandboxes", "How many may run at once.", fleet.capacity)
+        yield Gauge("aenv_spare_vmms", "VMMs started ahead of need.", len(fleet.host.spares))
+        yield Gauge("aenv_peers", "Other nodes that it hears.", len(self.services.peers.heard()))
+        yield Gauge("aenv_drained", "1 while it is drained.", fleet.draining)
+
+    def _memory(self) -> Iterator[Metric]:
+        fleet = self.services.fleet
+        total, available, _ = fleet.host.pressure.reading
+        promised = sum(each.record.memory for each in fleet.roster.running())
+        amounts = {"total": total, "available": available, "promised": promised}
+        amounts["reserve"] = fleet.host.pressure.reserve
+        yield _by("kind", amounts, Gauge, "memory_bytes", "The host's memory, and its guests'.")
+        meaning = "RAM promised to running sandboxes, over all the memory that the host uses."
+        yield Gauge("aenv_overcommit_ratio", meaning, promised / max(1, total - available))
+
+    def _storage(self) -> Iterator[Metric]:
+        blocks, behind = self.blocks, len(self.services.fleet.snapshots.backlog)
+        reads = {"hit": blocks["hits"], "miss": blocks["misses"]}
+        meaning = "Reads of a frame. A miss had to wait for a peer or the store."
+        yield _by("result", reads, Counter, "cache_reads", meaning)
+        sources = {"cache": blocks["cache_read_bytes"], "peer": blocks["peer_bytes"]}
+        sources["store"] = blocks["fetched_bytes"] - blocks["peer_bytes"]
+        yield _by("source", sources, Counter, "read_bytes", "Compressed bytes of frames read.")
+        targets = {"store": blocks["stored_bytes"], "peer": blocks["served_bytes"]}
+        yield _by("target", targets, Counter, "sent_bytes", "Compressed bytes of layers sent.")
+        yield Gauge("aenv_cache_bytes", "Size of the cache of frames.", blocks["cache_bytes"])
+        yield Gauge("aenv_commits_behind", "Snapshots that wait for their commit.", behind)
+
+
+def _by(
+    label: str,
+    values: Mapping[str, int],
+    kind: type[GaugeMetricFamily] | type[CounterMetricFamily],
+    name: str,
+    meaning: str,
+) -> Metric:
+    family = kind(f"aenv_{name}", meaning, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family

@@ -1,0 +1,121 @@
+"""Routes about the node itself."""
+
+import os
+from functools import partial
+from importlib.metadata import version
+from typing import TypeVar, cast
+
+from typing_extensions import TypedDict
+
+from aenv.api.control.operations import Reply, Routes
+from aenv.api.control.services import Services
+from aenv.config import MIB
+from aenv.errors import NotFound, Unavailable
+
+T = TypeVar("T")
+
+routes = Routes()
+
+
+class NodeInfo(TypedDict):
+    nodeID: str
+    version: str
+    vmm: str
+    vmmVersion: str
+    cpuCount: int
+    memoryMB: int
+    availableMemoryMB: int
+    sandboxCount: int
+    maxSandboxes: int
+    allocatedCPU: int
+    allocatedMemoryMB: int
+    spareVMMs: int
+    commitsBehind: int
+    cacheBytes: int
+    fetchedBytes: int
+    peerBytes: int
+    storedBytes: int
+    drained: bool
+
+
+class Drained(TypedDict):
+    moved: dict[str, str]  # The node that each sandbox went to.
+    stayed: dict[str, str]  # The reason why each did not.
+
+
+@routes.route("GET", "/health", 204, key=False)
+async def health(services: Services) -> None:
+    """Answer 204 while sandboxes can start."""
+    if services.fleet.closing:
+        raise Unavailable("the node is stopping")
+
+
+@routes.route("GET", "/nodes", 200)
+async def list_nodes(services: Services) -> Reply[list[NodeInfo]]:
+    """List the nodes with their load, the one that was asked first."""
+    answers, silent = await services.peers.ask_all("info")
+    order = sorted(answers, key=lambda node_id: (node_id != services.fleet.node_id, node_id))
+    return noting_silence(Reply([answers[node_id] for node_id in order]), silent)
+
+
+@routes.route("GET", "/nodes/{node_id}", 200)
+async def get_node(services: Services, node_id: str) -> NodeInfo:
+    """Describe one node."""
+    return cast(NodeInfo, await _ask(services, node_id, "info"))
+
+
+@routes.route("POST", "/nodes/{node_id}/drain", 200)
+async def drain(services: Services, node_id: str) -> Drained:
+    """Move a node's running sandboxes to others, and have it start no more."""
+    return cast(Drained, await _ask(services, node_id, "drain", drained=True))
+
+
+@routes.route("DELETE", "/nodes/{node_id}/drain", 204)
+async def undrain(services: Services, node_id: str) -> None:
+    """Have a drained node take sandboxes again."""
+    await _ask(services, node_id, "drain", drained=False)
+
+
+def answer_peers(services: Services) -> None:
+    services.peers.provide("info", partial(_describe, services))
+
+
+def noting_silence(reply: Reply[T], silent: list[str]) -> Reply[T]:
+    """The SDKs need a bare list, so a header says that it may be short."""
+    if silent:
+        reply.headers["X-Unreachable-Nodes"] = ",".join(sorted(silent))
+    return reply
+
+
+async def _ask(services: Services, node_id: str, method: str, **arguments: object) -> object:
+    fleet = services.fleet
+    known = {fleet.node_id, *fleet.other_holders, *(x.node_id for x in services.peers.heard())}
+    if node_id not in known:
+        raise NotFound(f"node {node_id!r} was not found")
+    return await services.peers.call(node_id, method, **arguments)
+
+
+async def _describe(services: Services) -> NodeInfo:
+    fleet = services.fleet
+    running = [sandbox.record for sandbox in fleet.roster.running()]
+    blocks = await (await fleet.host.blocks.client()).statistics()
+    return NodeInfo(
+        nodeID=fleet.node_id,
+        version=version("aenv"),
+        vmm=fleet.host.driver.name,
+        vmmVersion=fleet.host.driver.version,
+        cpuCount=len(os.sched_getaffinity(0)),
+        memoryMB=fleet.host.pressure.reading.total // MIB,
+        availableMemoryMB=fleet.host.pressure.reading.available // MIB,
+        sandboxCount=len(running),
+        maxSandboxes=services.config.max_sandboxes,
+        allocatedCPU=sum(record.cpus for record in running),
+        allocatedMemoryMB=sum(record.memory for record in running) // MIB,
+        spareVMMs=len(fleet.host.spares),
+        commitsBehind=len(fleet.snapshots.backlog),
+        cacheBytes=blocks["cache_bytes"],
+        fetchedBytes=blocks["fetched_bytes"],
+        peerBytes=blocks["peer_bytes"],
+        storedBytes=blocks["stored_bytes"],
+        drained=fleet.draining,
+    )

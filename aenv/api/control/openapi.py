@@ -1,0 +1,76 @@
+"""The OpenAPI document, made from the declared operations."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from http import HTTPStatus
+from importlib.metadata import version
+from inspect import getdoc
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from aenv.api.control.operations import Operation
+from aenv.api.control.replies import Error
+
+Json = dict[str, Any]
+
+
+def describe(operations: Sequence[Operation]) -> Json:
+    schemas: Json = {}
+
+    def schema_of(adapter: TypeAdapter[Any]) -> Json:
+        schema = adapter.json_schema(ref_template="#/components/schemas/{model}")
+        schemas.update(schema.pop("$defs", {}))
+        return schema
+
+    def json_content(adapter: TypeAdapter[Any]) -> Json:
+        return {"content": {"application/json": {"schema": schema_of(adapter)}}}
+
+    schemas["Error"] = schema_of(TypeAdapter(Error))
+    error = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
+    paths: dict[str, Json] = defaultdict(dict)
+    for operation in operations:
+        content = json_content(operation.output) if operation.output else {}
+        entry: Json = {
+            "summary": getdoc(operation.handler),
+            "parameters": [
+                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+                for name in operation.path_parameters
+            ],
+            "responses": {
+                **{
+                    str(n): {"description": HTTPStatus(n).phrase, **content}
+                    for n in operation.statuses
+                },
+                "default": {"description": "An error", "content": error},
+            },
+            "security": [{"apiKey": []}] if operation.needs_key else [],
+        }
+        for part, model in operation.inputs.items():
+            if part == "body":
+                entry["requestBody"] = json_content(TypeAdapter(model))
+            else:
+                place = "query" if part == "query" else "header"
+                entry["parameters"] += _parameters(place, schema_of(TypeAdapter(model)))
+        paths[operation.path][operation.method.lower()] = entry
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "aenv", "version": version("aenv")},
+        "paths": paths,
+        "components": {
+            "schemas": schemas,
+            "securitySchemes": {"apiKey": {"type": "apiKey", "in": "header", "name": "X-API-Key"}},
+        },
+    }
+
+
+def _parameters(place: str, model: Json) -> list[Json]:
+    def never_null(schema: Json) -> Json:
+        choices: list[Json] = schema.get("anyOf", [schema])
+        return next(each for each in choices if each.get("type") != "null")
+
+    required = model.get("required", ())
+    return [
+        {"name": name, "in": place, "required": name in required, "schema": never_null(schema)}
+        for name, schema in model["properties"].items()
+    ]

@@ -1,0 +1,152 @@
+"""What the control plane answers, under the names that the SDKs read."""
+
+from datetime import UTC, datetime
+from typing import Literal, NotRequired
+
+from typing_extensions import TypedDict
+
+from aenv.api.control.services import Services
+from aenv.config import MIB
+from aenv.storage.records import EndReason, SandboxRecord
+
+# The SDKs unlock features by this. It is the E2B daemon's version whose behaviour aenv has.
+ENVD_VERSION = "0.6.13"
+
+
+class Error(TypedDict):
+    code: int
+    message: str
+    error_code: NotRequired[str]
+    endReason: NotRequired[EndReason]
+    lastSnapshotID: NotRequired[str]
+
+
+class _Identity(TypedDict):
+    sandboxID: str
+    templateID: str
+    alias: NotRequired[str]
+    clientID: str
+    nodeID: str
+    envdVersion: str
+    cpuCount: int
+    memoryMB: int
+    parentSandboxID: str | None
+    parentSnapshotID: str
+
+
+class _Access(TypedDict):
+    domain: str
+    envdAccessToken: str
+    trafficAccessToken: str | None
+
+
+class Connection(_Identity, _Access):
+    pass
+
+
+class Listed(_Identity):
+    state: Literal["running", "paused"]
+    startedAt: str
+    endAt: str
+    expiresAt: str | None
+    pausedRetentionSeconds: int | None
+    diskSizeMB: int
+    metadata: dict[str, str]
+
+
+class Lifecycle(TypedDict):
+    autoResume: bool
+    onTimeout: Literal["kill", "pause"]
+
+
+class NetworkInfo(TypedDict):
+    allowOut: NotRequired[list[str]]
+    denyOut: NotRequired[list[str]]
+    allowPublicTraffic: bool
+    maskRequestHost: NotRequired[str]
+
+
+class Detail(Listed, _Access):
+    lifecycle: Lifecycle
+    network: NetworkInfo
+    allowInternetAccess: bool | None
+    lastSnapshotID: str
+    pauseMode: NotRequired[Literal["full", "filesystem"]]
+
+
+class Forked(TypedDict):
+    sandbox: NotRequired[Connection]
+    error: NotRequired[Error]
+
+
+def timestamp(seconds: float) -> str:
+    moment = datetime.fromtimestamp(round(seconds, 3), UTC)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def connection(services: Services, record: SandboxRecord) -> Connection:
+    return {**_identity(record), **_access(services, record)}
+
+
+def listed(record: SandboxRecord) -> Listed:
+    return {
+        **_identity(record),
+        "state": "paused" if record.state == "paused" else "running",
+        "startedAt": timestamp(record.started_at),
+        "endAt": timestamp(record.end_at),
+        "expiresAt": None if record.expires_at is None else timestamp(record.expires_at),
+        "pausedRetentionSeconds": record.settings.paused_retention,
+        "diskSizeMB": record.disk_size // MIB,
+        "metadata": record.settings.metadata,
+    }
+
+
+def detail(services: Services, record: SandboxRecord) -> Detail:
+    settings, network = record.settings, record.settings.network
+    reply: Detail = {
+        **listed(record),
+        **_access(services, record),
+        "lifecycle": {
+            "autoResume": settings.auto_resume,
+            "onTimeout": "kill" if settings.on_timeout == "kill" else "pause",
+        },
+        "network": {"allowPublicTraffic": network.public},
+        "allowInternetAccess": network.allow_internet,
+        "lastSnapshotID": record.snapshot_id,
+        "pauseMode": "full" if record.has_memory else "filesystem",
+    }
+    if network.allow_out:
+        reply["network"]["allowOut"] = list(network.allow_out)
+    if network.deny_out:
+        reply["network"]["denyOut"] = list(network.deny_out)
+    if network.mask_host:
+        reply["network"]["maskRequestHost"] = network.mask_host
+    if record.state != "paused":
+        del reply["pauseMode"]
+    return reply
+
+
+def _identity(record: SandboxRecord) -> _Identity:
+    reply: _Identity = {
+        "sandboxID": record.id,
+        "templateID": record.settings.template_id,
+        "clientID": record.owner,
+        "nodeID": record.owner,
+        "envdVersion": ENVD_VERSION,
+        "cpuCount": record.cpus,
+        "memoryMB": record.memory // MIB,
+        "parentSandboxID": record.parent_sandbox_id,
+        "parentSnapshotID": record.parent_snapshot_id,
+    }
+    if record.settings.alias:
+        reply["alias"] = record.settings.alias
+    return reply
+
+
+def _access(services: Services, record: SandboxRecord) -> _Access:
+    credentials, public = services.credentials, record.settings.network.public
+    return {
+        "domain": services.domain,
+        "envdAccessToken": credentials.access_token(record.id),
+        "trafficAccessToken": None if public else credentials.traffic_token(record.id),
+    }

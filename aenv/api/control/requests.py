@@ -1,0 +1,216 @@
+"""What clients send, under the names that they send it, and the limits on it."""
+
+import re
+from ipaddress import ip_network
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, RootModel, model_validator
+
+from aenv.api.control.operations import Body, Headers
+from aenv.config import KIB, MIB, Durability
+from aenv.errors import Unsupported
+from aenv.sandbox.size import Size
+from aenv.storage.records import NetworkSettings
+
+YEAR = 365 * 86400
+MAX_FORKS, MAX_FORKS_IN_A_CLUSTER = 100, 1024
+MAX_METADATA_SIZE = 64 * KIB
+MAX_ENV_SIZE = 512 * KIB
+MAX_EGRESS_ENTRIES = 4096
+MAX_CPUS = 32
+MIN_MEMORY_MIB, MAX_MEMORY_MIB = 128, 256 * 1024
+
+
+def _whole(value: object) -> object:
+    """`timeout=60.0` in Python is sent as it is."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _at_most(limit: int) -> AfterValidator:
+    def check(pairs: dict[str, str]) -> dict[str, str]:
+        if sum(len(f"{key}={value}".encode()) for key, value in pairs.items()) > limit:
+            raise ValueError(f"keys and values are over their limit of {limit} bytes")
+        return pairs
+
+    return AfterValidator(check)
+
+
+def _check_env(env: dict[str, str]) -> dict[str, str]:
+    for name, value in env.items():
+        if not name or "=" in name or "\0" in name + value:
+            raise ValueError(f"{name[:100]!r} is empty, has '=' in its name, or holds a NUL")
+    return env
+
+
+def _check_denied(entry: str) -> str:
+    try:
+        ip_network(entry, strict=False)
+    except ValueError:
+        raise ValueError(f"{entry[:100]!r} is not an IP address or a CIDR block") from None
+    return entry
+
+
+def _check_allowed(entry: str) -> str:
+    if re.fullmatch(r"(\*\.)?([\w-]+\.)*[a-zA-Z][\w-]*\.?", entry[:300]):
+        raise Unsupported(f"allowOut by domain ({entry[:100]}) is not supported; give addresses")
+    return _check_denied(entry)
+
+
+def _refused(feature: str) -> AfterValidator:
+    """For an option of E2B's that aenv lacks. Leaving it empty asks for nothing."""
+
+    def check(value: object) -> None:
+        if value:
+            raise Unsupported(f"{feature} are not supported")
+
+    return AfterValidator(check)
+
+
+Seconds = Annotated[int, Field(ge=0, le=10 * YEAR), BeforeValidator(_whole)]
+Retention = Annotated[int, Field(ge=1, le=101 * YEAR), BeforeValidator(_whole)]
+Reference = Annotated[str, Field(min_length=1, max_length=300)]
+Metadata = Annotated[dict[str, str], _at_most(MAX_METADATA_SIZE)]
+Env = Annotated[dict[str, str], _at_most(MAX_ENV_SIZE), AfterValidator(_check_env)]
+Allowed = Annotated[str, AfterValidator(_check_allowed)]
+Denied = Annotated[str, AfterValidator(_check_denied)]
+
+
+class Sized(Body):
+    cpuCount: int | None = Field(None, ge=1, le=MAX_CPUS)
+    memoryMB: int | None = Field(None, ge=MIN_MEMORY_MIB, le=MAX_MEMORY_MIB, multiple_of=2)
+
+    @property
+    def size(self) -> Size:
+        return Size(self.cpuCount, self.memoryMB and self.memoryMB * MIB)
+
+
+class InternetSwitch(Body):
+    """Both spellings are in use, and a misspelling must not leave the door open."""
+
+    allow_internet_access: bool | None = None
+    allowInternetAccess: bool | None = None
+
+    @property
+    def allow_internet(self) -> bool | None:
+        given = [self.allow_internet_access, self.allowInternetAccess]
+        return min((each for each in given if each is not None), default=None)
+
+
+class Egress(Body):
+    allowOut: list[Allowed] | None = Field(None, max_length=MAX_EGRESS_ENTRIES)
+    denyOut: list[Denied] | None = Field(None, max_length=MAX_EGRESS_ENTRIES)
+    dnsServers: Annotated[Any, _refused("dnsServers, which go with rules by domain,")] = None
+    egressProxy: Annotated[Any, _refused("egress proxies (egressProxy)")] = None
+    rules: Annotated[Any, _refused("header rules (rules)")] = None
+
+    def applied_to(self, old: NetworkSettings, allow_internet: bool | None) -> NetworkSettings:
+        lists = {"allow_out": tuple(self.allowOut or ()), "deny_out": tuple(self.denyOut or ())}
+        return old.but(allow_internet=allow_internet, **lists)
+
+
+class NetworkUpdate(Egress, InternetSwitch):
+    pass
+
+
+class Network(Egress):
+    allowPublicTraffic: bool | None = None
+    maskRequestHost: str | None = Field(None, pattern=r"^([A-Za-z0-9._:\[\]-]|\$\{PORT\}){0,255}$")
+    exposeLocalhostPorts: bool | None = None
+    httpsPorts: Annotated[Any, _refused("guest ports that speak TLS (httpsPorts)")] = None
+
+    @model_validator(mode="after")
+    def _loopback_is_reachable(self) -> Self:
+        if self.exposeLocalhostPorts is False:
+            raise Unsupported("exposeLocalhostPorts: false is not supported")
+        return self
+
+
+class AutoResume(Body):
+    enabled: bool
+
+
+class NewSandbox(Sized, InternetSwitch):
+    timeout: Seconds | None = None
+    metadata: Metadata | None = None
+    envVars: Env | None = None
+    autoPause: bool | None = None
+    autoPauseMemory: bool | None = None
+    autoResume: AutoResume | None = None
+    pausedRetentionSeconds: Retention | None = None
+    network: Network | None = None
+    customExtensionParams: dict[str, Any] | None = Field(
+        None, description="For the node's hooks. By default, those of the snapshot."
+    )
+    secure: bool | None = Field(None, description="A token is always issued, and always needed.")
+    volumeMounts: Annotated[Any, _refused("volumes (volumeMounts)")] = None
+    mcp: dict[str, Any] | None = Field(None, description="The SDK starts the gateway by itself.")
+    iam: Annotated[Any, _refused("workload identities (iam)")] = None
+
+    @property
+    def network_settings(self) -> NetworkSettings:
+        network = self.network or Network()
+        public, mask = network.allowPublicTraffic is not False, network.maskRequestHost or None
+        return network.applied_to(
+            NetworkSettings(public=public, mask_host=mask), self.allow_internet
+        )
+
+
+class Create(NewSandbox):
+    templateID: Reference
+
+
+class CreateHeaders(Headers):
+    key: str | None = Field(None, alias="idempotency-key", pattern=r"^[!-~]{1,255}$")
+
+
+class Connect(Sized):
+    timeout: Seconds | None = None
+    memory: bool | None = Field(None, description="False boots a paused sandbox from its disk.")
+
+
+class Resume(Connect):
+    autoPause: bool | None = None
+
+
+_DURABILITY = "`sealed` answers before the commit. By default, the node's setting."
+
+
+class Pause(Body):
+    memory: bool | None = Field(None, description="False keeps only the disk.")
+    durability: Durability | None = Field(None, description=_DURABILITY)
+    requireHealthyGuest: bool | None = None
+
+
+class MergePatch(RootModel[dict[str, Any]]):
+    """As in RFC 7386: null removes a key, objects merge, and all else replaces."""
+
+
+class Timeout(Body):
+    timeout: Seconds
+
+
+class Refresh(Body):
+    duration: Seconds | None = None
+
+
+class PausedRetention(Body):
+    pausedRetentionSeconds: Retention | None = Field(description="Null keeps it for ever.")
+
+
+class Fork(Body):
+    count: int | None = Field(
+        None, ge=1, le=MAX_FORKS_IN_A_CLUSTER, description=f"Up to {MAX_FORKS} on a lone node."
+    )
+    spread: bool | None = Field(None, description="Share the children out, even with room here.")
+    timeout: Seconds | None = None
+
+
+class TakeSnapshot(Body):
+    name: Reference | None = None
+    memory: bool | None = Field(None, description="False keeps only the disk.")
+    durability: Durability | None = Field(None, description=_DURABILITY)
+
+
+class Rollback(Body):
+    snapshotID: Reference | None = Field(None, description="By default, the one it began as.")
+    timeout: Seconds | None = Field(None, description="By default, the time that it has left.")

@@ -1,0 +1,153 @@
+"""Routes that take, list and delete snapshots, and trace their lineage."""
+
+from collections import defaultdict
+from itertools import chain
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from aenv.api.control import replies, requests
+from aenv.api.control.listing import Filter, collect
+from aenv.api.control.nodes import noting_silence
+from aenv.api.control.operations import Reply, Routes
+from aenv.api.control.paging import Paged
+from aenv.api.control.replies import timestamp
+from aenv.api.control.services import Services
+from aenv.sandbox.roster import Position
+from aenv.storage import lineage
+from aenv.template.names import Reference
+from aenv.template.tagged import Tagged
+
+DEFAULT_LINEAGE, MAX_LINEAGE = 1000, 10_000
+
+routes = Routes()
+
+
+class SnapshotInfo(TypedDict):
+    snapshotID: str
+    names: list[str]
+    immutableID: str
+    sandboxID: str | None
+    parentSnapshotID: str | None
+    createdAt: str
+
+
+class SnapshotSearch(Paged):
+    sandboxID: str | None = None
+    name: str | None = None
+
+
+class Ancestor(TypedDict):
+    immutableID: str
+    names: list[str]
+    sandboxID: str | None
+    parentSnapshotID: str | None
+    createdAt: str
+    hasMemory: bool
+    totalBytes: int | None
+    addedBytes: int | None
+
+
+class Lineage(TypedDict):
+    sandboxes: list[replies.Listed]
+    snapshots: list[Ancestor]
+    truncated: bool
+
+
+class LineageSearch(Filter):
+    limit: int = Field(
+        DEFAULT_LINEAGE, ge=1, le=MAX_LINEAGE, description="Of sandboxes, and of snapshots."
+    )
+
+
+@routes.route("POST", "/sandboxes/{sandbox_id}/snapshots", 201)
+async def take(services: Services, sandbox_id: str, body: requests.TakeSnapshot) -> SnapshotInfo:
+    """Commit a snapshot of a running sandbox, which goes on. A name that exists moves to it."""
+    name = None if body.name is None else Reference.parse(body.name)
+    sandbox = await services.fleet.find(sandbox_id)
+    snapshot = await sandbox.capture(memory=body.memory is not False)
+    if (body.durability or services.config.durability) == "sealed":
+        return _describe(await services.catalog.publish_sealed(snapshot, name))
+    return _describe(await services.catalog.publish(snapshot, name))
+
+
+@routes.route("GET", "/snapshots", 200)
+async def search(services: Services, query: SnapshotSearch) -> Reply[list[SnapshotInfo]]:
+    """List snapshots, newest first."""
+    wanted, after = query.name and Reference.split(query.name), query.after
+    found = [
+        tagged
+        for template in await services.catalog.list()
+        for tagged in Tagged.all_of(template)
+        if tagged.build.sandbox_id is not None
+        and query.sandboxID in (None, tagged.build.sandbox_id)
+        and (not wanted or tagged.matches(wanted))
+        and (after is None or _position(tagged) < after)
+    ]
+    return query.page(sorted(found, key=_position, reverse=True), _position, _describe)
+
+
+@routes.route("GET", "/snapshots/{reference}", 200)
+async def get(services: Services, reference: str) -> SnapshotInfo:
+    """Describe a snapshot, even one that only a pause or a fork made."""
+    return _describe(await services.catalog.resolve(reference))
+
+
+@routes.route("GET", "/lineage", 200)
+async def trace(services: Services, query: LineageSearch) -> Reply[Lineage]:
+    """Give the newest sandboxes and the snapshots behind them; with no filter, all named ones."""
+    wanted = Filter.model_construct(**query.model_dump(exclude={"limit"}))
+    found, silent = await collect(services, wanted, query.limit + 1)
+    records = found[: query.limit]
+
+    names: dict[str, list[str]] = defaultdict(list)
+    tags = chain(*map(Tagged.all_of, await services.catalog.list()))
+    for tagged in sorted(tags, key=_position, reverse=True):
+        names[tagged.build.snapshot_id] += [tagged.reference] if tagged.name else []
+    starts = [each for x in records for each in (x.parent_snapshot_id, x.snapshot_id)]
+    starts += [] if query.model_fields_set - {"limit"} else names
+
+    store = services.store
+    ancestors, has_more = await lineage.trace(store, starts, query.limit)
+    snapshots: list[Ancestor] = [
+        {
+            "immutableID": each.id,
+            "names": names[each.id],
+            "sandboxID": each.sandbox_id,
+            "parentSnapshotID": each.parent,
+            "createdAt": timestamp(each.created_at),
+            "hasMemory": each.has_memory,
+            "totalBytes": sizes.total,
+            "addedBytes": sizes.added,
+        }
+        for each, sizes in zip(ancestors, await lineage.measure(store, ancestors), strict=True)
+    ]
+    content = Lineage(
+        sandboxes=[replies.listed(record) for record in records],
+        snapshots=snapshots,
+        truncated=has_more or len(found) > query.limit,
+    )
+    return noting_silence(Reply(content), silent)
+
+
+@routes.route("DELETE", "/templates/{reference}", 204)
+async def delete(services: Services, reference: str) -> None:
+    """Delete a template or a snapshot, or one tag of it. Its sandboxes go on."""
+    left = await services.catalog.delete(reference)
+    if not left.tags:
+        await services.builder.ledger.forget(left.id)
+
+
+def _position(tagged: Tagged) -> Position:
+    return tagged.build.created_at, tagged.reference
+
+
+def _describe(tagged: Tagged) -> SnapshotInfo:
+    return {
+        "snapshotID": tagged.reference,
+        "names": [tagged.reference] if tagged.name else [],
+        "immutableID": tagged.build.snapshot_id,
+        "sandboxID": tagged.build.sandbox_id,
+        "parentSnapshotID": tagged.build.parent,
+        "createdAt": timestamp(tagged.build.created_at),
+    }

@@ -1,0 +1,154 @@
+"""The API key, the tokens of sandboxes, and signed URLs. All are compared in constant time."""
+
+import base64
+import hashlib
+import hmac
+import logging
+import math
+import secrets
+import time
+from collections.abc import Callable
+
+import trio
+
+from aenv.errors import AenvError, Forbidden, Unauthenticated
+from aenv.storage.records import Secrets
+from aenv.storage.store import Store
+from aenv.storage.table import Table
+
+NAME = "cluster"
+# How long a key that was replaced through another node may still work on this one.
+REREAD_EVERY = 5.0
+# An unknown key may be a new one, and waits for the store to be asked. Many cannot flood it.
+SHORTEST_REREAD, REREAD_LIMIT = 0.2, 2.0
+
+log = logging.getLogger(__name__)
+
+
+class Credentials:
+    def __init__(self, table: Table[Secrets], stored: Secrets) -> None:
+        self.on_new_key: Callable[[], None] = lambda: None
+        self._table = table
+        self._stored = stored
+        self._read_at = -math.inf
+        self._asking_store = trio.Lock()
+
+    @classmethod
+    async def load(cls, store: Store) -> "Credentials":
+        """The first node on a store mints them."""
+        table = Table(store, Secrets)
+        fresh = Secrets(api_key=_new_key(), token_seed=secrets.token_bytes(32))
+        return cls(table, await table.update(NAME, lambda old: old or fresh))
+
+    @property
+    def api_key(self) -> str:
+        return self._stored.api_key
+
+    @property
+    def valid_keys(self) -> list[str]:
+        old, until = self._stored.old_api_key, self._stored.old_api_key_until
+        return [self.api_key, old] if old and time.time() < until else [self.api_key]
+
+    async def check_key(self, key: str) -> None:
+        if not key:
+            raise Unauthenticated("the API key (X-API-Key) is missing; `aenv env` prints it")
+        if not self._is_valid(key):
+            await self._reread()
+        if not self._is_valid(key):
+            raise Unauthenticated("the API key is wrong; `aenv env` prints the right one")
+
+    async def rotate(self, key: str, grace: int) -> str:
+        """Gives the new key, and only for the present one."""
+        new = _new_key()
+
+        def replace(old: Secrets | None) -> Secrets:
+            old = old or self._stored
+            if old.api_key == new:  # The store took the write, and its reply was lost.
+                return old
+            if not matches(key, old.api_key):
+                raise Forbidden("this key has been replaced already; `aenv env` prints the new one")
+            kept = old.api_key if grace else None
+            return old.but(api_key=new, old_api_key=kept, old_api_key_until=time.time() + grace)
+
+        async with self._asking_store:
+            self._adopt(await self._table.update(NAME, replace))
+        return new
+
+    async def keep_current(self) -> None:
+        while True:
+            await trio.sleep(REREAD_EVERY)
+            await self._reread()
+
+    def access_token(self, sandbox_id: str) -> str:
+        """Opens envd. Derived, so it is the same across pauses and nodes, and never stored."""
+        return self._derive("access", sandbox_id)
+
+    def traffic_token(self, sandbox_id: str) -> str:
+        """Opens the other ports of a sandbox that is not public."""
+        return self._derive("traffic", sandbox_id)
+
+    def upload_token(self, digest: str, expiry: str) -> str:
+        """Lets its bearer store one archive for builds, until that time."""
+        return self._derive("upload", f"{digest}:{expiry}")
+
+    def file_signature(
+        self, sandbox_id: str, path: str, operation: str, user: str, expiry: str | None
+    ) -> str:
+        """As the SDKs compute it."""
+        parts = [
+            path,
+            operation,
+            user,
+            self.access_token(sandbox_id),
+            *([expiry] if expiry else []),
+        ]
+        digest = hashlib.sha256(_bytes(":".join(parts))).digest()
+        return "v1_" + base64.b64encode(digest).decode().rstrip("=")
+
+    def _derive(self, purpose: str, sandbox_id: str) -> str:
+        seed = self._stored.token_seed
+        return hmac.digest(seed, f"{purpose}:{sandbox_id}".encode(), "sha256").hex()
+
+    def _is_valid(self, key: str) -> bool:
+        return any(matches(key, valid) for valid in self.valid_keys)
+
+    async def _reread(self) -> None:
+        """While the store is away, the keys stay as they were."""
+        asked_at = trio.current_time()
+        with trio.move_on_after(REREAD_LIMIT):
+            async with self._asking_store:
+                if self._read_at > asked_at:
+                    return
+                await trio.sleep_until(self._read_at + SHORTEST_REREAD)
+                self._read_at = trio.current_time()
+                try:
+                    if row := await self._table.get(NAME):
+                        self._adopt(row.record)
+                except AenvError as error:
+                    log.debug("cannot look for a new API key: %s", error)
+
+    def _adopt(self, stored: Secrets) -> None:
+        old, self._stored = self._stored, stored
+        if stored.api_key != old.api_key:
+            log.info("the API key was replaced; `aenv env` prints the new one")
+            try:
+                self.on_new_key()
+            except AenvError as error:
+                log.error("`aenv env` will go on printing the old key: %s", error)
+
+
+def given_key(key_header: str | None, authorization: str | None) -> str:
+    return (authorization or "").removeprefix("Bearer ") if key_header is None else key_header
+
+
+def matches(given: str | None, expected: str) -> bool:
+    return hmac.compare_digest(_bytes(given or ""), _bytes(expected))
+
+
+def _new_key() -> str:
+    """Older SDKs insist on this shape."""
+    return f"e2b_{secrets.token_hex(20)}"
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")

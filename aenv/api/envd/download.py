@@ -1,0 +1,79 @@
+"""GET /files: streams a file, or a range of it, out of the guest."""
+
+import mimetypes
+import posixpath
+import stat
+from urllib.parse import quote
+
+from aenv.api.asgi import query
+from aenv.api.envd.exchange import Exchange, Headers
+from aenv.api.envd.file_headers import parse_range
+from aenv.api.envd.target import Target
+from aenv.errors import Conflict
+from aenv.vm.guest.files import Reader
+
+# Files in /proc and /sys claim sizes up to a page, whatever they hold. So a file that claims no
+# more than this is read before its length is announced.
+SMALL_FILE_SIZE = 64 << 10
+
+
+async def download(exchange: Exchange, target: Target) -> None:
+    parameters = query(exchange.scope)
+    caller = await target.caller(parameters.get("username"))
+    path = caller.resolve(parameters.get("path", ""))
+    headers = _describe(posixpath.basename(path))
+    async with target.guest.files.reader(path) as file:
+        wanted = parse_range(exchange.header("range"), file.size) if file.size else None
+        if exchange.scope["method"] == "HEAD":
+            await exchange.start(200, [*headers, ("content-length", str(file.size))])
+            await exchange.finish()
+        elif wanted is None and file.size <= SMALL_FILE_SIZE:
+            await _send_to_end(exchange, file, headers)
+        elif wanted is None:
+            await _send_span(exchange, file, range(file.size), 200, headers)
+        elif wanted:
+            span = f"bytes {wanted.start}-{wanted.stop - 1}/{file.size}"
+            await _send_span(exchange, file, wanted, 206, [*headers, ("content-range", span)])
+        else:
+            await exchange.reply(416, b"", [("content-range", f"bytes */{file.size}")])
+
+
+def _describe(name: str) -> Headers:
+    media_type, encoding = mimetypes.guess_type(f"/{name}")
+    quoted = quote(name, safe="", errors="surrogateescape")
+    return [
+        ("content-type", media_type if media_type and not encoding else "application/octet-stream"),
+        ("content-disposition", f"inline; filename*=UTF-8''{quoted}"),
+        # A page from the guest must not run scripts with the node's origin.
+        ("content-security-policy", "sandbox"),
+        ("accept-ranges", "bytes"),
+    ]
+
+
+async def _send_to_end(exchange: Exchange, file: Reader, headers: Headers) -> None:
+    await file.start()
+    beginning = bytearray()
+    while stat.S_ISREG(file.mode) and len(beginning) <= SMALL_FILE_SIZE:
+        if not (piece := await file.read()):
+            await exchange.reply(200, bytes(beginning), headers)
+            return
+        beginning += piece
+    await exchange.start(200, headers)
+    await exchange.write(bytes(beginning))
+    while piece := await file.read():
+        await exchange.write(piece)
+    await exchange.finish()
+
+
+async def _send_span(
+    exchange: Exchange, file: Reader, span: range, status: int, headers: Headers
+) -> None:
+    left = len(span)
+    await file.start(span.start, left)
+    await exchange.start(status, [*headers, ("content-length", str(left))])
+    while piece := await file.read():
+        left -= len(piece)
+        await exchange.write(piece)
+    if left:
+        raise Conflict("the file shrank while it was being read")
+    await exchange.finish()

@@ -1,0 +1,50 @@
+"""The framing of the Connect protocol's streams. No I/O."""
+
+import struct
+
+from aenv.errors import InvalidRequest, TooLarge, Unsupported
+
+MAX_MESSAGE_SIZE = 32 << 20
+
+_HEAD = struct.Struct(">BI")
+_MESSAGE, _COMPRESSED, _END = 0, 1, 2
+
+
+def envelop(message: bytes) -> bytes:
+    return _HEAD.pack(_MESSAGE, len(message)) + message
+
+
+def envelop_end(outcome: bytes) -> bytes:
+    return _HEAD.pack(_END, len(outcome)) + outcome
+
+
+class Unwrapper:
+    """Bytes in, a client's messages out."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> None:
+        self._buffer += data
+
+    def next_message(self) -> bytearray | None:
+        """None if more bytes are needed."""
+        if len(self._buffer) < _HEAD.size:
+            return None
+        flags, size = _HEAD.unpack_from(self._buffer)
+        if flags == _COMPRESSED:
+            raise Unsupported("compressed messages are not supported")
+        if flags != _MESSAGE:
+            raise InvalidRequest(f"a message has the unknown flags {flags}")
+        if size > MAX_MESSAGE_SIZE:
+            raise TooLarge(f"a message is limited to {MAX_MESSAGE_SIZE} bytes")
+        end = _HEAD.size + size
+        if len(self._buffer) < end:
+            return None
+        message = self._buffer[_HEAD.size : end]
+        del self._buffer[:end]
+        return message
+
+    def check_complete(self) -> None:
+        if self._buffer:
+            raise InvalidRequest("the stream ends in the middle of a message")

@@ -1,0 +1,111 @@
+"""POST /files: streams one file, or the parts of a form, into the guest."""
+
+import posixpath
+from collections.abc import Awaitable, Callable, Iterator
+
+import trio
+from multipart import MultipartError, MultipartSegment, PushMultipartParser, parse_options_header
+
+from aenv.api.asgi import query
+from aenv.api.envd.entries import METADATA_PREFIX
+from aenv.api.envd.exchange import Exchange
+from aenv.api.envd.file_headers import parse_metadata, parse_part_path
+from aenv.api.envd.gunzip import Gunzip
+from aenv.api.envd.target import Target
+from aenv.errors import InvalidRequest
+
+MAX_PARTS = 100_000
+MAX_PART_HEADER_SIZE = 16 << 10
+
+Read = Callable[[], Awaitable[bytes]]
+"""Gives the next piece, or nothing at the end."""
+
+
+class _GzipBody:
+    def __init__(self, read: Read) -> None:
+        self._read = read
+        self._gunzip = Gunzip()
+        self._pieces: Iterator[bytes] = iter(())
+
+    async def read(self) -> bytes:
+        while not (piece := next(self._pieces, None)):
+            if piece is None:
+                if not (compressed := await self._read()):
+                    self._gunzip.check_complete()
+                    return b""
+                self._pieces = self._gunzip.expand(compressed)
+        await trio.lowlevel.checkpoint()
+        return piece
+
+
+class _Form:
+    def __init__(self, read: Read, content_type: str) -> None:
+        self._read = read
+        self._boundary = parse_options_header(content_type)[1].get("boundary", "")
+        self._events: Iterator[MultipartSegment | bytes | bytearray | None] = iter(())
+        self._parser = PushMultipartParser(
+            self._boundary,
+            max_header_size=MAX_PART_HEADER_SIZE,
+            max_segment_count=MAX_PARTS,
+            header_charset="latin-1",
+        )
+
+    async def next_file(self) -> str | None:
+        """Moves on to the next part named `file`, and gives its path."""
+        while not self._parser.closed:
+            part = await self._next_event()
+            if isinstance(part, MultipartSegment) and part.name == "file":
+                return parse_part_path(part.header("Content-Disposition"), self._boundary)
+        return None
+
+    async def read(self) -> bytes:
+        event = await self._next_event()
+        return bytes(event) if isinstance(event, bytes | bytearray) else b""
+
+    async def _next_event(self) -> MultipartSegment | bytes | bytearray | None:
+        while not self._parser.closed:
+            for event in self._events:
+                return event
+            if not self._parser.closed:
+                self._events = self._parser.parse(await self._read())
+        return None
+
+
+def _body(exchange: Exchange) -> Read:
+    encoding = exchange.header("content-encoding").lower()
+    if encoding not in ("", "identity", "gzip"):
+        raise InvalidRequest(f"the content encoding '{encoding}' is not supported: use gzip")
+    return _GzipBody(exchange.read).read if encoding == "gzip" else exchange.read
+
+
+async def upload(exchange: Exchange, target: Target) -> None:
+    parameters = query(exchange.scope)
+    metadata = parse_metadata(exchange.scope["headers"])
+    read_body = _body(exchange)
+    caller = await target.caller(parameters.get("username"))
+    written: dict[str, object] = {}
+
+    async def store(requested: str | None, read: Read) -> None:
+        if not requested:
+            raise InvalidRequest("a file has no path")
+        path = caller.resolve(requested)
+        if path in written:
+            raise InvalidRequest(f"you cannot upload multiple files to the same path '{path}'")
+        async with target.guest.files.writer(path, caller.user, METADATA_PREFIX, metadata) as file:
+            while piece := await read():
+                await file.write(piece)
+        info = {"name": posixpath.basename(path), "type": "file", "path": path}
+        written[path] = {**info, "metadata": metadata} if metadata else info
+
+    if exchange.media_type != "multipart/form-data":
+        await store(parameters.get("path"), read_body)
+    else:
+        try:
+            form = _Form(read_body, exchange.header("content-type"))
+            while (path := await form.next_file()) is not None:
+                await store(parameters.get("path") or path, form.read)
+        except MultipartError as error:
+            raise InvalidRequest(f"the multipart body is malformed: {error}") from None
+        if not written:
+            raise InvalidRequest("the form has no part named 'file'")
+    await exchange.reply_json(200, list(written.values()))

@@ -1,0 +1,121 @@
+"""Runs in a guest, as what the proxy forwards to."""
+
+import base64
+import hashlib
+import json
+import socket
+import struct
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+LISTENERS = {8000: "0.0.0.0", 8001: "127.0.0.1", 8002: "::1", 8003: "169.254.0.2"}
+BLOCK = hashlib.shake_128(b"block").digest(1 << 16)
+
+_WEBSOCKET_GUID = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
+_CLOSE, _PING, _PONG = 8, 9, 10
+
+
+class Handler(BaseHTTPRequestHandler):
+    def route(self):
+        name, _, self.argument = self.path[1:].partition("/")
+        getattr(self, f"serve_{name}", self.serve_echo)()
+
+    do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = do_OPTIONS = route
+
+    def log_message(self, *_):
+        pass
+
+    def begin(self, status, *headers):
+        self.wfile.write("\r\n".join([f"HTTP/1.1 {status} -", *headers, "", ""]).encode())
+
+    def body(self):
+        if "content-length" in self.headers:
+            return self.rfile.read(int(self.headers["content-length"]))
+        body = bytearray()
+        while "transfer-encoding" in self.headers and (size := int(self.rfile.readline(), 16)):
+            body += self.rfile.read(size + 2)[:-2]
+        if "transfer-encoding" in self.headers:
+            self.rfile.readline()
+        return body
+
+    def note(self, text):
+        Path("/tmp", self.argument).write_text(text)
+
+    def serve_echo(self):
+        seen = {
+            "method": self.command,
+            "path": self.path,
+            "headers": {name.lower(): value for name, value in self.headers.items()},
+            "names": self.headers.keys(),
+            "md5": hashlib.md5(self.body()).hexdigest(),
+        }
+        reply = json.dumps(seen).encode()
+        self.begin(200, f"Content-Length: {len(reply)}", "Set-Cookie: a=1", "Set-Cookie: b=2")
+        self.wfile.write(reply if self.command != "HEAD" else b"")
+
+    def serve_blocks(self):
+        self.begin(200, f"Content-Length: {int(self.argument) * len(BLOCK)}")
+        for _ in range(int(self.argument)):
+            self.wfile.write(BLOCK)
+
+    def serve_verbatim(self):
+        self.wfile.write(self.body())
+
+    def serve_refusal(self):
+        self.begin(413, "Content-Length: 2")
+        self.wfile.write(b"no")
+
+    def serve_events(self):
+        self.begin(200, "Content-Type: text/event-stream")
+        self.wfile.write(b"data: first\n\n")
+        self.serve_silence()
+
+    def serve_silence(self):
+        self.note("waiting")
+        try:
+            self.rfile.read()
+        finally:
+            self.note("hung up")
+
+    def serve_websocket(self):
+        key = self.headers["sec-websocket-key"] + _WEBSOCKET_GUID
+        accept = base64.b64encode(hashlib.sha1(key.encode()).digest()).decode()
+        headers = ["Upgrade: websocket", "Connection: Upgrade", f"Sec-WebSocket-Accept: {accept}"]
+        if offered := self.headers["sec-websocket-protocol"]:
+            headers.append(f"Sec-WebSocket-Protocol: {offered.split()[-1]}")
+        self.begin(101, *headers)
+        self.send_frame(0x81, self.headers["host"].encode())
+        while head := self.rfile.read(2):
+            size = head[1] & 127
+            size = int.from_bytes(self.rfile.read(2 if size == 126 else 8)) if size > 125 else size
+            mask = (self.rfile.read(4) * (size // 4 + 1))[:size]
+            data = (int.from_bytes(self.rfile.read(size)) ^ int.from_bytes(mask)).to_bytes(size)
+            if data == b"leave":
+                return self.send_frame(0x80 | _CLOSE, struct.pack(">H", 4002) + b"as asked")
+            self.send_frame(0x80 | _PONG if head[0] & 15 == _PING else head[0], data)
+            if head[0] & 15 == _CLOSE:
+                return self.note(f"{int.from_bytes(data[:2])} {data[2:].decode()}")
+        return self.note("hung up")
+
+    def send_frame(self, first, data):
+        size = bytes([len(data)]) if len(data) < 126 else b"\x7f" + len(data).to_bytes(8)
+        self.wfile.write(bytes([first]) + size + data)
+
+
+class Server(ThreadingHTTPServer):
+    def __init__(self, host, port):
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        super().__init__((host, port), Handler)
+
+    def server_bind(self):
+        self.socket.bind(self.server_address)  # Without asking DNS for its own name.
+
+    def handle_error(self, *_):
+        pass  # Clients hang up on purpose.
+
+
+if __name__ == "__main__":
+    for port, host in LISTENERS.items():
+        threading.Thread(target=Server(host, port).serve_forever, args=[None]).start()
+    print("ready", flush=True)

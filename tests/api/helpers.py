@@ -1,0 +1,50 @@
+"""Steps that several modules of these tests take."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.api import guest_server
+from tests.harness import PATIENCE
+
+SDKS = Path(sys.prefix, "sdks")
+
+AWKWARD = {"a b": "x y", "quote\"'": '"it\'s"', "100%": "%20%zz", "ключ": "値 🙂", "&=+": "a&b=c+d"}
+
+
+def start_server(sandbox):
+    sandbox.files.write("/tmp/server.py", Path(guest_server.__file__).read_text())
+    server = sandbox.commands.run("exec python3 /tmp/server.py", background=True, timeout=0)
+    assert next(iter(server))[0].strip() == "ready"
+    server.disconnect()
+
+
+def routing(sandbox, port=8000):
+    return {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": str(port)}
+
+
+def pages(paginator):
+    found = []
+    while paginator.has_next:
+        found.append(paginator.next_items())
+    return found
+
+
+def end_reason(node, sandbox):
+    return node.info(sandbox).get("endReason")
+
+
+def take_tour(sdk, variables):
+    """In a process that has no other variables."""
+    here = Path(__file__).parent
+    command = {
+        "python": [sys.executable, here / "tour.py"],
+        "python-2.45": [SDKS / "python-2.45/bin/python", here / "tour.py"],
+        "javascript": [SDKS / "node/bin/node", here / "tour.mjs"],
+    }[sdk]
+    assert Path(command[0]).exists(), "run scripts/install-sdks"
+    env = {**variables, "NODE_PATH": str(SDKS / "js/node_modules")}
+    arguments = [str(PATIENCE), json.dumps(AWKWARD)]
+    tour = subprocess.run([*command, *arguments], env=env, capture_output=True, text=True)
+    assert tour.stdout == "done\n", tour.stderr

@@ -1,0 +1,13 @@
+"""Python 2.45, which uses the older routes, and JavaScript."""
+
+import pytest
+
+from tests.api.helpers import take_tour
+
+pytestmark = pytest.mark.vm
+
+
+@pytest.mark.parametrize("name", ["python-2.45", "javascript"])
+def test_three_variables_are_enough(node, tidy, name):
+    assert node.variables.keys() == {"E2B_API_URL", "E2B_SANDBOX_URL", "E2B_API_KEY"}
+    take_tour(name, node.variables)

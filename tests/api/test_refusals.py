@@ -1,0 +1,120 @@
+"""Features that aenv lacks, and its limits. Each is refused by name, and starts nothing."""
+
+import socket
+
+import pytest
+from e2b import SandboxException, Secret, Volume
+
+from aenv.api.control import app, requests
+from aenv.api.control.paging import MAX_PAGE
+from aenv.api.server import MAX_HEAD_SIZE
+from tests.harness import PATIENCE
+
+pytestmark = pytest.mark.vm
+
+
+@pytest.fixture(autouse=True)
+def starts_nothing(node):
+    before = node.sandbox_ids()
+    yield
+    assert node.sandbox_ids() == before
+
+
+def test_options_that_are_not_supported(create):
+    token = {"audience": "a", "token_type": "JWT-SVID"}
+    for feature, options in {
+        "volumes": {"volume_mounts": {"/data": "name"}},
+        "workload identities": {"iam": {"tokens": {"name": token}}},
+        "egress proxies": {"network": {"egress_proxy": {"address": "proxy.test:1080"}}},
+        "header rules": {
+            "network": {"rules": {"a.test": [{"transform": {"headers": {"a": "b"}}}]}}
+        },
+        "allowOut by domain": {"network": {"allow_out": ["*.a.test"], "deny_out": ["0.0.0.0/0"]}},
+        "dnsServers": {"network": {"dns_servers": ["203.0.113.53"]}},
+        "httpsPorts": {"network": {"https_ports": [8443]}},
+        "exposeLocalhostPorts": {"network": {"expose_localhost_ports": False}},
+    }.items():
+        with pytest.raises(SandboxException, match=f"501.*{feature}.*not supported"):
+            create(**options)
+
+
+def test_routes_that_are_not_supported(node):
+    for feature, calls in {
+        "volumes": [lambda: Volume.create("name"), Volume.list, lambda: Volume.connect("id")],
+        "secrets": [lambda: Secret.create("name", "value"), lambda: Secret.list().next_items()],
+    }.items():
+        for call in calls:
+            with pytest.raises(Exception, match=f"501.*{feature} are not supported"):
+                call()
+
+
+def test_a_gateway_that_cannot_start_takes_its_sandbox_along(node):
+    with pytest.raises(SandboxException, match="Failed to start MCP gateway"):
+        node.create("base", mcp={"server": {}})
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("metadata", {"k": "é" * (requests.MAX_METADATA_SIZE // 2)}),
+        ("envVars", {"K": "v" * requests.MAX_ENV_SIZE}),
+        ("envVars", {"A=B": ""}),
+        ("templateID", "x" * 301),
+        ("timeout", -1),
+        ("timeout", 10**12),
+        ("pausedRetentionSeconds", 0),
+        ("network", {"denyOut": ["10.0.0.1"] * (requests.MAX_EGRESS_ENTRIES + 1)}),
+        ("network", {"maskRequestHost": "a\r\nX: y"}),
+        ("allow_internet_acess", False),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
+)
+def test_a_field_over_its_limit_is_named(node, field, value):
+    reply = node.api.post("/v2/sandboxes", json={"templateID": "base", field: value})
+    assert reply.status_code == reply.json()["code"] == 400
+    assert field in reply.json()["message"]
+
+
+def test_a_value_at_its_limit_is_taken(node):
+    metadata = {"k": "v" * (requests.MAX_METADATA_SIZE - len("k="))}
+    with node.create(metadata=metadata) as sandbox:
+        assert sandbox.get_info().metadata == metadata
+    assert node.api.get("/v2/sandboxes", params={"limit": MAX_PAGE}).status_code == 200
+    assert node.api.get("/v2/sandboxes", params={"limit": MAX_PAGE + 1}).status_code == 400
+
+
+def test_a_large_body_is_refused(node):
+    body = b" " * (4 * app.MAX_BODY_SIZE)
+    for content in (body, iter([body])):
+        reply = node.api.post("/v2/sandboxes", content=content)
+        assert reply.json()["code"] == 413
+        assert str(app.MAX_BODY_SIZE) in reply.json()["message"]
+
+
+@pytest.mark.parametrize(
+    ("start", "status"),
+    [
+        ("X-API-Key: {key}\r\nContent-Length: 9999999999\r\n\r\n", b"413"),
+        ("Content-Length: 9999999999\r\n\r\n", b"401"),
+        ("X: " + "y" * MAX_HEAD_SIZE, b"431"),
+    ],
+    ids=["a body", "a body without the key", "a head"],
+)
+def test_a_refusal_does_not_wait_for_the_rest(node, start, status):
+    with socket.create_connection(("127.0.0.1", node.port), PATIENCE) as client:
+        request = f"POST /v2/sandboxes HTTP/1.1\r\nHost: test\r\n{start.format(key=node.key)}"
+        client.sendall(request.encode())
+        assert client.recv(12).split()[1] == status
+
+
+def test_every_error_is_json(node):
+    for status, reply in [
+        (404, node.api.get("/nothing")),
+        (405, node.api.patch("/v2/sandboxes")),
+        (400, node.api.post("/v2/sandboxes", content=b"{")),
+        (400, node.api.post("/v2/sandboxes", content=b'{"templateID": "\xff"}')),
+        (400, node.api.get("/v2/sandboxes?startedAfter=yesterday")),
+        (404, node.api.get("/sandboxes/%ff%00%2F..")),
+    ]:
+        assert reply.status_code == reply.json()["code"] == status
+        assert reply.json()["message"]

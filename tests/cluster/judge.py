@@ -1,0 +1,70 @@
+"""The promises that a simulated cluster must keep, and what it has told its clients so far."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import trio
+
+from aenv.storage.holdings import holder_name
+from aenv.storage.layer_format import layer_key
+from aenv.storage.records import Holdings
+
+
+@dataclass
+class Story:
+    """Of one sandbox."""
+
+    work: int  # The furthest that its guest has got.
+    saved_work: int | None = None  # As of the last pause that was acknowledged.
+    saved_layers: tuple[str, ...] = ()
+    may_be_killed: bool = False
+    is_killed: bool = False
+
+
+class Judge:
+    """It collects faults, since a node would take an exception for one sandbox's trouble."""
+
+    def __init__(self, store):
+        self.faults = []
+        self.seen = Counter()
+        self.machines = set()
+        self.stories = {}
+        self.templates = {}  # The layers of each that was acknowledged, and not deleted.
+        self._store = store
+
+    def require(self, condition, fault):
+        if not condition:
+            self.faults.append(f"at {trio.current_time():.1f} s: {fault}")
+
+    def note_run(self, machine):
+        """A guest starts, or goes on after a capture."""
+        name = machine.sandbox_id
+        story = self.stories.setdefault(name, Story(machine.work))
+        rivals = [each for each in self._live() if each.sandbox_id == name and each is not machine]
+        self.require(all(each.is_still for each in rivals), f"{name} has two owners")
+        self.require(machine.work == story.work, f"{name} went back in time")
+        self.require(not story.is_killed, f"{name} runs after its kill")
+        story.work = machine.work = machine.work + 1
+        self.machines.add(machine)
+
+    def check_layers(self):
+        needs = dict(self.templates)
+        for name, story in self.stories.items():
+            if not story.may_be_killed:
+                needs[name] = story.saved_layers
+        for machine in self._live():
+            node = machine.node
+            # What runs on a node that was given up for dead is lost already.
+            holder = holder_name(node.id, node.fleet.incarnation)
+            if f"{Holdings.folder}/{holder}" in self._store.objects:
+                needs[f"the VM of {machine.sandbox_id}"] = stored_layers(machine.disk)
+        for name, layers in needs.items():
+            is_whole = all(layer_key(each) in self._store.objects for each in layers)
+            self.require(is_whole, f"a layer of {name} was deleted")
+
+    def _live(self):
+        return (each for each in self.machines if not each.node.is_dead)
+
+
+def stored_layers(stack):
+    return tuple(layer.id for layer in stack.layers if layer.is_stored)

@@ -1,0 +1,345 @@
+"""A cluster of real fleets, leases, gossip, routing and collectors, in virtual time."""
+
+import gc
+import random
+from contextlib import suppress
+from functools import partial
+from itertools import cycle
+from types import SimpleNamespace
+
+import trio
+
+from aenv.api.forwarding import Forwarder
+from aenv.config import Config
+from aenv.errors import AenvError, Damaged, NotFound, SandboxEnded, Unavailable
+from aenv.p2p.mesh import Mesh
+from aenv.sandbox.fleet import Fleet
+from aenv.sandbox.moves import Moves
+from aenv.sandbox.peers import Peers, describe
+from aenv.sandbox.size import Size
+from aenv.sandbox.starts import Starts
+from aenv.storage.collection import Collector
+from aenv.storage.layer_format import LAYERS
+from aenv.storage.membership import Membership
+from aenv.storage.records import GuestSettings, SandboxRecord, SandboxSettings
+from aenv.tasks import first_error, gather, race
+from aenv.template.catalog import Catalog
+from aenv.template.names import Reference
+from tests.cluster.fakes import NO_SPARES, FarStore, make_snapshot, work_in
+from tests.cluster.judge import Judge, stored_layers
+from tests.memory_blocks import MemoryBlocks, MemoryStack
+from tests.memory_store import MemoryStore
+
+NODE_IDS = "aaaaaa", "bbbbbb", "cccccc"
+CONFIG = Config(max_sandboxes=4, metrics_interval="1d")
+FOR_EVER = 10**6
+SETTINGS = SandboxSettings(template_id="base", timeout=FOR_EVER)
+CLIENTS, CONTESTED = 6, 4
+STORMY_FOR, CALM_FOR = 240, 60
+CLIENT_PATIENCE = 10
+LOSS = 0.02
+# "peers", "store" and "both" say what a node is cut off from.
+TROUBLES = "crash", "freeze", "peers", "store", "both", "drain"
+
+
+class Node:
+    """One life of one node. It stands for its own host and transport too."""
+
+    pressure = SimpleNamespace(shortage=lambda starting=0: None)
+    spares = NO_SPARES
+
+    def __init__(self, world, node_id, life):
+        self.world, self.id = world, node_id
+        self.is_dead = self.is_ready = False
+        self.reaches_store = self.reaches_peers = True
+        self.frozen_until = 0
+        self.switchboard = None
+        self._store = FarStore(self)
+        self.blocks = MemoryBlocks(self._store, f"{node_id[0]}{life}x")
+        self.fleet = Fleet(CONFIG, Membership(self._store, node_id), self, self._store)
+        self.catalog = Catalog(self._store, self.fleet.snapshots)
+        self.collector = Collector(self._store, FOR_EVER, self.fleet.snapshots.release)
+
+    async def run(self):
+        with suppress(Unavailable), first_error():  # Which a start without the store ends in.
+            async with trio.open_nursery() as self.tasks:
+                await self.tasks.start(self.fleet.members.hold_lease)
+                mesh = Mesh(self, self.fleet.members, partial(describe, self.fleet))
+                peers = Peers(self.fleet, mesh)
+                self.starts = Starts(self.fleet, peers)
+                self.moves = Moves(self.fleet, peers, self.tasks)
+                self.forwarder = Forwarder(mesh, peers, self.moves)
+                self.drain = partial(peers.call, self.id, "drain")
+                await self.tasks.start(mesh.run)
+                await self.tasks.start(self.fleet.run)
+                self.is_ready = True
+                while True:  # Clients skip the HTTP, and call the owner's fleet.
+                    (await self.forwarder.accept()).close()
+        self.crash()
+
+    def crash(self):
+        self.is_dead, self.is_ready = True, False
+        self.tasks.cancel_scope.cancel()
+
+    def reaches(self, other):
+        return all(each.reaches_peers and not each.is_dead for each in (self, other))
+
+    async def delay(self):
+        """Before and after all that the node does to the world."""
+        if self.world.happens(0.1):
+            await trio.sleep(self.world.random.expovariate(5))
+        if trio.current_time() < self.frozen_until:
+            await trio.sleep_until(self.frozen_until)
+
+    async def perform(self, work):
+        """As a request, which ends with the node."""
+        if not self.is_ready:
+            raise Unavailable("the node is down")
+        sender, results = trio.open_memory_channel(1)
+
+        async def handle():
+            with sender:
+                try:
+                    await self.delay()
+                    sender.send_nowait((await work(self), None))
+                except AenvError as error:
+                    sender.send_nowait((None, error))
+
+        self.tasks.start_soon(handle)
+        async for result, error in results:
+            if not self.is_dead:
+                if error:
+                    raise error
+                return result
+        raise Unavailable("the node died")
+
+    async def on_owner(self, sandbox_id, work):
+        async def find_and_work(node):
+            return await work(node, await node.fleet.find(sandbox_id))
+
+        stream = await self.perform(lambda node: node.forwarder.to_owner(sandbox_id))
+        return await (stream.far if stream else self).perform(find_and_work)
+
+
+class World:
+    def __init__(self, seed, store=None):
+        self.random = random.Random(seed)
+        self.store = store or MemoryStore()
+        self.judge = Judge(self.store)
+        self.nodes = {}
+        self.loss = 0
+        self._known = []  # The sandboxes that a client has been given.
+        self._contested = []  # Few, so that clients get in each other's way.
+        self._watch_deletions()
+
+    def happens(self, chance):
+        return self.random.random() < chance
+
+    async def run(self, plot):
+        async with trio.open_nursery() as self.tasks:
+            for node_id in NODE_IDS:
+                self.tasks.start_soon(self._keep_running, node_id)
+            self.tasks.start_soon(_keep_freeing_cycles)
+            await trio.sleep(10)
+            await self._any_node().perform(self._make_base)
+            await plot(self)
+            await trio.sleep(CALM_FOR)
+            await self._any_node().perform(lambda node: node.collector.collect())
+            await self._audit()
+            self.tasks.cancel_scope.cancel()
+        return self.judge
+
+    async def storm(self):
+        self.loss = LOSS
+        with trio.move_on_after(STORMY_FOR):
+            troubles = [self._make_trouble] * 2
+            await race(*troubles, self._keep_collecting, *[self._be_a_client] * CLIENTS)
+        self.loss = 0
+
+    async def _keep_running(self, node_id):
+        for life in range(FOR_EVER):
+            self.nodes[node_id] = Node(self, node_id, life)
+            await self.nodes[node_id].run()
+            await trio.sleep(self.random.uniform(1, 40))
+
+    def _any_node(self):
+        return self.random.choice(list(self.nodes.values()))
+
+    def _watch_deletions(self):
+        remove = self.store.delete
+
+        async def delete(key):
+            await remove(key)
+            if key.startswith(LAYERS):
+                self.judge.seen["deleted layer"] += 1
+                self.judge.check_layers()
+
+        self.store.delete = delete
+
+    # Trouble.
+
+    async def _make_trouble(self):
+        for kind in cycle(self.random.sample(TROUBLES, len(TROUBLES))):
+            await trio.sleep(self.random.uniform(0, 30))
+            node, seconds = self._any_node(), self.random.uniform(1, 45)
+            self.judge.seen[kind] += 1
+            if kind == "crash":
+                node.crash()
+            elif kind == "freeze":
+                node.frozen_until = trio.current_time() + seconds
+            elif kind == "drain":
+                await self._drain(max(self.nodes.values(), key=_running_on), seconds / 4)
+            else:
+                node.reaches_peers, node.reaches_store = kind == "store", kind == "peers"
+                try:
+                    await trio.sleep(seconds)
+                finally:
+                    node.reaches_peers = node.reaches_store = True
+
+    async def _drain(self, node, seconds):
+        try:
+            with suppress(AenvError):
+                report = await node.perform(lambda node: node.drain(drained=True))
+                self.judge.seen["moved"] += len(report["moved"])
+            await trio.sleep(seconds)
+        finally:
+            node.fleet.draining = False
+
+    async def _keep_collecting(self):
+        async def collect():
+            with suppress(AenvError):
+                await self._any_node().perform(lambda node: node.collector.collect())
+
+        while True:
+            self.tasks.start_soon(collect)
+            await trio.sleep(self.random.uniform(0, 30))
+
+    # Clients.
+
+    async def _be_a_client(self):
+        orders = [self.pause, self.connect] * 8 + [self.fork, self.publish, self.kill]
+        orders += [self.pause_sealed] * 3
+        while True:
+            await trio.sleep(self.random.uniform(0, 2))
+            if len(self._contested) < CONTESTED:
+                await self._ask(partial(self._any_node().perform, self.create))
+                continue
+            # The same order through several nodes at once is what ownership is for.
+            nodes = self.random.sample(list(self.nodes.values()), self.random.choice([1, 1, 3]))
+            order = partial(
+                self._order, self.random.choice(orders), self.random.choice(self._contested)
+            )
+            await gather(partial(self._ask, partial(order, node)) for node in nodes)
+
+    async def _ask(self, request):
+        with trio.move_on_after(CLIENT_PATIENCE):
+            try:
+                await request()
+            except AenvError as error:
+                self.judge.require(not isinstance(error, Damaged), error)
+
+    async def _order(self, order, name, node):
+        try:
+            await node.on_owner(name, order)
+            self.judge.seen[order.__name__] += 1
+            is_left_alone = self.happens(0.03)
+        except NotFound:
+            is_left_alone = True
+        if is_left_alone and name in self._contested:
+            self._contested.remove(name)
+
+    def _welcome(self, record):
+        self._known.append(record.id)
+        self._contested.append(record.id)
+
+    async def _make_base(self, node):
+        disk = MemoryStack(await node.blocks.client()).extended()
+        snapshot = make_snapshot(GuestSettings(cpus=1, memory=1), disk, 0)
+        await node.catalog.publish(snapshot, Reference("base"))
+        self.judge.templates["base"] = stored_layers(disk)
+
+    async def _open(self, node, template):
+        return await node.catalog.open((await node.catalog.resolve(template)).build.snapshot_id)
+
+    async def create(self, node):
+        template = self.random.choice(list(self.judge.templates))
+        record = await node.starts.create(await self._open(node, template), SETTINGS)
+        self._welcome(record)
+        return record.id
+
+    async def pause(self, node, sandbox):
+        await sandbox.pause()
+        story = self.judge.stories[sandbox.id]
+        snapshot = await node.fleet.snapshots.load(sandbox.record.snapshot_id)
+        if work_in(snapshot) > (story.saved_work or 0):
+            story.saved_work, story.saved_layers = work_in(snapshot), stored_layers(snapshot.disk)
+
+    async def pause_sealed(self, node, sandbox):
+        """It may be lost with its node, but may never go back in time."""
+        await sandbox.pause(durability="sealed")
+
+    async def connect(self, node, sandbox):
+        await node.moves.connect(sandbox, FOR_EVER, reboot=False, size=Size())
+
+    async def fork(self, node, sandbox):
+        for child in await node.starts.fork(sandbox, 2, FOR_EVER, spread=True):
+            if isinstance(child, SandboxRecord):
+                self._welcome(child)
+
+    async def publish(self, node, sandbox):
+        """And delete an earlier template, which others may stand on."""
+        snapshot, templates = await sandbox.capture(), self.judge.templates
+        await node.catalog.publish(snapshot, Reference(f"t-{snapshot.id}"))
+        templates[f"t-{snapshot.id}"] = stored_layers(snapshot.disk)
+        if len(templates) > 2:
+            del templates[doomed := list(templates)[1]]
+            await node.catalog.delete(doomed)
+
+    async def kill(self, node, sandbox):
+        story = self.judge.stories[sandbox.id]
+        story.may_be_killed = True
+        await sandbox.kill()
+        story.is_killed = True
+
+    # Afterwards.
+
+    async def _audit(self):
+        self.judge.check_layers()
+        for template in self.judge.templates:
+            await self._any_node().perform(partial(self._open, template=template))
+        for name in self._known:
+            story = self.judge.stories[name]
+            try:
+                await self._any_node().on_owner(name, partial(self._check_found, story))
+            except SandboxEnded as ended:
+                if not story.may_be_killed:
+                    await self._any_node().perform(partial(self._check_lost, name, ended))
+            except NotFound:
+                is_excused = story.may_be_killed or story.saved_work is None
+                self.judge.require(is_excused, f"{name} vanished after a pause")
+
+    async def _check_found(self, story, node, sandbox):
+        self.judge.require(not story.is_killed, f"{sandbox.id} outlived its kill")
+        if sandbox.record.state == "paused":
+            snapshot = await node.fleet.snapshots.load(sandbox.record.snapshot_id)
+            self.judge.require(work_in(snapshot) == story.work, f"{sandbox.id} lost work")
+        else:
+            is_running = any(each.sandbox_id == sandbox.id for each in self.judge.machines)
+            self.judge.require(is_running, f"{sandbox.id} is said to run, and does not")
+
+    async def _check_lost(self, name, ended, node):
+        self.judge.seen[ended.reason] += 1
+        if (saved := self.judge.stories[name].saved_work) is not None:
+            snapshot = await node.fleet.snapshots.load(ended.last_snapshot_id)
+            self.judge.require(work_in(snapshot) >= saved, f"{name} lost an acknowledged snapshot")
+
+
+def _running_on(node):
+    return len(node.fleet.roster.running()) if node.is_ready else 0
+
+
+async def _keep_freeing_cycles():
+    """Pins last as long as Python's objects do, so those must go at repeatable times."""
+    while True:
+        await trio.sleep(5)
+        gc.collect(0)

@@ -1,0 +1,234 @@
+"""Seeded storms of lost replies, pauses, crashes and partitions. AENV_SEEDS=1000 runs more."""
+
+import gc
+import os
+import random
+from collections import Counter
+from functools import partial
+from types import SimpleNamespace
+
+import msgpack
+import pytest
+import trio
+import trio.testing
+
+from aenv import ids
+from aenv.api.control import listing
+from aenv.errors import NewerFormat, SandboxEnded, Unavailable
+from aenv.p2p import mesh
+from aenv.sandbox import operations, ownership
+from aenv.sandbox.peers import Peers
+from aenv.storage import membership
+from aenv.storage.records import SandboxRecord
+from tests.cluster.fakes import FakeMachine, FakeSwitchboard
+from tests.cluster.simulation import TROUBLES, World
+from tests.memory_store import MemoryStore
+
+SEEDS = range(int(os.environ.get("AENV_SEEDS", 4)))
+
+
+@pytest.fixture
+def simulate(monkeypatch, caplog):
+    chance = SimpleNamespace(choice=random.choice, token_hex=lambda n: random.randbytes(n).hex())
+    monkeypatch.setattr(ids, "secrets", chance)
+    monkeypatch.setattr(membership, "secrets", chance)
+    monkeypatch.setattr(ownership, "time", SimpleNamespace(time=trio.current_time))
+    monkeypatch.setattr(operations, "Machine", FakeMachine)
+    monkeypatch.setattr(mesh, "Switchboard", FakeSwitchboard)
+    # Trio shuffles its tasks, and has these two for those who need that repeatable.
+    monkeypatch.setattr(trio._core._run, "_ALLOW_DETERMINISTIC_SCHEDULING", True)
+    monkeypatch.setattr(trio._core._run, "_r", random)
+
+    def simulate(seed, store=None, plot=World.storm):
+        random.seed(seed)
+        caplog.clear()
+        clock = trio.testing.MockClock(autojump_threshold=0)
+        judge = trio.run(World(seed, store).run, plot, clock=clock)
+        judge.faults += [caplog.handler.format(each) for each in caplog.records if each.exc_info]
+        return judge
+
+    gc.disable()
+    yield simulate
+    gc.enable()
+    random.seed()
+
+
+def test_one_owner_no_snapshot_lost_and_no_needed_layer_deleted(simulate):
+    seen = Counter()
+    for seed in SEEDS:
+        judge = simulate(seed)
+        assert not judge.faults, f"seed {seed}"
+        seen += judge.seen
+    orders = "pause", "connect", "fork", "publish", "kill"
+    assert {*TROUBLES, *orders, "moved", "node_lost", "deleted layer"} <= seen.keys()
+
+
+class StoreThatOverwritesSandboxes(MemoryStore):
+    async def compare_and_swap(self, key, expected, content):
+        if not key.startswith(SandboxRecord.folder):
+            return await super().compare_and_swap(key, expected, content)
+        await self.put(key, [content])
+        return self._version(key)
+
+
+def test_without_the_compare_and_swap_a_sandbox_gets_two_owners(simulate):
+    runs = (simulate(seed, StoreThatOverwritesSandboxes()) for seed in range(20))
+    assert any("has two owners" in fault for judge in runs for fault in judge.faults)
+
+
+async def lose_the_store_behind(world, node, name, order):
+    """The order's write of the record lands, and the node hears nothing more."""
+    key = f"{SandboxRecord.folder}/{name}"
+    write = world.store._write
+
+    def write_and_cut_off(written, content):
+        if written == key:
+            node.reaches_store = node.reaches_peers = False
+            world.store._write = write
+        return write(written, content)
+
+    world.store._write = write_and_cut_off
+    with pytest.raises(Unavailable):
+        await node.on_owner(name, order)
+
+
+def test_a_guest_whose_pause_is_in_doubt_does_not_run_beside_its_successor(simulate):
+    async def plot(world):
+        first, second, _ = world.nodes.values()
+        name = await first.perform(world.create)
+        await lose_the_store_behind(world, first, name, world.pause)
+        await second.on_owner(name, world.connect)
+        first.reaches_store = first.reaches_peers = True
+        await trio.sleep(10)
+        assert [machine.node for machine in world.judge.machines] == [second]
+        assert not first.fleet.knows(name)
+
+    assert not simulate(0, plot=plot).faults
+
+
+def test_a_kill_that_seemed_to_fail_is_not_undone_once_others_have_seen_it(simulate):
+    async def plot(world):
+        first, second, _ = world.nodes.values()
+        name = await first.perform(world.create)
+        await first.on_owner(name, world.pause)
+        await lose_the_store_behind(world, first, name, world.kill)
+        for node in second, first:
+            with pytest.raises(SandboxEnded):
+                await node.on_owner(name, world.connect)
+            first.reaches_store = first.reaches_peers = True
+
+    assert not simulate(0, plot=plot).faults
+
+
+def test_a_later_releases_node_does_not_keep_the_dead_from_being_settled(simulate):
+    async def plot(world):
+        first, second, _ = world.nodes.values()
+        name = await first.perform(world.create)
+        await trio.sleep(5)
+        # Several, so that each node is the heir of one.
+        newer = {f"holdings/00000{n}-1": msgpack.packb(["holdings", 99]) for n in range(10)}
+        world.store.objects |= newer
+        life = f"holdings/{first.id}-{first.fleet.incarnation}"
+        first.reaches_store = first.reaches_peers = False
+        await trio.sleep(90)
+        assert life not in world.store.objects
+        assert (await second.fleet.registry.records.get(name)).record.end_reason == "node_lost"
+        assert {key: world.store.objects.pop(key) for key in newer} == newer
+        first.reaches_store = first.reaches_peers = True
+
+    assert not simulate(0, plot=plot).faults
+
+
+def fail_once(monkeypatch, owner, name):
+    """With an error that nobody expects."""
+    method = getattr(owner, name)
+
+    async def fail(*_):
+        monkeypatch.setattr(owner, name, method)
+        await trio.lowlevel.checkpoint()
+        raise ZeroDivisionError
+
+    monkeypatch.setattr(owner, name, fail)
+
+
+def is_one_logged_fault(judge):
+    return ["ZeroDivisionError" in fault for fault in judge.faults] == [True]
+
+
+@pytest.mark.parametrize("task", ["lease", "holdings", "sweep", "backlog", "collector", "discard"])
+def test_a_fault_in_the_background_is_logged_and_the_node_goes_on(simulate, monkeypatch, task):
+    async def plot(world):
+        node = world.nodes["aaaaaa"]
+        name, other = await node.perform(world.create), await node.perform(world.create)
+        fleet, sandbox = node.fleet, await node.fleet.find(name)
+        if task == "lease":
+            fail_once(monkeypatch, fleet.members, "_renew")
+        elif task == "holdings":
+            fail_once(monkeypatch, fleet.snapshots, "holdings")
+        elif task == "sweep":
+            fail_once(monkeypatch, fleet.registry, "holders")
+        elif task == "backlog":
+            fail_once(monkeypatch, fleet.snapshots, "commit")
+            await sandbox.capture()
+        elif task == "collector":
+            fail_once(monkeypatch, node.collector, "collect")
+            node.tasks.start_soon(node.collector.run, 10)
+        else:
+            fail_once(monkeypatch, sandbox._do, "end")
+            node.tasks.start_soon(fleet.discard, name)
+        await trio.sleep(30)
+        assert not node.is_dead
+        await node.on_owner(other, world.pause)
+
+    assert is_one_logged_fault(simulate(0, plot=plot))
+
+
+def test_a_fault_in_one_pause_does_not_cost_a_stopping_node_the_others(simulate, monkeypatch):
+    async def plot(world):
+        node = world.nodes["aaaaaa"]
+        for each in world.nodes.values():
+            each.fleet.draining = each is not node
+        await trio.sleep(5)
+        name, other = await node.perform(world.create), await node.perform(world.create)
+        fail_once(monkeypatch, (await node.fleet.find(name))._do, "_record_pause")
+        assert await node.fleet.pause_all() == [name]
+        assert (await node.fleet.find(other)).record.state == "paused"
+
+    assert is_one_logged_fault(simulate(0, plot=plot))
+
+
+def test_a_later_releases_reply_is_named_as_that(simulate, monkeypatch):
+    async def plot(world):
+        first, second, _ = world.nodes.values()
+        paused = await first.perform(world.create)
+        await first.on_owner(paused, world.pause)
+        running = await first.perform(world.create)
+        for node in world.nodes.values():
+            node.fleet.draining = node is not second
+        await trio.sleep(5)
+        call = Peers.call
+
+        async def call_a_later_release(self, node_id, method, /, **arguments):
+            reply = await call(self, node_id, method, **arguments)
+            for record in reply if isinstance(reply, list) else [reply]:
+                if isinstance(record, dict):
+                    record["state"] = "hibernating"
+            return reply
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Peers, "call", call_a_later_release)
+            newer = partial(pytest.raises, NewerFormat, match="reply of node .*'state'; upgrade")
+            before = second.fleet.roster.running()
+            with newer():
+                await first.perform(world.create)
+            assert second.fleet.roster.running() == before
+            with newer():
+                await second.moves.record_of(running)
+            with newer():
+                await first.on_owner(paused, world.connect)
+            services = SimpleNamespace(fleet=first.fleet, peers=first.moves._peers)
+            listing.answer_peers(services)
+            with newer():
+                await listing.list_running(services, listing.Filter())
+
+    assert not simulate(0, plot=plot).faults

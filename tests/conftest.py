@@ -1,0 +1,124 @@
+"""Fixtures that give tests real nodes. `base` is booted once, and every node restores it."""
+
+import os
+import shutil
+import signal
+import subprocess
+
+import pytest
+
+from aenv.vm import linux
+from aenv.vm.launcher import enter_private_mounts
+from tests.harness import Node
+
+pytest_plugins = ["tests.minio"]
+
+exercised = pytest.StashKey[str]()
+
+
+def pytest_configure(config):
+    """However pytest was started, no test can reach past this machine or leave a mount on it."""
+    if os.geteuid() != 0:
+        raise pytest.UsageError("the tests make namespaces and run VMs, so they need root")
+    # If SIGINT is ignored, as in a background job, the shells that tests start cannot trap it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    enter_private_mounts()
+    linux.unshare("net")
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    for name in [name for name in os.environ if name.startswith(("E2B_", "AWS_"))]:
+        del os.environ[name]
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    os.environ["AWS_CONFIG_FILE"] = os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker takes a whole file, which shares its fixtures. Two clusters are too many."""
+    for item in items:
+        whole = item.path.parent if item.path.parent.name == "cluster" else item.path
+        item.add_marker(pytest.mark.xdist_group(f"{whole.parent.name}-{whole.stem}"))
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Workers must agree on the tests' names, and an archive's bytes hold the time."""
+    return argname if isinstance(val, bytes) else None
+
+
+def pytest_testnodedown(node):
+    if vmm := getattr(node, "workeroutput", {}).get("exercised"):
+        node.config.stash[exercised] = vmm
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    vmm = config.stash.get(exercised, "")
+    if vmm.startswith("firecracker"):
+        where = "in an emulated outer VM" if os.environ.get("AENV_OUTER_VM") else "on KVM"
+        terminalreporter.line(f"Firecracker was exercised: {vmm}, {where}.")
+    else:
+        ran = f"guests ran on {vmm}, emulated" if vmm else "no node ran"
+        terminalreporter.line(f"Firecracker was NOT exercised ({ran}); see --firecracker.")
+
+
+@pytest.fixture(scope="session")
+def _shared_node(tmp_path_factory, pytestconfig):
+    folder = tmp_path_factory.mktemp("shared")
+    node = Node(folder / "home").start()
+    _copy_store(node.store, folder / "pristine")
+    (info,) = node.api.get("/nodes").json()
+    pytestconfig.stash[exercised] = f"{info['vmm']} {info['vmmVersion']}"
+    getattr(pytestconfig, "workeroutput", {})["exercised"] = pytestconfig.stash[exercised]
+    yield node
+    for sandbox_id in node.sandbox_ids():
+        node.api.delete(f"/sandboxes/{sandbox_id}")
+    assert node.stop() == 0, node.log
+    assert "Traceback" not in node.log, node.log
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def node(_shared_node):
+    """The node that most tests share. The SDKs' variables point at it."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in _shared_node.variables.items():
+            patch.setenv(name, value)
+        yield _shared_node
+
+
+@pytest.fixture
+def tidy(node):
+    """Kills whatever the test leaves on the shared node."""
+    before = node.sandbox_ids()
+    yield
+    for sandbox_id in node.sandbox_ids() - before:
+        node.api.delete(f"/sandboxes/{sandbox_id}")
+
+
+@pytest.fixture
+def sandbox(node, tidy):
+    return node.create()
+
+
+@pytest.fixture
+def start_node(_shared_node, tmp_path):
+    """Starts a node of the test's own, with any settings, on a store that already holds `base`."""
+    nodes = []
+
+    def start(**settings):
+        node = Node(tmp_path / f"node{len(nodes)}", **settings)
+        if not (node.store / "templates").exists():
+            _copy_store(_shared_node.home.with_name("pristine"), node.store)
+        nodes.append(node)
+        return node.start()
+
+    yield start
+    for node in nodes:
+        if node.process.poll() is None:
+            node.stop(signal.SIGKILL)
+        shutil.rmtree(node.home)
+    for node in nodes:
+        assert "Traceback" not in node.log, node.log
+
+
+def _copy_store(source, target):
+    others = shutil.ignore_patterns(".*", "leases", "holdings")
+    shutil.copytree(source, target, ignore=others, dirs_exist_ok=True)

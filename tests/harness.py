@@ -1,0 +1,171 @@
+"""Real nodes for tests, and ways to see what they hold on the host."""
+
+import json
+import os
+import re
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+from e2b import Sandbox
+
+# Inside the outer VM everything is emulated twice over.
+PATIENCE = 600 if os.environ.get("AENV_OUTER_VM") else 90
+AENV = [sys.executable, "-m", "aenv"]
+
+
+def eventually(condition, what="the condition"):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return result
+
+
+def run(sandbox, command, **options):
+    return sandbox.commands.run(command, timeout=PATIENCE, **options).stdout.strip()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Node:
+    """An `aenv serve` process, which can be stopped and started again."""
+
+    def __init__(self, home, wrapper=(), **settings):
+        self.home = home
+        self.wrapper = wrapper
+        self.port = free_port()
+        self.settings = {"home": str(home), "listen": f"127.0.0.1:{self.port}", **settings}
+        self.log_file = home.with_suffix(".log")
+        self.process = None
+
+    @property
+    def pid(self):
+        return self.process.pid
+
+    @property
+    def log(self):
+        return self.log_file.read_text()
+
+    @property
+    def store(self):
+        return Path(self.settings.get("store", self.home / "store"))
+
+    def start(self):
+        config = self.home.with_suffix(".toml")
+        config.write_text("".join(f"{k} = {json.dumps(v)}\n" for k, v in self.settings.items()))
+        ready_before = self.log.count(" is ready on ") if self.log_file.exists() else 0
+        with self.log_file.open("a") as log:
+            command = [*self.wrapper, *AENV, "serve", "--config", config]
+            self.process = subprocess.Popen(command, stderr=log)
+
+        def ready():
+            assert self.process.poll() is None, self.log
+            return self.log.count(" is ready on ") > ready_before
+
+        eventually(ready, "the node")
+        exports = subprocess.check_output([*AENV, "env", "--home", self.home], text=True)
+        self.variables = dict(shlex.split(line)[1].split("=", 1) for line in exports.splitlines())
+        self.url, self.key = self.variables["E2B_API_URL"], self.variables["E2B_API_KEY"]
+        self.api = httpx.Client(
+            base_url=self.url, headers={"X-API-Key": self.key}, timeout=PATIENCE
+        )
+        # What points one call of the SDK at this node.
+        self.sdk = {"api_url": self.url, "sandbox_url": self.url, "api_key": self.key}
+        self.sdk["request_timeout"] = PATIENCE
+        return self
+
+    def stop(self, how=signal.SIGTERM):
+        self.process.send_signal(how)
+        return self.process.wait(PATIENCE)
+
+    def create(self, template=None, timeout=3600, **options):
+        return Sandbox.create(template, timeout=timeout, **self.sdk, **options)
+
+    def connect(self, sandbox):
+        """As seen through this node."""
+        return Sandbox.connect(getattr(sandbox, "sandbox_id", sandbox), timeout=3600, **self.sdk)
+
+    def describe(self):
+        return self.api.get(f"/nodes/{(self.home / 'node-id').read_text().strip()}").json()
+
+    def info(self, sandbox):
+        return self.api.get(f"/sandboxes/{sandbox.sandbox_id}").json()
+
+    def sandbox_ids(self):
+        listed = self.api.get("/v2/sandboxes", params={"limit": 1000}).json()
+        return {each["sandboxID"] for each in listed}
+
+    def children(self):
+        """The command line of each child process, by its pid."""
+        found = {}
+        for path in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if int((path / "stat").read_text().rpartition(")")[2].split()[1]) == self.pid:
+                    found[int(path.name)] = (path / "cmdline").read_text().replace("\0", " ")
+        return found
+
+    def occupants(self):
+        """The sandbox that each VMM runs, by its pid. None for a spare."""
+        found = {}
+        for pid, line in self.children().items():
+            if "qemu-system" in line or "firecracker" in line:
+                try:
+                    found[pid] = Path(f"/proc/{pid}/cwd/occupant").read_text()
+                except OSError:
+                    found[pid] = None
+        return found
+
+    def vmms(self):
+        return {pid for pid, occupant in self.occupants().items() if occupant is not None}
+
+    def spare_vmms(self):
+        return {pid for pid, occupant in self.occupants().items() if occupant is None}
+
+    def vmm_of(self, sandbox):
+        (pid,) = (pid for pid, name in self.occupants().items() if name == sandbox.sandbox_id)
+        return pid
+
+    def block_server(self):
+        return next(
+            pid for pid, line in self.children().items() if re.search("blocks?.server", line)
+        )
+
+
+def descriptors(pid):
+    targets = []
+    for path in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            targets.append(str(path.readlink()))
+    return targets
+
+
+def cgroups_of(pid):
+    """Its folder for each of the controllers that bound a VMM."""
+    lines = Path(f"/proc/{pid}/cgroup").read_text().split()
+    groups = {names: own for _, names, own in (line.split(":", 2) for line in lines)}
+    found = {}
+    for controller in "cpu", "memory", "pids":
+        names = next((names for names in groups if controller in names.split(",")), "")
+        found[controller] = Path(f"/sys/fs/cgroup/{names}/{groups[names]}")
+    return found
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def size_of(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
