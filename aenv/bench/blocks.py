@@ -1,0 +1,114 @@
+"""A disk as the host's VMM sees it, through the block server, beside a plain file."""
+
+import json
+import logging
+import os
+import random
+import shutil
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import trio
+
+from aenv.bench.rows import Row, Series
+from aenv.bench.setting import Bench
+from aenv.config import MIB
+from aenv.errors import HostError
+from aenv.storage.blocks.client import BlockClient
+from aenv.storage.records import StackRecord
+from aenv.storage.runs import BLOCK_SIZE
+
+# Several times what the block server keeps decoded, and what the kernel lets it have dirty.
+SIZE = 512 * MIB
+_ONE_JOB = f"--name=job --size={SIZE} --ioengine=psync --fallocate=none --output-format=json"
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    """Both sides get the same options of fio. Writes are buffered, as a VMM's are."""
+
+    name: str
+    options: str
+    at_least: float | None = None
+
+
+# With `invalidate`, fio first drops the file from the page cache. So do we with the frames.
+_COLD_READ = Job("first sequential read of cached frames", "--rw=read --bs=1M --invalidate=1", 0.25)
+_WARM_READ = Job("the same, all of it in the page cache", "--rw=read --bs=1M --invalidate=0")
+_WRITES = (
+    Job("sequential 4 KiB writes", "--rw=write --bs=4k", 0.5),
+    Job("random 4 KiB writes", "--rw=randwrite --bs=4k", 0.25),
+)
+
+
+async def throughput(bench: Bench) -> list[Row]:
+    if shutil.which("fio") is None:
+        log.warning("the scenario blocks gives no rows without fio; run `apt-get install fio`")
+        return []
+    return await measure(await bench.host.blocks.client(), bench.host.blocks.home, bench.few_rounds)
+
+
+async def measure(blocks: BlockClient, home: Path, rounds: int) -> list[Row]:
+    """`home` is the block server's, so that the plain files lie on the same disk as its own."""
+    jobs = _COLD_READ, _WARM_READ, *_WRITES
+    series = {job: (Series("aenv"), Series("plain file")) for job in jobs}
+
+    async def compare(job: Job, *files: Path) -> None:
+        for side, file in zip(series[job], files, strict=True):
+            side.samples.append(await _run_fio(job, file))
+
+    async with _plain_file(home) as image:
+        await trio.to_thread.run_sync(_fill, image)
+        stack = await blocks.import_image(image)
+        await stack.commit()
+        for _ in range(rounds):
+            await trio.to_thread.run_sync(_evict, home / "cache")
+            for job in _COLD_READ, _WARM_READ:  # The first warms the frames and the plain file.
+                async with stack.attach(os.getuid()) as volume:
+                    await compare(job, volume.path, image)
+
+    empty = await blocks.load(StackRecord(size=SIZE, layers=()))
+    for _ in range(rounds):
+        for job in _WRITES:
+            async with empty.attach(os.getuid()) as volume, _plain_file(home) as plain:
+                await compare(job, volume.path, plain)
+    return [Row(job.name, "MB/s", *series[job], at_least=job.at_least) for job in jobs]
+
+
+@asynccontextmanager
+async def _plain_file(folder: Path) -> AsyncIterator[Path]:
+    """Sparse, as a top is."""
+    with tempfile.NamedTemporaryFile(dir=folder) as file:
+        file.truncate(SIZE)
+        yield Path(file.name)
+
+
+def _fill(path: Path) -> None:
+    """Half of each block is random, so it compresses about as a root file system does."""
+    half = BLOCK_SIZE // 2
+    with path.open("r+b") as file:
+        for _ in range(SIZE // BLOCK_SIZE):
+            file.write(random.randbytes(half) + b"aenv" * (half // 4))
+        file.flush()
+        os.fdatasync(file.fileno())
+
+
+def _evict(cache: Path) -> None:
+    os.sync()
+    for path in cache.glob("*/*"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+async def _run_fio(job: Job, file: Path) -> float:
+    command = ["fio", *_ONE_JOB.split(), *job.options.split(), f"--filename={file}"]
+    result = await trio.run_process(command, capture_stdout=True, capture_stderr=True, check=False)
+    if result.returncode:
+        raise HostError(f"fio failed: {result.stderr.decode(errors='replace').strip()}")
+    (report,) = json.loads(result.stdout)["jobs"]
+    return float(report["read"]["bw_bytes"] + report["write"]["bw_bytes"]) / 1e6

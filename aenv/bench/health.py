@@ -1,0 +1,81 @@
+"""Whether a node goes on answering while it works hard."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+import trio
+
+from aenv.bench import probe
+from aenv.bench.rows import Row, Series
+from aenv.bench.setting import Bench
+from aenv.bench.settling import quiet
+from aenv.bench.subject import PATIENCE, Subject
+from aenv.errors import HostError
+from aenv.tasks import gather
+
+FORKS, COMMITTED_MIB = 32, 64
+_DIRTY = f"head -c {COMMITTED_MIB}M /dev/urandom > /dev/shm/new"
+
+
+async def health(bench: Bench) -> list[Row]:
+    count, ours, bare = bench.scaled(FORKS), Series("aenv"), Series("beside the bare VMM")
+    image = await bench.bare.capture_of(bench.bare_base)
+    for _ in range(bench.few_rounds):
+        ours.samples.append(await _under_own_load(bench.node, count))
+        async with (
+            bench.bare.prepare(bench.bare_base) as other,
+            bench.bare.prepare_many(image, count) as children,
+        ):
+
+            async def commit() -> None:
+                await other.save_and_proceed()
+                (await bench.bare.copy(other.vm.changed_pages)).unlink()
+
+            await other.start()
+            await other.run(_DIRTY)
+            bare.samples.append(await _p95(bench.node, [commit, *(x.start for x in children)]))
+    bench.bare.discard(image)
+    title = f"p95 of /health during a fork of {count} and a commit of {COMMITTED_MIB} MiB"
+    return [Row(title, "ms", ours, bare, at_most=5)]
+
+
+async def _under_own_load(node: Subject, count: int) -> float:
+    children: list[str] = []
+
+    async def fork() -> None:
+        """Without the SDK, which forks at most 20 ways."""
+        body = {"count": count, "timeout": PATIENCE}
+        reply = await node.api.post(f"/sandboxes/{source.sandbox_id}/fork", json=body)
+        for child in reply.raise_for_status().json():
+            if "error" in child:
+                raise HostError(f"a child of the fork did not start: {child['error']}")
+            children.append(child["sandbox"]["sandboxID"])
+
+    async with node.sandbox() as source, node.sandbox() as other:
+        await node.run(other, _DIRTY)
+        p95 = await _p95(node, [fork, partial(node.call, other.create_snapshot)])
+    for child in children:
+        (await node.api.delete(f"/sandboxes/{child}")).raise_for_status()
+    return p95
+
+
+async def _p95(node: Subject, load: Sequence[Callable[[], Awaitable[object]]]) -> float:
+    await quiet(node)
+    process = await trio.lowlevel.open_process(
+        [sys.executable, "-m", probe.__name__, node.api.base_url.netloc.decode()],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,  # The scheduler may share the CPUs out by session.
+    )
+    assert process.stdin and process.stdout
+    async with process.stdout:
+        async with process.stdin:
+            await process.stdout.receive_some(1)  # It is connected.
+            await gather(load)
+        printed = b"".join([chunk async for chunk in process.stdout])
+    if await process.wait():
+        raise HostError("the probe of /health failed; its message is above")
+    return Series("waits", json.loads(printed)).p95

@@ -1,0 +1,136 @@
+"""What the benchmark reports."""
+
+import math
+import statistics
+import time
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
+
+T = TypeVar("T")
+Unit = Literal["ms", "KiB", "MiB", "MB/s", "%", "count"]
+
+
+@dataclass(frozen=True)
+class Series:
+    label: str
+    samples: list[float] = field(default_factory=list)
+
+    @property
+    def p50(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def p95(self) -> float:
+        return sorted(self.samples)[math.ceil(0.95 * len(self.samples)) - 1]
+
+    async def time(self, work: Awaitable[T]) -> T:
+        """Add how many milliseconds the work takes."""
+        start = time.perf_counter()
+        result = await work
+        self.samples.append((time.perf_counter() - start) * 1000)
+        return result
+
+    def as_json(self) -> dict[str, object]:
+        return {"label": self.label, "p50": self.p50, "p95": self.p95, "count": len(self.samples)}
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """Where the time of an operation went. breakdown.py says what counts as whose."""
+
+    aenv: Series = field(default_factory=lambda: Series("aenv"))
+    vmm: Series = field(default_factory=lambda: Series("VMM"))
+    guest: Series = field(default_factory=lambda: Series("guest"))
+
+    def as_json(self) -> dict[str, object]:
+        return {name: series.as_json() for name, series in vars(self).items()}
+
+
+@dataclass(frozen=True)
+class Row:
+    """The target bounds the ratio of the medians, or without a baseline the median itself."""
+
+    name: str
+    unit: Unit
+    measured: Series
+    baseline: Series | None = None
+    at_most: float | None = None
+    at_least: float | None = None
+    breakdown: Breakdown | None = None
+
+    @property
+    def figure(self) -> float:
+        return self.measured.p50 / (self.baseline.p50 if self.baseline else 1)
+
+    @property
+    def met(self) -> bool | None:
+        if self.at_most is not None:
+            return self.figure <= self.at_most
+        return None if self.at_least is None else self.figure >= self.at_least
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            "name": self.name,
+            "unit": self.unit,
+            "measured": self.measured.as_json(),
+            "baseline": self.baseline and self.baseline.as_json(),
+            "ratio": self.baseline and self.figure,
+            "at_most": self.at_most,
+            "at_least": self.at_least,
+            "met": self.met,
+            "breakdown": self.breakdown and self.breakdown.as_json(),
+        }
+
+
+def markdown(rows: Sequence[Row]) -> str:
+    """A table that reads well in a terminal and in the docs."""
+    lines: list[tuple[str, ...]] = [
+        ("Row", "p50", "p95", "n", "Beside", "p50", "p95", "Ratio", "Target")
+    ]
+    for row in rows:
+        ours, base = row.measured, row.baseline
+        beside = (base.label, *_spread(base, row.unit), f"{row.figure:.2f}") if base else ("",) * 4
+        lines.append(
+            (row.name, *_spread(ours, row.unit), str(len(ours.samples)), *beside, _verdict(row))
+        )
+    return _table(lines)
+
+
+def breakdown_markdown(rows: Sequence[Row]) -> str:
+    """Of the rows that have a breakdown."""
+    lines: list[tuple[str, ...]] = [("Medians of", "Whole", "aenv", "VMM", "Guest")]
+    for row in rows:
+        if parts := row.breakdown:
+            columns = row.measured, parts.aenv, parts.vmm, parts.guest
+            lines.append((row.name, *(_amount(series.p50, row.unit) for series in columns)))
+    return _table(lines)
+
+
+def drop_warm_up(*all_series: Series) -> None:
+    for series in all_series:
+        del series.samples[0]
+
+
+def _table(lines: Sequence[tuple[str, ...]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    cells = [list(map(str.ljust, line, widths)) for line in lines]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(line)} |" for line in cells)
+
+
+def _spread(series: Series, unit: Unit) -> tuple[str, str]:
+    return _amount(series.p50, unit), _amount(series.p95, unit)
+
+
+def _amount(value: float, unit: Unit) -> str:
+    number = f"{value:.0f}" if abs(value) >= 100 or value % 1 == 0 else f"{value:.1f}"
+    return number if unit == "count" else f"{number} {unit}"
+
+
+def _verdict(row: Row) -> str:
+    sign, bound = ("≤", row.at_most) if row.at_most is not None else ("≥", row.at_least)
+    if bound is None:
+        return ""
+    amount = f"{bound:g}" if row.baseline else _amount(bound, row.unit)
+    return f"{sign} {amount}: {'met' if row.met else 'MISSED'}"

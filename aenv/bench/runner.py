@@ -1,0 +1,138 @@
+"""Sets the stage in namespaces of the benchmark's own, and runs the scenarios."""
+
+import logging
+import os
+import platform
+import re
+import subprocess
+import tempfile
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
+
+import trio
+
+from aenv.bench import (
+    blocks,
+    builds,
+    burst,
+    capture,
+    cluster,
+    cold,
+    density,
+    depth,
+    gossip,
+    health,
+    images,
+    leaks,
+    listing,
+    memory,
+    speed,
+)
+from aenv.bench.bare import Bare
+from aenv.bench.report import Report
+from aenv.bench.rows import Row
+from aenv.bench.setting import Bench
+from aenv.bench.subject import Subject, run_subject
+from aenv.config import GIB, Config
+from aenv.errors import InvalidRequest
+from aenv.sandbox.host import open_host
+from aenv.vm import linux
+from aenv.vm.launcher import enter_private_mounts
+
+SCENARIOS: dict[str, Callable[[Bench], Awaitable[list[Row]]]] = {
+    "create": speed.create,
+    "burst": burst.burst,
+    "cold": cold.empty_cache,
+    "pause": speed.pause_and_resume,
+    "fork": speed.fork,
+    "stall": capture.stall,
+    "stall-in-use": capture.stall_when_in_use,
+    "stall-dirty": capture.stall_when_dirty,
+    "stall-large": capture.stall_when_large,
+    "depth": depth.depth,
+    "stored": capture.stored_size,
+    "idle": memory.idle_children,
+    "page-cache": density.shared_reads,
+    "density": density.overcommit,
+    "health": health.health,
+    "list": listing.listing,
+    "leaks": leaks.leaks,
+    "transfers": memory.transfers,
+    "blocks": blocks.throughput,
+    "rebuild": builds.rebuild,
+    "sharing": images.sharing,
+    "on-demand": images.on_demand,
+    "eviction": images.eviction,
+    "cluster": cluster.cluster,
+    "gossip": gossip.scaling,
+}
+
+log = logging.getLogger(__name__)
+
+
+def run_bench(config: Config, only: Sequence[str], rounds: int) -> Report:
+    if unknown := set(only) - set(SCENARIOS):
+        raise InvalidRequest(f"no scenario {min(unknown)!r}; there are {', '.join(SCENARIOS)}")
+    enter_own_namespaces()
+    # Beside the assets, so on the kind of disk that a node's home is on.
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=config.assets.parent) as folder:
+        return trio.run(_run, config, Path(folder), only or list(SCENARIOS), rounds)
+
+
+def enter_own_namespaces() -> None:
+    enter_private_mounts()
+    linux.unshare("net")
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+
+
+async def _run(config: Config, folder: Path, names: Sequence[str], rounds: int) -> Report:
+    config = config.model_copy(update={"home": folder, "store": None, "cluster": None})
+    config = config.model_copy(update={"max_disk_rate": None, "max_network_rate": None})
+    async with open_host(config, bounded=False) as host:
+        log.info("booting the node's template and the bare VMM's")
+        await trio.Path(folder / "plain").mkdir()
+        bare = Bare(host.driver, host.slots, folder / "plain", host.assets.tools)
+        base = await bare.make_template(host.assets.base, config.base_cpus, config.base_memory)
+        in_outer_vm = "AENV_OUTER_VM" in os.environ
+        vmm = f"{host.driver.name} {host.driver.version}" + " in an outer VM" * in_outer_vm
+        report = Report(vmm, in_outer_vm or host.driver.name == "qemu", describe_hardware())
+        environment = node_environment(config, host.driver.name)
+        node: Subject | None = None
+
+        async def run_scenario(name: str) -> list[Row]:
+            nonlocal node
+            node = node or await stack.enter_async_context(
+                run_subject(folder / "node", environment)
+            )
+            return await SCENARIOS[name](Bench(node, bare, base, rounds, environment, host))
+
+        async with AsyncExitStack() as stack:
+            for name in names:
+                await report.measure(name, partial(run_scenario, name))
+                if name in report.failures:  # Whatever it left running ends with the node.
+                    await stack.aclose()
+                    node = None
+        return report
+
+
+def node_environment(config: Config, vmm: str) -> dict[str, str]:
+    """The node gets the operator's machine settings, and never their store, address or TLS."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("AENV_")}
+    if "AENV_FIRECRACKER" in os.environ:
+        kept["AENV_FIRECRACKER"] = os.environ["AENV_FIRECRACKER"]
+    return kept | {
+        "AENV_CONFIG": os.devnull,
+        "AENV_ASSETS": str(config.assets),
+        "AENV_VMM": vmm,
+        "AENV_BASE_CPUS": str(config.base_cpus),
+        "AENV_BASE_MEMORY": f"{config.base_memory}B",
+    }
+
+
+def describe_hardware() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / GIB
+    cpus = f"{len(os.sched_getaffinity(0))} CPUs ({model[1] if model else platform.machine()})"
+    return f"{cpus}, {ram:.0f} GiB, Linux {platform.release().split('-')[0]}"

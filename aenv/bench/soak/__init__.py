@@ -1,0 +1,1 @@
+"""Random operations on a cluster whose nodes are killed, judged by a model."""

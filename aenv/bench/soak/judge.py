@@ -1,0 +1,162 @@
+"""Asks the cluster what has become of sandboxes and snapshots, and holds that against the model."""
+
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import trio
+from e2b import Sandbox
+
+from aenv.bench.soak import witness
+from aenv.bench.soak.client import Client
+from aenv.bench.soak.cluster import Cluster
+from aenv.bench.soak.model import Contents, Loss, Model, check_fallback
+from aenv.bench.soak.report import SoakReport
+
+# Far longer than it takes to revoke a lease. What has no answer by then is lost.
+PATIENCE = 180.0
+ASK_AGAIN_AFTER = 0.5
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+
+async def attempt(
+    kind: str, operation: Callable[[], Awaitable[object]], cluster: Cluster, report: SoakReport
+) -> bool:
+    """Whether it was acknowledged. It may fail only around the death of a node."""
+    began = trio.current_time()
+    try:
+        await operation()
+    except Exception as error:  # The SDK has errors of many unrelated kinds.
+        log.info("%s failed: %r", kind, error)
+        if isinstance(error, Loss) or cluster.was_calm_since(began):
+            report.note_loss(f"{kind} failed for no good reason: {error!r}")
+        report.cut_off[kind] += 1
+        return False
+    report.acknowledged[kind] += 1
+    return True
+
+
+class Judge:
+    def __init__(self, model: Model, client: Client, cluster: Cluster, report: SoakReport) -> None:
+        self._model = model
+        self._client = client
+        self._cluster = cluster
+        self._report = report
+
+    async def glance(self, sandbox_id: str) -> str | None:
+        """Its state, unless it has ended or its node is away."""
+        with self._judging(sandbox_id):
+            try:
+                return await self._look(sandbox_id)
+            except Loss:
+                raise
+            except Exception as error:  # `retire` will insist on an answer.
+                log.debug("sandbox %s is out of sight: %r", sandbox_id, error)
+                await trio.sleep(ASK_AGAIN_AFTER)
+        return None
+
+    async def compare(self, sandbox_id: str) -> None:
+        """Its memory and its disk. This resumes it."""
+        with self._judging(sandbox_id):
+            await _insist(f"sandbox {sandbox_id}", partial(self._compare, sandbox_id))
+
+    async def retire(self, sandbox_id: str) -> None:
+        await self.compare(sandbox_id)
+        if sandbox_id in self._model.sandboxes:
+            with self._judging(sandbox_id), self._model.killing(sandbox_id):
+                await self._kill(sandbox_id)
+
+    async def retire_snapshot(self, snapshot_id: str) -> None:
+        """So every acknowledged snapshot is restored at least once."""
+        with self._judging(None):
+            expected = self._model.snapshots[snapshot_id].contents
+            self._model.forget_snapshot(snapshot_id)
+            if (found := await self._contents_of(snapshot_id)) != expected:
+                raise Loss(f"snapshot {snapshot_id} holds {found}, not {expected}")
+            delete = partial(self._client.sdk, Sandbox.delete_snapshot, snapshot_id)
+            await _insist(f"the deletion of snapshot {snapshot_id}", delete)
+
+    async def retire_strays(self) -> None:
+        """Those whose create or fork was cut off, and took effect."""
+        with self._judging(None):
+            for sandbox_id in await _insist("the list", self._client.own_sandboxes):
+                if sandbox_id not in self._model.sandboxes:
+                    await self._kill(sandbox_id)
+                    self._model.see_listed(sandbox_id)
+
+    @contextmanager
+    def _judging(self, sandbox_id: str | None) -> Iterator[None]:
+        """The soak goes on after a loss, without that sandbox."""
+        try:
+            yield
+        except Loss as loss:
+            self._report.note_loss(loss)
+            self._model.sandboxes.pop(sandbox_id or "", None)
+
+    async def _compare(self, sandbox_id: str) -> None:
+        if sandbox_id not in self._model.sandboxes or not await self._look(sandbox_id):
+            return
+        with self._model.resuming(sandbox_id):
+            contents = await self._client.inside(sandbox_id, witness.read)
+        self._report.comparisons += 1
+        self._model.see_contents(sandbox_id, contents)
+        if sum(sandbox_id in node.vmms().values() for node in self._cluster.nodes) > 1:
+            raise Loss(f"sandbox {sandbox_id} runs on two nodes")
+
+    async def _look(self, sandbox_id: str) -> str | None:
+        deaths_before = len(self._cluster.deaths)
+        reply = await self._client.http("GET", f"/sandboxes/{sandbox_id}")
+        if reply.status_code == 404:
+            await self._see_end(sandbox_id, reply.json())
+            return None
+        found = reply.raise_for_status().json()
+        self._model.see_state(sandbox_id, found["state"], found["nodeID"], deaths_before)
+        return str(found["state"])
+
+    async def _see_end(self, sandbox_id: str, notice: dict[str, Any]) -> None:
+        log.info("%s", notice["message"])
+        lost = self._model.see_end(sandbox_id, notice.get("endReason"))
+        if "killed" in lost.states:
+            return
+        self._report.ended_with_node += 1
+        if snapshot_id := notice.get("lastSnapshotID"):
+            contents = await self._contents_of(snapshot_id)
+            check_fallback(sandbox_id, lost, contents)
+            self._report.last_snapshots_restored += contents is not None
+
+    async def _contents_of(self, snapshot_id: str) -> Contents | None:
+        """None if there is no such snapshot."""
+
+        async def restore() -> Contents | None:
+            if (await self._client.http("GET", f"/snapshots/{snapshot_id}")).status_code == 404:
+                return None
+            sandbox_id = await self._client.create(snapshot_id)
+            contents = await self._client.inside(sandbox_id, witness.read)
+            await self._kill(sandbox_id)
+            self._report.comparisons += 1
+            return contents
+
+        return await _insist(f"snapshot {snapshot_id}", restore)
+
+    async def _kill(self, sandbox_id: str) -> None:
+        kill = partial(self._client.sdk, Sandbox.kill, sandbox_id)
+        await _insist(f"the kill of sandbox {sandbox_id}", kill)
+
+
+async def _insist(subject: str, ask: Callable[[], Awaitable[T]]) -> T:
+    deadline = trio.current_time() + PATIENCE
+    while True:
+        try:
+            return await ask()
+        except Loss:
+            raise
+        except Exception as error:  # The SDK has errors of many unrelated kinds.
+            if trio.current_time() > deadline:
+                raise Loss(f"{subject} failed for {PATIENCE:.0f} s: {error!r}") from error
+            log.debug("%s failed, and is tried again: %r", subject, error)
+        await trio.sleep(ASK_AGAIN_AFTER)

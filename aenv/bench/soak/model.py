@@ -1,0 +1,180 @@
+"""What each sandbox and snapshot must contain, given the answers so far. There is no I/O here.
+
+An operation that was cut off may or may not have happened, so the model holds sets of what is
+possible. Beginning an operation widens them, and its acknowledgement narrows them again.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+REMEMBERED_KILLS = 1000
+
+Contents = tuple[str, ...]  # A digest for each part: a live process's memory, then each file.
+State = Literal["running", "paused", "killed"]
+
+
+class Loss(Exception):
+    """A broken promise."""
+
+
+class Saved(NamedTuple):
+    sandbox_id: str | None
+    contents: Contents
+
+
+@dataclass
+class Expected:
+    contents: set[Contents]
+    # What its last snapshot may hold. None stands for one that nobody was promised.
+    fallbacks: set[Contents | None]
+    deaths_before: int  # How many nodes had been killed when it was last seen.
+    node_id: str | None = None  # None while it could be on any.
+    states: set[State] = field(default_factory=lambda: {"running"})
+    is_recorded: bool = False  # Until then, it may vanish with its node.
+
+
+class Model:
+    def __init__(self, deaths: Sequence[str]) -> None:
+        """`deaths` names each node that was killed, and grows."""
+        self.sandboxes: dict[str, Expected] = {}
+        self.snapshots: dict[str, Saved] = {}
+        self._deaths = deaths
+        self._killed: deque[str] = deque(maxlen=REMEMBERED_KILLS)
+
+    # Operations. The body of a `with` is the request, and raises unless it is acknowledged.
+
+    @contextmanager
+    def creating(self, snapshot_id: str) -> Iterator[list[str]]:
+        """The body adds the new sandbox's id."""
+        contents = self.snapshots[snapshot_id].contents
+        with self._starting({contents}, {contents}) as started:
+            yield started
+
+    @contextmanager
+    def forking(self, sandbox_id: str) -> Iterator[list[str]]:
+        """A fork's snapshot is committed behind it, if at all."""
+        source = self.sandboxes[sandbox_id]
+        source.fallbacks |= source.contents
+        with self._starting(source.contents, {None, *source.contents}) as started:
+            yield started
+
+    @contextmanager
+    def changing(self, sandbox_id: str, part: int, digest: str) -> Iterator[None]:
+        expected = self.sandboxes[sandbox_id]
+        changed = {(*each[:part], digest, *each[part + 1 :]) for each in expected.contents}
+        expected.contents |= changed
+        yield
+        expected.contents = changed
+
+    @contextmanager
+    def pausing(self, sandbox_id: str) -> Iterator[None]:
+        expected = self.sandboxes[sandbox_id]
+        expected.states.add("paused")
+        with self._committing(expected):
+            yield
+        expected.states = {"paused"}
+
+    @contextmanager
+    def resuming(self, sandbox_id: str) -> Iterator[None]:
+        expected = self.sandboxes[sandbox_id]
+        if "paused" in expected.states:
+            expected.states.add("running")
+            expected.node_id = None
+        yield
+        expected.states = {"running"}
+
+    @contextmanager
+    def snapshotting(self, sandbox_id: str) -> Iterator[list[str]]:
+        """The body adds the snapshot's id."""
+        expected, taken = self.sandboxes[sandbox_id], list[str]()
+        with self._committing(expected):
+            yield taken
+        (contents,) = expected.contents
+        self.snapshots |= dict.fromkeys(taken, Saved(sandbox_id, contents))
+
+    @contextmanager
+    def rolling_back(self, sandbox_id: str, snapshot_id: str) -> Iterator[None]:
+        expected, contents = self.sandboxes[sandbox_id], self.snapshots[snapshot_id].contents
+        expected.contents.add(contents)
+        expected.fallbacks.add(contents)  # The store hears of it with the node's next batch.
+        with self.resuming(sandbox_id):
+            yield
+        expected.contents = {contents}
+
+    @contextmanager
+    def killing(self, sandbox_id: str) -> Iterator[None]:
+        self.sandboxes[sandbox_id].states.add("killed")
+        yield
+        del self.sandboxes[sandbox_id]
+        self._killed.append(sandbox_id)
+
+    def forget_snapshot(self, snapshot_id: str) -> None:
+        """Before it is deleted."""
+        contents = self.snapshots.pop(snapshot_id).contents
+        for expected in self.sandboxes.values():
+            if contents in expected.fallbacks:
+                expected.fallbacks.add(None)
+
+    # Observations. Each raises `Loss` if it cannot be.
+
+    def see_state(self, sandbox_id: str, state: str, node_id: str, deaths_before: int) -> None:
+        """`deaths_before` was counted before the question was asked."""
+        expected = self.sandboxes[sandbox_id]
+        if state not in expected.states:
+            raise Loss(f"sandbox {sandbox_id} is {state}, not {_either(expected.states)}")
+        if len(expected.states) == 1:  # Otherwise a request may still be under way.
+            expected.node_id, expected.deaths_before = node_id, deaths_before
+
+    def see_contents(self, sandbox_id: str, contents: Contents) -> None:
+        if contents not in (possible := self.sandboxes[sandbox_id].contents):
+            raise Loss(f"sandbox {sandbox_id} holds {contents}, not {_either(possible)}")
+
+    def see_listed(self, sandbox_id: str) -> None:
+        if sandbox_id in self._killed:
+            raise Loss(f"sandbox {sandbox_id} is listed after it was killed")
+
+    def see_end(self, sandbox_id: str, reason: str | None) -> Expected:
+        """Without a reason, it was simply not found. The model forgets it."""
+        expected = self.sandboxes.pop(sandbox_id)
+        if "killed" in expected.states and reason in ("killed", None):
+            return expected
+        died = self._deaths[expected.deaths_before :]
+        was_hit = expected.node_id in died if expected.node_id else bool(died)
+        is_told = reason == "node_lost" or (reason is None and not expected.is_recorded)
+        if not ("running" in expected.states and was_hit and is_told):
+            raise Loss(
+                f"sandbox {sandbox_id} was {_either(expected.states)} on a node that "
+                f"{'was' if was_hit else 'was not'} killed, and is gone: {reason or 'not found'}"
+            )
+        return expected
+
+    @contextmanager
+    def _starting(
+        self, contents: set[Contents], fallbacks: set[Contents | None]
+    ) -> Iterator[list[str]]:
+        deaths_before, started = len(self._deaths), list[str]()
+        yield started
+        for sandbox_id in started:
+            self.sandboxes[sandbox_id] = Expected(set(contents), set(fallbacks), deaths_before)
+
+    @contextmanager
+    def _committing(self, expected: Expected) -> Iterator[None]:
+        expected.fallbacks |= expected.contents
+        yield
+        expected.fallbacks, expected.is_recorded = set(expected.contents), True
+
+
+def check_fallback(sandbox_id: str, lost: Expected, contents: Contents | None) -> None:
+    """`contents` is what the last snapshot of a lost sandbox holds, or None if there is none."""
+    if contents not in lost.fallbacks:
+        raise Loss(
+            f"the last snapshot of sandbox {sandbox_id} holds {contents}, "
+            f"not {_either(lost.fallbacks)}"
+        )
+
+
+def _either(possible: set[State] | set[Contents] | set[Contents | None]) -> str:
+    return " or ".join(sorted(map(str, possible)))

@@ -1,0 +1,80 @@
+"""Commands that give a guest something to do. Each takes the same path for an amount of 0."""
+
+import shlex
+
+
+def write_directly(mib: int) -> str:
+    """To the disk, past the guest's page cache. Not zeros, for which there are short cuts."""
+    return _python(f"""
+import mmap, os
+block = mmap.mmap(-1, 1 << 20)
+block.write(os.urandom(1 << 20))
+file = os.open("big", os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+for _ in range({mib}):
+    os.write(file, block)
+""")
+
+
+def hold_memory(mib: int) -> str:
+    """Leaves a process asleep on it, or the balloon could take it back before a capture."""
+    return _python(f"""
+import os, signal
+filled, tell = os.pipe()
+if os.fork():
+    os.close(tell)
+    os._exit(0 if os.read(filled, 1) else 1)
+os.setsid()
+os.closerange(0, 3)
+held = os.urandom(4096) * ({mib} << 8)
+os.write(tell, b".")
+signal.pause()
+""")
+
+
+def fill_and_free(mib: int) -> str:
+    return _python(f"import os; os.urandom(4096) * ({mib} << 8)")
+
+
+def run_test_suite() -> str:
+    """Writes a small project and tests it, with the imports and the files that tests have."""
+    return (
+        f"mkdir suite && cd suite && cat > test_all.py <<'END' && python3 -m unittest\n{_SUITE}END"
+    )
+
+
+def _python(program: str) -> str:
+    return f"python3 -c {shlex.quote(program)}"
+
+
+_SUITE = """
+import asyncio, decimal, gzip, hashlib, json, pathlib, re, sqlite3, subprocess, tempfile, unittest
+
+ROWS = [{"id": n, "name": f"row {n}"} for n in range(2000)]
+
+class Tests(unittest.TestCase):
+    def test_json(self):
+        self.assertEqual(json.loads(json.dumps(ROWS)), ROWS)
+
+    def test_text(self):
+        self.assertEqual(len(re.findall(r"row \\d+", repr(ROWS))), len(ROWS))
+
+    def test_numbers(self):
+        self.assertEqual(sum([decimal.Decimal("0.1")] * 10), 1)
+
+    def test_database(self):
+        database = sqlite3.connect("rows.db")
+        with database:
+            database.execute("create table rows (id, name)")
+            database.executemany("insert into rows values (:id, :name)", ROWS)
+        self.assertEqual(database.execute("select count(*) from rows").fetchone(), (len(ROWS),))
+
+    def test_files(self):
+        with tempfile.TemporaryDirectory() as folder:
+            path = pathlib.Path(folder, "rows.gz")
+            path.write_bytes(gzip.compress(repr(ROWS).encode()))
+            printed = subprocess.check_output(["sha256sum", path], text=True)
+            self.assertIn(hashlib.sha256(path.read_bytes()).hexdigest(), printed)
+
+    def test_tasks(self):
+        self.assertEqual(asyncio.run(asyncio.sleep(0, "done")), "done")
+"""

@@ -1,0 +1,169 @@
+"""The benchmark's arithmetic and verdicts. Nothing here runs a guest or depends on a clock."""
+
+import json
+import logging
+from datetime import datetime
+from itertools import chain, count, repeat
+
+import pytest
+import trio
+from typer.testing import CliRunner
+
+from aenv.bench import runner
+from aenv.bench.breakdown import Clocks, split
+from aenv.bench.capture import allowance
+from aenv.bench.cgroup import MemoryGroup
+from aenv.bench.probe import waits
+from aenv.bench.report import Report
+from aenv.bench.rows import Breakdown, Row, Series, markdown
+from aenv.bench.setting import Bench
+from aenv.bench.settling import settled
+from aenv.bench.subject import Timing
+from aenv.cli import app
+from aenv.config import MIB
+
+
+def series(*samples):
+    return Series("some", list(samples))
+
+
+MET = Row("quick", "ms", series(9), series(10), at_most=1)
+MISSED = Row("slow", "ms", series(11), series(10), at_most=1)
+UNBOUNDED = Row("told", "ms", series(1000), series(1))
+
+
+def test_percentiles():
+    hundred = series(*range(100, 0, -1))
+    assert (hundred.p50, hundred.p95) == (50.5, 95)
+    assert series(3, 1, 2).p95 == 3
+
+
+@pytest.mark.parametrize(
+    ("row", "figure", "met"),
+    [
+        (Row("", "ms", series(1, 5, 900), series(4, 4, 4), at_most=1.25), 1.25, True),
+        (Row("", "ms", series(5.004), series(4), at_most=1.25), 1.251, False),
+        (Row("", "MiB", series(7, 9), at_most=8), 8, True),
+        (Row("", "count", series(0), at_most=0), 0, True),
+        (Row("", "count", series(1), at_most=0), 1, False),
+        (Row("", "MiB", series(120), series(10), at_least=12), 12, True),
+        (Row("", "MiB", series(119), series(10), at_least=12), 11.9, False),
+        (UNBOUNDED, 1000, None),
+    ],
+)
+def test_a_target_bounds_the_medians(row, figure, met):
+    assert (row.figure, row.met) == (pytest.approx(figure), met)
+    assert ("MISSED" in markdown([row])) == (met is False)
+
+
+def test_dirtied_memory_is_allowed_idle_and_one_and_a_half_copies():
+    assert allowance(series(10, 20), series(100, 200)).samples == [160, 320]
+
+
+def test_aenv_is_charged_for_its_block_server_even_while_the_node_waits():
+    call, command = Clocks(wall=100, node=9, block_server=20), Clocks(200, 3, 5)
+    own, vmm, guest = split(call, command, Timing(datetime.min, vmm=30, guest=60, stall=0))
+    assert (own, vmm, guest) == (10 + 20 + 3 + 5, 30, 60 + 192)
+
+
+def test_waits_that_exceed_the_call_earn_aenv_nothing():
+    own, _, _ = split(Clocks(10, 0, 4), Clocks(0, 0, 0), Timing(datetime.min, 8, 8, 0))
+    assert own == 4
+
+
+def test_a_long_silence_counts_for_every_probe_that_it_held_up():
+    assert waits(2) == [2]
+    assert waits(35) == [35, 25, 15, 5]
+    assert series(*[1] * 50, *waits(500)).p95 > 400
+
+
+@pytest.mark.parametrize(("rounds", "expected"), [(1, 22), (3, 66), (9, 200), (90, 200)])
+def test_few_rounds_shrink_a_count_and_many_leave_it(rounds, expected):
+    assert Bench(None, None, None, rounds, {}, None).scaled(200) == expected
+
+
+async def test_a_figure_settles_only_once_it_has_stood_still(autojump_clock):
+    readings = chain([900, 900, 900, 600], repeat(300))
+    assert await settled(lambda: next(readings), still_for=10, limit=60) == 300
+    assert trio.current_time() == 18
+
+
+async def test_a_figure_that_never_settles_is_taken_at_the_limit(autojump_clock):
+    readings = count(1)
+    await settled(lambda: next(readings), still_for=10, limit=61)
+    assert trio.current_time() == 61
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"usage_in_bytes": 7 * MIB, "stat": f"cache 0\ntotal_cache {2 * MIB}"},
+        {"usage_in_bytes": MIB, "memsw.usage_in_bytes": 7 * MIB, "stat": f"total_cache {2 * MIB}"},
+        {"current": 6 * MIB, "swap.current": MIB, "stat": f"anon 0\nfile {2 * MIB}"},
+    ],
+)
+def test_both_kinds_of_cgroup_count_swap(tmp_path, files):
+    for name, content in files.items():
+        (tmp_path / f"memory.{name}").write_text(f"{content}\n")
+    assert (MemoryGroup(tmp_path).used_mib(), MemoryGroup(tmp_path).page_cache_mib()) == (7, 2)
+
+
+async def test_a_failed_scenario_costs_no_other_its_rows(caplog):
+    async def works():
+        return [MET]
+
+    async def raises():
+        raise OSError("no room")
+
+    async def measures_nothing():
+        return [Row("empty", "ms", series())]
+
+    report = Report("vmm", True, "hardware")
+    with caplog.at_level(logging.INFO, "aenv.bench"):
+        for scenario in works, raises, measures_nothing, works:
+            await report.measure(scenario.__name__, scenario)
+    assert report.rows == [MET, MET]
+    assert list(report.failures) == ["raises", "measures_nothing"]
+    assert "The scenario raises FAILED: OSError: no room" in report.as_text()
+    assert caplog.text.index(MET.name) < caplog.text.index("measuring: raises")
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    """Runs the command on a report that is ready."""
+    monkeypatch.setenv("AENV_CONFIG", "/dev/null")
+
+    def run(rows, *options, **failures):
+        report = Report("vmm", True, "hardware", rows, failures)
+        monkeypatch.setattr(runner, "run_bench", lambda *_: report)
+        return CliRunner().invoke(app, ["bench", *options])
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "failures", "status"),
+    [
+        ([MET, UNBOUNDED], ["--check"], {}, 0),
+        ([MET, MISSED], ["--check"], {}, 1),
+        ([MET, MISSED], ["--check", "--json"], {}, 1),
+        ([MET, MISSED], [], {}, 0),
+        ([MET], ["--check"], {"fork": "broke"}, 1),
+        ([MET], [], {"fork": "broke"}, 1),
+    ],
+)
+def test_exit_status(bench, rows, options, failures, status):
+    result = bench(rows, *options, **failures)
+    assert result.exit_code == status
+    assert all(row.name in result.stdout for row in rows)
+
+
+def test_the_breakdown_is_a_second_table_and_part_of_the_json(bench):
+    parts = Breakdown(series(1), series(2), series(3))
+    rows = [Row("create", "ms", series(6), series(12), at_most=1, breakdown=parts), MISSED]
+    assert "| create | 6 ms | 1 ms | 2 ms | 3 ms |" in " ".join(bench(rows).stdout.split())
+    create, slow = json.loads(bench(rows, "--json").stdout)["rows"]
+    medians = {name: part["p50"] for name, part in create["breakdown"].items()}
+    assert medians == {"aenv": 1, "vmm": 2, "guest": 3}
+    assert (create["ratio"], create["met"]) == (0.5, True)
+    assert (slow["met"], slow["breakdown"]) == (False, None)
