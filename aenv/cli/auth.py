@@ -1,0 +1,81 @@
+"""`aenv auth`."""
+
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from aenv.cli.client import CONNECT_LIMIT, connect
+from aenv.cli.login import Login, find_login, login_file, read_authority, save
+from aenv.cli.options import JsonOption
+from aenv.cli.output import counted, print_json, printable, say, wants_json
+from aenv.errors import HostError, InvalidRequest
+
+MAX_INPUT = 64 << 10
+
+
+def auth(
+    url: Annotated[
+        str | None,
+        typer.Argument(metavar="URL", help="The node's; or `-`, to read `aenv env`'s output."),
+    ] = None,
+    ca_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="An authority to trust, such as its ca.pem.")
+    ] = None,
+    forget: Annotated[bool, typer.Option("--forget", help="Delete what was saved.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Save a node's URL and key, or check the ones in use.
+
+    The key is asked for, or read from standard input.
+    """
+    if (forget and url) or (ca_file and not url):
+        raise InvalidRequest("--ca-file needs a URL, and --forget takes none")
+    if forget:
+        return _forget()
+    login = _ask(url, ca_file) if url else find_login()
+    with connect(login, patience=CONNECT_LIMIT) as client:
+        nodes = client.collect("/nodes", paged=False)
+    if url:
+        save(login)
+        login = login._replace(url_origin=str(login_file()), key_origin=str(login_file()))
+        if names := [name for name in ("E2B_API_URL", "E2B_API_KEY") if os.environ.get(name)]:
+            say(f"Warning: variables win over what is saved; run `unset {' '.join(names)}`")
+    if wants_json(as_json):
+        origins = {"urlFrom": login.url_origin, "keyFrom": login.key_origin}
+        return print_json({"url": login.url, **origins, "nodeCount": len(nodes)})
+    where = " and ".join(dict.fromkeys([login.url_origin, login.key_origin]))
+    print(printable(f"{login.url} accepts the key, and has {counted(len(nodes), 'node')}."))
+    return print(printable(f"{'Saved in' if url else 'From'} {where}"))
+
+
+def _ask(url: str, ca_file: Path | None) -> Login:
+    if not sys.stdin.isatty():
+        given = sys.stdin.buffer.read(MAX_INPUT).decode("utf-8-sig", errors="replace")
+    elif url != "-":
+        given = typer.prompt("API key", hide_input=True, err=True)
+    else:
+        given = ""
+    exported = dict(re.findall(r"(E2B_API_URL|E2B_API_KEY)='?([^'\s]+)", given))
+    if url == "-" and "E2B_API_URL" not in exported:
+        raise InvalidRequest("standard input names no node; use `sudo aenv env | aenv auth -`")
+    return Login(
+        url=(exported["E2B_API_URL"] if url == "-" else url).strip().rstrip("/"),
+        key=exported.get("E2B_API_KEY", given).strip(),
+        url_origin="the URL",
+        key_origin="the input",
+        authority=read_authority(ca_file) if ca_file else None,
+    )
+
+
+def _forget() -> None:
+    try:
+        login_file().unlink()
+        say(f"Deleted {login_file()}")
+    except FileNotFoundError:
+        say("Nothing was saved.")
+    except OSError as error:
+        raise HostError(f"cannot delete {login_file()}: {error.strerror}") from None

@@ -1,0 +1,71 @@
+"""`aenv bench`."""
+
+import json
+import logging
+import secrets
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from aenv.cli.options import ConfigOption
+from aenv.config import Config, load_config
+from aenv.errors import HostError, InvalidRequest
+
+DEFAULT_ROUNDS = 9
+MAX_SOAK_MINUTES = 7 * 24 * 60
+
+
+def bench(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Fail if a target is missed.")] = False,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="SCENARIO", help="Run just this; may be repeated.")
+    ] = None,
+    rounds: Annotated[
+        int,
+        typer.Option(
+            min=1, help="Slow scenarios run a third as many. Below 9, large ones shrink too."
+        ),
+    ] = DEFAULT_ROUNDS,
+    soak: Annotated[
+        float | None,
+        typer.Option(
+            metavar="MINUTES",
+            min=0,
+            max=MAX_SOAK_MINUTES,
+            help="Measure nothing: use three nodes at random while they are killed.",
+        ),
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(help="Of the soak's choices. By default a new one.")
+    ] = None,
+    config: ConfigOption = None,
+) -> None:
+    """Measure a node of its own, beside the bare VMM doing the same."""
+    if find_spec("e2b") is None:
+        raise HostError("the benchmark needs the E2B SDK; run `pip install e2b`")
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("aenv.bench").setLevel(logging.INFO)
+    if soak is not None:
+        if only or check or rounds != DEFAULT_ROUNDS:
+            raise InvalidRequest("--soak cannot go with --only, --check or --rounds")
+        return _soak(load_config(config), soak, seed, as_json)
+    if seed is not None:
+        raise InvalidRequest("--seed needs --soak")
+    from aenv.bench.runner import run_bench
+
+    report = run_bench(load_config(config), only or (), rounds)
+    print(json.dumps(report.as_json(), indent=2) if as_json else report.as_text())
+    if report.failures or (check and report.misses_a_target):
+        raise typer.Exit(1)
+    return None
+
+
+def _soak(config: Config, minutes: float, seed: int | None, as_json: bool) -> None:
+    from aenv.bench.soak.run import run_soak
+
+    report = run_soak(config, minutes, secrets.randbits(32) if seed is None else seed)
+    print(json.dumps(report.as_json(), indent=2) if as_json else report.as_text())
+    if report.losses:
+        raise typer.Exit(1)

@@ -1,0 +1,168 @@
+"""The command line's connection to a node. httpx is slow to load, so it waits for its first use."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+from aenv.cli.login import Login, find_login
+from aenv.cli.output import Json, say
+from aenv.errors import AenvError, HostError, InvalidRequest, Unavailable
+
+if TYPE_CHECKING:
+    import ssl
+
+    import httpx
+
+CONNECT_LIMIT, REPLY_LIMIT = 10.0, 900.0
+PAGE_SIZE, MAX_LISTED = 1000, 100_000
+
+# What to do about a refusal, by the node's words for it. `\1` is the sandbox.
+_ADVICE = {
+    r"sandbox (\w+) is paused": r"Resume it with `aenv resume \1`.",
+    r"sandbox (\w+) was not found: it has ended": r"`aenv logs \1` tells what happened.",
+    r"^sandbox .* was not found": "`aenv ls` lists the sandboxes.",
+    r"^template .* was not found": "See `aenv template ls` and `aenv snapshot ls`.",
+    r"^node .* was not found": "`aenv nodes` lists them.",
+    r"no node has room": "Make room with `aenv pause` or `aenv rm`; `aenv top` shows the load.",
+    r"is neither of sandbox (\w+) nor": r"`aenv tree \1` shows where it can go back to.",
+}
+
+
+class Refusal(AenvError):
+    """The node answered, with an error."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Client:
+    def __init__(self, http: "httpx.Client", login: Login) -> None:
+        self.http = http
+        self.login = login
+        self.unreachable_nodes = ""  # Those that the last list had to do without.
+
+    def call(self, method: str, path: str, **options: Any) -> Any:
+        """The JSON of the reply, if it has any. `options` are those of httpx."""
+        return self._json(self.request(method, path, **options))
+
+    def request(self, method: str, path: str, **options: Any) -> "httpx.Response":
+        """A refusal is raised in the node's own words."""
+        with self.reaching():
+            reply = self.http.request(method, path, **options)
+        self.check(reply)
+        return reply
+
+    def collect(self, path: str, *, paged: bool = True, **query: object) -> list[Json]:
+        """Every page. A parameter that is None is left out."""
+        query = {name: value for name, value in query.items() if value is not None}
+        query |= {"limit": PAGE_SIZE} if paged else {}
+        found: list[Json] = []
+        while len(found) < MAX_LISTED:
+            reply = self.request("GET", path, params=query)
+            found += self._json(reply)
+            self.unreachable_nodes = reply.headers.get("X-Unreachable-Nodes", "")
+            if not (token := reply.headers.get("X-Next-Token")):
+                return found
+            query["nextToken"] = token
+        raise AenvError(f"the list has over {MAX_LISTED:,} entries; narrow it with a filter")
+
+    def warn_if_incomplete(self) -> None:
+        if self.unreachable_nodes:
+            say(f"Warning: this leaves out nodes that did not answer: {self.unreachable_nodes}")
+
+    @contextmanager
+    def reaching(self) -> Iterator[None]:
+        import httpx
+
+        try:
+            yield
+        except UnicodeEncodeError:
+            raise InvalidRequest("names, labels and a sandbox's variables must be UTF-8") from None
+        except httpx.RequestError as error:
+            advice = "Start it with `aenv serve`, or name another with `aenv auth URL`."
+            if self.login.url_origin == "E2B_API_URL":
+                advice = "Start it with `aenv serve`, or set E2B_API_URL to another."
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                advice = "Trust its authority with `aenv auth URL --ca-file FILE` or SSL_CERT_FILE."
+            raise Unavailable(
+                f"cannot reach the node at {self.login.url}: {error}\n{advice}"
+            ) from None
+
+    def check(self, reply: "httpx.Response") -> None:
+        if reply.is_success:
+            return
+        try:
+            message = str(reply.json()["message"]).removesuffix("; connect to it first")
+        except (ValueError, KeyError, TypeError):
+            raise self._not_a_node(reply) from None
+        if reply.status_code == 401 and "E2b-Sandbox-Id" not in reply.request.headers:
+            message = (
+                f"{self.login.url} refuses the key from {self.login.key_origin}\n"
+                "`sudo aenv env` on the node's host prints the right one."
+            )
+        for pattern, advice in _ADVICE.items():
+            if found := re.search(pattern, message):
+                raise Refusal(f"{message}\n{found.expand(advice)}", reply.status_code)
+        raise Refusal(message, reply.status_code)
+
+    def _json(self, reply: "httpx.Response") -> Any:
+        try:
+            return reply.json() if reply.content else None
+        except ValueError:
+            raise self._not_a_node(reply) from None
+
+    def _not_a_node(self, reply: "httpx.Response") -> AenvError:
+        return AenvError(
+            f"{self.login.url} answered {reply.status_code} {reply.reason_phrase}, "
+            f"and not as a node does; check {self.login.url_origin}"
+        )
+
+
+def segment(text: str) -> str:
+    """As one part of a path, whatever it holds. Bare dots would lead to another route."""
+    return quote(text, safe="", errors="replace").replace(".", "%2E")
+
+
+@contextmanager
+def connect(login: Login | None = None, patience: float = REPLY_LIMIT) -> Iterator[Client]:
+    import httpx
+
+    login = login or find_login()
+    if not login.url.startswith(("http://", "https://")):
+        raise HostError(
+            f"{login.url_origin} is {login.url!r}, and must begin with http:// or https://"
+        )
+    if not re.fullmatch(r"[!-~]+", login.key):
+        raise HostError(f"{login.key_origin} holds no key; `aenv env` prints one")
+    try:
+        http = httpx.Client(
+            base_url=login.url,
+            headers={"X-API-Key": login.key},
+            timeout=httpx.Timeout(patience, connect=min(patience, CONNECT_LIMIT)),
+            verify=_tls_context(login),
+        )
+    except httpx.InvalidURL as error:
+        raise HostError(f"{login.url_origin} is {login.url!r}: {error}") from None
+    with http:
+        yield Client(http, login)
+
+
+def _tls_context(login: Login) -> "ssl.SSLContext":
+    import ssl
+
+    if login.url.startswith("http://"):  # Loading the system's authorities takes a while.
+        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        context = ssl.create_default_context(cafile=os.environ.get("SSL_CERT_FILE") or None)
+    except OSError as error:
+        raise HostError(f"cannot read SSL_CERT_FILE: {error}") from None
+    try:
+        if login.authority is not None:
+            context.load_verify_locations(cadata=login.authority)
+    except (ssl.SSLError, ValueError):
+        raise HostError("--ca-file needs certificates in PEM, such as a node's ca.pem") from None
+    return context

@@ -1,0 +1,109 @@
+"""Every command: its name, its panel in the help, and where its code is."""
+
+import platform
+import sys
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import typer
+from typer.core import TyperCommand, TyperGroup
+
+from aenv.errors import HostError
+
+# Whatever follows the sandbox's id belongs to the guest's command, even if it looks like an option.
+_TAKES_A_COMMAND = {"allow_interspersed_args": False}
+
+
+class Command(NamedTuple):
+    module: str
+    attribute: str  # A function, or a `Typer` with commands of its own.
+    settings: dict[str, bool] | None = None
+
+
+# These do not talk to a node, but need what it needs. All others are clients.
+HOST_PANEL = "This host"
+PANELS = {
+    "Sandboxes": {
+        "start": Command("sandboxes", "start"),
+        "ls": Command("listing", "ls"),
+        "pause": Command("sandboxes", "pause"),
+        "resume": Command("sandboxes", "resume"),
+        "timeout": Command("sandboxes", "timeout"),
+        "rm": Command("sandboxes", "rm"),
+        "logs": Command("logs", "logs"),
+        "top": Command("top", "top"),
+    },
+    "Inside a sandbox": {
+        "connect": Command("shell", "open_shell", _TAKES_A_COMMAND),
+        "exec": Command("execute", "execute", _TAKES_A_COMMAND),
+        "cp": Command("cp", "cp"),
+    },
+    "Forks and snapshots": {
+        "fork": Command("sandboxes", "fork"),
+        "snapshot": Command("snapshots", "app"),
+        "rollback": Command("snapshots", "rollback"),
+        "tree": Command("tree", "tree"),
+    },
+    "Templates": {
+        "pull": Command("pull", "pull"),
+        "build": Command("build", "build"),
+        "build-interpreter": Command("build", "build_interpreter"),
+        "template": Command("templates", "app"),
+    },
+    "Nodes": {
+        "auth": Command("auth", "auth"),
+        "nodes": Command("listing", "nodes"),
+        "drain": Command("drain", "drain"),
+        "gc": Command("gc", "gc"),
+        "rotate-key": Command("keys", "rotate_key"),
+    },
+    HOST_PANEL: {
+        "setup": Command("setup", "setup"),
+        "doctor": Command("doctor", "doctor"),
+        "config": Command("settings", "show_config"),
+        "serve": Command("node", "serve"),
+        "env": Command("node", "env"),
+        "verify": Command("verify", "verify"),
+        "bench": Command("bench", "bench"),
+    },
+}
+
+
+def can_host() -> bool:
+    """As the markers in pyproject.toml have it, which leave a node's libraries out elsewhere."""
+    return (sys.platform, platform.machine()) == ("linux", "x86_64")
+
+
+class LazyCommands(TyperGroup):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._unloaded = {name: panel for panel, names in PANELS.items() for name in names}
+        # Typer lists these names, and looks among them for the one that a typo meant.
+        self.commands = {name: TyperCommand(name) for name in self._unloaded}
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if panel := self._unloaded.pop(cmd_name, None):
+            self.commands[cmd_name] = _load(cmd_name, panel)
+        return self.commands.get(cmd_name)
+
+
+def _load(name: str, panel: str) -> Any:
+    module, attribute, settings = PANELS[panel][name]
+    holder = typer.Typer()
+    if panel == HOST_PANEL and not can_host():
+        anything = {"allow_extra_args": True, "ignore_unknown_options": True}
+        holder.command(name, context_settings=anything, rich_help_panel=panel)(_refuse)
+    elif isinstance(code := getattr(import_module(f"aenv.cli.{module}"), attribute), typer.Typer):
+        holder.add_typer(code, name=name, rich_help_panel=panel)
+    else:
+        holder.command(name, context_settings=settings, rich_help_panel=panel)(code)
+    return typer.main.get_group(holder).commands[name]
+
+
+def _refuse(context: typer.Context) -> None:
+    """Needs Linux on x86_64."""
+    raise HostError(
+        f"`aenv {context.info_name}` is for a node's host, which needs Linux on x86_64; "
+        f"on {sys.platform} {platform.machine()} aenv is only a client\n"
+        "Run it on such a host, and point this client there with `aenv auth URL`."
+    )

@@ -1,0 +1,72 @@
+"""`aenv doctor`, and how its findings look."""
+
+import shutil
+import signal
+import textwrap
+from collections.abc import Iterator
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+import typer
+
+from aenv.cli.options import (
+    ClusterOption,
+    ConfigOption,
+    HomeOption,
+    JsonOption,
+    StoreOption,
+)
+from aenv.cli.output import print_json, printable, wants_json
+
+if TYPE_CHECKING:
+    from aenv.doctor.findings import Finding
+
+_COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": None}
+_MARGIN = " " * 21
+
+
+def doctor(
+    home: HomeOption = None,
+    store: StoreOption = None,
+    cluster: ClusterOption = None,
+    config: ConfigOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check that this host can run a node, and say how to mend what fails.
+
+    It boots a real guest, and is safe beside a running node. Exits with 1 if a check fails.
+    """
+    from aenv.config import load_config
+    from aenv.doctor.checkup import check_up
+
+    settings = load_config(config, home=home, store=store, cluster=cluster)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it tidies up then too.
+    with closing(check_up(settings)) as coming:
+        if wants_json(as_json):
+            findings = list(coming)
+            print_json([finding._asdict() for finding in findings])
+        else:
+            findings = _show(coming)
+    raise typer.Exit(1 if any(finding.status == "failed" for finding in findings) else 0)
+
+
+def _show(coming: "Iterator[Finding]") -> "list[Finding]":
+    """Each as it comes, since some take seconds."""
+    findings = []
+    for finding in coming:
+        status = typer.style(f"{finding.status:9}", fg=_COLOURS[finding.status])
+        typer.echo(f"{status}{finding.check:12}{_wrap(finding.message)}")
+        findings.append(finding)
+    failed = [finding.check for finding in findings if finding.status == "failed"]
+    print(f"\nTo mend: {', '.join(failed)}." if failed else "\nThis host can run a node.")
+    return findings
+
+
+def _wrap(message: str) -> str:
+    """An indented line is a command, and stays whole so that it can be copied."""
+    width = max(shutil.get_terminal_size().columns - len(_MARGIN), 30)
+    wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+    lines = []
+    for line in map(printable, message.expandtabs().splitlines()):
+        lines += [line] if line.startswith(" ") else wrapper.wrap(line)
+    return f"\n{_MARGIN}".join(lines)

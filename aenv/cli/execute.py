@@ -1,0 +1,91 @@
+"""`aenv exec`."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from aenv.cli import options
+from aenv.cli.client import connect
+from aenv.cli.guest import INPUT_SIZE, Guest, Process, in_background
+from aenv.cli.lookup import find_sandbox
+from aenv.cli.output import complain
+from aenv.cli.relay import Relay
+from aenv.cli.signals import exit_code
+from aenv.cli.terminal import STDERR, STDOUT, read_input, write_all
+from aenv.errors import AenvError, HostError
+
+# As in Docker, so that a script can tell it from the command's own failure.
+COULD_NOT_RUN = 125
+SIGPIPE = 13
+
+
+def execute(
+    sandbox: options.SandboxArgument,
+    command: Annotated[
+        list[str], typer.Argument(metavar="COMMAND", help="Run as it is, with no shell.")
+    ],
+    user: options.UserOption = None,
+    workdir: options.WorkdirOption = None,
+    env: options.EnvOption = None,
+    no_stdin: Annotated[
+        bool, typer.Option("--no-stdin", "-n", help="Leave standard input unread.")
+    ] = False,
+    detach: Annotated[
+        bool, typer.Option("--detach", "-d", help="Print its pid, and let it run.")
+    ] = False,
+) -> None:
+    """Run a command, with its input, output and exit code."""
+    argv, variables = options.guest_command(command), options.pairs(env, "--env")
+    if not argv:
+        raise typer.BadParameter("it is missing", param_hint="COMMAND")
+    has_stdin = not (no_stdin or detach)
+    try:
+        with connect() as client:
+            found = client.call("GET", f"/sandboxes/{find_sandbox(client, sandbox)}")
+            guest = Guest(client, found, user)
+            with guest.start(argv, env=variables, cwd=workdir, stdin=has_stdin) as process:
+                if detach:
+                    return print(process.pid)
+                if has_stdin:
+                    process.feed(_standard_input())
+                with guest.held():
+                    code = _follow(process)
+    except AenvError as error:
+        complain(error)
+        code = COULD_NOT_RUN
+    raise typer.Exit(code)
+
+
+def _standard_input() -> Iterator[bytes]:
+    try:
+        yield from read_input(INPUT_SIZE)
+    except OSError as error:
+        raise HostError(f"cannot read standard input: {error.strerror}; try --no-stdin") from None
+
+
+def _follow(process: Process) -> int:
+    """A first signal is passed on, and a second kills."""
+
+    def write(channel: str, data: bytes) -> None:
+        write_all(STDERR if channel == "stderr" else STDOUT, data)
+
+    relay, was_told = Relay(), False
+    try:
+        with relay.catching():
+            for caught in relay.run(process, write):
+                if was_told:
+                    break
+                in_background(partial(process.signal, caught.name), lambda _: None)
+                was_told = True
+            else:
+                return process.code
+        process.signal("SIGKILL")
+        return exit_code(caught)
+    except BrokenPipeError:
+        process.signal("SIGPIPE")
+        return exit_code(SIGPIPE)
+    except OSError as error:
+        process.signal("SIGKILL")
+        raise HostError(f"cannot write the command's output: {error.strerror}") from None

@@ -1,0 +1,52 @@
+"""Gathers the code interpreter's files on the host, so that its build needs no network."""
+
+import compileall
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from py_compile import PycInvalidationMode
+
+from aenv.errors import HostError
+
+SOURCE = Path(__file__).parents[1] / "template/interpreter"
+READY_COMMAND = "curl -fsS http://127.0.0.1:49999/contexts"
+# What `base` has.
+GUEST_PYTHON = "3.11"
+GUEST_PLATFORMS = ("manylinux2014_x86_64", *(f"manylinux_2_{n}_x86_64" for n in range(18, 37)))
+GUEST_PACKAGES = f"/usr/local/lib/python{GUEST_PYTHON}/dist-packages"
+
+# Scripts that name the host's Python, and half of all the files: tests, and stubs for completion.
+_LEFT_OUT = ("bin", "pandas/tests", "matplotlib/tests", "jedi/third_party")
+# Large, and hardly ever imported.
+_NOT_WORTH_COMPILING = re.compile(r"/(tests?|fontTools|pygments/lexers)/")
+
+
+def stage_interpreter(folder: Path, more: Sequence[str], wheels: Path | None) -> Path:
+    """Fill the folder as the context of a build, and give its Dockerfile."""
+    packages = folder / "packages"
+    print("Installing IPython, matplotlib and pandas for the guest", file=sys.stderr)
+    command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile"]
+    command += ["--target", str(packages), "--requirement", str(SOURCE / "requirements.txt")]
+    command += ["--only-binary=:all:", f"--python-version={GUEST_PYTHON}"]
+    command += [f"--platform={platform}" for platform in GUEST_PLATFORMS]
+    command += ["--no-index", "--find-links", str(wheels)] if wheels else []
+    command += ["--disable-pip-version-check", "--no-warn-conflicts", "--", *more]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", umask=0o022)
+    if done.returncode:
+        raise HostError(f"pip cannot get the interpreter's packages:\n{done.stderr.strip()}")
+    for name in _LEFT_OUT:
+        shutil.rmtree(packages / name, ignore_errors=True)
+
+    if sys.version.startswith(f"{GUEST_PYTHON}."):  # Else the guest compiles what it imports.
+        compileall.compile_dir(
+            packages,
+            ddir=GUEST_PACKAGES,
+            rx=_NOT_WORTH_COMPILING,
+            quiet=2,
+            invalidation_mode=PycInvalidationMode.CHECKED_HASH,  # The same bytes at every build.
+        )
+    shutil.copytree(SOURCE, folder / "server", ignore=shutil.ignore_patterns("__pycache__"))
+    return folder / "server/Dockerfile"

@@ -1,0 +1,23 @@
+"""`aenv rotate-key`."""
+
+from typing import Annotated
+
+import typer
+
+from aenv.cli.client import connect
+from aenv.cli.login import read_saved, save
+from aenv.cli.options import seconds
+
+
+def rotate_key(
+    grace: Annotated[
+        int | None,
+        typer.Option(metavar="DURATION", parser=seconds, help="How long the old key still works."),
+    ] = None,
+) -> None:
+    """Replace the API key on every node: eval "$(aenv rotate-key)"."""
+    with connect() as client:
+        key = client.call("POST", "/api-key", json={"graceSeconds": grace or 0})["apiKey"]
+    print(f"export E2B_API_KEY={key}", flush=True)
+    if (saved := read_saved()) and saved.key == client.login.key:
+        save(saved._replace(key=key))

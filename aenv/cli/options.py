@@ -1,0 +1,119 @@
+"""Options that several commands share."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import quote, urlencode
+
+import typer
+
+from aenv.cli import completion
+
+
+def seconds(text: str) -> int:
+    """A duration. As in the API, a bare number counts seconds."""
+    from aenv.config import parse_duration
+
+    try:
+        return parse_duration(f"{text}s" if text.isdigit() else text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def mebibytes(text: str) -> int:
+    """A size. As in the API, a bare number counts MiB."""
+    from aenv.config import MIB, parse_size
+
+    try:
+        return max(1, round(parse_size(f"{text}MiB" if text.isdigit() else text) / MIB))
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def pairs(texts: list[str] | None, option: str) -> dict[str, str]:
+    for each in texts or ():
+        if "=" not in each[1:]:
+            raise typer.BadParameter(f"{each!r} should read NAME=VALUE", param_hint=option)
+    return dict(each.split("=", 1) for each in texts or ())
+
+
+def metadata_filter(texts: list[str] | None) -> str | None:
+    """Escaped twice inside the query's own escaping, as the SDKs do it."""
+    wanted = pairs(texts, "--metadata").items()
+    escape = partial(quote, errors="surrogateescape")
+    return urlencode({escape(key): escape(value) for key, value in wanted}) or None
+
+
+def guest_command(words: list[str] | None) -> list[str]:
+    if words and words[0] == "--":
+        return words[1:]
+    if words and words[0].startswith("-"):
+        raise typer.BadParameter(f"put {words[0]} before the sandbox's id", param_hint="COMMAND")
+    return words or []
+
+
+def given(**fields: object) -> dict[str, object]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+ConfigOption = Annotated[
+    Path | None,
+    typer.Option("--config", metavar="FILE", help="TOML settings file.", show_default=False),
+]
+HomeOption = Annotated[
+    Path | None,
+    typer.Option("--home", metavar="DIR", help="The node's own folder.", show_default=False),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, as in a pipe.")]
+WholeReplyOption = Annotated[bool, typer.Option("--json", help="Print JSON, not only the id.")]
+QuietOption = Annotated[bool, typer.Option("--quiet", "-q", help="Print only ids, one a line.")]
+SandboxArgument = Annotated[
+    str, typer.Argument(metavar="ID", help="A sandbox.", autocompletion=completion.sandboxes)
+]
+SandboxesArgument = Annotated[
+    list[str],
+    typer.Argument(metavar="ID", help="Sandboxes.", autocompletion=completion.sandboxes),
+]
+TimeoutOption = Annotated[
+    int | None,
+    typer.Option(
+        "--timeout",
+        "-t",
+        metavar="DURATION",
+        parser=seconds,
+        help="How long to run, like 90s or 2h.",
+    ),
+]
+MemoryOption = Annotated[
+    int | None, typer.Option(metavar="SIZE", parser=mebibytes, help="RAM, like 2GiB or 2048.")
+]
+DiskOption = Annotated[
+    int | None, typer.Option(metavar="SIZE", parser=mebibytes, help="Disk, like 8GiB or 8192.")
+]
+DiskOnlyOption = Annotated[
+    bool, typer.Option("--disk-only", help="Keep no memory, so that the next start boots.")
+]
+FilterOption = Annotated[
+    list[str] | None,
+    typer.Option("--metadata", "-m", metavar="KEY=VALUE", help="Only with this; may be repeated."),
+]
+EnvOption = Annotated[
+    list[str] | None,
+    typer.Option("--env", "-e", metavar="NAME=VALUE", help="A variable; may be repeated."),
+]
+UserOption = Annotated[
+    str | None, typer.Option("--user", "-u", metavar="NAME", help="By default the template's.")
+]
+WorkdirOption = Annotated[
+    str | None, typer.Option("--workdir", "-w", metavar="DIR", help="By default the template's.")
+]
+ListenOption = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="By default 127.0.0.1:8000.")
+]
+StoreOption = Annotated[
+    str | None, typer.Option(metavar="DIR|URL", help="By default `store` in the node's home.")
+]
+ClusterOption = Annotated[
+    str | None,
+    typer.Option(metavar="HOST:PORT", help="Join the nodes on the store; peers reach it here."),
+]

@@ -1,0 +1,68 @@
+"""`aenv pull`."""
+
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from aenv.cli.client import Client, connect
+from aenv.cli.options import DiskOption, MemoryOption
+from aenv.cli.output import console
+from aenv.errors import InvalidRequest
+
+LOCAL_TRANSPORTS = ("oci:", "oci-archive:", "docker-archive:")
+
+
+def pull(
+    image: Annotated[
+        str, typer.Argument(help="A name in a registry, oci:PATH or docker-archive:PATH.")
+    ],
+    name: Annotated[str, typer.Option("--name", help="The template's name, or NAME:TAG.")],
+    cpus: Annotated[int | None, typer.Option(min=1, help="CPUs of its sandboxes.")] = None,
+    memory: MemoryOption = None,
+    disk: DiskOption = None,
+    username: Annotated[
+        str | None, typer.Option(help="For the registry. The password is read from standard input.")
+    ] = None,
+) -> None:
+    """Make a template of an image."""
+    from aenv.cli.builds import follow_build, request_build, start_build
+
+    is_local = image.startswith(LOCAL_TRANSPORTS)
+    recipe: dict[str, object] = {"steps": []}
+    if username is not None:
+        if is_local:
+            raise InvalidRequest("--username is for a registry, and this image is local")
+        login = {"type": "registry", "username": username, "password": _read_password()}
+        recipe["fromImageRegistry"] = login
+    with connect() as client:
+        recipe["fromImage"] = _upload(client, image) if is_local else image
+        build = request_build(client, name, cpuCount=cpus, memoryMB=memory, diskSizeMB=disk)
+        start_build(client, build, recipe)
+        follow_build(client, build)
+    print(name)
+
+
+def _read_password() -> str:
+    if sys.stdin.isatty():
+        return str(typer.prompt("Password", hide_input=True, err=True))
+    return sys.stdin.read().rstrip("\r\n")
+
+
+def _upload(client: Client, reference: str) -> str:
+    from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
+
+    from aenv.template.images.formats import Descriptor
+    from aenv.template.images.local import open_local
+
+    columns = "{task.description}", BarColumn(), DownloadColumn(True), TransferSpeedColumn()
+    with open_local(reference) as image, Progress(*columns, console=console(stderr=True)) as bars:
+
+        def watch(title: str, blob: Descriptor, chunks: Iterator[bytes]) -> Iterator[bytes]:
+            bar = bars.add_task(f"uploading {title}", total=blob.size)
+            for chunk in chunks:
+                yield chunk
+                bars.advance(bar, len(chunk))
+
+        return image.push(client.call, watch)

@@ -1,0 +1,180 @@
+"""Commands that start, change and end sandboxes. Each prints the ids that it acted on."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from aenv.cli import completion, options
+from aenv.cli.client import Client, Refusal, connect
+from aenv.cli.lookup import Sandboxes, find_sandbox, find_snapshot, for_each
+from aenv.cli.options import given, pairs
+from aenv.cli.output import counted, print_json, say, waiting
+from aenv.cli.shell import attach
+from aenv.cli.terminal import is_interactive
+from aenv.errors import AenvError, InvalidRequest
+
+
+def start(
+    template: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="TEMPLATE",
+            help="A template or a snapshot; by default `base`.",
+            autocompletion=completion.origins,
+        ),
+    ] = None,
+    cold: Annotated[
+        str | None, typer.Option(metavar="IMAGE", help="Boot an image, with no template.")
+    ] = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", "-d", help="Open no shell, as in a pipe.")
+    ] = False,
+    timeout: options.TimeoutOption = None,
+    metadata: Annotated[
+        list[str] | None,
+        typer.Option("--metadata", "-m", metavar="KEY=VALUE", help="A label; may be repeated."),
+    ] = None,
+    env: options.EnvOption = None,
+    cpus: Annotated[int | None, typer.Option(metavar="N", min=1, help="CPUs.")] = None,
+    memory: options.MemoryOption = None,
+    disk: options.DiskOption = None,
+    no_internet: Annotated[bool, typer.Option("--no-internet", help="Deny all egress.")] = False,
+    as_json: options.WholeReplyOption = False,
+) -> None:
+    """Start a sandbox, and open a shell in it."""
+    if cold is not None and template is not None:
+        raise InvalidRequest("give a template or --cold IMAGE, not both")
+    if disk and cold is None:
+        raise InvalidRequest("--disk needs --cold; a template's disk is sized when it is built")
+    body = given(
+        timeout=timeout,
+        metadata=pairs(metadata, "--metadata"),
+        envVars=pairs(env, "--env"),
+        cpuCount=cpus,
+        memoryMB=memory,
+        diskSizeMB=disk,
+        allowInternetAccess=False if no_internet else None,
+    )
+    with connect() as client:
+        with waiting(f"Starting {cold or template or 'base'}"):
+            if cold is not None:
+                sandbox = client.call("POST", "/sandboxes-cold", json={**body, "image": cold})
+            else:
+                body["templateID"] = "base" if template is None else find_snapshot(client, template)
+                sandbox = client.call("POST", "/v2/sandboxes", json=body)
+        if as_json:
+            return print_json(sandbox)
+        print(sandbox["sandboxID"], flush=True)
+        if not detach and is_interactive():
+            raise typer.Exit(attach(client, sandbox))
+    return None
+
+
+def pause(ids: options.SandboxesArgument, disk_only: options.DiskOnlyOption = False) -> None:
+    """Save sandboxes to the store, and free their RAM."""
+
+    def act(client: Client, path: str) -> None:
+        try:
+            client.call("POST", f"{path}/pause", json={"memory": not disk_only})
+        except Refusal as refusal:
+            if refusal.status != 409 or client.call("GET", path)["state"] != "paused":
+                raise
+
+    _each_sandbox(ids, "Pausing", act)
+
+
+def resume(
+    ids: options.SandboxesArgument,
+    timeout: options.TimeoutOption = None,
+    reboot: Annotated[
+        bool, typer.Option("--reboot", help="Boot from the disk, and drop the saved memory.")
+    ] = False,
+) -> None:
+    """Let paused sandboxes go on where they were."""
+    body = given(timeout=timeout, memory=False if reboot else None)
+    # Connecting leaves a running sandbox as it is, which would be no reboot.
+    route = "resume" if reboot else "connect"
+    _each_sandbox(
+        ids, "Resuming", lambda client, at: client.call("POST", f"{at}/{route}", json=body)
+    )
+
+
+def timeout(
+    sandbox: options.SandboxArgument,
+    duration: Annotated[
+        int,
+        typer.Argument(
+            metavar="DURATION", parser=options.seconds, help="From now, like 90s or 2h."
+        ),
+    ],
+) -> None:
+    """Set how much longer a sandbox runs."""
+    body = {"timeout": duration}
+    _each_sandbox(
+        [sandbox],
+        "Setting the deadline of",
+        lambda client, at: client.call("POST", f"{at}/timeout", json=body),
+    )
+
+
+def rm(
+    ids: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="ID", help="Sandboxes.", autocompletion=completion.sandboxes),
+    ] = None,
+    metadata: options.FilterOption = None,
+) -> None:
+    """End sandboxes for good, running or paused."""
+    if bool(ids) == bool(metadata):
+        raise InvalidRequest("name the sandboxes either by their ids or with --metadata KEY=VALUE")
+    if ids:
+        return _each_sandbox(ids, "Ending", lambda client, path: client.call("DELETE", path))
+    query = {"metadata": options.metadata_filter(metadata)}
+    with connect() as client, waiting("Ending all that match"):
+        reply = client.request("DELETE", "/sandboxes", params=query)
+    for sandbox_id in reply.json()["sandboxIDs"]:
+        print(sandbox_id)
+    if silent := reply.headers.get("X-Unreachable-Nodes"):
+        raise AenvError(f"some nodes did not answer ({silent})\nTry again for their sandboxes.")
+    return None
+
+
+def fork(
+    sandbox: options.SandboxArgument,
+    count: Annotated[int, typer.Option("--count", "-n", metavar="N", min=1, help="Copies.")] = 1,
+    timeout: options.TimeoutOption = None,
+    spread: Annotated[bool, typer.Option("--spread", help="Share them among the nodes.")] = False,
+    as_json: options.WholeReplyOption = False,
+) -> None:
+    """Start copies of a running sandbox, processes and all."""
+    body = given(count=count, timeout=timeout, spread=spread or None)
+    with connect() as client:
+        source = find_sandbox(client, sandbox)
+        with waiting(f"Forking {source}"):
+            results = client.call("POST", f"/sandboxes/{source}/fork", json=body)
+    children = [each["sandbox"] for each in results if "sandbox" in each]
+    if as_json:
+        print_json(children)
+    else:
+        for child in children:
+            print(child["sandboxID"])
+    failures = Counter(each["error"]["message"] for each in results if "error" in each)
+    for message, times in failures.items():
+        say(f"aenv: {counted(times, 'fork')} of {count} failed: {message}")
+    if failures:
+        raise typer.Exit(1)
+
+
+def _each_sandbox(texts: list[str], doing: str, act: Callable[[Client, str], object]) -> None:
+    with connect() as client:
+        sandboxes = Sandboxes(client)
+
+        def one(text: str) -> None:
+            sandbox_id = sandboxes.find(text)
+            with waiting(f"{doing} {sandbox_id}"):
+                act(client, f"/sandboxes/{sandbox_id}")
+            print(sandbox_id, flush=True)
+
+        for_each(texts, one)

@@ -1,0 +1,118 @@
+"""`aenv snapshot` and `aenv rollback`."""
+
+from operator import itemgetter
+from typing import Annotated
+
+import typer
+
+from aenv.cli import completion, options
+from aenv.cli.client import connect, segment
+from aenv.cli.completion import short_name
+from aenv.cli.lookup import complete, find_sandbox, find_snapshot, for_each, may_begin_a_snapshot_id
+from aenv.cli.options import given
+from aenv.cli.output import Column, Json, age, print_json, show_list, waiting
+from aenv.errors import NotFound
+
+app = typer.Typer(help="Take, list and delete snapshots.", no_args_is_help=True)
+
+_COLUMNS = (
+    Column("ID", itemgetter("immutableID")),
+    Column("OF SANDBOX", itemgetter("sandboxID"), rank=1),
+    Column("AGE", lambda each: age(each["createdAt"]), is_number=True),
+    Column("NAME", lambda each: " ".join(map(short_name, each["names"]))),
+)
+
+
+@app.command()
+def create(
+    sandbox: options.SandboxArgument,
+    name: Annotated[
+        str | None, typer.Argument(metavar="NAME", help="Or NAME:TAG. One that exists moves.")
+    ] = None,
+    disk_only: options.DiskOnlyOption = False,
+    as_json: options.WholeReplyOption = False,
+) -> None:
+    """Save a running sandbox's state. It goes on."""
+    with connect() as client:
+        sandbox_id = find_sandbox(client, sandbox)
+        with waiting(f"Taking a snapshot of {sandbox_id}"):
+            body = given(name=name, memory=not disk_only)
+            snapshot = client.call("POST", f"/sandboxes/{sandbox_id}/snapshots", json=body)
+    if as_json:
+        print_json(snapshot)
+    else:
+        print(snapshot["immutableID"])
+
+
+@app.command()
+def ls(
+    sandbox: Annotated[
+        str | None,
+        typer.Argument(metavar="ID", help="Only this one's.", autocompletion=completion.sandboxes),
+    ] = None,
+    quiet: options.QuietOption = False,
+    as_json: options.JsonOption = False,
+) -> None:
+    """List snapshots, newest first."""
+    with connect() as client:
+        sandbox_id = None if sandbox is None else find_sandbox(client, sandbox)
+        found = client.collect("/snapshots", sandboxID=sandbox_id)
+    if quiet:
+        for snapshot_id in dict.fromkeys(each["immutableID"] for each in found):
+            print(snapshot_id)
+    else:
+        if_none = "No snapshots. `aenv snapshot create ID` takes one."
+        show_list(found, _COLUMNS, as_json=as_json, if_none=if_none)
+
+
+@app.command()
+def rm(
+    snapshots: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SNAPSHOT", help="Names or ids.", autocompletion=completion.snapshots
+        ),
+    ],
+) -> None:
+    """Delete snapshots. Sandboxes that began as them go on."""
+    with connect() as client:
+        # The route deletes templates too, so only what is listed as a snapshot is sent to it.
+        listed = client.collect("/snapshots")
+
+        def delete(text: str) -> None:
+            for each in _meant(text, listed):
+                client.call("DELETE", f"/templates/{segment(each['snapshotID'])}")
+                print(short_name(each["snapshotID"]))
+
+        for_each(snapshots, delete)
+
+
+def _meant(text: str, listed: list[Json]) -> list[Json]:
+    if named := [each for each in listed if each["snapshotID"] in (text, f"{text}:default")]:
+        return named
+    if not may_begin_a_snapshot_id(text):
+        raise NotFound(f"no snapshot is named {text!r}\n`aenv snapshot ls` lists them.")
+    found = complete(text, [each["immutableID"] for each in listed], "snapshot", "aenv snapshot ls")
+    return [each for each in listed if each["immutableID"] == found]
+
+
+def rollback(
+    sandbox: options.SandboxArgument,
+    snapshot: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="SNAPSHOT",
+            help="By default the one that it began as.",
+            autocompletion=completion.snapshots,
+        ),
+    ] = None,
+    timeout: options.TimeoutOption = None,
+) -> None:
+    """Return a sandbox to one of its snapshots, under the same id."""
+    with connect() as client:
+        sandbox_id = find_sandbox(client, sandbox)
+        target = None if snapshot is None else find_snapshot(client, snapshot)
+        with waiting(f"Rolling {sandbox_id} back"):
+            body = given(snapshotID=target, timeout=timeout)
+            client.call("POST", f"/sandboxes/{sandbox_id}/rollback", json=body)
+    print(sandbox_id)

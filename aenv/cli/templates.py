@@ -1,0 +1,99 @@
+"""`aenv template`."""
+
+from operator import itemgetter
+from typing import Annotated
+
+import typer
+
+from aenv.cli import completion, options
+from aenv.cli.client import connect, segment
+from aenv.cli.lookup import for_each
+from aenv.cli.output import Column, age, mebibytes, printable, show_list
+
+app = typer.Typer(
+    help="List, tag and delete templates, and see their builds.", no_args_is_help=True
+)
+
+NameArgument = Annotated[
+    str, typer.Argument(metavar="NAME", help="A template.", autocompletion=completion.templates)
+]
+
+_SIZES = (
+    Column("CPUS", itemgetter("cpuCount"), is_number=True, rank=1),
+    Column("MEMORY", lambda each: mebibytes(each["memoryMB"]), is_number=True, rank=1),
+    Column("DISK", lambda each: mebibytes(each["diskSizeMB"]), is_number=True, rank=2),
+)
+_TEMPLATE_COLUMNS = (
+    Column("NAME", lambda each: " ".join(each["names"])),
+    *_SIZES,
+    Column("BUILDS", itemgetter("buildCount"), is_number=True, rank=3),
+    Column("AGE", lambda each: age(each["updatedAt"]), is_number=True),
+    Column("ID", itemgetter("templateID")),
+)
+_BUILD_COLUMNS = (
+    Column("BUILD", itemgetter("buildID")),
+    Column("STATUS", itemgetter("status"), {"ready": "green", "error": "red"}),
+    *_SIZES,
+    Column("AGE", lambda each: age(each["createdAt"]), is_number=True),
+    Column("TAGS", lambda each: " ".join(each["tags"])),
+)
+
+
+@app.command()
+def ls(
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only names.")] = False,
+    as_json: options.JsonOption = False,
+) -> None:
+    """List templates, newest first."""
+    with connect() as client:
+        found = client.collect("/v2/templates")
+    if quiet:
+        for each in found:
+            print((each["names"] or [each["templateID"]])[0])
+    else:
+        if_none = "No templates. `aenv pull` and `aenv build` make them."
+        show_list(found, _TEMPLATE_COLUMNS, as_json=as_json, if_none=if_none)
+
+
+@app.command()
+def builds(name: NameArgument, as_json: options.JsonOption = False) -> None:
+    """List a template's builds and their tags, newest first."""
+    with connect() as client:
+        found = client.collect(f"/templates/{segment(name)}/builds")
+    show_list(found, _BUILD_COLUMNS, as_json=as_json, if_none="No builds.")
+
+
+@app.command()
+def tag(
+    name: Annotated[
+        str,
+        typer.Argument(metavar="NAME[:TAG]", help="A build.", autocompletion=completion.templates),
+    ],
+    tags: Annotated[list[str], typer.Argument(metavar="TAG", help="One that exists moves.")],
+) -> None:
+    """Give a build further tags."""
+    with connect() as client:
+        client.call("POST", "/templates/tags", json={"target": name, "tags": tags})
+    for each in tags:
+        print(printable(f"{name.partition(':')[0]}:{each}"))
+
+
+@app.command()
+def rm(
+    names: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="NAME[:TAG]",
+            help="With a tag, only that.",
+            autocompletion=completion.templates,
+        ),
+    ],
+) -> None:
+    """Delete templates or tags. Their sandboxes go on."""
+    with connect() as client:
+
+        def delete(name: str) -> None:
+            client.call("DELETE", f"/templates/{segment(name)}")
+            print(printable(name))
+
+        for_each(names, delete)

@@ -1,0 +1,125 @@
+"""The user's terminal, and putting it back as it was."""
+
+import os
+import re
+import select
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+STDIN, STDOUT, STDERR = range(3)
+
+# What a program that is cut off leaves switched on: colours, a hidden cursor, no wrapping, the
+# mouse, focus reports, bracketed paste, and application keys.
+_PLAIN_MODES = b"\x1b[0m\x1b[?25h\x1b[?7h\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1006l\x1b[?1004l"
+_PLAIN_MODES += b"\x1b[?2004l\x1b[?1l\x1b>"
+_SWITCH_SCREEN, _MAIN_SCREEN = re.compile(rb"\x1b\[\?1049([hl])"), b"\x1b[?1049l"
+
+
+def is_interactive() -> bool:
+    return sys.platform != "win32" and os.isatty(STDIN) and os.isatty(STDOUT)
+
+
+def terminal_size() -> dict[str, int]:
+    columns, rows = os.get_terminal_size(STDOUT)
+    return {"cols": columns or 80, "rows": rows or 24}
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    """With no buffer, whose lock a thread could still hold when the process exits."""
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(descriptor, rest) :]
+        except BlockingIOError:  # Another program that shares it has made it so.
+            select.select([], [descriptor], [])
+
+
+def read_input(limit: int) -> Iterator[bytes]:
+    """Standard input as it comes, each time with all that has piled up."""
+    while True:
+        data = bytearray()
+        while not data or (len(data) < limit and _has_input(0)):
+            try:
+                piece = os.read(STDIN, limit - len(data))
+            except BlockingIOError:
+                _has_input(None)
+                continue
+            if not piece:
+                yield from [bytes(data)] if data else []
+                return
+            data += piece
+        yield bytes(data)
+
+
+class Screen:
+    """Standard output, lent to a guest."""
+
+    def __init__(self) -> None:
+        self._is_lent, self._is_alternate, self._tail = True, False, b""
+
+    def write(self, data: bytes) -> None:
+        if switches := _SWITCH_SCREEN.findall(self._tail + data):
+            self._is_alternate = switches[-1] == b"h"
+        self._tail = (self._tail + data)[-len(_MAIN_SCREEN) :]
+        if self._is_lent:
+            write_all(STDOUT, data)
+
+    def take_back(self) -> None:
+        self._is_lent = False
+        # To leave the alternate screen when not on it would move the cursor.
+        ending = _MAIN_SCREEN if self._is_alternate else b""
+        ending += b"" if self._tail.rstrip(b"\r")[-1:] in (b"", b"\n") else b"\r\n"
+        with suppress(OSError):
+            write_all(STDOUT, ending + _PLAIN_MODES)
+
+
+@contextmanager
+def raw_screen() -> Iterator[Screen]:
+    """Every key goes to the guest, Ctrl-C too."""
+    import tty
+
+    with _input_mode(tty.setraw):
+        screen = Screen()
+        try:
+            yield screen
+        finally:
+            screen.take_back()
+
+
+@contextmanager
+def single_keys() -> Iterator[Callable[[float], str]]:
+    """Gives a function that waits that many seconds for a key, and returns it or nothing."""
+
+    def no_key(seconds: float) -> str:
+        time.sleep(seconds)
+        return ""
+
+    def next_key(seconds: float) -> str:
+        return (os.read(STDIN, 1) or b"q").decode("latin-1") if _has_input(seconds) else ""
+
+    if not is_interactive():
+        yield no_key
+        return
+    import tty
+
+    with _input_mode(tty.setcbreak):
+        yield next_key
+
+
+@contextmanager
+def _input_mode(switch: Callable[[int, int], object]) -> Iterator[None]:
+    import termios
+
+    before = termios.tcgetattr(STDIN)
+    try:
+        switch(STDIN, termios.TCSANOW)  # What was typed ahead is kept.
+        yield
+    finally:
+        with suppress(termios.error):  # The terminal may be gone.
+            termios.tcsetattr(STDIN, termios.TCSANOW, before)
+
+
+def _has_input(seconds: float | None) -> bool:
+    return sys.platform != "win32" and bool(select.select([STDIN], [], [], seconds)[0])

@@ -1,0 +1,113 @@
+"""`aenv top`."""
+
+import time
+from collections.abc import Callable
+from operator import itemgetter
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from aenv.cli import options
+from aenv.cli.client import CONNECT_LIMIT, Client, connect
+from aenv.cli.listing import NODE_COLUMNS, metadata_of, template_of, time_left
+from aenv.cli.output import Column, Json, console, print_json, printable, size, table, wants_json
+from aenv.cli.signals import unwinding
+from aenv.cli.terminal import single_keys
+from aenv.errors import AenvError
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+IDS_AT_ONCE = 1000  # They travel in the request's line.
+REDRAW_EVERY = 0.25
+_ORDERS = {"c": "cpuUsedPct", "m": "memUsed", "d": "diskUsed"}
+_KEYS = "q quits; c, m and d sort by CPU, memory and disk"
+
+
+def _measured(show: Callable[[Json], str]) -> Callable[[Json], str]:
+    return lambda sandbox: show(sandbox["metrics"]) if sandbox["metrics"] else "-"
+
+
+_COLUMNS = (
+    Column("ID", itemgetter("sandboxID")),
+    Column("TEMPLATE", template_of, rank=1),
+    Column("CPU", _measured(lambda now: f"{now['cpuUsedPct']:.0f}%"), is_number=True),
+    Column("MEMORY", _measured(lambda now: size(now["memUsed"])), is_number=True),
+    Column("OF", _measured(lambda now: size(now["memTotal"])), is_number=True, rank=3),
+    Column("DISK", _measured(lambda now: size(now["diskUsed"])), is_number=True, rank=2),
+    Column("LEFT", time_left, is_number=True),
+    Column("NODE", itemgetter("nodeID"), rank=4),
+    Column("METADATA", metadata_of),
+)
+
+
+def top(
+    metadata: options.FilterOption = None,
+    interval: Annotated[
+        float, typer.Option(metavar="SECONDS", min=0.1, max=3600, help="Between two looks.")
+    ] = 2,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print one look as JSON, as in a pipe.")
+    ] = False,
+) -> None:
+    """Watch the load of the nodes and of running sandboxes."""
+    wanted = options.metadata_filter(metadata)
+    with connect(patience=CONNECT_LIMIT) as client:
+        load = _look(client, wanted)
+        if wants_json(as_json):
+            print_json(load)
+            client.warn_if_incomplete()
+        else:
+            with unwinding():
+                _watch(client, wanted, load, interval)
+
+
+def _look(client: Client, metadata: str | None) -> Json:
+    nodes = client.collect("/nodes", paged=False)
+    running = client.collect("/v2/sandboxes", state="running", metadata=metadata)
+    samples: Json = {}
+    for first in range(0, len(running), IDS_AT_ONCE):
+        ids = ",".join(each["sandboxID"] for each in running[first : first + IDS_AT_ONCE])
+        samples |= client.call("GET", "/sandboxes/metrics", params={"sandbox_ids": ids})[
+            "sandboxes"
+        ]
+    measured = [{**each, "metrics": samples.get(each["sandboxID"])} for each in running]
+    return {"nodes": nodes, "sandboxes": measured}
+
+
+def _watch(client: Client, metadata: str | None, load: Json, interval: float) -> None:
+    from rich.live import Live
+
+    screen, order, trouble = console(), _ORDERS["c"], ""
+    due, drawn = time.monotonic() + interval, None
+    with single_keys() as next_key, Live(console=screen, screen=True, auto_refresh=False) as live:
+        while True:
+            if (state := (due, order, screen.size)) != drawn:
+                live.update(_draw(load, order, trouble, *screen.size), refresh=True)
+                drawn = state
+            key = next_key(REDRAW_EVERY)
+            if key == "q":
+                return
+            order = _ORDERS.get(key, order)
+            if time.monotonic() >= due:
+                try:
+                    load = _look(client, metadata)
+                    silent = client.unreachable_nodes
+                    trouble = silent and f"no answer from {silent}"
+                except AenvError as error:  # A node that restarts is worth waiting for.
+                    trouble = f"not current: {str(error).splitlines()[0]}"
+                due = time.monotonic() + interval
+
+
+def _draw(load: Json, order: str, trouble: str, width: int, height: int) -> "RenderableType":
+    from rich.console import Group
+    from rich.text import Text
+
+    nodes = load["nodes"][: max(1, height // 3)]
+    room = max(1, height - len(nodes) - 4)
+    busiest = sorted(load["sandboxes"], key=lambda each: -(each["metrics"] or {}).get(order, 0))
+    summary = f"{len(busiest):,} running; {_KEYS}"
+    heading = Text(printable(trouble), "red") if trouble else Text(summary, "dim")
+    heading.truncate(width, overflow="ellipsis")
+    tables = table(NODE_COLUMNS, nodes, width), "", table(_COLUMNS, busiest[:room], width)
+    return Group(heading, *tables)

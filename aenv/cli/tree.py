@@ -1,0 +1,156 @@
+"""`aenv tree`."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from aenv.cli import completion, options
+from aenv.cli.client import connect
+from aenv.cli.completion import short_name
+from aenv.cli.listing import metadata_of
+from aenv.cli.lookup import complete
+from aenv.cli.options import given
+from aenv.cli.output import (
+    MAX_CELL,
+    STATE_STYLES,
+    Json,
+    console,
+    counted,
+    print_json,
+    printable,
+    say,
+    size,
+    waiting,
+    wants_json,
+)
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+MAX_INDENT = 12
+
+
+def tree(
+    focus: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="ID",
+            help="Only this sandbox or snapshot, its ancestors and its descendants.",
+            autocompletion=completion.sandboxes,
+        ),
+    ] = None,
+    metadata: options.FilterOption = None,
+    limit: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Of sandboxes, and of snapshots.")
+    ] = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Show what was forked from what, and what each snapshot stores."""
+    query = given(metadata=options.metadata_filter(metadata), limit=limit)
+    with connect() as client, waiting("Reading the snapshots"):
+        reply = client.request("GET", "/lineage", params=query)
+    client.unreachable_nodes = reply.headers.get("X-Unreachable-Nodes", "")
+    lineage = reply.json()
+    is_whole = not (metadata or lineage["truncated"] or client.unreachable_nodes)
+    family = Family(lineage, is_whole=is_whole)
+    if focus is not None:
+        family.narrow_to(family.find(focus))
+    snapshots = [each for each in lineage["snapshots"] if each["immutableID"] in family.parents]
+    sandboxes = [each for each in lineage["sandboxes"] if each["sandboxID"] in family.parents]
+    if wants_json(as_json):
+        print_json({**lineage, "sandboxes": sandboxes, "snapshots": snapshots})
+    else:
+        screen = console()
+        for line in family.lines():
+            screen.print(line, no_wrap=True, overflow="ellipsis")
+        stored = size(sum(each["addedBytes"] or 0 for each in snapshots))
+        alive = counted(len(sandboxes), "sandbox", "sandboxes")
+        screen.print(f"{alive}, and {stored} in {counted(len(snapshots), 'snapshot')}", style="dim")
+    if lineage["truncated"]:
+        say("Warning: there is more. Narrow it with --metadata, or raise --limit.")
+    client.warn_if_incomplete()
+
+
+class Family:
+    """A sandbox hangs under the snapshot that it began as, and a snapshot under its sandbox."""
+
+    def __init__(self, lineage: Json, *, is_whole: bool = True) -> None:
+        self._state_of_others = "ended" if is_whole else "not listed"
+        self._snapshots = {each["immutableID"]: each for each in lineage["snapshots"]}
+        self._sandboxes = {each["sandboxID"]: each for each in lineage["sandboxes"]}
+        self.parents: dict[str, str | None] = {}  # Siblings are in order of age.
+        for snapshot in sorted(lineage["snapshots"], key=lambda each: each["createdAt"]):
+            source, before = snapshot["sandboxID"], self._known(snapshot["parentSnapshotID"])
+            if source:  # All that is known of one that has ended is what its snapshots tell.
+                self.parents.setdefault(source, before)
+            self.parents[snapshot["immutableID"]] = source or before
+        for sandbox in sorted(lineage["sandboxes"], key=lambda each: each["startedAt"]):
+            # The snapshot of a fork is unknown to the store until its commit is done.
+            parent = self._known(sandbox["parentSnapshotID"]) or sandbox["parentSandboxID"]
+            is_shown = parent in self.parents or parent in self._sandboxes
+            self.parents.pop(sandbox["sandboxID"], None)
+            self.parents[sandbox["sandboxID"]] = parent if is_shown else None
+
+    def find(self, text: str) -> str:
+        for snapshot_id, snapshot in self._snapshots.items():
+            if {text, f"{text}:default"}.intersection(snapshot["names"]):
+                return str(snapshot_id)
+        return complete(text, self.parents, "sandbox or snapshot", "aenv tree")
+
+    def narrow_to(self, focus: str) -> None:
+        kept = {focus, *(member for member, _ in self._walk(focus))}
+        ancestor = self.parents[focus]
+        while ancestor is not None and ancestor not in kept:
+            kept.add(ancestor)
+            ancestor = self.parents[ancestor]
+        self.parents = {member: parent for member, parent in self.parents.items() if member in kept}
+
+    def lines(self) -> Iterator["Text"]:
+        from rich.text import Text
+
+        for member, has_next in self._walk(None):
+            guides = ["│  " if more else "   " for more in has_next[1:-1]]
+            if len(guides) > MAX_INDENT:
+                guides = [f"{len(has_next) - 1:<5} ", *guides[2 - MAX_INDENT :]]
+            guides += ["├─ " if has_next[-1] else "└─ "] if len(has_next) > 1 else []
+            yield Text.assemble(("".join(guides), "dim"), *self._describe(member))
+
+    def _known(self, snapshot_id: str | None) -> str | None:
+        return snapshot_id if snapshot_id in self._snapshots else None
+
+    def _walk(self, top: str | None) -> Iterator[tuple[str, tuple[bool, ...]]]:
+        """Each descendant, and for each level down to it whether a sibling follows."""
+        children = defaultdict(list)
+        for member, parent in self.parents.items():
+            children[parent].append(member)
+        # No recursion, since a chain of forks may be thousands deep.
+        pending: list[tuple[str | None, tuple[bool, ...]]] = [(top, ())]
+        while pending:
+            current, has_next = pending.pop()
+            if current is not None and has_next:
+                yield current, has_next
+            below = enumerate(reversed(children.pop(current, [])))
+            pending += [(child, (*has_next, position > 0)) for position, child in below]
+
+    def _describe(self, member: str) -> list[tuple[str, str]]:
+        if snapshot := self._snapshots.get(member):
+            names = " ".join(map(short_name, snapshot["names"]))[:MAX_CELL]
+            added = "" if snapshot["addedBytes"] is None else f" +{size(snapshot['addedBytes'])}"
+            kind = "snapshot" if snapshot["sandboxID"] else "template"
+            notes = "" if snapshot["hasMemory"] else " disk only"
+            return [
+                (f"{kind} ", "cyan"),
+                (printable(names or member), "bold" if names else ""),
+                (added, "magenta"),
+                (notes, "dim"),
+            ]
+        sandbox = self._sandboxes.get(member)
+        state = sandbox["state"] if sandbox else self._state_of_others
+        labels = printable(metadata_of(sandbox)[:MAX_CELL]) if sandbox else ""
+        return [
+            (f"{member} ", ""),
+            (state, STATE_STYLES.get(state, "dim")),
+            (f" {labels}".rstrip(), "dim"),
+        ]

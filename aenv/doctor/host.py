@@ -1,0 +1,160 @@
+"""Checks that this host can run guests. They move their process to new namespaces for good."""
+
+import logging
+import platform
+import re
+import shutil
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import aclosing
+from functools import partial
+from pathlib import Path
+
+import trio
+
+from aenv.config import GIB, KIB, Config
+from aenv.doctor.findings import Finding, examine, logged_warnings, skip
+from aenv.errors import GuestError, HostError, VmmError
+from aenv.sandbox.block_server import BlockServer
+from aenv.sandbox.host import Host, check_requirements, open_host
+from aenv.sandbox.machine import Machine, Occupant
+from aenv.sandbox.snapshots import Snapshot
+from aenv.storage.records import GuestSettings
+from aenv.tasks import first_error
+from aenv.template.booting import supervise, warm_up
+from aenv.vm import linux
+from aenv.vm.assets import load_assets
+from aenv.vm.cgroups import CONTROLLERS, Cgroup
+from aenv.vm.launcher import enter_private_mounts, open_launcher
+from aenv.vm.network.hub import open_hub
+from aenv.vm.network.slots import SlotPool
+
+Check = Callable[[Config], Awaitable[str]]
+
+# For mount_setattr, and nftables tables that end with their owner.
+OLDEST_KERNEL = 5, 12
+
+log = logging.getLogger(__name__)
+
+
+def describe_home(home: Path, scratch: Path) -> str:
+    return f"{home} has {shutil.disk_usage(scratch).free / GIB:.0f} GiB free"
+
+
+def examine_all(config: Config, scratch: Path | None) -> Iterator[Finding]:
+    """`scratch` stands in for the home and the store. It is None if there can be none."""
+    checks: list[tuple[str, Check, list[str]]] = [
+        ("privileges", _privileges, []),
+        ("kernel", _kernel, ["privileges"]),
+        ("programs", _programs, ["privileges"]),
+        ("assets", _assets, []),
+        ("cgroups", _cgroups, ["kernel"]),
+        ("nftables", _nftables, ["kernel", "programs"]),
+        ("fuse", _fuse, ["kernel", "programs", "home"]),
+        ("kvm", _guest, ["assets", "nftables", "fuse"]),
+    ]
+    alone = {"home": scratch, "store": None, "cluster": None, "pool_size": 0}
+    # For each check that did not pass, the one to mend.
+    culprits = {} if scratch else {"home": "home"}
+    for name, check, needs in checks:
+        if blocked := [culprits[each] for each in needs if each in culprits]:
+            culprits[name] = blocked[0]
+            yield skip(name, blocked[0])
+            continue
+        yield (finding := examine(name, partial(check, config.model_copy(update=alone))))
+        if finding.status == "failed":
+            culprits[name] = name
+
+
+async def _privileges(_: Config) -> str:
+    enter_private_mounts()
+    linux.unshare("net")  # So that the host gains no link or table, and its forwarding stays.
+    return "root, with every capability that a node needs"
+
+
+async def _kernel(_: Config) -> str:
+    release, machine = platform.release(), platform.machine()
+    if machine != "x86_64":
+        raise HostError(f"this host is {machine}; use an x86_64 one")
+    if tuple(map(int, re.findall(r"\d+", release)[:2])) < OLDEST_KERNEL:
+        oldest = ".".join(map(str, OLDEST_KERNEL))
+        raise HostError(f"Linux {release} is too old; boot {oldest} or later")
+    async with open_launcher():
+        return f"Linux {release}, with namespaces and small pages on tmpfs"
+
+
+async def _programs(_: Config) -> str:
+    check_requirements()
+    return "the programs and devices that a node needs are here"
+
+
+async def _assets(config: Config) -> str:
+    assets = load_assets(config.assets)
+    return f"{assets.folder}, with Linux {assets.kernel_release} for guests"
+
+
+async def _cgroups(config: Config) -> str:
+    with logged_warnings() as missing:
+        group = Cgroup.for_vmms()
+    async with open_launcher(group.folders):
+        group.child("trial").fit(config.base_cpus, config.base_memory)
+    if not missing:
+        return "each VMM gets bounds on its CPU, memory and threads"
+    log.warning(
+        "mount /sys/fs/cgroup writable, with the controllers %s; "
+        "a service needs `Delegate=yes`, and a container `--privileged`",
+        ", ".join(CONTROLLERS),
+    )
+    return "a node runs, but one guest can starve the others"
+
+
+async def _nftables(config: Config) -> str:
+    async with (
+        open_launcher() as launcher,
+        open_hub(launcher, config.guests_may_reach) as hub,
+        SlotPool(hub, 0, config.max_network_rate).take(),
+    ):
+        return "made the links and rules of a node and of one guest"
+
+
+async def _fuse(config: Config) -> str:
+    written = bytes(range(256)) * KIB
+    await trio.Path(image := config.home / "image").write_bytes(written)
+    async with open_launcher() as launcher:
+        with first_error():
+            async with trio.open_nursery() as nursery:
+                blocks = BlockServer(launcher, config, 0o400)
+                await nursery.start(blocks.run)
+                stack = await (await blocks.client()).import_image(image)
+                read = await trio.Path(stack.path).read_bytes()
+                nursery.cancel_scope.cancel()
+    if read != written:
+        raise HostError("a file read back wrong; set `home` to a folder on ext4 or XFS")
+    return "mounted the block server, and read a file through it"
+
+
+async def _guest(config: Config) -> str:
+    async with open_host(config, bounded=False) as host:
+        vmm = f"{host.driver.name} {host.driver.version}"
+        try:
+            await _boot_and_restore(host, config)
+        except (VmmError, GuestError) as error:
+            raise HostError(
+                f"{vmm} cannot run a guest: {error}; delete {config.assets} and run `aenv setup`, "
+                "or see `dmesg` for what the host's kernel refused"
+            ) from None
+    if host.driver.name == "qemu" and config.vmm == "auto":
+        log.warning("use bare metal, or turn on nested virtualization for this VM")
+    return f"{vmm} booted, captured and restored a guest"
+
+
+async def _boot_and_restore(host: Host, config: Config) -> None:
+    disk = await (await host.blocks.client()).import_image(host.assets.base)
+    guest = GuestSettings(cpus=config.base_cpus, memory=config.base_memory)
+    cold = Snapshot(guest=guest, disk=disk, memory=None)
+    async with (
+        aclosing(await Machine.restore(host, cold, Occupant())) as machine,
+        machine.hold() as captured,
+    ):
+        await machine.aclose()
+    async with aclosing(await Machine.restore(host, captured, Occupant())) as machine:
+        await supervise(machine, partial(warm_up, machine.guest, guest.user))

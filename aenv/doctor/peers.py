@@ -1,0 +1,102 @@
+"""Checks that this host reaches both UDP ports of each node on the store. It takes no lease."""
+
+import logging
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+import trio
+
+from aenv.config import Address, Config
+from aenv.errors import HostError
+from aenv.p2p.wire import ALPN
+from aenv.storage.locations import open_store
+from aenv.storage.membership import RENEW_EVERY
+from aenv.storage.records import Contact, Lease
+from aenv.storage.table import Table
+from aenv.tasks import gather
+
+if TYPE_CHECKING:
+    from aenv.p2p.transport import Transport
+
+# Long enough for a live node to renew its lease, which tells a firewall from a dead node.
+PATIENCE = 2 * RENEW_EVERY
+DIALS_AT_ONCE = 128
+
+log = logging.getLogger(__name__)
+
+
+async def check(config: Config) -> str:
+    leases = await _held_leases(config.store_location)
+    address = config.cluster
+    with suppress(FileNotFoundError):
+        own = leases.pop((config.home / "node-id").read_text().strip(), None)
+        if address is None and own and own.contact:  # It was started with the flag.
+            address = Address(own.contact.address.rpartition(":")[0].strip("[]"), 0)
+    if address is None:
+        if leases:
+            log.warning(
+                "other nodes use the store (%s); to join them, set `cluster` to this host's "
+                'address, like "10.0.0.11:7000"',
+                ", ".join(leases),
+            )
+        return "this node is in no cluster"
+    contacts = {node_id: lease.contact for node_id, lease in leases.items() if lease.contact}
+    for node_id in leases.keys() - contacts.keys():
+        log.warning("node %s uses the store, but is in no cluster; set its `cluster`", node_id)
+
+    silent = await _silent_addresses(address, contacts)
+    later = await _held_leases(config.store_location) if silent else {}
+    blocked = []
+    for node_id, addresses in silent.items():
+        if later.get(node_id, leases[node_id]) == leases[node_id]:
+            log.warning("node %s is down; start it, or the others will give it up", node_id)
+        else:
+            blocked.append(f"node {node_id} is alive, but silent at UDP {' and '.join(addresses)}")
+    if blocked:
+        mend = "let UDP through to those ports, and set `frames_port` to fix the second"
+        raise HostError("\n".join([*blocked, mend]))
+    if not contacts:
+        return f"peers can be met at {address.host}, and none runs yet"
+    return f"{len(contacts) - len(silent)} of {len(contacts)} peers answered at both UDP ports"
+
+
+async def _held_leases(location: str) -> dict[str, Lease]:
+    # Opening a directory would make a store of it.
+    if "://" not in location and not await trio.Path(location, Lease.folder).exists():
+        return {}
+    rows = await Table(open_store(location), Lease).scan()
+    return {row.record.node_id: row.record for row in rows if not row.record.released}
+
+
+async def _silent_addresses(own: Address, contacts: dict[str, Contact]) -> dict[str, list[str]]:
+    """By node, for those that have any."""
+    from aenv.p2p.transport import open_transport  # A lone node never loads iroh.
+
+    endpoints = []
+    for node_id, contact in contacts.items():
+        if ALPN not in contact.protocols:
+            raise HostError(f"node {node_id} does not speak {ALPN}; upgrade aenv here")
+        endpoints.append((node_id, contact))
+        if contact.frames_peer_id and contact.frames_address:
+            frames = contact.but(peer_id=contact.frames_peer_id, address=contact.frames_address)
+            endpoints.append((node_id, frames))
+    # On any free port, since a running node has its own.
+    async with open_transport(own._replace(port=0)) as transport:
+        dials = [partial(_answers, transport, contact) for _, contact in endpoints]
+        answers = await gather(dials, at_once=DIALS_AT_ONCE)
+    silent: dict[str, list[str]] = {}
+    for (node_id, contact), answered in zip(endpoints, answers, strict=True):
+        if not answered:
+            silent.setdefault(node_id, []).append(contact.address)
+    return silent
+
+
+async def _answers(transport: "Transport", contact: Contact) -> bool:
+    """The handshake alone proves that the holder of the lease's key is there."""
+    with trio.move_on_after(PATIENCE):
+        with suppress(trio.BrokenResourceError):
+            (await transport.connect(contact)).close("it was only the doctor")
+            return True
+        await trio.sleep_forever()  # A quick refusal must leave time for a renewal too.
+    return False

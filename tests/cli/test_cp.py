@@ -1,0 +1,90 @@
+"""`aenv cp` against a real guest. test_unpacking.py has the hostile archives."""
+
+import os
+import stat
+
+import pytest
+
+from tests.cli.user import aenv, attempt, refusal
+from tests.harness import run
+from tests.images.registry import entry, layer
+
+pytestmark = pytest.mark.vm
+
+
+def described(top):
+    def describe(path):
+        found = path.lstat()
+        if path.is_symlink():
+            return os.readlink(path)  # noqa: PTH115, since a Path would tidy it.
+        content = path.is_file() and (path.read_bytes(), int(found.st_mtime), found.st_nlink)
+        return stat.filemode(found.st_mode), content
+
+    return {str(path.relative_to(top)): describe(path) for path in [top, *top.rglob("*")]}
+
+
+def test_a_tree_comes_back_as_it_went(node, box, tmp_path):
+    tree = tmp_path / "tree"
+    deep = tree / ("d" * 120) / "read-only"
+    deep.mkdir(parents=True)
+    (tree / "empty").mkdir(mode=0o700)
+    (tree / "large").write_bytes(os.urandom(1_200_001))
+    for name in ["-rf", "a b\n$c", "é", os.fsdecode(b"\xff"), ".hidden", deep / "file"]:
+        (tree / name).write_bytes(os.fsencode(name))
+    for name, mode in {"-rf": 0o777, "é": 0o400, "large": 0o751, deep: 0o555}.items():
+        (tree / name).chmod(mode)
+    os.utime(tree / "large", (1e9, 1e9))
+    (tree / "hard").hardlink_to(deep / "file")
+    for name, target in {"out": "/etc/passwd", "up": "../" + "x" * 200, "in": "large"}.items():
+        (tree / name).symlink_to(target)
+
+    aenv("cp", tree, f"{box[:8]}:~/renamed")
+    told = run(node.connect(box), "stat -c '%U %a %s' renamed/large")
+    assert told == "user 751 1200001"
+    aenv("cp", f"{box}:renamed", tmp_path / "back")
+    assert described(tmp_path / "back") == described(tree)
+
+
+def test_where_a_copy_lands(node, box, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "folder").mkdir()
+    for name in "a", "folder/b":
+        (tmp_path / name).write_text(name)
+    sandbox = node.connect(box)
+    sandbox.files.make_dir("-in")
+    aenv("cp", "a", "folder/.", f"{box}:-in")
+    assert [each.name for each in sandbox.files.list("-in")] == ["a", "b"]
+    aenv("cp", f"{box}:-in/.", f"{box}:-in", "folder")
+    aenv("cp", f"{box}:-in/b", "a")
+    assert sorted(described(tmp_path / "folder")) == ["-in", "-in/a", "-in/b", ".", "a", "b"]
+    assert (tmp_path / "a").read_text() == "folder/b"
+
+
+def test_refusals_say_what_to_do(box, tmp_path):
+    (file := tmp_path / "file").write_text("kept")
+    assert "--user root" in refusal("cp", file, f"{box}:/etc")
+    assert "No such file" in refusal("cp", f"{box}:missing", file)
+    assert "no folder" in refusal("cp", f"{box}:a", f"{tmp_path}/missing/")
+    assert "one side" in refusal("cp", file, tmp_path)
+    assert "one side" in refusal("cp", f"{box}:a", f"{box}:b")
+    assert "neither" in refusal("cp", ":a", tmp_path)
+    assert os.listdir(tmp_path) == ["file"] and file.read_text() == "kept"  # noqa: PTH208
+
+
+def test_a_link_from_one_copy_does_not_lead_the_next_astray(node, box, tmp_path):
+    (tmp_path / "outside").mkdir()
+    run(node.connect(box), f"ln -s {tmp_path}/outside bait; mkdir -p odd; mkfifo odd/pipe")
+    aenv("cp", f"{box}:bait", tmp_path / "got")
+    assert "is a link" in refusal("cp", f"{box}:odd", tmp_path / "got")
+    assert not list((tmp_path / "outside").iterdir())
+    done = attempt("cp", f"{box}:odd", f"{tmp_path}/got/")
+    assert done.code == 0 and "left out 1" in done.err
+    assert list((tmp_path / "outside").rglob("*")) == [tmp_path / "outside/odd"]
+
+
+def test_a_cold_start_of_an_image_with_no_programs_can_be_copied_to(node, tidy, registry, tmp_path):
+    image = registry.push("cli-empty", layer(entry("note", b"from the image")))
+    sandbox_id = aenv("start", "-d", "--cold", image, "--cpus", "1", "--memory", "256MiB")
+    aenv("cp", f"{sandbox_id}:/note", tmp_path)
+    aenv("cp", tmp_path / "note", f"{sandbox_id}:/again")
+    assert node.connect(sandbox_id).files.read("/again") == "from the image"

@@ -1,0 +1,98 @@
+"""Tables, trees and prefixes, with no node."""
+
+import pytest
+from rich.console import Console
+
+from aenv.cli.listing import SANDBOX_COLUMNS
+from aenv.cli.lookup import complete
+from aenv.cli.output import complain, table
+from aenv.cli.tree import Family
+from aenv.errors import AenvError, InvalidRequest, NotFound
+
+TIME = "2020-01-01T00:00:00.000Z"
+
+
+def sandbox(name, began_as, source=None):
+    return {
+        "sandboxID": name,
+        "parentSnapshotID": began_as,
+        "parentSandboxID": source,
+        "state": "running",
+        "startedAt": TIME,
+        "endAt": TIME,
+        "metadata": {},
+        "templateID": "t" * 20,
+        "cpuCount": 2,
+        "memoryMB": 512,
+        "nodeID": "node01",
+    }
+
+
+def snapshot(name, parent=None, source=None):
+    return {
+        "immutableID": name,
+        "parentSnapshotID": parent,
+        "sandboxID": source,
+        "names": [],
+        "createdAt": TIME,
+        "hasMemory": True,
+        "addedBytes": 1536,
+    }
+
+
+def drawn(family):
+    return [line.plain for line in family.lines()]
+
+
+@pytest.mark.parametrize("width", [50, 80, 200])
+def test_a_table_fits_and_keeps_ids_whole(width):
+    row = sandbox("a" * 20, "s") | {"metadata": {"key": "値" * 10_000}}
+    screen = Console(width=width, color_system=None)
+    with screen.capture() as shown:
+        screen.print(table(SANDBOX_COLUMNS, [row], width))
+    _, line = shown.get().splitlines()
+    assert line.startswith("a" * 20 + "  running") and "key=値" in line
+
+
+def test_an_error_cannot_drive_the_terminal(capsys):
+    complain(AenvError("tar: \x1b[2J\rx\nnext"))
+    assert capsys.readouterr().err == "aenv: tar: \\x1b[2J\\rx\nnext\n"
+
+
+def test_a_prefix_must_fit_one_id():
+    ids = ["abc", "abd", "abd"]
+    assert complete("abd", ids, "sandbox", "aenv ls") == "abd"
+    with pytest.raises(InvalidRequest, match="abc, abd"):
+        complete("ab", ids, "sandbox", "aenv ls")
+    with pytest.raises(NotFound, match="aenv ls"):
+        complete("b", ids, "sandbox", "aenv ls")
+
+
+def test_a_tree_bridges_what_has_ended_or_is_not_committed():
+    family = Family(
+        {
+            "snapshots": [snapshot("base"), snapshot("fork", "base", "gone")],
+            "sandboxes": [
+                sandbox("child", "fork", "gone"),
+                sandbox("grandchild", "sealed", "child"),
+                sandbox("cousin", "base"),
+                sandbox("orphan", "collected", "forgotten"),
+            ],
+        }
+    )
+    line = [
+        "template base +1.5 KiB",
+        "├─ gone ended",
+        "│  └─ snapshot fork +1.5 KiB",
+        "│     └─ child running",
+        "│        └─ grandchild running",
+    ]
+    assert drawn(family) == [*line, "└─ cousin running", "orphan running"]
+    family.narrow_to(family.find("ch"))
+    assert drawn(family) == [each.replace("├", "└").replace("│", " ") for each in line]
+
+
+def test_a_long_chain_of_forks_stays_on_the_screen():
+    chain = [snapshot(f"s{n}", f"s{n - 1}", f"b{n}") for n in range(600)]
+    lines = drawn(Family({"snapshots": chain, "sandboxes": []}))
+    assert len(lines) == 1200 and max(map(len, lines)) < 80

@@ -1,0 +1,237 @@
+"""`aenv doctor` on hosts that are sound, and on hosts that are broken in a known way."""
+
+import json
+import os
+import signal
+import subprocess
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import pytest
+import trio
+
+from aenv.cli.doctor import _show
+from aenv.config import Address, Config
+from aenv.doctor import forwarding, host, peers, store
+from aenv.doctor.findings import Finding, examine
+from aenv.p2p.transport import open_transport
+from aenv.storage.directory import DirectoryStore
+from aenv.storage.records import Lease
+from aenv.storage.table import Table
+from aenv.tasks import first_error
+from aenv.vm import linux
+from tests.harness import AENV, PATIENCE, eventually, free_port, is_alive, run
+
+DOCTOR = [*AENV, "doctor"]
+
+
+def doctor(*flags, before=(), **variables):
+    ended = subprocess.run(
+        [*before, *DOCTOR, *flags], env=os.environ | variables, capture_output=True, text=True
+    )
+    assert ended.stderr == ""
+    findings = {each["check"]: Finding(**each) for each in json.loads(ended.stdout)}
+    assert ended.returncode == any(each.status == "failed" for each in findings.values())
+    return findings
+
+
+def having(status, findings):
+    return {name for name, finding in findings.items() if finding.status == status}
+
+
+def hiding(*folders):
+    mounts = "".join(f"mount -t tmpfs -o ro none {folder} && " for folder in folders)
+    return ["unshare", "--mount", "sh", "-c", f'{mounts} exec "$@"', "sh"]
+
+
+def shell(script):
+    return subprocess.check_output(["sh", "-ec", script], text=True)
+
+
+@pytest.mark.vm
+def test_it_runs_a_guest_beside_a_node_and_changes_nothing(node, sandbox):
+    def state():
+        network = shell("ip -o link | cut -d' ' -f2; nft list tables")
+        files = node.home.glob(".*"), node.store.glob(".*"), node.store.glob("leases/*")
+        return set(network.splitlines()).union(*files)
+
+    before = state()
+    findings = doctor("--config", node.home.with_suffix(".toml"))
+    assert state() - before == set()
+    assert run(sandbox, "echo unharmed") == "unharmed"
+
+    info = node.describe()
+    assert findings["kvm"].message.startswith(f"{info['vmm']} {info['vmmVersion']} booted")
+    emulated = {"kvm"} if info["vmm"] == "qemu" else set()
+    assert having("ok", findings) == findings.keys() - emulated
+    assert having("warning", findings) == emulated
+    assert ("no security boundary" in findings["kvm"].message) == bool(emulated)
+
+
+def test_each_fault_is_named_with_its_mend_and_the_rest_is_still_checked(tmp_path):
+    findings = doctor(
+        *("--home", tmp_path / "new/home"),
+        before=hiding("/dev/net", "/sys/fs/cgroup"),
+        AENV_ASSETS=str(tmp_path / "nothing"),
+    )
+    assert having("failed", findings) == {"programs", "assets"}
+    assert "`modprobe tun`" in findings["programs"].message
+    assert "`aenv setup`" in findings["assets"].message
+    assert having("warning", findings) == {"cgroups"}
+    assert "`Delegate=yes`" in findings["cgroups"].message
+    assert having("skipped", findings) == {"nftables", "fuse", "kvm"}
+    assert findings["fuse"].message == "mend programs first"
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_without_privileges_or_a_usable_folder(tmp_path):
+    (tmp_path / "file").touch()
+    unprivileged = ["setpriv", "--bounding-set=-sys_admin,-net_admin"]
+    findings = doctor("--home", tmp_path / "file/home", before=unprivileged)
+    assert having("failed", findings) == {"home", "privileges", "forwarding", "store"}
+    assert having("ok", findings) == {"assets"}
+    assert "`sudo`" in findings["privileges"].message
+    assert "set `store` to another folder" in findings["store"].message
+
+
+@pytest.mark.vm
+def test_stopped_halfway_it_leaves_nothing(tmp_path):
+    def descendants(pid):
+        try:
+            lists = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children")]
+        except OSError:
+            return []
+        children = " ".join(lists).split()
+        return children + [each for child in children for each in descendants(child)]
+
+    process = subprocess.Popen([*DOCTOR, "--home", tmp_path / "home"])
+    eventually(lambda: list(tmp_path.glob("*/store")), "its block server")
+    started = descendants(process.pid)
+    process.send_signal(signal.SIGTERM)
+    assert process.wait(PATIENCE) == 130
+    assert started
+    eventually(lambda: not any(map(is_alive, started)), "its children to end")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_an_old_kernel_is_refused(monkeypatch):
+    monkeypatch.setattr("platform.release", lambda: "5.10.0-30-amd64")
+    finding = examine("kernel", partial(host._kernel, Config()))
+    assert finding[1:] == ("failed", "Linux 5.10.0-30-amd64 is too old; boot 5.12 or later")
+
+
+@pytest.mark.parametrize(
+    ("chain", "first_mend"),
+    [
+        ("inet firewall through", "nft 'insert rule inet firewall through iifname"),
+        ("ip filter FORWARD", "iptables -I FORWARD -i 'aenv+' -j ACCEPT"),
+    ],
+)
+def test_a_forward_policy_of_drop_fails_until_it_is_mended(chain, first_mend):
+    table = chain.rpartition(" ")[0]
+    with linux.inside("net"):
+        shell(f"""
+            nft add table {table}
+            nft 'add chain {chain} {{ type filter hook forward priority 0; policy drop; }}'
+        """)
+        finding = examine("forwarding", forwarding.check)
+        problem, *mends = finding.message.split("\n  ")
+        assert finding.status == "failed"
+        assert f"dropped in `{chain}`" in problem
+        assert mends[0].startswith(first_mend)
+
+        if table == "ip filter":  # What iptables would add.
+            rule = f"nft 'insert rule {chain} %s \"aenv*\" counter accept'"
+            mends = [rule % "iifname", rule % "oifname"]
+        shell(mends[0])
+        assert examine("forwarding", forwarding.check).message.count("\n  ") == 1
+        shell(mends[1])
+        assert examine("forwarding", forwarding.check).status == "ok"
+
+
+def test_a_bucket_is_tried_and_left_empty(minio, monkeypatch):
+    check = partial(store.check, Config(store=minio.url("doctor")))
+    assert examine("store", check).status == "ok"
+    assert minio.sizes("doctor") == {}
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    finding = examine("store", check)
+    assert finding.status == "failed"
+    assert "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY" in finding.message
+
+
+def examine_peers(folder, cluster="127.0.0.1:7000", *, renews=True, **changes):
+    """With one peer, which has real endpoints. `changes` are to the contact in its lease."""
+    leases = Table(DirectoryStore(folder / "store"), Lease)
+
+    async def answer(transport):
+        connections = []  # One that is dropped would close.
+        while True:
+            shake_hands = await transport.next_caller()
+            with suppress(trio.BrokenResourceError):
+                connections.append(await shake_hands())
+
+    async def renew(lease):
+        while renews:
+            await leases.put("peer", lease := lease.but(beat=lease.beat + 1))
+            await trio.sleep(0.05)
+
+    async def check():
+        anywhere = Address("127.0.0.1", 0)
+        async with open_transport(anywhere) as node, open_transport(anywhere) as frames:
+            contact = node.contact.but(
+                frames_peer_id=frames.contact.peer_id, frames_address=frames.contact.address
+            )
+            lease = Lease(node_id="peer", incarnation="1", beat=0, contact=contact.but(**changes))
+            await leases.put("peer", lease)
+            await leases.put("left", lease.but(node_id="left", released=True))
+            config = Config(home=folder, **({"cluster": cluster} if cluster else {}))
+            with first_error():
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(answer, node)
+                    nursery.start_soon(answer, frames)
+                    nursery.start_soon(renew, lease)
+                    seen = await peers.check(config)
+                    nursery.cancel_scope.cancel()
+        return seen
+
+    return examine("peers", check)
+
+
+def test_a_peer_is_dialled_at_both_ports(tmp_path):
+    assert examine_peers(tmp_path)[1:] == ("ok", "1 of 1 peers answered at both UDP ports")
+
+
+def test_a_blocked_port_is_told_from_a_dead_node(tmp_path, monkeypatch):
+    monkeypatch.setattr(peers, "PATIENCE", 2)
+    closed = f"127.0.0.1:{free_port()}"
+    blocked = examine_peers(tmp_path, frames_address=closed)
+    assert blocked.status == "failed"
+    assert f"{closed}\nlet UDP through" in blocked.message
+
+    monkeypatch.setattr(peers, "PATIENCE", 0.1)
+    dead = examine_peers(tmp_path, renews=False, address=closed, frames_address=closed)
+    assert dead.status == "warning"
+    assert "node peer is down" in dead.message
+
+
+def test_a_missing_or_wrong_cluster_address(tmp_path):
+    alone = examine_peers(tmp_path, cluster=None)
+    assert alone.status == "warning"
+    assert "other nodes use the store (peer); to join them, set `cluster`" in alone.message
+    wildcard = examine_peers(tmp_path, cluster="0.0.0.0:7000")
+    assert wildcard.status == "failed"
+    assert "is a wildcard" in wildcard.message
+
+
+def test_on_a_terminal_prose_wraps_and_commands_do_not(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    command = "  nft" + " word" * 20
+    _show(iter([Finding("forwarding", "failed", f"{'prose ' * 9}\n{command}")]))
+    assert capsys.readouterr().out.splitlines() == [
+        "failed   forwarding  prose prose prose prose prose prose",
+        "                     prose prose prose",
+        f"                     {command}",
+        "",
+        "To mend: forwarding.",
+    ]
