@@ -1,0 +1,93 @@
+"""All that a hostile guest can say to the node, up to the JSON that the node makes of it."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+import trio
+
+from aenv.api.envd.entries import describe_change, describe_entry
+from aenv.api.envd.text import to_json
+from aenv.errors import AenvError
+from aenv.vm.guest import Guest
+from aenv.vm.guest.accounts import Accounts
+from aenv.vm.guest.entries import Entry
+from aenv.vm.guest.watches import Change
+from fuzz.inputs import choose, in_pieces
+
+PIECE_SIZE = 61  # So that frames arrive cut at odd places.
+ACCOUNTS = Accounts(b"", b"")
+
+
+class _Socket:
+    """Says its piece, whatever it is asked, and then hangs up."""
+
+    def __init__(self, data: bytes) -> None:
+        self._pieces = iter(in_pieces(data, PIECE_SIZE))
+
+    async def recv(self, _: int) -> bytes:
+        return next(self._pieces, b"")
+
+    async def send(self, data: memoryview) -> int:
+        return len(data)
+
+    async def connect(self, _: object) -> None:
+        pass
+
+    def setsockopt(self, *_: object) -> None:
+        pass
+
+    def fileno(self) -> int:
+        return -1
+
+
+def _show_entry(name: str, entry: Entry) -> None:
+    json.loads(to_json(describe_entry(name, entry, ACCOUNTS)))
+
+
+def _show_change(change: Change) -> None:
+    json.loads(to_json(describe_change(change, ACCOUNTS)))
+
+
+async def _stat(guest: Guest) -> None:
+    _show_entry("/f", await guest.files.stat("/f", "user."))
+
+
+async def _read(guest: Guest) -> None:
+    async with guest.files.reader("/f") as file:
+        await file.start()
+        while await file.read():
+            pass
+
+
+async def _write(guest: Guest) -> None:
+    async with guest.files.writer("/d/f", ACCOUNTS.user("root"), "user.", {"k": "v"}) as file:
+        await file.write(b"content")
+
+
+async def _usage(guest: Guest) -> None:
+    usage = await guest.usage()
+    assert 0 <= usage.memory_used <= usage.memory_total
+    assert 0 <= usage.disk_used <= usage.disk_total
+
+
+OPERATIONS = {
+    "reset": lambda guest: guest.reset({"ID": "x"}),
+    "prepare": Guest.prepare,
+    "run": lambda guest: guest.run(["true"], user="user"),
+    "usage": _usage,
+    "stat": _stat,
+    "list": lambda guest: guest.files.list("/d", 2, "user.", _show_entry),
+    "read": _read,
+    "write": _write,
+    "changes": lambda guest: guest.watches.drain("w", _show_change),
+    "labels": lambda guest: guest.processes.labels(),
+    "dial": lambda guest: guest.dial(80),
+}
+
+
+def check(data: bytes) -> None:
+    operation, replies = choose([*OPERATIONS.values()], data)
+    socket: Any = _Socket(replies)
+    with suppress(AenvError):
+        trio.run(operation, Guest(lambda: socket))

@@ -1,0 +1,1 @@
+"""A package, so that its node ends with its last test."""

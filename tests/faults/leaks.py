@@ -1,0 +1,50 @@
+"""What a node holds on the host, counted by kind."""
+
+import os
+import re
+import socket
+import subprocess
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from aenv.bench.procfs import descendants
+from aenv.vm import linux
+from aenv.vm.launcher import RUN_FOLDER
+from tests.harness import cgroups_of, descriptors
+
+
+def held_by(node, cgroup):
+    """Without its clients' connections, which come and go."""
+    proc = Path(f"/proc/{node.pid}")
+    held = Counter(processes=len(descendants(node.pid)))
+    held["mounts"] = len((proc / "mounts").read_text().splitlines())
+    held["run files"] = len(os.listdir(f"{proc}/root{RUN_FOLDER}"))  # noqa: PTH208
+    held["scratch files"] = len(list((node.home / "scratch").iterdir()))
+    held["cgroups"] = len(list(cgroup.glob("*/cgroup.procs"))) if cgroup else 0
+    clients = {f"socket:[{x.split()[9]}]" for x in (proc / "net/tcp").read_text().splitlines()}
+    for owner, pid in ("node", node.pid), ("block server", node.block_server()):
+        kinds = (_kind(target) for target in descriptors(pid) if target not in clients)
+        held.update(f"{owner}: {kind}" for kind in kinds)
+    for path in (proc / "fd").iterdir():
+        with suppress(OSError):
+            if str(path.readlink()).startswith("net:"):
+                with path.open("rb") as namespace, linux.inside("net", namespace.fileno()):
+                    held["links"] += len(socket.if_nameindex())
+    return held
+
+
+def cgroup_above(vmm):
+    """None on a host that has no cgroups for it."""
+    parent = cgroups_of(vmm)["pids"].parent
+    return parent if parent.name.startswith("aenv-") else None
+
+
+def on_the_host():
+    """What a node adds to the network that it was started in."""
+    tables = subprocess.check_output(["nft", "list", "tables"], text=True).splitlines()
+    return {*tables, *(name for _, name in socket.if_nameindex())}
+
+
+def _kind(target):
+    return re.sub(r"\[\d+\]|#\d+|[0-9a-f]{8,}", "", target)

@@ -1,0 +1,170 @@
+"""The requests that faults strike, and what each must leave behind."""
+
+from aenv.bench.soak import witness
+from aenv.storage.envelope import unwrap
+from tests.faults.caller import Caller, Unacknowledged
+from tests.harness import eventually
+
+LIFETIME = 3600
+
+
+class Operation:
+    """Each has a sandbox: its subject, or a bystander."""
+
+    empties_the_cache = False
+
+    def __init__(self, rig):
+        self.rig, self.node, self.caller = rig, rig.node, Caller(rig.node)
+        self.prepare()
+        self.path = f"/sandboxes/{self.sandbox_id}"
+        self.states = {"running"}  # That the sandbox may be in.
+        self.last_snapshots = {rig.template_contents}  # What its last snapshot may hold.
+        self.started = []  # New sandboxes that were acknowledged.
+        self.newborn = {self.contents}  # What a new one may hold.
+
+    def prepare(self):
+        self.sandbox_id, self.contents = self.rig.new_sandbox()
+
+    def perform(self):
+        raise NotImplementedError
+
+    def check(self):
+        """What else must hold once the fault has passed."""
+
+
+class Create(Operation):
+    def perform(self):
+        self.newborn = {self.rig.template_contents}
+        reply = self.caller.post("/v2/sandboxes", templateID=self.rig.template, timeout=LIFETIME)
+        self.started.append(reply["sandboxID"])
+
+
+class Pause(Operation):
+    def perform(self):
+        self.states.add("paused")
+        self.last_snapshots.add(self.contents)
+        self.caller.post(f"{self.path}/pause")
+        self.states = {"paused"}
+
+
+class Resume(Operation):
+    """On a node that has neither the snapshot open nor its frames."""
+
+    empties_the_cache = True
+
+    def prepare(self):
+        super().prepare()
+        self.caller.post(f"/sandboxes/{self.sandbox_id}/pause")
+        self.rig.restart(cache=False)
+
+    def perform(self):
+        self.states.add("paused")
+        self.last_snapshots = {self.contents}
+        self.caller.post(f"{self.path}/connect", timeout=LIFETIME)
+        self.states = {"running"}
+
+
+class Snapshot(Operation):
+    is_acknowledged = False
+
+    def perform(self):
+        self.name = f"snapshot-{self.rig.new_seed()}"
+        self.last_snapshots.add(self.contents)
+        self.caller.post(f"{self.path}/snapshots", name=self.name)
+        self.is_acknowledged = True
+
+    def check(self):
+        """A name that appears is whole, acknowledged or not."""
+        if self.is_acknowledged or self.node.api.get(f"/snapshots/{self.name}").is_success:
+            self.rig.promise("snapshot", self.name, self.contents)
+
+
+class Fork(Operation):
+    def perform(self):
+        self.last_snapshots.add(self.contents)
+        children = self.caller.post(f"{self.path}/fork", count=2, timeout=LIFETIME)
+        self.started += [each["sandbox"]["sandboxID"] for each in children if "sandbox" in each]
+        eventually(self._is_committed, "the commit behind the fork")
+        if errors := [each["error"] for each in children if "error" in each]:
+            raise Unacknowledged(errors)
+
+    def _is_committed(self):
+        """Or given up for now. Asking the node would add steps."""
+        has_failed = "cannot commit" in self.rig.unjudged_log
+        manifests = (self.node.store / "snapshots").iterdir()
+        is_there = any(path not in self.manifests for path in manifests)
+        return is_there or has_failed or self.node.process.poll() is not None
+
+    def prepare(self):
+        super().prepare()
+        self.manifests = set((self.node.store / "snapshots").iterdir())
+
+
+class Build(Operation):
+    build = None
+
+    def perform(self):
+        seed, part = self.rig.new_seed(), witness.FILES[-1]
+        self.name = f"build-{seed}"
+        self.built = (*self.rig.template_contents[:part], witness.digest(f"{seed}\n".encode()))
+        build = self.caller.post("/v3/templates", name=self.name)
+        self.build = build["templateID"], build["buildID"]
+        self.caller.post(
+            "/v2/templates/{}/builds/{}".format(*self.build),
+            fromTemplate=self.rig.template,
+            steps=[{"type": "RUN", "args": [f"echo {seed} > {witness.FOLDER}/part{part}"]}],
+            startCmd=witness.START,
+            readyCmd=witness.ASK.format(seed=""),
+        )
+        eventually(self._has_ended, "the build")
+        if self._recorded_status() != "ready":
+            raise Unacknowledged("the build failed")
+
+    def check(self):
+        if self.build is None:
+            return
+        path = "/templates/{}/builds/{}/status".format(*self.build)
+        eventually(lambda: self.node.api.get(path).json()["status"] != "building", "an outcome")
+        is_ready = self.node.api.get(path).json()["status"] == "ready"
+        if is_ready or self.node.api.get(f"/snapshots/{self.name}").is_success:
+            self.rig.promise("snapshot", self.name, self.built)
+
+    def _has_ended(self):
+        """Or cannot say so. Asking the node would add steps."""
+        is_stuck = "cannot record the end" in self.rig.unjudged_log
+        is_dead = self.node.process.poll() is not None
+        return is_stuck or is_dead or self._recorded_status() != "building"
+
+    def _recorded_status(self):
+        content = self.node.store.joinpath("builds", *self.build).read_bytes()
+        return unwrap("builds", content, name="the build")["status"]
+
+
+class Collect(Operation):
+    """Of a store where the layers of a deleted snapshot lie under one that is kept."""
+
+    def prepare(self):
+        super().prepare()
+        take = f"/sandboxes/{self.sandbox_id}/snapshots"
+        self.node.api.delete(f"/templates/{self.caller.post(take)['snapshotID']}")
+        sandbox = self.node.connect(self.sandbox_id)
+        self.contents = self.rig.change(sandbox, self.contents, witness.MEMORY)
+        self.rig.promise("snapshot", self.caller.post(take)["snapshotID"], self.contents)
+        garbage = self.node.create(self.rig.template)
+        garbage.pause()
+        garbage.kill()
+
+    def perform(self):
+        self.last_snapshots = {self.contents}
+        self.caller.post("/gc")
+
+
+OPERATIONS = {
+    "create": Create,
+    "pause": Pause,
+    "resume": Resume,
+    "snapshot": Snapshot,
+    "fork": Fork,
+    "build": Build,
+    "gc": Collect,
+}

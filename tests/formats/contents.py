@@ -1,0 +1,200 @@
+"""What the store in `store/` holds, spelled out. Add to this, and never change what is here."""
+
+import hashlib
+
+BLOCK = 4096
+
+BASE, PAUSED = "snapshot0000000base0", "snapshot00000paused0"
+CONDEMNED, BURIED = "snapshot00condemned0", "snapshot00000buried0"
+SANDBOX, RUNNING, LOST = "paused00000000node01", "running0000000node01", "lost0000000000node02"
+TEMPLATE = "e41d308a6a2ab14ecb19"  # Follows from its name.
+BUILD = "3f2c1a9e-5b7d-4c68-9a10-0123456789ab"
+CACHED = "c" * 64
+
+DISK_1 = "0688b7d01529d1d53131da9152b7ebf4d5cafdb83c6337a03a3d92e5052119af"
+DISK_2 = "1490ef55a3cb09bc543833a095864607677d35181569a6faec5970caf888345c"
+DISK_3 = "93b238107058d5cb63fba33730661ed37a11dde9dc729ac62ff1cf2d749de00b"
+RAM_1 = "ebd3e0035f1d2f80b267f7c0f12013c2d9530cbf26fd4541cf3d794d894e1913"
+RAM_2 = "e7da1eb4d8d19887783349d84e9a10a2d44f8beeac5342b1a688a4f75020dae0"
+DRIVE = "9f9982987b8cbfd19eafa3d18a72e126afac1c92c64d7b72ba1247cab0d30256"
+
+# One character for each block: "." is not in the layer, "0" is zeros, and a letter is its `block`.
+LAYERS = {
+    DISK_1: "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMN....OP",  # Two frames.
+    DISK_2: "..QR00.........................STU........V",
+    DISK_3: "...0W..........................................X",
+    RAM_1: "r0.am",
+    RAM_2: ".R.0",
+    DRIVE: "d",
+}
+DISK_AS_READ = "abQ0W0ghijklmnopqrstuvwxyzABCDESTUIJKLMN00V0OP0X00"
+RAM_AS_READ = "rR00m000"
+
+VMM_STATE = b"the state of the devices"
+BLOB = b"a blob of an image"
+BLOB_DIGEST = "sha256:" + hashlib.sha256(BLOB).hexdigest()
+UPLOADS = {
+    f"uploads/{BLOB_DIGEST.replace(':', '-')}": BLOB,
+    f"uploads/{'f' * 64}.81018": bytes(1024),  # An empty tar archive, for a build.
+}
+
+
+def block(letter: str) -> bytes:
+    """The noise keeps a frame from compressing to nothing."""
+    if letter == "0":
+        return bytes(BLOCK)
+    return hashlib.sha256(letter.encode()).digest().ljust(BLOCK, letter.encode())
+
+
+def _stack(blocks: int, *layers: str) -> dict[str, object]:
+    return {"size": blocks * BLOCK, "layers": layers}
+
+
+_GUEST = {"cpus": 2, "memory": 8 * BLOCK, "user": "dev", "workdir": "/app", "env": {"LANG": "é"}}
+_BASE = {
+    "id": BASE,
+    "created_at": 1750000000.25,
+    "parent": None,
+    "sandbox_id": None,
+    "guest": _GUEST,
+    "disk": _stack(50, DISK_1),
+    "drives": (),
+    "memory": None,
+    "fate": "live",
+    "revivals": 0,
+}
+_MEMORY = {
+    "platform": {
+        "vmm": "firecracker",
+        "vmm_version": "1.16.1",
+        "cpu": "a model",
+        "kernel": "6.12.0",
+        "agent_protocol": 1,
+    },
+    "ram": _stack(8, RAM_1, RAM_2),
+    "tools": _stack(1, DRIVE),
+    "vmm_state": b"(\xb5/\xfd \x18\xc1\x00\x00the state of the devices",
+    "working_set": ((4, 5), (0, 2)),
+}
+_MOUNT = {"id": "data", "path": "/mnt/data", "read_only": True, "sub_path": "set"}
+_BUILD = {
+    "id": BUILD,
+    "snapshot_id": BASE,
+    "created_at": 1750000001.0,
+    "parent": CONDEMNED,
+    "sandbox_id": LOST,
+    "recipe": "a hash",
+    "startup": {"command": "serve", "ready": "check", "user": "dev", "workdir": "/srv"},
+    "cpus": 2,
+    "memory": 8 * BLOCK,
+    "disk_size": 50 * BLOCK,
+}
+_SANDBOX = {
+    "id": SANDBOX,
+    "state": "paused",
+    "owner": "node01",
+    "incarnation": "0123456789abcdef",
+    "epoch": 3,
+    "settings": {
+        "template_id": TEMPLATE,
+        "alias": "team/python",
+        "metadata": {"run": "7"},
+        "env": {"MODE": "test"},
+        "network": {
+            "allow_internet": True,
+            "allow_out": ("192.0.2.0/24",),
+            "deny_out": ("0.0.0.0/0",),
+            "public": False,
+            "mask_host": "localhost:${PORT}",
+        },
+        "on_timeout": "pause_disk",
+        "auto_resume": True,
+        "timeout": 60,
+        "paused_retention": 86400,
+    },
+    "cpus": 2,
+    "memory": 8 * BLOCK,
+    "disk_size": 50 * BLOCK,
+    "snapshot_id": PAUSED,
+    "has_memory": True,
+    "parent_sandbox_id": LOST,
+    "parent_snapshot_id": BASE,
+    "started_at": 1750000002.0,
+    "end_at": 1750000062.5,
+    "end_reason": None,
+    "end_detail": None,
+}
+
+RECORDS = {
+    f"snapshots/{BASE}": _BASE,
+    f"snapshots/{PAUSED}": {
+        **_BASE,
+        "id": PAUSED,
+        "parent": BASE,
+        "sandbox_id": SANDBOX,
+        "disk": _stack(50, DISK_1, DISK_2, DISK_3),
+        "drives": ({"mount": _MOUNT, "stack": _stack(2, DRIVE)},),
+        "memory": _MEMORY,
+    },
+    f"snapshots/{CONDEMNED}": {**_BASE, "id": CONDEMNED, "fate": "condemned", "revivals": 1},
+    f"snapshots/{BURIED}": {**_BASE, "id": BURIED, "fate": "deleted", "disk": _stack(1, "0" * 64)},
+    f"templates/{TEMPLATE}": {
+        "id": TEMPLATE,
+        "name": "team/python",
+        "created_at": 1750000001.0,
+        "tags": {"default": _BUILD, "v2": {**_BUILD, "snapshot_id": PAUSED, "startup": None}},
+    },
+    f"sandboxes/{SANDBOX}": _SANDBOX,
+    f"sandboxes/{LOST}": {
+        **_SANDBOX,
+        "id": LOST,
+        "state": "ended",
+        "snapshot_id": BASE,
+        "has_memory": False,
+        "end_reason": "node_lost",
+        "end_detail": "its node fell silent",
+    },
+    f"cached/{CACHED}": {"snapshot_id": BASE, "used_at": 1750000003.0},
+    f"builds/{TEMPLATE}/{BUILD}": {
+        "id": BUILD,
+        "template_id": TEMPLATE,
+        "name": "team/python",
+        "tags": ("default",),
+        "status": "error",
+        "created_at": 1750000000.0,
+        "updated_at": 1750000001.0,
+        "cpus": 2,
+        "memory": 8 * BLOCK,
+        "disk_size": 50 * BLOCK,
+        "free_space": BLOCK,
+        "node_id": "node01",
+        "incarnation": "0123456789abcdef",
+        "failure": "exit status 1",
+        "failed_step": "2",
+    },
+    f"build-logs/{BUILD}.0": {
+        "lines": ({"time": 1750000000.5, "level": "warn", "message": "a line", "step": "2"},)
+    },
+    "leases/node01": {
+        "node_id": "node01",
+        "incarnation": "0123456789abcdef",
+        "beat": 12,
+        "released": True,
+        "contact": {
+            "peer_id": "a" * 64,
+            "address": "192.0.2.1:7000",
+            "protocols": ("aenv/1",),
+            "frames_peer_id": "b" * 64,
+            "frames_address": "192.0.2.1:7001",
+        },
+    },
+    "holdings/node01-0123456789abcdef": {
+        "pins": (BASE,),
+        "running": ({**_SANDBOX, "id": RUNNING, "state": "running", "snapshot_id": BASE},),
+        "layers": (DISK_1[:12],),
+        "sequence": 9,
+    },
+    "collection/turn": {"token": "turn0000000000000001"},
+    "secrets/cluster": {"api_key": "not a real key", "token_seed": bytes(range(32))},
+    "authorities/aenv.localhost": {"certificate": b"not a certificate", "key": b"not a key"},
+}

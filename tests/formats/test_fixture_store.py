@@ -1,0 +1,86 @@
+"""`store/` was written by the first release, and every later one must read it the same."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import pytest
+import trio
+import zstandard
+
+from aenv.api.credentials import Credentials
+from aenv.config import MIB
+from aenv.storage.cache import FrameCache
+from aenv.storage.layers import Layers
+from aenv.storage.manifests import Manifests
+from aenv.storage.records import KINDS, Record, Value
+from aenv.storage.roots import Roots
+from aenv.storage.store import Store
+from aenv.storage.table import Table
+from aenv.template.images.uploads import UploadedImage
+from aenv.template.names import Reference
+from tests.formats import contents
+from tests.formats.write_store import FIXTURE
+
+
+def as_far_as(expected: Any, found: Any) -> Any:
+    """The declared fields that `expected` has. Others may have been added since."""
+    if isinstance(found, Value):
+        declared = [name for name in expected if name in type(found).model_fields]
+        return {name: as_far_as(expected[name], getattr(found, name)) for name in declared}
+    if isinstance(found, dict):
+        return {name: as_far_as(expected[name], value) for name, value in found.items()}
+    if isinstance(found, tuple):
+        return tuple(as_far_as(*pair) for pair in zip(expected, found, strict=True))
+    return found
+
+
+def test_every_kind_of_record_is_in_the_fixture() -> None:
+    """If this fails, add one to contents.py, and run write_store.py."""
+    import_module("aenv.node")  # And so whatever else may define a kind.
+    kinds = {kind.folder for kind in Record.__subclasses__()}
+    assert kinds == KINDS.keys() == {key.partition("/")[0] for key in contents.RECORDS}
+
+
+def test_every_object_in_the_fixture_has_an_expectation() -> None:
+    keys = {str(path.relative_to(FIXTURE)) for path in FIXTURE.rglob("*") if path.is_file()}
+    assert keys == {*contents.RECORDS, *contents.UPLOADS, *(f"layers/{x}" for x in contents.LAYERS)}
+
+
+@pytest.mark.parametrize("key", contents.RECORDS)
+async def test_a_record_reads_as_it_was_written(store: Store, key: str) -> None:
+    folder, _, name = key.partition("/")
+    record, _ = await Table(store, KINDS[folder]).get(name)
+    assert as_far_as(contents.RECORDS[key], record) == contents.RECORDS[key]
+
+
+async def test_a_name_leads_to_the_bytes_of_its_snapshot(
+    store: Store, tmp_path: Path, nursery: trio.Nursery
+) -> None:
+    template, _ = await Table(store, KINDS["templates"]).get(Reference("team/python").template_id)
+    manifest = await Manifests(store).claim(template.tags["v2"].snapshot_id)
+    assert zstandard.decompress(manifest.memory.vmm_state) == contents.VMM_STATE
+    layers = Layers(store, FrameCache(tmp_path / "cache", MIB), tmp_path, nursery)
+    as_read = [contents.DISK_AS_READ, "d0", contents.RAM_AS_READ, "d"]
+    for record, blocks in zip(manifest.stacks, as_read, strict=True):
+        stack = await layers.load(record.size, record.layers)
+        pieces = await stack.read(0, record.size // contents.BLOCK, layers.frames)
+        assert b"".join(pieces) == b"".join(map(contents.block, blocks))
+
+
+async def test_a_collector_finds_the_same_references(store: Store) -> None:
+    assert await Roots(store).recorded() == {contents.BASE, contents.PAUSED}
+    pins = await Roots(store).written_pins()
+    assert (pins.snapshots, pins.layers) == ({contents.BASE}, {contents.DISK_1[:12]})
+
+
+async def test_an_uploaded_blob_is_found_by_its_digest(store: Store) -> None:
+    image = UploadedImage(store, contents.BLOB_DIGEST)
+    assert await image._read(contents.BLOB_DIGEST, 0, MIB) == contents.BLOB
+
+
+async def test_the_key_and_a_paused_sandboxs_token_stay_valid(store: Store) -> None:
+    credentials = await Credentials.load(store)
+    assert credentials.api_key == "not a real key"
+    token = "32dd954524bef5df6d42d5f4a9573985a712c3950d9c2517b169d38bf3b6782c"
+    assert credentials.access_token(contents.SANDBOX) == token
