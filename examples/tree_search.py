@@ -1,0 +1,76 @@
+"""Search a game that has no undo, with one sandbox: snapshot each state, and roll back to it.
+
+Run `eval "$(aenv env)"` first.
+"""
+
+import heapq
+import os
+
+import httpx
+from e2b import Sandbox
+
+# Reach the goal from 3. The number lives only in this process's memory, and no move lowers it.
+GOAL = 22
+MOVES = "+4", "*2"
+GAME = """
+number=3
+echo ready
+while read move <moves; do echo $((number = number $move)) >answers; done
+"""
+
+api = httpx.Client(
+    base_url=os.environ["E2B_API_URL"], headers={"X-API-Key": os.environ["E2B_API_KEY"]}, timeout=60
+)
+
+
+def start_game(sandbox):
+    game = sandbox.commands.run(f"mkfifo moves answers; {GAME}", background=True, timeout=0)
+    next(iter(game))
+    game.disconnect()
+
+
+def play(sandbox, move):
+    return int(sandbox.commands.run(f"echo '{move}' >moves; cat answers").stdout)
+
+
+def roll_back(sandbox, snapshot_id):
+    """aenv's own call. The sandbox keeps its id, so the SDK's object goes on working."""
+    path = f"/sandboxes/{sandbox.sandbox_id}/rollback"
+    api.post(path, json={"snapshotID": snapshot_id}).raise_for_status()
+
+
+def search(sandbox, save):
+    """Best first: always go on from the state that is nearest to the goal."""
+    frontier = [(GOAL, [], save())]
+    while frontier:
+        _, path, snapshot_id = heapq.heappop(frontier)
+        for move in MOVES:
+            roll_back(sandbox, snapshot_id)
+            number, moves = play(sandbox, move), [*path, move]
+            print(f"{' '.join(moves):16} gives {number}", flush=True)
+            if number == GOAL:
+                return moves
+            if number < GOAL:
+                heapq.heappush(frontier, (GOAL - number, moves, save()))
+    raise SystemExit(f"no moves lead to {GOAL}")
+
+
+def main():
+    snapshot_ids = []
+
+    def save():
+        snapshot_ids.append(sandbox.create_snapshot().snapshot_id)
+        return snapshot_ids[-1]
+
+    try:
+        with Sandbox.create() as sandbox:
+            start_game(sandbox)
+            moves = search(sandbox, save)
+        print(f"found {' '.join(moves)} with {len(snapshot_ids)} snapshots")
+    finally:
+        for snapshot_id in snapshot_ids:
+            Sandbox.delete_snapshot(snapshot_id)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""The files in deploy/ agree with the node. docs/deployment.md says how they were run for real."""
+
+import configparser
+import os
+import re
+import subprocess
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+
+from aenv.config import DEFAULT_FILE, Config, load_config
+from aenv.sandbox.machine import CAPTURE_LIMIT
+from aenv.storage.bucket import BucketUrl
+
+ROOT = Path(__file__).parents[1]
+DEPLOY = ROOT / "deploy"
+
+
+def read_yaml(name):
+    return yaml.safe_load((DEPLOY / name).read_text())
+
+
+@pytest.fixture
+def configure(monkeypatch, caplog):
+    """The settings of a node in the image, with only these further variables."""
+
+    def load(variables):
+        for name in [name for name in os.environ if name.startswith("AENV_")]:
+            monkeypatch.delenv(name)
+        of_image = dict(re.findall(r"(AENV_\w+)=(\S+)", (DEPLOY / "Dockerfile").read_text()))
+        for name, value in (of_image | variables).items():
+            monkeypatch.setenv(name, value)
+        config = load_config(Path(os.devnull))
+        assert caplog.text == ""
+        return config
+
+    return load
+
+
+def test_a_stop_of_the_service_lets_the_node_pause_its_sandboxes():
+    unit = configparser.ConfigParser(interpolation=None)
+    unit.read(DEPLOY / "aenv.service")
+    service = unit["Service"]
+    assert (service["KillMode"], service["Delegate"]) == ("mixed", "yes")
+    assert int(service["TimeoutStopSec"].removesuffix("min")) * 60 > CAPTURE_LIMIT
+    script = (DEPLOY / "install.sh").read_text()
+    assert service["ExecStart"].split()[0] in script
+    assert service["EnvironmentFile"].removeprefix("-") in script
+    assert str(DEFAULT_FILE) in script
+
+
+def test_the_install_script_refuses_an_unknown_option():
+    ended = subprocess.run([DEPLOY / "install.sh", "--prefix=/x"], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (2, "usage: deploy/install.sh [--no-start]\n")
+
+
+def test_a_deployment_has_the_system_packages_that_the_tests_run_with():
+    script = (ROOT / "scripts/bootstrap").read_text()
+    groups = re.findall(r"# For (?:`aenv setup`|a node)\.\n(.*)", script)
+    assert len(groups) == 2
+    assert set(" ".join(groups).split()) <= set((DEPLOY / "packages.txt").read_text().split())
+
+
+def test_the_image_is_given_all_that_the_wheel_is_built_from():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    scripts = re.findall(r"scripts/[\w-]+", (ROOT / "hatch_build.py").read_text())
+    included = set(re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE))
+    assert included >= {project["name"], project["readme"], *project["license-files"], *scripts}
+    assert [name for name in included if not (ROOT / name).exists()] == []
+
+
+def test_the_compose_nodes_make_one_cluster(configure):
+    services = read_yaml("compose.yaml")["services"]
+    s3, _ = services.pop("s3"), services.pop("setup")
+    assert len(services) == 3
+    for name, service in services.items():
+        config = configure(service["environment"])
+        store = BucketUrl.parse(config.store)
+        assert config.cluster.host == name
+        assert store.endpoint == "http://s3:9000"
+        assert f"/data/{store.bucket} " in s3["entrypoint"][-1]
+        assert service["ports"][0].endswith(f":{config.listen.port}")
+        assert service["volumes"] == [f"{name}:{config.home.parent}", f"assets:{config.assets}"]
+        assert int(service["stop_grace_period"].removesuffix("m")) * 60 > CAPTURE_LIMIT
+
+
+@pytest.mark.parametrize("pod_ip", ["10.0.0.7", "fd00::7"])
+def test_the_daemon_set_declares_the_ports_that_its_node_uses(configure, pod_ip):
+    pod = read_yaml("kubernetes/daemonset.yaml")["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    (generated,) = read_yaml("kubernetes/kustomization.yaml")["configMapGenerator"]
+    variables = dict(literal.split("=", 1) for literal in generated["literals"])
+    for variable in container["env"]:
+        variables[variable["name"]] = variable.get("value", "").replace("$(POD_IP)", pod_ip)
+    config = configure(variables)
+
+    assert config.cluster.host == pod_ip
+    assert BucketUrl.parse(config.store).bucket
+    assert {port["name"]: port["containerPort"] for port in container["ports"]} == {
+        "http": config.listen.port,
+        "gossip": config.cluster.port,
+        "frames": config.frames_port,
+    }
+    assert pod["terminationGracePeriodSeconds"] > CAPTURE_LIMIT
+
+
+def test_a_pod_keeps_its_home_and_drains_the_node_that_lives_there():
+    pod = read_yaml("kubernetes/daemonset.yaml")["spec"]["template"]["spec"]
+    for container in (*pod["initContainers"], *pod["containers"]):
+        (mount,) = container["volumeMounts"]
+        assert Path(mount["mountPath"]) == Config().home.parent == Config().assets.parent
+    *_, script = pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
+    assert script == f'aenv drain "$(cat {Config().home}/node-id)"'

@@ -1,0 +1,64 @@
+"""Each example gives the right result on a real node, and leaves nothing there."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.api.helpers import SDKS
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+pytestmark = pytest.mark.vm
+
+
+@pytest.fixture
+def output_of(node, tidy):
+    def held():
+        snapshots = node.api.get("/snapshots", params={"limit": 1000}).json()
+        return node.sandbox_ids() | {each["snapshotID"] for each in snapshots}
+
+    def run(*command):
+        before = held()
+        ended = subprocess.run(command, env=node.variables, capture_output=True, text=True)
+        assert (ended.returncode, ended.stderr) == (0, "")
+        assert held() - before == set()
+        return [" ".join(line.split()) for line in ended.stdout.splitlines()]
+
+    return run
+
+
+def test_grouped_rollouts(output_of):
+    lines = output_of(sys.executable, EXAMPLES / "grouped_rollouts.py")
+    assert [line for line in lines if " ms " not in line] == [
+        "change nothing reward 0.25, advantage -1.15",
+        "sort first reward 0.50, advantage -0.23",
+        "take the mean reward 0.50, advantage -0.23",
+        "sort and average reward 1.00, advantage +1.61",
+        "it never saw the tests, and has only server.py stats.py",
+    ]
+
+
+def test_tree_search(output_of):
+    assert output_of(sys.executable, EXAMPLES / "tree_search.py") == [
+        "+4 gives 7",
+        "*2 gives 6",
+        "+4 +4 gives 11",
+        "+4 *2 gives 14",
+        "+4 *2 +4 gives 18",
+        "+4 *2 *2 gives 28",
+        "+4 *2 +4 +4 gives 22",
+        "found +4 *2 +4 +4 with 6 snapshots",
+    ]
+
+
+def test_typescript_quick_start(output_of, tmp_path):
+    shutil.copytree(EXAMPLES / "typescript", tmp_path / "app", ignore=lambda *_: ["node_modules"])
+    (tmp_path / "app/node_modules").symlink_to(SDKS / "js/node_modules")
+    assert output_of(SDKS / "node/bin/node", tmp_path / "app/quick_start.ts") == [
+        "the original serves the first page",
+        "the fork serves a page of its own",
+        "after a pause, the original still serves the first page",
+    ]
