@@ -68,6 +68,7 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[list[Row]]]] = {
     "cluster": cluster.cluster,
     "gossip": gossip.scaling,
 }
+QUOTED_LINES = 20
 
 log = logging.getLogger(__name__)
 
@@ -112,9 +113,17 @@ async def _run(config: Config, folder: Path, names: Sequence[str], rounds: int) 
             for name in names:
                 await report.measure(name, partial(run_scenario, name))
                 if name in report.failures:  # Whatever it left running ends with the node.
+                    await trio.to_thread.run_sync(_quote_logs, folder)
                     await stack.aclose()
                     node = None
         return report
+
+
+def _quote_logs(folder: Path) -> None:
+    """They go with the folder, and only they know why a sandbox ended."""
+    for path in sorted(folder.rglob("*.log")):
+        lines = path.read_text(errors="replace").splitlines()[-QUOTED_LINES:]
+        log.error("%s ends:\n%s", path.relative_to(folder), "\n".join(lines))
 
 
 def node_environment(config: Config, vmm: str) -> dict[str, str]:
