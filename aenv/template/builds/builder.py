@@ -1,6 +1,7 @@
 """A node's builds: one task each, which always leaves an outcome in the store."""
 
 import logging
+from collections.abc import Awaitable, Callable
 from functools import partial
 from weakref import WeakValueDictionary
 
@@ -89,13 +90,20 @@ class Builder:
 
     async def _record(self, build: BuildRecord, journal: BuildLog) -> None:
         """The log goes first, since clients stop reading it once they see an outcome."""
-        while True:
+        for write in journal.flush, partial(self.ledger.close, build):
             try:
-                await journal.flush()
-                return await self.ledger.close(build)
-            except Unavailable as error:
-                log.warning("cannot record the end of build %s: %s", build.id, error)
-            await trio.sleep(STORE_RETRY)
+                await _insist(write, build.id)
+            except Exception:  # Neither the outcome nor the node is to be lost with it.
+                log.exception("cannot record the end of build %s", build.id)
+
+
+async def _insist(write: Callable[[], Awaitable[None]], build_id: str) -> None:
+    while True:
+        try:
+            return await write()
+        except Unavailable as error:
+            log.warning("cannot record the end of build %s yet: %s", build_id, error)
+        await trio.sleep(STORE_RETRY)
 
 
 def _failed(build: BuildRecord, journal: BuildLog, message: str) -> BuildRecord:

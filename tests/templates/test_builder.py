@@ -1,0 +1,77 @@
+"""A build's task and its records, on a store that misbehaves and without any machine."""
+
+import time
+from types import SimpleNamespace
+
+import pytest
+import trio
+
+from aenv.errors import NotFound
+from aenv.template.builds.builder import Builder
+from aenv.template.builds.ledger import Ledger
+from aenv.template.builds.recipe import Recipe
+from aenv.storage.records import BuildRecord
+from tests.memory_store import MemoryStore
+
+
+class FaultyStore(MemoryStore):
+    faulty_folder = None
+
+    async def put(self, key, chunks):
+        if key.partition("/")[0] == self.faulty_folder:
+            raise RuntimeError("nobody expects this")
+        await super().put(key, chunks)
+
+
+async def is_alive(node_id, incarnation):
+    return True
+
+
+async def resolve(name):
+    raise NotFound("there is no such base")
+
+
+@pytest.fixture
+def store():
+    return FaultyStore()
+
+
+@pytest.fixture
+def ledger(store):
+    return Ledger(store, SimpleNamespace(node_id="n", incarnation="i", is_alive=is_alive), None)
+
+
+@pytest.fixture
+async def builder(ledger, nursery):
+    """It has one build waiting, which will fail at its base."""
+    config = SimpleNamespace(max_builds=1, build_timeout=60)
+    shop = SimpleNamespace(config=config, uploads=None, catalog=SimpleNamespace(resolve=resolve))
+    builder = Builder(shop, ledger)
+    await nursery.start(builder.run)
+    now = time.time()
+    await ledger.add(
+        BuildRecord(id="b", template_id="t", name="t", tags=(), created_at=now, updated_at=now)
+    )
+    return builder
+
+
+@pytest.mark.parametrize(("folder", "status"), [("build-logs", "error"), ("builds", "building")])
+async def test_a_fault_in_recording_the_end_spares_the_node(
+    autojump_clock, builder, store, caplog, folder, status
+):
+    store.faulty_folder = folder
+    await builder.start("t", "b", Recipe(None, "unknown", ()))
+    await trio.sleep(60)
+    assert (await builder.ledger.get("t", "b")).status == status
+    assert "nobody expects this" in caplog.text
+
+
+async def test_the_end_is_recorded_once_the_store_is_back(autojump_clock, builder, store):
+    await builder.start("t", "b", Recipe(None, "unknown", ()))
+    store.is_down = True
+    await trio.sleep(60)
+    store.is_down = False
+    await trio.sleep(60)
+    build = await builder.ledger.get("t", "b")
+    assert build.failure == "the base: there is no such base"
+    assert (await builder.ledger.read_log(build, 0))[-1].message == build.failure
