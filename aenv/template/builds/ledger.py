@@ -13,7 +13,7 @@ from aenv.errors import Conflict, Damaged, NotFound, Unavailable
 from aenv.sandbox.fleet import Fleet
 from aenv.storage.records import BuildRecord, LogLine, LogPage
 from aenv.storage.store import Store, Version
-from aenv.storage.table import Row, Table
+from aenv.storage.table import READ_AT_ONCE, Row, Table
 from aenv.tasks import gather
 from aenv.template.catalog import Catalog
 from aenv.template.names import Reference
@@ -82,7 +82,8 @@ class Ledger:
                 return await self.get(template_id, build_id)
             return None
 
-        builds = await gather(partial(get_if_intact, each) for each in await self._ids(template_id))
+        reads = (partial(get_if_intact, each) for each in await self._ids(template_id))
+        builds = await gather(reads, at_once=READ_AT_ONCE)
         return sorted(filter(None, builds), key=lambda build: build.created_at, reverse=True)
 
     async def forget(self, template_id: str, but_newest: int = 0) -> None:
