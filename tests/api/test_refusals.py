@@ -75,6 +75,15 @@ def test_a_field_over_its_limit_is_named(node, field, value):
     assert field in reply.json()["message"]
 
 
+def test_a_route_without_parameters_ignores_none(node):
+    for name, reply in {
+        "dryRun": node.api.post("/gc?dryRun=true"),
+        "tag": node.api.delete("/templates/unknown?tag=v1"),
+    }.items():
+        assert reply.json() == {"code": 400, "message": f"unknown field {name!r} in the query"}
+    assert node.api.get("/health?from=balancer").status_code == 204
+
+
 def test_a_value_at_its_limit_is_taken(node):
     metadata = {"k": "v" * (requests.MAX_METADATA_SIZE - len("k="))}
     with node.create(metadata=metadata) as sandbox:

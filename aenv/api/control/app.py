@@ -30,7 +30,7 @@ from aenv.api.control import (
     uploads,
 )
 from aenv.api.control.openapi import describe
-from aenv.api.control.operations import Operation, Reply
+from aenv.api.control.operations import Operation, Query, Reply
 from aenv.api.control.services import Services
 from aenv.api.credentials import given_key
 from aenv.api.statuses import error_body, http_status
@@ -113,6 +113,8 @@ async def _perform(services: Services, operation: Operation, path: dict[str, str
     try:
         if operation.needs_key:
             await _check_key(services)
+            if "query" not in operation.inputs:  # Or `POST /gc?dryRun=true` would delete.
+                await _read("query", Query)
         arguments: dict[str, object] = {name: unquote(value) for name, value in path.items()}
         for name, model in operation.inputs.items():
             arguments[name] = await _read(name, model)
