@@ -47,15 +47,26 @@ class Booter:
         self._booting: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
 
     async def ensure_base(self) -> None:
-        """Make it again if the assets, its size or the VMM have changed."""
+        """Make it again for other recipes, another size or newer assets, but not for each host."""
         host = self._fleet.host
         guest = GuestSettings(cpus=self._config.base_cpus, memory=self._config.base_memory)
-        recipe = derived_id(host.assets.fingerprint, host.platform, guest)
-        with suppress(NotFound, Damaged):
-            present = (await self._catalog.resolve(BASE)).build
-            if present.recipe in (recipe, None):  # Without a recipe it is the user's own.
-                await self._catalog.open(present.snapshot_id)
-                return
+        recipe = derived_id(host.assets.revision, guest.cpus, guest.memory)
+        try:
+            present = await self._catalog.resolve(BASE)
+        except NotFound:
+            pass
+        except Damaged as error:  # It may have been the user's own, so it is not written over.
+            log.error("`base` cannot start: %s; restore it, or remove it and restart", error)
+            return
+        else:
+            build = present.build
+            with suppress(NotFound, Damaged):
+                if build.recipe is None:  # It is the user's own.
+                    await self._catalog.open(build.snapshot_id)
+                    return
+                if build.recipe == recipe and build.created_at >= host.assets.made_at:
+                    await self.open_at_size(present, Size())  # Another VMM or CPU boots it now.
+                    return
         log.info("making the template `base`, which happens once: one boot and one capture")
         disk = await (await host.blocks.client()).import_image(host.assets.base)
         snapshot = await self.boot(Snapshot(guest=guest, disk=disk, memory=None))

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -53,13 +54,21 @@ def test_loading_again_gives_the_same_even_if_the_initramfs_is_remade(where: lay
     assert (assets.kernel_release, assets.firecracker, assets.qemu) == ("6.12.0", None, None)
 
 
-def test_the_fingerprint_follows_every_file(where: layout.Layout) -> None:
+def test_a_change_of_any_file_shows(where: layout.Layout) -> None:
     assets = load(where)
-    seen = {assets.fingerprint}
-    for file in (assets.kernel, assets.tools, assets.base, where.folder / "agent"):
-        file.write_bytes(b"changed")
-        seen.add(load(where).fingerprint)
-    assert len(seen) == 5
+    for days, file in enumerate((assets.kernel, assets.tools, assets.base), start=1):
+        later = int(assets.made_at) + days * 86400
+        os.utime(file, (later, later))
+        assert load(where).made_at == later
+    (where.folder / "agent").write_bytes(b"changed")
+    assert load(where).revision != assets.revision
+
+
+def test_another_setup_of_one_release_has_the_same_revision(where: layout.Layout) -> None:
+    assets = load(where)
+    for file in (assets.kernel, assets.tools, assets.base):
+        file.write_bytes(b"from newer packages")
+    assert load(where).revision == assets.revision
 
 
 def test_which_firecracker_wins(where: layout.Layout, monkeypatch: pytest.MonkeyPatch) -> None:

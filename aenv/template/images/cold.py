@@ -87,7 +87,7 @@ class ColdStarts:
         drives = tuple(map(Drive, mounts, (snapshot.disk for snapshot in others)))
         cold = replace(wish.size.cold_boot(root), drives=drives)
         made_of = [snapshot.id for snapshot in opened], cold.guest, mounts
-        key = f"booted {made_of!r} {self._host.platform!r} {self._host.assets.fingerprint}"
+        key = f"booted {made_of!r} {self._host.platform!r} {self._host.assets.revision}"
         if known := await self._cache.get(key):
             return known
         try:

@@ -1,6 +1,5 @@
 """Find the assets that `aenv setup` left. Nothing here is slow or needs the network."""
 
-import hashlib
 import os
 import shutil
 from dataclasses import dataclass
@@ -20,7 +19,9 @@ class Assets:
     tools: Path
     base: Path
     kernel_release: str
-    fingerprint: str  # Changes whenever one of the four files does.
+    # Of the recipes and the agent. Hosts share this, though no two setups give the same bytes.
+    revision: str
+    made_at: float  # When the newest of the kernel, the tools and the base was written.
     firecracker: Path | None
     qemu: Path | None
     qemu_firmware: tuple[Path, ...]  # Folders for QEMU's -L.
@@ -44,7 +45,8 @@ def load_assets(folder: Path, *, agent: Path = AGENT) -> Assets:
         tools=tools,
         base=base,
         kernel_release=release.read_text().strip(),
-        fingerprint=_fingerprint(initramfs, kernel, tools, base),
+        revision=f"{where.boot.name} {where.base.name} {initramfs.stem}",
+        made_at=max(path.stat().st_mtime for path in (kernel, tools, base)),
         firecracker=find_firecracker(where.firecracker),
         qemu=qemu.program if qemu else None,
         qemu_firmware=qemu.firmware if qemu else (),
@@ -63,9 +65,3 @@ def find_firecracker(downloaded: Path) -> Path | None:
     else:
         found = shutil.which(downloaded / "firecracker") or shutil.which("firecracker")
     return Path(found).absolute() if found else None
-
-
-def _fingerprint(initramfs: Path, *large_files: Path) -> str:
-    # The initramfs has its hash for a name. For the others, size and time stand in for one.
-    stamps = [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, large_files)]
-    return hashlib.sha256(repr((initramfs.name, stamps)).encode()).hexdigest()[:16]
