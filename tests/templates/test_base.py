@@ -69,7 +69,9 @@ async def test_hosts_with_their_own_setups_and_cpus_share_it(cluster):
     assert await cluster.base() == first
 
 
-@pytest.mark.parametrize("change", [{"revision": "2"}, {"made_at": FAR_AHEAD}, {"cpus": 1}], ids=str)
+@pytest.mark.parametrize(
+    "change", [{"revision": "2"}, {"made_at": FAR_AHEAD}, {"cpus": 1}], ids=str
+)
 async def test_it_follows_the_release_the_assets_and_the_size(cluster, change):
     first = await cluster.base()
     await cluster.start_node(**change)

@@ -7,10 +7,10 @@ import pytest
 import trio
 
 from aenv.errors import NotFound
+from aenv.storage.records import BuildRecord
 from aenv.template.builds.builder import Builder
 from aenv.template.builds.ledger import Ledger
 from aenv.template.builds.recipe import Recipe
-from aenv.storage.records import BuildRecord
 from tests.memory_store import MemoryStore
 
 
