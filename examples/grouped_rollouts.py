@@ -1,6 +1,6 @@
 """One step of group-relative RL: set a task up once, fork a group, and score each in a fork.
 
-Run `eval "$(aenv env)"` first, or let `scripts/demo` do it all.
+Run `eval "$(aenv env)"` first.
 """
 
 import asyncio

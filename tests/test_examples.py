@@ -30,6 +30,20 @@ def output_of(node, tidy):
     return run
 
 
+def test_fork_rollouts(output_of):
+    lines = output_of(sys.executable, EXAMPLES / "fork_rollouts.py")
+    assert sum(" ms " in line for line in lines) == 7
+    assert [line for line in lines if " ms " not in line] == [
+        "the source scores 0.25; its counter says 1",
+        "take the first scores 0.00; its counter says 2",
+        "sort first scores 0.50; its counter says 2",
+        "take the mean scores 0.50; its counter says 2",
+        "sort and average scores 1.00; its counter says 2",
+        "the winner still scores 1.00; its counter says 3",
+        "the source still scores 0.25; its counter says 2",
+    ]
+
+
 def test_grouped_rollouts(output_of):
     lines = output_of(sys.executable, EXAMPLES / "grouped_rollouts.py")
     assert [line for line in lines if " ms " not in line] == [
