@@ -6,6 +6,7 @@ Run `eval "$(aenv env)"` first.
 import asyncio
 import statistics
 import time
+from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 
 from e2b import AsyncSandbox
@@ -45,14 +46,14 @@ SAMPLES = {
 
 
 @contextmanager
-def step(what):
+def step(what: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
     print(f"{(time.perf_counter() - start) * 1000:7.0f} ms  {what}", flush=True)
 
 
 @asynccontextmanager
-async def forks(source, count):
+async def forks(source: AsyncSandbox, count: int) -> AsyncIterator[list[AsyncSandbox]]:
     """Copies of a running sandbox, processes included, that are killed afterwards."""
     children = await source.fork(count=count)
     async with AsyncExitStack() as exits:
@@ -65,7 +66,7 @@ async def forks(source, count):
         yield children
 
 
-async def set_up(sandbox):
+async def set_up(sandbox: AsyncSandbox) -> None:
     await sandbox.files.write("stats.py", BUGGY)
     await sandbox.files.write("server.py", SERVER)
     listening = asyncio.Event()
@@ -76,19 +77,19 @@ async def set_up(sandbox):
     await server.disconnect()
 
 
-async def score(sandbox):
+async def score(sandbox: AsyncSandbox) -> float:
     async with forks(sandbox, 1) as (judge,):
         await judge.files.write("tests.sh", HIDDEN_TESTS)
         verdicts = await judge.commands.run("bash tests.sh")
     return statistics.mean(map(int, verdicts.stdout.split()))
 
 
-async def rollout(sandbox, sample):
+async def rollout(sandbox: AsyncSandbox, sample: str) -> float:
     await sandbox.files.write("stats.py", sample)
     return await score(sandbox)
 
 
-async def main():
+async def main() -> None:
     async with AsyncExitStack() as exits:
         with step("create a sandbox"):
             source = await exits.enter_async_context(await AsyncSandbox.create())

@@ -5,6 +5,7 @@ Run `eval "$(aenv env)"` first.
 
 import heapq
 import os
+from collections.abc import Callable
 
 import httpx
 from e2b import Sandbox
@@ -23,23 +24,23 @@ api = httpx.Client(
 )
 
 
-def start_game(sandbox):
+def start_game(sandbox: Sandbox) -> None:
     game = sandbox.commands.run(f"mkfifo moves answers; {GAME}", background=True, timeout=0)
     next(iter(game))
     game.disconnect()
 
 
-def play(sandbox, move):
+def play(sandbox: Sandbox, move: str) -> int:
     return int(sandbox.commands.run(f"echo '{move}' >moves; cat answers").stdout)
 
 
-def roll_back(sandbox, snapshot_id):
+def roll_back(sandbox: Sandbox, snapshot_id: str) -> None:
     """aenv's own call. The sandbox keeps its id, so the SDK's object goes on working."""
     path = f"/sandboxes/{sandbox.sandbox_id}/rollback"
     api.post(path, json={"snapshotID": snapshot_id}).raise_for_status()
 
 
-def search(sandbox, save):
+def search(sandbox: Sandbox, save: Callable[[], str]) -> list[str]:
     """Best first: always go on from the state that is nearest to the goal."""
     frontier = [(GOAL, [], save())]
     while frontier:
@@ -55,10 +56,10 @@ def search(sandbox, save):
     raise SystemExit(f"no moves lead to {GOAL}")
 
 
-def main():
+def main() -> None:
     snapshot_ids = []
 
-    def save():
+    def save() -> str:
         snapshot_ids.append(sandbox.create_snapshot().snapshot_id)
         return snapshot_ids[-1]
 
