@@ -43,7 +43,15 @@ class Client:
     def __init__(self, http: "httpx.Client", login: Login) -> None:
         self.http = http
         self.login = login
-        self.unreachable_nodes = ""  # Those that the last list had to do without.
+        self._unreachable: set[str] = set()
+
+    @property
+    def unreachable_nodes(self) -> str:
+        """Those that any reply so far had to do without."""
+        return ",".join(sorted(self._unreachable))
+
+    def forget_unreachable_nodes(self) -> None:
+        self._unreachable.clear()
 
     def call(self, method: str, path: str, **options: Any) -> Any:
         """The JSON of the reply, if it has any. `options` are those of httpx."""
@@ -54,6 +62,8 @@ class Client:
         with self.reaching():
             reply = self.http.request(method, path, **options)
         self.check(reply)
+        if silent := reply.headers.get("X-Unreachable-Nodes"):
+            self._unreachable.update(silent.split(","))
         return reply
 
     def collect(self, path: str, *, paged: bool = True, **query: object) -> list[Json]:
@@ -64,7 +74,6 @@ class Client:
         while len(found) < MAX_LISTED:
             reply = self.request("GET", path, params=query)
             found += self._json(reply)
-            self.unreachable_nodes = reply.headers.get("X-Unreachable-Nodes", "")
             if not (token := reply.headers.get("X-Next-Token")):
                 return found
             query["nextToken"] = token

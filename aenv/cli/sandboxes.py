@@ -133,10 +133,10 @@ def rm(
         return _each_sandbox(ids, "Ending", lambda client, path: client.call("DELETE", path))
     query = {"metadata": options.metadata_filter(metadata)}
     with connect() as client, waiting("Ending all that match"):
-        reply = client.request("DELETE", "/sandboxes", params=query)
-    for sandbox_id in reply.json()["sandboxIDs"]:
+        reply = client.call("DELETE", "/sandboxes", params=query)
+    for sandbox_id in reply["sandboxIDs"]:
         print(sandbox_id)
-    if silent := reply.headers.get("X-Unreachable-Nodes"):
+    if silent := client.unreachable_nodes:
         raise AenvError(f"some nodes did not answer ({silent})\nTry again for their sandboxes.")
     return None
 

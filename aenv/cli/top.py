@@ -63,14 +63,14 @@ def top(
 
 
 def _look(client: Client, metadata: str | None) -> Json:
+    client.forget_unreachable_nodes()
     nodes = client.collect("/nodes", paged=False)
     running = client.collect("/v2/sandboxes", state="running", metadata=metadata)
     samples: Json = {}
     for first in range(0, len(running), IDS_AT_ONCE):
         ids = ",".join(each["sandboxID"] for each in running[first : first + IDS_AT_ONCE])
-        samples |= client.call("GET", "/sandboxes/metrics", params={"sandbox_ids": ids})[
-            "sandboxes"
-        ]
+        reply = client.call("GET", "/sandboxes/metrics", params={"sandbox_ids": ids})
+        samples |= reply["sandboxes"]
     measured = [{**each, "metrics": samples.get(each["sandboxID"])} for each in running]
     return {"nodes": nodes, "sandboxes": measured}
 

@@ -50,9 +50,7 @@ def tree(
     """Show what was forked from what, and what each snapshot stores."""
     query = given(metadata=options.metadata_filter(metadata), limit=limit)
     with connect() as client, waiting("Reading the snapshots"):
-        reply = client.request("GET", "/lineage", params=query)
-    client.unreachable_nodes = reply.headers.get("X-Unreachable-Nodes", "")
-    lineage = reply.json()
+        lineage = client.call("GET", "/lineage", params=query)
     is_whole = not (metadata or lineage["truncated"] or client.unreachable_nodes)
     family = Family(lineage, is_whole=is_whole)
     if focus is not None:
