@@ -137,7 +137,8 @@ def segment(text: str) -> str:
 
 
 @contextmanager
-def connect(login: Login | None = None, patience: float = REPLY_LIMIT) -> Iterator[Client]:
+def connect(login: Login | None = None, patience: float | None = REPLY_LIMIT) -> Iterator[Client]:
+    """With a `patience` of None, only connecting has a limit."""
     import httpx
 
     login = login or find_login()
@@ -151,7 +152,7 @@ def connect(login: Login | None = None, patience: float = REPLY_LIMIT) -> Iterat
         http = httpx.Client(
             base_url=login.url,
             headers={"X-API-Key": login.key},
-            timeout=httpx.Timeout(patience, connect=min(patience, CONNECT_LIMIT)),
+            timeout=httpx.Timeout(patience, connect=min(patience or CONNECT_LIMIT, CONNECT_LIMIT)),
             verify=_tls_context(login),
         )
     except httpx.InvalidURL as error:

@@ -27,13 +27,13 @@ def drain(
     as_json: JsonOption = False,
 ) -> None:
     """Move a node's running sandboxes to the others, and have it start no more."""
-    with connect() as client:
+    with connect(patience=None) as client:
         if node is None or len(node) < NODE_ID_LENGTH:
             ids = [each["nodeID"] for each in client.collect("/nodes", paged=False)]
             node = ids[0] if node is None else complete(node, ids, "node", "aenv nodes")
         with waiting(f"{'Opening' if undo else 'Draining'} node {node}"):
             path = f"/nodes/{segment(node)}/drain"
-            reply = client.call("DELETE" if undo else "POST", path, timeout=None)
+            reply = client.call("DELETE" if undo else "POST", path)
     report = reply or {"moved": {}, "stayed": {}}
     if wants_json(as_json):
         print_json({"nodeID": node, "drained": not undo, **report})

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from aenv.cli.client import CONNECT_LIMIT, connect
+from aenv.cli.client import connect
 from aenv.cli.options import JsonOption
 from aenv.cli.output import counted, print_json, size, waiting, wants_json
 
@@ -14,11 +14,9 @@ def gc(
     as_json: JsonOption = False,
 ) -> None:
     """Delete from the store what nothing refers to."""
-    from httpx import Timeout
-
-    patience = Timeout(None, connect=CONNECT_LIMIT)  # A large store takes as long as it takes.
-    with connect() as client, waiting("Looking for garbage"):
-        report = client.call("POST", "/gc", json={"dryRun": dry_run}, timeout=patience)
+    # A large store takes as long as it takes.
+    with connect(patience=None) as client, waiting("Looking for garbage"):
+        report = client.call("POST", "/gc", json={"dryRun": dry_run})
     if wants_json(as_json):
         return print_json(report)
     for folder, amount in report["folders"].items():

@@ -3,10 +3,11 @@
 import httpx
 import pytest
 
-from aenv.cli.client import Client
+from aenv.cli.client import CONNECT_LIMIT, Client
 from aenv.cli.login import Login
 from aenv.cli.lookup import find_sandbox
 from aenv.errors import AenvError
+from tests.cli.user import aenv
 
 LOGIN = Login("http://127.0.0.1:1", "key", "the URL", "the key")
 
@@ -24,3 +25,17 @@ def test_a_node_that_is_missing_from_any_page_is_remembered():
             find_sandbox(client, "a")
     client.forget_unreachable_nodes()
     assert not client.unreachable_nodes
+
+
+@pytest.mark.parametrize("words", [["drain", "node01"], ["gc"]])
+def test_long_work_has_no_limit_but_connecting_does(monkeypatch, words):
+    limits = []
+
+    def answer(_, request):
+        limits.append(request.extensions["timeout"])
+        return httpx.Response(200, json={"moved": {}, "stayed": {}})
+
+    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", answer)
+    monkeypatch.setattr("aenv.cli.client.find_login", lambda: LOGIN)
+    aenv(*words)
+    assert [(each["connect"], each["read"]) for each in limits] == [(CONNECT_LIMIT, None)]
