@@ -37,12 +37,17 @@ def write_client_variables(home: Path, variables: Mapping[str, str]) -> None:
 
 
 def read_client_variables(home: Path) -> dict[str, str]:
+    path = home / CLIENT_VARIABLES
     try:
-        return dict(json.loads((home / CLIENT_VARIABLES).read_bytes()))
+        return dict(json.loads(path.read_bytes()))
     except FileNotFoundError:
         raise HostError(f"no node has run in {home}; start one with `aenv serve`") from None
     except PermissionError:
         raise HostError(f"only root may read the key in {home}; use `sudo aenv env`") from None
+    except OSError as error:
+        raise HostError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, TypeError):
+        raise HostError(f"{path} is damaged; a restart of the node writes it again") from None
 
 
 def write_private(path: Path, content: bytes) -> None:

@@ -157,6 +157,11 @@ def connect(login: Login | None = None, patience: float | None = REPLY_LIMIT) ->
         )
     except httpx.InvalidURL as error:
         raise HostError(f"{login.url_origin} is {login.url!r}: {error}") from None
+    except (ImportError, ValueError):  # SOCKS, or a scheme that httpx does not know.
+        raise HostError(
+            "cannot use the proxy in ALL_PROXY, HTTP_PROXY or HTTPS_PROXY\n"
+            "Name an http:// one, or unset it."
+        ) from None
     with http:
         yield Client(http, login)
 

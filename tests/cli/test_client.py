@@ -1,13 +1,16 @@
 """The connection to a node, with canned replies in place of one."""
 
+import sys
+
 import httpx
 import pytest
 
-from aenv.cli.client import CONNECT_LIMIT, Client
+from aenv.cli.client import CONNECT_LIMIT, Client, connect
 from aenv.cli.login import Login
 from aenv.cli.lookup import find_sandbox
 from aenv.errors import AenvError
-from tests.cli.user import aenv
+from aenv.home import CLIENT_VARIABLES
+from tests.cli.user import aenv, refusal
 
 LOGIN = Login("http://127.0.0.1:1", "key", "the URL", "the key")
 
@@ -39,3 +42,18 @@ def test_long_work_has_no_limit_but_connecting_does(monkeypatch, words):
     monkeypatch.setattr("aenv.cli.client.find_login", lambda: LOGIN)
     aenv(*words)
     assert [(each["connect"], each["read"]) for each in limits] == [(CONNECT_LIMIT, None)]
+
+
+@pytest.mark.parametrize("scheme", ["socks5", "socks"])
+def test_a_proxy_that_cannot_be_used_is_named(monkeypatch, scheme):
+    monkeypatch.setitem(sys.modules, "socksio", None)
+    monkeypatch.setenv("all_proxy", f"{scheme}://127.0.0.1:1")
+    monkeypatch.setenv("no_proxy", "")
+    with pytest.raises(AenvError, match="ALL_PROXY"), connect(LOGIN):
+        pass
+
+
+def test_a_home_that_cannot_be_read_is_named(tmp_path):
+    (file := tmp_path / CLIENT_VARIABLES).write_text("{")
+    assert f"{file} is damaged" in refusal("env", "--home", tmp_path)
+    assert "Not a directory" in refusal("env", "--home", file)
