@@ -1,13 +1,12 @@
 """`aenv verify`. It reads the store itself, since damage may keep every node from starting."""
 
-import json
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 
-from aenv.cli.options import ConfigOption, HomeOption
+from aenv.cli.options import ConfigOption, HomeOption, JsonOption, StoreOption
+from aenv.cli.output import Json, complain, counted, print_json, printable, wants_json
 from aenv.config import load_config
 from aenv.errors import AenvError, HostError
 
@@ -19,13 +18,10 @@ DEPENDENTS_SHOWN = 20
 
 
 def verify(
-    store: Annotated[
-        str | None,
-        typer.Option(metavar="DIR|URL", help="By default the store that `aenv serve` would use."),
-    ] = None,
+    store: StoreOption = None,
     home: HomeOption = None,
     config: ConfigOption = None,
-    as_json: Annotated[bool, typer.Option("--json", help="The default in a pipe.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Check every object in a store, and name what is damaged and what depends on it.
 
@@ -34,9 +30,12 @@ def verify(
     try:
         report = _check(load_config(config, home=home, store=store).store_location)
     except AenvError as error:
-        print(f"aenv: {error}", file=sys.stderr)
+        complain(error)
         raise typer.Exit(COULD_NOT_CHECK) from None
-    print(_as_json(report) if as_json or not sys.stdout.isatty() else _as_text(report))
+    if wants_json(as_json):
+        print_json(_as_json(report))
+    else:
+        print(_as_text(report))
     raise typer.Exit(FOUND_PROBLEMS if report.problems else 0)
 
 
@@ -62,12 +61,12 @@ def _check(location: str) -> "Report":
     return report
 
 
-def _as_json(report: "Report") -> str:
+def _as_json(report: "Report") -> Json:
     problems = [
         {**vars(problem), "dependents": [each._asdict() for each in problem.dependents]}
         for problem in report.problems
     ]
-    return json.dumps({"objects": report.objects, "bytes": report.size, "problems": problems})
+    return {"objects": report.objects, "bytes": report.size, "problems": problems}
 
 
 def _as_text(report: "Report") -> str:
@@ -79,7 +78,6 @@ def _as_text(report: "Report") -> str:
         ]
         if (more := len(problem.dependents) - DEPENDENTS_SHOWN) > 0:
             lines.append(f"  and {more:,} more, which --json lists")
-    count = len(report.problems)
-    verdict = f"{count or 'no'} problem{'' if count == 1 else 's'}"
+    verdict = counted(len(report.problems), "problem") if report.problems else "no problems"
     lines.append(f"{verdict} in {sum(report.objects.values()):,} objects")
-    return "\n".join(lines)
+    return "\n".join(map(printable, lines))

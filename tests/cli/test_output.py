@@ -7,7 +7,9 @@ from aenv.cli.listing import SANDBOX_COLUMNS
 from aenv.cli.lookup import complete
 from aenv.cli.output import complain, table
 from aenv.cli.tree import Family
+from aenv.cli.verify import _as_text
 from aenv.errors import AenvError, InvalidRequest, NotFound
+from aenv.storage.verification import Problem, Report
 
 TIME = "2020-01-01T00:00:00.000Z"
 
@@ -57,6 +59,14 @@ def test_a_table_fits_and_keeps_ids_whole(width):
 def test_an_error_cannot_drive_the_terminal(capsys):
     complain(AenvError("tar: \x1b[2J\rx\nnext"))
     assert capsys.readouterr().err == "aenv: tar: \\x1b[2J\\rx\nnext\n"
+
+
+def test_a_damaged_store_cannot_drive_the_terminal():
+    problem = Problem("layers/x", "damaged", "layers/\x1b[2J is damaged", [])
+    assert _as_text(Report({"layers": 2}, 0, [problem])).splitlines() == [
+        "layers/\\x1b[2J is damaged",
+        "1 problem in 2 objects",
+    ]
 
 
 def test_a_prefix_must_fit_one_id():
