@@ -8,21 +8,19 @@ from typing import Annotated
 import typer
 
 from aenv.cli.client import connect
-from aenv.cli.options import DiskOption, MemoryOption, given, pairs
+from aenv.cli.options import CpusOption, DiskOption, MemoryOption, TemplateNameOption, given, pairs
 from aenv.cli.output import say
 from aenv.errors import InvalidRequest
 
 INTERPRETER = "code-interpreter-v1"
 INTERPRETER_MEMORY_MIB = 1024
 
-NameOption = Annotated[str, typer.Option(metavar="NAME[:TAG]", help="What to call the template.")]
-CpusOption = Annotated[int | None, typer.Option(help="By default, as many as `base` has.")]
 NoCacheOption = Annotated[bool, typer.Option("--no-cache", help="Run every step again.")]
 
 
 def build(
     dockerfile: Annotated[Path, typer.Argument(help="The file, or the folder that it is in.")],
-    name: NameOption,
+    name: TemplateNameOption,
     context: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where COPY reads; by default beside it.")
     ] = None,
@@ -49,7 +47,7 @@ def build(
 
 
 def build_interpreter(
-    name: NameOption = INTERPRETER,
+    name: TemplateNameOption = INTERPRETER,
     package: Annotated[
         list[str] | None, typer.Option(metavar="REQUIREMENT", help="One more; may be repeated.")
     ] = None,
@@ -81,7 +79,7 @@ def _build(
     sizes: Mapping[str, int | None],
     options: Mapping[str, object],
 ) -> None:
-    from aenv.cli.builds import follow_build, request_build, start_build, upload
+    from aenv.cli.build_client import follow_build, request_build, start_build, upload
     from aenv.cli.context import Context
     from aenv.cli.dockerfile import decode, parse_dockerfile
 

@@ -6,13 +6,15 @@ import typer
 
 from aenv.cli.client import connect
 from aenv.cli.login import read_saved, save
-from aenv.cli.options import seconds
+from aenv.cli.options import parse_seconds
 
 
 def rotate_key(
     grace: Annotated[
         int | None,
-        typer.Option(metavar="DURATION", parser=seconds, help="How long the old key still works."),
+        typer.Option(
+            metavar="DURATION", parser=parse_seconds, help="How long the old key still works."
+        ),
     ] = None,
 ) -> None:
     """Replace the API key on every node: eval "$(aenv rotate-key)"."""

@@ -10,7 +10,7 @@ import typer
 from aenv.cli import completion
 
 
-def seconds(text: str) -> int:
+def parse_seconds(text: str) -> int:
     """A duration. As in the API, a bare number counts seconds."""
     from aenv.config import parse_duration
 
@@ -20,7 +20,7 @@ def seconds(text: str) -> int:
         raise typer.BadParameter(str(error)) from None
 
 
-def mebibytes(text: str) -> int:
+def _parse_mebibytes(text: str) -> int:
     """A size. As in the API, a bare number counts MiB."""
     from aenv.config import MIB, parse_size
 
@@ -80,15 +80,21 @@ TimeoutOption = Annotated[
         "--timeout",
         "-t",
         metavar="DURATION",
-        parser=seconds,
+        parser=parse_seconds,
         help="How long to run, like 90s or 2h.",
     ),
 ]
+TemplateNameOption = Annotated[
+    str, typer.Option("--name", metavar="NAME[:TAG]", help="What to call the template.")
+]
+CpusOption = Annotated[int | None, typer.Option(metavar="N", min=1, help="Virtual CPUs.")]
 MemoryOption = Annotated[
-    int | None, typer.Option(metavar="SIZE", parser=mebibytes, help="RAM, like 2GiB or 2048.")
+    int | None,
+    typer.Option(metavar="SIZE", parser=_parse_mebibytes, help="RAM, like 2GiB or 2048."),
 ]
 DiskOption = Annotated[
-    int | None, typer.Option(metavar="SIZE", parser=mebibytes, help="Disk, like 8GiB or 8192.")
+    int | None,
+    typer.Option(metavar="SIZE", parser=_parse_mebibytes, help="Disk, like 8GiB or 8192."),
 ]
 DiskOnlyOption = Annotated[
     bool, typer.Option("--disk-only", help="Keep no memory, so that the next start boots.")

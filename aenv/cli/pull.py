@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from aenv.cli.client import Client, connect
-from aenv.cli.options import DiskOption, MemoryOption
+from aenv.cli.options import CpusOption, DiskOption, MemoryOption, TemplateNameOption
 from aenv.cli.output import console
 from aenv.errors import InvalidRequest
 
@@ -18,8 +18,8 @@ def pull(
     image: Annotated[
         str, typer.Argument(help="A name in a registry, oci:PATH or docker-archive:PATH.")
     ],
-    name: Annotated[str, typer.Option("--name", help="The template's name, or NAME:TAG.")],
-    cpus: Annotated[int | None, typer.Option(min=1, help="CPUs of its sandboxes.")] = None,
+    name: TemplateNameOption,
+    cpus: CpusOption = None,
     memory: MemoryOption = None,
     disk: DiskOption = None,
     username: Annotated[
@@ -27,7 +27,7 @@ def pull(
     ] = None,
 ) -> None:
     """Make a template of an image."""
-    from aenv.cli.builds import follow_build, request_build, start_build
+    from aenv.cli.build_client import follow_build, request_build, start_build
 
     is_local = image.startswith(LOCAL_TRANSPORTS)
     recipe: dict[str, object] = {"steps": []}

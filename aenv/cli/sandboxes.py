@@ -37,7 +37,7 @@ def start(
         typer.Option("--metadata", "-m", metavar="KEY=VALUE", help="A label; may be repeated."),
     ] = None,
     env: options.EnvOption = None,
-    cpus: Annotated[int | None, typer.Option(metavar="N", min=1, help="CPUs.")] = None,
+    cpus: options.CpusOption = None,
     memory: options.MemoryOption = None,
     disk: options.DiskOption = None,
     no_internet: Annotated[bool, typer.Option("--no-internet", help="Deny all egress.")] = False,
@@ -106,7 +106,7 @@ def timeout(
     duration: Annotated[
         int,
         typer.Argument(
-            metavar="DURATION", parser=options.seconds, help="From now, like 90s or 2h."
+            metavar="DURATION", parser=options.parse_seconds, help="From now, like 90s or 2h."
         ),
     ],
 ) -> None:
