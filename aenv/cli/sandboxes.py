@@ -37,7 +37,7 @@ def start(
         typer.Option("--metadata", "-m", metavar="KEY=VALUE", help="A label; may be repeated."),
     ] = None,
     env: options.EnvOption = None,
-    cpus: Annotated[int | None, typer.Option(metavar="N", min=1, help="CPUs.")] = None,
+    cpus: options.CpusOption = None,
     memory: options.MemoryOption = None,
     disk: options.DiskOption = None,
     no_internet: Annotated[bool, typer.Option("--no-internet", help="Deny all egress.")] = False,
@@ -106,7 +106,7 @@ def timeout(
     duration: Annotated[
         int,
         typer.Argument(
-            metavar="DURATION", parser=options.seconds, help="From now, like 90s or 2h."
+            metavar="DURATION", parser=options.parse_seconds, help="From now, like 90s or 2h."
         ),
     ],
 ) -> None:
@@ -133,10 +133,10 @@ def rm(
         return _each_sandbox(ids, "Ending", lambda client, path: client.call("DELETE", path))
     query = {"metadata": options.metadata_filter(metadata)}
     with connect() as client, waiting("Ending all that match"):
-        reply = client.request("DELETE", "/sandboxes", params=query)
-    for sandbox_id in reply.json()["sandboxIDs"]:
+        reply = client.call("DELETE", "/sandboxes", params=query)
+    for sandbox_id in reply["sandboxIDs"]:
         print(sandbox_id)
-    if silent := reply.headers.get("X-Unreachable-Nodes"):
+    if silent := client.unreachable_nodes:
         raise AenvError(f"some nodes did not answer ({silent})\nTry again for their sandboxes.")
     return None
 
