@@ -83,7 +83,7 @@ class Mesh:
 
     async def _list_leases(self) -> None:
         with trio.move_on_after(EXCHANGE_PATIENCE), suppress(AenvError):
-            self._partners.note_leases(await self._members.node_ids())
+            self._partners.note_leases(await self._members.recent_node_ids())
 
     async def _contact_of(self, node_id: str) -> Contact | None:
         lease = await self._members.lease_of(node_id)

@@ -22,6 +22,7 @@ from aenv.tasks import time_limit
 RENEW_EVERY = 3.0
 SILENCE = 5 * RENEW_EVERY
 LOOK_EVERY = RENEW_EVERY
+RECENT = 600.0
 
 _ANY_INCARNATION = ""
 
@@ -80,9 +81,11 @@ class Membership:
         """Join again at the next renewal, as after a revocation."""
         self._resigned = self.incarnation
 
-    async def node_ids(self) -> list[str]:
-        """Of every lease, even released ones."""
-        return await self._store.list(Lease.folder)
+    async def recent_node_ids(self) -> list[str]:
+        """Of the leases written lately. Those of former nodes stay for ever, and may be many."""
+        leases = await self._store.walk(Lease.folder)
+        newest = max((lease.modified for lease in leases), default=0)
+        return [lease.name for lease in leases if lease.modified > newest - RECENT]
 
     async def lease_of(self, node_id: str) -> Lease | None:
         """None if the node has stopped or been given up for dead."""
