@@ -68,7 +68,12 @@ class Child:
         self.pid = process.pid
         self.ended = trio.Event()
         self._process = process
-        self._handle = os.pidfd_open(process.pid)
+        try:
+            self._handle = os.pidfd_open(process.pid)
+        except OSError:
+            with process:  # Nobody else would ever end it, or reap it.
+                process.kill()
+            raise
         self._output = bytearray()
         self._printed = trio.Event()
 

@@ -10,7 +10,7 @@ import trio
 import trio.testing
 
 from aenv.errors import Busy, GuestError, GuestGone, NewerFormat, PortClosed, TooLarge
-from aenv.vm.guest import PROTOCOL_VERSION, Guest, link
+from aenv.vm.guest import PROTOCOL_VERSION, Guest, files, link
 from aenv.vm.guest.wire import encode
 
 DONE = encode((0, 0, ""))
@@ -127,6 +127,13 @@ async def test_closing_ends_open_and_later_calls(fake: Any) -> None:
         await trio.testing.wait_all_tasks_blocked(0.05)
         guest.close()
     await expect_gone(guest.usage)
+
+
+async def test_a_listing_of_nothing_but_vanished_files_ends(fake, monkeypatch):
+    monkeypatch.setattr(files, "MAX_VANISHED", 3)
+    guest = await fake(says(encode((1, b"gone", None)) * 4))
+    with pytest.raises(GuestError, match="over 3 files vanished"):
+        await guest.files.list("/", 1, "", lambda name, entry: None)
 
 
 async def test_users_cannot_crowd_out_the_node(fake: Any, monkeypatch: pytest.MonkeyPatch) -> None:

@@ -36,6 +36,8 @@ KERNEL_ARGUMENTS = (
     "nowatchdog rcupdate.rcu_cpu_stall_suppress=1"
 )
 
+_SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
+
 Ending = Literal["out_of_memory", "panic", "shutdown", "crashed"]
 
 
@@ -117,7 +119,11 @@ class Vm(ABC):
         if self.cell.cgroup.ran_out_of_memory:
             return "out_of_memory", "the host's kernel ended the VMM for want of memory"
         code = self.process.returncode or 0
-        how = f"by {signal.Signals(-code).name}" if code < 0 else f"with status {code}"
+        how = (
+            f"by {_SIGNAL_NAMES.get(-code, f'signal {-code}')}"
+            if code < 0
+            else f"with status {code}"
+        )
         return "crashed", f"the VMM ended {how}: {console[-LAST_WORDS:].strip()}".rstrip(": ")
 
     async def _lost(self) -> VmmError:

@@ -16,6 +16,7 @@ from aenv.vm.guest.wire import MAX_FRAME_SIZE, Call, Reply, Status, fields, from
 FILE_MODE = 0o644
 DIRECTORY_MODE = 0o755
 MAX_PATH_SIZE = 4096
+MAX_VANISHED = 1 << 18  # As many as a listing can hold.
 WRITE_SIZE = 512 << 10
 
 _NO_LIMIT = (1 << 63) - 1
@@ -126,10 +127,13 @@ class Files:
         """Visits each name below `path`, depth first and in order. `visit` must set a limit."""
         async with self._link.connection() as connection:
             await connection.send(("list", path, depth, xattr_prefix))
+            vanished = 0
             while (item := await connection.next_item(f"path '{path}'")) is not None:
                 name, entry = fields(item, bytes, object)
-                if entry is not None:  # or it vanished meanwhile
+                if entry is not None:
                     visit(from_guest(name), parse_entry(entry))
+                elif (vanished := vanished + 1) > MAX_VANISHED:
+                    raise violation(f"over {MAX_VANISHED} files vanished during one listing")
 
     async def make_directories(self, path: str, owner: User) -> bool:
         """Makes whichever of `path` and its parents are missing. False if `path` was there."""
