@@ -25,9 +25,7 @@ _LIBRARIES = [
 class Jail:
     def __init__(self, program: Path, files: Iterable[Path], devices: Iterable[Path] = ()) -> None:
         """Blocks. The program, the files and the devices keep their paths, and are read-only."""
-        with program.open("rb") as file:
-            is_dynamic = b"/ld-" in file.read(4096)  # It names its loader there.
-        shown = [program, *files, *(_LIBRARIES if is_dynamic else ())]
+        shown = [program, *files, *(_LIBRARIES if is_dynamic(program) else ())]
         try:
             self._namespace, self._root = linux.in_own_thread(
                 lambda: _build(filter(Path.exists, shown), [*_DEVICES, *devices])
@@ -48,6 +46,11 @@ class Jail:
             _attach(mounts)
         os.chdir(OWN_FOLDER)
         linux.become(uid)
+
+
+def is_dynamic(program: Path) -> bool:
+    with program.open("rb") as file:
+        return b"/ld-" in file.read(4096)  # It names its loader there.
 
 
 def hand_in(pid: int, folder: Path, files: Mapping[str, Path]) -> None:

@@ -174,9 +174,9 @@ class Driver(ABC):
     @abstractmethod
     async def restore(self, hardware: Hardware, state: bytes, blank: Vm | None = None) -> Vm: ...
 
-    @abstractmethod
     def can_load(self, version: str) -> bool:
-        """Whether state that this version of the same VMM saved is worth trying."""
+        """Neither Firecracker's state nor QEMU's microvm is stable between release series."""
+        return parse_version(version)[:2] == parse_version(self.version)[:2]
 
     async def aclose(self) -> None:
         self._jail.close()

@@ -14,6 +14,7 @@ from aenv.vm.drivers.base import Driver, parse_version
 from aenv.vm.drivers.cell import Premises
 from aenv.vm.drivers.firecracker import OLDEST_VERSION, Firecracker
 from aenv.vm.drivers.qemu import Qemu
+from aenv.vm.jail import is_dynamic
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +57,11 @@ async def _firecracker(premises: Premises, assets: Assets) -> Driver:
     if parse_version(version) < OLDEST_VERSION:
         oldest = ".".join(map(str, OLDEST_VERSION))
         raise HostError(f"Firecracker {version} is older than {oldest}; run `aenv setup`")
+    if is_dynamic(assets.firecracker):
+        log.warning(
+            "%s is no musl build, so it has no seccomp filters; use the one from `aenv setup`",
+            assets.firecracker,
+        )
     return Firecracker(premises, assets, assets.firecracker, version)
 
 

@@ -139,9 +139,6 @@ class Firecracker(Driver):
         self._command = [str(program), "--api-sock", API_SOCKET, "--level", "Error"]
         self._kernel, self._initramfs = assets.kernel, assets.initramfs
 
-    def can_load(self, version: str) -> bool:
-        return True  # Its state has a version of its own, which it checks and names.
-
     async def start_blank(self, slot: Slot) -> FirecrackerVm:
         async with self._launch(slot, self._command, {}) as cell:
             await (vm := FirecrackerVm(cell)).connect()
@@ -197,4 +194,5 @@ class Firecracker(Driver):
 def _host_cpu() -> str:
     first = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
     cpu = {key.strip(): value.strip() for key, value in re.findall(r"(.*?):(.*)", first)}
-    return f"{cpu['vendor_id']} family {cpu['cpu family']} model {cpu['model']}"
+    # Skylake and Cascade Lake differ in their instructions, and in nothing here but the stepping.
+    return "{vendor_id} family {cpu family} model {model} stepping {stepping}".format_map(cpu)

@@ -119,10 +119,6 @@ class Qemu(Driver):
             self._program += ["-L", str(folder)]
         self._images = ["-kernel", str(assets.kernel), "-initrd", str(assets.initramfs)]
 
-    def can_load(self, version: str) -> bool:
-        # The microvm machine is not versioned, so only one release series agrees with itself.
-        return parse_version(version)[:2] == parse_version(self.version)[:2]
-
     async def boot(self, hardware: Hardware, blank: Vm | None = None) -> Vm:
         # The guest reads the host's cycle counter, and is too slow to measure its rate itself.
         rate = await trio.to_thread.run_sync(linux.measure_tsc_khz)
