@@ -130,7 +130,7 @@ class Config(BaseModel):
     on_timeout: Literal["pause", "kill"] = "pause"
     paused_retention: Duration = Field(7 * _SECONDS["d"], ge=1)
     gc_interval: Duration = Field(_SECONDS["h"], ge=1)
-    cached_retention: Duration = Field(30 * _SECONDS["d"], ge=_SECONDS["d"])
+    build_cache_retention: Duration = Field(30 * _SECONDS["d"], ge=_SECONDS["d"])
     metrics_interval: Duration = Field(5, ge=1)
     log_format: LogFormat = "text"
     log_level: Literal["debug", "info", "warning", "error"] = "info"

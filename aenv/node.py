@@ -128,7 +128,7 @@ async def _start_services(
     shop = Workshop(config, host, catalog, cache, booter, images, Uploads(store))
     builder = Builder(shop, Ledger(store, fleet, catalog))
     await nursery.start(builder.run)
-    collector = Collector(store, config.cached_retention, fleet.snapshots.release)
+    collector = Collector(store, config.build_cache_retention, fleet.snapshots.release)
     nursery.start_soon(collector.run, config.gc_interval)
     return Services(
         config=config,
@@ -140,7 +140,6 @@ async def _start_services(
         starts=Starts(fleet, peers),
         moves=Moves(fleet, peers, nursery),
         catalog=catalog,
-        snapshot_cache=cache,
         booter=booter,
         images=images,
         cold_starts=ColdStarts(host, images, booter, cache, nursery),

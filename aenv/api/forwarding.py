@@ -97,7 +97,7 @@ class Forwarder(trio.abc.Listener["_Arrival"]):
     async def _look_up(self, sandbox_id: str, away: set[str]) -> str | None:
         """Whom to ask next, if anyone. A paused sandbox whose owner is away becomes ours."""
         try:
-            row = await self._fleet.registry.records.get(sandbox_id)
+            row = await self._fleet.ownership.records.get(sandbox_id)
         except Unavailable:  # A running sandbox does not need the store, so nor should its traffic.
             answers, _ = await self._peers.ask_all("is_here", sandbox_id=sandbox_id)
             if not any(answers.values()):

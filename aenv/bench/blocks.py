@@ -13,8 +13,8 @@ from pathlib import Path
 
 import trio
 
+from aenv.bench.context import Bench
 from aenv.bench.rows import Row, Series
-from aenv.bench.setting import Bench
 from aenv.config import MIB
 from aenv.errors import HostError
 from aenv.storage.blocks.client import BlockClient

@@ -7,8 +7,8 @@ from functools import partial
 import trio
 from e2b import Template, wait_for_port
 
+from aenv.bench.context import Bench
 from aenv.bench.rows import Row, Series
-from aenv.bench.setting import Bench
 from aenv.config import MIB
 
 

@@ -6,8 +6,8 @@ from functools import partial
 from e2b import Sandbox
 
 from aenv.bench.bare import BareMachine, Image
+from aenv.bench.context import Bench
 from aenv.bench.rows import Row, Series
-from aenv.bench.setting import Bench
 from aenv.bench.settling import quiet
 from aenv.config import Config
 from aenv.tasks import gather

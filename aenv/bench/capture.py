@@ -8,8 +8,8 @@ import trio
 
 from aenv.bench import workloads
 from aenv.bench.bare import BareMachine
+from aenv.bench.context import Bench
 from aenv.bench.rows import Row, Series, drop_warm_up
-from aenv.bench.setting import Bench
 from aenv.bench.settling import quiet
 from aenv.config import MIB
 from aenv.vm.drivers.base import STATE

@@ -12,9 +12,9 @@ from pathlib import Path
 import trio
 from e2b import Sandbox
 
+from aenv.bench.context import Bench
 from aenv.bench.far_store import LOOPBACK, find_minio, run_minio, store_url, throttled
 from aenv.bench.rows import Row, Series
-from aenv.bench.setting import Bench
 from aenv.bench.subject import Subject, run_subject
 from aenv.tasks import gather
 
@@ -40,9 +40,7 @@ async def cluster(bench: Bench) -> list[Row]:
         run_minio(program, folder / "minio") as minio,
         throttled(minio.port, SLOW_RATE, SLOW_ROUND_TRIP) as slow_port,
     ):
-        # No setting of the operator's may lead these nodes to a real bucket.
-        ours = {k: v for k, v in bench.environment.items() if not k.startswith("AWS_")}
-        start = partial(_run_nodes, folder, ours | minio.variables)
+        start = partial(_run_nodes, folder, minio.environment(bench.environment))
         async with start(minio.port, peer_frames=True) as nodes:
             share.samples.extend(await _fan_outs(nodes, near, bench.few_rounds))
             await _commands(nodes, forwarded, direct, COMMANDS_PER_ROUND * bench.rounds)

@@ -9,9 +9,9 @@ import trio
 from e2b import Sandbox
 
 from aenv.bench.cluster import SLOW_RATE, SLOW_ROUND_TRIP
+from aenv.bench.context import Bench
 from aenv.bench.far_store import find_minio, run_minio, store_url, throttled
 from aenv.bench.rows import Row, Series
-from aenv.bench.setting import Bench
 from aenv.bench.settling import quiet
 from aenv.bench.subject import Subject
 from aenv.config import MIB
@@ -34,9 +34,7 @@ async def empty_cache(bench: Bench) -> list[Row]:
             run_minio(program, Path(folder, "minio")) as minio,
             throttled(minio.port, SLOW_RATE, SLOW_ROUND_TRIP) as slow_port,
         ):
-            # No setting of the operator's may lead these nodes to a real bucket.
-            ours = {k: v for k, v in bench.environment.items() if not k.startswith("AWS_")}
-            bench = replace(bench, environment=ours | minio.variables)
+            bench = replace(bench, environment=minio.environment(bench.environment))
             async with bench.second_node("maker", AENV_STORE=store_url(minio.port)) as node:
                 sandbox = await _create_and_answer(node)
                 await trio.sleep(RECORDING)

@@ -4,8 +4,8 @@ import os
 
 from e2b import Sandbox
 
+from aenv.bench.context import Bench
 from aenv.bench.rows import Row, Series, drop_warm_up
-from aenv.bench.setting import Bench
 from aenv.bench.settling import quiet
 from aenv.bench.subject import Subject
 from aenv.config import KIB

@@ -6,7 +6,7 @@ import secrets
 import shutil
 import socket
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -29,7 +29,11 @@ CHUNK = 64 * KIB
 @dataclass(frozen=True)
 class Minio:
     port: int
-    variables: dict[str, str]  # What a node needs in its environment.
+    variables: dict[str, str]
+
+    def environment(self, others: Mapping[str, str]) -> dict[str, str]:
+        """For a node, which no setting of the operator's may lead to a real bucket."""
+        return {k: v for k, v in others.items() if not k.startswith("AWS_")} | self.variables
 
 
 def find_minio() -> str | None:

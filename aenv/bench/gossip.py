@@ -7,8 +7,8 @@ from collections.abc import Callable
 import trio
 import trio.testing
 
+from aenv.bench.context import Bench
 from aenv.bench.rows import Row, Series
-from aenv.bench.setting import Bench
 from aenv.config import KIB
 from aenv.ids import NODE_LENGTH
 from aenv.p2p.directory import Directory

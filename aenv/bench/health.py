@@ -9,8 +9,8 @@ from functools import partial
 import trio
 
 from aenv.bench import probe
+from aenv.bench.context import Bench
 from aenv.bench.rows import Row, Series
-from aenv.bench.setting import Bench
 from aenv.bench.settling import quiet
 from aenv.bench.subject import PATIENCE, Subject
 from aenv.errors import HostError

@@ -1,23 +1,14 @@
 """What images cost: in the store, on a node that has never seen them, and in its cache."""
 
-import hashlib
-import io
-import json
-import os
-import tarfile
-import tempfile
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from e2b import Sandbox
 
+from aenv.bench.context import Bench
+from aenv.bench.registry import run_registry
 from aenv.bench.rows import Row, Series
-from aenv.bench.setting import Bench
 from aenv.bench.subject import PATIENCE, Subject
 from aenv.config import MIB
 
@@ -25,13 +16,12 @@ BASE_MIB, TASKS, TASK_MIB = 100, 20, 10
 LARGE_MIB = 2048
 CACHE_MIB, IMAGES_OVER_CACHE = 32, 10
 
-_OCI = "application/vnd.oci.image"
 _MD5SUM = "/.aenv/bin/md5sum"
 
 
 async def sharing(bench: Bench) -> list[Row]:
     node = bench.node
-    with _registry(bench) as registry:
+    with run_registry(bench.node.home.parent) as registry:
         base = registry.add_layer(BASE_MIB)
         await _post(node, "/images", image=registry.add_image(base))
         before = node.stored_mib()
@@ -50,7 +40,7 @@ async def sharing(bench: Bench) -> list[Row]:
 
 
 async def on_demand(bench: Bench) -> list[Row]:
-    with _registry(bench) as registry:
+    with run_registry(bench.node.home.parent) as registry:
         layer = registry.add_layer(LARGE_MIB)
         image = registry.add_image(layer)
         await bench.node.kill(await _start_cold(bench.node, image=image))
@@ -64,7 +54,7 @@ async def on_demand(bench: Bench) -> list[Row]:
 
 async def eviction(bench: Bench) -> list[Row]:
     wrong, held = 0, []
-    with _registry(bench) as registry:
+    with run_registry(bench.node.home.parent) as registry:
         layers = [registry.add_layer(CACHE_MIB) for _ in range(IMAGES_OVER_CACHE)]
         root, *others = map(registry.add_image, layers)
         drives = [{"driveID": f"d{n}", "source": {"image": name}} for n, name in enumerate(others)]
@@ -98,67 +88,3 @@ async def _start_cold(node: Subject, **body: object) -> Sandbox:
 
 def _output(sandbox: Sandbox, command: str) -> str:
     return sandbox.commands.run(command, timeout=PATIENCE).stdout
-
-
-class _Layer(NamedTuple):
-    descriptor: dict[str, object]
-    hashes: dict[str, str]
-
-
-class _Registry(NamedTuple):
-    """To a client that only pulls, a folder behind a web server is a registry."""
-
-    repository: str
-    folder: Path
-
-    def add_layer(self, mib: int) -> _Layer:
-        """Files of random bytes, which no compression can flatter."""
-        hashes, path = {}, self.folder / "unnamed"
-        with tarfile.open(path, "w") as archive:
-            for _ in range(mib):
-                content, entry = os.urandom(MIB), tarfile.TarInfo(f"data/{os.urandom(8).hex()}")
-                entry.size, hashes[entry.name] = MIB, hashlib.md5(content).hexdigest()
-                archive.addfile(entry, io.BytesIO(content))
-        return _Layer(self._add_blob(path, f"{_OCI}.layer.v1.tar"), hashes)
-
-    def add_image(self, *layers: _Layer) -> str:
-        rootfs = {"type": "layers", "diff_ids": [layer.descriptor["digest"] for layer in layers]}
-        path, tag = self.folder / "unnamed", os.urandom(8).hex()
-        path.write_text(json.dumps({"os": "linux", "architecture": "amd64", "rootfs": rootfs}))
-        manifest = {
-            "schemaVersion": 2,
-            "config": self._add_blob(path, f"{_OCI}.config.v1+json"),
-            "layers": [layer.descriptor for layer in layers],
-        }
-        (self.folder / "manifests" / tag).write_text(json.dumps(manifest))
-        return f"{self.repository}:{tag}"
-
-    def _add_blob(self, path: Path, media_type: str) -> dict[str, object]:
-        with path.open("rb") as file:
-            digest = f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
-        size = path.rename(self.folder / "blobs" / digest).stat().st_size
-        return {"mediaType": media_type, "digest": digest, "size": size}
-
-
-class _Handler(SimpleHTTPRequestHandler):
-    def guess_type(self, path: object) -> str:
-        return f"{_OCI}.manifest.v1+json"  # Nobody asks for that of a blob.
-
-    def log_message(self, format: str, *arguments: object) -> None:
-        """Quietly."""
-
-
-@contextmanager
-def _registry(bench: Bench) -> Iterator[_Registry]:
-    with (
-        tempfile.TemporaryDirectory(dir=bench.node.home.parent) as root,
-        ThreadingHTTPServer(("127.0.0.1", 0), partial(_Handler, directory=root)) as server,
-    ):
-        folder = Path(root, "v2/bench")
-        for part in ("blobs", "manifests"):
-            (folder / part).mkdir(parents=True)
-        threading.Thread(target=server.serve_forever).start()
-        try:
-            yield _Registry(f"127.0.0.1:{server.server_port}/bench", folder)
-        finally:
-            server.shutdown()

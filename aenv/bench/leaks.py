@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import trio
 
+from aenv.bench.context import Bench
 from aenv.bench.procfs import status_mib
 from aenv.bench.rows import Row, Series
-from aenv.bench.setting import Bench
 from aenv.bench.settling import quiet
 from aenv.bench.subject import Subject
 from aenv.config import KIB

@@ -10,8 +10,8 @@ from pathlib import Path
 import trio
 from e2b import Sandbox
 
+from aenv.bench.context import Bench
 from aenv.bench.rows import Row, Series, drop_warm_up
-from aenv.bench.setting import Bench
 from aenv.bench.settling import quiet
 from aenv.bench.subject import Subject, run_subject
 from aenv.errors import HostError

@@ -6,9 +6,9 @@ from typing import IO, cast
 import trio
 from e2b import Sandbox
 
+from aenv.bench.context import Bench
 from aenv.bench.procfs import private_guest_mib, status_mib
 from aenv.bench.rows import Row, Series
-from aenv.bench.setting import Bench
 from aenv.bench.subject import PATIENCE
 from aenv.config import GIB, MIB
 from aenv.errors import GuestError

@@ -31,9 +31,9 @@ from aenv.bench import (
     speed,
 )
 from aenv.bench.bare import Bare
+from aenv.bench.context import Bench
 from aenv.bench.report import Report
 from aenv.bench.rows import Row
-from aenv.bench.setting import Bench
 from aenv.bench.subject import Subject, run_subject
 from aenv.config import GIB, Config
 from aenv.errors import InvalidRequest

@@ -6,8 +6,8 @@ from functools import partial
 from e2b import Sandbox
 
 from aenv.bench.breakdown import Stopwatch
+from aenv.bench.context import Bench
 from aenv.bench.rows import Row, Series, drop_warm_up
-from aenv.bench.setting import Bench
 from aenv.bench.settling import quiet
 from aenv.bench.subject import Subject
 from aenv.tasks import gather

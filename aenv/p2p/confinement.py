@@ -22,7 +22,7 @@ from aenv.vm import seccomp
 T = TypeVar("T")
 
 _SMALLEST_IP_ADDRESS = 16  # Netlink's are shorter.
-_BIND, _THIRD_ARGUMENT = 49, 32
+_THIRD_ARGUMENT = 32
 _WHICH_CALL = seccomp.LOAD, 0, 0, seccomp.CALL_NUMBER
 _REFUSE = seccomp.RETURN, 0, 0, seccomp.ANSWER_WITH_ERRNO | errno.ENETUNREACH
 
@@ -40,7 +40,7 @@ _NO_SENDTO_IP = [
 ]
 _NO_BIND_NETLINK = [
     _WHICH_CALL,
-    (seccomp.JUMP_IF_EQUAL, 0, 3, _BIND),
+    (seccomp.JUMP_IF_EQUAL, 0, 3, seccomp.number_of("bind")),
     (seccomp.LOAD, 0, 0, _THIRD_ARGUMENT),
     (seccomp.JUMP_IF_AT_LEAST, 1, 0, _SMALLEST_IP_ADDRESS),
     _REFUSE,

@@ -15,7 +15,7 @@ from aenv.sandbox.host import Host
 from aenv.sandbox.journal import LogEntry
 from aenv.sandbox.lifecycle import ended_error
 from aenv.sandbox.meters import Meters
-from aenv.sandbox.ownership import Claim, Found, Overtaken, Registry, now
+from aenv.sandbox.ownership import Claim, Found, Overtaken, Ownership, now
 from aenv.sandbox.roster import Roster
 from aenv.sandbox.sandbox import Sandbox
 from aenv.sandbox.snapshots import Snapshot, Snapshots
@@ -39,7 +39,7 @@ class Fleet:
         self.host = host
         self.capacity = config.max_sandboxes
         self.roster = Roster()
-        self.registry = Registry(store, members)
+        self.ownership = Ownership(store, members)
         self._holdings = HoldingsWriter(
             store, self._holder_name, self._current_holdings, on_lapse=members.resign
         )
@@ -144,7 +144,7 @@ class Fleet:
         self._check_open()
         roster = self.roster
         if is_id(sandbox_id) and not self.knows(sandbox_id):
-            row = await self.registry.look_up(sandbox_id)
+            row = await self.ownership.look_up(sandbox_id)
             if row and row.record.state == "ended" and not self.knows(sandbox_id):
                 raise ended_error(row.record)
             if row and not self.knows(sandbox_id):
@@ -158,14 +158,14 @@ class Fleet:
     async def adopt(self, row: Found) -> None:
         """Take over a paused sandbox, unless its record has changed since it was read."""
         try:
-            record, version = await self.registry.take_over(row)
+            record, version = await self.ownership.take_over(row)
         except Overtaken as overtaken:
             if overtaken.row is None or overtaken.row.record.owner != self.node_id:
                 raise
             record, version = overtaken.row  # Another of our own requests was first.
         if record.state == "paused" and not self.knows(record.id):
             sandbox = Sandbox(
-                self._around, record, Claim(self.registry, version), self.roster.note_change
+                self._around, record, Claim(self.ownership, version), self.roster.note_change
             )
             self.roster.sandboxes[record.id] = sandbox
             self.roster.note_change(sandbox)
@@ -225,7 +225,7 @@ class Fleet:
             end_at=now(),
         )
         self._admit(record.id)
-        sandbox = Sandbox(self._around, record, Claim(self.registry), self.roster.note_change)
+        sandbox = Sandbox(self._around, record, Claim(self.ownership), self.roster.note_change)
         self.roster.sandboxes[sandbox.id] = sandbox
         try:
             await self._tasks.start(sandbox.run, snapshot)
@@ -268,21 +268,21 @@ class Fleet:
         await gather([each.confirm for each in self.roster.unrecorded.values()], at_once=AT_ONCE)
 
     async def _settle_the_dead(self, is_ours_to_settle: Callable[[str], bool]) -> None:
-        names = [name for name in await self.registry.holders() if name != self._holder_name()]
+        names = [name for name in await self.ownership.holders() if name != self._holder_name()]
         self.other_holders = {holder_of(name)[0] for name in names} - {self.node_id}
         for name in names:
             node_id, incarnation = holder_of(name)
             ours = node_id == self.node_id or is_ours_to_settle(node_id)
             with suppress(NewerFormat):  # Left to a node that can read it.
                 if ours and not await self.members.is_alive(node_id, incarnation):
-                    await self.registry.settle(name)
+                    await self.ownership.settle(name)
                     await self._inherit(node_id.__eq__)
-                    await self.registry.forget_holder(name)
+                    await self.ownership.forget_holder(name)
                     self.other_holders.discard(node_id)
 
     async def _inherit(self, from_node: Callable[[str], bool]) -> None:
         """Take in the paused and ended sandboxes of our own past, and of nodes that are gone."""
-        rows = sorted(await self.registry.records.scan(), key=lambda row: row.record.end_at)
+        rows = sorted(await self.ownership.records.scan(), key=lambda row: row.record.end_at)
         others = {row.record.owner for row in rows if from_node(row.record.owner)} - {self.node_id}
         gone = {self.node_id}
         for node_id in sorted(others):
@@ -308,5 +308,5 @@ class Fleet:
     async def _forget_old_endings(self) -> None:
         while ending := self.roster.overdue_ending():
             if ending.stored:
-                await self.registry.records.delete(ending.record.id)
+                await self.ownership.records.delete(ending.record.id)
             self.roster.endings.pop(ending.record.id, None)

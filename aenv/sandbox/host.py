@@ -22,7 +22,7 @@ from aenv.tasks import first_error
 from aenv.vm.assets import Assets, load_assets
 from aenv.vm.cgroups import Cgroup
 from aenv.vm.drivers.base import Driver
-from aenv.vm.drivers.cell import Premises, spare_this_process
+from aenv.vm.drivers.cell import Premises, lower_oom_score
 from aenv.vm.drivers.choice import choose_driver
 from aenv.vm.guest import PROTOCOL_VERSION
 from aenv.vm.launcher import Launcher, open_launcher
@@ -79,7 +79,7 @@ async def open_host(config: Config, *, bounded: bool = True) -> AsyncIterator[Ho
     check_requirements()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    spare_this_process()
+    lower_oom_score()
     assets = load_assets(config.assets)
     cgroup = Cgroup.for_vmms() if bounded else Cgroup.none()
     async with open_launcher(cgroup.folders) as launcher:

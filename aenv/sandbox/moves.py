@@ -78,7 +78,7 @@ class Moves:
         """From its owner, wherever that is."""
         owner = self._fleet.node_id
         if self._peers.mesh and not await self.is_here(sandbox_id):
-            row = await self._fleet.registry.records.get(sandbox_id)
+            row = await self._fleet.ownership.records.get(sandbox_id)
             owner = row.record.owner if row else birth_node(sandbox_id)
         try:
             record = await self._peers.call(owner, "describe", sandbox_id=sandbox_id)
@@ -112,7 +112,7 @@ class Moves:
         timeout = max(sandbox.record.settings.timeout, SHORTEST_WAKE)
         await self.connect(sandbox, timeout, reboot=False, size=Size())
         if sandbox.is_elsewhere:
-            raise Overtaken(sandbox.id, await self._fleet.registry.records.get(sandbox.id))
+            raise Overtaken(sandbox.id, await self._fleet.ownership.records.get(sandbox.id))
         return await sandbox.reach()
 
     def _transit(self, sandbox_id: str) -> trio.Lock:

@@ -33,9 +33,9 @@ class Overtaken(Unavailable):
 class Claim:
     """This node's hold on one record. A sandbox that never paused has none in the store yet."""
 
-    def __init__(self, registry: "Registry", version: Version | None = None) -> None:
+    def __init__(self, ownership: "Ownership", version: Version | None = None) -> None:
         self.version = version
-        self._registry = registry
+        self._ownership = ownership
         # Writes that failed, and may have landed all the same.
         self._unconfirmed: list[SandboxRecord] = []
 
@@ -48,11 +48,11 @@ class Claim:
         return self.version is not None or self.in_doubt
 
     async def write(self, record: SandboxRecord) -> SandboxRecord:
-        record = self._registry.as_ours(record)
+        record = self._ownership.as_ours(record)
         self._unconfirmed = [*(each for each in self._unconfirmed if each != record), record]
         while True:
             try:
-                self.version = await self._registry.records.swap(record.id, self.version, record)
+                self.version = await self._ownership.records.swap(record.id, self.version, record)
             except Conflict:
                 await self.confirm(record.id, expect_change=True)
             else:
@@ -61,7 +61,7 @@ class Claim:
 
     async def confirm(self, sandbox_id: str, *, expect_change: bool = False) -> None:
         """Raises `Overtaken` unless the record is as this node last wrote it."""
-        row = await self._registry.records.get(sandbox_id)
+        row = await self._ownership.records.get(sandbox_id)
         version = row.version if row else None
         if row and version != self.version and self._may_write_over(row.record):
             self.version = version
@@ -77,7 +77,7 @@ class Claim:
         return found.state != "ended" or self._unconfirmed[-1].state == "ended"
 
 
-class Registry:
+class Ownership:
     """The records of all sandboxes, and what becomes of those whose node has died."""
 
     def __init__(self, store: Store, members: Membership) -> None:

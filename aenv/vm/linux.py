@@ -33,7 +33,7 @@ _TAP_FLAGS = 0x0002 | 0x1000 | 0x4000  # IFF_TAP, IFF_NO_PI, IFF_VNET_HDR
 # On x86_64. libc has no wrappers for some, and for the others it would change every thread.
 CALL_NUMBERS = {"connect": 42, "sendto": 44, "setgroups": 116, "setresuid": 117, "setresgid": 119}
 CALL_NUMBERS |= {"pivot_root": 155, "prctl": 157, "fallocate": 285, "open_tree": 428}
-CALL_NUMBERS |= {"move_mount": 429, "mount_setattr": 442}
+CALL_NUMBERS |= {"move_mount": 429, "mount_setattr": 442, "bind": 49}
 
 _libc = ctypes.CDLL(None, use_errno=True)
 

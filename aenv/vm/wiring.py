@@ -11,7 +11,7 @@ AGENT_PORT = 49983
 
 
 @dataclass(frozen=True)
-class Link:
+class Nic:
     tap: str
     host_mac: str
     host_address: str
@@ -20,8 +20,8 @@ class Link:
 
 
 # The guest's eth0, which its programs may use or break as they like.
-WORKLOAD = Link("tap0", "02:ae:00:00:00:01", "169.254.0.1", "02:ae:00:00:00:02", "169.254.0.2")
+WORKLOAD = Nic("tap0", "02:ae:00:00:00:01", "169.254.0.1", "02:ae:00:00:00:02", "169.254.0.2")
 # Inside the guest this one lives in a namespace of the agent's own, out of their reach.
-AGENT = Link("tap1", "02:ae:00:00:01:01", "169.254.1.1", "02:ae:00:00:01:02", "169.254.1.2")
+AGENT = Nic("tap1", "02:ae:00:00:01:01", "169.254.1.1", "02:ae:00:00:01:02", "169.254.1.2")
 
 LINKS = (WORKLOAD, AGENT)

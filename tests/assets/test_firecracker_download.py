@@ -37,9 +37,9 @@ def release(
         server.shutdown()
 
 
-def test_the_two_programs_are_unpacked(release: Release, tmp_path: Path) -> None:
+def test_only_firecracker_is_unpacked(release: Release, tmp_path: Path) -> None:
     build_firecracker(release, tmp_path)
-    assert sorted(file.name for file in tmp_path.iterdir()) == ["firecracker", "jailer"]
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["firecracker"]
     for file in tmp_path.iterdir():
         assert file.read_text() == file.name
         assert os.access(file, os.X_OK)

@@ -132,7 +132,7 @@ def test_a_later_releases_node_does_not_keep_the_dead_from_being_settled(simulat
         first.reaches_store = first.reaches_peers = False
         await trio.sleep(90)
         assert life not in world.store.objects
-        assert (await second.fleet.registry.records.get(name)).record.end_reason == "node_lost"
+        assert (await second.fleet.ownership.records.get(name)).record.end_reason == "node_lost"
         assert {key: world.store.objects.pop(key) for key in newer} == newer
         first.reaches_store = first.reaches_peers = True
 
@@ -166,7 +166,7 @@ def test_a_fault_in_the_background_is_logged_and_the_node_goes_on(simulate, monk
         elif task == "holdings":
             fail_once(monkeypatch, fleet.snapshots, "holdings")
         elif task == "sweep":
-            fail_once(monkeypatch, fleet.registry, "holders")
+            fail_once(monkeypatch, fleet.ownership, "holders")
         elif task == "backlog":
             fail_once(monkeypatch, fleet.snapshots, "commit")
             await sandbox.capture()

@@ -9,7 +9,7 @@ from aenv.config import Config
 from aenv.errors import SandboxEnded, Unavailable
 from aenv.sandbox.fleet import Fleet
 from aenv.sandbox.machine import Machine
-from aenv.sandbox.ownership import Claim, Overtaken, Registry, now
+from aenv.sandbox.ownership import Claim, Overtaken, Ownership, now
 from aenv.sandbox.sandbox import KILL_PATIENCE
 from aenv.storage.membership import Membership
 from aenv.storage.records import SandboxRecord, SandboxSettings
@@ -41,7 +41,7 @@ def paused_record(retention=None):
 
 
 def claim_of(store, node_id, version=None):
-    return Claim(Registry(store, Membership(store, node_id)), version)
+    return Claim(Ownership(store, Membership(store, node_id)), version)
 
 
 async def fleet_with(record, store, nursery):

@@ -16,7 +16,6 @@ from aenv.template.builds.builder import Builder
 from aenv.template.catalog import Catalog
 from aenv.template.images.cold import ColdStarts
 from aenv.template.images.images import Images
-from aenv.template.snapshot_cache import SnapshotCache
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,6 @@ class Services:
     starts: Starts
     moves: Moves
     catalog: Catalog
-    snapshot_cache: SnapshotCache
     booter: Booter
     images: Images
     cold_starts: ColdStarts

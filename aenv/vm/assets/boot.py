@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+from aenv.config import MIB
 from aenv.vm.assets import layout
 from aenv.vm.assets.debian import Mirror
 from aenv.vm.assets.kernel import Modules, extract_vmlinux
@@ -20,7 +21,6 @@ TOOLS_MODULES = (
     *("tcp_diag", "udp_diag", "unix_diag"),  # For ss.
     *("kvm_amd", "sch_tbf"),  # For the outer VM of scripts/with-kvm.
 )
-MIB = 1 << 20
 
 
 def build_boot(shell: Shell, mirror: Mirror, work: Path, part: Path) -> None:

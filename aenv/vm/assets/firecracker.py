@@ -12,7 +12,6 @@ from pathlib import Path
 from aenv.errors import HostError
 from aenv.vm.assets.layout import FIRECRACKER_VERSION
 
-PROGRAMS = ("firecracker", "jailer")
 MAX_ARCHIVE_BYTES = 64 << 20
 TIMEOUT_SECONDS = 20
 
@@ -39,11 +38,10 @@ def host_has_kvm() -> bool:
 def build_firecracker(release: Release, part: Path) -> None:
     suffix = f"{FIRECRACKER_VERSION}-x86_64"
     with tarfile.open(fileobj=io.BytesIO(_download(release))) as archive:
-        for program in PROGRAMS:
-            member = archive.extractfile(f"release-{suffix}/{program}-{suffix}")
-            assert member is not None, "the pinned release has both programs"
-            (part / program).write_bytes(member.read())
-            (part / program).chmod(0o755)
+        member = archive.extractfile(f"release-{suffix}/firecracker-{suffix}")
+        assert member is not None, "the pinned release has it"
+        (part / "firecracker").write_bytes(member.read())
+    (part / "firecracker").chmod(0o755)
 
 
 def _download(release: Release) -> bytes:

@@ -28,8 +28,8 @@ class Premises(NamedTuple):
     disk_rate: int | None  # Bytes a second, for each disk.
 
 
-def spare_this_process() -> None:
-    """And the children that are no VMMs. Kubernetes starts most containers with a higher score."""
+def lower_oom_score() -> None:
+    """Of this process and its children. Kubernetes starts most containers with a high one."""
     score = Path("/proc/self/oom_score_adj")
     with suppress(OSError):
         score.write_text(str(min(0, int(score.read_text()))))
