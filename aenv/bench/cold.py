@@ -51,7 +51,12 @@ async def empty_cache(bench: Bench) -> list[Row]:
                     await node.stop()
     store = f"a store at {SLOW_RATE / 1e6:.0f} MB/s and {SLOW_ROUND_TRIP * 1e3:.0f} ms"
     return [
-        Row(f"create and a first command with an empty cache, from {store}", "ms", first, second),
+        Row(
+            f"create and a first command with none of its RAM cached, from {store}",
+            "ms",
+            first,
+            second,
+        ),
         Row("fetched by that node until then", "MiB", fetched),
     ]
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import trio
 import trio.testing
 
+from aenv.api.credentials import REREAD_EVERY
 from aenv.bench.context import Bench
 from aenv.bench.rows import Row, Series
 from aenv.config import KIB
@@ -15,6 +16,8 @@ from aenv.p2p.directory import Directory
 from aenv.p2p.gossip import ANSWER, DIGEST, NEWS, Advert, Gossip, Load
 from aenv.p2p.mesh import ROUND
 from aenv.p2p.partners import LIST_EVERY, Partners
+from aenv.sandbox.fleet import SWEEP_EVERY
+from aenv.storage.holdings import REWRITE_EVERY
 from aenv.storage.membership import RENEW_EVERY
 from aenv.storage.records import Contact
 
@@ -22,6 +25,8 @@ SIZES = 10, 100, 1000
 ADVERTISERS = 10
 MAX_ROUNDS = 60
 KEYS_PER_PAGE = 1000
+# Beside gossip's, an idle node writes its lease and its holdings, lists those, and reads the keys.
+STEADY_REQUESTS = RENEW_EVERY, REWRITE_EVERY, SWEEP_EVERY, REREAD_EVERY
 LOAD = Load(running=200, capacity=1000, cpus=64, accepting=True)
 
 
@@ -83,7 +88,7 @@ class Simulation:
                     await node.directory.find(other)
                     await self.nodes[other].directory.vouches_for(node_id, node_id)
                 pages = math.ceil(len(self.ids) / KEYS_PER_PAGE) * node.partners.needs_listing
-                node.store_requests += pages + ROUND / RENEW_EVERY
+                node.store_requests += pages + sum(ROUND / every for every in STEADY_REQUESTS)
 
     def _exchange(self, caller_id: str, callee_id: str) -> None:
         caller, callee = self.nodes[caller_id], self.nodes[callee_id]

@@ -29,17 +29,20 @@ async def idle_children(bench: Bench) -> list[Row]:
 
 
 async def transfers(bench: Bench) -> list[Row]:
-    node, rows = bench.node, []
-    async with node.sandbox() as sandbox:
-        for name, transfer in ("upload", _upload), ("download", _download), ("output", _output):
-            before = status_mib(node.pid, "VmRSS")
-            await trio.Path(f"/proc/{node.pid}/clear_refs").write_text("5")  # Resets the peak.
+    """Each on a new node, whose heap no earlier one has grown."""
+    rows = []
+    for name, transfer in ("upload", _upload), ("download", _download), ("output", _output):
+        async with bench.second_node(name) as node, node.sandbox() as sandbox:
+            if transfer is not _upload:
+                await node.run(sandbox, f"yes | head -c {GIB} > big")
+            pids = [node.pid, *node.block_server()]
+            before = sum(status_mib(pid, "VmRSS") for pid in pids)
+            for pid in pids:
+                await trio.Path(f"/proc/{pid}/clear_refs").write_text("5")  # Resets the peak.
             if (moved := await node.call(transfer, sandbox)) != GIB:
                 raise GuestError(f"the {name} moved {moved} bytes, not {GIB}")
-            rise = Series("aenv", [status_mib(node.pid, "VmHWM") - before])
-            rows.append(
-                Row(f"rise of the node's memory in a 1 GiB {name}", "MiB", rise, at_most=64)
-            )
+            rise = Series("aenv", [sum(status_mib(pid, "VmHWM") for pid in pids) - before])
+        rows.append(Row(f"rise of the node's memory in a 1 GiB {name}", "MiB", rise, at_most=64))
     return rows
 
 

@@ -32,6 +32,7 @@ async def quiet(*nodes: Subject) -> None:
                 await trio.sleep(QUIET_WINDOW)
                 if cpu_ms(pids) - before < QUIET_LOAD * QUIET_WINDOW * 1000:
                     return
+    log.warning("the nodes were still busy after %.0f s, and the clock starts anyway", QUIET_LIMIT)
 
 
 async def settled(read: Callable[[], float], *, still_for: float, limit: float) -> float:
