@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from aenv.storage.membership import SILENCE, Membership
+from aenv.storage.membership import RECENT, SILENCE, Membership
 from tests.memory_store import MemoryStore
 
 
@@ -34,6 +34,17 @@ async def test_an_outage_of_the_store_costs_nobody_their_lease(pair, autojump_cl
         stores[0].is_down = stores[1].is_down = False
         await trio.sleep(7)
     assert await observer.is_alive("other", incarnation)
+
+
+async def test_the_leases_of_former_nodes_are_passed_over(nursery, autojump_clock):
+    store = MemoryStore()
+    async with trio.open_nursery() as former:
+        await former.start(Membership(store, "former").hold_lease)
+        former.cancel_scope.cancel()
+    await nursery.start((present := Membership(store, "present")).hold_lease)
+    assert await present.recent_node_ids() == ["former", "present"]
+    await trio.sleep(RECENT + SILENCE)
+    assert await present.recent_node_ids() == ["present"]
 
 
 async def test_a_node_that_was_cut_off_is_given_up_and_comes_back_as_another(pair, autojump_clock):
