@@ -137,7 +137,7 @@ async def _start_services(
         store=store,
         fleet=fleet,
         peers=peers,
-        starts=Starts(fleet, peers),
+        starts=Starts(fleet, peers, peer_frames=config.peer_frames),
         moves=Moves(fleet, peers, nursery),
         catalog=catalog,
         booter=booter,

@@ -34,7 +34,12 @@ class _Layer:
         self.id = layer_id
         self.is_stored = layer_id is not None
         self.committing = trio.Lock()
+        self._new_ids = client.blocks.layer_ids
         client.layers.add(self)
+
+    def pack(self):
+        self.id = self.id or next(self._new_ids)
+        return self.id
 
 
 class _Client:
@@ -46,9 +51,9 @@ class _Client:
     async def hint_peers(self, peers_by_layer):
         await trio.lowlevel.checkpoint()
 
-    async def load(self, record):
+    async def load(self, record, indexes):
         for layer_id in record.layers:
-            if await self.blocks.store.get(layer_key(layer_id)) is None:
+            if layer_id not in indexes and await self.blocks.store.get(layer_key(layer_id)) is None:
                 raise Damaged(f"layer {layer_id} is missing from the store")
         return MemoryStack(self, [_Layer(self, layer_id) for layer_id in record.layers])
 
@@ -64,6 +69,11 @@ class MemoryStack:
     def extended(self):
         return MemoryStack(self.client, [*self.layers, _Layer(self.client)])
 
+    async def preview(self):
+        await trio.lowlevel.checkpoint()
+        missing = {layer.pack(): b"" for layer in self.layers if not layer.is_stored}
+        return StackRecord(size=0, layers=[layer.id for layer in self.layers]), missing
+
     async def commit(self):
         blocks = self.client.blocks
         for layer in self.layers:
@@ -71,7 +81,10 @@ class MemoryStack:
                 if self.client.ended.is_set():
                     raise Unavailable("the block server ended")
                 if not layer.is_stored:
-                    layer.id = next(blocks.layer_ids)
-                    await blocks.store.put(layer_key(layer.id), [b"blocks"])
+                    try:
+                        await blocks.store.put(layer_key(layer.pack()), [b"blocks"])
+                    except BaseException:
+                        layer.id = None
+                        raise
                     layer.is_stored = True
         return StackRecord(size=0, layers=[layer.id for layer in self.layers])

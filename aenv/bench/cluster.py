@@ -12,10 +12,13 @@ from pathlib import Path
 import trio
 from e2b import Sandbox
 
+from aenv.bench import workloads
 from aenv.bench.context import Bench
 from aenv.bench.far_store import LOOPBACK, find_minio, run_minio, store_url, throttled
 from aenv.bench.rows import Row, Series
-from aenv.bench.subject import Subject, run_subject
+from aenv.bench.settling import quiet
+from aenv.bench.subject import PATIENCE, Subject, run_subject
+from aenv.errors import GuestError
 from aenv.tasks import gather
 
 NODES, CHILDREN = 3, 5
@@ -33,33 +36,32 @@ async def cluster(bench: Bench) -> list[Row]:
         return []
     folder = bench.node.home.with_name("cluster")
     await trio.Path(folder).mkdir()
-    share, forwarded, direct = Series("aenv"), Series("aenv"), Series("through its owner")
-    near, near_alone = Series("aenv"), Series("peer_frames = false")
-    far, far_alone = Series("aenv"), Series("peer_frames = false")
+    forwarded, direct = Series("aenv"), Series("through its owner")
+    near, far = _FanOuts(), _FanOuts()
     async with (
         run_minio(program, folder / "minio") as minio,
         throttled(minio.port, SLOW_RATE, SLOW_ROUND_TRIP) as slow_port,
     ):
         start = partial(_run_nodes, folder, minio.environment(bench.environment))
-        async with start(minio.port, peer_frames=True) as nodes:
-            share.samples.extend(await _fan_outs(nodes, near, bench.few_rounds))
-            await _commands(nodes, forwarded, direct, COMMANDS_PER_ROUND * bench.rounds)
-        for port, peer_frames, times in (
-            (minio.port, False, near_alone),
-            (slow_port, True, far),
-            (slow_port, False, far_alone),
-        ):
-            async with start(port, peer_frames=peer_frames) as nodes:
-                await _fan_outs(nodes, times, bench.few_rounds)
+        for port, fan_outs in (minio.port, near), (slow_port, far):
+            async with (
+                start(port, peer_frames=True) as ours,
+                start(port, peer_frames=False) as alone,
+            ):
+                await fan_outs.play(ours, alone, bench.rounds)
+                if fan_outs is near:
+                    await _commands(ours, forwarded, direct, COMMANDS_PER_ROUND * bench.rounds)
     await trio.to_thread.run_sync(shutil.rmtree, folder)
     fan_out = f"fork of {CHILDREN} over {NODES} nodes, until all have read {FRESH_MIB} new MiB"
     slow = (
         f"the same, with the store at {SLOW_RATE / 1e6:.0f} MB/s and {SLOW_ROUND_TRIP * 1e3:.0f} ms"
     )
     return [
-        Row(fan_out, "ms", near, near_alone, at_most=1),
-        Row(slow, "ms", far, far_alone, at_most=0.5),
-        Row("share of a fan-out's fetched bytes that come from peers", "%", share, at_least=90),
+        Row(fan_out, "ms", near.with_peers, near.alone, at_most=1),
+        Row(slow, "ms", far.with_peers, far.alone, at_most=0.5),
+        Row(
+            "share of a fan-out's fetched bytes that come from peers", "%", near.share, at_least=90
+        ),
         Row("command through another node", "ms", forwarded, direct, at_most=1.2),
     ]
 
@@ -69,14 +71,15 @@ async def _run_nodes(
     folder: Path, environment: Mapping[str, str], store_port: int, *, peer_frames: bool
 ) -> AsyncIterator[list[Subject]]:
     """The first has made `base`. The others begin with empty caches."""
+    name = "peers" if peer_frames else "alone"
     settings = {
         **environment,
-        "AENV_STORE": store_url(store_port),
+        "AENV_STORE": store_url(store_port, name),
         "AENV_CLUSTER": f"{LOOPBACK}:0",
         "AENV_SPREAD_FORKS": "true",
         "AENV_PEER_FRAMES": str(peer_frames),
     }
-    homes = [folder / f"node{number}" for number in range(NODES)]
+    homes = [folder / f"{name}{number}" for number in range(NODES)]
     for home in homes[1:]:
         shutil.rmtree(home / "cache", ignore_errors=True)
     async with AsyncExitStack() as stack:
@@ -90,24 +93,39 @@ async def _run_nodes(
         await trio.sleep(SETTLE)
 
 
-async def _fan_outs(nodes: list[Subject], times: Series, rounds: int) -> list[float]:
-    """Gives the percentage of each round's bytes that came from peers."""
-    home, shares = nodes[0], []
+class _FanOuts:
+    """On two clusters in turn, of which one reads from its store alone."""
+
+    def __init__(self) -> None:
+        self.with_peers, self.alone = Series("aenv"), Series("peer_frames = false")
+        self.share = Series("aenv")
+
+    async def play(self, ours: list[Subject], alone: list[Subject], rounds: int) -> None:
+        for _ in range(rounds):
+            fetched_before, from_peers_before = await _fetched(ours[0])
+            await _fan_out(ours[0], self.with_peers, ours + alone)
+            fetched, from_peers = await _fetched(ours[0])
+            share = (from_peers - from_peers_before) / (fetched - fetched_before)
+            self.share.samples.append(100 * share)
+            await _fan_out(alone[0], self.alone, ours + alone)
+
+
+async def _fan_out(home: Subject, times: Series, all_nodes: list[Subject]) -> None:
+    async def read(sandbox: Sandbox) -> str:
+        run = partial(sandbox.commands.run, workloads.READ_NOISE, timeout=PATIENCE)
+        return str((await home.call(run)).stdout)
 
     async def fork_and_read(source: Sandbox) -> list[Sandbox]:
         children = await home.fork(source, CHILDREN)
-        return await gather(partial(home.run, x, "cat /dev/shm/new > /dev/null") for x in children)
+        if set(await gather(partial(read, child) for child in children)) != {expected}:
+            raise GuestError("a child's memory differs from its source's")
+        return children
 
-    for _ in range(rounds):
-        async with home.sandbox() as source:
-            await home.run(source, f"head -c {FRESH_MIB}M /dev/urandom > /dev/shm/new")
-            await trio.sleep(SETTLE)
-            fetched_before, from_peers_before = await _fetched(home)
-            children = await times.time(fork_and_read(source))
-            fetched, from_peers = await _fetched(home)
-            shares.append(100 * (from_peers - from_peers_before) / (fetched - fetched_before))
-            await home.kill(*children)
-    return shares
+    async with home.sandbox() as source:
+        expected = await read(await home.run(source, workloads.serve_noise(FRESH_MIB)))
+        await trio.sleep(SETTLE)
+        await quiet(*all_nodes)
+        await home.kill(*await times.time(fork_and_read(source)))
 
 
 async def _fetched(node: Subject) -> tuple[int, int]:

@@ -40,8 +40,8 @@ def find_minio() -> str | None:
     return shutil.which("minio") or shutil.which(Path(sys.prefix, "sdks/minio/bin/minio"))
 
 
-def store_url(port: int) -> str:
-    return f"s3://{BUCKET}?region={DEFAULT_REGION}&endpoint=http://{LOOPBACK}:{port}"
+def store_url(port: int, prefix: str = "aenv") -> str:
+    return f"s3://{BUCKET}/{prefix}?region={DEFAULT_REGION}&endpoint=http://{LOOPBACK}:{port}"
 
 
 @asynccontextmanager

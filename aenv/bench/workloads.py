@@ -2,6 +2,9 @@
 
 import shlex
 
+# A checksum of one byte of every page. To read the rest would only time the emulation.
+READ_NOISE = ": > ask; read sum < answer; echo $sum"
+
 
 def write_directly(mib: int) -> str:
     """To the disk, past the guest's page cache. Not zeros, for which there are short cuts."""
@@ -28,6 +31,22 @@ os.closerange(0, 3)
 held = os.urandom(4096) * ({mib} << 8)
 os.write(tell, b".")
 signal.pause()
+""")
+
+
+def serve_noise(mib: int) -> str:
+    """Leaves a process that holds random bytes, for `READ_NOISE` to ask."""
+    return "mkfifo ask answer && " + _python(f"""
+import os, zlib
+held = os.urandom({mib} << 20)
+if os.fork():
+    os._exit(0)
+os.setsid()
+os.closerange(0, 3)
+while True:
+    os.close(os.open("ask", os.O_RDONLY))
+    with open("answer", "w") as answer:
+        print(zlib.crc32(held[::4096]), file=answer)
 """)
 
 

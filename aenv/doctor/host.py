@@ -17,7 +17,7 @@ from aenv.errors import GuestError, HostError, VmmError
 from aenv.sandbox.block_server import BlockServer
 from aenv.sandbox.host import Host, check_requirements, open_host
 from aenv.sandbox.machine import Machine, Occupant
-from aenv.sandbox.snapshots import Snapshot
+from aenv.sandbox.snapshot import Snapshot
 from aenv.storage.records import GuestSettings
 from aenv.tasks import first_error
 from aenv.template.booting import supervise, warm_up

@@ -8,7 +8,7 @@ import trio
 
 from aenv.errors import Damaged, VmmError
 from aenv.sandbox.disks import Disks
-from aenv.sandbox.snapshots import Snapshot
+from aenv.sandbox.snapshot import Snapshot
 from aenv.sandbox.timing import Timing
 from aenv.storage.blocks.client import StackFile
 from aenv.storage.records import StackRecord

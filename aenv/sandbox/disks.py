@@ -5,7 +5,7 @@ from pathlib import Path
 from string import ascii_lowercase
 
 from aenv.errors import InvalidRequest
-from aenv.sandbox.snapshots import Drive, Snapshot
+from aenv.sandbox.snapshot import Drive, Snapshot
 from aenv.storage.blocks.client import StackFile, VolumeFile
 from aenv.tasks import gather
 from aenv.vm.drivers.base import Disk

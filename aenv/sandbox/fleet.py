@@ -18,7 +18,8 @@ from aenv.sandbox.meters import Meters
 from aenv.sandbox.ownership import Claim, Found, Overtaken, Ownership, now
 from aenv.sandbox.roster import Roster
 from aenv.sandbox.sandbox import Sandbox
-from aenv.sandbox.snapshots import Snapshot, Snapshots
+from aenv.sandbox.snapshot import Snapshot
+from aenv.sandbox.snapshots import Snapshots
 from aenv.sandbox.surroundings import Surroundings
 from aenv.storage.holdings import HoldingsWriter, holder_name, holder_of
 from aenv.storage.membership import Membership

@@ -19,7 +19,7 @@ from aenv.errors import (
 )
 from aenv.sandbox.hooks import Hooks
 from aenv.sandbox.host import Host
-from aenv.sandbox.snapshots import Memory, Snapshot
+from aenv.sandbox.snapshot import Memory, Snapshot
 from aenv.sandbox.timing import AFTER_THE_REPLY, Timing
 from aenv.storage.blocks.client import StackFile
 from aenv.storage.records import EndReason

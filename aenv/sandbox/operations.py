@@ -25,7 +25,7 @@ from aenv.sandbox.lifecycle import next_state
 from aenv.sandbox.machine import Machine, Occupant
 from aenv.sandbox.ownership import Claim, now
 from aenv.sandbox.size import Size
-from aenv.sandbox.snapshots import Snapshot
+from aenv.sandbox.snapshot import Snapshot
 from aenv.sandbox.standing import Standing
 from aenv.sandbox.surroundings import Surroundings
 from aenv.storage.records import EndReason, SandboxRecord
@@ -65,6 +65,9 @@ class Operations:
     async def start(self, origin: Snapshot) -> None:
         began = trio.current_time()
         machine = self.machine = await self._restore(origin, "start")
+        if origin.arrival is not None:
+            # Until then, a snapshot of it would stand on layers that may never be stored.
+            await origin.arrival.wait()
         self._report("start", f"started from snapshot {origin.id}", machine, began)
         self.standing.record = self._running(self.record.settings.timeout)
 

@@ -18,7 +18,7 @@ from aenv.sandbox.orders import Orders
 from aenv.sandbox.ownership import Claim, now
 from aenv.sandbox.reclaim import Reclaim
 from aenv.sandbox.size import Size
-from aenv.sandbox.snapshots import Snapshot
+from aenv.sandbox.snapshot import Snapshot
 from aenv.sandbox.surroundings import Surroundings
 from aenv.sandbox.timing import AFTER_THE_REPLY
 from aenv.storage.records import SandboxRecord

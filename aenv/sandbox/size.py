@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from aenv.sandbox.snapshots import Snapshot
+from aenv.sandbox.snapshot import Snapshot
 
 
 @dataclass(frozen=True)

@@ -1,95 +1,43 @@
-"""Snapshots as this node holds them, and their way to and from the store."""
+"""The snapshots that this node has open, and their way to and from the store."""
 
 import gc
-import time
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Collection
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+from contextlib import asynccontextmanager
 from functools import partial
 from weakref import WeakSet, WeakValueDictionary
 
 import trio
-import zstandard
 
+from aenv.config import MIB
 from aenv.errors import Unavailable
-from aenv.ids import new_id
 from aenv.sandbox.backlog import Backlog
 from aenv.sandbox.block_server import BlockServer
-from aenv.storage.blocks.client import StackFile
+from aenv.sandbox.snapshot import Snapshot
 from aenv.storage.holdings import layer_pin
 from aenv.storage.manifests import Manifests
 from aenv.storage.records import (
-    DriveMount,
-    DriveRecord,
-    GuestSettings,
     Holdings,
     Manifest,
-    MemoryRecord,
-    Platform,
     SandboxRecord,
+    Value,
 )
-from aenv.storage.runs import Run
 from aenv.storage.store import Store
-from aenv.tasks import gather
+from aenv.tasks import first_error, gather
 
 # Snapshots stay open this long after their last start, so that the next finds their pages warm.
 KEPT_FOR = 600.0
 MAX_KEPT = 64
 TIDY_EVERY = 10.0
 MAX_ANCESTORS = 1000
+MAX_PREVIEW_INDEXES = 16 * MIB
 
 
-@dataclass(frozen=True)
-class Memory:
-    platform: Platform
-    ram: StackFile
-    tools: StackFile
-    vmm_state: bytes
+class Preview(Value):
+    """A snapshot on its way to the store, from which another node can begin to start sandboxes."""
 
-
-@dataclass(frozen=True)
-class Drive:
-    """A further disk. It is mounted at a cold boot."""
-
-    mount: DriveMount
-    stack: StackFile
-
-
-@dataclass(eq=False, kw_only=True)
-class Snapshot:
-    """Usable on this node from the moment that it is sealed."""
-
-    guest: GuestSettings
-    disk: StackFile
-    drives: tuple[Drive, ...] = ()
-    memory: Memory | None
-    parent: str | None = None
-    sandbox_id: str | None = None
-    id: str = field(default_factory=new_id)
-    created_at: float = field(default_factory=time.time)
-    committed: bool = False
-    # The snapshot that this is a view of, which stays open, and so pinned, with it.
-    original: "Snapshot | None" = None
-    # The blocks of RAM that a restore is likely to touch. Until asked, the block server has them.
-    working_set: tuple[Run, ...] | None = None
-
-    @property
-    def is_committed(self) -> bool:
-        return self.original.is_committed if self.original else self.committed
-
-    @property
-    def stacks(self) -> list[StackFile]:
-        of_memory = [self.memory.ram, self.memory.tools] if self.memory else []
-        return [self.disk, *(drive.stack for drive in self.drives), *of_memory]
-
-    async def prefetch(self) -> None:
-        if self.memory:
-            await self.memory.ram.prefetch(await self.find_working_set(), map_in=True)
-
-    async def find_working_set(self) -> tuple[Run, ...]:
-        if self.working_set is None:
-            self.working_set = await self.memory.ram.working_set() if self.memory else ()
-        return self.working_set
+    manifest: Manifest
+    indexes: dict[str, bytes]  # Of the layers that the store lacks.
 
 
 class Snapshots:
@@ -139,9 +87,56 @@ class Snapshots:
             if snapshot := self._find_open(snapshot_id):
                 return snapshot
             await self._write_pins()  # Before the first read, or a collector could come between.
-            snapshot = await self._assemble(await self._manifests.claim(snapshot_id))
+            snapshot = await self._assemble(await self._manifests.claim(snapshot_id), {})
+            snapshot.committed = True
             self._hold(snapshot)
             return snapshot
+
+    async def preview(self, snapshot: Snapshot) -> Preview | None:
+        """Returns once peers can fetch its frames. None where only a commit will do."""
+        if snapshot.committed or snapshot.original:
+            return None
+        self._hold(snapshot)
+        stacks = [x for x in await gather(stack.preview for stack in snapshot.stacks) if x]
+        indexes = {layer: index for _, of_stack in stacks for layer, index in of_stack.items()}
+        is_too_large = sum(map(len, indexes.values())) > MAX_PREVIEW_INDEXES
+        if is_too_large or len(stacks) < len(snapshot.stacks):
+            return None
+        manifest = await snapshot.manifest([record for record, _ in stacks])
+        return Preview(manifest=manifest, indexes=indexes)
+
+    @asynccontextmanager
+    async def load_early(
+        self, preview: Preview, commit: Callable[[], Awaitable[None]]
+    ) -> AsyncIterator[Snapshot]:
+        """The body runs while `commit` does, and is cancelled if that fails.
+
+        Nothing may refer to the snapshot before its `arrival`, and only then can others open it.
+        """
+        manifest, opened = preview.manifest, trio.Event()
+
+        async def arrive() -> None:
+            await commit()
+            await opened.wait()
+            if (await self._manifests.claim(manifest.id)).stacks != manifest.stacks:
+                raise Unavailable(f"snapshot {manifest.id} was committed only at another try")
+            snapshot.committed = True
+            self._hold(snapshot)
+            arrival.set()
+
+        async with self._lock(manifest.id):
+            if found := self._find_open(manifest.id):
+                yield found
+                return
+            with first_error():
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(arrive)
+                    await self._write_pins()
+                    snapshot = await self._assemble(manifest, preview.indexes)
+                    arrival = snapshot.arrival = trio.Event()
+                    opened.set()
+                    yield snapshot
+                    nursery.cancel_scope.cancel()
 
     @property
     def can_keep_more(self) -> bool:
@@ -169,7 +164,8 @@ class Snapshots:
         self._hold(snapshot)
         async with self._lock(snapshot.id):
             if not snapshot.committed:
-                await self._manifests.put(snapshot.id, await _commit_stacks(snapshot))
+                stacks = await gather(stack.commit for stack in snapshot.stacks)
+                await self._manifests.put(snapshot.id, await snapshot.manifest(stacks))
                 await self.confirm(snapshot)
                 snapshot.committed = True
 
@@ -217,28 +213,11 @@ class Snapshots:
         snapshot = self._open.get(snapshot_id)
         return snapshot if snapshot and not snapshot.disk.client.ended.is_set() else None
 
-    async def _assemble(self, manifest: Manifest) -> Snapshot:
-        blocks, saved = await self._blocks.client(), manifest.memory
+    async def _assemble(self, manifest: Manifest, indexes: Mapping[str, bytes]) -> Snapshot:
+        blocks = await self._blocks.client()
         await self.before_load(manifest)
-        records = manifest.stacks
-        loaded = await gather(partial(blocks.load, record) for record in records)
-        stacks = dict(zip(records, loaded, strict=True))
-        memory = None
-        if saved:
-            state = zstandard.decompress(saved.vmm_state)
-            memory = Memory(saved.platform, stacks[saved.ram], stacks[saved.tools], state)
-        return Snapshot(
-            id=manifest.id,
-            created_at=manifest.created_at,
-            parent=manifest.parent,
-            sandbox_id=manifest.sandbox_id,
-            guest=manifest.guest,
-            disk=stacks[manifest.disk],
-            drives=tuple(Drive(drive.mount, stacks[drive.stack]) for drive in manifest.drives),
-            memory=memory,
-            committed=True,
-            working_set=saved.working_set if saved else (),
-        )
+        stacks = await gather(partial(blocks.load, record, indexes) for record in manifest.stacks)
+        return Snapshot.from_manifest(manifest, stacks)
 
 
 def _break_cycles() -> None:
@@ -248,27 +227,3 @@ def _break_cycles() -> None:
 
 async def _do_nothing(_: Manifest) -> None:
     await trio.lowlevel.checkpoint()
-
-
-async def _commit_stacks(snapshot: Snapshot) -> Manifest:
-    memory, saved = snapshot.memory, None
-    committed = await gather(stack.commit for stack in snapshot.stacks)
-    records = dict(zip(snapshot.stacks, committed, strict=True))
-    if memory:
-        saved = MemoryRecord(
-            platform=memory.platform,
-            ram=records[memory.ram],
-            tools=records[memory.tools],
-            vmm_state=zstandard.compress(memory.vmm_state, level=1),
-            working_set=await snapshot.find_working_set(),
-        )
-    return Manifest(
-        id=snapshot.id,
-        created_at=snapshot.created_at,
-        parent=snapshot.parent,
-        sandbox_id=snapshot.sandbox_id,
-        guest=snapshot.guest,
-        disk=records[snapshot.disk],
-        drives=tuple(DriveRecord(mount=x.mount, stack=records[x.stack]) for x in snapshot.drives),
-        memory=saved,
-    )

@@ -12,7 +12,8 @@ import trio
 
 from aenv.errors import AenvError
 from aenv.sandbox.chassis import Chassis
-from aenv.sandbox.snapshots import KEPT_FOR, Snapshot
+from aenv.sandbox.snapshot import Snapshot
+from aenv.sandbox.snapshots import KEPT_FOR
 from aenv.sandbox.timing import Timing
 from aenv.vm.network.slots import REFILL_DELAY
 

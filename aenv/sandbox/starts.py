@@ -1,7 +1,8 @@
 """Starting sandboxes wherever there is room: on this node, or on its peers."""
 
 import logging
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,7 +16,8 @@ from aenv.sandbox.fleet import Fleet
 from aenv.sandbox.peers import Peers
 from aenv.sandbox.placement import rank, share_out
 from aenv.sandbox.sandbox import Sandbox
-from aenv.sandbox.snapshots import Snapshot
+from aenv.sandbox.snapshot import Snapshot
+from aenv.sandbox.snapshots import Preview
 from aenv.storage.records import GuestSettings, SandboxRecord, SandboxSettings
 from aenv.storage.table import from_fields
 from aenv.tasks import gather
@@ -33,9 +35,11 @@ log = logging.getLogger(__name__)
 
 
 class Starts:
-    def __init__(self, fleet: Fleet, peers: Peers) -> None:
+    def __init__(self, fleet: Fleet, peers: Peers, *, peer_frames: bool) -> None:
         self._fleet = fleet
         self._peers = peers
+        self._peer_frames = peer_frames
+        peers.provide("commit", self._commit_for_peer)
         peers.provide("start", self._start_for_peer)
         peers.provide("discard", self._discard)
 
@@ -94,12 +98,14 @@ class Starts:
         if node_id == self._fleet.node_id:
             return await self._fleet.start(snapshot, settings, parent, count)
         try:
-            await self._fleet.snapshots.commit(snapshot.original or snapshot)
+            if (preview := await self._fleet.snapshots.preview(snapshot)) is None:
+                await self._fleet.snapshots.commit(snapshot.original or snapshot)
             answers = await self._peers.call(
                 node_id,
                 "start",
                 source=self._fleet.node_id,
                 snapshot_id=snapshot.id,
+                preview=preview and preview.model_dump(),
                 cold_boot=None if snapshot.memory else snapshot.guest.model_dump(),
                 settings=settings.model_dump(),
                 parent=parent,
@@ -118,6 +124,7 @@ class Starts:
         self,
         source: str,
         snapshot_id: str,
+        preview: dict[str, Any] | None,
         cold_boot: dict[str, Any] | None,
         settings: dict[str, Any],
         parent: str | None,
@@ -126,16 +133,36 @@ class Starts:
     ) -> list[object]:
         self._fleet.check_room()
         self._peers.note_source(snapshot_id, source)
-        snapshot = await self._fleet.snapshots.load(snapshot_id)
-        if parent is None:
-            self._fleet.snapshots.keep(snapshot)
         order = f"the order of node {source}"
-        if cold_boot is not None:
-            guest = from_fields(GuestSettings, cold_boot, name=order)
-            snapshot = replace(snapshot, guest=guest, memory=None, original=snapshot)
         chosen = from_fields(SandboxSettings, settings, name=order)
-        with logs.about(request=request):
-            return list(map(_encode, await self._fleet.start(snapshot, chosen, parent, count)))
+        early = None if preview is None else from_fields(Preview, preview, name=order)
+        async with self._open(source, snapshot_id, early) as snapshot:
+            if parent is None:
+                self._fleet.snapshots.keep(snapshot)
+            origin = snapshot
+            if cold_boot is not None:
+                guest = from_fields(GuestSettings, cold_boot, name=order)
+                origin = replace(snapshot, guest=guest, memory=None, original=snapshot)
+            with logs.about(request=request):
+                return list(map(_encode, await self._fleet.start(origin, chosen, parent, count)))
+
+    @asynccontextmanager
+    async def _open(
+        self, source: str, snapshot_id: str, preview: Preview | None
+    ) -> AsyncIterator[Snapshot]:
+        """With a preview and frames from peers, guests restore while their source still uploads."""
+        snapshots = self._fleet.snapshots
+        commit = partial(self._peers.call, source, "commit", snapshot_id=snapshot_id)
+        if preview and self._peer_frames:
+            async with snapshots.load_early(preview, commit) as snapshot:
+                yield snapshot
+        else:
+            if preview:
+                await commit()
+            yield await snapshots.load(snapshot_id)
+
+    async def _commit_for_peer(self, snapshot_id: str) -> None:
+        await self._fleet.snapshots.commit(await self._fleet.snapshots.load(snapshot_id))
 
     async def _discard_all(self, records: list[SandboxRecord]) -> None:
         async def discard(owner: str) -> None:

@@ -1,6 +1,7 @@
 """Reading frames: from memory, the cache, peers, and last the store. All of it is verified."""
 
 import logging
+import math
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -26,6 +27,7 @@ FIRST_RETRY, SLOWEST_RETRY = 0.05, 2.0
 SEARCH_PEERS_EVERY = 1.0
 # One bad answer may be a fault in transit.
 READS_BEFORE_DAMAGED = 3
+UPLOAD_PATIENCE = 900.0
 SEQUENTIAL_AFTER = 4
 MAX_PREFETCH_FRAMES = 8 * MIB // FRAME_SIZE
 MAX_PREFETCHES = 8
@@ -80,6 +82,7 @@ class FrameReader:
         # By digest, with when each was last used, coldest first.
         self._decoded: OrderedDict[bytes, tuple[bytes, float]] = OrderedDict()
         self._fetching: dict[bytes, trio.Event] = {}
+        self._expected: dict[str, float] = {}  # Until when each of these layers may be missing.
         self._decompressor = zstandard.ZstdDecompressor()
         self._prefetches = 0
         self._spans = trio.Semaphore(MAX_SPANS_AT_ONCE)
@@ -122,6 +125,12 @@ class FrameReader:
         oldest = trio.current_time() - unused_for
         while self._decoded and next(iter(self._decoded.values()))[1] <= oldest:
             self._decoded.popitem(last=False)
+
+    def expect_upload(self, layer_id: str) -> None:
+        """Another node is at it, so a read waits for that layer as it does for the store."""
+        now = trio.current_time()
+        self._expected = {each: until for each, until in self._expected.items() if until > now}
+        self._expected[layer_id] = now + UPLOAD_PATIENCE
 
     async def load(self, frames: Iterable[Frame]) -> None:
         """Bring frames into the cache, the first ones first, until the store fails."""
@@ -297,7 +306,10 @@ class FrameReader:
         while True:
             try:
                 key = layer_key(frame.layer_id)
-                return await self._store.get_range(key, frame.offset, frame.length)
+                compressed = await self._store.get_range(key, frame.offset, frame.length)
+                is_expected = trio.current_time() < self._expected.get(frame.layer_id, -math.inf)
+                if compressed is not None or not is_expected:
+                    return compressed
             except Unavailable as error:
                 if delay == FIRST_RETRY:
                     log.warning("a read waits for the store: %s", error)

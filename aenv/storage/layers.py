@@ -3,12 +3,12 @@
 import logging
 import tempfile
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import trio
@@ -36,6 +36,14 @@ MERGE_REMEMBERED_FOR = 86400.0
 log = logging.getLogger(__name__)
 
 
+class _Packed(NamedTuple):
+    """A layer between its encoding and its upload. It is held, and so pinned, from here on."""
+
+    layer: Layer
+    head: bytes
+    frames: IO[bytes]
+
+
 class Layers:
     def __init__(self, store: Store, cache: FrameCache, scratch: Path, tasks: trio.Nursery) -> None:
         self.frames = FrameReader(store, cache, tasks)
@@ -46,6 +54,8 @@ class Layers:
         self._tasks = tasks
         self._encoders = trio.CapacityLimiter(MAX_ENCODERS)
         self._loaded: WeakValueDictionary[str, Layer] = WeakValueDictionary()
+        self._packing: WeakKeyDictionary[Layer, trio.Lock] = WeakKeyDictionary()
+        self._packed: WeakKeyDictionary[Layer, _Packed] = WeakKeyDictionary()
         self._committing: WeakKeyDictionary[Layer, trio.Lock] = WeakKeyDictionary()
         # By the ids of the layers merged. None while the merge is under way.
         self._merges: OrderedDict[tuple[str | None, ...], str | None] = OrderedDict()
@@ -66,8 +76,24 @@ class Layers:
                 del self._merges[key]
         return sorted({*self._loaded, *self._merged_at, *chain(*self._named.values())})
 
-    async def load(self, size: int, layer_ids: Sequence[str]) -> Stack:
-        return Stack(size).push(*await gather(partial(self._load, id) for id in layer_ids))
+    async def load(
+        self, size: int, layer_ids: Sequence[str], indexes: Mapping[str, bytes] | None = None
+    ) -> Stack:
+        """`indexes` are those of layers that another node has yet to upload."""
+        loads = (partial(self._load, id, (indexes or {}).get(id)) for id in layer_ids)
+        return Stack(size).push(*await gather(loads))
+
+    async def preview(self, stack: Stack) -> tuple[list[str], dict[str, bytes]] | None:
+        """The names that `commit` will give if it succeeds, and the indexes that the store lacks.
+
+        Their frames are in the cache by now. None if a merge may yet change the names.
+        """
+        if len(stack.layers) > MERGE_ABOVE_DEPTH:
+            return None
+        packed = await gather(partial(self._pack_once, layer) for layer in stack.layers)
+        named = (x.layer if x else layer for x, layer in zip(packed, stack.layers, strict=True))
+        indexes = {str(x.layer.id): x.head[HEADER.size :] for x in packed if x}
+        return [str(layer.id) for layer in named], indexes
 
     async def commit(self, stack: Stack) -> list[str]:
         """Make the stack durable, and name its layers."""
@@ -80,12 +106,18 @@ class Layers:
     async def merge(self, layers: Sequence[Layer]) -> Layer:
         """One committed layer that reads as `layers` do together."""
         stack = Stack(0).push(*layers)
-        return await self._write(stack, RunSet(sorted(chain(*(each.runs for each in layers)))))
+        runs = RunSet(sorted(chain(*(each.runs for each in layers))))
+        return await self._upload(await self._pack(stack, runs))
 
-    async def _load(self, layer_id: str) -> Layer:
+    async def _load(self, layer_id: str, encoded_index: bytes | None = None) -> Layer:
         if layer := self._loaded.get(layer_id):
             return layer
-        return self._loaded.setdefault(layer_id, Layer(await self._read_index(layer_id)))
+        if encoded_index is None:
+            index = await self._read_index(layer_id)
+        else:
+            index = await trio.to_thread.run_sync(LayerIndex, layer_id, encoded_index)
+            self.frames.expect_upload(layer_id)
+        return self._loaded.setdefault(layer_id, Layer(index))
 
     async def _read_index(self, layer_id: str) -> LayerIndex:
         for _ in range(READS_BEFORE_DAMAGED - 1):
@@ -107,25 +139,41 @@ class Layers:
 
     async def _commit(self, layer: Layer) -> None:
         async with self._committing.setdefault(layer, trio.Lock()):
-            if isinstance(layer.body, SparseFile):
-                layer.body = (await self._write(layer.body, layer.runs)).body
-                self._loaded[str(layer.id)] = layer
+            if packed := await self._pack_once(layer):
+                try:
+                    layer.body = (await self._upload(packed)).body
+                    self._loaded[str(layer.id)] = layer
+                finally:
+                    del self._packed[layer]  # Another try gets another name.
 
-    async def _write(self, source: SparseFile | Stack, runs: RunSet) -> Layer:
+    async def _pack_once(self, layer: Layer) -> _Packed | None:
+        """None if it is committed."""
+        async with self._packing.setdefault(layer, trio.Lock()):
+            if isinstance(layer.body, SparseFile) and layer not in self._packed:
+                self._packed[layer] = await self._pack(layer.body, layer.runs)
+            return self._packed.get(layer)
+
+    async def _pack(self, source: SparseFile | Stack, runs: RunSet) -> _Packed:
         encoder = LayerEncoder()
-        try:
-            with tempfile.SpooledTemporaryFile(SPOOL_IN_MEMORY, dir=str(self._scratch)) as spool:
-                for batch in _batches(runs):
-                    blocks = await self._read_batch(source, batch)
-                    encode = partial(self._encode, encoder, blocks, spool)
-                    await trio.to_thread.run_sync(encode, limiter=self._encoders)
-                index, head = await trio.to_thread.run_sync(self._finish, encoder, spool)
-                layer = self._loaded[index.id] = Layer(index)  # Held, and so pinned, from here on.
-                frames = iter(partial(spool.read, MIB), b"")
-                await self._store.put(layer_key(index.id), chain([head], frames))
-        except OSError as error:
-            raise Unavailable(f"cannot pack a layer: {error.strerror}") from error
-        self.stored_bytes += index.stored_size
+        with _spooling(), ExitStack() as on_failure:
+            spool = on_failure.enter_context(
+                tempfile.SpooledTemporaryFile(SPOOL_IN_MEMORY, dir=str(self._scratch))
+            )
+            for batch in _batches(runs):
+                blocks = await self._read_batch(source, batch)
+                encode = partial(self._encode, encoder, blocks, spool)
+                await trio.to_thread.run_sync(encode, limiter=self._encoders)
+            index, head = await trio.to_thread.run_sync(self._finish, encoder, spool)
+            on_failure.pop_all()
+        layer = self._loaded[index.id] = Layer(index)
+        return _Packed(layer, head, spool)
+
+    async def _upload(self, packed: _Packed) -> Layer:
+        layer, head, frames = packed
+        with _spooling(), frames:
+            chunks = chain([head], iter(partial(frames.read, MIB), b""))
+            await self._store.put(layer_key(str(layer.id)), chunks)
+            self.stored_bytes += len(head) + frames.tell()
         return layer
 
     async def _read_batch(
@@ -181,6 +229,14 @@ class Layers:
         except AenvError as error:
             log.warning("a merge of layers failed, and will be tried again: %s", error)
             self._merges.pop(key, None)
+
+
+@contextmanager
+def _spooling() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Unavailable(f"cannot pack a layer: {error.strerror}") from error
 
 
 def _merge_start(layers: Sequence[Layer]) -> int:

@@ -16,7 +16,7 @@ from aenv.ids import derived_id
 from aenv.sandbox.fleet import Fleet
 from aenv.sandbox.machine import Machine, Occupant
 from aenv.sandbox.size import Size
-from aenv.sandbox.snapshots import Snapshot
+from aenv.sandbox.snapshot import Snapshot
 from aenv.storage.records import GuestSettings, Startup
 from aenv.tasks import race
 from aenv.template.catalog import Catalog

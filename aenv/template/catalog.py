@@ -8,7 +8,8 @@ from functools import partial
 
 from aenv.errors import InvalidRequest, NotFound
 from aenv.ids import is_id
-from aenv.sandbox.snapshots import Snapshot, Snapshots
+from aenv.sandbox.snapshot import Snapshot
+from aenv.sandbox.snapshots import Snapshots
 from aenv.storage.records import Build, Startup, TemplateRecord
 from aenv.storage.store import Store
 from aenv.storage.table import Table

@@ -7,7 +7,7 @@ import trio
 
 from aenv.errors import Unavailable
 from aenv.sandbox.backlog import Backlog
-from aenv.sandbox.snapshots import Snapshot
+from aenv.sandbox.snapshot import Snapshot
 from aenv.tasks import time_limit
 from aenv.template.tagged import Tagged
 

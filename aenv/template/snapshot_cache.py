@@ -6,7 +6,8 @@ from contextlib import suppress
 from blake3 import blake3
 
 from aenv.errors import Conflict, Damaged, NotFound, Unavailable
-from aenv.sandbox.snapshots import Snapshot, Snapshots
+from aenv.sandbox.snapshot import Snapshot
+from aenv.sandbox.snapshots import Snapshots
 from aenv.storage.records import CachedSnapshot
 from aenv.storage.store import Store
 from aenv.storage.table import Table

@@ -9,7 +9,7 @@ import trio
 
 from aenv.errors import AenvError, Unavailable, VmmError
 from aenv.p2p.wire import Unreachable
-from aenv.sandbox.snapshots import Memory, Snapshot
+from aenv.sandbox.snapshot import Memory, Snapshot
 from aenv.sandbox.timing import Timing
 from aenv.storage.records import Platform
 

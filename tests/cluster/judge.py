@@ -56,6 +56,8 @@ class Judge:
             node = machine.node
             # What runs on a node that was given up for dead is lost already.
             holder = holder_name(node.id, node.fleet.incarnation)
+            if (arrival := machine.origin.arrival) is not None and not arrival.is_set():
+                continue  # Nobody knows of it yet, and its layers may never be uploaded.
             if f"{Holdings.folder}/{holder}" in self._store.objects:
                 needs[f"the VM of {machine.sandbox_id}"] = stored_layers(machine.disk)
         for name, layers in needs.items():

@@ -66,7 +66,7 @@ class Node:
                 await self.tasks.start(self.fleet.members.hold_lease)
                 mesh = Mesh(self, self.fleet.members, partial(describe, self.fleet))
                 peers = Peers(self.fleet, mesh)
-                self.starts = Starts(self.fleet, peers)
+                self.starts = Starts(self.fleet, peers, peer_frames=True)
                 self.moves = Moves(self.fleet, peers, self.tasks)
                 self.forwarder = Forwarder(mesh, peers, self.moves)
                 self.drain = partial(peers.call, self.id, "drain")

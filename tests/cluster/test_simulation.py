@@ -19,9 +19,10 @@ from aenv.p2p import mesh
 from aenv.sandbox import operations, ownership
 from aenv.sandbox.peers import Peers
 from aenv.storage import membership
+from aenv.storage.layer_format import LAYERS
 from aenv.storage.records import SandboxRecord
 from tests.cluster.fakes import FakeMachine, FakeSwitchboard
-from tests.cluster.simulation import TROUBLES, World
+from tests.cluster.simulation import FOR_EVER, TROUBLES, World
 from tests.memory_store import MemoryStore
 
 SEEDS = range(int(os.environ.get("AENV_SEEDS", 4)))
@@ -102,6 +103,39 @@ def test_a_guest_whose_pause_is_in_doubt_does_not_run_beside_its_successor(simul
         await trio.sleep(10)
         assert [machine.node for machine in world.judge.machines] == [second]
         assert not first.fleet.knows(name)
+
+    assert not simulate(0, plot=plot).faults
+
+
+@pytest.mark.parametrize("upload_fails", [False, True])
+def test_children_on_other_nodes_restore_early_and_exist_only_once_committed(
+    simulate, upload_fails
+):
+    async def plot(world):
+        name = await world.nodes["aaaaaa"].perform(world.create)
+        (home,) = (node for node in world.nodes.values() if node.fleet.knows(name))
+        others = [node for node in world.nodes.values() if node is not home]
+        put, seen = world.store.put, []
+
+        async def put_slowly(key, chunks):
+            if key.startswith(LAYERS):
+                await trio.sleep(20)
+                running = sum(len(node.fleet.roster.running()) for node in others)
+                seen.append((sum(x.node in others for x in world.judge.machines), running))
+                if upload_fails:
+                    raise Unavailable("the upload failed")
+            await put(key, chunks)
+
+        await trio.sleep(5)  # For gossip to tell of the load.
+        world.store.put = put_slowly
+        children = await home.on_owner(
+            name, lambda node, source: node.starts.fork(source, 2, FOR_EVER, spread=True)
+        )
+        world.store.put = put
+        assert seen[0] == (2, 0)
+        owners = [home] * 2 if upload_fails else others
+        assert sorted(child.owner for child in children) == [node.id for node in owners]
+        assert Counter(machine.node for machine in world.judge.machines) == Counter([home, *owners])
 
     assert not simulate(0, plot=plot).faults
 

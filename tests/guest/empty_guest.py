@@ -9,7 +9,7 @@ import trio
 from aenv.config import MIB, Config
 from aenv.sandbox.host import open_host
 from aenv.sandbox.machine import Machine, Occupant
-from aenv.sandbox.snapshots import Snapshot
+from aenv.sandbox.snapshot import Snapshot
 from aenv.storage.records import GuestSettings
 
 TOOLS = {"PATH": "/.aenv/bin"}

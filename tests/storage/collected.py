@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import trio
 
-from aenv.sandbox.snapshots import Snapshot, Snapshots
+from aenv.sandbox.snapshot import Snapshot
+from aenv.sandbox.snapshots import Snapshots
 from aenv.storage.collection import Collector
 from aenv.storage.envelope import unwrap
 from aenv.storage.expiry import DAY

@@ -9,7 +9,7 @@ import trio
 import trio.testing
 
 from aenv.errors import Conflict, Damaged, NotFound, Unavailable
-from aenv.sandbox.snapshots import Snapshot
+from aenv.sandbox.snapshot import Snapshot
 from aenv.storage.collection import Sweep
 from aenv.storage.manifests import Manifests
 from aenv.storage.records import Holdings, SandboxRecord

@@ -55,6 +55,27 @@ def random_blocks(rng, count):
     return b"".join(rng.choice(chosen)() for _ in range(count))
 
 
+async def test_a_previewed_stack_opens_before_its_upload_and_reads_wait_for_that(
+    open_layers, store, tmp_path, nursery
+):
+    source, other, content = open_layers(), open_layers(), random.randbytes(SIZE)
+    volume = Volume(Stack(SIZE), tmp_path)
+    volume.write(0, content)
+    stack = volume.seal()
+    layer_ids, indexes = await source.preview(stack)
+    assert await source.preview(stack) == (layer_ids, indexes)
+    assert not await store.list("layers")
+    assert set(layer_ids) <= set(source.held())
+
+    async def commit_later():
+        await trio.sleep(0.1)
+        assert await source.commit(stack) == layer_ids
+
+    early = await other.load(SIZE, layer_ids, indexes)
+    nursery.start_soon(commit_later)
+    assert await read(early, other) == content
+
+
 @pytest.mark.parametrize("seed", range(12))
 async def test_any_history_reads_like_an_array(seed, open_layers, tmp_path):
     rng = random.Random(seed)

@@ -7,7 +7,7 @@ import pytest
 
 from aenv.config import MIB
 from aenv.errors import Damaged
-from aenv.sandbox.snapshots import Snapshot
+from aenv.sandbox.snapshot import Snapshot
 from aenv.template.booting import BASE, Booter
 from aenv.template.catalog import Catalog
 from aenv.template.names import Reference

@@ -62,12 +62,14 @@ class BlockClient:
                     caller.close()
                 self._tasks.cancel_scope.cancel()
 
-    async def load(self, record: StackRecord) -> "StackFile":
+    async def load(
+        self, record: StackRecord, indexes: Mapping[str, bytes] | None = None
+    ) -> "StackFile":
         """Equal stacks are one file, so that they share one page cache."""
         if stack := self._by_record.get(record):
             return stack
-        stack = StackFile(self, await self.call("load", record.size, record.layers), record.size)
-        return self.remember(stack, record)
+        name = await self.call("load", record.size, record.layers, indexes or {})
+        return self.remember(StackFile(self, name, record.size), record)
 
     def remember(self, stack: "StackFile", record: StackRecord) -> "StackFile":
         stack.record = record
@@ -208,6 +210,15 @@ class StackFile(_File):
     async def grown(self, size: int) -> "StackFile":
         """The same content, with zeros after it."""
         return StackFile(self.client, await self.client.call("grow", self.path.name, size), size)
+
+    async def preview(self) -> tuple[StackRecord, dict[str, bytes]] | None:
+        """What `commit` will give, if that is known, and the indexes that the store lacks."""
+        if self.record is not None:
+            return self.record, {}
+        if (found := await self.client.call("preview", self.path.name)) is None:
+            return None
+        layers, indexes = found
+        return StackRecord(size=self.size, layers=layers), indexes
 
     async def commit(self) -> StackRecord:
         if self.record is not None:

@@ -62,8 +62,11 @@ class Calls:
         self._scratch = scratch
         self._stack_mode = stack_mode
 
-    async def load(self, size: int, layer_ids: list[str]) -> str:
-        return self._show(await self._layers.load(size, layer_ids))
+    async def load(self, size: int, layer_ids: list[str], indexes: dict[str, bytes]) -> str:
+        return self._show(await self._layers.load(size, layer_ids, indexes))
+
+    async def preview(self, name: str) -> tuple[list[str], dict[str, bytes]] | None:
+        return await self._layers.preview(self._stack(name))
 
     async def extend(self, name: str, path: str) -> str:
         stack = self._stack(name)

@@ -11,7 +11,7 @@ from aenv.config import MIB, Config
 from aenv.errors import AenvError, InvalidRequest
 from aenv.sandbox.host import Host
 from aenv.sandbox.size import Size
-from aenv.sandbox.snapshots import Snapshot
+from aenv.sandbox.snapshot import Snapshot
 from aenv.storage.records import BuildRecord, Startup
 from aenv.template.booting import BASE, Booter, supervise
 from aenv.template.builds.ledger import BuildLog

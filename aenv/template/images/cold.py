@@ -9,7 +9,7 @@ import trio
 from aenv.errors import InvalidRequest, Unauthenticated
 from aenv.sandbox.host import Host
 from aenv.sandbox.size import Size
-from aenv.sandbox.snapshots import Drive, Snapshot
+from aenv.sandbox.snapshot import Drive, Snapshot
 from aenv.storage.records import DriveMount, Startup
 from aenv.tasks import gather
 from aenv.template.booting import Booter, supervise

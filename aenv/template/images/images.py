@@ -12,7 +12,7 @@ import trio
 from aenv.config import GIB, MIB, Config
 from aenv.errors import AenvError, InvalidRequest, TooLarge, Unavailable
 from aenv.sandbox.block_server import BlockServer
-from aenv.sandbox.snapshots import Snapshot
+from aenv.sandbox.snapshot import Snapshot
 from aenv.storage.blocks.client import StackFile
 from aenv.storage.records import GuestSettings, StackRecord
 from aenv.storage.store import Store

@@ -1,0 +1,117 @@
+"""A snapshot as a node holds it, and as a manifest."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import trio
+import zstandard
+
+from aenv.ids import new_id
+from aenv.storage.blocks.client import StackFile
+from aenv.storage.records import (
+    DriveMount,
+    DriveRecord,
+    GuestSettings,
+    Manifest,
+    MemoryRecord,
+    Platform,
+    StackRecord,
+)
+from aenv.storage.runs import Run
+
+
+@dataclass(frozen=True)
+class Memory:
+    platform: Platform
+    ram: StackFile
+    tools: StackFile
+    vmm_state: bytes
+
+
+@dataclass(frozen=True)
+class Drive:
+    """A further disk. It is mounted at a cold boot."""
+
+    mount: DriveMount
+    stack: StackFile
+
+
+@dataclass(eq=False, kw_only=True)
+class Snapshot:
+    """Usable on this node from the moment that it is sealed."""
+
+    guest: GuestSettings
+    disk: StackFile
+    drives: tuple[Drive, ...] = ()
+    memory: Memory | None
+    parent: str | None = None
+    sandbox_id: str | None = None
+    id: str = field(default_factory=new_id)
+    created_at: float = field(default_factory=time.time)
+    committed: bool = False
+    # The snapshot that this is a view of, which stays open, and so pinned, with it.
+    original: "Snapshot | None" = None
+    # The blocks of RAM that a restore is likely to touch. Until asked, the block server has them.
+    working_set: tuple[Run, ...] | None = None
+    # If it came as another node's preview: set once that node has committed it.
+    arrival: trio.Event | None = None
+
+    @property
+    def is_committed(self) -> bool:
+        return self.original.is_committed if self.original else self.committed
+
+    @property
+    def stacks(self) -> list[StackFile]:
+        of_memory = [self.memory.ram, self.memory.tools] if self.memory else []
+        return [self.disk, *(drive.stack for drive in self.drives), *of_memory]
+
+    async def prefetch(self) -> None:
+        if self.memory:
+            await self.memory.ram.prefetch(await self.find_working_set(), map_in=True)
+
+    async def find_working_set(self) -> tuple[Run, ...]:
+        if self.working_set is None:
+            self.working_set = await self.memory.ram.working_set() if self.memory else ()
+        return self.working_set
+
+    async def manifest(self, of_stacks: Sequence[StackRecord]) -> Manifest:
+        records = dict(zip(self.stacks, of_stacks, strict=True))
+        memory, saved = self.memory, None
+        if memory:
+            saved = MemoryRecord(
+                platform=memory.platform,
+                ram=records[memory.ram],
+                tools=records[memory.tools],
+                vmm_state=zstandard.compress(memory.vmm_state, level=1),
+                working_set=await self.find_working_set(),
+            )
+        return Manifest(
+            id=self.id,
+            created_at=self.created_at,
+            parent=self.parent,
+            sandbox_id=self.sandbox_id,
+            guest=self.guest,
+            disk=records[self.disk],
+            drives=tuple(DriveRecord(mount=x.mount, stack=records[x.stack]) for x in self.drives),
+            memory=saved,
+        )
+
+    @classmethod
+    def from_manifest(cls, manifest: Manifest, of_stacks: Sequence[StackFile]) -> "Snapshot":
+        stacks = dict(zip(manifest.stacks, of_stacks, strict=True))
+        memory, saved = None, manifest.memory
+        if saved:
+            state = zstandard.decompress(saved.vmm_state)
+            memory = Memory(saved.platform, stacks[saved.ram], stacks[saved.tools], state)
+        return cls(
+            id=manifest.id,
+            created_at=manifest.created_at,
+            parent=manifest.parent,
+            sandbox_id=manifest.sandbox_id,
+            guest=manifest.guest,
+            disk=stacks[manifest.disk],
+            drives=tuple(Drive(drive.mount, stacks[drive.stack]) for drive in manifest.drives),
+            memory=memory,
+            working_set=saved.working_set if saved else (),
+        )
