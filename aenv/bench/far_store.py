@@ -24,6 +24,7 @@ from aenv.tasks import first_error, gather
 LOOPBACK = "127.0.0.1"
 BUCKET = "bench"
 CHUNK = 64 * KIB
+START_LIMIT = 300.0
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,14 @@ async def run_minio(program: str, folder: Path) -> AsyncIterator[Minio]:
             command, env=settings, stdout=output, stderr=output
         )
     try:
+        deadline = trio.current_time() + START_LIMIT
         while True:
-            with suppress(*FAILURES):
+            try:
                 await trio.to_thread.run_sync(partial(client.create_bucket, Bucket=BUCKET))
                 break
+            except FAILURES as error:
+                if trio.current_time() > deadline:
+                    raise HostError(f"MinIO makes no bucket: {error}") from error
             with trio.move_on_after(0.1):
                 await process.wait()
                 raise HostError(f"MinIO did not start:\n{log.read_text()}")
