@@ -26,7 +26,7 @@ async def open_hub(launcher: Launcher, permitted: Sequence[IPv4Network]) -> Asyn
     for chain in await trio.to_thread.run_sync(links.chains_that_drop_forwarding):
         log.warning(
             "the firewall chain `%s` drops what it does not accept: unless it accepts the links "
-            "aenv*, guests reach no other host (see docs/networking.md)",
+            "aenv*, guests reach no other host; `aenv doctor` tells whether it does",
             chain,
         )
     hub, link = await trio.to_thread.run_sync(links.make_hub)
