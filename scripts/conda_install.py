@@ -1,6 +1,7 @@
 """Install programs from conda-forge without a conda: conda_install.py FOLDER PACKAGE..."""
 
 import asyncio
+import os
 import sys
 
 import rattler
@@ -15,3 +16,4 @@ async def install(folder: str, packages: list[str]) -> None:
 
 if __name__ == "__main__":
     asyncio.run(install(sys.argv[1], sys.argv[2:]))
+    os._exit(0)  # Rattler's threads can abort an interpreter that shuts down in order.
