@@ -202,8 +202,10 @@ class Fleet:
         return [sandbox.id for sandbox in self.roster.at_stake()]
 
     def with_machines(self) -> list[Sandbox]:
-        """Those that run, and those that are starting."""
-        return list(filter(None, map(self.roster.sandboxes.get, sorted(self.roster.admitted))))
+        """Those that run, then those that are starting, which may be waiting for an upload."""
+        roster = self.roster
+        names = sorted(roster.admitted, key=lambda name: (name in roster.starting, name))
+        return list(filter(None, map(roster.sandboxes.get, names)))
 
     async def _start(
         self, snapshot: Snapshot, settings: SandboxSettings, parent: str | None

@@ -29,7 +29,7 @@ from aenv.sandbox.snapshot import Snapshot
 from aenv.sandbox.standing import Standing
 from aenv.sandbox.surroundings import Surroundings
 from aenv.storage.records import EndReason, SandboxRecord
-from aenv.tasks import time_limit
+from aenv.tasks import race, time_limit
 
 COMMIT_LIMIT = 900.0
 SHORTEST_WAKE = 300
@@ -67,7 +67,9 @@ class Operations:
         machine = self.machine = await self._restore(origin, "start")
         if origin.arrival is not None:
             # Until then, a snapshot of it would stand on layers that may never be stored.
-            await origin.arrival.wait()
+            ending = await race(origin.arrival.wait, machine.wait_for_end)
+            if ending is not None:
+                raise Unavailable(f"sandbox {self.id} ended as it started: {ending[1]}")
         self._report("start", f"started from snapshot {origin.id}", machine, began)
         self.standing.record = self._running(self.record.settings.timeout)
 

@@ -125,18 +125,18 @@ class Snapshots:
             arrival.set()
 
         async with self._lock(manifest.id):
-            if found := self._find_open(manifest.id):
-                yield found
+            if (found := self._find_open(manifest.id)) is None:
+                with first_error():
+                    async with trio.open_nursery() as nursery:
+                        nursery.start_soon(arrive)
+                        await self._write_pins()
+                        snapshot = await self._assemble(manifest, preview.indexes)
+                        arrival = snapshot.arrival = trio.Event()
+                        opened.set()
+                        yield snapshot
+                        nursery.cancel_scope.cancel()
                 return
-            with first_error():
-                async with trio.open_nursery() as nursery:
-                    nursery.start_soon(arrive)
-                    await self._write_pins()
-                    snapshot = await self._assemble(manifest, preview.indexes)
-                    arrival = snapshot.arrival = trio.Event()
-                    opened.set()
-                    yield snapshot
-                    nursery.cancel_scope.cancel()
+        yield found
 
     @property
     def can_keep_more(self) -> bool:

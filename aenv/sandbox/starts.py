@@ -10,8 +10,9 @@ from typing import Any
 import trio
 
 from aenv import logs
-from aenv.errors import AenvError, Busy, Conflict, NewerFormat, Unavailable
+from aenv.errors import AenvError, Busy, Conflict, NewerFormat, NotFound, Unavailable
 from aenv.p2p.calls import Failure, describe_error, rebuild_error
+from aenv.p2p.wire import Unreachable
 from aenv.sandbox.fleet import Fleet
 from aenv.sandbox.peers import Peers
 from aenv.sandbox.placement import rank, share_out
@@ -98,20 +99,7 @@ class Starts:
         if node_id == self._fleet.node_id:
             return await self._fleet.start(snapshot, settings, parent, count)
         try:
-            if (preview := await self._fleet.snapshots.preview(snapshot)) is None:
-                await self._fleet.snapshots.commit(snapshot.original or snapshot)
-            answers = await self._peers.call(
-                node_id,
-                "start",
-                source=self._fleet.node_id,
-                snapshot_id=snapshot.id,
-                preview=preview and preview.model_dump(),
-                cold_boot=None if snapshot.memory else snapshot.guest.model_dump(),
-                settings=settings.model_dump(),
-                parent=parent,
-                count=count,
-                request=logs.current_request(),
-            )
+            answers = await self._order_from(node_id, snapshot, settings, parent, count)
         except AenvError as error:
             return [error] * count
         try:
@@ -119,6 +107,36 @@ class Starts:
         except NewerFormat as error:  # Nobody will ever learn their ids.
             await self._discard_on(node_id, [x["id"] for x in answers if isinstance(x, dict)])
             return [error] * count
+
+    async def _order_from(
+        self,
+        node_id: str,
+        snapshot: Snapshot,
+        settings: SandboxSettings,
+        parent: str | None,
+        count: int,
+    ) -> Any:
+        order = partial(
+            self._peers.call,
+            node_id,
+            "start",
+            source=self._fleet.node_id,
+            snapshot_id=snapshot.id,
+            cold_boot=None if snapshot.memory else snapshot.guest.model_dump(),
+            settings=settings.model_dump(),
+            parent=parent,
+            count=count,
+            request=logs.current_request(),
+        )
+        if preview := await self._fleet.snapshots.preview(snapshot):
+            try:
+                return await order(preview=preview.model_dump())
+            except Unreachable:
+                raise
+            except Unavailable as error:  # A second try at the upload gives the layers other names.
+                log.info("node %s gets its order again after the commit: %s", node_id, error)
+        await self._fleet.snapshots.commit(snapshot.original or snapshot)
+        return await order(preview=None)
 
     async def _start_for_peer(
         self,
@@ -137,14 +155,15 @@ class Starts:
         chosen = from_fields(SandboxSettings, settings, name=order)
         early = None if preview is None else from_fields(Preview, preview, name=order)
         async with self._open(source, snapshot_id, early) as snapshot:
-            if parent is None:
-                self._fleet.snapshots.keep(snapshot)
             origin = snapshot
             if cold_boot is not None:
                 guest = from_fields(GuestSettings, cold_boot, name=order)
                 origin = replace(snapshot, guest=guest, memory=None, original=snapshot)
             with logs.about(request=request):
-                return list(map(_encode, await self._fleet.start(origin, chosen, parent, count)))
+                results = await self._fleet.start(origin, chosen, parent, count)
+            if parent is None and snapshot.committed:
+                self._fleet.snapshots.keep(snapshot)
+            return list(map(_encode, results))
 
     @asynccontextmanager
     async def _open(
@@ -162,7 +181,11 @@ class Starts:
             yield await snapshots.load(snapshot_id)
 
     async def _commit_for_peer(self, snapshot_id: str) -> None:
-        await self._fleet.snapshots.commit(await self._fleet.snapshots.load(snapshot_id))
+        try:
+            snapshot = await self._fleet.snapshots.load(snapshot_id)
+        except NotFound as error:
+            raise Unavailable(f"snapshot {snapshot_id} was lost before its commit") from error
+        await self._fleet.snapshots.commit(snapshot)
 
     async def _discard_all(self, records: list[SandboxRecord]) -> None:
         async def discard(owner: str) -> None:

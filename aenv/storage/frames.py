@@ -39,7 +39,7 @@ MAX_STREAKS = 1024
 MAX_SPAN, MAX_SPAN_FRAMES = 2 * MIB, 64
 MAX_GAP = 64 * KIB  # Bytes that nobody wants, and that cost less than another request.
 MAX_SPANS_AT_ONCE = 8
-CACHE_SHARE = 4  # One working set may fill this part of the cache.
+CACHE_SHARE = 4  # One working set, or one preview, may fill this part of the cache.
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ import trio
 from aenv.config import KIB, MIB
 from aenv.errors import AenvError, Damaged, Unavailable
 from aenv.storage.cache import FrameCache
-from aenv.storage.frames import READS_BEFORE_DAMAGED, FrameReader
+from aenv.storage.frames import CACHE_SHARE, READS_BEFORE_DAMAGED, FrameReader
 from aenv.storage.layer_format import HEADER, MAX_INDEX_SIZE, LayerEncoder, LayerIndex, layer_key
 from aenv.storage.runs import BLOCK_SIZE, Run, RunSet
 from aenv.storage.sparse import SparseFile
@@ -42,6 +42,7 @@ class _Packed(NamedTuple):
     layer: Layer
     head: bytes
     frames: IO[bytes]
+    size: int
 
 
 class Layers:
@@ -86,11 +87,14 @@ class Layers:
     async def preview(self, stack: Stack) -> tuple[list[str], dict[str, bytes]] | None:
         """The names that `commit` will give if it succeeds, and the indexes that the store lacks.
 
-        Their frames are in the cache by now. None if a merge may yet change the names.
+        Their frames are in the cache by now. None if they may not stay there until peers have
+        fetched them, or if a merge may yet change the names.
         """
         if len(stack.layers) > MERGE_ABOVE_DEPTH:
             return None
         packed = await gather(partial(self._pack_once, layer) for layer in stack.layers)
+        if sum(x.size for x in packed if x) > self.cache.limit // CACHE_SHARE:
+            return None
         named = (x.layer if x else layer for x, layer in zip(packed, stack.layers, strict=True))
         indexes = {str(x.layer.id): x.head[HEADER.size :] for x in packed if x}
         return [str(layer.id) for layer in named], indexes
@@ -166,14 +170,14 @@ class Layers:
             index, head = await trio.to_thread.run_sync(self._finish, encoder, spool)
             on_failure.pop_all()
         layer = self._loaded[index.id] = Layer(index)
-        return _Packed(layer, head, spool)
+        return _Packed(layer, head, spool, index.stored_size)
 
     async def _upload(self, packed: _Packed) -> Layer:
-        layer, head, frames = packed
+        layer, head, frames, size = packed
         with _spooling(), frames:
             chunks = chain([head], iter(partial(frames.read, MIB), b""))
             await self._store.put(layer_key(str(layer.id)), chunks)
-            self.stored_bytes += len(head) + frames.tell()
+        self.stored_bytes += size
         return layer
 
     async def _read_batch(

@@ -1,6 +1,7 @@
 """Seeded storms of lost replies, pauses, crashes and partitions. AENV_SEEDS=1000 runs more."""
 
 import gc
+import math
 import os
 import random
 from collections import Counter
@@ -107,9 +108,9 @@ def test_a_guest_whose_pause_is_in_doubt_does_not_run_beside_its_successor(simul
     assert not simulate(0, plot=plot).faults
 
 
-@pytest.mark.parametrize("upload_fails", [False, True])
+@pytest.mark.parametrize("failed_uploads", [0, 1, math.inf])
 def test_children_on_other_nodes_restore_early_and_exist_only_once_committed(
-    simulate, upload_fails
+    simulate, failed_uploads
 ):
     async def plot(world):
         name = await world.nodes["aaaaaa"].perform(world.create)
@@ -122,7 +123,7 @@ def test_children_on_other_nodes_restore_early_and_exist_only_once_committed(
                 await trio.sleep(20)
                 running = sum(len(node.fleet.roster.running()) for node in others)
                 seen.append((sum(x.node in others for x in world.judge.machines), running))
-                if upload_fails:
+                if len(seen) <= failed_uploads:
                     raise Unavailable("the upload failed")
             await put(key, chunks)
 
@@ -133,7 +134,7 @@ def test_children_on_other_nodes_restore_early_and_exist_only_once_committed(
         )
         world.store.put = put
         assert seen[0] == (2, 0)
-        owners = [home] * 2 if upload_fails else others
+        owners = [home] * 2 if failed_uploads == math.inf else others
         assert sorted(child.owner for child in children) == [node.id for node in owners]
         assert Counter(machine.node for machine in world.judge.machines) == Counter([home, *owners])
 

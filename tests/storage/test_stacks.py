@@ -76,6 +76,16 @@ async def test_a_previewed_stack_opens_before_its_upload_and_reads_wait_for_that
     assert await read(early, other) == content
 
 
+async def test_a_stack_that_would_crowd_the_cache_is_not_previewed(open_layers, tmp_path):
+    source, content = open_layers(cache_size=2 * SIZE), random.randbytes(SIZE)
+    volume = Volume(Stack(SIZE), tmp_path)
+    volume.write(0, content)
+    stack = volume.seal()
+    assert await source.preview(stack) is None
+    other = open_layers()
+    assert await read(await other.load(SIZE, await source.commit(stack)), other) == content
+
+
 @pytest.mark.parametrize("seed", range(12))
 async def test_any_history_reads_like_an_array(seed, open_layers, tmp_path):
     rng = random.Random(seed)
