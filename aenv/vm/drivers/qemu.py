@@ -30,7 +30,7 @@ from aenv.vm.jail import OWN_FOLDER, Jail
 from aenv.vm.wiring import LINKS
 
 MAX_MESSAGE = 1 * MIB
-TRANSLATION_CACHE_MIB = 64
+TRANSLATION_CACHE_MIB = 48
 
 _ARGUMENTS = f"{KERNEL_ARGUMENTS} reboot=t mitigations=off tsc=reliable"
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
