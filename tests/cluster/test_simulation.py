@@ -56,13 +56,14 @@ def simulate(monkeypatch, caplog):
 
 
 def test_one_owner_no_snapshot_lost_and_no_needed_layer_deleted(simulate):
-    seen = Counter()
-    for seed in SEEDS:
-        judge = simulate(seed)
-        assert not judge.faults, f"seed {seed}"
-        seen += judge.seen
     orders = "pause", "connect", "fork", "publish", "kill"
-    assert {*TROUBLES, *orders, "moved", "node_lost", "deleted layer"} <= seen.keys()
+    unseen = {*TROUBLES, *orders, "moved", "node_lost", "deleted layer"}
+    for seed in range(max(len(SEEDS), 20)):  # Not every storm lets a drain succeed.
+        if seed in SEEDS or unseen:
+            judge = simulate(seed)
+            assert not judge.faults, f"seed {seed}"
+            unseen -= set(+judge.seen)
+    assert not unseen
 
 
 class StoreThatOverwritesSandboxes(MemoryStore):
