@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -87,6 +88,10 @@ class Node:
     def stop(self, how=signal.SIGTERM):
         self.process.send_signal(how)
         return self.process.wait(PATIENCE)
+
+    def lose_cache(self):
+        """In one step, since a node that runs may be writing there."""
+        shutil.rmtree((self.home / "cache").rename(self.home / "lost-cache"))
 
     def create(self, template=None, timeout=3600, **options):
         return Sandbox.create(template, timeout=timeout, **self.sdk, **options)

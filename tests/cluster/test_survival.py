@@ -1,7 +1,6 @@
 """What survives which failure, as the table in docs/cluster.md has it."""
 
 import os
-import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -174,7 +173,7 @@ def test_collection_spares_what_a_paused_child_needs_on_an_empty_node(cluster, n
     assert Sandbox.delete_snapshot(template, **first.sdk)
 
     assert emptied.stop() == 0  # Which pauses the child.
-    shutil.rmtree(emptied.home / "cache")
+    emptied.lose_cache()
     emptied.start()
     before = sum(cluster.minio.sizes(f"store/{LAYERS}").values())
     subprocess.run([*AENV, "gc"], env=os.environ | second.variables, check=True)

@@ -84,7 +84,7 @@ class Rig:
     def revive(self, *, cache=True):
         if self.node.process.poll() is not None:
             if not cache:
-                shutil.rmtree(self.node.home / "cache")
+                self.node.lose_cache()
             self._start_node()
 
     def restart(self, *, cache=True):

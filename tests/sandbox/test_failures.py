@@ -87,7 +87,7 @@ def test_a_pause_into_a_full_store_fails_and_the_next_holds_everything(small_sto
     (small_store / "filler").unlink()
     sandbox.pause()
     node.stop(signal.SIGKILL)
-    shutil.rmtree(node.home / "cache")
+    node.lose_cache()
     node.start()
     assert run(sandbox.connect(), f"cat log; {COUNT}").split() == ["synced", "cached", "after", "3"]
 
@@ -141,7 +141,7 @@ def test_a_foreign_or_damaged_snapshot_is_refused_and_can_still_be_deleted(start
     layer = node.store / "layers" / layer_id
     whole = layer.read_bytes()
     layer.write_bytes(whole[: len(whole) // 10].ljust(len(whole), b"x"))
-    shutil.rmtree(node.home / "cache")
+    node.lose_cache()
     with pytest.raises(SandboxException, match=f"layer {layer_id} is damaged"):
         damaged.connect()
 

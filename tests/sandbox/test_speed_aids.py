@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import signal
 from pathlib import Path
 
@@ -101,7 +100,7 @@ def test_freed_memory_and_idle_page_cache_go_back_to_the_host_and_nothing_else_d
         eventually(lambda: private_mib(vmm) < swollen - 64, "the memory to come back")
         assert keeps_its_pages()
         sandbox.pause()
-        shutil.rmtree(node.home / "cache")
+        node.lose_cache()
         sandbox.connect()
 
     swells_and_shrinks(f"python3 -c '{FILL}' 160")
