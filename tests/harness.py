@@ -123,7 +123,7 @@ class Node:
         """The sandbox that each VMM runs, by its pid. None for a spare."""
         found = {}
         for pid, line in self.children().items():
-            if "qemu-system" in line or "firecracker" in line:
+            if "qemu-system" in line or "--api-sock" in line:  # Firecracker may have any name.
                 try:
                     found[pid] = Path(f"/proc/{pid}/cwd/occupant").read_text()
                 except OSError:
