@@ -125,11 +125,13 @@ class Sandbox:
         with suppress(AenvError):
             await self._orders.give(self._do.abandon)
 
-    async def set_timeout(self, seconds: float) -> None:
+    async def set_timeout(self, seconds: float, *, only_later: bool = False) -> None:
         if self._do.is_changing_machine:  # A pause has begun, which this could no longer prevent.
             await self._orders.give(trio.lowlevel.checkpoint)
         next_state(self.record, "set_timeout")
-        self._standing.become(self.record.but(end_at=now() + seconds))
+        end_at = now() + seconds
+        if not only_later or end_at > self.record.end_at:
+            self._standing.become(self.record.but(end_at=end_at))
 
     async def capture(self, *, memory: bool = True) -> Snapshot:
         """Returns once it runs again. The snapshot is committed behind."""

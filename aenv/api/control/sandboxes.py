@@ -13,7 +13,6 @@ from aenv.config import Config
 from aenv.errors import AenvError, Conflict, InvalidRequest
 from aenv.ids import derived_id
 from aenv.sandbox import extension_params
-from aenv.sandbox.ownership import now
 from aenv.sandbox.size import Size
 from aenv.storage.records import SandboxRecord, SandboxSettings
 from aenv.template.booting import BASE
@@ -203,7 +202,7 @@ async def refresh(services: Services, sandbox_id: str, body: requests.Refresh) -
     """Move the deadline to at least `duration` seconds from now."""
     sandbox = await services.fleet.find(sandbox_id)
     duration = OLD_DEFAULT_TIMEOUT if body.duration is None else body.duration
-    await sandbox.set_timeout(max(duration, sandbox.record.end_at - now()))
+    await sandbox.set_timeout(duration, only_later=True)
 
 
 @routes.route("PUT", "/sandboxes/{sandbox_id}/network", 204)
