@@ -18,6 +18,7 @@ from e2b import Sandbox
 
 # Inside the outer VM everything is emulated twice over.
 PATIENCE = 600 if os.environ.get("AENV_OUTER_VM") else 90
+BASE_CPUS = int(os.environ.get("AENV_BASE_CPUS", 2))
 AENV = [sys.executable, "-m", "aenv"]
 
 

@@ -3,7 +3,7 @@
 import pytest
 from e2b import SandboxException
 
-from tests.harness import eventually, run
+from tests.harness import BASE_CPUS, eventually, run
 
 pytestmark = pytest.mark.vm
 
@@ -47,7 +47,7 @@ def test_expiry_may_pause_without_memory(node, tidy):
 def test_a_reboot_on_connect_loses_no_write_and_may_resize(sandbox):
     leave_traces(sandbox, "rebooted")
     with pytest.raises(SandboxException, match="cannot change"):
-        sandbox.connect(on_resume={"action": "reboot", "cpu_count": 1})
+        sandbox.connect(on_resume={"action": "reboot", "cpu_count": BASE_CPUS + 1})
     sandbox.pause()
     with pytest.raises(SandboxException, match="only with a reboot"):
         sandbox.connect(on_resume={"action": "restore", "memory_mb": 384})
@@ -59,7 +59,7 @@ def test_a_reboot_on_connect_loses_no_write_and_may_resize(sandbox):
 def test_a_snapshot_without_memory_boots_at_any_size(node, sandbox):
     leave_traces(sandbox, "taken")
     with pytest.raises(SandboxException, match="without memory"):
-        node.create(sandbox.create_snapshot().snapshot_id, cpu_count=1)
+        node.create(sandbox.create_snapshot().snapshot_id, cpu_count=BASE_CPUS + 1)
     snapshot = sandbox.create_snapshot(mode="filesystem")
     leave_traces(sandbox, "thawed")
     assert traces(sandbox) == ["thawed", "thawed"]

@@ -7,7 +7,7 @@ import pytest
 from e2b import SandboxException, SandboxNotFoundException, SandboxState
 
 from tests.api.helpers import end_reason
-from tests.harness import eventually, run
+from tests.harness import BASE_CPUS, eventually, run
 
 pytestmark = pytest.mark.vm
 
@@ -20,7 +20,7 @@ def test_info(node, create):
     sandbox = create(metadata={"a": "b"}, lifecycle=lifecycle)
     info = sandbox.get_info()
     assert (info.sandbox_id, info.name, info.metadata) == (sandbox.sandbox_id, "base", {"a": "b"})
-    assert (info.state, info.cpu_count, info.memory_mb) == (SandboxState.RUNNING, 2, 512)
+    assert (info.state, info.cpu_count, info.memory_mb) == (SandboxState.RUNNING, BASE_CPUS, 512)
     assert info.end_at - info.started_at == timedelta(hours=1)
     assert (info.lifecycle, info.paused_expires_at) == (lifecycle, None)
     assert info.sandbox_domain == f"localhost:{node.port}"
@@ -41,7 +41,7 @@ def test_info(node, create):
 def test_metrics(create):
     sandbox = create()
     (first, *_) = eventually(sandbox.get_metrics)
-    assert first.cpu_count == 2
+    assert first.cpu_count == BASE_CPUS
     assert 0 <= first.cpu_used_pct <= 100
     assert 0 < first.mem_used < first.mem_total
     assert 400 * MIB < first.mem_total <= 512 * MIB
@@ -175,7 +175,7 @@ def test_nodes_report_their_load(node, sandbox):
 
     count, cpus, memory = load()
     sandbox.pause()
-    assert load() == (count - 1, cpus - 2, memory - 512)
+    assert load() == (count - 1, cpus - BASE_CPUS, memory - 512)
     assert [each["nodeID"] for each in node.api.get("/nodes").json()] == [
         node.info(sandbox)["nodeID"]
     ]

@@ -5,6 +5,7 @@ It finds its node by the usual variables. Only calls that Python SDK 2.45 has ar
 
 import asyncio
 import json
+import os
 import sys
 import urllib.request
 
@@ -23,7 +24,7 @@ def tour(sandbox):
     with urllib.request.urlopen(sandbox.download_url("a b/é%20.txt")) as reply:
         assert reply.read() == b"text"
     assert sandbox.get_info().metadata == METADATA
-    assert sandbox.get_metrics()[0].cpu_count == 2
+    assert sandbox.get_metrics()[0].cpu_count == int(os.environ.get("AENV_BASE_CPUS", 2))
     sandbox.set_timeout(7200)
 
     assert sandbox.pause()
