@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from tests.api import guest_server
-from tests.harness import PATIENCE
+from tests.harness import BASE_CPUS, PATIENCE
 
 SDKS = Path(sys.prefix, "sdks")
 
@@ -45,6 +45,6 @@ def take_tour(sdk, variables):
     }[sdk]
     assert Path(command[0]).exists(), "run scripts/install-sdks"
     env = {**variables, "NODE_PATH": str(SDKS / "js/node_modules")}
-    arguments = [str(PATIENCE), json.dumps(AWKWARD)]
+    arguments = [str(PATIENCE), json.dumps(AWKWARD), str(BASE_CPUS)]
     tour = subprocess.run([*command, *arguments], env=env, capture_output=True, text=True)
     assert tour.stdout == "done\n", tour.stderr

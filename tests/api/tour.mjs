@@ -13,7 +13,7 @@ assert.equal(greeting.stdout, 'hello user\n')
 const path = 'a b/é%20"\\.txt'
 await sandbox.files.write([{ path, data: 'text' }, { path: 'other', data: '' }])
 assert.equal(await (await fetch(await sandbox.downloadUrl(path))).text(), 'text')
-assert.equal((await sandbox.getMetrics())[0].cpuCount, Number(process.env.AENV_BASE_CPUS ?? 2))
+assert.equal((await sandbox.getMetrics())[0].cpuCount, Number(process.argv[4]))
 await sandbox.updateNetwork({ denyOut: ['0.0.0.0/0'] })
 
 assert.ok(await sandbox.pause())

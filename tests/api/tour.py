@@ -5,13 +5,12 @@ It finds its node by the usual variables. Only calls that Python SDK 2.45 has ar
 
 import asyncio
 import json
-import os
 import sys
 import urllib.request
 
 from e2b import AsyncSandbox, Sandbox, SandboxQuery, SandboxState, TimeoutException
 
-PATIENCE, METADATA = int(sys.argv[1]), json.loads(sys.argv[2])
+PATIENCE, METADATA, CPUS = map(json.loads, sys.argv[1:])
 
 
 def run(sandbox, command):
@@ -24,7 +23,7 @@ def tour(sandbox):
     with urllib.request.urlopen(sandbox.download_url("a b/é%20.txt")) as reply:
         assert reply.read() == b"text"
     assert sandbox.get_info().metadata == METADATA
-    assert sandbox.get_metrics()[0].cpu_count == int(os.environ.get("AENV_BASE_CPUS", 2))
+    assert sandbox.get_metrics()[0].cpu_count == CPUS
     sandbox.set_timeout(7200)
 
     assert sandbox.pause()
