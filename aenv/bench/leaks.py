@@ -18,9 +18,7 @@ from aenv.tasks import gather
 from aenv.vm import linux
 from aenv.vm.launcher import RUN_FOLDER
 
-ROUNDS, AT_ONCE = 1000, 2
-# Paths with ids in them make Python double its table of interned strings, once and by 1 MiB.
-WARM_UP = 300
+ROUNDS, WARM_UP, AT_ONCE = 1000, 300, 2
 # For the pools to fill, idle threads to end, and the kernel to remove links.
 REST = 12.0
 # One arena of Python's allocator. The other counts are exact.
