@@ -1,6 +1,7 @@
 """Fixtures that give tests real nodes. `base` is booted once, and every node restores it."""
 
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -22,6 +23,8 @@ def pytest_configure(config):
         raise pytest.UsageError("the tests make namespaces and run VMs, so they need root")
     # If SIGINT is ignored, as in a background job, the shells that tests start cannot trap it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # 1,024 are too few.
     enter_private_mounts()
     linux.unshare("net")
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
