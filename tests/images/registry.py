@@ -180,6 +180,7 @@ def serve_registry(work, storage, **settings):
     (work / "config.yml").write_text(json.dumps(settings))
 
     def answers():
+        assert process.poll() is None, (work / "log").read_text()
         with suppress(httpx.TransportError):
             return httpx.get(f"http://{address}/")
 
