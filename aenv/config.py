@@ -74,7 +74,7 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-def _parse_address(value: object) -> Address:
+def parse_address(value: object) -> Address:
     found = re.fullmatch(r"(?:\[(.+)\]|([^:\s]+)):(\d{1,5})", str(value).strip())
     if not found or int(found[3]) > 65535:
         raise ValueError('needs HOST:PORT, like "127.0.0.1:8000"')
@@ -91,7 +91,7 @@ LogFormat = Literal["text", "json"]
 Size = Annotated[int, BeforeValidator(parse_size), _in_largest_unit(_BYTES)]
 Duration = Annotated[int, BeforeValidator(parse_duration), _in_largest_unit(_SECONDS)]
 HostAndPort = Annotated[
-    Address, BeforeValidator(_parse_address), PlainSerializer(str, when_used="json")
+    Address, BeforeValidator(parse_address), PlainSerializer(str, when_used="json")
 ]
 Registry = Annotated[str, Field(pattern=r"^[\w.:\[\]-]+$")]
 Mirror = Annotated[str, Field(pattern=r"^([\w.:\[\]-]+=)?[\w.:\[\]-]+(/[\w.-]+)*$")]

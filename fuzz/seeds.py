@@ -156,6 +156,7 @@ def _peer_messages() -> Seeds:
         "request": ["start", {"count": 2, "settings": {"env": {}}}],
         "reply": [failure, None],
         "greeting": "node01",
+        "caller": ["node01", b"certificate"],
     }
     encoded = {name: msgpack.packb(message) for name, message in messages.items()}
     encoded |= {"frames": bytes(range(64)), "protocol": b"call/1"}

@@ -98,10 +98,13 @@ def test_the_daemon_set_declares_the_ports_that_its_node_uses(configure, pod_ip)
 
     assert config.cluster.host == pod_ip
     assert BucketUrl.parse(config.store).bucket
-    assert {port["name"]: port["containerPort"] for port in container["ports"]} == {
-        "http": config.listen.port,
-        "gossip": config.cluster.port,
-        "frames": config.frames_port,
+    ports = container["ports"]
+    assert {
+        port["name"]: (port.get("protocol", "TCP"), port["containerPort"]) for port in ports
+    } == {
+        "http": ("TCP", config.listen.port),
+        "gossip": ("UDP", config.cluster.port),
+        "frames": ("TCP", config.frames_port),
     }
     assert pod["terminationGracePeriodSeconds"] > CAPTURE_LIMIT
 

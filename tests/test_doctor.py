@@ -15,6 +15,7 @@ from aenv.cli.doctor import _show
 from aenv.config import Address, Config
 from aenv.doctor import forwarding, host, peers, store
 from aenv.doctor.findings import Finding, examine
+from aenv.p2p.frame_port import listen
 from aenv.p2p.transport import open_transport
 from aenv.storage.directory import DirectoryStore
 from aenv.storage.records import Lease
@@ -178,10 +179,9 @@ def examine_peers(folder, cluster="127.0.0.1:7000", *, renews=True, **changes):
 
     async def check():
         anywhere = Address("127.0.0.1", 0)
-        async with open_transport(anywhere) as node, open_transport(anywhere) as frames:
-            contact = node.contact.but(
-                frames_peer_id=frames.contact.peer_id, frames_address=frames.contact.address
-            )
+        async with open_transport(anywhere) as node, await listen(anywhere) as frames:
+            frames_address = str(Address(*frames.socket.getsockname()))
+            contact = node.contact.but(frames_peer_id="unused", frames_address=frames_address)
             lease = Lease(node_id="peer", incarnation="1", beat=0, contact=contact.but(**changes))
             await leases.put("peer", lease)
             await leases.put("left", lease.but(node_id="left", released=True))
@@ -189,7 +189,6 @@ def examine_peers(folder, cluster="127.0.0.1:7000", *, renews=True, **changes):
             with first_error():
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(answer, node)
-                    nursery.start_soon(answer, frames)
                     nursery.start_soon(renew, lease)
                     seen = await peers.check(config)
                     nursery.cancel_scope.cancel()
@@ -199,15 +198,15 @@ def examine_peers(folder, cluster="127.0.0.1:7000", *, renews=True, **changes):
 
 
 def test_a_peer_is_dialled_at_both_ports(tmp_path):
-    assert examine_peers(tmp_path)[1:] == ("ok", "1 of 1 peers answered at both UDP ports")
+    assert examine_peers(tmp_path)[1:] == ("ok", "1 of 1 peers answered at both ports")
 
 
 def test_a_blocked_port_is_told_from_a_dead_node(tmp_path, monkeypatch):
     monkeypatch.setattr(peers, "PATIENCE", 2)
     closed = f"127.0.0.1:{free_port()}"
-    blocked = examine_peers(tmp_path, frames_address=closed)
+    blocked = examine_peers(tmp_path, address=closed, frames_address=closed)
     assert blocked.status == "failed"
-    assert f"{closed}\nlet UDP through" in blocked.message
+    assert f"silent at UDP {closed} and TCP {closed}\nlet traffic through" in blocked.message
 
     monkeypatch.setattr(peers, "PATIENCE", 0.1)
     dead = examine_peers(tmp_path, renews=False, address=closed, frames_address=closed)

@@ -1,13 +1,14 @@
-"""Checks that this host reaches both UDP ports of each node on the store. It takes no lease."""
+"""Checks that this host reaches both ports of each node on the store. It takes no lease."""
 
 import logging
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
 import trio
 
-from aenv.config import Address, Config
+from aenv.config import Address, Config, parse_address
 from aenv.errors import HostError
 from aenv.p2p.wire import ALPN
 from aenv.storage.locations import open_store
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 PATIENCE = 2 * RENEW_EVERY
 DIALS_AT_ONCE = 128
 
+Dial = Callable[[], Awaitable[None]]
+
 log = logging.getLogger(__name__)
 
 
@@ -32,7 +35,7 @@ async def check(config: Config) -> str:
     with suppress(FileNotFoundError):
         own = leases.pop((config.home / "node-id").read_text().strip(), None)
         if address is None and own and own.contact:  # It was started with the flag.
-            address = Address(own.contact.address.rpartition(":")[0].strip("[]"), 0)
+            address = parse_address(own.contact.address)
     if address is None:
         if leases:
             log.warning(
@@ -52,13 +55,13 @@ async def check(config: Config) -> str:
         if later.get(node_id, leases[node_id]) == leases[node_id]:
             log.warning("node %s is down; start it, or the others will give it up", node_id)
         else:
-            blocked.append(f"node {node_id} is alive, but silent at UDP {' and '.join(addresses)}")
+            blocked.append(f"node {node_id} is alive, but silent at {' and '.join(addresses)}")
     if blocked:
-        mend = "let UDP through to those ports, and set `frames_port` to fix the second"
+        mend = "let traffic through to those ports, and set `frames_port` to fix the TCP one"
         raise HostError("\n".join([*blocked, mend]))
     if not contacts:
         return f"peers can be met at {address.host}, and none runs yet"
-    return f"{len(contacts) - len(silent)} of {len(contacts)} peers answered at both UDP ports"
+    return f"{len(contacts) - len(silent)} of {len(contacts)} peers answered at both ports"
 
 
 async def _held_leases(location: str) -> dict[str, Lease]:
@@ -73,30 +76,39 @@ async def _silent_addresses(own: Address, contacts: dict[str, Contact]) -> dict[
     """By node, for those that have any."""
     from aenv.p2p.transport import open_transport  # A lone node never loads iroh.
 
-    endpoints = []
     for node_id, contact in contacts.items():
         if ALPN not in contact.protocols:
             raise HostError(f"node {node_id} does not speak {ALPN}; upgrade aenv here")
-        endpoints.append((node_id, contact))
-        if contact.frames_peer_id and contact.frames_address:
-            frames = contact.but(peer_id=contact.frames_peer_id, address=contact.frames_address)
-            endpoints.append((node_id, frames))
     # On any free port, since a running node has its own.
     async with open_transport(own._replace(port=0)) as transport:
-        dials = [partial(_answers, transport, contact) for _, contact in endpoints]
-        answers = await gather(dials, at_once=DIALS_AT_ONCE)
+        dials: dict[tuple[str, str], Dial] = {}
+        for node_id, contact in contacts.items():
+            dials[node_id, f"UDP {contact.address}"] = partial(_shake_hands, transport, contact)
+            if frames := contact.frames_address:
+                dials[node_id, f"TCP {frames}"] = partial(_connect, frames)
+        tries = (partial(_answers, dial) for dial in dials.values())
+        answers = await gather(tries, at_once=DIALS_AT_ONCE)
     silent: dict[str, list[str]] = {}
-    for (node_id, contact), answered in zip(endpoints, answers, strict=True):
+    for (node_id, address), answered in zip(dials, answers, strict=True):
         if not answered:
-            silent.setdefault(node_id, []).append(contact.address)
+            silent.setdefault(node_id, []).append(address)
     return silent
 
 
-async def _answers(transport: "Transport", contact: Contact) -> bool:
-    """The handshake alone proves that the holder of the lease's key is there."""
+async def _shake_hands(transport: "Transport", contact: Contact) -> None:
+    """That alone proves that the holder of the lease's key is there."""
+    (await transport.connect(contact)).close("it was only the doctor")
+
+
+async def _connect(address: str) -> None:
+    """Without a lease, a caller gets no further with a block server."""
+    await (await trio.open_tcp_stream(*parse_address(address))).aclose()
+
+
+async def _answers(dial: Dial) -> bool:
     with trio.move_on_after(PATIENCE):
-        with suppress(trio.BrokenResourceError):
-            (await transport.connect(contact)).close("it was only the doctor")
+        with suppress(trio.BrokenResourceError, OSError):
+            await dial()
             return True
         await trio.sleep_forever()  # A quick refusal must leave time for a renewal too.
     return False

@@ -1,4 +1,4 @@
-"""The block server of a clustered node, whose own endpoint keeps bulk off the HTTP loop."""
+"""The block server of a clustered node, whose own port keeps bulk off the HTTP loop."""
 
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -8,9 +8,9 @@ import trio
 
 from aenv.config import Address
 from aenv.p2p.directory import Directory
+from aenv.p2p.frame_port import FramePort, listen
 from aenv.p2p.frames import FrameExchange
-from aenv.p2p.switchboard import Switchboard
-from aenv.p2p.transport import open_transport
+from aenv.p2p.identity import Identity
 from aenv.storage.blocks import server
 from aenv.storage.cache import FrameCache
 from aenv.storage.records import Contact, Lease
@@ -33,15 +33,16 @@ async def join_peers(
             return None
         return contact.but(peer_id=contact.frames_peer_id, address=contact.frames_address)
 
-    async with open_transport(Address(*settings["address"]), settings["key"]) as transport:
-        switchboard = Switchboard(transport, settings["node_id"], Directory(look_up))
-        exchange = FrameExchange(switchboard, cache, fetches=settings["fetches"])
-        ours = transport.contact
+    identity = Identity(settings["key"])
+    port = FramePort(settings["node_id"], identity, Directory(look_up))
+    async with await listen(Address(*settings["address"])) as listener:
+        address = Address(*listener.socket.getsockname()[:2])
         with first_error():
             async with trio.open_nursery() as nursery:
-                await nursery.start(switchboard.run)
+                exchange = FrameExchange(port, cache, nursery, fetches=settings["fetches"])
+                nursery.start_soon(port.serve, listener, exchange.serve)
                 nursery.start_soon(exchange.close_spares)
-                yield exchange, {"frames_peer_id": ours.peer_id, "frames_address": ours.address}
+                yield exchange, {"frames_peer_id": identity.peer_id, "frames_address": str(address)}
                 nursery.cancel_scope.cancel()
 
 

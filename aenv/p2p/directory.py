@@ -12,6 +12,9 @@ from aenv.storage.records import Contact
 from aenv.tasks import time_limit
 
 TRUST_FOR = 30.0
+# A peer that fails may have a new key, so its lease is read again if it is older than this.
+REREAD_AFTER = 0.5
+REVIEW_EVERY = 5.0
 STORE_PATIENCE = 2.0
 MAX_KNOWN = 8192
 

@@ -1,15 +1,18 @@
 """Asking a peer for frames. No I/O.
 
-A request is the digests, end to end. The reply is one message for each, in order: the compressed
-frame, or nothing if the peer's cache lacks it. The stream then takes the next request.
+The caller greets with its node's id and its certificate, and the rest is under TLS. A request is
+the digests, end to end. The reply is one message for each, in order: the compressed frame, or
+nothing if the peer's cache lacks it. The stream then takes the next request.
 """
 
 from collections.abc import Sequence
 
-from aenv.p2p.wire import BadMessage
+from aenv.p2p.wire import BadMessage, Codec, NodeId
 from aenv.storage.layer_format import DIGEST_SIZE, Frame
 
 PROTOCOL = "frames/1"
+GREETING = Codec[tuple[str, bytes]](tuple[NodeId, bytes])
+MAX_GREETING_SIZE = 4096
 MAX_FRAMES = 256
 MAX_REQUEST_SIZE = MAX_FRAMES * DIGEST_SIZE
 

@@ -2,46 +2,53 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from weakref import WeakValueDictionary
 
 import trio
 
 from aenv.errors import AenvError
 from aenv.p2p import frame_wire
+from aenv.p2p.frame_port import FramePort, FrameStream
 from aenv.p2p.sources import Sources
-from aenv.p2p.stream import PeerStream
-from aenv.p2p.switchboard import Switchboard
 from aenv.p2p.wire import BadMessage
 from aenv.storage.cache import FrameCache
 from aenv.storage.layer_format import Frame
 
 # For each frame of a reply. A guest's page fault waits this long before it turns elsewhere.
 STALL_LIMIT = 1.0
-REQUESTS_PER_PEER = 16
+REQUESTS_PER_PEER = 4  # Each has a connection, and a handshake costs as much as ten frames.
 PREPARED_PER_HINT = 4
+PREPARE_LIMIT = 5.0
 CLOSE_SPARES_EVERY = 30.0
+# For a caller to ask again, and to take the reply.
+SERVE_LIMIT = 120.0
 
 log = logging.getLogger(__name__)
 
 
 class FrameExchange:
-    def __init__(self, switchboard: Switchboard, cache: FrameCache, *, fetches: bool) -> None:
+    def __init__(
+        self, port: FramePort, cache: FrameCache, tasks: trio.Nursery, *, fetches: bool
+    ) -> None:
         self.served_bytes = 0
-        self._switchboard = switchboard
+        self._port = port
         self._cache = cache
+        self._tasks = tasks
         self._fetches = fetches
         self._sources = Sources()
         self._turns: WeakValueDictionary[str, trio.Semaphore] = WeakValueDictionary()
-        # Opening a stream costs a round trip, which would double the time of a page fault.
-        self._spares: dict[str, list[PeerStream]] = {}
-        switchboard.serve(frame_wire.PROTOCOL, self._serve)
+        # Opening a stream costs two round trips, which would triple the time of a page fault.
+        self._spares: dict[str, list[FrameStream]] = {}
 
     def hint(self, peers_by_layer: Mapping[str, Sequence[str]]) -> None:
         if self._fetches:
             self._sources.hint(peers_by_layer)
             best = dict.fromkeys(node_ids[0] for node_ids in peers_by_layer.values() if node_ids)
             for node_id in list(best)[:PREPARED_PER_HINT]:
-                self._switchboard.prepare(node_id)
+                if node_id not in self._spares:
+                    self._spares[node_id] = []
+                    self._tasks.start_soon(self._prepare, node_id)
 
     async def fetch(self, frames: Sequence[Frame]) -> dict[bytes, bytes]:
         found: dict[bytes, bytes] = {}
@@ -65,11 +72,29 @@ class FrameExchange:
         return found.get(frame.digest)
 
     async def close_spares(self) -> None:
-        """For ever, so that connections can fall idle."""
+        """For ever, so that no peer has to keep connections that are not used."""
         while True:
-            await trio.sleep(CLOSE_SPARES_EVERY)
-            for node_id in list(self._spares):
-                self._drop_spares(node_id)
+            try:
+                await trio.sleep(CLOSE_SPARES_EVERY)
+            finally:
+                for node_id in list(self._spares):
+                    self._drop_spares(node_id)
+
+    async def serve(self, stream: FrameStream, node_id: str) -> None:
+        """Only from the cache: a peer can read the store as well as we can."""
+        while True:
+            with trio.fail_after(SERVE_LIMIT):
+                request = await stream.receive_message(frame_wire.MAX_REQUEST_SIZE)
+                for digest in frame_wire.decode_request(request):
+                    compressed = self._cache.get(digest) or b""
+                    self.served_bytes += len(compressed)
+                    await stream.send_message(compressed)
+
+    async def _prepare(self, node_id: str) -> None:
+        """Ahead of the reads, which have no time to wait for the leases of both sides."""
+        with trio.move_on_after(PREPARE_LIMIT), suppress(AenvError):
+            stream = await self._port.open_by_lease(node_id)
+            self._spares.setdefault(node_id, []).append(stream)
 
     async def _ask(self, node_id: str, frames: Sequence[Frame], found: dict[bytes, bytes]) -> None:
         """Add to `found` what that peer has of the rest."""
@@ -93,7 +118,7 @@ class FrameExchange:
             if spares := self._spares.get(node_id):
                 stream = spares.pop()
             else:
-                stream = await self._switchboard.open(node_id, frame_wire.PROTOCOL)
+                stream = await self._port.open(node_id)
             try:
                 await stream.send_message(frame_wire.encode_request(frames))
                 for frame in frames:
@@ -103,19 +128,10 @@ class FrameExchange:
                         found[frame.digest] = compressed
                         stall.relative_deadline = STALL_LIMIT
             except BaseException:
-                stream.abort()
+                stream.close()
                 raise
         self._spares.setdefault(node_id, []).append(stream)
 
     def _drop_spares(self, node_id: str) -> None:
         for stream in self._spares.pop(node_id, ()):
-            stream.abort()
-
-    async def _serve(self, stream: PeerStream, node_id: str) -> None:
-        """Only from the cache: a peer can read the store as well as we can."""
-        while True:
-            request = await stream.receive_message(frame_wire.MAX_REQUEST_SIZE)
-            for digest in frame_wire.decode_request(request):
-                compressed = self._cache.get(digest) or b""
-                self.served_bytes += len(compressed)
-                await stream.send_message(compressed)
+            stream.close()

@@ -1,7 +1,6 @@
 """One QUIC stream as a Trio stream."""
 
 import operator
-import struct
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -10,13 +9,11 @@ from typing import Protocol
 import trio
 
 from aenv.config import KIB
-from aenv.p2p.wire import BadMessage
+from aenv.p2p.wire import LENGTH, checked_length
 
 RECEIVE_SIZE = 256 * KIB
 # iroh copies what it is given several times, all in one step of the event loop.
 SEND_SIZE = 512 * KIB
-
-_LENGTH = struct.Struct("<I")
 
 
 class Sender(Protocol):
@@ -110,16 +107,14 @@ class PeerStream(trio.abc.HalfCloseableStream):
             return self._take(size)
 
     async def send_message(self, message: bytes, *, then: bytes = b"") -> None:
-        await self.send_all(_LENGTH.pack(len(message)) + message + then)
+        await self.send_all(LENGTH.pack(len(message)) + message + then)
 
     async def receive_message(self, limit: int) -> bytes:
         with self._receiving.use(), self._carrier.breaking():
-            await self._fill(_LENGTH.size)
-            (length,) = _LENGTH.unpack_from(self._unread)
-            if length > limit:
-                raise BadMessage(f"a message of {length} bytes is over the limit of {limit}")
-            await self._fill(_LENGTH.size + length)
-            del self._unread[: _LENGTH.size]
+            await self._fill(LENGTH.size)
+            length = checked_length(self._unread, limit)
+            await self._fill(LENGTH.size + length)
+            del self._unread[: LENGTH.size]
             return self._take(length)
 
     async def aclose(self) -> None:

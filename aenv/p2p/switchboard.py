@@ -13,9 +13,17 @@ from typing import TYPE_CHECKING
 import trio
 
 from aenv.errors import AenvError, NewerFormat, Unavailable, Unsupported
-from aenv.p2p.directory import Directory
+from aenv.p2p.directory import REREAD_AFTER, REVIEW_EVERY, Directory
 from aenv.p2p.stream import PeerStream
-from aenv.p2p.wire import ALPN, BadMessage, Codec, NodeId, Unreachable
+from aenv.p2p.wire import (
+    ALPN,
+    GREETING_PATIENCE,
+    MAX_UNGREETED,
+    BadMessage,
+    Codec,
+    NodeId,
+    Unreachable,
+)
 from aenv.storage.records import Contact
 from aenv.tasks import first_error, race, time_limit
 
@@ -26,12 +34,7 @@ if TYPE_CHECKING:
 Handler = Callable[[PeerStream, str], Awaitable[None]]
 
 DIAL_PATIENCE = 3.0
-# An answer that takes longer than this may be missing because the peer has a new key.
-REREAD_LEASE_AFTER = 0.5
-GREETING_PATIENCE = 10.0
-MAX_UNGREETED = 256
 MAX_NAME_SIZE = 128
-REVIEW_EVERY = 5.0
 CLOSE_IDLE_AFTER = 120.0
 NOT_SERVED, SERVED, SUPERSEDED = b"\x00", b"\x01", b"\x02"
 
@@ -90,23 +93,12 @@ class Switchboard:
                 return await self._open_on(dial, node_id, protocol, question)
             except trio.BrokenResourceError as error:
                 with trio.move_on_at(deadline):
-                    await self._directory.find(node_id, REREAD_LEASE_AFTER)
+                    await self._directory.find(node_id, REREAD_AFTER)
                 contact = self._directory.recall(node_id)
                 # That the peer has just closed an old connection says nothing about a new one.
                 if contact == dial.contact and not (reused and reused.is_closed):
                     raise Unreachable(f"cannot reach node {node_id}: {error}") from None
         raise Unreachable(f"node {node_id} is not in the cluster")
-
-    def prepare(self, node_id: str) -> None:
-        """Connect in the background, for streams that will have no time to wait."""
-
-        async def connect() -> None:
-            with suppress(AenvError):
-                if contact := await self._directory.find(node_id):
-                    self._dial(node_id, contact)
-
-        if self._tasks is not None and node_id not in self._dials:
-            self._tasks.start_soon(connect)
 
     async def _open_on(
         self, dial: _Dial, node_id: str, protocol: str, question: bytes
@@ -123,7 +115,7 @@ class Switchboard:
             return await stream.receive_message(len(SERVED))
 
         async def lose_hope() -> bytes:
-            await trio.sleep(REREAD_LEASE_AFTER)
+            await trio.sleep(REREAD_AFTER)
             await race(
                 partial(self._until_moved, node_id, dial.contact), partial(_until_spent, dial)
             )
@@ -144,8 +136,8 @@ class Switchboard:
         return stream
 
     async def _until_moved(self, node_id: str, contact: Contact) -> None:
-        while await self._directory.find(node_id, REREAD_LEASE_AFTER) == contact:  # noqa: ASYNC110
-            await trio.sleep(2 * REREAD_LEASE_AFTER)
+        while await self._directory.find(node_id, REREAD_AFTER) == contact:  # noqa: ASYNC110
+            await trio.sleep(2 * REREAD_AFTER)
 
     def _dial(self, node_id: str, contact: Contact) -> _Dial:
         if self._tasks is None:

@@ -1,20 +1,18 @@
 """An iroh endpoint on one address, with no relay and no discovery."""
 
-import errno
 import logging
 import secrets
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from ipaddress import ip_address
 
 import iroh
 import trio
 
 from aenv.config import Address
 from aenv.errors import HostError
-from aenv.p2p import iroh_on_trio
+from aenv.p2p import binding, iroh_on_trio
 from aenv.p2p.confinement import confined
 from aenv.p2p.connection import Connection, breaking
 from aenv.p2p.wire import ALPN
@@ -72,9 +70,9 @@ class Transport:
 
 
 @asynccontextmanager
-async def open_transport(address: Address, key: bytes | None = None) -> AsyncIterator[Transport]:
+async def open_transport(address: Address) -> AsyncIterator[Transport]:
     """Port 0 is any free port."""
-    address, key = await _resolve(address), key or secrets.token_bytes(KEY_SIZE)
+    address, key = await binding.resolve(address), secrets.token_bytes(KEY_SIZE)
     transport = Transport(await _bind(address, key), address.host, key)
     try:
         yield transport
@@ -87,30 +85,11 @@ async def _shake_hands(incoming: iroh.Incoming) -> Connection:
         return Connection(await (await incoming.accept()).connect())
 
 
-async def _resolve(address: Address) -> Address:
-    try:
-        found = await trio.socket.getaddrinfo(address.host, None, type=socket.SOCK_DGRAM)
-    except socket.gaierror as error:
-        raise HostError(f"cannot resolve the cluster address {address}: {error.strerror}") from None
-    host = str(found[0][4][0])
-    if ip_address(host).is_unspecified:
-        raise HostError(
-            f"the cluster address {address} is a wildcard; other nodes dial it, so give the "
-            "address at which they reach this host"
-        )
-    return Address(host, address.port)
-
-
 async def _bind(address: Address, key: bytes) -> iroh.Endpoint:
     try:
         _try_binding(address)  # iroh would not say why it cannot.
     except OSError as error:
-        mend = (
-            "stop what uses it, or choose another port"
-            if error.errno == errno.EADDRINUSE
-            else "give an address of this host"
-        )
-        raise HostError(f"cannot bind UDP {address}: {error.strerror}; {mend}") from None
+        raise binding.cannot_bind("UDP", address, error) from None
 
     iroh_on_trio.install()
     builder = iroh.EndpointBuilder()  # type: ignore[no-untyped-call]

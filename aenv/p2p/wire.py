@@ -1,5 +1,6 @@
 """What all protocols between nodes share. docs/gossip.md describes them."""
 
+import struct
 from typing import Annotated, Any, Generic, TypeVar
 
 import msgpack
@@ -11,6 +12,9 @@ T = TypeVar("T")
 
 # The version of what lies under all protocols: the greeting, and how a stream is opened.
 ALPN = "aenv/1"
+LENGTH = struct.Struct("<I")  # It goes before each message.
+GREETING_PATIENCE = 10.0
+MAX_UNGREETED = 256
 
 # It becomes part of a key in the store.
 NodeId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")]
@@ -23,6 +27,13 @@ class Unreachable(Unavailable):
 
 class BadMessage(Unavailable):
     """A peer broke the protocol."""
+
+
+def checked_length(header: bytes | bytearray, limit: int) -> int:
+    length: int = LENGTH.unpack_from(header)[0]
+    if length > limit:
+        raise BadMessage(f"a message of {length} bytes is over the limit of {limit}")
+    return length
 
 
 class Codec(Generic[T]):

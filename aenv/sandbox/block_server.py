@@ -10,7 +10,7 @@ from typing import Any
 
 import trio
 
-from aenv.config import MIB, Config
+from aenv.config import MIB, Config, parse_address
 from aenv.errors import HostError, Unavailable
 from aenv.storage.blocks.channel import Channel
 from aenv.storage.blocks.client import BlockClient
@@ -109,8 +109,7 @@ class BlockServer:
             raise HostError(f"the block server did not start: {failure}")
         self.contact_fields = contact_fields
         if contact_fields:  # The next one must have the same key and port, or the lease would lie.
-            host, _, port = contact_fields["frames_address"].rpartition(":")
-            self._settings["cluster"]["address"] = host.strip("[]"), int(port)
+            self._settings["cluster"]["address"] = parse_address(contact_fields["frames_address"])
 
 
 def _bound_write_back() -> None:

@@ -234,7 +234,7 @@ class Contact(Value):
     peer_id: str
     address: str
     protocols: tuple[str, ...] = ("aenv/1",)  # The ALPNs that it answers to.
-    # Of its block server.
+    # Of its block server: the hash of its certificate, and its TCP address.
     frames_peer_id: str | None = None
     frames_address: str | None = None
 

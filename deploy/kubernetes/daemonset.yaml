@@ -59,7 +59,7 @@ spec:
               protocol: UDP
             - name: frames
               containerPort: 7001
-              protocol: UDP
+              protocol: TCP
           # Guests count as the pod's use, so raise these to what the host can spare.
           resources:
             requests:

@@ -19,8 +19,8 @@ def _reply(_: Gossip, message: bytes) -> None:
         calls.REPLY.encode((calls.describe_error(error), None))  # It may be passed on.
 
 
-def _greeting(_: Gossip, message: bytes) -> None:
-    assert not set(GREETING.decode(message)) & set("/.\n\0")  # It becomes part of a key.
+def _check_node_id(node_id: str) -> None:
+    assert not set(node_id) & set("/.\n\0")  # It becomes part of a key.
 
 
 RECEIVERS: dict[str, Callable[[Gossip, bytes], object]] = {
@@ -29,9 +29,10 @@ RECEIVERS: dict[str, Callable[[Gossip, bytes], object]] = {
     "news": lambda node, message: node.learn(NEWS.decode(message)),
     "request": lambda _, message: calls.REQUEST.decode(message),
     "reply": _reply,
-    "greeting": _greeting,
+    "greeting": lambda _, message: _check_node_id(GREETING.decode(message)),
     "frames": lambda _, message: frame_wire.decode_request(message),
     "protocol": lambda _, message: refusal(message[:MAX_NAME_SIZE], [b"call/2"]),
+    "caller": lambda _, message: _check_node_id(frame_wire.GREETING.decode(message)[0]),
 }
 
 

@@ -14,6 +14,7 @@ from tests.minio import Minio
 BRIDGE = "cluster0"
 OUTSIDE = "10.99.0.254"  # The tests' own address on the bridge, and MinIO's.
 ROOM = 3
+FRAMES_PORT = 7001
 
 
 def at_once(*calls):
@@ -34,6 +35,7 @@ class Host(Node):
             folder / self.link,
             listen=f"{self.address}:8000",
             cluster=f"{self.address}:7000",
+            frames_port=FRAMES_PORT,
             store=minio.url(),
             max_sandboxes=ROOM,
         )
@@ -67,8 +69,9 @@ class Host(Node):
 
     def cut_off(self, *, peers=False, store=False):
         """From those and no others. Clients still reach it."""
-        sent = ["meta l4proto udp drop"] * peers + [f"tcp dport {self._store_port} drop"] * store
-        received = ["meta l4proto udp drop"] * peers
+        frames = [f"tcp {end} {FRAMES_PORT} drop" for end in ("sport", "dport")]
+        received = ["meta l4proto udp drop", *frames] * peers
+        sent = received + [f"tcp dport {self._store_port} drop"] * store
         rules = ["add table inet cut", "delete table inet cut", "add table inet cut"]
         for hook, drops in ("postrouting", sent), ("prerouting", received):
             rules.append(f"add chain inet cut {hook} {{ type filter hook {hook} priority 0; }}")

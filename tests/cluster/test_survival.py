@@ -23,7 +23,7 @@ from aenv.storage.locations import open_store
 from aenv.storage.membership import Membership
 from tests.cluster.hosts import OUTSIDE, at_once, mark, marks
 from tests.harness import AENV, eventually, run
-from tests.p2p.peers import member
+from tests.p2p.peers import block_settings, member
 
 pytestmark = pytest.mark.vm
 
@@ -201,7 +201,7 @@ async def boaster(cluster, node_id):
     """A member that claims to hold every layer."""
     advert = Advert(Load(0, 0, 1, accepting=False), list(cluster.minio.sizes(f"store/{LAYERS}")))
     store, address = open_store(cluster.minio.url()), Address(OUTSIDE, 0)
-    settings = {"node_id": node_id, "address": address, "key": None, "fetches": False}
+    settings = block_settings(node_id, address, fetches=False)
 
     async def describe():
         return advert
@@ -240,7 +240,7 @@ async def test_reads_fall_back_to_the_store_from_a_peer_that(cluster, nodes, mon
         eventually(lambda: reader.api.get(f"/nodes/{node_id}").status_code != 404, "the peer")
         return marks(reader.populate(template=template)[0])
 
-    monkeypatch.setattr(FrameExchange, "_serve", serve_frames)
+    monkeypatch.setattr(FrameExchange, "serve", serve_frames)
     async with boaster(cluster, node_id := fault.ljust(6, "0")):
         assert await trio.to_thread.run_sync(start_and_read) == expected
     assert reader.id in askers

@@ -1,5 +1,6 @@
 """Meshes on real iroh endpoints, in the test's own process."""
 
+import os
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
@@ -30,6 +31,10 @@ class Member:
 async def write_lease(store, node_id, contact, released=False):
     lease = Lease(node_id=node_id, incarnation="1", beat=0, contact=contact, released=released)
     await Table(store, Lease).put(node_id, lease)
+
+
+def block_settings(node_id, address=ANY_PORT, *, fetches):
+    return {"node_id": node_id, "address": address, "key": os.urandom(32), "fetches": fetches}
 
 
 async def echo(stream, node_id):

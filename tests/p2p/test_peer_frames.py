@@ -8,17 +8,16 @@ import pytest
 import trio
 
 from aenv.config import GIB
+from aenv.p2p import frame_port, frame_wire, sources
 from aenv.p2p import frames as peer_frames
-from aenv.p2p import sources
 from aenv.p2p.block_server import join_peers
-from aenv.p2p.stream import PeerStream
 from aenv.storage import frames as reading
 from aenv.storage.cache import FrameCache
 from aenv.storage.frames import FrameReader
 from aenv.storage.layer_format import FRAME_SIZE, LayerEncoder, layer_key
 from aenv.storage.records import Contact
 from tests.memory_store import MemoryStore
-from tests.p2p.peers import ANY_PORT, write_lease
+from tests.p2p.peers import block_settings, write_lease
 
 FRAMES = 40
 CONTENT = random.Random(0).randbytes(FRAMES * FRAME_SIZE)
@@ -45,7 +44,7 @@ class Cluster:
         cache = FrameCache(self.folder / node_id, GIB)
         for number in holds:
             cache.put(self.packed[number].digest, self.packed[number].compressed)
-        settings = {"node_id": node_id, "address": ANY_PORT, "key": None, "fetches": fetches}
+        settings = block_settings(node_id, fetches=fetches)
         async with (
             join_peers(settings, self.store, cache) as (peers, fields),
             trio.open_nursery() as nursery,
@@ -113,12 +112,13 @@ async def test_a_peer_that_sends_wrong_bytes_is_asked_once(cluster, wrong):
 async def test_peers_that_stall_cost_one_short_wait_each(cluster, monkeypatch):
     stalls = []
 
-    async def stall(self, stream: PeerStream, node_id):
+    async def stall(self, stream, node_id):
+        await stream.receive_message(frame_wire.MAX_REQUEST_SIZE)
         stalls.append(node_id)
         await trio.sleep_forever()
 
     monkeypatch.setattr(peer_frames, "STALL_LIMIT", 0.4)
-    monkeypatch.setattr(peer_frames.FrameExchange, "_serve", stall)
+    monkeypatch.setattr(peer_frames.FrameExchange, "serve", stall)
     monkeypatch.setattr(sources, "FIRST_REST", 60)
     async with cluster.node("a"), cluster.node("b"), cluster.node("c", asks=["a", "b"]) as c:
         assert await cluster.read(c, [0]) == 0
@@ -140,6 +140,17 @@ async def test_a_read_keeps_trying_peers_while_the_store_is_down(cluster, monkey
         nursery.start_soon(obtain_later)
         with trio.fail_after(3):
             assert await cluster.read(b, [1]) > 0
+
+
+async def test_a_peer_that_has_started_again_is_used_again(cluster, monkeypatch):
+    monkeypatch.setattr(frame_port, "REREAD_AFTER", 0)
+    monkeypatch.setattr(sources, "FIRST_REST", 0)
+    async with cluster.node("b", asks=["a"]) as b:
+        async with cluster.node("a", holds=[0]):
+            assert await cluster.read(b, [0]) == 1
+        async with cluster.node("a", holds=[2, 4]) as a:  # With another key and port.
+            await cluster.read(b, [2, 4])
+            assert a.reader.peers.served_bytes == len(cluster.packed[4].compressed)
 
 
 @pytest.mark.parametrize("how", [{"fetches": False}, {"leased": False}], ids=str)

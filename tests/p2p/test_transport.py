@@ -197,6 +197,7 @@ async def test_a_block_server_keeps_its_contact_through_a_restart(launcher, tmp_
 
 
 async def test_a_block_server_names_a_port_in_use(launcher, tmp_path):
-    async with open_transport(ANY_PORT) as other:
-        with pytest.raises(HostError, match=f"{other.address}.*choose another port"):
-            await block_server(launcher, tmp_path, frames_port=other.address.port).run()
+    with socket.create_server(ANY_PORT) as other:
+        taken = Address(*other.getsockname())
+        with pytest.raises(HostError, match=f"TCP {taken}.*choose another port"):
+            await block_server(launcher, tmp_path, frames_port=taken.port).run()

@@ -1,0 +1,164 @@
+"""The connections that carry frames between block servers: TLS 1.3 on TCP, proven both ways.
+
+Not iroh, whose bindings take three times the CPU for each byte. A fork's source sends the same
+bytes to every node, and on iroh it is slower than a near store.
+"""
+
+import logging
+import ssl
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+
+import trio
+
+from aenv.config import Address, parse_address
+from aenv.errors import AenvError, Busy, Unsupported
+from aenv.p2p import binding, frame_wire, wire
+from aenv.p2p.directory import REREAD_AFTER, REVIEW_EVERY, Directory
+from aenv.p2p.identity import Identity, peer_id_of
+from aenv.p2p.wire import GREETING_PATIENCE, MAX_UNGREETED, Unreachable
+from aenv.storage.records import Contact
+from aenv.tasks import race
+
+MAX_CALLERS = 4096
+
+log = logging.getLogger(__name__)
+
+
+class FrameStream:
+    """After a cancelled send or receive, it can only be closed."""
+
+    def __init__(self, tcp: trio.SocketStream) -> None:
+        self._tcp = tcp
+        self._stream: trio.abc.Stream = tcp
+
+    async def start_tls(self, context: ssl.SSLContext) -> str:
+        """Gives the id of the other side."""
+        is_server = context.protocol == ssl.PROTOCOL_TLS_SERVER
+        tls = self._stream = trio.SSLStream(self._tcp, context, server_side=is_server)
+        await tls.do_handshake()
+        if tls.selected_alpn_protocol() != frame_wire.PROTOCOL:
+            raise Unsupported(f"the peer does not speak {frame_wire.PROTOCOL}")
+        return peer_id_of(tls.getpeercert(binary_form=True))
+
+    async def send_message(self, message: bytes) -> None:
+        await self._stream.send_all(wire.LENGTH.pack(len(message)) + message)
+
+    async def receive_message(self, limit: int) -> bytes:
+        length = wire.checked_length(await self._receive(wire.LENGTH.size), limit)
+        return await self._receive(length)
+
+    def close(self) -> None:
+        self._tcp.socket.close()
+
+    async def _receive(self, size: int) -> bytes:
+        chunks = []
+        while size:
+            if not (chunk := await self._stream.receive_some(size)):
+                raise trio.BrokenResourceError("the stream ended before the message did")
+            chunks.append(chunk)
+            size -= len(chunk)
+        return b"".join(chunks)
+
+
+Handler = Callable[[FrameStream, str], Awaitable[None]]
+
+
+async def listen(address: Address) -> trio.SocketListener:
+    """Port 0 is any free port."""
+    address = await binding.resolve(address)
+    try:
+        (listener,) = await trio.open_tcp_listeners(address.port, host=address.host)
+    except OSError as error:
+        raise binding.cannot_bind("TCP", address, error) from None
+    return listener
+
+
+class FramePort:
+    def __init__(self, node_id: str, identity: Identity, directory: Directory) -> None:
+        self._greeting = frame_wire.GREETING.encode((node_id, identity.certificate))
+        self._identity = identity
+        self._directory = directory
+        self._callers = trio.CapacityLimiter(MAX_CALLERS)
+        self._ungreeted = trio.CapacityLimiter(MAX_UNGREETED)
+
+    async def open(self, node_id: str) -> FrameStream:
+        """It has no time limit of its own. A refusal may show only at the first read."""
+        if known := self._directory.recall(node_id):
+            try:
+                return await self._dial(node_id, known)
+            except Unreachable:  # It may have started again, with another key and port.
+                if await self._directory.find(node_id, REREAD_AFTER) == known:
+                    raise
+        return await self.open_by_lease(node_id)
+
+    async def open_by_lease(self, node_id: str) -> FrameStream:
+        """May wait for the store, and so also finds a peer whose old address has gone silent."""
+        if contact := await self._directory.find(node_id):
+            return await self._dial(node_id, contact)
+        raise Unreachable(f"node {node_id} is not in the cluster")
+
+    async def serve(self, listener: trio.SocketListener, handler: Handler) -> None:
+        await trio.serve_listeners(partial(self._answer, handler), [listener])
+
+    async def _dial(self, node_id: str, contact: Contact) -> FrameStream:
+        with ExitStack() as on_failure:
+            try:
+                stream = FrameStream(await trio.open_tcp_stream(*parse_address(contact.address)))
+                on_failure.callback(stream.close)
+                await stream.send_message(self._greeting)
+                peer_id = await stream.start_tls(self._identity.calling)
+            except (OSError, ValueError, trio.BrokenResourceError) as error:
+                raise Unreachable(f"cannot reach node {node_id}: {error}") from None
+            if peer_id != contact.peer_id:
+                raise Unreachable(f"what answers at {contact.address} is not node {node_id}")
+            on_failure.pop_all()
+            return stream
+
+    async def _answer(self, handler: Handler, tcp: trio.SocketStream) -> None:
+        stream = FrameStream(tcp)
+        try:
+            with _place_in(self._callers):
+                with _place_in(self._ungreeted):
+                    node_id, peer_id = await self._admit(stream)
+                await race(
+                    partial(handler, stream, node_id),
+                    partial(self._until_revoked, node_id, peer_id),
+                )
+        except (AenvError, trio.BrokenResourceError, trio.TooSlowError) as error:
+            log.debug("a connection for frames ended: %r", error)
+        except Exception:  # Every running sandbox would end with this process.
+            log.exception("a connection for frames failed")
+
+    async def _admit(self, stream: FrameStream) -> tuple[str, str]:
+        """The greeting says who calls. TLS then proves it."""
+        with trio.fail_after(GREETING_PATIENCE):
+            greeting = await stream.receive_message(frame_wire.MAX_GREETING_SIZE)
+            node_id, certificate = frame_wire.GREETING.decode(greeting)
+            peer_id = peer_id_of(certificate)
+            if not await self._directory.vouches_for(node_id, peer_id):
+                raise Unreachable(f"the certificate is not in a live lease of node {node_id}")
+            if await stream.start_tls(self._identity.answering(certificate)) != peer_id:
+                raise Unreachable(f"the caller is not node {node_id}")
+            return node_id, peer_id
+
+    async def _until_revoked(self, node_id: str, peer_id: str) -> None:
+        while True:
+            await trio.sleep(REVIEW_EVERY)
+            with suppress(AenvError):
+                if not await self._directory.vouches_for(node_id, peer_id):
+                    return
+
+
+@contextmanager
+def _place_in(limiter: trio.CapacityLimiter) -> Iterator[None]:
+    """A caller that is turned away goes to the store at once, where one that waits would stall."""
+    try:
+        limiter.acquire_nowait()
+    except trio.WouldBlock:
+        raise Busy(f"there are {limiter.total_tokens} such connections already") from None
+    try:
+        yield
+    finally:
+        limiter.release()
