@@ -98,10 +98,11 @@ def test_the_daemon_set_declares_the_ports_that_its_node_uses(configure, pod_ip)
 
     assert config.cluster.host == pod_ip
     assert BucketUrl.parse(config.store).bucket
-    ports = container["ports"]
-    assert {
-        port["name"]: (port.get("protocol", "TCP"), port["containerPort"]) for port in ports
-    } == {
+    declared = {
+        port["name"]: (port.get("protocol", "TCP"), port["containerPort"])
+        for port in container["ports"]
+    }
+    assert declared == {
         "http": ("TCP", config.listen.port),
         "gossip": ("UDP", config.cluster.port),
         "frames": ("TCP", config.frames_port),

@@ -17,7 +17,8 @@ from aenv.storage.layer_format import Frame
 
 # For each frame of a reply. A guest's page fault waits this long before it turns elsewhere.
 STALL_LIMIT = 1.0
-REQUESTS_PER_PEER = 4  # Each has a connection, and a handshake costs as much as ten frames.
+# For one frame, and as many for several. Each has a connection, whose handshake costs ten frames.
+REQUESTS_PER_PEER = 4
 PREPARED_PER_HINT = 4
 PREPARE_LIMIT = 5.0
 CLOSE_SPARES_EVERY = 30.0
@@ -37,7 +38,7 @@ class FrameExchange:
         self._tasks = tasks
         self._fetches = fetches
         self._sources = Sources()
-        self._turns: WeakValueDictionary[str, trio.Semaphore] = WeakValueDictionary()
+        self._turns: WeakValueDictionary[tuple[str, bool], trio.Semaphore] = WeakValueDictionary()
         # Opening a stream costs two round trips, which would triple the time of a page fault.
         self._spares: dict[str, list[FrameStream]] = {}
 
@@ -54,7 +55,8 @@ class FrameExchange:
         found: dict[bytes, bytes] = {}
         start = trio.current_time()
         for node_id in self._sources.likely(frames[0].layer_id, start):
-            async with self._turns.setdefault(node_id, trio.Semaphore(REQUESTS_PER_PEER)):
+            queue = node_id, len(frames) > 1  # A page fault does not wait behind prefetches.
+            async with self._turns.setdefault(queue, trio.Semaphore(REQUESTS_PER_PEER)):
                 if not self._sources.is_resting(node_id, trio.current_time()):
                     await self._ask(node_id, frames, found)
             # However many peers stall, one read pays for only one of them.

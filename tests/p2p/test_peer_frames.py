@@ -127,6 +127,29 @@ async def test_peers_that_stall_cost_one_short_wait_each(cluster, monkeypatch):
         assert len(stalls) == 2
 
 
+async def test_a_page_fault_does_not_wait_behind_prefetches(cluster, monkeypatch, nursery):
+    held_up = trio.Semaphore(0)
+
+    async def serve_only_single_frames(self, stream, node_id):
+        request = await stream.receive_message(frame_wire.MAX_REQUEST_SIZE)
+        if request == cluster.packed[0].digest:
+            await stream.send_message(cluster.packed[0].compressed)
+        else:
+            held_up.release()
+        await trio.sleep_forever()
+
+    monkeypatch.setattr(peer_frames, "STALL_LIMIT", 60)
+    monkeypatch.setattr(peer_frames.FrameExchange, "serve", serve_only_single_frames)
+    several = [cluster.index.frame(1), cluster.index.frame(2)]
+    async with cluster.node("a"), cluster.node("b", asks=["a"]) as b:
+        with trio.fail_after(5):
+            for _ in range(peer_frames.REQUESTS_PER_PEER):
+                nursery.start_soon(b.reader.peers.fetch, several)
+                await held_up.acquire()
+            assert await cluster.read(b, [0]) == 1
+        nursery.cancel_scope.cancel()
+
+
 async def test_a_read_keeps_trying_peers_while_the_store_is_down(cluster, monkeypatch, nursery):
     monkeypatch.setattr(reading, "SEARCH_PEERS_EVERY", 0.1)
     async with cluster.node("a") as a, cluster.node("b", asks=["a"]) as b:
