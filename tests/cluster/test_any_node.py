@@ -235,5 +235,5 @@ def test_only_a_clustered_node_loads_iroh(nodes, node):
             "iroh" in Path(f"/proc/{x}/maps").read_text() for x in (each.pid, each.block_server())
         ]
 
-    assert has_iroh(nodes[0]) == [True, True]
+    assert has_iroh(nodes[0]) == [True, False]
     assert has_iroh(node) == [False, False]
