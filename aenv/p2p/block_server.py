@@ -7,7 +7,7 @@ from typing import Any
 import trio
 
 from aenv.config import Address
-from aenv.p2p.directory import Directory
+from aenv.p2p.directory import HastyDirectory
 from aenv.p2p.frame_port import FramePort, listen
 from aenv.p2p.frames import FrameExchange
 from aenv.p2p.identity import Identity
@@ -34,11 +34,12 @@ async def join_peers(
         return contact.but(peer_id=contact.frames_peer_id, address=contact.frames_address)
 
     identity = Identity(settings["key"])
-    port = FramePort(settings["node_id"], identity, Directory(look_up))
     async with await listen(Address(*settings["address"])) as listener:
         address = Address(*listener.socket.getsockname()[:2])
         with first_error():
             async with trio.open_nursery() as nursery:
+                directory = HastyDirectory(look_up, nursery)
+                port = FramePort(settings["node_id"], identity, directory, address.host)
                 exchange = FrameExchange(port, cache, nursery, fetches=settings["fetches"])
                 nursery.start_soon(port.serve, listener, exchange.serve)
                 nursery.start_soon(exchange.close_spares)

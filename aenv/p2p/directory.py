@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -16,7 +17,10 @@ TRUST_FOR = 30.0
 REREAD_AFTER = 0.5
 REVIEW_EVERY = 5.0
 STORE_PATIENCE = 2.0
+HASTY_PATIENCE = 0.2
 MAX_KNOWN = 8192
+
+LookUp = Callable[[str], Awaitable[Contact | None]]
 
 
 class _Known(NamedTuple):
@@ -25,7 +29,7 @@ class _Known(NamedTuple):
 
 
 class Directory:
-    def __init__(self, look_up: Callable[[str], Awaitable[Contact | None]]) -> None:
+    def __init__(self, look_up: LookUp) -> None:
         self._look_up = look_up
         self._known: OrderedDict[str, _Known] = OrderedDict()
         self._asking: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
@@ -60,3 +64,25 @@ class Directory:
         if contact and contact.peer_id != peer_id:  # It may have started again since.
             contact = await self.find(node_id, max_age=0)
         return contact is not None and contact.peer_id == peer_id
+
+
+class HastyDirectory(Directory):
+    """For when a page fault waits: if the store is slow, what is known stands until it answers."""
+
+    def __init__(self, look_up: LookUp, tasks: trio.Nursery) -> None:
+        super().__init__(look_up)
+        self._tasks = tasks
+
+    async def find(self, node_id: str, max_age: float | None = None) -> Contact | None:
+        if self.recall(node_id) is None:
+            return await super().find(node_id, max_age)
+        done = trio.Event()
+        self._tasks.start_soon(self._refresh, node_id, max_age, done)
+        with trio.move_on_after(HASTY_PATIENCE):
+            await done.wait()
+        return self.recall(node_id)
+
+    async def _refresh(self, node_id: str, max_age: float | None, done: trio.Event) -> None:
+        with suppress(AenvError):
+            await super().find(node_id, max_age)
+        done.set()

@@ -1,6 +1,6 @@
 """The connections that carry frames between block servers: TLS 1.3 on TCP, proven both ways.
 
-Not iroh, whose bindings take three times the CPU for each byte. A fork's source sends the same
+Not iroh, whose bindings take twice the CPU for each byte. A fork's source sends the same
 bytes to every node, and on iroh it is slower than a near store.
 """
 
@@ -17,11 +17,12 @@ from aenv.errors import AenvError, Busy, Unsupported
 from aenv.p2p import binding, frame_wire, wire
 from aenv.p2p.directory import REREAD_AFTER, REVIEW_EVERY, Directory
 from aenv.p2p.identity import Identity, peer_id_of
-from aenv.p2p.wire import GREETING_PATIENCE, MAX_UNGREETED, Unreachable
-from aenv.storage.records import Contact
-from aenv.tasks import race
+from aenv.p2p.wire import GREETING_PATIENCE, Unreachable
+from aenv.tasks import race, time_limit
 
+CONNECT_LIMIT = 0.5
 MAX_CALLERS = 4096
+MAX_UNGREETED = 1024
 
 log = logging.getLogger(__name__)
 
@@ -76,36 +77,30 @@ async def listen(address: Address) -> trio.SocketListener:
 
 
 class FramePort:
-    def __init__(self, node_id: str, identity: Identity, directory: Directory) -> None:
+    def __init__(self, node_id: str, identity: Identity, directory: Directory, host: str) -> None:
         self._greeting = frame_wire.GREETING.encode((node_id, identity.certificate))
         self._identity = identity
         self._directory = directory
+        self._host = host
         self._callers = trio.CapacityLimiter(MAX_CALLERS)
         self._ungreeted = trio.CapacityLimiter(MAX_UNGREETED)
 
     async def open(self, node_id: str) -> FrameStream:
         """It has no time limit of its own. A refusal may show only at the first read."""
-        if known := self._directory.recall(node_id):
-            try:
-                return await self._dial(node_id, known)
-            except Unreachable:  # It may have started again, with another key and port.
-                if await self._directory.find(node_id, REREAD_AFTER) == known:
-                    raise
-        return await self.open_by_lease(node_id)
-
-    async def open_by_lease(self, node_id: str) -> FrameStream:
-        """May wait for the store, and so also finds a peer whose old address has gone silent."""
-        if contact := await self._directory.find(node_id):
-            return await self._dial(node_id, contact)
-        raise Unreachable(f"node {node_id} is not in the cluster")
+        try:
+            return await self._dial(node_id)
+        except Unreachable:  # It may have started again, with another key and address.
+            return await self._dial(node_id, REREAD_AFTER)
 
     async def serve(self, listener: trio.SocketListener, handler: Handler) -> None:
         await trio.serve_listeners(partial(self._answer, handler), [listener])
 
-    async def _dial(self, node_id: str, contact: Contact) -> FrameStream:
+    async def _dial(self, node_id: str, max_age: float | None = None) -> FrameStream:
+        if (contact := await self._directory.find(node_id, max_age)) is None:
+            raise Unreachable(f"node {node_id} is not in the cluster")
         with ExitStack() as on_failure:
             try:
-                stream = FrameStream(await trio.open_tcp_stream(*parse_address(contact.address)))
+                stream = await self._connect(parse_address(contact.address))
                 on_failure.callback(stream.close)
                 await stream.send_message(self._greeting)
                 peer_id = await stream.start_tls(self._identity.calling)
@@ -115,6 +110,11 @@ class FramePort:
                 raise Unreachable(f"what answers at {contact.address} is not node {node_id}")
             on_failure.pop_all()
             return stream
+
+    async def _connect(self, address: Address) -> FrameStream:
+        # Its kernel answers, however busy the peer is.
+        with time_limit(CONNECT_LIMIT, TimeoutError(f"{address} is silent")):
+            return FrameStream(await trio.open_tcp_stream(*address, local_address=self._host))
 
     async def _answer(self, handler: Handler, tcp: trio.SocketStream) -> None:
         stream = FrameStream(tcp)

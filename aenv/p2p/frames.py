@@ -1,8 +1,10 @@
 """Frames to and from the caches of other nodes."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Literal
 from weakref import WeakValueDictionary
 
 import trio
@@ -17,13 +19,16 @@ from aenv.storage.layer_format import Frame
 
 # For each frame of a reply. A guest's page fault waits this long before it turns elsewhere.
 STALL_LIMIT = 1.0
-# For one frame, and as many for several. Each has a connection, whose handshake costs ten frames.
+# Of each kind. Each has a connection, whose handshake costs as much as ten frames.
 REQUESTS_PER_PEER = 4
 PREPARED_PER_HINT = 4
 PREPARE_LIMIT = 5.0
 CLOSE_SPARES_EVERY = 30.0
 # For a caller to ask again, and to take the reply.
 SERVE_LIMIT = 120.0
+
+# Each has its own turns, so that a page fault never waits behind the others.
+Kind = Literal["fault", "prefetch", "search"]
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +43,7 @@ class FrameExchange:
         self._tasks = tasks
         self._fetches = fetches
         self._sources = Sources()
-        self._turns: WeakValueDictionary[tuple[str, bool], trio.Semaphore] = WeakValueDictionary()
+        self._turns: WeakValueDictionary[tuple[str, Kind], trio.Semaphore] = WeakValueDictionary()
         # Opening a stream costs two round trips, which would triple the time of a page fault.
         self._spares: dict[str, list[FrameStream]] = {}
 
@@ -55,8 +60,7 @@ class FrameExchange:
         found: dict[bytes, bytes] = {}
         start = trio.current_time()
         for node_id in self._sources.likely(frames[0].layer_id, start):
-            queue = node_id, len(frames) > 1  # A page fault does not wait behind prefetches.
-            async with self._turns.setdefault(queue, trio.Semaphore(REQUESTS_PER_PEER)):
+            async with self._turn(node_id, "fault" if len(frames) == 1 else "prefetch"):
                 if not self._sources.is_resting(node_id, trio.current_time()):
                     await self._ask(node_id, frames, found)
             # However many peers stall, one read pays for only one of them.
@@ -68,13 +72,16 @@ class FrameExchange:
     async def search(self, frame: Frame) -> bytes | None:
         found: dict[bytes, bytes] = {}
         for node_id in self._sources.conceivable(frame.layer_id):
-            await self._ask(node_id, [frame], found)
+            with trio.move_on_after(STALL_LIMIT) as queueing:  # Long at a peer that stalls.
+                async with self._turn(node_id, "search"):
+                    queueing.deadline = math.inf
+                    await self._ask(node_id, [frame], found)
             if found:
                 break
         return found.get(frame.digest)
 
     async def close_spares(self) -> None:
-        """For ever, so that no peer has to keep connections that are not used."""
+        """For ever, so that no connection lies idle for long, or outlasts the peer's lease."""
         while True:
             try:
                 await trio.sleep(CLOSE_SPARES_EVERY)
@@ -92,10 +99,13 @@ class FrameExchange:
                     self.served_bytes += len(compressed)
                     await stream.send_message(compressed)
 
+    def _turn(self, node_id: str, kind: Kind) -> trio.Semaphore:
+        return self._turns.setdefault((node_id, kind), trio.Semaphore(REQUESTS_PER_PEER))
+
     async def _prepare(self, node_id: str) -> None:
         """Ahead of the reads, which have no time to wait for the leases of both sides."""
         with trio.move_on_after(PREPARE_LIMIT), suppress(AenvError):
-            stream = await self._port.open_by_lease(node_id)
+            stream = await self._port.open(node_id)
             self._spares.setdefault(node_id, []).append(stream)
 
     async def _ask(self, node_id: str, frames: Sequence[Frame], found: dict[bytes, bytes]) -> None:
@@ -116,11 +126,9 @@ class FrameExchange:
             self._sources.note_answer(node_id, layer_id, trio.current_time(), had_any=had_any)
 
     async def _request(self, node_id: str, frames: list[Frame], found: dict[bytes, bytes]) -> None:
+        spares = self._spares.setdefault(node_id, [])
         with trio.fail_after(STALL_LIMIT) as stall:
-            if spares := self._spares.get(node_id):
-                stream = spares.pop()
-            else:
-                stream = await self._port.open(node_id)
+            stream = spares.pop() if spares else await self._port.open(node_id)
             try:
                 await stream.send_message(frame_wire.encode_request(frames))
                 for frame in frames:
@@ -132,7 +140,10 @@ class FrameExchange:
             except BaseException:
                 stream.close()
                 raise
-        self._spares.setdefault(node_id, []).append(stream)
+        if self._spares.get(node_id) is spares:
+            spares.append(stream)
+        else:  # The others were closed meanwhile.
+            stream.close()
 
     def _drop_spares(self, node_id: str) -> None:
         for stream in self._spares.pop(node_id, ()):

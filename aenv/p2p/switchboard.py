@@ -15,15 +15,7 @@ import trio
 from aenv.errors import AenvError, NewerFormat, Unavailable, Unsupported
 from aenv.p2p.directory import REREAD_AFTER, REVIEW_EVERY, Directory
 from aenv.p2p.stream import PeerStream
-from aenv.p2p.wire import (
-    ALPN,
-    GREETING_PATIENCE,
-    MAX_UNGREETED,
-    BadMessage,
-    Codec,
-    NodeId,
-    Unreachable,
-)
+from aenv.p2p.wire import ALPN, GREETING_PATIENCE, BadMessage, Codec, NodeId, Unreachable
 from aenv.storage.records import Contact
 from aenv.tasks import first_error, race, time_limit
 
@@ -34,6 +26,7 @@ if TYPE_CHECKING:
 Handler = Callable[[PeerStream, str], Awaitable[None]]
 
 DIAL_PATIENCE = 3.0
+MAX_UNGREETED = 256
 MAX_NAME_SIZE = 128
 CLOSE_IDLE_AFTER = 120.0
 NOT_SERVED, SERVED, SUPERSEDED = b"\x00", b"\x01", b"\x02"

@@ -14,7 +14,6 @@ T = TypeVar("T")
 ALPN = "aenv/1"
 LENGTH = struct.Struct("<I")  # It goes before each message.
 GREETING_PATIENCE = 10.0
-MAX_UNGREETED = 256
 
 # It becomes part of a key in the store.
 NodeId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")]

@@ -1,6 +1,7 @@
 """Who gets a connection for frames, and who is taken for a peer."""
 
 import os
+import socket
 import ssl
 from contextlib import asynccontextmanager
 
@@ -25,6 +26,7 @@ REFUSALS = Unreachable, trio.BrokenResourceError
 class Network:
     def __init__(self):
         self.leases, self.admitted, self.store_is_down = {}, [], False
+        self.host = ANY_PORT.host
 
     async def look_up(self, node_id):
         if self.store_is_down:
@@ -35,7 +37,7 @@ class Network:
         keys = keys or Identity(os.urandom(32))
         if leased:
             self.leases[node_id] = Contact(peer_id=keys.peer_id, address=address)
-        return FramePort(node_id, keys, Directory(self.look_up))
+        return FramePort(node_id, keys, Directory(self.look_up), self.host)
 
     async def echo(self, stream, node_id):
         self.admitted.append(node_id)
@@ -79,6 +81,7 @@ async def is_hung_up_on(tcp):
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
 async def test_two_nodes_with_leases_talk(network, host):
+    network.host = host
     async with network.server("a", address=Address(host, 0)):
         assert await reaches(network.port("b"), "a")
     assert network.admitted == ["b"]
@@ -189,6 +192,51 @@ async def test_nodes_that_start_again_find_each_other(network, monkeypatch):
     async with network.server("a"):
         assert await reaches(caller, "a")
         assert await reaches(network.port("b"), "a")
+
+
+async def test_a_peer_is_found_again_although_its_old_address_is_silent(network, monkeypatch):
+    monkeypatch.setattr(frame_port, "REREAD_AFTER", 0)
+    monkeypatch.setattr(frame_port, "CONNECT_LIMIT", 0.2)
+    caller = network.port("b")
+    async with network.server("a") as old:
+        assert await reaches(caller, "a")
+    # A listener whose queue is full ignores callers, as an address that nobody has does.
+    with socket.create_server(old, backlog=0), socket.create_connection(old):
+        async with network.server("a"):
+            with trio.fail_after(5):
+                assert await reaches(caller, "a")
+
+
+async def test_a_caller_sends_from_its_cluster_address(network):
+    network.host = "127.0.0.7"
+    async with await listen(ANY_PORT) as listener, trio.open_nursery() as nursery:
+        network.port("a", address=str(Address(*listener.socket.getsockname())))
+        nursery.start_soon(network.port("b").open, "a")
+        async with await listener.accept() as tcp:
+            assert tcp.socket.getpeername()[0] == network.host
+            nursery.cancel_scope.cancel()
+
+
+async def test_a_lease_with_a_malformed_address_is_unreachable(network):
+    network.port("a", address="nonsense")
+    with pytest.raises(Unreachable, match="needs HOST:PORT"):
+        await network.port("b").open("a")
+
+
+async def test_a_fault_in_serving_ends_only_its_connection(network, caplog):
+    echo = network.echo
+
+    async def fail_for_b(stream, node_id):
+        if node_id == "b":
+            raise ZeroDivisionError
+        await echo(stream, node_id)
+
+    network.echo = fail_for_b
+    async with network.server("a"):
+        with pytest.raises(REFUSALS):
+            await reaches(network.port("b"), "a")
+        assert await reaches(network.port("c"), "a")
+    assert "ZeroDivisionError" in caplog.text
 
 
 def framed(message):

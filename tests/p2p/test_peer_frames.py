@@ -3,12 +3,13 @@
 import random
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import trio
 
 from aenv.config import GIB
-from aenv.p2p import frame_port, frame_wire, sources
+from aenv.p2p import directory, frame_port, frame_wire, sources
 from aenv.p2p import frames as peer_frames
 from aenv.p2p.block_server import join_peers
 from aenv.storage import frames as reading
@@ -16,6 +17,7 @@ from aenv.storage.cache import FrameCache
 from aenv.storage.frames import FrameReader
 from aenv.storage.layer_format import FRAME_SIZE, LayerEncoder, layer_key
 from aenv.storage.records import Contact
+from aenv.tasks import gather
 from tests.memory_store import MemoryStore
 from tests.p2p.peers import block_settings, write_lease
 
@@ -163,6 +165,58 @@ async def test_a_read_keeps_trying_peers_while_the_store_is_down(cluster, monkey
         nursery.start_soon(obtain_later)
         with trio.fail_after(3):
             assert await cluster.read(b, [1]) > 0
+
+
+async def test_many_reads_that_wait_for_the_store_share_a_few_connections(cluster, monkeypatch):
+    callers, serve = [], peer_frames.FrameExchange.serve
+
+    async def count_and_serve(self, stream, node_id):
+        callers.append(node_id)
+        await serve(self, stream, node_id)
+
+    monkeypatch.setattr(peer_frames, "STALL_LIMIT", 60)
+    monkeypatch.setattr(peer_frames.FrameExchange, "serve", count_and_serve)
+    async with cluster.node("a", holds=[0]), cluster.node("b", asks=["a"]) as b:
+        found = await gather([partial(b.reader.peers.search, cluster.index.frame(0))] * 100)
+    assert found == [cluster.packed[0].compressed] * 100
+    assert len(callers) <= peer_frames.REQUESTS_PER_PEER + 1  # The hint has prepared one.
+
+
+async def test_known_peers_connect_anew_while_the_store_hangs(cluster, monkeypatch):
+    monkeypatch.setattr(directory, "TRUST_FOR", 0)
+    monkeypatch.setattr(directory, "STORE_PATIENCE", 60)
+    monkeypatch.setattr(peer_frames, "STALL_LIMIT", 5)
+    monkeypatch.setattr(peer_frames, "CLOSE_SPARES_EVERY", 0.05)
+    async with cluster.node("a", holds=[0, 2]), cluster.node("b", asks=["a"]) as b:
+        assert await cluster.read(b, [0]) == 1
+        cluster.store.get = lambda key: trio.Event().wait()
+        await trio.sleep(0.2)
+        assert await cluster.read(b, [2]) == 1
+
+
+async def test_a_peer_whose_lease_is_revoked_is_asked_no_more(cluster, monkeypatch):
+    monkeypatch.setattr(directory, "TRUST_FOR", 0)
+    monkeypatch.setattr(peer_frames, "CLOSE_SPARES_EVERY", 0.05)
+    async with cluster.node("a", holds=[0, 2]), cluster.node("b", asks=["a"]) as b:
+        assert await cluster.read(b, [0]) == 1
+        await write_lease(cluster.store, "a", None, released=True)
+        await trio.sleep(0.2)
+        assert await cluster.read(b, [2]) == 0.5
+
+
+async def test_a_hint_opens_a_connection_which_the_callee_ends_if_unused(cluster, monkeypatch):
+    ended, serve = trio.Event(), peer_frames.FrameExchange.serve
+
+    async def serve_and_tell(self, stream, node_id):
+        with pytest.raises(trio.TooSlowError):
+            await serve(self, stream, node_id)
+        ended.set()
+
+    monkeypatch.setattr(peer_frames, "SERVE_LIMIT", 0.05)
+    monkeypatch.setattr(peer_frames.FrameExchange, "serve", serve_and_tell)
+    async with cluster.node("a"), cluster.node("b", asks=["a"]):
+        with trio.fail_after(5):
+            await ended.wait()
 
 
 async def test_a_peer_that_has_started_again_is_used_again(cluster, monkeypatch):
