@@ -142,6 +142,45 @@ def test_children_on_other_nodes_restore_early_and_exist_only_once_committed(
     assert not simulate(0, plot=plot).faults
 
 
+@pytest.mark.parametrize("who", ["children", "source"])
+def test_a_death_during_the_upload_leaves_no_early_child_behind(simulate, who):
+    async def plot(world):
+        name = await world.nodes["aaaaaa"].perform(world.create)
+        (home,) = (node for node in world.nodes.values() if node.fleet.knows(name))
+        put, early = world.store.put, []
+
+        async def strike_and_put(key, chunks):
+            if key.startswith(LAYERS):
+                world.store.put = put
+                await trio.sleep(5)
+                early.extend(x for x in world.judge.machines if x.node is not home)
+                if who == "source":
+                    home.crash()
+                else:
+                    for machine in early:
+                        machine.disk.client.ended.set()
+                await trio.sleep(5)
+            await put(key, chunks)
+
+        await trio.sleep(5)  # For gossip to tell of the load.
+        world.store.put = strike_and_put
+        fork = partial(
+            home.on_owner, name, lambda node, x: node.starts.fork(x, 2, FOR_EVER, spread=True)
+        )
+        if who == "children":
+            assert [child.owner for child in await fork()] == [home.id] * 2
+        else:
+            with pytest.raises(Unavailable):
+                await fork()
+        await trio.sleep(15)
+        assert len(early) == 2
+        for machine in early:
+            assert machine not in world.judge.machines
+            assert not machine.node.fleet.roster.running()
+
+    assert not simulate(0, plot=plot).faults
+
+
 def test_a_kill_that_seemed_to_fail_is_not_undone_once_others_have_seen_it(simulate):
     async def plot(world):
         first, second, _ = world.nodes.values()
