@@ -42,8 +42,9 @@ def free_port():
 class Node:
     """An `aenv serve` process, which can be stopped and started again."""
 
-    def __init__(self, home, wrapper=(), **settings):
+    def __init__(self, home, wrapper=(), aenv=AENV, **settings):
         self.home = home
+        self.aenv = aenv
         self.wrapper = wrapper
         self.port = free_port()
         self.settings = {"home": str(home), "listen": f"127.0.0.1:{self.port}", **settings}
@@ -67,7 +68,7 @@ class Node:
         config.write_text("".join(f"{k} = {json.dumps(v)}\n" for k, v in self.settings.items()))
         ready_before = self.log.count(" is ready on ") if self.log_file.exists() else 0
         with self.log_file.open("a") as log:
-            command = [*self.wrapper, *AENV, "serve", "--config", config]
+            command = [*self.wrapper, *self.aenv, "serve", "--config", config]
             self.process = subprocess.Popen(command, stderr=log)
 
         def ready():
@@ -75,7 +76,7 @@ class Node:
             return self.log.count(" is ready on ") > ready_before
 
         eventually(ready, "the node")
-        exports = subprocess.check_output([*AENV, "env", "--home", self.home], text=True)
+        exports = subprocess.check_output([*self.aenv, "env", "--home", self.home], text=True)
         self.variables = dict(shlex.split(line)[1].split("=", 1) for line in exports.splitlines())
         self.url, self.key = self.variables["E2B_API_URL"], self.variables["E2B_API_KEY"]
         self.api = httpx.Client(

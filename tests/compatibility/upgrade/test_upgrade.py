@@ -1,0 +1,117 @@
+"""What a release stored opens, whole, in this checkout."""
+
+import signal
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+from e2b import Template, wait_for_file
+
+from tests.compatibility.interface import RECORDINGS, broken_promises, offered
+from tests.harness import AENV, Node, run
+
+# The count is nowhere but in this process's memory.
+COUNTER = """
+mkfifo /tmp/ask /tmp/answer; echo ready
+for ((count = 1; ; count++)); do read < /tmp/ask; echo $count > /tmp/answer; done
+"""
+COUNT = "echo > /tmp/ask; read count < /tmp/answer; echo $count"
+TEMPLATE = (
+    Template()
+    .from_base_image()
+    .set_envs({"BUILT": "yes"})
+    .run_cmd("head -c 9 /dev/urandom | base64 > token")
+    .set_start_cmd("touch /tmp/up; exec sleep infinity", wait_for_file("/tmp/up"))
+)
+
+
+def build(node):
+    log = []
+    Template.build(TEMPLATE, "built", on_build_logs=lambda x: log.append(x.message), **node.sdk)
+    return log
+
+
+@pytest.fixture(scope="module")
+def stored(start_release):
+    """The release uses a node, and stops it."""
+    old = start_release()
+    build(old)
+    source = old.create(metadata={"run": "7"}, envs={"FROM_CREATE": "kept"})
+    counter = source.commands.run(COUNTER, background=True, timeout=0)
+    next(iter(counter))
+    counter.disconnect()
+    assert run(source, f"echo synced > disk; sync; echo cached >> disk; {COUNT}") == "1"
+    source.create_snapshot("named")
+    assert run(source, COUNT) == "2"
+    (child,) = source.fork()
+    assert run(child, f"echo child >> disk; {COUNT}; {COUNT}").split() == ["3", "4"]
+    source.pause()
+    built = old.create("built")
+    token = run(built, "cat token")
+    built.kill()
+    assert old.stop() == 0  # Which pauses the child.
+    return SimpleNamespace(old=old, source=source, child=child, pid=counter.pid, token=token)
+
+
+@pytest.fixture(scope="module")
+def node(stored):
+    """This checkout, on the release's home and store."""
+    node = Node(stored.old.home).start()
+    yield node
+    node.stop(signal.SIGKILL)
+    assert "Traceback" not in node.log, node.log
+
+
+def test_the_node_keeps_its_key_and_its_sandboxes(node, stored):
+    assert node.key == stored.old.key
+    assert node.sandbox_ids() == {stored.source.sandbox_id, stored.child.sandbox_id}
+    assert node.info(stored.source)["metadata"] == {"run": "7"}
+
+
+def test_a_paused_sandbox_resumes_with_its_process(node, stored):
+    sandbox = node.connect(stored.source)
+    assert (
+        sandbox.connection_config.sandbox_headers == stored.source.connection_config.sandbox_headers
+    )
+    assert stored.pid in [process.pid for process in sandbox.commands.list()]
+    assert run(sandbox, f"cat disk; echo $FROM_CREATE; {COUNT}").split() == [
+        *("synced", "cached", "kept", "3")
+    ]
+    sandbox.pause()
+    sandbox.connect()
+    assert run(sandbox.fork()[0], COUNT) == "4"
+
+
+def test_a_fork_resumes_with_its_own_changes(node, stored):
+    child = node.connect(stored.child)
+    assert run(child, f"cat disk; {COUNT}").split() == ["synced", "cached", "child", "5"]
+    assert node.info(child)["parentSandboxID"] == stored.source.sandbox_id
+
+
+def test_a_named_snapshot_starts_and_takes_a_rollback(node, stored):
+    assert run(node.create("named"), f"cat disk; {COUNT}").split() == ["synced", "cached", "2"]
+    path = f"/sandboxes/{stored.source.sandbox_id}/rollback"
+    node.api.post(path, json={"snapshotID": "named"}).raise_for_status()
+    assert run(node.connect(stored.source), COUNT) == "2"
+
+
+def test_a_built_template_starts_and_its_steps_stay_cached(node, stored):
+    check = "cat token; echo $BUILT; pgrep -c sleep"
+    assert run(node.create("built"), check).split() == [stored.token, "yes", "1"]
+    assert not [line for line in build(node) if "the machine" in line]
+    assert run(node.create("built"), check).split() == [stored.token, "yes", "1"]
+
+
+def test_a_collection_leaves_the_store_whole(node, stored):
+    node.api.post("/gc").raise_for_status()
+    assert node.stop() == 0
+    subprocess.run([*AENV, "verify", "--store", node.store], check=True)
+    node.lose_cache()
+    node.start()
+    assert run(node.create("named"), "cat disk").split() == ["synced", "cached"]
+    assert run(node.connect(stored.child), "tail -1 disk") == "child"
+
+
+def test_the_recording_of_the_release_is_true(release, start_release):
+    recorded = set((RECORDINGS / f"{release.name}.txt").read_text().splitlines())
+    assert broken_promises(recorded, offered(start_release)) == []
