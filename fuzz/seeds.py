@@ -12,8 +12,8 @@ import zstandard
 
 from aenv.api.envd.envelopes import envelop
 from aenv.errors import SandboxEnded
-from aenv.p2p import calls
-from aenv.p2p.gossip import Gossip
+from aenv.p2p import rpc
+from aenv.p2p.gossip.protocol import Gossip
 from aenv.template.images.formats import digest_of
 from aenv.vm.guest.wire import encode
 from fuzz import CORPUS, HERE
@@ -148,7 +148,7 @@ def _records() -> Seeds:
 def _peer_messages() -> Seeds:
     (report, age), *_ = Gossip("d").answer("a", {}).news
     news = [(["a", [1 << 40, 5], [1, 2, 3, True], b""], 3), (report, age)]
-    failure = calls.describe_error(SandboxEnded("gone", reason="killed", last_snapshot_id="s"))
+    failure = rpc.describe_error(SandboxEnded("gone", reason="killed", last_snapshot_id="s"))
     messages = {
         "digest": {"a": [1 << 40, 1], "b": [9, 0], "d": [1, 1]},
         "answer": [news, {"a": [0, 1 << 32], "b": [0, 0]}],

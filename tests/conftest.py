@@ -9,10 +9,10 @@ import subprocess
 import pytest
 
 from aenv.vm import linux
-from aenv.vm.launcher import enter_private_mounts
-from tests.harness import Node
+from aenv.vm.isolation.launcher import enter_private_mounts
+from tests.support.harness import Node
 
-pytest_plugins = ["tests.minio"]
+pytest_plugins = ["tests.support.minio"]
 
 exercised = pytest.StashKey[str]()
 

@@ -12,7 +12,7 @@ import yaml
 
 from aenv.config import DEFAULT_FILE, Config, load_config
 from aenv.sandbox.machine import CAPTURE_LIMIT
-from aenv.storage.bucket import BucketUrl
+from aenv.storage.stores.bucket import BucketUrl
 
 ROOT = Path(__file__).parents[1]
 DEPLOY = ROOT / "deploy"

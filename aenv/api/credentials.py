@@ -13,7 +13,7 @@ import trio
 
 from aenv.errors import AenvError, Forbidden, Unauthenticated
 from aenv.storage.records import Secrets
-from aenv.storage.store import Store
+from aenv.storage.stores.base import Store
 from aenv.storage.table import Table
 
 NAME = "cluster"

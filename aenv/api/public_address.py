@@ -10,7 +10,7 @@ from aenv import home
 from aenv.api import tls
 from aenv.api.credentials import Credentials
 from aenv.config import Address, Config
-from aenv.storage.store import Store
+from aenv.storage.stores.base import Store
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,10 @@ from aenv.api import envd, proxy
 from aenv.api.asgi import App, Message, Receive, Scope, Send, header, query, send_json
 from aenv.api.control.services import Services
 from aenv.api.credentials import matches
-from aenv.api.forwarding import Forwarder
 from aenv.api.server import is_taken, reset_connection
 from aenv.api.statuses import error_body, http_status
+from aenv.cluster.forwarding import Forwarder
+from aenv.cluster.ownership import Overtaken
 from aenv.errors import (
     AenvError,
     BadGateway,
@@ -28,7 +29,6 @@ from aenv.errors import (
 )
 from aenv.ids import is_id, new_id
 from aenv.p2p.mesh import PeerStream
-from aenv.sandbox.ownership import Overtaken
 from aenv.sandbox.sandbox import Sandbox
 from aenv.tasks import first_error, race
 from aenv.vm.guest import Guest

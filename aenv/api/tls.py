@@ -13,7 +13,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from aenv.errors import HostError
 from aenv.ids import derived_id
 from aenv.storage.records import Authority
-from aenv.storage.store import Store
+from aenv.storage.stores.base import Store
 from aenv.storage.table import Table
 
 AUTHORITY_LIFE = timedelta(days=3650)

@@ -15,9 +15,9 @@ import trio
 
 from aenv.config import MIB
 from aenv.errors import GuestError
-from aenv.storage.runs import BLOCK_SIZE
-from aenv.storage.sparse import SparseFile
-from aenv.template.booting import warm_up
+from aenv.storage.layers.runs import BLOCK_SIZE
+from aenv.storage.layers.sparse_file import SparseFile
+from aenv.template.boot import warm_up
 from aenv.vm.drivers.base import Driver, Hardware, Vm
 from aenv.vm.guest import Guest
 from aenv.vm.network.slots import SlotPool

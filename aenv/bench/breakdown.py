@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from e2b import Sandbox
 
+from aenv.bench.node import Operation, Subject, Timing
 from aenv.bench.procfs import cpu_ms
 from aenv.bench.rows import Breakdown, Series, drop_warm_up
-from aenv.bench.subject import Operation, Subject, Timing
 from aenv.tasks import gather
 
 

@@ -12,7 +12,7 @@ import trio
 
 from aenv.config import MIB
 from aenv.errors import HostError
-from aenv.vm.cgroups import own_folders
+from aenv.vm.isolation.cgroups import own_folders
 
 ROOT = Path("/sys/fs/cgroup")
 EMPTY_LIMIT = 30.0

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import trio
 
-from aenv.bench.bare import Bare, Image
-from aenv.bench.subject import Subject, run_subject
+from aenv.bench.baseline import Bare, Image
+from aenv.bench.node import Subject, run_subject
 from aenv.sandbox.host import Host
 
 FULL_ROUNDS = 9

@@ -18,7 +18,7 @@ from botocore.config import Config
 
 from aenv.config import KIB
 from aenv.errors import HostError
-from aenv.storage.bucket import DEFAULT_REGION, FAILURES
+from aenv.storage.stores.bucket import DEFAULT_REGION, FAILURES
 from aenv.tasks import first_error, gather
 
 LOOPBACK = "127.0.0.1"

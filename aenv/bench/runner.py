@@ -13,7 +13,12 @@ from pathlib import Path
 
 import trio
 
-from aenv.bench import (
+from aenv.bench.baseline import Bare
+from aenv.bench.context import Bench
+from aenv.bench.node import Subject, run_subject
+from aenv.bench.report import Report
+from aenv.bench.rows import Row
+from aenv.bench.scenarios import (
     blocks,
     builds,
     burst,
@@ -25,28 +30,23 @@ from aenv.bench import (
     gossip,
     health,
     images,
+    latency,
     leaks,
     listing,
     memory,
-    speed,
 )
-from aenv.bench.bare import Bare
-from aenv.bench.context import Bench
-from aenv.bench.report import Report
-from aenv.bench.rows import Row
-from aenv.bench.subject import Subject, run_subject
 from aenv.config import GIB, Config
 from aenv.errors import InvalidRequest
 from aenv.sandbox.host import open_host
 from aenv.vm import linux
-from aenv.vm.launcher import enter_private_mounts
+from aenv.vm.isolation.launcher import enter_private_mounts
 
 SCENARIOS: dict[str, Callable[[Bench], Awaitable[list[Row]]]] = {
-    "create": speed.create,
+    "create": latency.create,
     "burst": burst.burst,
     "cold": cold.empty_cache,
-    "pause": speed.pause_and_resume,
-    "fork": speed.fork,
+    "pause": latency.pause_and_resume,
+    "fork": latency.fork,
     "stall": capture.stall,
     "stall-in-use": capture.stall_when_in_use,
     "stall-dirty": capture.stall_when_dirty,

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import trio
 
+from aenv.bench.node import Subject
 from aenv.bench.procfs import cpu_ms
-from aenv.bench.subject import Subject
 
 # Longer than the pools wait before they refill.
 SETTLE = 0.6

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from aenv.cli.login import Login, find_login
 from aenv.cli.output import Json, say
+from aenv.client.login import Login, find_login
 from aenv.errors import AenvError, HostError, InvalidRequest, Unavailable
 
 if TYPE_CHECKING:

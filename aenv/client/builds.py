@@ -14,8 +14,8 @@ from rich.progress import (
     TimeElapsedColumn,
 )
 
-from aenv.cli.client import Client
 from aenv.cli.output import LEVEL_STYLES, console, printable, transferring
+from aenv.client.api import Client
 from aenv.errors import AenvError
 
 POLL_EVERY = 0.2

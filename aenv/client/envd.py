@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from aenv.cli.client import CONNECT_LIMIT, Client, Refusal
 from aenv.cli.output import Json
 from aenv.cli.signals import exit_code
+from aenv.client.api import CONNECT_LIMIT, Client, Refusal
 from aenv.errors import AenvError, GuestGone, Unavailable
 
 TOOLS = "/.aenv/bin"  # Every guest has busybox there, whatever its image.

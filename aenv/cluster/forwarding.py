@@ -14,13 +14,13 @@ import trio
 
 from aenv.api import proxy
 from aenv.api.asgi import Receive, Scope, Send
-from aenv.api.kept_streams import KeptStreams
+from aenv.cluster.migration import Moves
+from aenv.cluster.ownership import Overtaken
+from aenv.cluster.peers import Peers
+from aenv.cluster.stream_pool import KeptStreams
 from aenv.errors import Unavailable
 from aenv.ids import LENGTH, birth_node, is_id
 from aenv.p2p.mesh import Mesh, PeerStream, Unreachable
-from aenv.sandbox.moves import Moves
-from aenv.sandbox.ownership import Overtaken
-from aenv.sandbox.peers import Peers
 
 PROTOCOL = "http/1"
 REMEMBERED_OWNERS = 65_536

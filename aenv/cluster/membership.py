@@ -15,7 +15,7 @@ import trio
 from aenv.errors import AenvError, Damaged, Unavailable
 from aenv.storage.records import Contact, Lease
 from aenv.storage.salvage import version_of_damaged
-from aenv.storage.store import Store, Version
+from aenv.storage.stores.base import Store, Version
 from aenv.storage.table import Row, Table
 from aenv.tasks import time_limit
 

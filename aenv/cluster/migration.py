@@ -12,18 +12,18 @@ from weakref import WeakValueDictionary
 import trio
 
 from aenv import logs
+from aenv.cluster.ownership import Overtaken, now
+from aenv.cluster.peers import Peers
+from aenv.cluster.placement import rank
+from aenv.cluster.scheduler import MAX_ROUNDS, NO_ROOM, REFUSALS
 from aenv.errors import AenvError, Busy, NotFound
 from aenv.ids import birth_node
 from aenv.p2p.mesh import Unreachable
-from aenv.sandbox.fleet import Fleet
 from aenv.sandbox.machine import Machine
+from aenv.sandbox.manager import Fleet
 from aenv.sandbox.operations import SHORTEST_WAKE
-from aenv.sandbox.ownership import Overtaken, now
-from aenv.sandbox.peers import Peers
-from aenv.sandbox.placement import rank
 from aenv.sandbox.sandbox import Sandbox
 from aenv.sandbox.size import Size
-from aenv.sandbox.starts import MAX_ROUNDS, NO_ROOM, REFUSALS
 from aenv.storage.records import SandboxRecord
 from aenv.storage.table import from_fields
 from aenv.tasks import gather

@@ -5,13 +5,13 @@ import time
 from contextlib import suppress
 from functools import partial
 
+from aenv.cluster.membership import Membership
 from aenv.errors import Conflict, Damaged, Unavailable
 from aenv.ids import birth_node
-from aenv.storage.holdings import holder_of
-from aenv.storage.membership import Membership
+from aenv.storage.node_state import holder_of
 from aenv.storage.records import Holdings, SandboxRecord
 from aenv.storage.salvage import version_of_damaged
-from aenv.storage.store import Store, Version
+from aenv.storage.stores.base import Store, Version
 from aenv.storage.table import Row, Table
 from aenv.tasks import gather
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import trio
 
+from aenv.cluster.placement import Candidate, in_charge_of
 from aenv.errors import AenvError
 from aenv.p2p.mesh import Advert, Load, Mesh, Peer, Unreachable
-from aenv.sandbox.fleet import Fleet
-from aenv.sandbox.placement import Candidate, in_charge_of
+from aenv.sandbox.manager import Fleet
 from aenv.storage.records import Manifest
 from aenv.tasks import gather
 

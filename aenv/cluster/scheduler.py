@@ -10,15 +10,15 @@ from typing import Any
 import trio
 
 from aenv import logs
+from aenv.cluster.peers import Peers
+from aenv.cluster.placement import rank, share_out
 from aenv.errors import AenvError, Busy, Conflict, NewerFormat, NotFound, Unavailable
-from aenv.p2p.calls import Failure, describe_error, rebuild_error
+from aenv.p2p.rpc import Failure, describe_error, rebuild_error
 from aenv.p2p.wire import Unreachable
-from aenv.sandbox.fleet import Fleet
-from aenv.sandbox.peers import Peers
-from aenv.sandbox.placement import rank, share_out
+from aenv.sandbox.manager import Fleet
 from aenv.sandbox.sandbox import Sandbox
 from aenv.sandbox.snapshot import Snapshot
-from aenv.sandbox.snapshots import Preview
+from aenv.sandbox.snapshot_store import Preview
 from aenv.storage.records import GuestSettings, SandboxRecord, SandboxSettings
 from aenv.storage.table import from_fields
 from aenv.tasks import gather

@@ -10,39 +10,39 @@ import trio
 
 from aenv import home, logs
 from aenv.api import server
-from aenv.api.announcing import announce, public_domain
 from aenv.api.control.app import control_plane
 from aenv.api.control.services import Services
 from aenv.api.credentials import Credentials
-from aenv.api.forwarding import Forwarder
+from aenv.api.public_address import announce, public_domain
 from aenv.api.router import Router
+from aenv.cluster.forwarding import Forwarder
+from aenv.cluster.membership import Membership
+from aenv.cluster.migration import Moves
+from aenv.cluster.peers import Peers, describe
+from aenv.cluster.scheduler import Starts
 from aenv.config import Address, Config
 from aenv.errors import Unavailable
 from aenv.p2p.mesh import Mesh
-from aenv.sandbox.fleet import Fleet
 from aenv.sandbox.host import open_host
-from aenv.sandbox.moves import Moves
-from aenv.sandbox.peers import Peers, describe
-from aenv.sandbox.starts import Starts
-from aenv.storage.collection import Collector
-from aenv.storage.locations import open_store
-from aenv.storage.membership import Membership
-from aenv.storage.probe import require_conditional_writes
-from aenv.storage.store import Store
+from aenv.sandbox.manager import Fleet
+from aenv.storage.gc.collector import Collector
+from aenv.storage.stores.base import Store
+from aenv.storage.stores.conditional_writes import require_conditional_writes
+from aenv.storage.stores.locations import open_store
 from aenv.tasks import first_error, race
-from aenv.template.booting import Booter
+from aenv.template.boot import Booter
+from aenv.template.builds.build_store import Ledger
 from aenv.template.builds.builder import Builder
 from aenv.template.builds.job import Workshop
-from aenv.template.builds.ledger import Ledger
 from aenv.template.builds.uploads import Uploads
 from aenv.template.catalog import Catalog
-from aenv.template.images.cold import ColdStarts
-from aenv.template.images.images import Images
+from aenv.template.images.cold_start import ColdStarts
+from aenv.template.images.converter import Images
 from aenv.template.snapshot_cache import SnapshotCache
-from aenv.vm.launcher import enter_private_mounts
+from aenv.vm.isolation.launcher import enter_private_mounts
 
 if TYPE_CHECKING:
-    from aenv.p2p.transport import Transport
+    from aenv.p2p.transport.endpoint import Transport
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ async def _run(config: Config, node_id: str) -> None:
 def _open_transport(config: Config) -> AbstractAsyncContextManager["Transport | None"]:
     if config.cluster is None:
         return nullcontext()
-    from aenv.p2p.transport import open_transport  # A lone node never loads iroh.
+    from aenv.p2p.transport.endpoint import open_transport  # A lone node never loads iroh.
 
     return open_transport(config.cluster)
 

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from aenv.cluster.membership import Membership
 from aenv.errors import AenvError
-from aenv.p2p import gossip
-from aenv.p2p.calls import Calls
-from aenv.p2p.directory import Directory
-from aenv.p2p.gossip import Advert, Gossip, Load, Peer
-from aenv.p2p.partners import Partners
-from aenv.p2p.stream import PeerStream
-from aenv.p2p.switchboard import Switchboard
+from aenv.p2p.gossip import protocol as gossip
+from aenv.p2p.gossip.partners import Partners
+from aenv.p2p.gossip.protocol import Advert, Gossip, Load, Peer
+from aenv.p2p.rpc import Calls
+from aenv.p2p.transport.address_book import Directory
+from aenv.p2p.transport.connection_manager import Switchboard
+from aenv.p2p.transport.stream import PeerStream
 from aenv.p2p.wire import Unreachable
-from aenv.storage.membership import Membership
 from aenv.storage.records import Contact
 
 if TYPE_CHECKING:
-    from aenv.p2p.transport import Transport
+    from aenv.p2p.transport.endpoint import Transport
 
 __all__ = ["Advert", "Load", "Mesh", "Peer", "PeerStream", "Unreachable"]
 

@@ -9,8 +9,8 @@ import trio
 
 from aenv.config import KIB, MIB
 from aenv.errors import AenvError, TooLarge, Unavailable, Unsupported
-from aenv.p2p.stream import PeerStream
-from aenv.p2p.switchboard import Switchboard
+from aenv.p2p.transport.connection_manager import Switchboard
+from aenv.p2p.transport.stream import PeerStream
 from aenv.p2p.wire import Codec, Unreachable
 from aenv.tasks import race
 

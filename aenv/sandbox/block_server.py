@@ -16,7 +16,7 @@ from aenv.storage.blocks.channel import Channel
 from aenv.storage.blocks.client import BlockClient
 from aenv.tasks import time_limit
 from aenv.vm import linux
-from aenv.vm.launcher import RUN_FOLDER, Child, Launcher
+from aenv.vm.isolation.launcher import RUN_FOLDER, Child, Launcher
 
 MOUNT = RUN_FOLDER / "blocks"
 # What all guests together may have written that the kernel has not yet handed to the block server.
@@ -44,7 +44,7 @@ class BlockServer:
             "log": (config.log_format, config.log_level),
         }
         if config.cluster is not None:
-            self._module = "aenv.p2p.block_server"
+            self._module = "aenv.p2p.frames.block_server"
             self._settings["cluster"] = {
                 "node_id": (config.home / "node-id").read_text().strip(),
                 "address": config.cluster._replace(port=config.frames_port),

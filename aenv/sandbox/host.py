@@ -14,18 +14,18 @@ import trio
 from aenv.config import Config
 from aenv.errors import HostError
 from aenv.sandbox.block_server import BlockServer
-from aenv.sandbox.chassis import Chassis
-from aenv.sandbox.pressure import Pressure
-from aenv.sandbox.spares import Spares
+from aenv.sandbox.memory_pressure import Pressure
+from aenv.sandbox.vm_resources import Chassis
+from aenv.sandbox.warm_pool import Spares
 from aenv.storage.records import Platform
 from aenv.tasks import first_error
 from aenv.vm.assets import Assets, load_assets
-from aenv.vm.cgroups import Cgroup
 from aenv.vm.drivers.base import Driver
-from aenv.vm.drivers.cell import Premises, lower_oom_score
-from aenv.vm.drivers.choice import choose_driver
+from aenv.vm.drivers.selection import choose_driver
 from aenv.vm.guest import PROTOCOL_VERSION
-from aenv.vm.launcher import Launcher, open_launcher
+from aenv.vm.isolation.cgroups import Cgroup
+from aenv.vm.isolation.jailed_process import Premises, lower_oom_score
+from aenv.vm.isolation.launcher import Launcher, open_launcher
 from aenv.vm.network.hub import open_hub
 from aenv.vm.network.slots import SlotPool
 

@@ -7,24 +7,24 @@ from functools import partial
 
 import trio
 
+from aenv.cluster.membership import Membership
+from aenv.cluster.ownership import Claim, Found, Overtaken, Ownership, now
 from aenv.config import Config
 from aenv.errors import AenvError, Busy, NewerFormat, NotFound, Unavailable
 from aenv.ids import is_id, new_id, new_sandbox_id
+from aenv.sandbox.event_log import LogEntry
 from aenv.sandbox.hooks import Extension
 from aenv.sandbox.host import Host
-from aenv.sandbox.journal import LogEntry
 from aenv.sandbox.lifecycle import ended_error
-from aenv.sandbox.meters import Meters
-from aenv.sandbox.ownership import Claim, Found, Overtaken, Ownership, now
-from aenv.sandbox.roster import Roster
+from aenv.sandbox.metrics import Meters
+from aenv.sandbox.registry import Roster
 from aenv.sandbox.sandbox import Sandbox
 from aenv.sandbox.snapshot import Snapshot
-from aenv.sandbox.snapshots import Snapshots
+from aenv.sandbox.snapshot_store import Snapshots
 from aenv.sandbox.surroundings import Surroundings
-from aenv.storage.holdings import HoldingsWriter, holder_name, holder_of
-from aenv.storage.membership import Membership
+from aenv.storage.node_state import HoldingsWriter, holder_name, holder_of
 from aenv.storage.records import Holdings, SandboxRecord, SandboxSettings
-from aenv.storage.store import Store
+from aenv.storage.stores.base import Store
 from aenv.tasks import gather
 
 SWEEP_EVERY = 5.0

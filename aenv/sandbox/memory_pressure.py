@@ -9,7 +9,7 @@ from typing import NamedTuple
 import trio
 
 from aenv.config import GIB, MIB
-from aenv.vm.cgroups import own_folders
+from aenv.vm.isolation.cgroups import own_folders
 
 READ_EVERY = 0.1
 SMALLEST_RESERVE, LARGEST_RESERVE = 256 * MIB, 16 * GIB

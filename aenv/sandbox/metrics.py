@@ -1,4 +1,4 @@
-"""What a node counts and times as it happens. `aenv.api.control.metrics` publishes it."""
+"""What a node counts and times as it happens. `aenv.api.control.routes.metrics` publishes it."""
 
 from typing import get_args
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import trio
 
+from aenv.cluster.ownership import Claim, now
 from aenv.config import Durability
 from aenv.errors import (
     Conflict,
@@ -19,14 +20,13 @@ from aenv.errors import (
 )
 from aenv.sandbox import extension_params
 from aenv.sandbox.egress import egress_of
+from aenv.sandbox.event_log import Journal
 from aenv.sandbox.hooks import Cause, Hooks
-from aenv.sandbox.journal import Journal
 from aenv.sandbox.lifecycle import next_state
 from aenv.sandbox.machine import Machine, Occupant
-from aenv.sandbox.ownership import Claim, now
 from aenv.sandbox.size import Size
 from aenv.sandbox.snapshot import Snapshot
-from aenv.sandbox.standing import Standing
+from aenv.sandbox.state import Standing
 from aenv.sandbox.surroundings import Surroundings
 from aenv.storage.records import EndReason, SandboxRecord
 from aenv.tasks import race, time_limit

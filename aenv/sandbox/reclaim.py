@@ -6,7 +6,7 @@ import trio
 
 from aenv.config import MIB
 from aenv.errors import AenvError
-from aenv.sandbox.journal import Sample
+from aenv.sandbox.event_log import Sample
 from aenv.sandbox.machine import Machine
 
 DROP_LIMIT = 30.0

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import msgpack
 from sortedcontainers import SortedList
 
-from aenv.sandbox.journal import LogEntry
-from aenv.sandbox.ownership import now
+from aenv.cluster.ownership import now
+from aenv.sandbox.event_log import LogEntry
 from aenv.sandbox.sandbox import Sandbox
 from aenv.storage.records import SandboxRecord
 

@@ -9,13 +9,13 @@ from typing import Any
 import trio
 
 from aenv import logs
+from aenv.cluster.ownership import Claim, now
 from aenv.config import Durability
 from aenv.errors import AenvError, Damaged, GuestGone, GuestUnresponsive, SandboxEnded, Unavailable
+from aenv.sandbox.command_queue import Orders
 from aenv.sandbox.lifecycle import next_state
 from aenv.sandbox.machine import Machine
 from aenv.sandbox.operations import Operations
-from aenv.sandbox.orders import Orders
-from aenv.sandbox.ownership import Claim, now
 from aenv.sandbox.reclaim import Reclaim
 from aenv.sandbox.size import Size
 from aenv.sandbox.snapshot import Snapshot

@@ -9,6 +9,7 @@ import zstandard
 
 from aenv.ids import new_id
 from aenv.storage.blocks.client import StackFile
+from aenv.storage.layers.runs import Run
 from aenv.storage.records import (
     DriveMount,
     DriveRecord,
@@ -18,7 +19,6 @@ from aenv.storage.records import (
     Platform,
     StackRecord,
 )
-from aenv.storage.runs import Run
 
 
 @dataclass(frozen=True)

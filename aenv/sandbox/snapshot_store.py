@@ -11,18 +11,18 @@ import trio
 
 from aenv.config import MIB
 from aenv.errors import Unavailable
-from aenv.sandbox.backlog import Backlog
 from aenv.sandbox.block_server import BlockServer
+from aenv.sandbox.commit_queue import Backlog
 from aenv.sandbox.snapshot import Snapshot
-from aenv.storage.holdings import layer_pin
 from aenv.storage.manifests import Manifests
+from aenv.storage.node_state import layer_pin
 from aenv.storage.records import (
     Holdings,
     Manifest,
     SandboxRecord,
     Value,
 )
-from aenv.storage.store import Store
+from aenv.storage.stores.base import Store
 from aenv.tasks import first_error, gather
 
 # Snapshots stay open this long after their last start, so that the next finds their pages warm.

@@ -7,9 +7,9 @@ from contextlib import suppress
 
 import trio
 
+from aenv.cluster.ownership import Claim, Overtaken, now
 from aenv.errors import AenvError, SandboxEnded, Unavailable
 from aenv.sandbox.lifecycle import ended_error
-from aenv.sandbox.ownership import Claim, Overtaken, now
 from aenv.storage.records import SandboxRecord
 
 STORE_TRIES, STORE_RETRY = 3, 0.5

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from aenv.config import Config
 from aenv.sandbox.hooks import Extension
 from aenv.sandbox.host import Host
-from aenv.sandbox.meters import Meters
-from aenv.sandbox.snapshots import Snapshots
+from aenv.sandbox.metrics import Meters
+from aenv.sandbox.snapshot_store import Snapshots
 
 
 @dataclass(frozen=True)

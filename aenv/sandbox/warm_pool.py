@@ -11,10 +11,10 @@ from collections.abc import Callable
 import trio
 
 from aenv.errors import AenvError
-from aenv.sandbox.chassis import Chassis
 from aenv.sandbox.snapshot import Snapshot
-from aenv.sandbox.snapshots import KEPT_FOR
+from aenv.sandbox.snapshot_store import KEPT_FOR
 from aenv.sandbox.timing import Timing
+from aenv.sandbox.vm_resources import Chassis
 from aenv.vm.network.slots import REFILL_DELAY
 
 LOOK_EVERY = 10.0

@@ -8,9 +8,9 @@ import trio
 
 from aenv.config import KIB, MIB
 from aenv.errors import Damaged
-from aenv.storage.expiry import UPLOADS
-from aenv.storage.layer_format import HEADER, MAX_INDEX_SIZE, Frame, LayerIndex, layer_key
-from aenv.storage.store import Store
+from aenv.storage.gc.expiry import UPLOADS
+from aenv.storage.layers.format import HEADER, MAX_INDEX_SIZE, Frame, LayerIndex, layer_key
+from aenv.storage.stores.base import Store
 
 FIRST_READ = 64 * KIB
 PIECE_SIZE = 4 * MIB

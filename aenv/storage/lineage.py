@@ -8,9 +8,9 @@ from typing import NamedTuple
 import trio
 
 from aenv.errors import Damaged, NewerFormat
-from aenv.storage.layer_format import HEADER, MAX_INDEX_SIZE, LayerIndex, layer_key
+from aenv.storage.layers.format import HEADER, MAX_INDEX_SIZE, LayerIndex, layer_key
 from aenv.storage.manifests import Manifests
-from aenv.storage.store import Store
+from aenv.storage.stores.base import Store
 from aenv.storage.table import READ_AT_ONCE
 from aenv.tasks import gather
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from aenv.errors import Conflict, NotFound
 from aenv.storage.records import Manifest
-from aenv.storage.store import Store
+from aenv.storage.stores.base import Store
 from aenv.storage.table import Row, Table
 
 

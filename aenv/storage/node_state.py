@@ -9,7 +9,7 @@ import trio
 from aenv.errors import AenvError, Conflict, Damaged, Unavailable
 from aenv.storage.records import Holdings
 from aenv.storage.salvage import version_of_damaged
-from aenv.storage.store import Store, Version
+from aenv.storage.stores.base import Store, Version
 from aenv.storage.table import Table
 
 BATCH_EVERY = 1.0

@@ -2,7 +2,7 @@
 
 from aenv.errors import Damaged, Unavailable
 from aenv.storage.envelope import unwrap
-from aenv.storage.store import Store, Version
+from aenv.storage.stores.base import Store, Version
 
 
 async def version_of_damaged(store: Store, folder: str, name: str) -> Version:

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from aenv.errors import Conflict, Damaged, NewerFormat, Unavailable
 from aenv.storage.envelope import unwrap, wrap
 from aenv.storage.records import Record, Value
-from aenv.storage.store import Store, Version
+from aenv.storage.stores.base import Store, Version
 from aenv.tasks import gather
 
 READ_AT_ONCE = 16

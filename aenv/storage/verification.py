@@ -16,8 +16,8 @@ import zstandard
 
 from aenv.errors import Damaged, NewerFormat
 from aenv.storage.content_checks import ContentChecks, Vanished
-from aenv.storage.expiry import UPLOADS
-from aenv.storage.layer_format import LAYERS, layer_key
+from aenv.storage.gc.expiry import UPLOADS
+from aenv.storage.layers.format import LAYERS, layer_key
 from aenv.storage.records import (
     KINDS,
     CachedSnapshot,
@@ -27,7 +27,7 @@ from aenv.storage.records import (
     SandboxRecord,
     TemplateRecord,
 )
-from aenv.storage.store import Store
+from aenv.storage.stores.base import Store
 from aenv.storage.table import decode
 from aenv.tasks import gather
 

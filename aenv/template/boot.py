@@ -13,14 +13,14 @@ import trio
 from aenv.config import MIB, Config
 from aenv.errors import Damaged, GuestGone, InvalidRequest, NotFound
 from aenv.ids import derived_id
-from aenv.sandbox.fleet import Fleet
 from aenv.sandbox.machine import Machine, Occupant
+from aenv.sandbox.manager import Fleet
 from aenv.sandbox.size import Size
 from aenv.sandbox.snapshot import Snapshot
 from aenv.storage.records import GuestSettings, Startup
 from aenv.tasks import race
 from aenv.template.catalog import Catalog
-from aenv.template.commands import Log, start_up
+from aenv.template.guest_commands import Log, start_up
 from aenv.template.names import Reference
 from aenv.template.snapshot_cache import SnapshotCache
 from aenv.template.tagged import Tagged

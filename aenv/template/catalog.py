@@ -9,9 +9,9 @@ from functools import partial
 from aenv.errors import InvalidRequest, NotFound
 from aenv.ids import is_id
 from aenv.sandbox.snapshot import Snapshot
-from aenv.sandbox.snapshots import Snapshots
+from aenv.sandbox.snapshot_store import Snapshots
 from aenv.storage.records import Build, Startup, TemplateRecord
-from aenv.storage.store import Store
+from aenv.storage.stores.base import Store
 from aenv.storage.table import Table
 from aenv.template.names import DEFAULT_TAG, Reference, is_build_id
 from aenv.template.pending import Pending

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import trio
 
 from aenv.errors import Unavailable
-from aenv.sandbox.backlog import Backlog
+from aenv.sandbox.commit_queue import Backlog
 from aenv.sandbox.snapshot import Snapshot
 from aenv.tasks import time_limit
 from aenv.template.tagged import Tagged

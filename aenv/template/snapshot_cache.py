@@ -7,9 +7,9 @@ from blake3 import blake3
 
 from aenv.errors import Conflict, Damaged, NotFound, Unavailable
 from aenv.sandbox.snapshot import Snapshot
-from aenv.sandbox.snapshots import Snapshots
+from aenv.sandbox.snapshot_store import Snapshots
 from aenv.storage.records import CachedSnapshot
-from aenv.storage.store import Store
+from aenv.storage.stores.base import Store
 from aenv.storage.table import Table
 
 NOTE_USE_EVERY = 3600

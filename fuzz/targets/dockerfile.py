@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from aenv.cli.dockerfile import decode, parse_dockerfile
+from aenv.client.dockerfile.parser import decode, parse_dockerfile
 from aenv.errors import InvalidRequest
 from aenv.template.builds.recipe import Recipe
 

@@ -4,8 +4,8 @@ import os
 from contextlib import suppress
 from typing import Any
 
+from aenv.cli.template.local_image import open_local
 from aenv.errors import InvalidRequest, NotFound, TooLarge
-from aenv.template.images.local import open_local
 from fuzz.inputs import with_tar_checksums
 
 

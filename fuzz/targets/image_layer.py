@@ -14,8 +14,8 @@ from pathlib import Path
 
 from aenv.errors import InvalidRequest, TooLarge
 from aenv.template.images.formats import digest_of
-from aenv.template.unpacker.changes import Changes
-from aenv.template.unpacker.layer import Layer
+from aenv.template.images.unpacker.changes import Changes
+from aenv.template.images.unpacker.layer import Layer
 from aenv.vm import linux
 from fuzz.inputs import with_tar_checksums
 

@@ -7,7 +7,7 @@ from blake3 import blake3
 
 from aenv.errors import Damaged
 from aenv.storage.envelope import FORMAT_VERSION
-from aenv.storage.layer_format import DIGEST_SIZE, FRAME_SIZE, LayerIndex
+from aenv.storage.layers.format import DIGEST_SIZE, FRAME_SIZE, LayerIndex
 
 BLOCKS_PER_RUN = 100
 RUNS = 100

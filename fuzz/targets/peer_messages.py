@@ -4,19 +4,20 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from aenv.api.statuses import error_body
-from aenv.p2p import calls, frame_wire
-from aenv.p2p.gossip import ANSWER, DIGEST, NEWS, Gossip
-from aenv.p2p.switchboard import GREETING, MAX_NAME_SIZE, refusal
+from aenv.p2p import rpc
+from aenv.p2p.frames import frame_wire
+from aenv.p2p.gossip.protocol import ANSWER, DIGEST, NEWS, Gossip
+from aenv.p2p.transport.connection_manager import GREETING, MAX_NAME_SIZE, refusal
 from aenv.p2p.wire import BadMessage
 from fuzz.inputs import choose
 
 
 def _reply(_: Gossip, message: bytes) -> None:
-    failure, _ = calls.REPLY.decode(message)
+    failure, _ = rpc.REPLY.decode(message)
     if failure is not None:
-        error = calls.rebuild_error(failure)
+        error = rpc.rebuild_error(failure)
         assert error_body(error)["message"] == failure.message
-        calls.REPLY.encode((calls.describe_error(error), None))  # It may be passed on.
+        rpc.REPLY.encode((rpc.describe_error(error), None))  # It may be passed on.
 
 
 def _check_node_id(node_id: str) -> None:
@@ -27,7 +28,7 @@ RECEIVERS: dict[str, Callable[[Gossip, bytes], object]] = {
     "digest": lambda node, message: ANSWER.encode(node.answer("b", DIGEST.decode(message))),
     "answer": lambda node, message: NEWS.encode(node.conclude(ANSWER.decode(message))),
     "news": lambda node, message: node.learn(NEWS.decode(message)),
-    "request": lambda _, message: calls.REQUEST.decode(message),
+    "request": lambda _, message: rpc.REQUEST.decode(message),
     "reply": _reply,
     "greeting": lambda _, message: _check_node_id(GREETING.decode(message)),
     "frames": lambda _, message: frame_wire.decode_request(message),

@@ -11,7 +11,7 @@ from e2b import AsyncSandbox, Sandbox
 
 from aenv.vm import linux
 from tests.api.world import RESOLV_CONF, NameServer
-from tests.harness import Node
+from tests.support.harness import Node
 
 
 class Awaited:

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from tests.api import guest_server
-from tests.harness import BASE_CPUS, PATIENCE
+from tests.support.harness import BASE_CPUS, PATIENCE
 
 SDKS = Path(sys.prefix, "sdks")
 

@@ -5,7 +5,7 @@ import pytest
 from e2b import AuthenticationException, Sandbox
 
 from tests.api.helpers import routing
-from tests.harness import PATIENCE
+from tests.support.harness import PATIENCE
 
 pytestmark = pytest.mark.vm
 

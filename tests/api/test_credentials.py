@@ -9,8 +9,8 @@ import trio
 from aenv.api.credentials import REREAD_EVERY, Credentials
 from aenv.errors import Forbidden, Unauthenticated
 from tests.api.test_access import token_of
-from tests.harness import AENV, eventually, run
-from tests.memory_store import MemoryStore
+from tests.support.harness import AENV, eventually, run
+from tests.support.memory_store import MemoryStore
 
 
 def status_with(node, key):

@@ -11,7 +11,7 @@ from aenv.vm.network.rules import LOOK_UPS_PER_SECOND
 from tests.api import world
 from tests.api.helpers import start_server
 from tests.api.world import HOST, OTHER_PUBLIC, PERMITTED, PORT, PRIVATE, PUBLIC
-from tests.harness import PATIENCE, eventually, run
+from tests.support.harness import PATIENCE, eventually, run
 
 pytestmark = pytest.mark.vm
 

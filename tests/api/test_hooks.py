@@ -10,7 +10,7 @@ import pytest
 
 from aenv.vm import linux
 from tests.api.world import PORT, PUBLIC, greeter, serving
-from tests.harness import eventually, run
+from tests.support.harness import eventually, run
 
 pytestmark = pytest.mark.vm
 

@@ -10,7 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from aenv import logs
-from tests.harness import run
+from tests.support.harness import run
 
 ROOT = Path(__file__).parents[2]
 

@@ -13,7 +13,7 @@ from websockets.sync.client import connect
 from aenv.vm.guest.link import MAX_CONNECTIONS
 from tests.api.guest_server import BLOCK, LISTENERS
 from tests.api.helpers import routing, start_server
-from tests.harness import PATIENCE, descriptors, eventually, run
+from tests.support.harness import PATIENCE, descriptors, eventually, run
 
 pytestmark = pytest.mark.vm
 

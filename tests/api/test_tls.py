@@ -14,7 +14,7 @@ from aenv.api import tls
 from aenv.errors import HostError
 from tests.api.guest_server import BLOCK
 from tests.api.helpers import start_server, take_tour
-from tests.harness import PATIENCE
+from tests.support.harness import PATIENCE
 
 pytestmark = pytest.mark.vm
 

@@ -11,14 +11,14 @@ from typer.testing import CliRunner
 
 from aenv.bench import runner
 from aenv.bench.breakdown import Clocks, split
-from aenv.bench.capture import allowance
 from aenv.bench.cgroup import MemoryGroup
 from aenv.bench.context import Bench
-from aenv.bench.probe import waits
+from aenv.bench.health_probe import waits
+from aenv.bench.node import Timing
 from aenv.bench.report import Report
 from aenv.bench.rows import Breakdown, Row, Series, markdown
+from aenv.bench.scenarios.capture import allowance
 from aenv.bench.settling import settled
-from aenv.bench.subject import Timing
 from aenv.cli import app
 from aenv.config import MIB
 

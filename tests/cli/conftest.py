@@ -3,7 +3,7 @@
 import pytest
 
 from tests.cli.user import Terminal
-from tests.images.registry import registry  # noqa: F401
+from tests.template.images.registry import registry  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

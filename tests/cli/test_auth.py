@@ -5,9 +5,9 @@ import stat
 
 import pytest
 
-from aenv.cli.login import login_file
+from aenv.client.login import login_file
 from tests.cli.user import aenv, as_json, refusal
-from tests.harness import eventually, free_port
+from tests.support.harness import eventually, free_port
 
 pytestmark = pytest.mark.vm
 

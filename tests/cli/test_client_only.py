@@ -29,7 +29,7 @@ from aenv.cli import app
 for words in json.loads(sys.argv[2]):
     assert not app(words, standalone_mode=False)
 print(json.dumps([name for name, module in sys.modules.items() if module]))
-import aenv.template.images.local  # For `aenv pull` of a local image.
+import aenv.cli.template.local_image  # For `aenv pull` of a local image.
 """
 
 
@@ -71,7 +71,7 @@ def test_a_hosts_commands_say_why_they_cannot_run_elsewhere(monkeypatch):
 
 def test_a_command_loads_only_its_own_module():
     script = "import sys, aenv.cli; aenv.cli.app(['ls', '-h'], standalone_mode=False); "
-    script += "assert not {'httpx', 'aenv.config', 'aenv.cli.cp'} & sys.modules.keys()"
+    script += "assert not {'httpx', 'aenv.config', 'aenv.cli.sandbox.cp'} & sys.modules.keys()"
     assert b"--quiet" in re.sub(
         rb"\x1b\[.*?m", b"", subprocess.check_output([sys.executable, "-c", script])
     )

@@ -6,8 +6,8 @@ import stat
 import pytest
 
 from tests.cli.user import aenv, attempt, refusal
-from tests.harness import run
-from tests.images.registry import entry, layer
+from tests.support.harness import run
+from tests.template.images.registry import entry, layer
 
 pytestmark = pytest.mark.vm
 

@@ -11,18 +11,18 @@ from pathlib import Path
 import pytest
 import trio
 
-from aenv.cli.doctor import _show
+from aenv.cli.doctor import firewall, host, peers, store
+from aenv.cli.doctor.command import _show
+from aenv.cli.doctor.findings import Finding, examine
 from aenv.config import Address, Config
-from aenv.doctor import forwarding, host, peers, store
-from aenv.doctor.findings import Finding, examine
-from aenv.p2p.frame_port import listen
-from aenv.p2p.transport import open_transport
-from aenv.storage.directory import DirectoryStore
+from aenv.p2p.frames.tls_port import listen
+from aenv.p2p.transport.endpoint import open_transport
 from aenv.storage.records import Lease
+from aenv.storage.stores.directory import DirectoryStore
 from aenv.storage.table import Table
 from aenv.tasks import first_error
 from aenv.vm import linux
-from tests.harness import AENV, PATIENCE, eventually, free_port, is_alive, run
+from tests.support.harness import AENV, PATIENCE, eventually, free_port, is_alive, run
 
 DOCTOR = [*AENV, "doctor"]
 
@@ -136,7 +136,7 @@ def test_a_forward_policy_of_drop_fails_until_it_is_mended(chain, first_mend):
             nft add table {table}
             nft 'add chain {chain} {{ type filter hook forward priority 0; policy drop; }}'
         """)
-        finding = examine("forwarding", forwarding.check)
+        finding = examine("forwarding", firewall.check)
         problem, *mends = finding.message.split("\n  ")
         assert finding.status == "failed"
         assert f"dropped in `{chain}`" in problem
@@ -146,9 +146,9 @@ def test_a_forward_policy_of_drop_fails_until_it_is_mended(chain, first_mend):
             rule = f"nft 'insert rule {chain} %s \"aenv*\" counter accept'"
             mends = [rule % "iifname", rule % "oifname"]
         shell(mends[0])
-        assert examine("forwarding", forwarding.check).message.count("\n  ") == 1
+        assert examine("forwarding", firewall.check).message.count("\n  ") == 1
         shell(mends[1])
-        assert examine("forwarding", forwarding.check).status == "ok"
+        assert examine("forwarding", firewall.check).status == "ok"
 
 
 def test_a_bucket_is_tried_and_left_empty(minio, monkeypatch):

@@ -6,11 +6,11 @@ import subprocess
 
 import pytest
 
-from aenv.cli.client import connect
-from aenv.cli.guest import HOLD_FOR, Guest
 from aenv.cli.output import seconds_until
+from aenv.client.api import connect
+from aenv.client.envd import HOLD_FOR, Guest
 from tests.cli.user import aenv, attempt, refusal, spawn
-from tests.harness import AENV, PATIENCE, eventually, run
+from tests.support.harness import AENV, PATIENCE, eventually, run
 
 pytestmark = pytest.mark.vm
 
@@ -89,6 +89,6 @@ def test_input_that_fails_is_not_passed_off_as_whole(node, box, guest):
 
 
 def test_a_sandbox_in_use_is_kept_from_its_deadline(node, box, guest, monkeypatch):
-    monkeypatch.setattr("aenv.cli.guest.HOLD_FOR", HOLD_FOR + 86400)
+    monkeypatch.setattr("aenv.client.envd.HOLD_FOR", HOLD_FOR + 86400)
     with guest.held():
         eventually(lambda: seconds_until(node.api.get(f"/sandboxes/{box}").json()["endAt"]) > 7200)

@@ -7,7 +7,7 @@ import pytest
 
 from aenv.cli.output import seconds_until
 from tests.cli.user import aenv, as_json, attempt, refusal, spawn
-from tests.harness import PATIENCE, eventually, size_of
+from tests.support.harness import PATIENCE, eventually, size_of
 
 pytestmark = pytest.mark.vm
 
@@ -97,7 +97,7 @@ def test_templates_and_nodes(node):
 
 
 def test_a_list_has_every_page(node, monkeypatch):
-    monkeypatch.setattr("aenv.cli.client.PAGE_SIZE", 1)
+    monkeypatch.setattr("aenv.client.api.PAGE_SIZE", 1)
     tags = [f"cli-{number}" for number in range(3)]
     sandbox = node.create()
     try:

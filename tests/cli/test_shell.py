@@ -4,9 +4,9 @@ import signal
 
 import pytest
 
-from aenv.cli.shell import until_escape
+from aenv.cli.sandbox.shell import until_escape
 from tests.cli.user import aenv, refusal
-from tests.harness import eventually, run
+from tests.support.harness import eventually, run
 
 # It switches to the alternate screen and hides the cursor, as an editor does.
 FULL_SCREEN = r"printf '\033[?1049h\033[?25lpid %s.' $$; exec sleep 1000"

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from aenv.cli import app
 from aenv.errors import AenvError
-from tests.harness import AENV, PATIENCE, eventually
+from tests.support.harness import AENV, PATIENCE, eventually
 
 
 class Done(NamedTuple):

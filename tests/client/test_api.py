@@ -5,9 +5,9 @@ import sys
 import httpx
 import pytest
 
-from aenv.cli.client import CONNECT_LIMIT, Client, connect
-from aenv.cli.login import Login
-from aenv.cli.lookup import find_sandbox
+from aenv.cli.sandbox.lookup import find_sandbox
+from aenv.client.api import CONNECT_LIMIT, Client, connect
+from aenv.client.login import Login
 from aenv.errors import AenvError
 from aenv.home import CLIENT_VARIABLES
 from tests.cli.user import aenv, refusal
@@ -39,7 +39,7 @@ def test_long_work_has_no_limit_but_connecting_does(monkeypatch, words):
         return httpx.Response(200, json={"moved": {}, "stayed": {}})
 
     monkeypatch.setattr(httpx.HTTPTransport, "handle_request", answer)
-    monkeypatch.setattr("aenv.cli.client.find_login", lambda: LOGIN)
+    monkeypatch.setattr("aenv.client.api.find_login", lambda: LOGIN)
     aenv(*words)
     assert [(each["connect"], each["read"]) for each in limits] == [(CONNECT_LIMIT, None)]
 

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from aenv.cli.unpacking import unpack
+from aenv.client.archives.unpacking import unpack
 from aenv.errors import AenvError
 
 END = bytes(1024)
@@ -130,7 +130,7 @@ def test_a_folders_contents_cannot_turn_into_a_link(disk):
 
 
 def test_it_cannot_go_on_for_ever(disk, monkeypatch):
-    monkeypatch.setattr("aenv.cli.tar_stream.MAX_ENTRIES", 10)
+    monkeypatch.setattr("aenv.client.archives.tar_stream.MAX_ENTRIES", 10)
     for endless, reason in (folder("top"), "over 10 entries"), (END, "after its end"):
         with pytest.raises(AenvError, match=reason):
             unpack(chain([folder("top")], repeat(endless)), "top", disk.target, "got")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import trio
 
-from aenv.storage.holdings import holder_name
-from aenv.storage.layer_format import layer_key
+from aenv.storage.layers.format import layer_key
+from aenv.storage.node_state import holder_name
 from aenv.storage.records import Holdings
 
 

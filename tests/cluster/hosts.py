@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from aenv.vm import linux
-from tests.harness import Node, eventually, run
-from tests.minio import Minio
+from tests.support.harness import Node, eventually, run
+from tests.support.minio import Minio
 
 BRIDGE = "cluster0"
 OUTSIDE = "10.99.0.254"  # The tests' own address on the bridge, and MinIO's.

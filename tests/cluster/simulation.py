@@ -9,26 +9,26 @@ from types import SimpleNamespace
 
 import trio
 
-from aenv.api.forwarding import Forwarder
+from aenv.cluster.forwarding import Forwarder
+from aenv.cluster.membership import Membership
+from aenv.cluster.migration import Moves
+from aenv.cluster.peers import Peers, describe
+from aenv.cluster.scheduler import Starts
 from aenv.config import Config
 from aenv.errors import AenvError, Damaged, NotFound, SandboxEnded, Unavailable
 from aenv.p2p.mesh import Mesh
-from aenv.sandbox.fleet import Fleet
-from aenv.sandbox.moves import Moves
-from aenv.sandbox.peers import Peers, describe
+from aenv.sandbox.manager import Fleet
 from aenv.sandbox.size import Size
-from aenv.sandbox.starts import Starts
-from aenv.storage.collection import Collector
-from aenv.storage.layer_format import LAYERS
-from aenv.storage.membership import Membership
+from aenv.storage.gc.collector import Collector
+from aenv.storage.layers.format import LAYERS
 from aenv.storage.records import GuestSettings, SandboxRecord, SandboxSettings
 from aenv.tasks import first_error, gather, race
 from aenv.template.catalog import Catalog
 from aenv.template.names import Reference
+from tests.cluster.checker import Judge, stored_layers
 from tests.cluster.fakes import NO_SPARES, FarStore, make_snapshot, work_in
-from tests.cluster.judge import Judge, stored_layers
-from tests.memory_blocks import MemoryBlocks, MemoryStack
-from tests.memory_store import MemoryStore
+from tests.support.memory_blocks import MemoryBlocks, MemoryStack
+from tests.support.memory_store import MemoryStore
 
 NODE_IDS = "aaaaaa", "bbbbbb", "cccccc"
 CONFIG = Config(max_sandboxes=4, metrics_interval="1d")

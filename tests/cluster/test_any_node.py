@@ -19,7 +19,7 @@ from websockets.sync.client import connect
 
 from tests.api.helpers import pages, routing, start_server
 from tests.cluster.hosts import ROOM, at_once, mark, marks
-from tests.harness import AENV, PATIENCE, eventually, run
+from tests.support.harness import AENV, PATIENCE, eventually, run
 
 pytestmark = pytest.mark.vm
 

@@ -12,18 +12,18 @@ import pytest
 import trio
 from e2b import Sandbox
 
+from aenv.cluster.membership import Membership
 from aenv.config import Address
-from aenv.p2p import frame_wire
-from aenv.p2p.block_server import join_peers
-from aenv.p2p.frames import FrameExchange
+from aenv.p2p.frames import frame_wire
+from aenv.p2p.frames.block_server import join_peers
+from aenv.p2p.frames.exchange import FrameExchange
 from aenv.p2p.mesh import Advert, Load, Mesh, Unreachable
-from aenv.p2p.transport import open_transport
-from aenv.storage.layer_format import LAYERS
-from aenv.storage.locations import open_store
-from aenv.storage.membership import Membership
+from aenv.p2p.transport.endpoint import open_transport
+from aenv.storage.layers.format import LAYERS
+from aenv.storage.stores.locations import open_store
 from tests.cluster.hosts import OUTSIDE, at_once, mark, marks
-from tests.harness import AENV, eventually, run
 from tests.p2p.peers import block_settings, member
+from tests.support.harness import AENV, eventually, run
 
 pytestmark = pytest.mark.vm
 

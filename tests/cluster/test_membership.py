@@ -3,8 +3,8 @@
 import pytest
 import trio
 
-from aenv.storage.membership import RECENT, SILENCE, Membership
-from tests.memory_store import MemoryStore
+from aenv.cluster.membership import RECENT, SILENCE, Membership
+from tests.support.memory_store import MemoryStore
 
 
 @pytest.fixture

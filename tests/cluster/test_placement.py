@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aenv.sandbox.placement import Candidate, in_charge_of, rank, share_out
+from aenv.cluster.placement import Candidate, in_charge_of, rank, share_out
 
 
 def candidate(node_id, running=0, room=100, cpus=4, missing=0):

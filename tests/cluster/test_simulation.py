@@ -14,17 +14,17 @@ import trio
 import trio.testing
 
 from aenv import ids
-from aenv.api.control import listing
+from aenv.api.control.routes import listing
+from aenv.cluster import membership, ownership
+from aenv.cluster.peers import Peers
 from aenv.errors import NewerFormat, SandboxEnded, Unavailable
 from aenv.p2p import mesh
-from aenv.sandbox import operations, ownership
-from aenv.sandbox.peers import Peers
-from aenv.storage import membership
-from aenv.storage.layer_format import LAYERS
+from aenv.sandbox import operations
+from aenv.storage.layers.format import LAYERS
 from aenv.storage.records import SandboxRecord
 from tests.cluster.fakes import FakeMachine, FakeSwitchboard
 from tests.cluster.simulation import FOR_EVER, TROUBLES, World
-from tests.memory_store import MemoryStore
+from tests.support.memory_store import MemoryStore
 
 SEEDS = range(int(os.environ.get("AENV_SEEDS", 4)))
 

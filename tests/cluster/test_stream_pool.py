@@ -2,7 +2,7 @@
 
 import trio
 
-from aenv.api.kept_streams import KEPT_FOR, MAX_PER_SANDBOX, KeptStreams
+from aenv.cluster.stream_pool import KEPT_FOR, MAX_PER_SANDBOX, KeptStreams
 
 
 class Stream:

@@ -14,7 +14,7 @@ from pathlib import Path
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.harness import PATIENCE
+from tests.support.harness import PATIENCE
 
 RECORDINGS = Path(__file__).with_name("offered")
 REQUIRED = " is required"

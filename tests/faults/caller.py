@@ -5,7 +5,7 @@ import json
 import socket
 from contextlib import closing, suppress
 
-from tests.harness import PATIENCE
+from tests.support.harness import PATIENCE
 
 
 class Unacknowledged(Exception):

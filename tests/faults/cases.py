@@ -2,12 +2,12 @@
 
 from e2b import SandboxException
 
-from aenv.bench.soak import witness
+from aenv.bench.soak import guest_probe
 from tests.faults.caller import Unacknowledged
 from tests.faults.director import directing
 from tests.faults.faults import FAULTS
 from tests.faults.operations import OPERATIONS
-from tests.harness import eventually
+from tests.support.harness import eventually
 
 RETENTION = 86_400
 
@@ -85,7 +85,7 @@ def _judge_sandbox(rig, operation, end_reason):
     assert state in operation.states
     if state == "running":  # Whatever became of the last capture, the next is complete.
         sandbox = rig.node.connect(sandbox_id)
-        contents = rig.change(sandbox, contents, witness.FILES[1])
+        contents = rig.change(sandbox, contents, guest_probe.FILES[1])
         assert sandbox.pause()
     rig.promise("sandbox", sandbox_id, contents)
 
@@ -99,7 +99,7 @@ def _state_of(rig, sandbox_id, possible):
             return [None]
         if (state := reply.raise_for_status().json()["state"]) == "running":
             try:
-                assert witness.read(rig.node.connect(sandbox_id)) in possible
+                assert guest_probe.read(rig.node.connect(sandbox_id)) in possible
             except SandboxException:  # It may be ending.
                 return None
         return [state]

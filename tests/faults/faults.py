@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 
 from aenv.storage.blocks.server import SLOW_READ
-from tests.harness import eventually, is_alive
+from tests.support.harness import eventually, is_alive
 
 READS = ("store.get.", "store.get_range.")
 WRITES = ("store.put.", "store.put_if_absent.", "store.compare_and_swap.", "store.delete.")

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from aenv.bench.procfs import descendants
 from aenv.vm import linux
-from aenv.vm.launcher import RUN_FOLDER
-from tests.harness import cgroups_of, descriptors
+from aenv.vm.isolation.launcher import RUN_FOLDER
+from tests.support.harness import cgroups_of, descriptors
 
 
 def held_by(node, cgroup):

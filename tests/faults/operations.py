@@ -1,9 +1,9 @@
 """The requests that faults strike, and what each must leave behind."""
 
-from aenv.bench.soak import witness
+from aenv.bench.soak import guest_probe
 from aenv.storage.envelope import unwrap
 from tests.faults.caller import Caller, Unacknowledged
-from tests.harness import eventually
+from tests.support.harness import eventually
 
 LIFETIME = 3600
 
@@ -104,17 +104,17 @@ class Build(Operation):
     build = None
 
     def perform(self):
-        seed, part = self.rig.new_seed(), witness.FILES[-1]
+        seed, part = self.rig.new_seed(), guest_probe.FILES[-1]
         self.name = f"build-{seed}"
-        self.built = (*self.rig.template_contents[:part], witness.digest(f"{seed}\n".encode()))
+        self.built = (*self.rig.template_contents[:part], guest_probe.digest(f"{seed}\n".encode()))
         build = self.caller.post("/v3/templates", name=self.name)
         self.build = build["templateID"], build["buildID"]
         self.caller.post(
             "/v2/templates/{}/builds/{}".format(*self.build),
             fromTemplate=self.rig.template,
-            steps=[{"type": "RUN", "args": [f"echo {seed} > {witness.FOLDER}/part{part}"]}],
-            startCmd=witness.START,
-            readyCmd=witness.ASK.format(seed=""),
+            steps=[{"type": "RUN", "args": [f"echo {seed} > {guest_probe.FOLDER}/part{part}"]}],
+            startCmd=guest_probe.START,
+            readyCmd=guest_probe.ASK.format(seed=""),
         )
         eventually(self._has_ended, "the build")
         if self._recorded_status() != "ready":
@@ -148,7 +148,7 @@ class Collect(Operation):
         take = f"/sandboxes/{self.sandbox_id}/snapshots"
         self.node.api.delete(f"/templates/{self.caller.post(take)['snapshotID']}")
         sandbox = self.node.connect(self.sandbox_id)
-        self.contents = self.rig.change(sandbox, self.contents, witness.MEMORY)
+        self.contents = self.rig.change(sandbox, self.contents, guest_probe.MEMORY)
         self.rig.promise("snapshot", self.caller.post(take)["snapshotID"], self.contents)
         garbage = self.node.create(self.rig.template)
         garbage.pause()

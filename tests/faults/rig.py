@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from aenv.bench.procfs import descendants
-from aenv.bench.soak import witness
+from aenv.bench.soak import guest_probe
 from aenv.vm import linux
 from tests.faults import leaks
 from tests.faults.seams import SOCKET_VARIABLE
-from tests.harness import Node, eventually, is_alive
+from tests.support.harness import Node, eventually, is_alive
 
 HERE = Path(__file__).parent
 DISK_SIZE = "1g"  # Of the store and of the home, each a file system that a fault can fill.
@@ -44,7 +44,7 @@ class Rig:
         )
         self._start_node()
         first = self.node.create()
-        self.template_contents = witness.install(first)
+        self.template_contents = guest_probe.install(first)
         self.template = first.create_snapshot().snapshot_id
         first.kill()
         self._idle_holdings = leaks.held_by(self.node, self._cgroup)
@@ -66,13 +66,17 @@ class Rig:
         """With memory and a file that no snapshot has yet. Gives its id and its contents."""
         sandbox, contents = self.node.create(self.template), self.template_contents
         self._cgroup = leaks.cgroup_above(self.node.vmm_of(sandbox))
-        for part in witness.MEMORY, witness.FILES[0]:
+        for part in guest_probe.MEMORY, guest_probe.FILES[0]:
             contents = self.change(sandbox, contents, part)
         return sandbox.sandbox_id, contents
 
     def change(self, sandbox, contents, part):
-        witness.change(sandbox, part, seed := self.new_seed())
-        return (*contents[:part], witness.digest(witness.pattern(seed)), *contents[part + 1 :])
+        guest_probe.change(sandbox, part, seed := self.new_seed())
+        return (
+            *contents[:part],
+            guest_probe.digest(guest_probe.pattern(seed)),
+            *contents[part + 1 :],
+        )
 
     def kill_node(self):
         family = descendants(self.node.pid)
@@ -105,7 +109,7 @@ class Rig:
 
     def contents_of(self, snapshot_id):
         sandbox = self.node.create(snapshot_id)
-        contents = witness.read(sandbox)
+        contents = guest_probe.read(sandbox)
         sandbox.kill()
         return contents
 
@@ -126,7 +130,7 @@ class Rig:
             try:
                 if kind == "sandbox":
                     assert self.node.api.get(f"/sandboxes/{name}").json()["state"] == "paused"
-                    assert witness.read(self.node.connect(name)) in possible
+                    assert guest_probe.read(self.node.connect(name)) in possible
                     self.kill(name)
                 else:
                     assert self.contents_of(name) in possible

@@ -8,8 +8,8 @@ from functools import wraps
 import trio
 
 from aenv.errors import Unavailable
-from aenv.storage.directory import DirectoryStore
-from aenv.storage.store import Store, Stored
+from aenv.storage.stores.base import Store, Stored
+from aenv.storage.stores.directory import DirectoryStore
 
 SOCKET_VARIABLE = "FAULTS_SOCKET"
 # These tasks run by the clock or by Python's collector, so their calls are no step of a request.
@@ -24,9 +24,12 @@ def install(*, is_node):
     if not is_node:
         return
     from aenv.storage.blocks.client import BlockClient
-    from aenv.vm.drivers import base, choice  # noqa: F401  It imports every driver.
+    from aenv.vm.drivers import (
+        base,
+        selection,  # noqa: F401  It imports every driver.
+    )
     from aenv.vm.guest.link import Connection
-    from aenv.vm.launcher import Launcher
+    from aenv.vm.isolation.launcher import Launcher
 
     _watch(BlockClient, "call", "blocks", str)
     _watch(Connection, "send", "guest", lambda call: call[0])

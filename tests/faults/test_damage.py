@@ -6,11 +6,11 @@ import pytest
 from blake3 import blake3
 from e2b import SandboxException
 
-from aenv.bench.soak import witness
+from aenv.bench.soak import guest_probe
 from aenv.errors import Damaged
 from aenv.storage.envelope import unwrap
 from tests.faults.seed import SEED
-from tests.harness import eventually
+from tests.support.harness import eventually
 
 pytestmark = pytest.mark.vm
 
@@ -38,7 +38,7 @@ def test_a_damaged_cache_heals_itself(rig, chance):
         else:
             flip(frame, chance)
     rig.revive()
-    assert witness.read(rig.node.connect(sandbox_id)) == contents
+    assert guest_probe.read(rig.node.connect(sandbox_id)) == contents
     rig.kill(sandbox_id)
     assert any(x.exists() and blake3(x.read_bytes()).hexdigest() == x.name for x in frames)
     rig.require_clean_log()
@@ -62,14 +62,14 @@ def test_a_damaged_object_is_named_and_never_reaches_a_guest(rig, chance):
     refused = []
     for sandbox_id, (contents, paths) in victims.items():
         try:
-            found = witness.read(rig.node.connect(sandbox_id))
+            found = guest_probe.read(rig.node.connect(sandbox_id))
         except SandboxException as error:
             report = str(error) + rig.unjudged_log
             assert any(path.name in report for path in paths), report
             refused.append(sandbox_id)
         else:  # A layer's bit may lie where the guest does not read. A disk says EIO.
             is_named = any(path.name in rig.unjudged_log for path in paths)
-            assert found == contents or (found == witness.UNREADABLE and is_named)
+            assert found == contents or (found == guest_probe.UNREADABLE and is_named)
             rig.kill(sandbox_id)
     assert len(refused) >= 2
 
@@ -104,7 +104,7 @@ def test_a_damaged_lease_and_holdings_are_written_again(rig, chance):
 
     paths = damage()
     eventually(lambda: all(map(is_whole, paths)), "the node to write them again")
-    assert witness.read(sandbox := node.connect(sandbox_id)) == contents
+    assert guest_probe.read(sandbox := node.connect(sandbox_id)) == contents
     assert sandbox.pause()
     rig.promise("sandbox", sandbox_id, contents)
 

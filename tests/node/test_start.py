@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from aenv.vm.assets.firecracker import host_has_kvm
-from tests.harness import AENV, PATIENCE
+from tests.support.harness import AENV, PATIENCE
 
 
 def failed_start(home, *flags, before=(), **variables):

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import pytest
 import trio
 
-from aenv.storage.directory import DirectoryStore
+from aenv.storage.stores.directory import DirectoryStore
 from aenv.vm import linux
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import trio
 
 from aenv.config import Address
-from aenv.p2p import transport
-from aenv.storage.directory import DirectoryStore
+from aenv.p2p.transport import endpoint
+from aenv.storage.stores.directory import DirectoryStore
 from tests.p2p.peers import member
 
 
@@ -27,5 +27,5 @@ async def main(store, host, port):
 
 if __name__ == "__main__":
     if "--unfiltered" in sys.argv:
-        transport.confined = lambda bind: bind()
+        endpoint.confined = lambda bind: bind()
     trio.run(main, *sys.argv[1:4])

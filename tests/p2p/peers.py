@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import trio
 
+from aenv.cluster.membership import Membership
 from aenv.config import Address
 from aenv.p2p.mesh import Advert, Load, Mesh
-from aenv.p2p.transport import Transport, open_transport
-from aenv.storage.membership import Membership
+from aenv.p2p.transport.endpoint import Transport, open_transport
 from aenv.storage.records import Lease
 from aenv.storage.table import Table
 from aenv.tasks import first_error

@@ -10,11 +10,11 @@ import trio.testing
 
 from aenv.config import MIB
 from aenv.errors import SandboxEnded, TooLarge, Unavailable, Unsupported
-from aenv.p2p import directory, switchboard
 from aenv.p2p.mesh import Advert, Load, Unreachable
+from aenv.p2p.transport import address_book, connection_manager
 from aenv.tasks import gather
-from tests.memory_store import MemoryStore
 from tests.p2p.peers import echoes, member, write_lease
+from tests.support.memory_store import MemoryStore
 
 
 @pytest.fixture
@@ -151,8 +151,8 @@ async def test_a_key_without_a_lease_is_refused(store, pair, claimed_id):
 
 
 async def test_a_revoked_lease_ends_its_connections(store, monkeypatch):
-    monkeypatch.setattr(switchboard, "REVIEW_EVERY", 0.1)
-    monkeypatch.setattr(directory, "TRUST_FOR", 0.1)
+    monkeypatch.setattr(connection_manager, "REVIEW_EVERY", 0.1)
+    monkeypatch.setattr(address_book, "TRUST_FOR", 0.1)
     async with member(store, "a"), member(store, "b") as b:
         stream = await b.mesh.open("a", "echo")
         await write_lease(store, "b", b.transport.contact, released=True)
@@ -161,7 +161,7 @@ async def test_a_revoked_lease_ends_its_connections(store, monkeypatch):
 
 
 async def test_known_peers_work_while_the_store_is_down(store, monkeypatch):
-    monkeypatch.setattr(directory, "TRUST_FOR", 0)
+    monkeypatch.setattr(address_book, "TRUST_FOR", 0)
     async with member(store, "a") as a, member(store, "b") as b:
         store.is_down = True
         assert await echoes(a.mesh, "b")  # The first connection in this direction.

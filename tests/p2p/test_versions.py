@@ -3,20 +3,22 @@
 import pytest
 
 from aenv.errors import NewerFormat, NotFound, SandboxEnded, Unsupported
-from aenv.p2p import calls, frame_wire, gossip
-from aenv.p2p.gossip import Load, Peer, Stamp
-from aenv.p2p.layer_filter import make_filter
+from aenv.p2p import rpc
+from aenv.p2p.frames import frame_wire
+from aenv.p2p.gossip import protocol as gossip
+from aenv.p2p.gossip.bloom_filter import make_filter
+from aenv.p2p.gossip.protocol import Load, Peer, Stamp
 from aenv.p2p.wire import ALPN
-from tests.memory_store import MemoryStore
 from tests.p2p.peers import echo, echoes, member, write_lease
+from tests.support.memory_store import MemoryStore
 
 
 def test_the_messages_of_these_versions_never_change():
-    names = ALPN, gossip.PROTOCOL, calls.PROTOCOL, frame_wire.PROTOCOL
+    names = ALPN, gossip.PROTOCOL, rpc.PROTOCOL, frame_wire.PROTOCOL
     assert names == ("aenv/1", "gossip/1", "call/1", "frames/1")
     report = Peer("n", Stamp(7, 9), Load(1, 2, 3, accepting=True), b"")
     answer = gossip.Answer([(report, 4)], {"m": Stamp(5, 6)})
-    failure = calls.describe_error(NotFound("gone"))
+    failure = rpc.describe_error(NotFound("gone"))
     for codec, message, encoded in [
         (gossip.DIGEST, {"n": Stamp(7, 9)}, b"\x81\xa1n\x92\x07\x09"),
         (
@@ -24,8 +26,8 @@ def test_the_messages_of_these_versions_never_change():
             answer,
             b"\x92\x91\x92\x94\xa1n\x92\x07\x09\x94\x01\x02\x03\xc3\xc4\x00\x04\x81\xa1m\x92\x05\x06",
         ),
-        (calls.REQUEST, ("m", {"a": 1}), b"\x92\xa1m\x81\xa1a\x01"),
-        (calls.REPLY, (failure, None), b"\x92\x93\x92\xa8NotFound\xa9AenvError\xa4gone\x80\xc0"),
+        (rpc.REQUEST, ("m", {"a": 1}), b"\x92\xa1m\x81\xa1a\x01"),
+        (rpc.REPLY, (failure, None), b"\x92\x93\x92\xa8NotFound\xa9AenvError\xa4gone\x80\xc0"),
     ]:
         assert (codec.encode(message), codec.decode(encoded)) == (encoded, message)
     bits = {at: byte for at, byte in enumerate(make_filter(["layer"])) if byte}
@@ -66,6 +68,6 @@ async def test_a_newer_lease_or_call_harms_nothing_else(caplog):
 
 def test_an_error_of_another_release_becomes_its_nearest_usable_class():
     kinds, details = ["Evicted", "SandboxEnded", "NotFound"], {"reason": "killed"}
-    assert type(calls.rebuild_error(calls.Failure(kinds, "gone", details))) is NotFound
+    assert type(rpc.rebuild_error(rpc.Failure(kinds, "gone", details))) is NotFound
     details["last_snapshot_id"] = "s"
-    assert type(calls.rebuild_error(calls.Failure(kinds, "gone", details))) is SandboxEnded
+    assert type(rpc.rebuild_error(rpc.Failure(kinds, "gone", details))) is SandboxEnded

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from aenv.config import GIB, MIB
-from aenv.sandbox.journal import Sample
-from aenv.sandbox.pressure import Pressure
+from aenv.sandbox.event_log import Sample
+from aenv.sandbox.memory_pressure import Pressure
 from aenv.sandbox.reclaim import Reclaim
-from tests.harness import eventually, run
+from tests.support.harness import eventually, run
 
 HOST = {"proc/meminfo": f"MemTotal: {64 << 20} kB\nMemAvailable: {32 << 20} kB\n"}
 V2 = {

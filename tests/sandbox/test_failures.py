@@ -14,12 +14,12 @@ import trio
 from e2b import AuthenticationException, Sandbox, SandboxException, ServiceBusyException
 
 from aenv.storage.blocks.server import SLOW_READ
-from aenv.storage.directory import DirectoryStore
 from aenv.storage.records import Manifest
+from aenv.storage.stores.directory import DirectoryStore
 from aenv.storage.table import Table
 from aenv.vm import linux
-from tests.harness import PATIENCE, eventually, run
 from tests.sandbox.test_state import COUNT, start_counter
+from tests.support.harness import PATIENCE, eventually, run
 
 pytestmark = pytest.mark.vm
 

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 from e2b import Sandbox
 
-from tests.harness import AENV, PATIENCE, Node, eventually, run, size_of
+from tests.support.harness import AENV, PATIENCE, Node, eventually, run, size_of
 
 pytestmark = pytest.mark.vm
 

@@ -5,18 +5,18 @@ from types import SimpleNamespace
 import pytest
 import trio
 
+from aenv.cluster.membership import Membership
+from aenv.cluster.ownership import Claim, Overtaken, Ownership, now
 from aenv.config import Config
 from aenv.errors import SandboxEnded, Unavailable
-from aenv.sandbox.fleet import Fleet
 from aenv.sandbox.machine import Machine
-from aenv.sandbox.ownership import Claim, Overtaken, Ownership, now
+from aenv.sandbox.manager import Fleet
 from aenv.sandbox.sandbox import KILL_PATIENCE
-from aenv.storage.membership import Membership
 from aenv.storage.records import SandboxRecord, SandboxSettings
 from aenv.storage.table import Table
 from tests.cluster.fakes import NO_SPARES
-from tests.memory_blocks import MemoryBlocks
-from tests.memory_store import MemoryStore
+from tests.support.memory_blocks import MemoryBlocks
+from tests.support.memory_store import MemoryStore
 
 ID = "a" * 20
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.harness import eventually, run
 from tests.sandbox.test_state import COUNT, start_counter
+from tests.support.harness import eventually, run
 
 pytestmark = pytest.mark.vm
 

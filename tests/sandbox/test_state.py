@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from e2b import Sandbox, SandboxException
 
-from tests.harness import run, size_of
+from tests.support.harness import run, size_of
 
 pytestmark = pytest.mark.vm
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import trio
 
-from aenv.storage.directory import DirectoryStore
 from aenv.storage.records import Manifest
+from aenv.storage.stores.directory import DirectoryStore
 from aenv.storage.table import Table
-from tests.harness import eventually, run
+from tests.support.harness import eventually, run
 
 pytestmark = pytest.mark.vm
 

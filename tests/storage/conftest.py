@@ -1,6 +1,6 @@
 import pytest
 
-from aenv.storage.directory import DirectoryStore
+from aenv.storage.stores.directory import DirectoryStore
 
 
 @pytest.fixture

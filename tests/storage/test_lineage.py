@@ -1,10 +1,10 @@
 """What `GET /lineage` reads from a store."""
 
-from aenv.storage.layer_format import LayerEncoder, layer_key
+from aenv.storage.layers.format import LayerEncoder, layer_key
 from aenv.storage.lineage import measure, trace
 from aenv.storage.manifests import Manifests
 from aenv.storage.records import GuestSettings, Manifest, StackRecord
-from tests.memory_store import MemoryStore
+from tests.support.memory_store import MemoryStore
 
 
 async def chain_of(store, count):

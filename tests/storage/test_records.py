@@ -4,11 +4,11 @@ import trio
 
 from aenv.errors import Damaged, NewerFormat, Unavailable
 from aenv.storage.envelope import FORMAT_VERSION
-from aenv.storage.holdings import BATCH_EVERY, REWRITE_EVERY, HoldingsWriter
+from aenv.storage.node_state import BATCH_EVERY, REWRITE_EVERY, HoldingsWriter
 from aenv.storage.records import Holdings, Lease
 from aenv.storage.table import Table
 from aenv.tasks import gather
-from tests.memory_store import MemoryStore
+from tests.support.memory_store import MemoryStore
 
 LEASE = Lease(node_id="n", incarnation="i", beat=0)
 

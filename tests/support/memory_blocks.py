@@ -7,7 +7,7 @@ from weakref import WeakSet
 import trio
 
 from aenv.errors import Damaged, Unavailable
-from aenv.storage.layer_format import layer_key
+from aenv.storage.layers.format import layer_key
 from aenv.storage.records import StackRecord
 
 

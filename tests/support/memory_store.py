@@ -5,7 +5,7 @@ import hashlib
 import trio
 
 from aenv.errors import Conflict, Unavailable
-from aenv.storage.store import Entry, Stored
+from aenv.storage.stores.base import Entry, Stored
 
 
 class MemoryStore:

@@ -14,7 +14,7 @@ import pytest
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from tests.harness import PATIENCE, eventually, free_port
+from tests.support.harness import PATIENCE, eventually, free_port
 
 PROGRAM = Path(sys.prefix) / "sdks/minio/bin/minio"
 BUCKET = "aenv"

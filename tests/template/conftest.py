@@ -4,8 +4,8 @@ import uuid
 import pytest
 from e2b import Template
 
-from tests.harness import AENV
-from tests.images.registry import private_registry, registry  # noqa: F401
+from tests.support.harness import AENV
+from tests.template.images.registry import private_registry, registry  # noqa: F401
 
 
 @pytest.fixture

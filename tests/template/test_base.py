@@ -8,11 +8,11 @@ import pytest
 from aenv.config import MIB
 from aenv.errors import Damaged
 from aenv.sandbox.snapshot import Snapshot
-from aenv.template.booting import BASE, Booter
+from aenv.template.boot import BASE, Booter
 from aenv.template.catalog import Catalog
 from aenv.template.names import Reference
 from aenv.template.snapshot_cache import SnapshotCache
-from tests.memory_store import MemoryStore
+from tests.support.memory_store import MemoryStore
 
 FAR_AHEAD = 1e11
 

@@ -4,10 +4,10 @@ import tarfile
 
 import pytest
 
-from aenv.cli.context import Context
-from aenv.cli.dockerfile import decode, parse_dockerfile
+from aenv.client.dockerfile.context import Context
+from aenv.client.dockerfile.parser import decode, parse_dockerfile
 from aenv.errors import InvalidRequest
-from tests.harness import run
+from tests.support.harness import run
 
 CLEAN = 'FROM debian\nENV A="b c"\nRUN make && make install\nCOPY a b /c/\nCMD ["serve", "a b"]\n'
 

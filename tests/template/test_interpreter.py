@@ -8,7 +8,7 @@ import pytest
 from e2b import NotFoundException, SandboxException, TimeoutException
 from e2b_code_interpreter import Sandbox
 
-from tests.harness import PATIENCE, eventually
+from tests.support.harness import PATIENCE, eventually
 
 pytestmark = [pytest.mark.vm, pytest.mark.timeout(20 * PATIENCE)]
 

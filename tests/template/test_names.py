@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from e2b import BuildException, SandboxException, Template, TemplateException
 
-from tests.harness import eventually, run
+from tests.support.harness import eventually, run
 
 pytestmark = [pytest.mark.vm, pytest.mark.usefixtures("tidy")]
 

@@ -13,24 +13,24 @@ from quart_trio import QuartTrio
 from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 
 from aenv.api.asgi import App, Receive, Scope, Send
-from aenv.api.control import (
+from aenv.api.control.openapi import describe
+from aenv.api.control.routes import (
     builds,
-    cold,
-    collection,
+    cold_starts,
+    gc,
     images,
     keys,
     listing,
     metrics,
     nodes,
-    observation,
-    refused,
     sandboxes,
     snapshots,
+    telemetry,
     templates,
+    unsupported,
     uploads,
 )
-from aenv.api.control.openapi import describe
-from aenv.api.control.operations import Operation, Query, Reply
+from aenv.api.control.routing import Operation, Query, Reply
 from aenv.api.control.services import Services
 from aenv.api.credentials import given_key
 from aenv.api.statuses import error_body, http_status
@@ -44,17 +44,17 @@ OPERATIONS = [
     operation
     for module in (
         sandboxes,
-        cold,
+        cold_starts,
         listing,
-        observation,
+        telemetry,
         snapshots,
         templates,
         builds,
         images,
         nodes,
         keys,
-        collection,
-        refused,
+        gc,
+        unsupported,
     )
     for operation in module.routes
 ]
@@ -63,7 +63,7 @@ log = logging.getLogger(__name__)
 
 
 def control_plane(services: Services) -> App:
-    for module in listing, nodes, observation:
+    for module in listing, nodes, telemetry:
         module.answer_peers(services)
     app = QuartTrio(__name__, static_folder=None)
     app.config.update(MAX_CONTENT_LENGTH=MAX_BODY_SIZE, PROVIDE_AUTOMATIC_OPTIONS=False)

@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from pydantic import Field
 
-from aenv.api.control.operations import Query, Reply
+from aenv.api.control.routing import Query, Reply
 from aenv.errors import InvalidRequest
-from aenv.sandbox.roster import Position
+from aenv.sandbox.registry import Position
 
 DEFAULT_PAGE, MAX_PAGE = 100, 1000
 

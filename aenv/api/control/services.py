@@ -4,18 +4,18 @@ from dataclasses import dataclass, field
 
 from aenv.api.control.idempotency import IdempotentCreates
 from aenv.api.credentials import Credentials
+from aenv.cluster.migration import Moves
+from aenv.cluster.peers import Peers
+from aenv.cluster.scheduler import Starts
 from aenv.config import Config
-from aenv.sandbox.fleet import Fleet
-from aenv.sandbox.moves import Moves
-from aenv.sandbox.peers import Peers
-from aenv.sandbox.starts import Starts
-from aenv.storage.collection import Collector
-from aenv.storage.store import Store
-from aenv.template.booting import Booter
+from aenv.sandbox.manager import Fleet
+from aenv.storage.gc.collector import Collector
+from aenv.storage.stores.base import Store
+from aenv.template.boot import Booter
 from aenv.template.builds.builder import Builder
 from aenv.template.catalog import Catalog
-from aenv.template.images.cold import ColdStarts
-from aenv.template.images.images import Images
+from aenv.template.images.cold_start import ColdStarts
+from aenv.template.images.converter import Images
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,8 @@ from aenv.bench.rows import Row, Series
 from aenv.config import MIB
 from aenv.errors import HostError
 from aenv.storage.blocks.client import BlockClient
+from aenv.storage.layers.runs import BLOCK_SIZE
 from aenv.storage.records import StackRecord
-from aenv.storage.runs import BLOCK_SIZE
 
 # Several times what the block server keeps decoded, and what the kernel lets it have dirty.
 SIZE = 512 * MIB

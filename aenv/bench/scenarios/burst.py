@@ -5,7 +5,7 @@ from functools import partial
 
 from e2b import Sandbox
 
-from aenv.bench.bare import BareMachine, Image
+from aenv.bench.baseline import BareMachine, Image
 from aenv.bench.context import Bench
 from aenv.bench.rows import Row, Series
 from aenv.bench.settling import quiet

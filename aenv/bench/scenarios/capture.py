@@ -7,14 +7,14 @@ import time
 import trio
 
 from aenv.bench import workloads
-from aenv.bench.bare import BareMachine
+from aenv.bench.baseline import BareMachine
 from aenv.bench.context import Bench
 from aenv.bench.rows import Row, Series, drop_warm_up
 from aenv.bench.settling import quiet
 from aenv.config import MIB
 from aenv.vm.drivers.base import STATE
 from aenv.vm.drivers.firecracker import FirecrackerVm
-from aenv.vm.launcher import RUN_FOLDER
+from aenv.vm.isolation.launcher import RUN_FOLDER
 
 DIRECT_WRITES_MIB = 1024
 DIRTIED_MIB, COPIES_ALLOWED = 256, 1.5

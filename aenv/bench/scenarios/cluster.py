@@ -14,10 +14,10 @@ from e2b import Sandbox
 
 from aenv.bench import workloads
 from aenv.bench.context import Bench
-from aenv.bench.far_store import LOOPBACK, find_minio, run_minio, store_url, throttled
+from aenv.bench.minio import LOOPBACK, find_minio, run_minio, store_url, throttled
+from aenv.bench.node import PATIENCE, Subject, run_subject
 from aenv.bench.rows import Row, Series
 from aenv.bench.settling import quiet
-from aenv.bench.subject import PATIENCE, Subject, run_subject
 from aenv.errors import GuestError
 from aenv.tasks import gather
 

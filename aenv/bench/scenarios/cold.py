@@ -8,12 +8,12 @@ from pathlib import Path
 import trio
 from e2b import Sandbox
 
-from aenv.bench.cluster import SLOW_RATE, SLOW_ROUND_TRIP
 from aenv.bench.context import Bench
-from aenv.bench.far_store import find_minio, run_minio, store_url, throttled
+from aenv.bench.minio import find_minio, run_minio, store_url, throttled
+from aenv.bench.node import Subject
 from aenv.bench.rows import Row, Series
+from aenv.bench.scenarios.cluster import SLOW_RATE, SLOW_ROUND_TRIP
 from aenv.bench.settling import quiet
-from aenv.bench.subject import Subject
 from aenv.config import MIB
 
 # A node opens `base` as it starts. Another size has a RAM of its own, which no node has seen.

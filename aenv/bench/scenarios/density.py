@@ -13,10 +13,10 @@ from e2b import Sandbox
 from aenv.bench import workloads
 from aenv.bench.cgroup import MemoryGroup, memory_group
 from aenv.bench.context import Bench
+from aenv.bench.node import Subject
 from aenv.bench.procfs import programs_mib
 from aenv.bench.rows import Row, Series
 from aenv.bench.settling import settled
-from aenv.bench.subject import Subject
 from aenv.config import Config
 from aenv.tasks import gather
 

@@ -5,9 +5,9 @@ import os
 from e2b import Sandbox
 
 from aenv.bench.context import Bench
+from aenv.bench.node import Subject
 from aenv.bench.rows import Row, Series, drop_warm_up
 from aenv.bench.settling import quiet
-from aenv.bench.subject import Subject
 from aenv.config import KIB
 
 DEPTH = 200

@@ -10,15 +10,15 @@ import trio.testing
 from aenv.api.credentials import REREAD_EVERY
 from aenv.bench.context import Bench
 from aenv.bench.rows import Row, Series
+from aenv.cluster.membership import RENEW_EVERY
 from aenv.config import KIB
 from aenv.ids import NODE_LENGTH
-from aenv.p2p.directory import Directory
-from aenv.p2p.gossip import ANSWER, DIGEST, NEWS, Advert, Gossip, Load
+from aenv.p2p.gossip.partners import LIST_EVERY, Partners
+from aenv.p2p.gossip.protocol import ANSWER, DIGEST, NEWS, Advert, Gossip, Load
 from aenv.p2p.mesh import ROUND
-from aenv.p2p.partners import LIST_EVERY, Partners
-from aenv.sandbox.fleet import SWEEP_EVERY
-from aenv.storage.holdings import REWRITE_EVERY
-from aenv.storage.membership import RENEW_EVERY
+from aenv.p2p.transport.address_book import Directory
+from aenv.sandbox.manager import SWEEP_EVERY
+from aenv.storage.node_state import REWRITE_EVERY
 from aenv.storage.records import Contact
 
 SIZES = 10, 100, 1000

@@ -8,11 +8,11 @@ from functools import partial
 
 import trio
 
-from aenv.bench import probe
+from aenv.bench import health_probe
 from aenv.bench.context import Bench
+from aenv.bench.node import PATIENCE, Subject
 from aenv.bench.rows import Row, Series
 from aenv.bench.settling import quiet
-from aenv.bench.subject import PATIENCE, Subject
 from aenv.errors import HostError
 from aenv.tasks import gather
 
@@ -65,7 +65,7 @@ async def _under_own_load(node: Subject, count: int) -> float:
 async def _p95(node: Subject, load: Sequence[Callable[[], Awaitable[object]]]) -> float:
     await quiet(node)
     process = await trio.lowlevel.open_process(
-        [sys.executable, "-m", probe.__name__, node.api.base_url.netloc.decode()],
+        [sys.executable, "-m", health_probe.__name__, node.api.base_url.netloc.decode()],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         start_new_session=True,  # The scheduler may share the CPUs out by session.

@@ -7,9 +7,9 @@ from typing import Any
 from e2b import Sandbox
 
 from aenv.bench.context import Bench
+from aenv.bench.node import PATIENCE, Subject
 from aenv.bench.registry import run_registry
 from aenv.bench.rows import Row, Series
-from aenv.bench.subject import PATIENCE, Subject
 from aenv.config import MIB
 
 BASE_MIB, TASKS, TASK_MIB = 100, 20, 10

@@ -9,14 +9,14 @@ from typing import NamedTuple
 import trio
 
 from aenv.bench.context import Bench
+from aenv.bench.node import Subject
 from aenv.bench.procfs import status_mib
 from aenv.bench.rows import Row, Series
 from aenv.bench.settling import quiet
-from aenv.bench.subject import Subject
 from aenv.config import KIB
 from aenv.tasks import gather
 from aenv.vm import linux
-from aenv.vm.launcher import RUN_FOLDER
+from aenv.vm.isolation.launcher import RUN_FOLDER
 
 ROUNDS, WARM_UP, AT_ONCE = 1000, 300, 2
 # For the pools to fill, idle threads to end, and the kernel to remove links.

@@ -11,13 +11,13 @@ import trio
 from e2b import Sandbox
 
 from aenv.bench.context import Bench
+from aenv.bench.node import Subject, run_subject
 from aenv.bench.rows import Row, Series, drop_warm_up
 from aenv.bench.settling import quiet
-from aenv.bench.subject import Subject, run_subject
 from aenv.errors import HostError
 from aenv.ids import new_sandbox_id
-from aenv.storage.directory import MAX_THREADS, DirectoryStore
 from aenv.storage.records import SandboxRecord
+from aenv.storage.stores.directory import MAX_THREADS, DirectoryStore
 from aenv.storage.table import Table
 from aenv.tasks import gather
 

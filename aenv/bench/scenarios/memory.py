@@ -7,9 +7,9 @@ import trio
 from e2b import Sandbox
 
 from aenv.bench.context import Bench
+from aenv.bench.node import PATIENCE
 from aenv.bench.procfs import private_guest_mib, status_mib
 from aenv.bench.rows import Row, Series
-from aenv.bench.subject import PATIENCE
 from aenv.config import GIB, MIB
 from aenv.errors import GuestError
 

@@ -7,10 +7,10 @@ from functools import partial
 import trio
 from e2b import Sandbox
 
-from aenv.bench.soak import witness
+from aenv.bench.soak import guest_probe
+from aenv.bench.soak.checker import Judge, attempt
 from aenv.bench.soak.client import Client
 from aenv.bench.soak.cluster import Cluster
-from aenv.bench.soak.judge import Judge, attempt
 from aenv.bench.soak.model import Loss, Model, Saved
 from aenv.bench.soak.report import SoakReport
 from aenv.errors import NotFound
@@ -69,11 +69,11 @@ class Actor:
         ]
         if state == "paused":
             return [*always, ("resume", 8, partial(self._resume, sandbox_id))]
-        file = self._chance.choice(witness.FILES)
+        file = self._chance.choice(guest_probe.FILES)
         return [
             *always,
             ("write a file", 4, partial(self._change, sandbox_id, file)),
-            ("change memory", 4, partial(self._change, sandbox_id, witness.MEMORY)),
+            ("change memory", 4, partial(self._change, sandbox_id, guest_probe.MEMORY)),
             ("pause", 4, partial(self._pause, sandbox_id)),
             ("snapshot", 2, partial(self._snapshot, sandbox_id)),
             ("fork", 2 * has_room, partial(self._fork, sandbox_id)),
@@ -103,8 +103,8 @@ class Actor:
 
     async def _change(self, sandbox_id: str, part: int) -> None:
         seed = self._chance.getrandbits(48)
-        with self._model.changing(sandbox_id, part, witness.digest(witness.pattern(seed))):
-            await self._client.inside(sandbox_id, partial(witness.change, part=part, seed=seed))
+        with self._model.changing(sandbox_id, part, guest_probe.digest(guest_probe.pattern(seed))):
+            await self._client.inside(sandbox_id, partial(guest_probe.change, part=part, seed=seed))
 
     async def _pause(self, sandbox_id: str) -> None:
         with self._model.pausing(sandbox_id):

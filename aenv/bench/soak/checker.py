@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import trio
 from e2b import Sandbox
 
-from aenv.bench.soak import witness
+from aenv.bench.soak import guest_probe
 from aenv.bench.soak.client import Client
 from aenv.bench.soak.cluster import Cluster
 from aenv.bench.soak.model import Contents, Loss, Model, check_fallback
@@ -102,7 +102,7 @@ class Judge:
         if sandbox_id not in self._model.sandboxes or not await self._look(sandbox_id):
             return
         with self._model.resuming(sandbox_id):
-            contents = await self._client.inside(sandbox_id, witness.read)
+            contents = await self._client.inside(sandbox_id, guest_probe.read)
         self._report.comparisons += 1
         self._model.see_contents(sandbox_id, contents)
         if sum(sandbox_id in node.vmms().values() for node in self._cluster.nodes) > 1:
@@ -136,7 +136,7 @@ class Judge:
             if (await self._client.http("GET", f"/snapshots/{snapshot_id}")).status_code == 404:
                 return None
             sandbox_id = await self._client.create(snapshot_id)
-            contents = await self._client.inside(sandbox_id, witness.read)
+            contents = await self._client.inside(sandbox_id, guest_probe.read)
             await self._kill(sandbox_id)
             self._report.comparisons += 1
             return contents

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import httpx
 from e2b import Sandbox
 
+from aenv.bench.node import Subject
 from aenv.bench.soak.cluster import Cluster
-from aenv.bench.subject import Subject
 
 LIFETIME = 86_400
 REQUEST_LIMIT = 120.0

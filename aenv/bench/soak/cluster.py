@@ -11,9 +11,9 @@ from pathlib import Path
 
 import trio
 
+from aenv.bench.node import Subject, run_subject
 from aenv.bench.soak.report import SoakReport
-from aenv.bench.subject import Subject, run_subject
-from aenv.storage.membership import SILENCE
+from aenv.cluster.membership import SILENCE
 from aenv.tasks import gather
 
 NODES = 3

@@ -10,11 +10,11 @@ import trio
 from e2b import Sandbox
 
 from aenv.bench.runner import describe_hardware, enter_own_namespaces, node_environment
-from aenv.bench.soak import witness
+from aenv.bench.soak import guest_probe
 from aenv.bench.soak.actor import Actor
+from aenv.bench.soak.checker import PATIENCE, attempt
 from aenv.bench.soak.client import Client
 from aenv.bench.soak.cluster import Cluster
-from aenv.bench.soak.judge import PATIENCE, attempt
 from aenv.bench.soak.model import Saved
 from aenv.bench.soak.report import SoakReport
 from aenv.config import Config
@@ -64,7 +64,7 @@ async def _soak(cluster: Cluster, report: SoakReport) -> None:
 
 async def _make_template(client: Client) -> tuple[str, Saved]:
     sandbox_id = await client.create(None)
-    contents = await client.inside(sandbox_id, witness.install)
+    contents = await client.inside(sandbox_id, guest_probe.install)
     snapshot = await client.sdk(Sandbox.create_snapshot, sandbox_id)
     await client.sdk(Sandbox.kill, sandbox_id)
     return snapshot.snapshot_id, Saved(None, contents)

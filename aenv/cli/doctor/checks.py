@@ -7,17 +7,17 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 
+from aenv.cli.doctor import firewall, host, peers, store
+from aenv.cli.doctor.findings import Finding, examine, skip
+from aenv.cli.doctor.scratch import scratch_folder
 from aenv.config import Config
-from aenv.doctor import forwarding, host, peers, store
-from aenv.doctor.findings import Finding, examine, skip
-from aenv.doctor.scratch import scratch_folder
 from aenv.errors import HostError
 
 
 def check_up(config: Config) -> Generator[Finding, None, None]:
     """Call before any thread starts."""
     yield from _examine_host(config)
-    yield examine("forwarding", forwarding.check)
+    yield examine("forwarding", firewall.check)
     yield (of_store := examine("store", partial(store.check, config)))
     if of_store.status == "failed":
         yield skip("peers", "store")

@@ -19,7 +19,7 @@ from aenv.cli.options import (
 from aenv.cli.output import print_json, printable, wants_json
 
 if TYPE_CHECKING:
-    from aenv.doctor.findings import Finding
+    from aenv.cli.doctor.findings import Finding
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": None}
 _MARGIN = " " * 21
@@ -36,8 +36,8 @@ def doctor(
 
     It boots a real guest, and is safe beside a running node. Exits with 1 if a check fails.
     """
+    from aenv.cli.doctor.checks import check_up
     from aenv.config import load_config
-    from aenv.doctor.checkup import check_up
 
     settings = load_config(config, home=home, store=store, cluster=cluster)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it tidies up then too.

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import trio
 
+from aenv.cli.doctor.findings import Finding, examine, logged_warnings, skip
 from aenv.config import GIB, KIB, Config
-from aenv.doctor.findings import Finding, examine, logged_warnings, skip
 from aenv.errors import GuestError, HostError, VmmError
 from aenv.sandbox.block_server import BlockServer
 from aenv.sandbox.host import Host, check_requirements, open_host
@@ -20,11 +20,11 @@ from aenv.sandbox.machine import Machine, Occupant
 from aenv.sandbox.snapshot import Snapshot
 from aenv.storage.records import GuestSettings
 from aenv.tasks import first_error
-from aenv.template.booting import supervise, warm_up
+from aenv.template.boot import supervise, warm_up
 from aenv.vm import linux
 from aenv.vm.assets import load_assets
-from aenv.vm.cgroups import CONTROLLERS, Cgroup
-from aenv.vm.launcher import enter_private_mounts, open_launcher
+from aenv.vm.isolation.cgroups import CONTROLLERS, Cgroup
+from aenv.vm.isolation.launcher import enter_private_mounts, open_launcher
 from aenv.vm.network.hub import open_hub
 from aenv.vm.network.slots import SlotPool
 

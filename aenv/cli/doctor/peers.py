@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from aenv.cluster.membership import RENEW_EVERY
 from aenv.config import Address, Config, parse_address
 from aenv.errors import HostError
 from aenv.p2p.wire import ALPN
-from aenv.storage.locations import open_store
-from aenv.storage.membership import RENEW_EVERY
 from aenv.storage.records import Contact, Lease
+from aenv.storage.stores.locations import open_store
 from aenv.storage.table import Table
 from aenv.tasks import gather
 
 if TYPE_CHECKING:
-    from aenv.p2p.transport import Transport
+    from aenv.p2p.transport.endpoint import Transport
 
 # Long enough for a live node to renew its lease, which tells a firewall from a dead node.
 PATIENCE = 2 * RENEW_EVERY
@@ -74,7 +74,7 @@ async def _held_leases(location: str) -> dict[str, Lease]:
 
 async def _silent_addresses(own: Address, contacts: dict[str, Contact]) -> dict[str, list[str]]:
     """By node, for those that have any."""
-    from aenv.p2p.transport import open_transport  # A lone node never loads iroh.
+    from aenv.p2p.transport.endpoint import open_transport  # A lone node never loads iroh.
 
     for node_id, contact in contacts.items():
         if ALPN not in contact.protocols:

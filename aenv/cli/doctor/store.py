@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from aenv.cli.doctor.scratch import scratch_folder
 from aenv.config import Config
-from aenv.doctor.scratch import scratch_folder
-from aenv.storage.locations import open_store
-from aenv.storage.probe import require_conditional_writes
+from aenv.storage.stores.conditional_writes import require_conditional_writes
+from aenv.storage.stores.locations import open_store
 
 
 async def check(config: Config) -> str:

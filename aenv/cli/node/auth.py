@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
-from aenv.cli.client import CONNECT_LIMIT, connect
-from aenv.cli.login import Login, find_login, login_file, read_authority, save
 from aenv.cli.options import JsonOption
 from aenv.cli.output import counted, print_json, printable, say, wants_json
+from aenv.client.api import CONNECT_LIMIT, connect
+from aenv.client.login import Login, find_login, login_file, read_authority, save
 from aenv.errors import HostError, InvalidRequest
 
 MAX_INPUT = 64 << 10

@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 
 from aenv.cli import completion
-from aenv.cli.client import connect, segment
-from aenv.cli.lookup import complete
 from aenv.cli.options import JsonOption
 from aenv.cli.output import counted, print_json, printable, waiting, wants_json
+from aenv.cli.sandbox.lookup import complete
+from aenv.client.api import connect, segment
 from aenv.errors import AenvError
 
 NODE_ID_LENGTH = 6

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from aenv.cli.client import connect
 from aenv.cli.options import JsonOption
 from aenv.cli.output import counted, print_json, size, waiting, wants_json
+from aenv.client.api import connect
 
 
 def gc(

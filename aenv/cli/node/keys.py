@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from aenv.cli.client import connect
-from aenv.cli.login import read_saved, save
 from aenv.cli.options import parse_seconds
+from aenv.client.api import connect
+from aenv.client.login import read_saved, save
 
 
 def rotate_key(

@@ -15,7 +15,7 @@ def serve(
     config: ConfigOption = None,
 ) -> None:
     """Run a node. SIGTERM or Ctrl-C pauses its sandboxes and stops it."""
-    from aenv.node import run_node
+    from aenv.node.serve import run_node
 
     run_node(load_config(config, home=home, listen=listen, store=store, cluster=cluster))
 

@@ -43,8 +43,8 @@ def _check(location: str) -> "Report":
     import trio
 
     from aenv.storage import verification
-    from aenv.storage.locations import open_store
     from aenv.storage.records import KINDS
+    from aenv.storage.stores.locations import open_store
 
     # A mistyped place must neither be made into a store, nor pass for a sound one.
     no_store = HostError(f"{location} holds no store; name one with --store, --home or --config")

@@ -11,13 +11,13 @@ from typing import Annotated, NamedTuple
 import typer
 
 from aenv.cli import options
-from aenv.cli.client import connect
-from aenv.cli.guest import MAX_KEPT_OUTPUT, TOOLS, Finished, Guest
-from aenv.cli.lookup import ID_LENGTH, find_sandbox
 from aenv.cli.output import say, transferring
-from aenv.cli.packing import Packer, in_pieces
+from aenv.cli.sandbox.lookup import ID_LENGTH, find_sandbox
 from aenv.cli.signals import unwinding
-from aenv.cli.unpacking import unpack
+from aenv.client.api import connect
+from aenv.client.archives.packing import Packer, in_pieces
+from aenv.client.archives.unpacking import unpack
+from aenv.client.envd import MAX_KEPT_OUTPUT, TOOLS, Finished, Guest
 from aenv.errors import GuestError, HostError, InvalidRequest
 
 CONTENTS = "."

@@ -7,13 +7,13 @@ from typing import Annotated
 import typer
 
 from aenv.cli import options
-from aenv.cli.client import connect
-from aenv.cli.guest import INPUT_SIZE, Guest, Process, in_background
-from aenv.cli.lookup import find_sandbox
 from aenv.cli.output import complain
-from aenv.cli.relay import Relay
+from aenv.cli.sandbox.lookup import find_sandbox
+from aenv.cli.sandbox.relay import Relay
+from aenv.cli.sandbox.terminal import STDERR, STDOUT, read_input, write_all
 from aenv.cli.signals import exit_code
-from aenv.cli.terminal import STDERR, STDOUT, read_input, write_all
+from aenv.client.api import connect
+from aenv.client.envd import INPUT_SIZE, Guest, Process, in_background
 from aenv.errors import AenvError, HostError
 
 # As in Docker, so that a script can tell it from the command's own failure.

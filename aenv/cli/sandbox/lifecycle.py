@@ -7,12 +7,12 @@ from typing import Annotated
 import typer
 
 from aenv.cli import completion, options
-from aenv.cli.client import Client, Refusal, connect
-from aenv.cli.lookup import Sandboxes, find_sandbox, find_snapshot, for_each
 from aenv.cli.options import given, pairs
 from aenv.cli.output import counted, print_json, say, waiting
-from aenv.cli.shell import attach
-from aenv.cli.terminal import is_interactive
+from aenv.cli.sandbox.lookup import Sandboxes, find_sandbox, find_snapshot, for_each
+from aenv.cli.sandbox.shell import attach
+from aenv.cli.sandbox.terminal import is_interactive
+from aenv.client.api import Client, Refusal, connect
 from aenv.errors import AenvError, InvalidRequest
 
 

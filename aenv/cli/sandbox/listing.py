@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from aenv.cli import completion, options
-from aenv.cli.client import connect
 from aenv.cli.output import (
     STATE_STYLES,
     Column,
@@ -19,6 +18,7 @@ from aenv.cli.output import (
     size,
     span,
 )
+from aenv.client.api import connect
 
 
 class State(StrEnum):

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import typer
 
-from aenv.cli.client import Client, Refusal, segment
 from aenv.cli.output import complain
+from aenv.client.api import Client, Refusal, segment
 from aenv.errors import AenvError, InvalidRequest, NotFound
 
 ID_LENGTH = 20

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 
-from aenv.cli.guest import Process, in_background
 from aenv.cli.signals import ENDING, handling
+from aenv.client.envd import Process, in_background
 
 # Windows runs no signal handler during a wait.
 WAKE_EVERY = 0.5

@@ -11,13 +11,13 @@ from typing import Annotated
 import typer
 
 from aenv.cli import options
-from aenv.cli.client import Client, connect
-from aenv.cli.guest import Guest, Process, in_background
-from aenv.cli.lookup import find_sandbox
 from aenv.cli.output import Json, say, seconds_until, span, waiting
-from aenv.cli.relay import Relay
+from aenv.cli.sandbox.lookup import find_sandbox
+from aenv.cli.sandbox.relay import Relay
+from aenv.cli.sandbox.terminal import is_interactive, raw_screen, read_input, terminal_size
 from aenv.cli.signals import exit_code
-from aenv.cli.terminal import is_interactive, raw_screen, read_input, terminal_size
+from aenv.client.api import Client, connect
+from aenv.client.envd import Guest, Process, in_background
 from aenv.errors import AenvError, HostError
 
 KEYS_AT_ONCE, MAX_READS_AHEAD = 4096, 1024

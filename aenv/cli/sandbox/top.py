@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from aenv.cli import options
-from aenv.cli.client import CONNECT_LIMIT, Client, connect
-from aenv.cli.listing import NODE_COLUMNS, metadata_of, template_of, time_left
 from aenv.cli.output import Column, Json, console, print_json, printable, size, table, wants_json
+from aenv.cli.sandbox.listing import NODE_COLUMNS, metadata_of, template_of, time_left
+from aenv.cli.sandbox.terminal import single_keys
 from aenv.cli.signals import unwinding
-from aenv.cli.terminal import single_keys
+from aenv.client.api import CONNECT_LIMIT, Client, connect
 from aenv.errors import AenvError
 
 if TYPE_CHECKING:

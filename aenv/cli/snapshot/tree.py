@@ -7,10 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from aenv.cli import completion, options
-from aenv.cli.client import connect
 from aenv.cli.completion import short_name
-from aenv.cli.listing import metadata_of
-from aenv.cli.lookup import complete
 from aenv.cli.options import given
 from aenv.cli.output import (
     MAX_CELL,
@@ -25,6 +22,9 @@ from aenv.cli.output import (
     waiting,
     wants_json,
 )
+from aenv.cli.sandbox.listing import metadata_of
+from aenv.cli.sandbox.lookup import complete
+from aenv.client.api import connect
 
 if TYPE_CHECKING:
     from rich.text import Text

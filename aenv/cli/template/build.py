@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from aenv.cli.client import connect
 from aenv.cli.options import CpusOption, DiskOption, MemoryOption, TemplateNameOption, given, pairs
 from aenv.cli.output import say
+from aenv.client.api import connect
 from aenv.errors import InvalidRequest
 
 INTERPRETER = "code-interpreter-v1"
@@ -59,7 +59,7 @@ def build_interpreter(
     no_cache: NoCacheOption = False,
 ) -> None:
     """Build the template that e2b_code_interpreter's run_code needs."""
-    from aenv.cli.interpreter import READY_COMMAND, stage_interpreter
+    from aenv.cli.template.interpreter import READY_COMMAND, stage_interpreter
 
     with connect() as client:
         client.call("GET", "/templates/aliases/base")  # Fail before the downloads, not after.
@@ -79,9 +79,9 @@ def _build(
     sizes: Mapping[str, int | None],
     options: Mapping[str, object],
 ) -> None:
-    from aenv.cli.build_client import follow_build, request_build, start_build, upload
-    from aenv.cli.context import Context
-    from aenv.cli.dockerfile import decode, parse_dockerfile
+    from aenv.client.builds import follow_build, request_build, start_build, upload
+    from aenv.client.dockerfile.context import Context
+    from aenv.client.dockerfile.parser import decode, parse_dockerfile
 
     try:
         dockerfile = parse_dockerfile(decode(path.read_bytes()), arguments)

@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from aenv.cli import completion, options
-from aenv.cli.client import connect, segment
-from aenv.cli.lookup import for_each
 from aenv.cli.output import Column, age, mebibytes, printable, show_list
+from aenv.cli.sandbox.lookup import for_each
+from aenv.client.api import connect, segment
 
 app = typer.Typer(
     help="List, tag and delete templates, and see their builds.", no_args_is_help=True

@@ -11,7 +11,7 @@ from py_compile import PycInvalidationMode
 
 from aenv.errors import HostError
 
-SOURCE = Path(__file__).parents[1] / "template/interpreter"
+SOURCE = Path(__file__).parents[2] / "template/interpreter"
 READY_COMMAND = "curl -fsS http://127.0.0.1:49999/contexts"
 # What `base` has.
 GUEST_PYTHON = "3.11"

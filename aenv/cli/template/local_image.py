@@ -27,7 +27,7 @@ from aenv.template.images.formats import (
     digest_of,
 )
 from aenv.template.images.references import UPLOADED
-from aenv.template.unpacker.headers import StrictEntry
+from aenv.template.images.unpacker.headers import StrictEntry
 
 MAX_INDEX_DEPTH = 4
 

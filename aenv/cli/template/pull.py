@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from aenv.cli.client import Client, connect
 from aenv.cli.options import CpusOption, DiskOption, MemoryOption, TemplateNameOption
 from aenv.cli.output import console
+from aenv.client.api import Client, connect
 from aenv.errors import InvalidRequest
 
 LOCAL_TRANSPORTS = ("oci:", "oci-archive:", "docker-archive:")
@@ -27,7 +27,7 @@ def pull(
     ] = None,
 ) -> None:
     """Make a template of an image."""
-    from aenv.cli.build_client import follow_build, request_build, start_build
+    from aenv.client.builds import follow_build, request_build, start_build
 
     is_local = image.startswith(LOCAL_TRANSPORTS)
     recipe: dict[str, object] = {"steps": []}
@@ -53,8 +53,8 @@ def _read_password() -> str:
 def _upload(client: Client, reference: str) -> str:
     from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
+    from aenv.cli.template.local_image import open_local
     from aenv.template.images.formats import Descriptor
-    from aenv.template.images.local import open_local
 
     columns = "{task.description}", BarColumn(), DownloadColumn(True), TransferSpeedColumn()
     with open_local(reference) as image, Progress(*columns, console=console(stderr=True)) as bars:

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from aenv.cli.guest import INPUT_SIZE
 from aenv.cli.output import say
+from aenv.client.envd import INPUT_SIZE
 from aenv.errors import InvalidRequest
 
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from tarfile import TarInfo
 
-from aenv.cli.tar_stream import TarStream, refusal
+from aenv.client.archives.tar_stream import TarStream, refusal
 from aenv.errors import HostError
 
 # A guest must not leave a program that runs with the rights of whoever copied it.

@@ -13,7 +13,7 @@ from typing import IO
 
 from e2b_dockerfile_utils import PatternMatcher
 
-from aenv.cli.dockerfile import Inline, Step, decode
+from aenv.client.dockerfile.parser import Inline, Step, decode
 from aenv.errors import InvalidRequest
 
 

@@ -7,14 +7,14 @@ from typing import Any
 import trio
 
 from aenv.config import Address
-from aenv.p2p.directory import HastyDirectory
-from aenv.p2p.frame_port import FramePort, listen
-from aenv.p2p.frames import FrameExchange
-from aenv.p2p.identity import Identity
+from aenv.p2p.frames.certificate import Identity
+from aenv.p2p.frames.exchange import FrameExchange
+from aenv.p2p.frames.tls_port import FramePort, listen
+from aenv.p2p.transport.address_book import HastyDirectory
 from aenv.storage.blocks import server
-from aenv.storage.cache import FrameCache
+from aenv.storage.layers.frame_cache import FrameCache
 from aenv.storage.records import Contact, Lease
-from aenv.storage.store import Store
+from aenv.storage.stores.base import Store
 from aenv.storage.table import Table
 from aenv.tasks import first_error
 

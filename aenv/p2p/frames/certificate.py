@@ -10,7 +10,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
-from aenv.p2p.frame_wire import PROTOCOL
+from aenv.p2p.frames.frame_wire import PROTOCOL
 
 KEPT_CONTEXTS = 256
 # The lease ends its use, so no host's clock has a say.

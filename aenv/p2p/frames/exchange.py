@@ -10,12 +10,12 @@ from weakref import WeakValueDictionary
 import trio
 
 from aenv.errors import AenvError
-from aenv.p2p import frame_wire
-from aenv.p2p.frame_port import FramePort, FrameStream
-from aenv.p2p.sources import Sources
+from aenv.p2p.frames import frame_wire
+from aenv.p2p.frames.peer_selection import Sources
+from aenv.p2p.frames.tls_port import FramePort, FrameStream
 from aenv.p2p.wire import BadMessage
-from aenv.storage.cache import FrameCache
-from aenv.storage.layer_format import Frame
+from aenv.storage.layers.format import Frame
+from aenv.storage.layers.frame_cache import FrameCache
 
 # For each frame of a reply. A guest's page fault waits this long before it turns elsewhere.
 STALL_LIMIT = 1.0

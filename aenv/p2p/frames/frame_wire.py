@@ -8,7 +8,7 @@ nothing if the peer's cache lacks it. The stream then takes the next request.
 from collections.abc import Sequence
 
 from aenv.p2p.wire import BadMessage, Codec, NodeId
-from aenv.storage.layer_format import DIGEST_SIZE, Frame
+from aenv.storage.layers.format import DIGEST_SIZE, Frame
 
 PROTOCOL = "frames/1"
 GREETING = Codec[tuple[str, bytes]](tuple[NodeId, bytes])

@@ -14,9 +14,11 @@ import trio
 
 from aenv.config import Address, parse_address
 from aenv.errors import AenvError, Busy, Unsupported
-from aenv.p2p import binding, frame_wire, wire
-from aenv.p2p.directory import REREAD_AFTER, REVIEW_EVERY, Directory
-from aenv.p2p.identity import Identity, peer_id_of
+from aenv.p2p import wire
+from aenv.p2p.frames import frame_wire
+from aenv.p2p.frames.certificate import Identity, peer_id_of
+from aenv.p2p.transport import addresses
+from aenv.p2p.transport.address_book import REREAD_AFTER, REVIEW_EVERY, Directory
 from aenv.p2p.wire import GREETING_PATIENCE, Unreachable
 from aenv.tasks import race, time_limit
 
@@ -68,11 +70,11 @@ Handler = Callable[[FrameStream, str], Awaitable[None]]
 
 async def listen(address: Address) -> trio.SocketListener:
     """Port 0 is any free port."""
-    address = await binding.resolve(address)
+    address = await addresses.resolve(address)
     try:
         (listener,) = await trio.open_tcp_listeners(address.port, host=address.host)
     except OSError as error:
-        raise binding.cannot_bind("TCP", address, error) from None
+        raise addresses.cannot_bind("TCP", address, error) from None
     return listener
 
 

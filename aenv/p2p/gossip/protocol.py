@@ -16,7 +16,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
-from aenv.p2p.layer_filter import FILTER_SIZE, MAX_LAYERS, make_filter, may_hold
+from aenv.p2p.gossip.bloom_filter import FILTER_SIZE, MAX_LAYERS, make_filter, may_hold
 from aenv.p2p.wire import Codec, Count, NodeId
 
 PROTOCOL = "gossip/1"

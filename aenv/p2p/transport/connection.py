@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import iroh
 import trio
 
-from aenv.p2p.stream import PeerStream
+from aenv.p2p.transport.stream import PeerStream
 
 # Silence is counted in looks, so a stall of our own does not count against the peer.
 LOOK_EVERY = 0.25

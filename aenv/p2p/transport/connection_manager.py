@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING
 import trio
 
 from aenv.errors import AenvError, NewerFormat, Unavailable, Unsupported
-from aenv.p2p.directory import REREAD_AFTER, REVIEW_EVERY, Directory
-from aenv.p2p.stream import PeerStream
+from aenv.p2p.transport.address_book import REREAD_AFTER, REVIEW_EVERY, Directory
+from aenv.p2p.transport.stream import PeerStream
 from aenv.p2p.wire import ALPN, GREETING_PATIENCE, BadMessage, Codec, NodeId, Unreachable
 from aenv.storage.records import Contact
 from aenv.tasks import first_error, race, time_limit
 
 if TYPE_CHECKING:
-    from aenv.p2p.connection import Connection
-    from aenv.p2p.transport import Transport
+    from aenv.p2p.transport.connection import Connection
+    from aenv.p2p.transport.endpoint import Transport
 
 Handler = Callable[[PeerStream, str], Awaitable[None]]
 

@@ -12,9 +12,9 @@ import trio
 
 from aenv.config import Address
 from aenv.errors import HostError
-from aenv.p2p import binding, iroh_on_trio
-from aenv.p2p.confinement import confined
-from aenv.p2p.connection import Connection, breaking
+from aenv.p2p.transport import addresses, iroh_on_trio
+from aenv.p2p.transport.connection import Connection, breaking
+from aenv.p2p.transport.iroh_seccomp import confined
 from aenv.p2p.wire import ALPN
 from aenv.storage.records import Contact
 
@@ -72,7 +72,7 @@ class Transport:
 @asynccontextmanager
 async def open_transport(address: Address) -> AsyncIterator[Transport]:
     """Port 0 is any free port."""
-    address, key = await binding.resolve(address), secrets.token_bytes(KEY_SIZE)
+    address, key = await addresses.resolve(address), secrets.token_bytes(KEY_SIZE)
     transport = Transport(await _bind(address, key), address.host, key)
     try:
         yield transport
@@ -89,7 +89,7 @@ async def _bind(address: Address, key: bytes) -> iroh.Endpoint:
     try:
         _try_binding(address)  # iroh would not say why it cannot.
     except OSError as error:
-        raise binding.cannot_bind("UDP", address, error) from None
+        raise addresses.cannot_bind("UDP", address, error) from None
 
     iroh_on_trio.install()
     builder = iroh.EndpointBuilder()  # type: ignore[no-untyped-call]

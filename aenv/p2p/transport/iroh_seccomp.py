@@ -17,7 +17,7 @@ from typing import TypeVar
 
 import trio
 
-from aenv.vm import seccomp
+from aenv.vm.isolation import seccomp
 
 T = TypeVar("T")
 

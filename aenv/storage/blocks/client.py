@@ -16,9 +16,9 @@ from aenv import errors
 from aenv.errors import AenvError, Unavailable
 from aenv.storage.blocks import page_cache
 from aenv.storage.blocks.channel import Channel
+from aenv.storage.layers.runs import Run
+from aenv.storage.layers.working_set import clamp
 from aenv.storage.records import StackRecord
-from aenv.storage.runs import Run
-from aenv.storage.working_set import clamp
 
 # By then the cache or the kernel may have dropped some of it, or a store that was away be back.
 PREFETCH_AGAIN_AFTER = 60.0

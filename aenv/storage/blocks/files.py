@@ -8,9 +8,9 @@ import trio
 
 from aenv.errors import Unavailable
 from aenv.storage.blocks.fuse_wire import ROOT
-from aenv.storage.stack import Stack
-from aenv.storage.volume import Volume
-from aenv.storage.working_set import WorkingSet
+from aenv.storage.layers.cow_disk import Volume
+from aenv.storage.layers.stack import Stack
+from aenv.storage.layers.working_set import WorkingSet
 
 
 @dataclass(eq=False)

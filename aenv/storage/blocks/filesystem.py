@@ -22,10 +22,10 @@ from aenv.storage.blocks import SPECULATIVE
 from aenv.storage.blocks import fuse_wire as wire
 from aenv.storage.blocks.files import File, Files
 from aenv.storage.blocks.fuse_wire import Attributes, Opcode
-from aenv.storage.blocks.sweeper import Sweeper
-from aenv.storage.frames import FrameReader, Part, Piece
-from aenv.storage.runs import BLOCK_SIZE, Run
-from aenv.storage.volume import Volume
+from aenv.storage.blocks.reclaimer import Sweeper
+from aenv.storage.layers.cow_disk import Volume
+from aenv.storage.layers.frame_reader import FrameReader, Part, Piece
+from aenv.storage.layers.runs import BLOCK_SIZE, Run
 
 # How long requests may keep the node's calls and the fetches waiting.
 MAX_TURN = 0.001

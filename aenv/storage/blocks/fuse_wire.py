@@ -5,7 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from aenv.config import MIB
-from aenv.storage.runs import BLOCK_SIZE
+from aenv.storage.layers.runs import BLOCK_SIZE
 
 ROOT = 1
 MAX_TRANSFER = MIB

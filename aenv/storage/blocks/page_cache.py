@@ -11,7 +11,7 @@ from pathlib import Path
 
 from aenv.config import KIB
 from aenv.storage.blocks import SPECULATIVE
-from aenv.storage.runs import BLOCK_SIZE, Run
+from aenv.storage.layers.runs import BLOCK_SIZE, Run
 
 # The kernel cuts one piece of advice down to the mount's read-ahead, which is at least this.
 ADVICE_BLOCKS = 128 * KIB // BLOCK_SIZE

@@ -5,8 +5,8 @@ import ctypes
 import trio
 
 from aenv.storage.blocks.files import File, Files
-from aenv.storage.frames import FrameReader
-from aenv.storage.volume import Volume
+from aenv.storage.layers.cow_disk import Volume
+from aenv.storage.layers.frame_reader import FrameReader
 
 SWEEP_EVERY = 2.0
 # The first sweep that finds a top quiet has the kernel write its pages out, and only a later one

@@ -16,18 +16,18 @@ from aenv.errors import AenvError, Damaged, HostError, InvalidRequest, Unavailab
 from aenv.storage.blocks.channel import Channel
 from aenv.storage.blocks.files import Files
 from aenv.storage.blocks.filesystem import BlockFilesystem
-from aenv.storage.blocks.sweeper import Sweeper
-from aenv.storage.cache import FrameCache
-from aenv.storage.frames import FramePeers
-from aenv.storage.layer_format import LayerIndex
-from aenv.storage.layers import Layers
-from aenv.storage.locations import open_store
-from aenv.storage.runs import BLOCK_SIZE, Run
-from aenv.storage.sparse import SparseFile
-from aenv.storage.stack import Layer, Stack
-from aenv.storage.store import Store
-from aenv.storage.volume import Volume
-from aenv.storage.working_set import WorkingSet
+from aenv.storage.blocks.reclaimer import Sweeper
+from aenv.storage.layers.cow_disk import Volume
+from aenv.storage.layers.format import LayerIndex
+from aenv.storage.layers.frame_cache import FrameCache
+from aenv.storage.layers.frame_reader import FramePeers
+from aenv.storage.layers.layer_store import Layers
+from aenv.storage.layers.runs import BLOCK_SIZE, Run
+from aenv.storage.layers.sparse_file import SparseFile
+from aenv.storage.layers.stack import Layer, Stack
+from aenv.storage.layers.working_set import WorkingSet
+from aenv.storage.stores.base import Store
+from aenv.storage.stores.locations import open_store
 
 SLOW_READ = 2.0
 RUNS_PER_TURN = 128  # How much of a prefetch is planned while guests' requests wait.

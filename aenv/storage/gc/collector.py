@@ -17,13 +17,13 @@ import trio
 
 from aenv.errors import AenvError, Conflict, Damaged
 from aenv.ids import new_id
-from aenv.storage.expiry import DAY, find_expired, store_time
-from aenv.storage.holdings import layer_pin
-from aenv.storage.layer_format import LAYERS
+from aenv.storage.gc.expiry import DAY, find_expired, store_time
+from aenv.storage.gc.roots import Pins, Roots, nothing_unread
+from aenv.storage.layers.format import LAYERS
 from aenv.storage.manifests import Manifests
+from aenv.storage.node_state import layer_pin
 from aenv.storage.records import CachedSnapshot, Manifest, Turn
-from aenv.storage.roots import Pins, Roots, nothing_unread
-from aenv.storage.store import Entry, Store, Version
+from aenv.storage.stores.base import Entry, Store, Version
 from aenv.storage.table import Row, Table
 from aenv.tasks import gather
 

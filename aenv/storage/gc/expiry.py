@@ -5,9 +5,9 @@ from contextlib import suppress
 from functools import partial
 
 from aenv.errors import Damaged, NewerFormat
-from aenv.storage import probe
 from aenv.storage.records import BuildRecord, CachedSnapshot, Holdings, Lease, LogPage, Record
-from aenv.storage.store import Entry, Store
+from aenv.storage.stores import conditional_writes
+from aenv.storage.stores.base import Entry, Store
 from aenv.storage.table import READ_AT_ONCE, Table
 from aenv.tasks import gather
 
@@ -45,7 +45,7 @@ async def find_expired(
         BuildRecord.folder: ended,
         LogPage.folder: [page for page in pages if page.name.rpartition(".")[0] not in kept_ids],
         UPLOADS: await older(UPLOADS, DAY),
-        probe.FOLDER: await older(probe.FOLDER, DAY),
+        conditional_writes.FOLDER: await older(conditional_writes.FOLDER, DAY),
     }
 
 

@@ -8,9 +8,9 @@ from functools import partial
 import trio
 
 from aenv.errors import Damaged, Unavailable
-from aenv.storage.holdings import holder_of
+from aenv.storage.node_state import holder_of
 from aenv.storage.records import CachedSnapshot, Holdings, SandboxRecord, TemplateRecord
-from aenv.storage.store import Store
+from aenv.storage.stores.base import Store
 from aenv.storage.table import READ_AT_ONCE, Table
 from aenv.tasks import gather
 

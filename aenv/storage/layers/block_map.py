@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from aenv.storage.runs import Run
+from aenv.storage.layers.runs import Run
 
 CHUNK_BLOCKS = 256
 NOBODY = 0

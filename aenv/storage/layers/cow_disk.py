@@ -5,9 +5,9 @@ from pathlib import Path
 
 from aenv.config import MIB
 from aenv.errors import Damaged
-from aenv.storage.frames import FrameReader, Part, Piece
-from aenv.storage.sparse import SparseFile
-from aenv.storage.stack import Layer, Stack
+from aenv.storage.layers.frame_reader import FrameReader, Part, Piece
+from aenv.storage.layers.sparse_file import SparseFile
+from aenv.storage.layers.stack import Layer, Stack
 
 # While the host's disk is full, a volume keeps this much of the guest's writes in memory.
 MAX_OVERFLOW = 64 * MIB

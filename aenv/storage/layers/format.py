@@ -18,7 +18,7 @@ from blake3 import blake3
 
 from aenv.errors import Damaged
 from aenv.storage.envelope import unwrap, wrap
-from aenv.storage.runs import BLOCK_SIZE, Run, RunSet
+from aenv.storage.layers.runs import BLOCK_SIZE, Run, RunSet
 
 FRAME_BLOCKS = 32
 FRAME_SIZE = FRAME_BLOCKS * BLOCK_SIZE

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from aenv.storage.layer_format import Frame
-from aenv.storage.runs import BLOCK_SIZE
+from aenv.storage.layers.format import Frame
+from aenv.storage.layers.runs import BLOCK_SIZE
 
 log = logging.getLogger(__name__)
 

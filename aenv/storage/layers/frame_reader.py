@@ -14,10 +14,10 @@ import zstandard
 
 from aenv.config import KIB, MIB
 from aenv.errors import Damaged, Unavailable
-from aenv.storage.cache import FrameCache
-from aenv.storage.layer_format import FRAME_SIZE, Frame, LayerIndex, layer_key
-from aenv.storage.runs import BLOCK_SIZE
-from aenv.storage.store import Store
+from aenv.storage.layers.format import FRAME_SIZE, Frame, LayerIndex, layer_key
+from aenv.storage.layers.frame_cache import FrameCache
+from aenv.storage.layers.runs import BLOCK_SIZE
+from aenv.storage.stores.base import Store
 from aenv.tasks import gather, race
 
 # A frame of RAM holds pages from all over, so one burst of faults comes back to it many times.

@@ -15,13 +15,13 @@ import trio
 
 from aenv.config import KIB, MIB
 from aenv.errors import AenvError, Damaged, Unavailable
-from aenv.storage.cache import FrameCache
-from aenv.storage.frames import CACHE_SHARE, READS_BEFORE_DAMAGED, FrameReader
-from aenv.storage.layer_format import HEADER, MAX_INDEX_SIZE, LayerEncoder, LayerIndex, layer_key
-from aenv.storage.runs import BLOCK_SIZE, Run, RunSet
-from aenv.storage.sparse import SparseFile
-from aenv.storage.stack import Layer, Stack
-from aenv.storage.store import Store
+from aenv.storage.layers.format import HEADER, MAX_INDEX_SIZE, LayerEncoder, LayerIndex, layer_key
+from aenv.storage.layers.frame_cache import FrameCache
+from aenv.storage.layers.frame_reader import CACHE_SHARE, READS_BEFORE_DAMAGED, FrameReader
+from aenv.storage.layers.runs import BLOCK_SIZE, Run, RunSet
+from aenv.storage.layers.sparse_file import SparseFile
+from aenv.storage.layers.stack import Layer, Stack
+from aenv.storage.stores.base import Store
 from aenv.tasks import gather
 
 FIRST_READ = 64 * KIB  # Most indexes fit, so most layers open with one request.

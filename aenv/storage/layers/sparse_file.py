@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
-from aenv.storage.runs import BLOCK_SIZE, Run, RunSet
+from aenv.storage.layers.runs import BLOCK_SIZE, Run, RunSet
 
 
 class SparseFile:

@@ -3,11 +3,11 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 
-from aenv.storage.frames import FramePart, FrameReader, Part, Piece
-from aenv.storage.layer_format import LayerIndex
-from aenv.storage.owners import NOBODY, Owners
-from aenv.storage.runs import BLOCK_SIZE
-from aenv.storage.sparse import SparseFile
+from aenv.storage.layers.block_map import NOBODY, Owners
+from aenv.storage.layers.format import LayerIndex
+from aenv.storage.layers.frame_reader import FramePart, FrameReader, Part, Piece
+from aenv.storage.layers.runs import BLOCK_SIZE
+from aenv.storage.layers.sparse_file import SparseFile
 
 
 class Layer:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from aenv.config import MIB
-from aenv.storage.runs import BLOCK_SIZE, Run, RunSet
+from aenv.storage.layers.runs import BLOCK_SIZE, Run, RunSet
 
 MAX_BLOCKS = 64 * MIB // BLOCK_SIZE
 MAX_RUNS = 4096

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 from aenv.errors import Conflict, HostError, Unavailable
-from aenv.storage.store import Store, Version
+from aenv.storage.stores.base import Store, Version
 from aenv.tasks import gather
 
 FOLDER = "probes"

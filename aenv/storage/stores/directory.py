@@ -15,7 +15,7 @@ from blake3 import blake3
 
 from aenv.config import KIB
 from aenv.errors import Conflict, HostError, Unavailable
-from aenv.storage.store import Entry, Stored, Version
+from aenv.storage.stores.base import Entry, Stored, Version
 
 MAX_THREADS = 16
 LOCK_PATIENCE, LOCK_RETRY = 30.0, 0.001

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from aenv.errors import HostError
-from aenv.storage.directory import DirectoryStore
-from aenv.storage.store import Store
+from aenv.storage.stores.base import Store
+from aenv.storage.stores.directory import DirectoryStore
 
 
 def open_store(location: str) -> Store:
@@ -13,6 +13,6 @@ def open_store(location: str) -> Store:
         return DirectoryStore(Path(location))
     if scheme != "s3":
         raise HostError(f"{scheme}:// stores are not supported; give a directory or an s3:// URL")
-    from aenv.storage.s3 import S3Store  # Only now, since boto3 is large and slow to load.
+    from aenv.storage.stores.s3 import S3Store  # Only now, since boto3 is large and slow to load.
 
     return S3Store(location)

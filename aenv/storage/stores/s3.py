@@ -11,8 +11,8 @@ from botocore.exceptions import ClientError
 
 from aenv.config import MIB
 from aenv.errors import Conflict, TooLarge, Unavailable
-from aenv.storage.bucket import FAILURES, Bucket, BucketUrl, code_of, may_have_landed
-from aenv.storage.store import Entry, Stored, Version
+from aenv.storage.stores.base import Entry, Stored, Version
+from aenv.storage.stores.bucket import FAILURES, Bucket, BucketUrl, code_of, may_have_landed
 from aenv.tasks import gather
 
 if TYPE_CHECKING:

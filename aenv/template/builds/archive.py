@@ -17,7 +17,7 @@ from typing import Any
 
 from aenv.config import MIB
 from aenv.errors import InvalidRequest
-from aenv.template.unpacker.headers import StrictEntry
+from aenv.template.images.unpacker.headers import StrictEntry
 
 PIECE_SIZE = 1 * MIB
 MAX_ENTRIES = 1_000_000

@@ -10,9 +10,9 @@ from typing import Literal, NoReturn
 import trio
 
 from aenv.errors import Conflict, Damaged, NotFound, Unavailable
-from aenv.sandbox.fleet import Fleet
+from aenv.sandbox.manager import Fleet
 from aenv.storage.records import BuildRecord, LogLine, LogPage
-from aenv.storage.store import Store, Version
+from aenv.storage.stores.base import Store, Version
 from aenv.storage.table import READ_AT_ONCE, Row, Table
 from aenv.tasks import gather
 from aenv.template.catalog import Catalog

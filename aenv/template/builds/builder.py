@@ -11,8 +11,8 @@ from aenv.errors import AenvError, Busy, Conflict, Unavailable
 from aenv.ids import derived_id
 from aenv.storage.records import BuildRecord
 from aenv.tasks import race, time_limit
+from aenv.template.builds.build_store import STORE_RETRY, BuildLog, Ledger
 from aenv.template.builds.job import Job, Workshop
-from aenv.template.builds.ledger import STORE_RETRY, BuildLog, Ledger
 from aenv.template.builds.recipe import Recipe
 from aenv.template.names import Reference
 

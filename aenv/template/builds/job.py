@@ -13,14 +13,14 @@ from aenv.sandbox.host import Host
 from aenv.sandbox.size import Size
 from aenv.sandbox.snapshot import Snapshot
 from aenv.storage.records import BuildRecord, Startup
-from aenv.template.booting import BASE, Booter, supervise
-from aenv.template.builds.ledger import BuildLog
+from aenv.template.boot import BASE, Booter, supervise
+from aenv.template.builds.build_store import BuildLog
 from aenv.template.builds.recipe import Recipe, Step
 from aenv.template.builds.steps import StepFailed, Steps
 from aenv.template.builds.uploads import Uploads
 from aenv.template.catalog import Catalog
-from aenv.template.commands import MAX_QUOTED, quote
-from aenv.template.images.images import Images
+from aenv.template.guest_commands import MAX_QUOTED, quote
+from aenv.template.images.converter import Images
 from aenv.template.snapshot_cache import SnapshotCache
 
 # What steps read and wrote would stay in the template's RAM. Beyond this, a new boot is cheaper.

@@ -17,7 +17,15 @@ from aenv.tasks import gather
 from aenv.template.builds.archive import Placement, find_source, repack
 from aenv.template.builds.recipe import Recipe, Step
 from aenv.template.builds.uploads import Uploads
-from aenv.template.commands import TOOLS, Log, Transcript, ending, quote, run_script, run_shell
+from aenv.template.guest_commands import (
+    TOOLS,
+    Log,
+    Transcript,
+    ending,
+    quote,
+    run_script,
+    run_shell,
+)
 from aenv.vm.guest.accounts import User
 from aenv.vm.guest.processes import DEFAULT_PATH, Command
 

@@ -9,7 +9,7 @@ import trio
 
 from aenv.config import GIB, MIB
 from aenv.errors import NotFound
-from aenv.storage.store import Store
+from aenv.storage.stores.base import Store
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer

@@ -12,9 +12,9 @@ from aenv.sandbox.size import Size
 from aenv.sandbox.snapshot import Drive, Snapshot
 from aenv.storage.records import DriveMount, Startup
 from aenv.tasks import gather
-from aenv.template.booting import Booter, supervise
-from aenv.template.commands import run_script
-from aenv.template.images.images import Images
+from aenv.template.boot import Booter, supervise
+from aenv.template.guest_commands import run_script
+from aenv.template.images.converter import Images
 from aenv.template.snapshot_cache import SnapshotCache
 
 

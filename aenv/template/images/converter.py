@@ -15,16 +15,16 @@ from aenv.sandbox.block_server import BlockServer
 from aenv.sandbox.snapshot import Snapshot
 from aenv.storage.blocks.client import StackFile
 from aenv.storage.records import GuestSettings, StackRecord
-from aenv.storage.store import Store
+from aenv.storage.stores.base import Store
 from aenv.template.images.formats import Descriptor, Image, Layer, digest_of
 from aenv.template.images.references import DIGEST, UPLOADED, Login, Name
-from aenv.template.images.skopeo import open_registry_image
+from aenv.template.images.registry import open_registry_image
 from aenv.template.images.source import Source
-from aenv.template.images.unpacking import Unpacker
+from aenv.template.images.unpacker.request import Interrupted
+from aenv.template.images.unpacker.runner import Unpacker
 from aenv.template.images.uploads import UploadedImage, store_blob
 from aenv.template.snapshot_cache import SnapshotCache
-from aenv.template.unpacker.order import Interrupted
-from aenv.vm.launcher import Launcher
+from aenv.vm.isolation.launcher import Launcher
 
 DEFAULT_DISK_SIZE = 10 * GIB
 DEFAULT_FREE_SPACE = 4 * GIB

@@ -36,8 +36,8 @@ from aenv.template.images.formats import (
     Manifest,
 )
 from aenv.template.images.references import DOCKER_HUB, Login, Name, is_loopback
-from aenv.template.unpacker.order import Interrupted
-from aenv.vm.launcher import Child, Launcher
+from aenv.template.images.unpacker.request import Interrupted
+from aenv.vm.isolation.launcher import Child, Launcher
 
 REPLY_LIMIT = 180.0  # skopeo itself waits out several 429s.
 MAX_REPLY_SIZE = 64 * KIB

@@ -13,7 +13,7 @@ import trio
 
 from aenv.config import MIB, Config
 from aenv.errors import InvalidRequest, NotFound, TooLarge, Unavailable
-from aenv.storage.store import Store
+from aenv.storage.stores.base import Store
 from aenv.tasks import first_error
 from aenv.template.images.formats import (
     MAX_DOCUMENT_SIZE,
@@ -22,7 +22,7 @@ from aenv.template.images.formats import (
     Image,
     Manifest,
 )
-from aenv.template.unpacker.disk import HOST_RESERVE
+from aenv.template.images.unpacker.disk import HOST_RESERVE
 
 CHUNK_SIZE = 4 * MIB
 

@@ -1,4 +1,4 @@
-/* The guest's two links. The addresses are those of aenv/vm/wiring.py. */
+/* The guest's two links. The addresses are those of aenv/vm/network/nics.py. */
 #include "agent.h"
 
 #include <arpa/inet.h>

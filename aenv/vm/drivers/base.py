@@ -14,9 +14,9 @@ import trio
 from aenv.config import MIB
 from aenv.errors import VmmError
 from aenv.tasks import race
-from aenv.vm import seccomp
-from aenv.vm.drivers.cell import Cell, Premises
-from aenv.vm.jail import Jail
+from aenv.vm.isolation import seccomp
+from aenv.vm.isolation.jail import Jail
+from aenv.vm.isolation.jailed_process import Cell, Premises
 from aenv.vm.network.slots import Slot
 
 MAX_STATE_SIZE = 32 * MIB

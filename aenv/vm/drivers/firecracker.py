@@ -23,10 +23,10 @@ from aenv.vm.drivers.base import (
     Hardware,
     Vm,
 )
-from aenv.vm.drivers.cell import Cell, Premises
-from aenv.vm.jail import Jail
+from aenv.vm.isolation.jail import Jail
+from aenv.vm.isolation.jailed_process import Cell, Premises
+from aenv.vm.network.nics import LINKS
 from aenv.vm.network.slots import Slot
-from aenv.vm.wiring import LINKS
 
 OLDEST_VERSION = (1, 16, 1)
 API_SOCKET = "api"

@@ -13,7 +13,7 @@ import trio
 
 from aenv.config import MIB
 from aenv.errors import VmmError
-from aenv.vm import linux, seccomp
+from aenv.vm import linux
 from aenv.vm.assets import Assets
 from aenv.vm.drivers.base import (
     KERNEL_ARGUMENTS,
@@ -24,10 +24,11 @@ from aenv.vm.drivers.base import (
     Vm,
     parse_version,
 )
-from aenv.vm.drivers.cell import Cell, Premises
 from aenv.vm.drivers.private_pages import Mapped, copy_private_pages
-from aenv.vm.jail import OWN_FOLDER, Jail
-from aenv.vm.wiring import LINKS
+from aenv.vm.isolation import seccomp
+from aenv.vm.isolation.jail import OWN_FOLDER, Jail
+from aenv.vm.isolation.jailed_process import Cell, Premises
+from aenv.vm.network.nics import LINKS
 
 MAX_MESSAGE = 1 * MIB
 TRANSLATION_CACHE_MIB = 48

@@ -11,10 +11,10 @@ from aenv.vm import linux
 from aenv.vm.assets import Assets
 from aenv.vm.assets.firecracker import host_has_kvm
 from aenv.vm.drivers.base import Driver, parse_version
-from aenv.vm.drivers.cell import Premises
 from aenv.vm.drivers.firecracker import OLDEST_VERSION, Firecracker
 from aenv.vm.drivers.qemu import Qemu
-from aenv.vm.jail import is_dynamic
+from aenv.vm.isolation.jail import is_dynamic
+from aenv.vm.isolation.jailed_process import Premises
 
 log = logging.getLogger(__name__)
 

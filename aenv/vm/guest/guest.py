@@ -17,7 +17,7 @@ from aenv.vm.guest.processes import Channel, Command, Output, Processes
 from aenv.vm.guest.usage import Usage, parse_usage
 from aenv.vm.guest.watches import Watches
 from aenv.vm.guest.wire import PROTOCOL_VERSION, Call, Reply, fields
-from aenv.vm.wiring import WORKLOAD
+from aenv.vm.network.nics import WORKLOAD
 
 HOSTNAME = "sandbox"
 IDENTITY_FOLDER = "/run/e2b"

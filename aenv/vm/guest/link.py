@@ -13,7 +13,7 @@ import trio
 
 from aenv.errors import Busy, GuestError, GuestGone, TooLarge, Unavailable
 from aenv.vm.guest.wire import Call, Decoder, Item, Reply, Status, encode, violation
-from aenv.vm.wiring import AGENT, AGENT_PORT
+from aenv.vm.network.nics import AGENT, AGENT_PORT
 
 MAX_CONNECTIONS = 1024
 RESERVED_CONNECTIONS = 32  # on top of those, so that users cannot crowd out a pause

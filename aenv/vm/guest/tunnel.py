@@ -8,7 +8,7 @@ import trio
 
 from aenv.errors import PortClosed
 from aenv.vm.guest.link import Connection, Disconnected, Link
-from aenv.vm.wiring import WORKLOAD
+from aenv.vm.network.nics import WORKLOAD
 
 # Only an address that the guest's firewall drops takes this long to refuse.
 CONNECT_TIMEOUT_MS = 5000

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import trio
 
-from aenv.vm import seccomp
-from aenv.vm.cgroups import Cgroup
-from aenv.vm.jail import Jail, hand_in
-from aenv.vm.launcher import RUN_FOLDER, Child, Launcher
+from aenv.vm.isolation import seccomp
+from aenv.vm.isolation.cgroups import Cgroup
+from aenv.vm.isolation.jail import Jail, hand_in
+from aenv.vm.isolation.launcher import RUN_FOLDER, Child, Launcher
 from aenv.vm.network.slots import Slot
 
 # Should the host run out of memory, its kernel ends one guest and not the node with all of them.

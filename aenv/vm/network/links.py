@@ -16,7 +16,7 @@ from aenv.config import KIB
 from aenv.errors import HostError
 from aenv.vm import linux
 from aenv.vm.network import rules
-from aenv.vm.wiring import LINKS, PREFIX_LENGTH, WORKLOAD
+from aenv.vm.network.nics import LINKS, PREFIX_LENGTH, WORKLOAD
 
 _PERMANENT = 0x80
 # A burst must hold the largest packet that offloading makes.

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network, collapse_addresses
 
-from aenv.vm.wiring import AGENT, WORKLOAD
+from aenv.vm.network.nics import AGENT, WORKLOAD
 
 UPLINK = "uplink"
 # Reserved addresses, so that none of ours hides a real destination.

@@ -13,8 +13,8 @@ import trio
 from aenv.errors import HostError
 from aenv.vm import linux
 from aenv.vm.network import links
+from aenv.vm.network.nics import LINKS
 from aenv.vm.network.rules import SLOT_LINKS, Egress, slot_rules
-from aenv.vm.wiring import LINKS
 
 # Far above accounts, subordinate ids and systemd's ranges.
 FIRST_UID = 1_900_000_000

@@ -3,7 +3,7 @@
 import pytest
 from e2b import SandboxException
 
-from tests.harness import BASE_CPUS, eventually, run
+from tests.support.harness import BASE_CPUS, eventually, run
 
 pytestmark = pytest.mark.vm
 

@@ -7,7 +7,7 @@ import pytest
 from e2b import SandboxException, SandboxNotFoundException, SandboxState
 
 from tests.api.helpers import end_reason
-from tests.harness import BASE_CPUS, eventually, run
+from tests.support.harness import BASE_CPUS, eventually, run
 
 pytestmark = pytest.mark.vm
 

@@ -6,7 +6,7 @@ import pytest
 from e2b import SandboxNotFoundException, SandboxNotRunningException
 
 from tests.api.helpers import end_reason
-from tests.harness import PATIENCE, eventually
+from tests.support.harness import PATIENCE, eventually
 
 pytestmark = pytest.mark.vm
 

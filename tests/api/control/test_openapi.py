@@ -10,7 +10,7 @@ import jsonschema_rs
 import pytest
 
 from aenv.api.control.app import OPERATIONS
-from tests.harness import PATIENCE
+from tests.support.harness import PATIENCE
 
 pytestmark = pytest.mark.vm
 

@@ -8,7 +8,7 @@ from e2b import SandboxException, Secret, Volume
 from aenv.api.control import app, requests
 from aenv.api.control.paging import MAX_PAGE
 from aenv.api.server import MAX_HEAD_SIZE
-from tests.harness import PATIENCE
+from tests.support.harness import PATIENCE
 
 pytestmark = pytest.mark.vm
 

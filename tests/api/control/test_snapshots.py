@@ -7,7 +7,7 @@ from connectrpc.errors import ConnectError
 from e2b import SandboxException
 
 from tests.api.helpers import pages
-from tests.harness import run
+from tests.support.harness import run
 
 pytestmark = pytest.mark.vm
 

@@ -8,7 +8,7 @@ import httpx
 import pytest
 from e2b import Sandbox
 
-from tests.harness import PATIENCE, Node, run
+from tests.support.harness import PATIENCE, Node, run
 
 
 @pytest.fixture(scope="module")

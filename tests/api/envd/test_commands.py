@@ -16,7 +16,7 @@ from e2b import (
     TimeoutException,
 )
 
-from tests.harness import eventually
+from tests.support.harness import eventually
 
 pytestmark = pytest.mark.vm
 

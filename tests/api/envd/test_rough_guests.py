@@ -5,7 +5,7 @@ from collections.abc import Callable
 import pytest
 from e2b import CommandExitException, RateLimitException, Sandbox
 
-from tests.harness import eventually
+from tests.support.harness import eventually
 
 pytestmark = pytest.mark.vm
 

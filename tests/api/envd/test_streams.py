@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from e2b import CommandHandle, RateLimitException, Sandbox, TimeoutException
 
-from tests.harness import Node, eventually
+from tests.support.harness import Node, eventually
 
 pytestmark = pytest.mark.vm
 

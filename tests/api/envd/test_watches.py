@@ -4,7 +4,7 @@ from collections.abc import Callable
 import pytest
 from e2b import AsyncSandbox, FilesystemEvent, Sandbox, SandboxException, WatchHandle
 
-from tests.harness import eventually
+from tests.support.harness import eventually
 
 pytestmark = pytest.mark.vm
 

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from aenv.storage.directory import DirectoryStore
-from tests.formats.write_store import FIXTURE
+from aenv.storage.stores.directory import DirectoryStore
+from tests.compatibility.formats.write_store import FIXTURE
 
 
 @pytest.fixture

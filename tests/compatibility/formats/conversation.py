@@ -17,7 +17,7 @@ from aenv.vm.guest.files import write_calls
 from aenv.vm.guest.link import Link
 from aenv.vm.guest.processes import Channel, Command, Exit, Output, TerminalSize
 from aenv.vm.guest.watches import Change, Happened, Watch
-from tests.guest.empty_guest import TOOLS
+from tests.vm.guest.empty_guest import TOOLS
 
 USER = User("dev", 1000, 100, (100, 27), "/")
 PREFIX = "user.e2b."

@@ -6,8 +6,8 @@ import msgpack
 from blake3 import blake3
 
 from aenv.storage.envelope import FORMAT_VERSION, wrap
-from aenv.storage.layer_format import HEADER
-from tests.formats import contents
+from aenv.storage.layers.format import HEADER
+from tests.compatibility.formats import contents
 
 
 def raise_version(folder: Path, key: str) -> None:

@@ -1,4 +1,4 @@
-"""Record the conversation with a real agent: python -m tests.formats.recording
+"""Record the conversation with a real agent: python -m tests.compatibility.formats.recording
 
 It needs root, and writes a file only for a protocol version that has none.
 """
@@ -17,9 +17,9 @@ import trio
 
 from aenv.vm import linux
 from aenv.vm.guest import PROTOCOL_VERSION
-from aenv.vm.launcher import enter_private_mounts
-from tests.formats.conversation import converse
-from tests.guest.empty_guest import booted
+from aenv.vm.isolation.launcher import enter_private_mounts
+from tests.compatibility.formats.conversation import converse
+from tests.vm.guest.empty_guest import booted
 
 RECORDING = Path(__file__).with_name(f"agent-{PROTOCOL_VERSION}.jsonl")
 ABOUT_A_PID = {"follow", "signal", "resize", "input", "close_input"}

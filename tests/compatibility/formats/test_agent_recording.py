@@ -1,6 +1,6 @@
 """Snapshots keep their agent for ever, so the node must go on talking to a recording of one.
 
-tests/guest/test_empty_image.py holds the real agent to the same recording.
+tests/vm/guest/test_empty_image.py holds the real agent to the same recording.
 """
 
 import re
@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import aenv.vm
-from tests.formats.conversation import converse
-from tests.formats.recording import (
+from tests.compatibility.formats.conversation import converse
+from tests.compatibility.formats.recording import (
     RECORDING,
     Exchange,
     load,

@@ -10,17 +10,17 @@ import zstandard
 
 from aenv.api.credentials import Credentials
 from aenv.config import MIB
-from aenv.storage.cache import FrameCache
-from aenv.storage.layers import Layers
+from aenv.storage.gc.roots import Roots
+from aenv.storage.layers.frame_cache import FrameCache
+from aenv.storage.layers.layer_store import Layers
 from aenv.storage.manifests import Manifests
 from aenv.storage.records import KINDS, Record, Value
-from aenv.storage.roots import Roots
-from aenv.storage.store import Store
+from aenv.storage.stores.base import Store
 from aenv.storage.table import Table
 from aenv.template.images.uploads import UploadedImage
 from aenv.template.names import Reference
-from tests.formats import contents
-from tests.formats.write_store import FIXTURE
+from tests.compatibility.formats import contents
+from tests.compatibility.formats.write_store import FIXTURE
 
 
 def as_far_as(expected: Any, found: Any) -> Any:
@@ -37,7 +37,7 @@ def as_far_as(expected: Any, found: Any) -> Any:
 
 def test_every_kind_of_record_is_in_the_fixture() -> None:
     """If this fails, add one to contents.py, and run write_store.py."""
-    import_module("aenv.node")  # And so whatever else may define a kind.
+    import_module("aenv.node.serve")  # And so whatever else may define a kind.
     kinds = {kind.folder for kind in Record.__subclasses__()}
     assert kinds == KINDS.keys() == {key.partition("/")[0] for key in contents.RECORDS}
 

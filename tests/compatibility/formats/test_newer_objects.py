@@ -7,16 +7,16 @@ import trio
 
 from aenv.config import MIB
 from aenv.errors import NewerFormat
-from aenv.storage.cache import FrameCache
-from aenv.storage.collection import Sweep
 from aenv.storage.envelope import unwrap
-from aenv.storage.layers import Layers
+from aenv.storage.gc.collector import Sweep
+from aenv.storage.layers.frame_cache import FrameCache
+from aenv.storage.layers.layer_store import Layers
 from aenv.storage.manifests import Manifests
 from aenv.storage.records import KINDS, SandboxRecord
-from aenv.storage.store import Store
+from aenv.storage.stores.base import Store
 from aenv.storage.table import Table
-from tests.formats import contents
-from tests.formats.later_release import add_newer_layer, change_fields, raise_version
+from tests.compatibility.formats import contents
+from tests.compatibility.formats.later_release import add_newer_layer, change_fields, raise_version
 
 
 @pytest.mark.parametrize("kind", KINDS)

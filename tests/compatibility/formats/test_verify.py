@@ -16,20 +16,28 @@ from typer.testing import CliRunner
 from aenv.cli import app
 from aenv.config import MIB
 from aenv.storage import content_checks
-from aenv.storage.cache import FrameCache
-from aenv.storage.layer_format import FRAME_SIZE
-from aenv.storage.layers import Layers
+from aenv.storage.layers.format import FRAME_SIZE
+from aenv.storage.layers.frame_cache import FrameCache
+from aenv.storage.layers.layer_store import Layers
+from aenv.storage.layers.sparse_file import SparseFile
+from aenv.storage.layers.stack import Layer, Stack
 from aenv.storage.manifests import Manifests
-from aenv.storage.sparse import SparseFile
-from aenv.storage.stack import Layer, Stack
-from aenv.storage.store import Store
+from aenv.storage.stores.base import Store
 from aenv.storage.verification import verify
-from tests.formats import contents
-from tests.formats.contents import BASE, CONDEMNED, DISK_1, PAUSED, RAM_2, SANDBOX, TEMPLATE
-from tests.formats.later_release import add_newer_layer, change_fields, raise_version
-from tests.harness import AENV
-from tests.memory_store import MemoryStore
-from tests.minio import Minio
+from tests.compatibility.formats import contents
+from tests.compatibility.formats.contents import (
+    BASE,
+    CONDEMNED,
+    DISK_1,
+    PAUSED,
+    RAM_2,
+    SANDBOX,
+    TEMPLATE,
+)
+from tests.compatibility.formats.later_release import add_newer_layer, change_fields, raise_version
+from tests.support.harness import AENV
+from tests.support.memory_store import MemoryStore
+from tests.support.minio import Minio
 
 ON_PAUSED = [("paused sandbox", SANDBOX), ("template", "team/python:v2")]
 ON_BASE = [

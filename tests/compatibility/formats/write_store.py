@@ -1,4 +1,4 @@
-"""Write what `contents.py` lists and `store/` lacks: python -m tests.formats.write_store
+"""Adds what `store/` lacks: python -m tests.compatibility.formats.write_store
 
 An object that is there is never written again, since it stands for those in users' stores.
 A new layer's id is printed, to be put in `contents.py`.
@@ -11,15 +11,15 @@ from pathlib import Path
 import trio
 
 from aenv.config import MIB
-from aenv.storage.cache import FrameCache
-from aenv.storage.directory import DirectoryStore
-from aenv.storage.layer_format import layer_key
-from aenv.storage.layers import Layers
+from aenv.storage.layers.format import layer_key
+from aenv.storage.layers.frame_cache import FrameCache
+from aenv.storage.layers.layer_store import Layers
+from aenv.storage.layers.sparse_file import SparseFile
+from aenv.storage.layers.stack import Layer, Stack
 from aenv.storage.records import KINDS
-from aenv.storage.sparse import SparseFile
-from aenv.storage.stack import Layer, Stack
+from aenv.storage.stores.directory import DirectoryStore
 from aenv.storage.table import Table
-from tests.formats import contents
+from tests.compatibility.formats import contents
 
 FIXTURE = Path(__file__).with_name("store")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import Node
+from tests.support.harness import Node
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import pytest
 from e2b import Template, wait_for_file
 
 from tests.compatibility.interface import RECORDINGS, broken_promises, offered
-from tests.harness import AENV, Node, run
+from tests.support.harness import AENV, Node, run
 
 # The count is nowhere but in this process's memory.
 COUNTER = """

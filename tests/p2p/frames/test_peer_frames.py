@@ -9,17 +9,18 @@ import pytest
 import trio
 
 from aenv.config import GIB
-from aenv.p2p import directory, frame_port, frame_wire, sources
-from aenv.p2p import frames as peer_frames
-from aenv.p2p.block_server import join_peers
-from aenv.storage import frames as reading
-from aenv.storage.cache import FrameCache
-from aenv.storage.frames import FrameReader
-from aenv.storage.layer_format import FRAME_SIZE, LayerEncoder, layer_key
+from aenv.p2p.frames import exchange as peer_frames
+from aenv.p2p.frames import frame_wire, peer_selection, tls_port
+from aenv.p2p.frames.block_server import join_peers
+from aenv.p2p.transport import address_book
+from aenv.storage.layers import frame_reader as reading
+from aenv.storage.layers.format import FRAME_SIZE, LayerEncoder, layer_key
+from aenv.storage.layers.frame_cache import FrameCache
+from aenv.storage.layers.frame_reader import FrameReader
 from aenv.storage.records import Contact
 from aenv.tasks import gather
-from tests.memory_store import MemoryStore
 from tests.p2p.peers import block_settings, write_lease
+from tests.support.memory_store import MemoryStore
 
 FRAMES = 40
 CONTENT = random.Random(0).randbytes(FRAMES * FRAME_SIZE)
@@ -100,7 +101,7 @@ async def test_a_peer_that_keeps_lacking_is_left_alone(cluster):
     async with cluster.node("a") as a, cluster.node("b", asks=["a"]) as b:
         asked = count_requests(a.cache, None)
         assert await cluster.read(b, SCATTERED) == 0
-        assert len(asked) == sources.MISSES_IN_A_ROW
+        assert len(asked) == peer_selection.MISSES_IN_A_ROW
 
 
 @pytest.mark.parametrize("wrong", [b"wrong", bytes(2 * FRAME_SIZE)], ids=["short", "too long"])
@@ -121,7 +122,7 @@ async def test_peers_that_stall_cost_one_short_wait_each(cluster, monkeypatch):
 
     monkeypatch.setattr(peer_frames, "STALL_LIMIT", 0.4)
     monkeypatch.setattr(peer_frames.FrameExchange, "serve", stall)
-    monkeypatch.setattr(sources, "FIRST_REST", 60)
+    monkeypatch.setattr(peer_selection, "FIRST_REST", 60)
     async with cluster.node("a"), cluster.node("b"), cluster.node("c", asks=["a", "b"]) as c:
         assert await cluster.read(c, [0]) == 0
         assert len(stalls) == 1
@@ -183,8 +184,8 @@ async def test_many_reads_that_wait_for_the_store_share_a_few_connections(cluste
 
 
 async def test_known_peers_connect_anew_while_the_store_hangs(cluster, monkeypatch):
-    monkeypatch.setattr(directory, "TRUST_FOR", 0)
-    monkeypatch.setattr(directory, "STORE_PATIENCE", 60)
+    monkeypatch.setattr(address_book, "TRUST_FOR", 0)
+    monkeypatch.setattr(address_book, "STORE_PATIENCE", 60)
     monkeypatch.setattr(peer_frames, "STALL_LIMIT", 5)
     monkeypatch.setattr(peer_frames, "CLOSE_SPARES_EVERY", 0.05)
     async with cluster.node("a", holds=[0, 2]), cluster.node("b", asks=["a"]) as b:
@@ -195,7 +196,7 @@ async def test_known_peers_connect_anew_while_the_store_hangs(cluster, monkeypat
 
 
 async def test_a_peer_whose_lease_is_revoked_is_asked_no_more(cluster, monkeypatch):
-    monkeypatch.setattr(directory, "TRUST_FOR", 0)
+    monkeypatch.setattr(address_book, "TRUST_FOR", 0)
     monkeypatch.setattr(peer_frames, "CLOSE_SPARES_EVERY", 0.05)
     async with cluster.node("a", holds=[0, 2]), cluster.node("b", asks=["a"]) as b:
         assert await cluster.read(b, [0]) == 1
@@ -220,8 +221,8 @@ async def test_a_hint_opens_a_connection_which_the_callee_ends_if_unused(cluster
 
 
 async def test_a_peer_that_has_started_again_is_used_again(cluster, monkeypatch):
-    monkeypatch.setattr(frame_port, "REREAD_AFTER", 0)
-    monkeypatch.setattr(sources, "FIRST_REST", 0)
+    monkeypatch.setattr(tls_port, "REREAD_AFTER", 0)
+    monkeypatch.setattr(peer_selection, "FIRST_REST", 0)
     async with cluster.node("b", asks=["a"]) as b:
         async with cluster.node("a", holds=[0]):
             assert await cluster.read(b, [0]) == 1
@@ -241,7 +242,7 @@ async def test_no_frames_reach_a_stranger_or_a_node_that_wants_none(cluster, how
 
 
 def test_a_silent_peer_rests_longer_each_time_until_it_answers():
-    known = sources.Sources()
+    known = peer_selection.Sources()
     known.hint({"layer": ["a", "b"]})
     now = 0
     for rest in 2, 4, 8, 16, 32, 60, 60:
@@ -256,10 +257,10 @@ def test_a_silent_peer_rests_longer_each_time_until_it_answers():
 
 
 def test_hints_are_bounded_and_the_newest_come_first():
-    known = sources.Sources()
-    for number in range(sources.MAX_HINTED_LAYERS + 1):
+    known = peer_selection.Sources()
+    for number in range(peer_selection.MAX_HINTED_LAYERS + 1):
         known.hint({str(number): ["a"]})
     known.hint({"1": [f"n{number}" for number in range(100)], "2": ["b"]})
     assert known.likely("0", 0) == []
-    assert len(known.likely("1", 0)) == sources.MAX_PEERS_PER_LAYER
+    assert len(known.likely("1", 0)) == peer_selection.MAX_PEERS_PER_LAYER
     assert known.likely("2", 0) == ["b", "a"]

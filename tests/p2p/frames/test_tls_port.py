@@ -11,10 +11,11 @@ import trio
 
 from aenv.config import Address
 from aenv.errors import Unavailable, Unsupported
-from aenv.p2p import directory, frame_port, frame_wire, identity
-from aenv.p2p.directory import Directory
-from aenv.p2p.frame_port import FramePort, listen
-from aenv.p2p.identity import Identity
+from aenv.p2p.frames import certificate, frame_wire, tls_port
+from aenv.p2p.frames.certificate import Identity
+from aenv.p2p.frames.tls_port import FramePort, listen
+from aenv.p2p.transport import address_book
+from aenv.p2p.transport.address_book import Directory
 from aenv.p2p.wire import LENGTH, Unreachable
 from aenv.storage.records import Contact
 from tests.p2p.peers import ANY_PORT
@@ -149,7 +150,7 @@ async def test_another_node_at_a_peers_address_is_not_taken_for_it(network):
 
 async def test_a_peer_with_another_version_is_told_apart(network, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(identity, "PROTOCOL", "frames/2")
+        later.setattr(certificate, "PROTOCOL", "frames/2")
         caller = network.port("b")
     async with network.server("a"):
         with pytest.raises(Unsupported, match="does not speak frames/1"):
@@ -158,8 +159,8 @@ async def test_a_peer_with_another_version_is_told_apart(network, monkeypatch):
 
 
 async def test_a_revoked_lease_ends_its_connections(network, monkeypatch):
-    monkeypatch.setattr(frame_port, "REVIEW_EVERY", 0.05)
-    monkeypatch.setattr(directory, "TRUST_FOR", 0)
+    monkeypatch.setattr(tls_port, "REVIEW_EVERY", 0.05)
+    monkeypatch.setattr(address_book, "TRUST_FOR", 0)
     async with network.server("a"):
         stream = await network.port("b").open("a")
         await trio.sleep(0.15)
@@ -171,7 +172,7 @@ async def test_a_revoked_lease_ends_its_connections(network, monkeypatch):
 
 
 async def test_known_peers_connect_while_the_store_is_down(network, monkeypatch):
-    monkeypatch.setattr(directory, "TRUST_FOR", 0)
+    monkeypatch.setattr(address_book, "TRUST_FOR", 0)
     known, new = network.port("b"), network.port("c")
     async with network.server("a"):
         assert await reaches(known, "a")
@@ -182,7 +183,7 @@ async def test_known_peers_connect_while_the_store_is_down(network, monkeypatch)
 
 
 async def test_nodes_that_start_again_find_each_other(network, monkeypatch):
-    monkeypatch.setattr(frame_port, "REREAD_AFTER", 0)
+    monkeypatch.setattr(tls_port, "REREAD_AFTER", 0)
     caller = network.port("b")
     async with network.server("a") as address:
         assert await reaches(caller, "a")
@@ -195,8 +196,8 @@ async def test_nodes_that_start_again_find_each_other(network, monkeypatch):
 
 
 async def test_a_peer_is_found_again_although_its_old_address_is_silent(network, monkeypatch):
-    monkeypatch.setattr(frame_port, "REREAD_AFTER", 0)
-    monkeypatch.setattr(frame_port, "CONNECT_LIMIT", 0.2)
+    monkeypatch.setattr(tls_port, "REREAD_AFTER", 0)
+    monkeypatch.setattr(tls_port, "CONNECT_LIMIT", 0.2)
     caller = network.port("b")
     async with network.server("a") as old:
         assert await reaches(caller, "a")
@@ -251,7 +252,7 @@ def framed(message):
 async def test_a_bad_greeting_ends_only_its_connection(network, monkeypatch, caplog, greeting):
     async with network.server("a") as address:
         with monkeypatch.context() as hasty:
-            hasty.setattr(frame_port, "GREETING_PATIENCE", 0.1)
+            hasty.setattr(tls_port, "GREETING_PATIENCE", 0.1)
             async with await trio.open_tcp_stream(*address) as tcp:
                 await tcp.send_all(greeting)
                 assert await is_hung_up_on(tcp)
@@ -260,7 +261,7 @@ async def test_a_bad_greeting_ends_only_its_connection(network, monkeypatch, cap
 
 
 async def test_callers_that_never_greet_are_limited_and_cut_off_nobody(network, monkeypatch):
-    monkeypatch.setattr(frame_port, "MAX_UNGREETED", 1)
+    monkeypatch.setattr(tls_port, "MAX_UNGREETED", 1)
     async with network.server("a") as address:
         admitted = await network.port("b").open("a")
         assert await echoes(admitted)
@@ -273,7 +274,7 @@ async def test_callers_that_never_greet_are_limited_and_cut_off_nobody(network, 
 
 
 async def test_a_caller_over_the_limit_is_turned_away_at_once(network, monkeypatch):
-    monkeypatch.setattr(frame_port, "MAX_CALLERS", 1)
+    monkeypatch.setattr(tls_port, "MAX_CALLERS", 1)
     async with network.server("a"):
         first = await network.port("b").open("a")
         with trio.fail_after(3), pytest.raises(Unreachable):

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aenv.bench.gossip import LOAD, SimulatedNode, Simulation, simulate
-from aenv.p2p import gossip
-from aenv.p2p.gossip import ANSWER, DIGEST, NEWS, Advert, Gossip
-from aenv.p2p.layer_filter import FILTER_SIZE, MAX_LAYERS, make_filter, may_hold
+from aenv.bench.scenarios.gossip import LOAD, SimulatedNode, Simulation, simulate
+from aenv.p2p.gossip import protocol as gossip
+from aenv.p2p.gossip.bloom_filter import FILTER_SIZE, MAX_LAYERS, make_filter, may_hold
+from aenv.p2p.gossip.protocol import ANSWER, DIGEST, NEWS, Advert, Gossip
 from aenv.p2p.wire import BadMessage
 
 

@@ -15,12 +15,12 @@ from iroh import iroh_ffi
 
 from aenv.config import Address, Config
 from aenv.errors import HostError
-from aenv.p2p import iroh_on_trio
-from aenv.p2p.confinement import confined
-from aenv.p2p.transport import open_transport
+from aenv.p2p.transport import iroh_on_trio
+from aenv.p2p.transport.endpoint import open_transport
+from aenv.p2p.transport.iroh_seccomp import confined
 from aenv.sandbox.block_server import BlockServer
 from aenv.vm import linux
-from aenv.vm.launcher import open_launcher
+from aenv.vm.isolation.launcher import open_launcher
 from tests.p2p.peers import ANY_PORT, echoes, member
 
 ETH_P_IP = 0x0800

@@ -9,8 +9,9 @@ import iroh
 import pytest
 import trio
 
-from aenv.p2p import connection, mesh, transport
+from aenv.p2p import mesh
 from aenv.p2p.mesh import Unreachable
+from aenv.p2p.transport import connection, endpoint
 from tests.p2p.peers import echoes, member
 
 
@@ -51,7 +52,7 @@ async def test_the_hosts_links_may_change_while_a_child_starts(store, caplog):
 
 
 async def test_an_endpoint_that_iroh_gives_up_is_bound_again(store, caplog, monkeypatch):
-    monkeypatch.setattr(transport, "BIND_AGAIN_EVERY", 0.05)
+    monkeypatch.setattr(endpoint, "BIND_AGAIN_EVERY", 0.05)
     async with member(store, "a") as a:
         with ExitStack() as meanwhile:
             copy_sockets(meanwhile)

@@ -3,8 +3,8 @@
 import pytest
 import trio
 
-from aenv.p2p import connection
 from aenv.p2p.mesh import Unreachable
+from aenv.p2p.transport import connection
 from tests.p2p.peers import echoes, member, write_lease
 
 

@@ -9,9 +9,9 @@ import trio
 
 from aenv.config import MIB, Config
 from aenv.sandbox.block_server import BlockServer
-from aenv.storage.runs import BLOCK_SIZE
+from aenv.storage.layers.runs import BLOCK_SIZE
 from aenv.tasks import first_error
-from aenv.vm.launcher import open_launcher
+from aenv.vm.isolation.launcher import open_launcher
 
 PATIENCE = 30
 CONTENT = random.Random(0).randbytes(8 * MIB)

@@ -13,9 +13,9 @@ import trio
 from aenv.config import MIB
 from aenv.errors import Unavailable
 from aenv.storage.blocks import page_cache
+from aenv.storage.layers.runs import BLOCK_SIZE
 from aenv.storage.records import StackRecord
-from aenv.storage.runs import BLOCK_SIZE
-from tests.storage.mounted import (
+from tests.storage.blocks.mounted import (
     CONTENT,
     commit_and_forget,
     is_tmpfs,

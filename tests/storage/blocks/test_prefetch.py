@@ -4,17 +4,16 @@ import pytest
 import trio
 
 from aenv.config import GIB, MIB
-from aenv.storage import working_set
 from aenv.storage.blocks import page_cache
-from aenv.storage.cache import FrameCache
-from aenv.storage.layer_format import FRAME_BLOCKS, FRAME_SIZE
-from aenv.storage.layers import Layers
-from aenv.storage.runs import BLOCK_SIZE
-from aenv.storage.stack import Stack
-from aenv.storage.volume import Volume
-from aenv.storage.working_set import WorkingSet
-from tests.memory_store import MemoryStore
-from tests.storage.mounted import (
+from aenv.storage.layers import working_set
+from aenv.storage.layers.cow_disk import Volume
+from aenv.storage.layers.format import FRAME_BLOCKS, FRAME_SIZE
+from aenv.storage.layers.frame_cache import FrameCache
+from aenv.storage.layers.layer_store import Layers
+from aenv.storage.layers.runs import BLOCK_SIZE
+from aenv.storage.layers.stack import Stack
+from aenv.storage.layers.working_set import WorkingSet
+from tests.storage.blocks.mounted import (
     CONTENT,
     commit_and_forget,
     open_blocks,
@@ -22,6 +21,7 @@ from tests.storage.mounted import (
     resident_blocks,
     until,
 )
+from tests.support.memory_store import MemoryStore
 
 FRAMES = len(CONTENT) // FRAME_SIZE
 

@@ -4,12 +4,12 @@ import trio
 
 from aenv.config import MIB
 from aenv.storage.blocks.files import Files
-from aenv.storage.blocks.sweeper import Sweeper
-from aenv.storage.cache import FrameCache
-from aenv.storage.frames import FrameReader
-from aenv.storage.stack import Stack
-from aenv.storage.volume import Volume
-from tests.memory_store import MemoryStore
+from aenv.storage.blocks.reclaimer import Sweeper
+from aenv.storage.layers.cow_disk import Volume
+from aenv.storage.layers.frame_cache import FrameCache
+from aenv.storage.layers.frame_reader import FrameReader
+from aenv.storage.layers.stack import Stack
+from tests.support.memory_store import MemoryStore
 
 
 async def test_only_used_volumes_go_stale_and_then_it_sleeps(tmp_path, nursery, autojump_clock):

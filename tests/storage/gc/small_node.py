@@ -6,15 +6,15 @@ from types import SimpleNamespace
 import trio
 
 from aenv.sandbox.snapshot import Snapshot
-from aenv.sandbox.snapshots import Snapshots
-from aenv.storage.collection import Collector
+from aenv.sandbox.snapshot_store import Snapshots
 from aenv.storage.envelope import unwrap
-from aenv.storage.expiry import DAY
-from aenv.storage.holdings import HoldingsWriter
+from aenv.storage.gc.collector import Collector
+from aenv.storage.gc.expiry import DAY
+from aenv.storage.node_state import HoldingsWriter
 from aenv.storage.records import GuestSettings, SandboxRecord, SandboxSettings
 from aenv.template.catalog import Catalog
 from aenv.template.snapshot_cache import SnapshotCache
-from tests.memory_blocks import MemoryBlocks, MemoryStack
+from tests.support.memory_blocks import MemoryBlocks, MemoryStack
 
 RETENTION = 30 * DAY
 

@@ -8,14 +8,14 @@ import pytest
 import trio
 
 from aenv.errors import Conflict, Damaged, NewerFormat, NotFound, Unavailable
-from aenv.sandbox.snapshots import TIDY_EVERY
-from aenv.storage.collection import Sweep
-from aenv.storage.expiry import DAY
+from aenv.sandbox.snapshot_store import TIDY_EVERY
+from aenv.storage.gc.collector import Sweep
+from aenv.storage.gc.expiry import DAY
 from aenv.storage.records import BuildRecord, Lease, SandboxRecord
 from aenv.storage.table import Table
 from aenv.template.names import Reference
-from tests.memory_store import MemoryStore
-from tests.storage.collected import RETENTION, SmallNode, missing_keys, names_in
+from tests.storage.gc.small_node import RETENTION, SmallNode, missing_keys, names_in
+from tests.support.memory_store import MemoryStore
 
 
 @pytest.fixture

@@ -10,14 +10,14 @@ import trio.testing
 
 from aenv.errors import Conflict, Damaged, NotFound, Unavailable
 from aenv.sandbox.snapshot import Snapshot
-from aenv.storage.collection import Sweep
+from aenv.storage.gc.collector import Sweep
+from aenv.storage.gc.roots import Roots
 from aenv.storage.manifests import Manifests
 from aenv.storage.records import Holdings, SandboxRecord
-from aenv.storage.roots import Roots
 from aenv.storage.table import Table
 from aenv.template.names import Reference
-from tests.memory_store import MemoryStore
-from tests.storage.collected import SmallNode, missing_keys, names_in, needed_keys
+from tests.storage.gc.small_node import SmallNode, missing_keys, names_in, needed_keys
+from tests.support.memory_store import MemoryStore
 
 # Raise it for a longer search.
 SEEDS = range(int(os.environ.get("AENV_TEST_SEEDS", "4")))

@@ -1,6 +1,6 @@
 import random
 
-from aenv.storage.owners import CHUNK_BLOCKS, NOBODY, Owners
+from aenv.storage.layers.block_map import CHUNK_BLOCKS, NOBODY, Owners
 
 BLOCKS = 6 * CHUNK_BLOCKS
 

@@ -7,16 +7,16 @@ import trio
 
 from aenv.config import GIB, MIB
 from aenv.errors import Damaged, Unavailable
-from aenv.storage import volume as volume_module
-from aenv.storage.cache import FrameCache
-from aenv.storage.layer_format import FRAME_BLOCKS, FRAME_SIZE
-from aenv.storage.layers import MERGE_ABOVE_DEPTH, MERGE_REMEMBERED_FOR, Layers
-from aenv.storage.runs import BLOCK_SIZE
-from aenv.storage.stack import Stack
-from aenv.storage.volume import Volume
+from aenv.storage.layers import cow_disk as volume_module
+from aenv.storage.layers.cow_disk import Volume
+from aenv.storage.layers.format import FRAME_BLOCKS, FRAME_SIZE
+from aenv.storage.layers.frame_cache import FrameCache
+from aenv.storage.layers.layer_store import MERGE_ABOVE_DEPTH, MERGE_REMEMBERED_FOR, Layers
+from aenv.storage.layers.runs import BLOCK_SIZE
+from aenv.storage.layers.stack import Stack
 from aenv.vm import linux
-from tests.harness import size_of
-from tests.memory_store import MemoryStore
+from tests.support.harness import size_of
+from tests.support.memory_store import MemoryStore
 
 BLOCKS = 300
 SIZE = BLOCKS * BLOCK_SIZE

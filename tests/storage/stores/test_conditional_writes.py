@@ -2,8 +2,8 @@ import pytest
 import trio
 
 from aenv.errors import Conflict, HostError
-from aenv.storage.probe import require_conditional_writes
-from tests.memory_store import MemoryStore
+from aenv.storage.stores.conditional_writes import require_conditional_writes
+from tests.support.memory_store import MemoryStore
 
 
 class IgnoresConditions(MemoryStore):

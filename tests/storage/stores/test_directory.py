@@ -7,13 +7,13 @@ import trio
 
 from aenv.config import MIB
 from aenv.errors import Unavailable
-from aenv.storage.directory import DirectoryStore
-from aenv.storage.runs import BLOCK_SIZE
-from tests.storage.mounted import is_tmpfs, resident_blocks
+from aenv.storage.layers.runs import BLOCK_SIZE
+from aenv.storage.stores.directory import DirectoryStore
+from tests.storage.blocks.mounted import is_tmpfs, resident_blocks
 
 DIE_WHILE_WRITING = """
 import os, pathlib, sys, trio
-from aenv.storage.directory import DirectoryStore
+from aenv.storage.stores.directory import DirectoryStore
 def chunks():
     yield bytes(1 << 20)
     os._exit(9)

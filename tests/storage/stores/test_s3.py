@@ -10,11 +10,11 @@ import pytest
 import trio
 
 from aenv.errors import HostError, Unavailable
-from aenv.storage import bucket, s3
-from aenv.storage.bucket import BucketUrl
-from aenv.storage.locations import open_store
+from aenv.storage.stores import bucket, s3
+from aenv.storage.stores.bucket import BucketUrl
+from aenv.storage.stores.locations import open_store
 from aenv.tasks import gather
-from tests.minio import BUCKET
+from tests.support.minio import BUCKET
 
 
 @pytest.fixture
@@ -203,7 +203,8 @@ def test_a_bad_url_is_refused_and_not_quoted(url):
 
 
 def test_a_node_on_a_directory_never_loads_boto3():
-    check = "import sys, aenv.node, aenv.storage.blocks.server; sys.exit('botocore' in sys.modules)"
+    check = "import sys, aenv.node.serve, aenv.storage.blocks.server; "
+    check += "sys.exit('botocore' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 

@@ -7,8 +7,8 @@ import pytest
 import trio
 
 from aenv.errors import Conflict
-from aenv.storage.locations import open_store
-from aenv.storage.probe import require_conditional_writes
+from aenv.storage.stores.conditional_writes import require_conditional_writes
+from aenv.storage.stores.locations import open_store
 
 
 @pytest.fixture(params=["directory", "s3"])

@@ -8,7 +8,7 @@ import pytest
 
 from aenv.errors import InvalidRequest
 from aenv.template.builds.archive import Placement, repack
-from tests.images.registry import entry, folder, gzipped, hard_link, layer
+from tests.template.images.registry import entry, folder, gzipped, hard_link, layer
 
 PLACEMENT = Placement(PurePosixPath("src"), PurePosixPath("/app"), 7, 8, None)
 WHOLE = layer(folder("src"), entry("src/a", bytes(range(256)) * 9000), hard_link("src/b", "src/a"))

@@ -8,10 +8,10 @@ import trio
 
 from aenv.errors import NotFound
 from aenv.storage.records import BuildRecord
+from aenv.template.builds.build_store import Ledger
 from aenv.template.builds.builder import Builder
-from aenv.template.builds.ledger import Ledger
 from aenv.template.builds.recipe import Recipe
-from tests.memory_store import MemoryStore
+from tests.support.memory_store import MemoryStore
 
 
 class FaultyStore(MemoryStore):

@@ -7,8 +7,8 @@ import httpx
 import pytest
 from e2b import BuildException, Template
 
-from tests.harness import eventually, run
-from tests.images.registry import USERNAME, busybox_layer, entry, gzipped, layer
+from tests.support.harness import eventually, run
+from tests.template.images.registry import USERNAME, busybox_layer, entry, gzipped, layer
 
 pytestmark = pytest.mark.vm
 

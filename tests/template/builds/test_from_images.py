@@ -12,8 +12,8 @@ from e2b import (
     wait_for_url,
 )
 
-from tests.harness import PATIENCE, run
-from tests.images.registry import busybox_layer, entry, layer
+from tests.support.harness import PATIENCE, run
+from tests.template.images.registry import busybox_layer, entry, layer
 
 pytestmark = [pytest.mark.vm, pytest.mark.usefixtures("tidy")]
 

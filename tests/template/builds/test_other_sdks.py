@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import run
+from tests.support.harness import run
 
-SDKS = Path(__file__).parents[2] / ".venv/sdks"
+SDKS = Path(__file__).parents[3] / ".venv/sdks"
 
 PYTHON = """
 import sys

@@ -5,7 +5,7 @@ import os
 import pytest
 from e2b import BuildException, Template, wait_for_file, wait_for_port
 
-from tests.harness import run
+from tests.support.harness import run
 
 pytestmark = [pytest.mark.vm, pytest.mark.usefixtures("tidy")]
 

@@ -8,14 +8,14 @@ import trio
 
 from aenv.config import Config
 from aenv.sandbox.block_server import BlockServer
-from aenv.sandbox.snapshots import Snapshots
-from aenv.storage.locations import open_store
+from aenv.sandbox.snapshot_store import Snapshots
+from aenv.storage.stores.locations import open_store
 from aenv.tasks import first_error
-from aenv.template.images.images import Images
+from aenv.template.images.converter import Images
 from aenv.template.snapshot_cache import SnapshotCache
-from aenv.vm.launcher import open_launcher
-from tests.images.gate import open_gate
-from tests.images.registry import private_registry, registry  # noqa: F401
+from aenv.vm.isolation.launcher import open_launcher
+from tests.template.images.gate import open_gate
+from tests.template.images.registry import private_registry, registry  # noqa: F401
 
 
 @pytest.fixture

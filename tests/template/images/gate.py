@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 
-from tests.images.registry import PASSWORD, USERNAME
+from tests.template.images.registry import PASSWORD, USERNAME
 
 TOKEN = "a-token-for-the-reader"
 

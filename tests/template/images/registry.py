@@ -17,7 +17,7 @@ import pytest
 
 from aenv.config import load_config
 from aenv.vm.assets import load_assets
-from tests.harness import PATIENCE, eventually, free_port
+from tests.support.harness import PATIENCE, eventually, free_port
 
 USERNAME, PASSWORD = "reader", "pa:ss wörd"
 HTPASSWD = "reader:$2b$04$5DppjHujTSFfJHsRp8WrgOhY5MSnA8JB0IKqtvkUOAoWvpiPFwHtu\n"

@@ -13,8 +13,8 @@ import pytest
 from e2b import CommandExitException, Sandbox
 
 from aenv.config import MIB
-from tests.harness import eventually, is_alive, run, size_of
-from tests.images.registry import busybox_layer, digest, entry, folder, gzipped, layer
+from tests.support.harness import eventually, is_alive, run, size_of
+from tests.template.images.registry import busybox_layer, digest, entry, folder, gzipped, layer
 
 pytestmark = pytest.mark.vm
 

@@ -12,7 +12,7 @@ import pytest
 
 from aenv.config import GIB, MIB
 from aenv.errors import InvalidRequest, TooLarge
-from tests.images.registry import (
+from tests.template.images.registry import (
     busybox_layer,
     digest,
     entry,

@@ -9,11 +9,11 @@ from functools import partial
 import httpx
 import pytest
 
+from aenv.cli.template.local_image import open_local
 from aenv.config import MIB
 from aenv.errors import AenvError
-from aenv.template.images.local import open_local
-from tests.harness import AENV, run
-from tests.images.registry import (
+from tests.support.harness import AENV, run
+from tests.template.images.registry import (
     PASSWORD,
     USERNAME,
     busybox_layer,

@@ -13,10 +13,10 @@ import zstandard
 from aenv.config import MIB
 from aenv.errors import Forbidden, HostError, InvalidRequest, NotFound, Unavailable
 from aenv.tasks import gather, race
-from aenv.template.images import images as images_module
+from aenv.template.images import converter as images_module
 from aenv.template.images.references import Login
-from tests.harness import PATIENCE, free_port, size_of
-from tests.images.registry import PASSWORD, USERNAME, digest, entry, gzipped, layer
+from tests.support.harness import PATIENCE, free_port, size_of
+from tests.template.images.registry import PASSWORD, USERNAME, digest, entry, gzipped, layer
 
 READER = Login(USERNAME, PASSWORD)
 SMALL = layer(entry("file", b"small"))

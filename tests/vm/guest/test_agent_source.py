@@ -5,7 +5,7 @@ from pathlib import Path
 
 import aenv.vm
 from aenv.vm.guest import PROTOCOL_VERSION
-from aenv.vm.wiring import AGENT_PORT, LINKS
+from aenv.vm.network.nics import AGENT_PORT, LINKS
 
 SOURCE = Path(aenv.vm.__file__).parent / "agent"
 
@@ -20,7 +20,7 @@ def test_it_agrees_with_the_node() -> None:
 
 
 def test_every_call_is_documented() -> None:
-    page = (Path(__file__).parents[2] / "docs" / "agent.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "agent.md").read_text()
     calls = re.findall(r"CALL\((\w+)\),", (SOURCE / "calls.c").read_text())
     assert calls
     assert [name for name in calls if f"`{name}`" not in page] == []

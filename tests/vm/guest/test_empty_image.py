@@ -12,9 +12,9 @@ from aenv.sandbox.machine import Machine
 from aenv.vm.guest import Completed, Guest
 from aenv.vm.guest.link import Link
 from aenv.vm.guest.processes import Command
-from aenv.vm.wiring import WORKLOAD
-from tests.formats.recording import RECORDING, comparable, load, record
-from tests.guest.empty_guest import TOOLS, booted
+from aenv.vm.network.nics import WORKLOAD
+from tests.compatibility.formats.recording import RECORDING, comparable, load, record
+from tests.vm.guest.empty_guest import TOOLS, booted
 
 pytestmark = pytest.mark.vm
 

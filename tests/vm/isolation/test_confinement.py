@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from aenv.config import MIB
-from aenv.vm.cgroups import MAX_THREADS, VMM_MEMORY
+from aenv.vm.isolation.cgroups import MAX_THREADS, VMM_MEMORY
 from aenv.vm.network.slots import FIRST_UID
-from tests.harness import cgroups_of, descriptors, eventually, run
+from tests.support.harness import cgroups_of, descriptors, eventually, run
 
 pytestmark = pytest.mark.vm
 

@@ -10,7 +10,7 @@ from aenv.bench.procfs import status_mib
 from aenv.vm.network.rules import CONNECTIONS_PER_SECOND, MAX_CONNECTIONS
 from tests.api import world
 from tests.api.world import PORT, PUBLIC
-from tests.harness import eventually, is_alive, run
+from tests.support.harness import eventually, is_alive, run
 
 pytestmark = pytest.mark.vm
 

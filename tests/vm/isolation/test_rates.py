@@ -8,7 +8,7 @@ import pytest
 from aenv.vm import linux
 from tests.api import world
 from tests.api.world import PUBLIC
-from tests.harness import run
+from tests.support.harness import run
 
 pytestmark = pytest.mark.vm
 

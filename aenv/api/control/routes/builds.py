@@ -9,15 +9,15 @@ from pydantic import AfterValidator, ConfigDict, Field, SecretStr, model_validat
 from typing_extensions import TypedDict
 
 from aenv.api.control import requests
-from aenv.api.control.operations import Body, Headers, Query, Routes
 from aenv.api.control.replies import timestamp
+from aenv.api.control.routes.uploads import upload_path
+from aenv.api.control.routing import Body, Headers, Query, Routes
 from aenv.api.control.services import Services
-from aenv.api.control.uploads import upload_path
 from aenv.config import KIB, MIB
 from aenv.errors import InvalidRequest, NotFound, Unsupported
 from aenv.ids import is_id
 from aenv.storage.records import BuildRecord, BuildStatus
-from aenv.template.builds.ledger import LINES_PER_PAGE
+from aenv.template.builds.build_store import LINES_PER_PAGE
 from aenv.template.builds.recipe import Kind, Recipe, Step
 from aenv.template.images.references import Login
 from aenv.template.names import DEFAULT_TAG, Reference, check_tag, is_build_id

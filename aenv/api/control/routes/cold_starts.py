@@ -6,14 +6,15 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from aenv.api.control import replies, requests, sandboxes
-from aenv.api.control.operations import Body, Routes
+from aenv.api.control import replies, requests
+from aenv.api.control.routes import sandboxes
+from aenv.api.control.routing import Body, Routes
 from aenv.api.control.services import Services
 from aenv.config import MIB
 from aenv.errors import Unsupported
 from aenv.sandbox.disks import MAX_DRIVES
 from aenv.storage.records import DriveMount
-from aenv.template.images.cold import ImageDisk, Wish
+from aenv.template.images.cold_start import ImageDisk, Wish
 from aenv.template.images.references import MAX_LENGTH
 
 # The guest's own file systems, which a drive must not cover.

@@ -10,12 +10,12 @@ from pydantic import AwareDatetime, Field
 from typing_extensions import TypedDict
 
 from aenv.api.control import replies
-from aenv.api.control.nodes import noting_silence
-from aenv.api.control.operations import Query, Reply, Routes
 from aenv.api.control.paging import Paged
+from aenv.api.control.routes.nodes import noting_silence
+from aenv.api.control.routing import Query, Reply, Routes
 from aenv.api.control.services import Services
 from aenv.errors import InvalidRequest, NotFound
-from aenv.sandbox.roster import Position
+from aenv.sandbox.registry import Position
 from aenv.sandbox.sandbox import Sandbox
 from aenv.storage.records import SandboxRecord
 from aenv.storage.table import from_fields

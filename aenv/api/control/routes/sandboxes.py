@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Literal, cast
 
 from aenv.api.control import replies, requests
-from aenv.api.control.operations import Reply, Routes
+from aenv.api.control.routing import Reply, Routes
 from aenv.api.control.services import Services
 from aenv.api.statuses import error_body
 from aenv.config import Config
@@ -15,8 +15,8 @@ from aenv.ids import derived_id
 from aenv.sandbox import extension_params
 from aenv.sandbox.size import Size
 from aenv.storage.records import SandboxRecord, SandboxSettings
-from aenv.template.booting import BASE
-from aenv.template.images.cold import ImageDisk, Wish
+from aenv.template.boot import BASE
+from aenv.template.images.cold_start import ImageDisk, Wish
 
 DEFAULT_TIMEOUT = 300
 OLD_DEFAULT_TIMEOUT = 15

@@ -7,13 +7,13 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from aenv.api.control import replies, requests
-from aenv.api.control.listing import Filter, collect
-from aenv.api.control.nodes import noting_silence
-from aenv.api.control.operations import Reply, Routes
 from aenv.api.control.paging import Paged
 from aenv.api.control.replies import timestamp
+from aenv.api.control.routes.listing import Filter, collect
+from aenv.api.control.routes.nodes import noting_silence
+from aenv.api.control.routing import Reply, Routes
 from aenv.api.control.services import Services
-from aenv.sandbox.roster import Position
+from aenv.sandbox.registry import Position
 from aenv.storage import lineage
 from aenv.template.names import Reference
 from aenv.template.tagged import Tagged

@@ -6,17 +6,17 @@ from typing import NotRequired, cast, get_args
 from typing_extensions import TypedDict
 
 from aenv.api.control import requests
-from aenv.api.control.builds import Tags
-from aenv.api.control.operations import Body, Reply, Routes
 from aenv.api.control.paging import Paged
 from aenv.api.control.replies import ENVD_VERSION, timestamp
+from aenv.api.control.routes.builds import Tags
+from aenv.api.control.routing import Body, Reply, Routes
 from aenv.api.control.services import Services
 from aenv.config import MIB
 from aenv.errors import InvalidRequest, NotFound
-from aenv.sandbox.roster import Position
+from aenv.sandbox.registry import Position
 from aenv.storage.records import Build, BuildRecord, BuildStatus, TemplateRecord
 from aenv.tasks import gather
-from aenv.template.booting import BASE
+from aenv.template.boot import BASE
 from aenv.template.names import DEFAULT_TAG, Reference
 
 routes = Routes()

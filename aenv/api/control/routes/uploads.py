@@ -14,7 +14,7 @@ from aenv.api.credentials import Credentials, matches
 from aenv.errors import Busy, InvalidRequest, TooLarge, Unauthenticated, Unavailable
 from aenv.tasks import time_limit
 from aenv.template.builds.uploads import MAX_UPLOAD_SIZE
-from aenv.template.unpacker.disk import HOST_RESERVE
+from aenv.template.images.unpacker.disk import HOST_RESERVE
 
 PREFIX = "/uploads/"
 LINK_LIFETIME = 3600

@@ -6,10 +6,10 @@ from contextlib import closing
 from pathlib import Path
 
 from aenv.errors import AenvError, HostError, InvalidRequest
-from aenv.template.unpacker.changes import Changes
-from aenv.template.unpacker.disk import Disk
-from aenv.template.unpacker.layer import Layer
-from aenv.template.unpacker.order import Order
+from aenv.template.images.unpacker.changes import Changes
+from aenv.template.images.unpacker.disk import Disk
+from aenv.template.images.unpacker.layer import Layer
+from aenv.template.images.unpacker.request import Order
 
 # A header can claim any length, and the name of every entry is remembered.
 MAX_MEMORY = 2 << 30

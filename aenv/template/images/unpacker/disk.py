@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 from aenv.errors import HostError, TooLarge, Unavailable
-from aenv.template.unpacker.order import Order
+from aenv.template.images.unpacker.request import Order
 from aenv.vm import linux
 
 _MIB = 1 << 20

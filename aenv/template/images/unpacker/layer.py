@@ -14,8 +14,8 @@ from typing import IO, Any
 import zstandard
 
 from aenv.errors import InvalidRequest, TooLarge
-from aenv.template.unpacker.headers import StrictEntry
-from aenv.template.unpacker.order import Interrupted
+from aenv.template.images.unpacker.headers import StrictEntry
+from aenv.template.images.unpacker.request import Interrupted
 
 MAX_ENTRIES = 4_000_000
 STALL_LIMIT = 120

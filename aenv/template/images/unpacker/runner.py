@@ -13,10 +13,10 @@ from aenv import errors
 from aenv.config import Config
 from aenv.errors import Damaged, HostError, TooLarge
 from aenv.storage.blocks.client import StackFile
-from aenv.storage.runs import BLOCK_SIZE
+from aenv.storage.layers.runs import BLOCK_SIZE
 from aenv.tasks import time_limit
-from aenv.template.unpacker.order import Interrupted, Order
-from aenv.vm.launcher import Child, Launcher
+from aenv.template.images.unpacker.request import Interrupted, Order
+from aenv.vm.isolation.launcher import Child, Launcher
 
 MAX_UNPACKERS = 4
 TIME_LIMIT = 3 * 3600
@@ -43,7 +43,7 @@ class Unpacker:
         roomy = await base.grown(max(self._max_size, base.size))
         async with roomy.attach(owner=0) as volume:
             order = Order(str(volume.path), base.size, roomy.size, self._scratch, **wishes)
-            module = "aenv.template.unpacker"
+            module = "aenv.template.images.unpacker"
             command = [sys.executable, "-P", "-X", "utf8", "-m", module, json.dumps(order)]
             child = await self._launcher.spawn(command, stdin=pipe)
             try:
