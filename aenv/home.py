@@ -14,7 +14,7 @@ CLIENT_VARIABLES = "client.json"
 
 
 @contextmanager
-def occupy(home: Path) -> Iterator[str]:
+def lock(home: Path) -> Iterator[str]:
     """Gives the node's id, and keeps other nodes out."""
     try:
         home.parent.mkdir(parents=True, exist_ok=True)

@@ -21,7 +21,7 @@ def new_sandbox_id(node_id: str) -> str:
     return new_id(LENGTH - NODE_LENGTH) + node_id
 
 
-def birth_node(sandbox_id: str) -> str:
+def origin_node(sandbox_id: str) -> str:
     return sandbox_id[-NODE_LENGTH:]
 
 

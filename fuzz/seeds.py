@@ -10,7 +10,7 @@ from typing import Any
 import msgpack
 import zstandard
 
-from aenv.api.envd.envelopes import envelop
+from aenv.api.envd.envelopes import encode_envelope
 from aenv.errors import SandboxEnded
 from aenv.p2p import rpc
 from aenv.p2p.gossip.protocol import Gossip
@@ -109,9 +109,9 @@ def _connect() -> Seeds:
     selector = {"process": {"pid": 42, "tag": "t"}}
     stream = [{"start": selector}, {"data": {"input": {"pty": "-_8"}}}, {}]
     return {
-        "start": b"\0" + envelop(_json({"process": config, "pty": {"size": {"cols": 80}}})),
+        "start": b"\0" + encode_envelope(_json({"process": config, "pty": {"size": {"cols": 80}}})),
         "input": b"\1" + _json({**selector, "input": {"stdin": "aGk="}}),
-        "stream": b"\2" + b"".join(envelop(_json(each)) for each in stream),
+        "stream": b"\2" + b"".join(encode_envelope(_json(each)) for each in stream),
         "signal": b"\3" + _json({**selector, "signal": "SIGNAL_SIGKILL"}),
         "list": b"\6" + _json({"path": "/", "depth": 2}),
         "label": b"\x09" + _json({"config": config, "tag": "t"}),

@@ -68,13 +68,13 @@ class Credentials:
             if not matches(key, old.api_key):
                 raise Forbidden("this key has been replaced already; `aenv env` prints the new one")
             kept = old.api_key if grace else None
-            return old.but(api_key=new, old_api_key=kept, old_api_key_until=time.time() + grace)
+            return old.replace(api_key=new, old_api_key=kept, old_api_key_until=time.time() + grace)
 
         async with self._asking_store:
             self._adopt(await self._table.update(NAME, replace))
         return new
 
-    async def keep_current(self) -> None:
+    async def refresh_forever(self) -> None:
         while True:
             await trio.sleep(REREAD_EVERY)
             await self._reread()

@@ -64,7 +64,7 @@ async def relay(
     return upstream.is_reusable
 
 
-def passed_on(scope: Scope) -> Headers:
+def forwarded_headers(scope: Scope) -> Headers:
     """The request's headers, as any next hop should get them."""
     headers = _end_to_end(scope["headers"])
     if header(scope, "host") is None:
@@ -161,7 +161,7 @@ def _for_guest(scope: Scope, target: Target) -> Headers:
     headers = [(b"host", target.host.encode() if target.host else original)]
     if target.host:
         headers.append((b"x-forwarded-host", original))
-    for name, value in passed_on(scope):
+    for name, value in forwarded_headers(scope):
         ours = name.startswith(_ROUTING) or any(secret in value for secret in secrets)
         if not ours and name != b"host":
             headers.append((name, value))

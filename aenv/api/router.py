@@ -17,7 +17,7 @@ from aenv.api.credentials import matches
 from aenv.api.server import is_taken, reset_connection
 from aenv.api.statuses import error_body, http_status
 from aenv.cluster.forwarding import Forwarder
-from aenv.cluster.ownership import Overtaken
+from aenv.cluster.ownership import OwnershipLost
 from aenv.errors import (
     AenvError,
     BadGateway,
@@ -59,10 +59,10 @@ class Router:
     ) -> None:
         """What was forwarded to this node is passed on again only if its sandbox leaves."""
         self._control = control
-        self._fleet = services.fleet
+        self._manager = services.manager
         self._peers = services.peers
         self._credentials = services.credentials
-        self._moves = services.moves
+        self._migrator = services.migrator
         self._forwarder = forwarder
         self._is_first_hop = is_first_hop
         self._peers.provide("signer", self._find_signer)
@@ -86,9 +86,9 @@ class Router:
             stream = await self._elsewhere(forwarder, scope)
         if stream is None:
             try:
-                with self._moves.serving(subject or ""), logs.about(sandbox=_if_id(subject)):
+                with self._migrator.serving(subject or ""), logs.about(sandbox=_if_id(subject)):
                     await self._answer(scope, receive, reply, destination)
-            except Overtaken as overtaken:  # Only ever before the body is read.
+            except OwnershipLost as overtaken:  # Only ever before the body is read.
                 stream = await forwarder.to_owner(overtaken.sandbox_id) if forwarder else None
                 if stream is None:
                     raise
@@ -118,12 +118,12 @@ class Router:
                 signer = next(filter(None, answers.values()), None)
             return await forwarder.to_owner(signer) if signer else None
         if scope.get("method") == "POST" and (key := header(scope, "idempotency-key")):
-            return await forwarder.to_node(self._peers.in_charge_of(key))
+            return await forwarder.to_node(self._peers.responsible_node(key))
         return None
 
     async def _find_signer(self, method: str | None, query_string: bytes) -> str | None:
         scope = {"method": method, "query_string": query_string}
-        sandbox = self._match_signature(scope, self._fleet.roster.reachable())
+        sandbox = self._match_signature(scope, self._manager.registry.reachable())
         return sandbox.id if sandbox else None
 
     async def _to_envd(
@@ -136,11 +136,11 @@ class Router:
             return await _allow_cross_origin(scope, reply.send)
         if destination is None:
             # Under E2B_SANDBOX_URL, a signed URL names its sandbox only by its signature.
-            sandbox = self._check_signature(scope, self._fleet.roster.reachable())
+            sandbox = self._check_signature(scope, self._manager.registry.reachable())
         else:
             sandbox = await self._find(destination)
             self._check_access(scope, sandbox)
-        machine = await self._moves.reach(sandbox)
+        machine = await self._migrator.reach(sandbox)
         settings = machine.settings
         target = envd.Target(machine.guest, settings.user, settings.workdir, machine.env)
         return await envd.serve_envd(scope, receive, reply.send, target)
@@ -154,7 +154,7 @@ class Router:
         if not network.public and not matches(header(scope, TRAFFIC_TOKEN), traffic_token):
             raise Forbidden(f"the sandbox is not public: send its token as {TRAFFIC_TOKEN}")
         target = proxy.Target(
-            guest=(await self._moves.reach(sandbox)).guest,
+            guest=(await self._migrator.reach(sandbox)).guest,
             port=destination.port,
             host=network.mask_host and network.mask_host.replace("${PORT}", str(destination.port)),
             secrets=(*credentials.valid_keys, credentials.access_token(sandbox.id), traffic_token),
@@ -164,7 +164,7 @@ class Router:
 
     async def _find(self, destination: Destination) -> Sandbox:
         with suppress(NotFound):
-            return await self._fleet.find(destination.sandbox_id)
+            return await self._manager.find(destination.sandbox_id)
         raise GuestGone("The sandbox was not found")  # The SDKs look for these words.
 
     def _check_access(self, scope: Scope, sandbox: Sandbox) -> None:

@@ -48,12 +48,12 @@ class BareMachine:
         driver, self.guest = self._bare.driver, Guest(self.hardware.slot.new_socket)
         if self._state is None:
             self.vm = await driver.boot(self.hardware)
-            await self.vm.proceed()
+            await self.vm.resume()
             await self.guest.wait_booted()
             await self.guest.prepare()
         else:
             self.vm = await driver.restore(self.hardware, self._state)
-            await self.vm.proceed()
+            await self.vm.resume()
         await self.guest.reset({"E2B_SANDBOX": "true"})
 
     async def run(self, command: str) -> None:
@@ -73,7 +73,7 @@ class BareMachine:
 
     async def save_and_proceed(self) -> None:
         await self.save()
-        await self.vm.proceed()
+        await self.vm.resume()
 
     async def save_and_end(self) -> None:
         await self.save()

@@ -14,12 +14,12 @@ import trio
 
 from aenv.api import proxy
 from aenv.api.asgi import Receive, Scope, Send
-from aenv.cluster.migration import Moves
-from aenv.cluster.ownership import Overtaken
+from aenv.cluster.migration import Migrator
+from aenv.cluster.ownership import OwnershipLost
 from aenv.cluster.peers import Peers
 from aenv.cluster.stream_pool import KeptStreams
 from aenv.errors import Unavailable
-from aenv.ids import LENGTH, birth_node, is_id
+from aenv.ids import LENGTH, is_id, origin_node
 from aenv.p2p.mesh import Mesh, PeerStream, Unreachable
 
 PROTOCOL = "http/1"
@@ -33,27 +33,27 @@ _YES, _NO = b"y", b"n"
 class Forwarder(trio.abc.Listener["_Arrival"]):
     """Sends requests to their owners, and is the listener on which those of other nodes arrive."""
 
-    def __init__(self, mesh: Mesh, peers: Peers, moves: Moves) -> None:
+    def __init__(self, mesh: Mesh, peers: Peers, migrator: Migrator) -> None:
         self.kept = KeptStreams()
         self._mesh = mesh
         self._peers = peers
-        self._fleet = peers.fleet
-        self._moves = moves
+        self._manager = peers.manager
+        self._migrator = migrator
         self._owners: OrderedDict[str, str] = OrderedDict()
         self._arrive, self._arrivals = trio.open_memory_channel[_Arrival](0)
         mesh.serve(PROTOCOL, self._receive)
 
     async def to_owner(self, sandbox_id: str, *, reuse: bool = False) -> PeerStream | None:
         """None if this node is to answer: the sandbox is here, or has no owner within reach."""
-        if not is_id(sandbox_id) or await self._moves.is_here(sandbox_id):
+        if not is_id(sandbox_id) or await self._migrator.is_here(sandbox_id):
             return None
         if reuse and (stream := self.kept.take(sandbox_id)):
             return stream
-        guess = self._owners.pop(sandbox_id, birth_node(sandbox_id))
+        guess = self._owners.pop(sandbox_id, origin_node(sandbox_id))
         owner = guess if self._mesh.is_heard(guess) else None
         denied, away = None, set[str]()
         for _ in range(MAX_LOOKS):
-            if owner and owner != self._fleet.node_id and owner not in away:
+            if owner and owner != self._manager.node_id and owner not in away:
                 try:
                     # The store names it even after its denial, so it is the one to say why.
                     subject = _ANYTHING if owner == denied else sandbox_id
@@ -63,19 +63,19 @@ class Forwarder(trio.abc.Listener["_Arrival"]):
                 except Unreachable:
                     away.add(owner)
             owner = await self._look_up(sandbox_id, away)
-            if owner in (None, self._fleet.node_id):
+            if owner in (None, self._manager.node_id):
                 break
-        await self._moves.is_here(sandbox_id)  # It may be on its way here.
+        await self._migrator.is_here(sandbox_id)  # It may be on its way here.
         return None
 
     async def to_node(self, node_id: str) -> PeerStream | None:
-        return None if node_id == self._fleet.node_id else await self._offer(node_id, _ANYTHING)
+        return None if node_id == self._manager.node_id else await self._offer(node_id, _ANYTHING)
 
     async def relay(
         self, stream: PeerStream, scope: Scope, receive: Receive, send: Send, keep_for: str | None
     ) -> None:
         """`keep_for` names a sandbox whose next request may use the stream too."""
-        headers, is_reusable = proxy.passed_on(scope), False
+        headers, is_reusable = proxy.forwarded_headers(scope), False
         try:
             is_reusable = await proxy.relay(
                 scope, receive, send, stream, headers, keep_alive=keep_for is not None
@@ -97,17 +97,17 @@ class Forwarder(trio.abc.Listener["_Arrival"]):
     async def _look_up(self, sandbox_id: str, away: set[str]) -> str | None:
         """Whom to ask next, if anyone. A paused sandbox whose owner is away becomes ours."""
         try:
-            row = await self._fleet.ownership.records.get(sandbox_id)
+            row = await self._manager.ownership.records.get(sandbox_id)
         except Unavailable:  # A running sandbox does not need the store, so nor should its traffic.
             answers, _ = await self._peers.ask_all("is_here", sandbox_id=sandbox_id)
             if not any(answers.values()):
                 raise
             return max(answers, key=answers.__getitem__)
-        owner = row.record.owner if row else birth_node(sandbox_id)
+        owner = row.record.owner if row else origin_node(sandbox_id)
         if row and row.record.state == "paused" and owner in away:
             try:
-                await self._fleet.adopt(row)
-            except Overtaken:  # Of all that try at once, one wins and the others forward to it.
+                await self._manager.adopt(row)
+            except OwnershipLost:  # Of all that try at once, one wins and the others forward to it.
                 return owner
         return None if owner in away or (row and row.record.state == "ended") else owner
 
@@ -136,7 +136,7 @@ class Forwarder(trio.abc.Listener["_Arrival"]):
             ):
                 subject += more
             text = subject.decode(errors="replace")
-            if text != _ANYTHING and not await self._moves.is_here(text):
+            if text != _ANYTHING and not await self._migrator.is_here(text):
                 await stream.send_all(_NO)
                 return
             await stream.send_all(_YES)

@@ -75,7 +75,7 @@ class Membership:
         finally:
             self._tasks = None
             with trio.move_on_after(RENEW_EVERY, shield=True), suppress(AenvError):
-                await self._leases.put(self.node_id, self._lease.but(released=True))
+                await self._leases.put(self.node_id, self._lease.replace(released=True))
 
     def resign(self) -> None:
         """Join again at the next renewal, as after a revocation."""
@@ -127,10 +127,10 @@ class Membership:
                 log.error("the other nodes gave this one up for dead; it joins again, empty")
                 self.is_rejoining = True
                 await self.on_revoked()
-                self._lease = self._lease.but(incarnation=_new_incarnation())
+                self._lease = self._lease.replace(incarnation=_new_incarnation())
             self._version = row.version if row else None
         version, self._version = self._version, None
-        self._lease = self._lease.but(beat=self._lease.beat + 1)
+        self._lease = self._lease.replace(beat=self._lease.beat + 1)
         self._version = await self._leases.swap(self.node_id, version, self._lease)
         self._renewed_at, self.is_rejoining = trio.current_time(), False
 
@@ -143,7 +143,9 @@ class Membership:
                     if first is None or await self._look(node_id) != first:
                         return
                 if first and not first.record.released and not self.is_heard(node_id):
-                    await self._leases.swap(node_id, first.version, first.record.but(released=True))
+                    await self._leases.swap(
+                        node_id, first.version, first.record.replace(released=True)
+                    )
                     log.warning("node %s fell silent, and its lease is revoked", node_id)
         finally:
             self._watched.remove(node_id)

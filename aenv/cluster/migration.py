@@ -12,15 +12,15 @@ from weakref import WeakValueDictionary
 import trio
 
 from aenv import logs
-from aenv.cluster.ownership import Overtaken, now
+from aenv.cluster.ownership import OwnershipLost, now
 from aenv.cluster.peers import Peers
 from aenv.cluster.placement import rank
 from aenv.cluster.scheduler import MAX_ROUNDS, NO_ROOM, REFUSALS
 from aenv.errors import AenvError, Busy, NotFound
-from aenv.ids import birth_node
+from aenv.ids import origin_node
 from aenv.p2p.mesh import Unreachable
 from aenv.sandbox.machine import Machine
-from aenv.sandbox.manager import Fleet
+from aenv.sandbox.manager import SandboxManager
 from aenv.sandbox.operations import SHORTEST_WAKE
 from aenv.sandbox.sandbox import Sandbox
 from aenv.sandbox.size import Size
@@ -36,9 +36,9 @@ TELL_AGAIN_AFTER = 5.0
 log = logging.getLogger(__name__)
 
 
-class Moves:
-    def __init__(self, fleet: Fleet, peers: Peers, tasks: trio.Nursery) -> None:
-        self._fleet = fleet
+class Migrator:
+    def __init__(self, manager: SandboxManager, peers: Peers, tasks: trio.Nursery) -> None:
+        self._manager = manager
         self._peers = peers
         self._tasks = tasks
         self._moving: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
@@ -49,17 +49,17 @@ class Moves:
         peers.provide("taken", self._confirm)
         peers.provide("drain", self._drain)
         if peers.mesh:
-            fleet.on_takeover = lambda record: tasks.start_soon(self._tell_former_owner, record)
+            manager.on_takeover = lambda record: tasks.start_soon(self._tell_former_owner, record)
 
     async def is_here(self, sandbox_id: str) -> bool:
         """Waits out a move, so that traffic never finds a sandbox between two nodes."""
         if moving := self._moving.get(sandbox_id):
             async with moving:
                 pass
-        sandbox = self._fleet.roster.sandboxes.get(sandbox_id)
+        sandbox = self._manager.registry.sandboxes.get(sandbox_id)
         if sandbox and sandbox.record.state == "paused":
             await sandbox.confirm()
-        return self._fleet.knows(sandbox_id)
+        return self._manager.knows(sandbox_id)
 
     @contextmanager
     def serving(self, sandbox_id: str) -> Iterator[None]:
@@ -76,10 +76,10 @@ class Moves:
 
     async def record_of(self, sandbox_id: str) -> SandboxRecord:
         """From its owner, wherever that is."""
-        owner = self._fleet.node_id
+        owner = self._manager.node_id
         if self._peers.mesh and not await self.is_here(sandbox_id):
-            row = await self._fleet.ownership.records.get(sandbox_id)
-            owner = row.record.owner if row else birth_node(sandbox_id)
+            row = await self._manager.ownership.records.get(sandbox_id)
+            owner = row.record.owner if row else origin_node(sandbox_id)
         try:
             record = await self._peers.call(owner, "describe", sandbox_id=sandbox_id)
         except Unreachable:
@@ -87,7 +87,7 @@ class Moves:
         return from_fields(SandboxRecord, record, name=f"the reply of node {owner}")
 
     async def _describe(self, sandbox_id: str) -> dict[str, Any]:
-        return (await self._fleet.find(sandbox_id)).record.model_dump()
+        return (await self._manager.find(sandbox_id)).record.model_dump()
 
     async def connect(
         self, sandbox: Sandbox, timeout: int, *, reboot: bool, size: Size
@@ -103,7 +103,7 @@ class Moves:
         return sandbox.record, resumed
 
     async def reach(self, sandbox: Sandbox) -> Machine:
-        """As `Sandbox.reach`. Raises `Overtaken` if it had to be woken on another node."""
+        """As `Sandbox.reach`. Raises `OwnershipLost` if it had to be woken on another node."""
         try:
             return await sandbox.reach()
         except Busy:
@@ -112,7 +112,7 @@ class Moves:
         timeout = max(sandbox.record.settings.timeout, SHORTEST_WAKE)
         await self.connect(sandbox, timeout, reboot=False, size=Size())
         if sandbox.is_elsewhere:
-            raise Overtaken(sandbox.id, await self._fleet.ownership.records.get(sandbox.id))
+            raise OwnershipLost(sandbox.id, await self._manager.ownership.records.get(sandbox.id))
         return await sandbox.reach()
 
     def _transit(self, sandbox_id: str) -> trio.Lock:
@@ -123,7 +123,7 @@ class Moves:
         self, sandbox: Sandbox, timeout: int, reboot: bool, size: Size
     ) -> SandboxRecord:
         await sandbox.commit_pause()
-        us = self._fleet.node_id
+        us = self._manager.node_id
         order = {"sandbox_id": sandbox.id, "timeout": timeout, "reboot": reboot, "source": us}
         order["request"] = logs.current_request()
         refusal: AenvError = Busy(NO_ROOM)
@@ -151,11 +151,11 @@ class Moves:
         source: str,
         request: str | None,
     ) -> dict[str, Any]:
-        self._fleet.check_room()
+        self._manager.check_room()
         if (transit := self._transit(sandbox_id)).locked():  # Each node would wait for the other.
             raise Busy(f"sandbox {sandbox_id} is being moved already")
         async with transit:
-            sandbox = await self._fleet.find(sandbox_id)
+            sandbox = await self._manager.find(sandbox_id)
             self._peers.note_source(sandbox.record.snapshot_id, source)
             with logs.about(request=request):
                 await sandbox.connect(timeout, reboot=reboot, size=Size(**size))
@@ -163,7 +163,7 @@ class Moves:
 
     async def _drain(self, drained: bool) -> dict[str, dict[str, str]]:
         """Says which node each running sandbox went to, or why it stayed."""
-        self._fleet.draining = drained
+        self._manager.draining = drained
         report: dict[str, dict[str, str]] = {"moved": {}, "stayed": {}}
 
         async def move(sandbox: Sandbox) -> None:
@@ -177,13 +177,13 @@ class Moves:
             except AenvError as error:
                 report["stayed"][sandbox.id] = str(error)
 
-        sandboxes = self._fleet.with_machines() if drained else []
+        sandboxes = self._manager.with_machines() if drained else []
         await gather([partial(move, sandbox) for sandbox in sandboxes], at_once=MOVES_AT_ONCE)
         return report
 
     async def _move(self, sandbox: Sandbox) -> str | None:
         """The node that it went to, or None if it has stopped running by itself."""
-        if not rank(self._peers.candidates((), without=[self._fleet.node_id])):
+        if not rank(self._peers.candidates((), without=[self._manager.node_id])):
             raise Busy("no other node has room")
         async with self._transit(sandbox.id):
             with trio.move_on_after(GRACE):
@@ -198,19 +198,19 @@ class Moves:
             try:
                 return (await self._resume_elsewhere(sandbox, left, False, Size())).owner
             except AenvError:
-                with self._fleet.readmitting(sandbox.id):
-                    await (await self._fleet.find(sandbox.id)).connect(left)
+                with self._manager.readmitting(sandbox.id):
+                    await (await self._manager.find(sandbox.id)).connect(left)
                 raise
 
     async def _tell_former_owner(self, record: SandboxRecord) -> None:
         """Or it would go on listing the sandbox as paused."""
-        while record.owner != self._fleet.node_id:
+        while record.owner != self._manager.node_id:
             with suppress(AenvError):
-                if await self._fleet.members.lease_of(record.owner):
+                if await self._manager.members.lease_of(record.owner):
                     await self._peers.call(record.owner, "taken", sandbox_id=record.id)
                 return
             await trio.sleep(TELL_AGAIN_AFTER)
 
     async def _confirm(self, sandbox_id: str) -> None:
-        if sandbox := self._fleet.roster.sandboxes.get(sandbox_id):
+        if sandbox := self._manager.registry.sandboxes.get(sandbox_id):
             await sandbox.confirm()

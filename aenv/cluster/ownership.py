@@ -7,9 +7,9 @@ from functools import partial
 
 from aenv.cluster.membership import Membership
 from aenv.errors import Conflict, Damaged, Unavailable
-from aenv.ids import birth_node
-from aenv.storage.node_state import holder_of
-from aenv.storage.records import Holdings, SandboxRecord
+from aenv.ids import origin_node
+from aenv.storage.node_state import parse_node_state_name
+from aenv.storage.records import NodeState, SandboxRecord
 from aenv.storage.salvage import version_of_damaged
 from aenv.storage.stores.base import Store, Version
 from aenv.storage.table import Row, Table
@@ -20,7 +20,7 @@ Found = Row[SandboxRecord]
 log = logging.getLogger(__name__)
 
 
-class Overtaken(Unavailable):
+class OwnershipLost(Unavailable):
     """Another node has changed the record. A second try will find that node."""
 
     def __init__(self, sandbox_id: str, row: Found | None) -> None:
@@ -60,13 +60,13 @@ class Claim:
                 return record
 
     async def confirm(self, sandbox_id: str, *, expect_change: bool = False) -> None:
-        """Raises `Overtaken` unless the record is as this node last wrote it."""
+        """Raises `OwnershipLost` unless the record is as this node last wrote it."""
         row = await self._ownership.records.get(sandbox_id)
         version = row.version if row else None
         if row and version != self.version and self._may_write_over(row.record):
             self.version = version
         elif version != self.version:
-            raise Overtaken(sandbox_id, row)
+            raise OwnershipLost(sandbox_id, row)
         elif expect_change:
             raise Unavailable(f"the store refused a write of sandbox {sandbox_id} without cause")
 
@@ -83,45 +83,47 @@ class Ownership:
     def __init__(self, store: Store, members: Membership) -> None:
         self.records = Table(store, SandboxRecord)
         self._store = store
-        self._holdings = Table(store, Holdings)
+        self._holdings = Table(store, NodeState)
         self._members = members
 
     def as_ours(self, record: SandboxRecord) -> SandboxRecord:
-        return record.but(owner=self._members.node_id, incarnation=self._members.incarnation)
+        return record.replace(owner=self._members.node_id, incarnation=self._members.incarnation)
 
     async def take_over(self, row: Found) -> Found:
         """A paused sandbox runs nowhere, so any node may take it, even from a living owner."""
         if row.record.state != "paused":
-            raise Overtaken(row.record.id, row)
+            raise OwnershipLost(row.record.id, row)
         if row.record.owner == self._members.node_id:
             return row
-        record = self.as_ours(row.record).but(epoch=row.record.epoch + 1)
+        record = self.as_ours(row.record).replace(epoch=row.record.epoch + 1)
         try:
             return Row(record, await self.records.swap(record.id, row.version, record))
         except Conflict:
-            raise Overtaken(record.id, await self.records.get(record.id)) from None
+            raise OwnershipLost(record.id, await self.records.get(record.id)) from None
 
     async def look_up(self, sandbox_id: str) -> Found | None:
         """For a sandbox that was not here. It is found running only if it has just resumed."""
         row = await self.records.get(sandbox_id)
         if row and row.record.state != "running":
             return row
-        node_id = row.record.owner if row else birth_node(sandbox_id)
+        node_id = row.record.owner if row else origin_node(sandbox_id)
         # Asked first, since a node's holdings are final only once it is dead.
         if await self._members.is_alive(node_id, row.record.incarnation if row else None):
             if node_id != self._members.node_id:
                 raise Unavailable(f"node {node_id}, which would know sandbox {sandbox_id}, is away")
             if row:  # Another of our own requests has resumed it meanwhile.
                 return row
-        for name in (name for name in await self.holders() if holder_of(name)[0] == node_id):
-            is_dead = not await self._members.is_alive(*holder_of(name))
+        for name in (
+            name for name in await self.holders() if parse_node_state_name(name)[0] == node_id
+        ):
+            is_dead = not await self._members.is_alive(*parse_node_state_name(name))
             if is_dead and (held := (await self._held_by(name)).get(sandbox_id)):
                 return await self._declare_lost(held, row)
         return await (self._declare_lost(row.record, row) if row else self.records.get(sandbox_id))
 
     async def holders(self) -> list[str]:
         """One name for each life of a node that is running, or has not yet been settled."""
-        return await self._store.list(Holdings.folder)
+        return await self._store.list(NodeState.folder)
 
     async def settle(self, name: str) -> None:
         """What ran on a dead node is lost. Saying so beats going back in time unasked."""
@@ -129,7 +131,10 @@ class Ownership:
         losses = []
         for row in await self.records.scan():
             record, newest = row.record, held.pop(row.record.id, row.record)
-            if record.state == "running" and (record.owner, record.incarnation) == holder_of(name):
+            if record.state == "running" and (
+                record.owner,
+                record.incarnation,
+            ) == parse_node_state_name(name):
                 losses.append(partial(self._declare_lost, newest, row))
         await gather(losses + [partial(self._declare_lost, each, None) for each in held.values()])
 
@@ -140,7 +145,7 @@ class Ownership:
         try:
             row = await self._holdings.get(name)
         except Damaged as error:  # Nobody is left to write them again.
-            await version_of_damaged(self._store, Holdings.folder, name)  # Not just one bad read.
+            await version_of_damaged(self._store, NodeState.folder, name)  # Not just one bad read.
             log.error("%s, so what that node ran and never paused is forgotten", error)
             return {}
         return {record.id: record for record in row.record.running} if row else {}
@@ -149,7 +154,9 @@ class Ownership:
         """`held` is from the node's holdings, which know of later snapshots than its record."""
         record = row.record if row and row.record.epoch > held.epoch else held
         detail = f"its last snapshot is {record.snapshot_id}"
-        lost = record.but(state="ended", end_at=now(), end_reason="node_lost", end_detail=detail)
+        lost = record.replace(
+            state="ended", end_at=now(), end_reason="node_lost", end_detail=detail
+        )
         with suppress(Conflict):
             version = await self.records.swap(lost.id, row.version if row else None, lost)
             log.warning("sandbox %s was lost with node %s; %s", lost.id, lost.owner, detail)

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import trio
 
-from aenv.cluster.placement import Candidate, in_charge_of
+from aenv.cluster.placement import Candidate, responsible_node
 from aenv.errors import AenvError
 from aenv.p2p.mesh import Advert, Load, Mesh, Peer, Unreachable
-from aenv.sandbox.manager import Fleet
+from aenv.sandbox.manager import SandboxManager
 from aenv.storage.records import Manifest
 from aenv.tasks import gather
 
@@ -31,29 +31,29 @@ class Answers(NamedTuple):
     silent: list[str]  # Nodes that may hold sandboxes, and did not answer.
 
 
-async def describe(fleet: Fleet) -> Advert:
+async def describe(manager: SandboxManager) -> Advert:
     """What a node gossips about itself."""
-    return Advert(_load_of(fleet), await fleet.host.blocks.held_layers())
+    return Advert(_load_of(manager), await manager.host.blocks.held_layers())
 
 
 class Peers:
-    def __init__(self, fleet: Fleet, mesh: Mesh | None) -> None:
+    def __init__(self, manager: SandboxManager, mesh: Mesh | None) -> None:
         self.mesh = mesh
-        self.fleet = fleet
+        self.manager = manager
         self._handlers: dict[str, Handler] = {}
         self._sources: OrderedDict[str, str] = OrderedDict()
         if mesh is not None:
-            fleet.members.is_heard = mesh.is_heard
-            fleet.is_heir_of = lambda node_id: (
-                not mesh.is_heard(node_id) and self.in_charge_of(node_id) == fleet.node_id
+            manager.members.is_heard = mesh.is_heard
+            manager.is_heir_of = lambda node_id: (
+                not mesh.is_heard(node_id) and self.responsible_node(node_id) == manager.node_id
             )
-            fleet.snapshots.before_load = self._hint_sources
+            manager.snapshots.before_load = self._hint_sources
 
     def heard(self) -> list[Peer]:
         return self.mesh.peers() if self.mesh else []
 
-    def in_charge_of(self, subject: str) -> str:
-        return in_charge_of(subject, [self.fleet.node_id, *(x.node_id for x in self.heard())])
+    def responsible_node(self, subject: str) -> str:
+        return responsible_node(subject, [self.manager.node_id, *(x.node_id for x in self.heard())])
 
     def provide(self, method: str, handler: Handler) -> None:
         self._handlers[method] = handler
@@ -62,21 +62,21 @@ class Peers:
 
     async def call(self, node_id: str, method: str, /, **arguments: object) -> Any:
         """Any node, this one included."""
-        if node_id == self.fleet.node_id:
+        if node_id == self.manager.node_id:
             return await self._handlers[method](**arguments)
         if self.mesh is None:
             raise Unreachable(f"node {node_id} is out of reach, since this one has no --cluster")
         try:
             return await self.mesh.call(node_id, method, **arguments)
         except Unreachable:
-            self.fleet.members.suspect(node_id)
+            self.manager.members.suspect(node_id)
             raise
 
     async def ask_all(
         self, method: str, /, *, patience: float = ANSWER_LIMIT, **arguments: object
     ) -> Answers:
         others = {peer.node_id for peer in self.heard()}
-        others |= self.fleet.other_holders if self.mesh else set()
+        others |= self.manager.other_holders if self.mesh else set()
         answers = Answers({}, [])
 
         async def ask(node_id: str) -> None:
@@ -85,9 +85,11 @@ class Peers:
                 return
             answers.silent.append(node_id)
 
-        ours = partial(self.call, self.fleet.node_id, method, **arguments)
+        ours = partial(self.call, self.manager.node_id, method, **arguments)
         asks = [partial(ask, node_id) for node_id in sorted(others)]
-        answers.by_node[self.fleet.node_id], *_ = await gather([ours, *asks], at_once=ASKED_AT_ONCE)
+        answers.by_node[self.manager.node_id], *_ = await gather(
+            [ours, *asks], at_once=ASKED_AT_ONCE
+        )
         return answers
 
     def candidates(
@@ -102,9 +104,9 @@ class Peers:
         found = [
             _candidate(each.node_id, each.load, _missing(each, layers)) for each in peers[:sample]
         ]
-        if self.fleet.node_id not in without:
+        if self.manager.node_id not in without:
             # It has the snapshot open, since it has just been asked to start it.
-            found.insert(0, _candidate(self.fleet.node_id, _load_of(self.fleet), None))
+            found.insert(0, _candidate(self.manager.node_id, _load_of(self.manager), None))
         return found
 
     def note_source(self, snapshot_id: str, node_id: str) -> None:
@@ -122,16 +124,16 @@ class Peers:
                 each.node_id for each in peers if each.node_id != named and each.holds(layer)
             )
             hints[layer] = [*filter(None, [named]), *islice(holders, SOURCES_PER_LAYER)]
-        await (await self.fleet.host.blocks.client()).hint_peers(hints)
+        await (await self.manager.host.blocks.client()).hint_peers(hints)
 
 
-def _load_of(fleet: Fleet) -> Load:
-    is_refusing = fleet.closing or fleet.draining or fleet.host.pressure.shortage()
+def _load_of(manager: SandboxManager) -> Load:
+    is_refusing = manager.closing or manager.draining or manager.host.memory_pressure.shortage()
     return Load(
-        running=len(fleet.roster.admitted),
-        capacity=fleet.capacity,
+        running=len(manager.registry.admitted),
+        capacity=manager.capacity,
         cpus=len(os.sched_getaffinity(0)),
-        accepting=fleet.is_open and not is_refusing,
+        accepting=manager.is_open and not is_refusing,
     )
 
 

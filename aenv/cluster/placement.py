@@ -35,7 +35,7 @@ def rank(candidates: Iterable[Candidate]) -> list[str]:
     return [each.node_id for each in sorted(with_room, key=lambda each: each.cost)]
 
 
-def share_out(count: int, candidates: Sequence[Candidate], *, spread: bool) -> Counter[str]:
+def distribute(count: int, candidates: Sequence[Candidate], *, spread: bool) -> Counter[str]:
     """For a fork. Children stay local while there is room, unless told to spread.
 
     The shares add up to less than `count` if there is no room for all.
@@ -55,6 +55,6 @@ def share_out(count: int, candidates: Sequence[Candidate], *, spread: bool) -> C
     return +shares
 
 
-def in_charge_of(subject: str, node_ids: Iterable[str]) -> str:
+def responsible_node(subject: str, node_ids: Iterable[str]) -> str:
     """Nodes that see the same peers agree on this, and few answers change when one leaves."""
     return max(node_ids, key=lambda node_id: blake3(f"{node_id} {subject}".encode()).digest())

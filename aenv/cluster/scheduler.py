@@ -11,11 +11,11 @@ import trio
 
 from aenv import logs
 from aenv.cluster.peers import Peers
-from aenv.cluster.placement import rank, share_out
+from aenv.cluster.placement import distribute, rank
 from aenv.errors import AenvError, Busy, Conflict, NewerFormat, NotFound, Unavailable
 from aenv.p2p.rpc import Failure, describe_error, rebuild_error
 from aenv.p2p.wire import Unreachable
-from aenv.sandbox.manager import Fleet
+from aenv.sandbox.manager import SandboxManager
 from aenv.sandbox.sandbox import Sandbox
 from aenv.sandbox.snapshot import Snapshot
 from aenv.sandbox.snapshot_store import Preview
@@ -35,9 +35,9 @@ REFUSALS = (Busy, Unavailable, Conflict)
 log = logging.getLogger(__name__)
 
 
-class Starts:
-    def __init__(self, fleet: Fleet, peers: Peers, *, peer_frames: bool) -> None:
-        self._fleet = fleet
+class Scheduler:
+    def __init__(self, manager: SandboxManager, peers: Peers, *, peer_frames: bool) -> None:
+        self._manager = manager
         self._peers = peers
         self._peer_frames = peer_frames
         peers.provide("commit", self._commit_for_peer)
@@ -50,7 +50,7 @@ class Starts:
         for _ in range(MAX_ROUNDS):
             candidates = self._peers.candidates(layers, sample=PEERS_COMPARED, without=refusals)
             # Gossip lags, so with no room in sight this node still gets to give its own answer.
-            node_id = (rank(candidates) or [self._fleet.node_id])[0]
+            node_id = (rank(candidates) or [self._manager.node_id])[0]
             if node_id in refusals:
                 break
             (result,) = await self._start_on(node_id, snapshot, settings, None, 1)
@@ -65,7 +65,7 @@ class Starts:
         self, source: Sandbox, count: int, timeout: int, *, spread: bool
     ) -> list[Result]:
         """One capture and `count` restores, each of which may fail by itself."""
-        settings = source.record.settings.but(timeout=timeout)
+        settings = source.record.settings.replace(timeout=timeout)
         results: list[Result] = []
         refusals: dict[str, AenvError] = {}
 
@@ -80,7 +80,7 @@ class Starts:
             async with source.capturing() as snapshot:
                 for _ in range(MAX_ROUNDS):
                     candidates = self._peers.candidates((), without=refusals)
-                    shares = share_out(count - len(results), candidates, spread=spread)
+                    shares = distribute(count - len(results), candidates, spread=spread)
                     await gather(partial(start_share, snapshot, *each) for each in shares.items())
         except BaseException:  # Nobody will ever learn their ids.
             with trio.move_on_after(DISCARD_LIMIT, shield=True):
@@ -96,8 +96,8 @@ class Starts:
         parent: str | None,
         count: int,
     ) -> list[Result]:
-        if node_id == self._fleet.node_id:
-            return await self._fleet.start(snapshot, settings, parent, count)
+        if node_id == self._manager.node_id:
+            return await self._manager.start(snapshot, settings, parent, count)
         try:
             answers = await self._order_from(node_id, snapshot, settings, parent, count)
         except AenvError as error:
@@ -120,7 +120,7 @@ class Starts:
             self._peers.call,
             node_id,
             "start",
-            source=self._fleet.node_id,
+            source=self._manager.node_id,
             snapshot_id=snapshot.id,
             cold_boot=None if snapshot.memory else snapshot.guest.model_dump(),
             settings=settings.model_dump(),
@@ -128,14 +128,14 @@ class Starts:
             count=count,
             request=logs.current_request(),
         )
-        if preview := await self._fleet.snapshots.preview(snapshot):
+        if preview := await self._manager.snapshots.preview(snapshot):
             try:
                 return await order(preview=preview.model_dump())
             except Unreachable:
                 raise
             except Unavailable as error:  # A second try at the upload gives the layers other names.
                 log.info("node %s gets its order again after the commit: %s", node_id, error)
-        await self._fleet.snapshots.commit(snapshot.original or snapshot)
+        await self._manager.snapshots.commit(snapshot.original or snapshot)
         return await order(preview=None)
 
     async def _start_for_peer(
@@ -149,7 +149,7 @@ class Starts:
         count: int,
         request: str | None,
     ) -> list[object]:
-        self._fleet.check_room()
+        self._manager.check_room()
         self._peers.note_source(snapshot_id, source)
         order = f"the order of node {source}"
         chosen = from_fields(SandboxSettings, settings, name=order)
@@ -160,9 +160,9 @@ class Starts:
                 guest = from_fields(GuestSettings, cold_boot, name=order)
                 origin = replace(snapshot, guest=guest, memory=None, original=snapshot)
             with logs.about(request=request):
-                results = await self._fleet.start(origin, chosen, parent, count)
+                results = await self._manager.start(origin, chosen, parent, count)
             if parent is None and snapshot.committed:
-                self._fleet.snapshots.keep(snapshot)
+                self._manager.snapshots.keep(snapshot)
             return list(map(_encode, results))
 
     @asynccontextmanager
@@ -170,7 +170,7 @@ class Starts:
         self, source: str, snapshot_id: str, preview: Preview | None
     ) -> AsyncIterator[Snapshot]:
         """With a preview and frames from peers, guests restore while their source still uploads."""
-        snapshots = self._fleet.snapshots
+        snapshots = self._manager.snapshots
         commit = partial(self._peers.call, source, "commit", snapshot_id=snapshot_id)
         if preview and self._peer_frames:
             async with snapshots.load_early(preview, commit) as snapshot:
@@ -182,10 +182,10 @@ class Starts:
 
     async def _commit_for_peer(self, snapshot_id: str) -> None:
         try:
-            snapshot = await self._fleet.snapshots.load(snapshot_id)
+            snapshot = await self._manager.snapshots.load(snapshot_id)
         except NotFound as error:
             raise Unavailable(f"snapshot {snapshot_id} was lost before its commit") from error
-        await self._fleet.snapshots.commit(snapshot)
+        await self._manager.snapshots.commit(snapshot)
 
     async def _discard_all(self, records: list[SandboxRecord]) -> None:
         async def discard(owner: str) -> None:
@@ -198,7 +198,7 @@ class Starts:
             await self._peers.call(node_id, "discard", sandbox_ids=sandbox_ids)
 
     async def _discard(self, sandbox_ids: list[str]) -> None:
-        await gather(partial(self._fleet.discard, sandbox_id) for sandbox_id in sandbox_ids)
+        await gather(partial(self._manager.discard, sandbox_id) for sandbox_id in sandbox_ids)
 
     def _summary(self, refusals: dict[str, AenvError]) -> AenvError:
         """Why nothing more could start. A cause other than a lack of room is the more telling."""

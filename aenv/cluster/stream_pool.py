@@ -17,7 +17,7 @@ class KeptStreams:
         idle = self._idle.get(sandbox_id, [])
         while idle:
             deadline, stream = idle.pop()
-            if trio.current_time() < deadline and not stream.is_doubtful:
+            if trio.current_time() < deadline and not stream.is_suspect:
                 return stream
             stream.abort()
         return None

@@ -17,27 +17,27 @@ from aenv.api.public_address import announce, public_domain
 from aenv.api.router import Router
 from aenv.cluster.forwarding import Forwarder
 from aenv.cluster.membership import Membership
-from aenv.cluster.migration import Moves
+from aenv.cluster.migration import Migrator
 from aenv.cluster.peers import Peers, describe
-from aenv.cluster.scheduler import Starts
+from aenv.cluster.scheduler import Scheduler
 from aenv.config import Address, Config
 from aenv.errors import Unavailable
 from aenv.p2p.mesh import Mesh
 from aenv.sandbox.host import open_host
-from aenv.sandbox.manager import Fleet
+from aenv.sandbox.manager import SandboxManager
 from aenv.storage.gc.collector import Collector
 from aenv.storage.stores.base import Store
 from aenv.storage.stores.conditional_writes import require_conditional_writes
 from aenv.storage.stores.locations import open_store
 from aenv.tasks import first_error, race
 from aenv.template.boot import Booter
-from aenv.template.builds.build_store import Ledger
+from aenv.template.builds.build_store import BuildStore
 from aenv.template.builds.builder import Builder
-from aenv.template.builds.job import Workshop
+from aenv.template.builds.job import BuildContext
 from aenv.template.builds.uploads import Uploads
 from aenv.template.catalog import Catalog
 from aenv.template.images.cold_start import ColdStarts
-from aenv.template.images.converter import Images
+from aenv.template.images.converter import ImageConverter
 from aenv.template.snapshot_cache import SnapshotCache
 from aenv.vm.isolation.launcher import enter_private_mounts
 
@@ -50,7 +50,7 @@ log = logging.getLogger(__name__)
 def run_node(config: Config) -> None:
     logs.configure(config.log_format, config.log_level)
     enter_private_mounts()
-    with home.occupy(config.home) as node_id:
+    with home.lock(config.home) as node_id:
         trio.run(_run, config, node_id)
 
 
@@ -69,20 +69,22 @@ async def _run(config: Config, node_id: str) -> None:
             _open_transport(config) as transport,
             trio.open_nursery() as nursery,
         ):
-            contact = transport.contact.but(**host.blocks.contact_fields) if transport else None
-            fleet = Fleet(config, Membership(store, node_id, contact), host, store)
-            await nursery.start(fleet.members.hold_lease)
-            nursery.start_soon(credentials.keep_current)
-            mesh = Mesh(transport, fleet.members, partial(describe, fleet)) if transport else None
-            peers = Peers(fleet, mesh)
+            contact = transport.contact.replace(**host.blocks.contact_fields) if transport else None
+            manager = SandboxManager(config, Membership(store, node_id, contact), host, store)
+            await nursery.start(manager.members.hold_lease)
+            nursery.start_soon(credentials.refresh_forever)
+            mesh = (
+                Mesh(transport, manager.members, partial(describe, manager)) if transport else None
+            )
+            peers = Peers(manager, mesh)
             domain = public_domain(config, bound)
             services = await _start_services(config, domain, credentials, store, peers, nursery)
             control = control_plane(services)
-            forwarder = Forwarder(mesh, peers, services.moves) if mesh else None
+            forwarder = Forwarder(mesh, peers, services.migrator) if mesh else None
             from_peers = Router(control, services, forwarder, is_first_hop=False)
             if mesh:
                 await nursery.start(mesh.run)
-            await nursery.start(fleet.run)
+            await nursery.start(manager.run)
             if forwarder:
                 nursery.start_soon(server.serve, from_peers, [forwarder], None)
                 nursery.start_soon(forwarder.kept.close_unused)
@@ -97,8 +99,8 @@ async def _run(config: Config, node_id: str) -> None:
                 await trio.sleep_forever()
 
             await race(become_ready, lambda: anext(signals))
-            log.info("stopping: pausing %d sandboxes", len(fleet.roster.running()))
-            lost = await fleet.pause_all()
+            log.info("stopping: pausing %d sandboxes", len(manager.registry.running()))
+            lost = await manager.pause_all()
             nursery.cancel_scope.cancel()
     if lost:
         raise Unavailable(f"these sandboxes could not be paused, and are lost: {' '.join(lost)}")
@@ -120,25 +122,25 @@ async def _start_services(
     peers: Peers,
     nursery: trio.Nursery,
 ) -> Services:
-    fleet, host = peers.fleet, peers.fleet.host
-    catalog = Catalog(store, fleet.snapshots)
-    cache = SnapshotCache(store, fleet.snapshots)
-    booter = Booter(config, fleet, catalog, cache)
-    images = Images(config, host.launcher, host.blocks, store, cache)
-    shop = Workshop(config, host, catalog, cache, booter, images, Uploads(store))
-    builder = Builder(shop, Ledger(store, fleet, catalog))
+    manager, host = peers.manager, peers.manager.host
+    catalog = Catalog(store, manager.snapshots)
+    cache = SnapshotCache(store, manager.snapshots)
+    booter = Booter(config, manager, catalog, cache)
+    images = ImageConverter(config, host.launcher, host.blocks, store, cache)
+    context = BuildContext(config, host, catalog, cache, booter, images, Uploads(store))
+    builder = Builder(context, BuildStore(store, manager, catalog))
     await nursery.start(builder.run)
-    collector = Collector(store, config.build_cache_retention, fleet.snapshots.release)
+    collector = Collector(store, config.build_cache_retention, manager.snapshots.release)
     nursery.start_soon(collector.run, config.gc_interval)
     return Services(
         config=config,
         domain=domain,
         credentials=credentials,
         store=store,
-        fleet=fleet,
+        manager=manager,
         peers=peers,
-        starts=Starts(fleet, peers, peer_frames=config.peer_frames),
-        moves=Moves(fleet, peers, nursery),
+        scheduler=Scheduler(manager, peers, peer_frames=config.peer_frames),
+        migrator=Migrator(manager, peers, nursery),
         catalog=catalog,
         booter=booter,
         images=images,

@@ -13,8 +13,8 @@ from aenv.p2p.gossip import protocol as gossip
 from aenv.p2p.gossip.partners import Partners
 from aenv.p2p.gossip.protocol import Advert, Gossip, Load, Peer
 from aenv.p2p.rpc import Calls
-from aenv.p2p.transport.address_book import Directory
-from aenv.p2p.transport.connection_manager import Switchboard
+from aenv.p2p.transport.address_book import AddressBook
+from aenv.p2p.transport.connection_manager import ConnectionManager
 from aenv.p2p.transport.stream import PeerStream
 from aenv.p2p.wire import Unreachable
 from aenv.storage.records import Contact
@@ -36,12 +36,12 @@ class Mesh:
     ) -> None:
         self._members = members
         self._describe = describe
-        self._directory = Directory(self._contact_of)
-        self._switchboard = Switchboard(transport, members.node_id, self._directory)
+        self._directory = AddressBook(self._contact_of)
+        self._connection_manager = ConnectionManager(transport, members.node_id, self._directory)
         self._gossip = Gossip(members.node_id)
         self._partners = Partners(members.node_id)
-        calls = Calls(self._switchboard)
-        self.serve, self.open = self._switchboard.serve, self._switchboard.open
+        calls = Calls(self._connection_manager)
+        self.serve, self.open = self._connection_manager.serve, self._connection_manager.open
         self.provide, self.call = calls.provide, calls.call
         self.serve(gossip.PROTOCOL, self._answer_exchange)
 
@@ -56,7 +56,7 @@ class Mesh:
         """The node must hold its lease. This has started once it has tried to meet its peers."""
         async with trio.open_nursery() as nursery:
             await self._advertise()
-            await nursery.start(self._switchboard.run)
+            await nursery.start(self._connection_manager.run)
             await self._list_leases()
             async with trio.open_nursery() as meetings:
                 for node_id in self._partners.first_contacts():

@@ -9,7 +9,7 @@ import trio
 
 from aenv.config import KIB, MIB
 from aenv.errors import AenvError, TooLarge, Unavailable, Unsupported
-from aenv.p2p.transport.connection_manager import Switchboard
+from aenv.p2p.transport.connection_manager import ConnectionManager
 from aenv.p2p.transport.stream import PeerStream
 from aenv.p2p.wire import Codec, Unreachable
 from aenv.tasks import race
@@ -33,10 +33,10 @@ REPLY = Codec[tuple[Failure | None, Any]](tuple[Failure | None, Any])
 
 
 class Calls:
-    def __init__(self, switchboard: Switchboard) -> None:
-        self._switchboard = switchboard
+    def __init__(self, connections: ConnectionManager) -> None:
+        self._connection_manager = connections
         self._methods: dict[str, tuple[Method, inspect.Signature]] = {}
-        switchboard.serve(PROTOCOL, self._answer)
+        connections.serve(PROTOCOL, self._answer)
 
     def provide(self, method: str, handler: Method) -> None:
         self._methods[method] = handler, inspect.signature(handler)
@@ -44,7 +44,7 @@ class Calls:
     async def call(self, node_id: str, method: str, /, **arguments: object) -> Any:
         """After `Unreachable`, the handler may or may not have run."""
         request = _within_limit(REQUEST.encode((method, arguments)))
-        stream = await self._switchboard.open(node_id, PROTOCOL)
+        stream = await self._connection_manager.open(node_id, PROTOCOL)
         try:
             await stream.send_message(request)
             failure, result = REPLY.decode(await stream.receive_message(MAX_MESSAGE_SIZE))

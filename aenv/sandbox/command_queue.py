@@ -18,7 +18,7 @@ _Giver = trio.MemorySendChannel[outcome.Outcome[Any]]
 _Waiting = tuple[Callable[[], Awaitable[Any]], _Giver | None]
 
 
-class Orders:
+class CommandQueue:
     def __init__(self) -> None:
         self._waiting: deque[_Waiting] = deque()
         self._arrived = trio.Event()

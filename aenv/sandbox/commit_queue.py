@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from aenv.errors import AenvError, Unavailable
-from aenv.sandbox.timing import AFTER_THE_REPLY
+from aenv.sandbox.timing import BACKGROUND_DELAY
 
 # With this many behind, `sealed` calls wait for their commits too.
 MAX_BEHIND = 64
@@ -15,7 +15,7 @@ RETRY_EVERY = 5.0
 log = logging.getLogger(__name__)
 
 
-class Backlog:
+class CommitQueue:
     def __init__(self) -> None:
         self._jobs: set[trio.Event] = set()
         self._finishing = trio.Event()
@@ -55,7 +55,7 @@ class Backlog:
         done: trio.Event,
     ) -> None:
         try:
-            await trio.sleep(AFTER_THE_REPLY)
+            await trio.sleep(BACKGROUND_DELAY)
             while True:
                 is_last_try = self._finishing.is_set()
                 try:

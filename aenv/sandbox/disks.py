@@ -6,7 +6,7 @@ from string import ascii_lowercase
 
 from aenv.errors import InvalidRequest
 from aenv.sandbox.snapshot import Drive, Snapshot
-from aenv.storage.blocks.client import StackFile, VolumeFile
+from aenv.storage.blocks.client import CowDiskFile, StackFile
 from aenv.tasks import gather
 from aenv.vm.drivers.base import Disk
 from aenv.vm.guest import Guest
@@ -26,8 +26,8 @@ class Disks:
         self._origin = origin
         self._attachments = AsyncExitStack()
         # By position among the drives. Read-only ones need no top, and so share one page cache.
-        self._tops: dict[int, VolumeFile] = {}
-        self._root: VolumeFile
+        self._tops: dict[int, CowDiskFile] = {}
+        self._root: CowDiskFile
 
     async def attach(self, owner: int) -> None:
         if len(self._origin.drives) > MAX_DRIVES:
@@ -77,9 +77,9 @@ class Disks:
     async def fault(self) -> str | None:
         return next(filter(None, await gather(each.fault for each in self.files())), None)
 
-    def files(self) -> list[StackFile | VolumeFile]:
+    def files(self) -> list[StackFile | CowDiskFile]:
         shared = (drive.stack for drive in self._origin.drives if drive.mount.read_only)
         return [*self._volumes(), *shared]
 
-    def _volumes(self) -> list[VolumeFile]:
+    def _volumes(self) -> list[CowDiskFile]:
         return [self._root, *self._tops.values()]

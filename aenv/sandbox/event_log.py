@@ -41,7 +41,7 @@ class Sample(NamedTuple):
     disk_used: int
 
 
-class Journal:
+class EventLog:
     def __init__(self) -> None:
         self.entries: deque[LogEntry] = deque(maxlen=MAX_LOG_ENTRIES)
         self.samples: deque[Sample] = deque(maxlen=MAX_SAMPLES)

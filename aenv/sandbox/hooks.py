@@ -21,7 +21,7 @@ Cause = Literal["start", "resume", "rollback"]
 log = logging.getLogger(__name__)
 
 
-class Extension:
+class HookClient:
     def __init__(self, config: Config) -> None:
         self._url = config.hook_url
         self._timeout = config.hook_timeout
@@ -56,7 +56,7 @@ class Hooks:
     """Those of one machine of one sandbox."""
 
     def __init__(
-        self, extension: Extension, cause: Cause, record: Callable[[], SandboxRecord]
+        self, extension: HookClient, cause: Cause, record: Callable[[], SandboxRecord]
     ) -> None:
         self._extension = extension
         self._cause = cause
@@ -74,7 +74,7 @@ class Hooks:
     async def stop(self) -> None:
         record = self._record()
         if self._cause == "start" and not self.is_ready:  # The sandbox will never be.
-            record = record.but(end_reason="crashed")
+            record = record.replace(end_reason="crashed")
         try:
             await self._extension.tell("stop", record, **self._machine)
         except Unavailable as error:

@@ -14,9 +14,9 @@ import trio
 from aenv.config import Config
 from aenv.errors import HostError
 from aenv.sandbox.block_server import BlockServer
-from aenv.sandbox.memory_pressure import Pressure
-from aenv.sandbox.vm_resources import Chassis
-from aenv.sandbox.warm_pool import Spares
+from aenv.sandbox.memory_pressure import MemoryPressure
+from aenv.sandbox.vm_resources import VmResources
+from aenv.sandbox.warm_pool import WarmPool
 from aenv.storage.records import Platform
 from aenv.tasks import first_error
 from aenv.vm.assets import Assets, load_assets
@@ -24,7 +24,7 @@ from aenv.vm.drivers.base import Driver
 from aenv.vm.drivers.selection import choose_driver
 from aenv.vm.guest import PROTOCOL_VERSION
 from aenv.vm.isolation.cgroups import Cgroup
-from aenv.vm.isolation.jailed_process import Premises, lower_oom_score
+from aenv.vm.isolation.jailed_process import VmmContext, lower_oom_score
 from aenv.vm.isolation.launcher import Launcher, open_launcher
 from aenv.vm.network.hub import open_hub
 from aenv.vm.network.slots import SlotPool
@@ -44,9 +44,9 @@ class Host:
     slots: SlotPool
     blocks: BlockServer
     starts: trio.CapacityLimiter
-    pressure: Pressure
-    spares: Spares
-    chores: trio.Nursery  # For tidying up that nobody needs to wait for.
+    memory_pressure: MemoryPressure
+    warm_pool: WarmPool
+    background: trio.Nursery  # For tidying up that nobody needs to wait for.
 
     @property
     def platform(self) -> Platform:
@@ -83,26 +83,34 @@ async def open_host(config: Config, *, bounded: bool = True) -> AsyncIterator[Ho
     assets = load_assets(config.assets)
     cgroup = Cgroup.for_vmms() if bounded else Cgroup.none()
     async with open_launcher(cgroup.folders) as launcher:
-        premises = Premises(launcher, cgroup, config.max_disk_rate)
-        driver = await choose_driver(config.vmm, premises, assets)
+        context = VmmContext(launcher, cgroup, config.max_disk_rate)
+        driver = await choose_driver(config.vmm, context, assets)
         async with aclosing(driver), open_hub(launcher, config.guests_may_reach) as hub:
             blocks = BlockServer(launcher, config, driver.shared_file_mode)
             starts = trio.CapacityLimiter(STARTS_PER_CPU * len(os.sched_getaffinity(0)))
             slots = SlotPool(hub, config.pool_size, config.max_network_rate)
-            pressure = Pressure(config.memory_reserve, driver.footprint)
-            spares = Spares(
+            memory_pressure = MemoryPressure(config.memory_reserve, driver.footprint)
+            warm_pool = WarmPool(
                 config.pool_size,
-                partial(Chassis, driver, slots, assets),
-                lambda: pressure.shortage() is None,
+                partial(VmResources, driver, slots, assets),
+                lambda: memory_pressure.shortage() is None,
                 blank=driver.starts_blank,
             )
             with first_error():
                 async with trio.open_nursery() as nursery:
-                    await nursery.start(slots.keep_filled)
+                    await nursery.start(slots.refill_forever)
                     await nursery.start(blocks.run)
-                    nursery.start_soon(spares.keep_filled)
+                    nursery.start_soon(warm_pool.refill_forever)
                     yield Host(
-                        assets, launcher, driver, slots, blocks, starts, pressure, spares, nursery
+                        assets,
+                        launcher,
+                        driver,
+                        slots,
+                        blocks,
+                        starts,
+                        memory_pressure,
+                        warm_pool,
+                        nursery,
                     )
                     nursery.cancel_scope.cancel()
 

@@ -20,7 +20,7 @@ from aenv.errors import (
 from aenv.sandbox.hooks import Hooks
 from aenv.sandbox.host import Host
 from aenv.sandbox.snapshot import Memory, Snapshot
-from aenv.sandbox.timing import AFTER_THE_REPLY, Timing
+from aenv.sandbox.timing import BACKGROUND_DELAY, Timing
 from aenv.storage.blocks.client import StackFile
 from aenv.storage.records import EndReason
 from aenv.tasks import first_error, race, time_limit
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Occupant:
+class LaunchSpec:
     """Who a machine runs for."""
 
     sandbox_id: str | None = None
@@ -53,29 +53,29 @@ class Machine:
 
     _captured_ram: StackFile  # The VMM's file of RAM, under the pages of every capture since.
 
-    def __init__(self, host: Host, origin: Snapshot, occupant: Occupant) -> None:
-        self.settings = origin.guest.but(env={**origin.guest.env, **occupant.env})
-        self.env = {**self.settings.env, **occupant.identity}
-        self.hooks = occupant.hooks
+    def __init__(self, host: Host, origin: Snapshot, spec: LaunchSpec) -> None:
+        self.settings = origin.guest.replace(env={**origin.guest.env, **spec.env})
+        self.env = {**self.settings.env, **spec.identity}
+        self.hooks = spec.hooks
         self.timing = Timing()  # Of its start, or of its last capture.
-        self.guest = Guest(lambda: chassis.slot.new_socket())
-        chassis = self._chassis = host.spares.take(origin)
+        self.guest = Guest(lambda: resources.slot.new_socket())
+        resources = self._resources = host.warm_pool.take(origin)
         self._host = host
         self._origin = origin
         self._platform = origin.memory.platform if origin.memory else host.platform
         self._latest_id = origin.id
-        self._occupant = occupant
+        self._spec = spec
         self._closed = False
 
     @classmethod
-    async def restore(cls, host: Host, snapshot: Snapshot, occupant: Occupant) -> "Machine":
+    async def restore(cls, host: Host, snapshot: Snapshot, spec: LaunchSpec) -> "Machine":
         """Put fresh tops on the snapshot and run it. One without memory boots."""
         if snapshot.memory and (reason := host.cannot_restore(snapshot.memory.platform)):
             raise Conflict(f"cannot restore snapshot {snapshot.id}: {reason}")
         kind = GuestUnresponsive if snapshot.memory else VmmError  # The first suggests a reboot.
         too_slow = kind(f"the guest did not answer within {START_LIMIT:.0f} s of its start")
         async with host.starts:
-            machine = cls(host, snapshot, occupant)
+            machine = cls(host, snapshot, spec)
             try:
                 with time_limit(START_LIMIT, too_slow):
                     await machine._start()
@@ -91,7 +91,7 @@ class Machine:
         return self._vm.process.bytes_moved
 
     async def set_egress(self, egress: Egress) -> None:
-        await self._chassis.slot.set_egress(egress)
+        await self._resources.slot.set_egress(egress)
 
     async def capture(self, *, memory: bool = True) -> Snapshot:
         async with self.hold(memory=memory) as snapshot:
@@ -108,7 +108,7 @@ class Machine:
                 with self.timing.of("guest"):
                     await race(partial(self._freeze, frozen), partial(self._fail_at_end, "froze"))
             with time_limit(CAPTURE_LIMIT, too_slow):
-                await self._chassis.disks.flush()  # Most of it now, while the guest still runs.
+                await self._resources.disks.flush()  # Most of it now, while the guest still runs.
             snapshot, stopped_at = None, trio.current_time()
             try:
                 with time_limit(CAPTURE_LIMIT, too_slow), self.timing.of("stall"):
@@ -133,55 +133,55 @@ class Machine:
 
     async def wait_for_end(self) -> tuple[EndReason, str]:
         """Returns if the machine ends by itself, with the reason and the evidence."""
-        await race(self._vm.wait_for_end, self._chassis.ram.client.ended.wait)
+        await race(self._vm.wait_for_end, self._resources.ram.client.ended.wait)
         try:
-            fault = await self._chassis.read_fault()
+            fault = await self._resources.read_fault()
         except Unavailable as error:
             fault = str(error)
         return ("crashed", fault) if fault else self._vm.explain_end()
 
     def abort(self) -> None:
         """For another task: make whatever waits on the VMM fail now."""
-        self._chassis.abort()
+        self._resources.abort()
 
-    def close_behind(self) -> None:
+    def close_in_background(self) -> None:
         """The guest never runs again, and nobody waits for the kernel to take its process apart."""
 
         async def close_soon() -> None:
-            async with aclosing(self._chassis):
-                await trio.sleep(AFTER_THE_REPLY)
+            async with aclosing(self._resources):
+                await trio.sleep(BACKGROUND_DELAY)
 
         self._closed = True
         self.guest.close()
-        self._host.chores.start_soon(close_soon)
+        self._host.background.start_soon(close_soon)
 
     async def aclose(self) -> None:
         self._closed = True
         self.guest.close()
         with self.timing.of("vmm"):
-            await self._chassis.aclose()
+            await self._resources.aclose()
 
     @property
     def _vm(self) -> Vm:
-        return self._chassis.vm
+        return self._resources.vm
 
     async def _start(self) -> None:
-        if self._chassis.origin is None:
-            await self._chassis.load(self._origin, self.timing)
-        self._captured_ram = self._chassis.ram
-        await self.set_egress(self._occupant.egress)
-        self._vm.note_occupant(self._occupant.sandbox_id or "")
+        if self._resources.origin is None:
+            await self._resources.load(self._origin, self.timing)
+        self._captured_ram = self._resources.ram
+        await self.set_egress(self._spec.egress)
+        self._vm.set_sandbox_id(self._spec.sandbox_id or "")
         if self.hooks:
             # Even if the start hook fails, since the extension may have done half of its work.
-            self._chassis.before_closing(self.hooks.stop)
-            await self.hooks.start(self._chassis.slot.namespace)
+            self._resources.before_closing(self.hooks.stop)
+            await self.hooks.start(self._resources.slot.namespace)
         try:
             with self.timing.of("vmm"):
-                await self._vm.proceed()
+                await self._vm.resume()
             with self.timing.of("guest"):
                 await race(self._greet, partial(self._fail_at_end, "started"))
         except (VmmError, GuestError) as error:
-            if fault := await self._chassis.read_fault():
+            if fault := await self._resources.read_fault():
                 raise Damaged(fault) from error
             raise
 
@@ -189,11 +189,11 @@ class Machine:
         if self._origin.memory is None:
             await self.guest.wait_booted()
             await self.guest.prepare()
-            await self._chassis.disks.mount_drives(self.guest)
+            await self._resources.disks.mount_drives(self.guest)
         # For servers that began in the template, and so never saw the sandbox's variables.
-        environ = "".join(f"{name}={value}\0" for name, value in self._occupant.env.items())
+        environ = "".join(f"{name}={value}\0" for name, value in self._spec.env.items())
         published = {"environ": environ} if environ else {}
-        await self.guest.reset({**self._occupant.identity, **published})
+        await self.guest.reset({**self._spec.identity, **published})
 
     async def _fail_at_end(self, doing: str) -> None:
         _, evidence = await self.wait_for_end()
@@ -201,14 +201,14 @@ class Machine:
 
     async def _require_no_waiting_reads(self) -> None:
         """A VMM cannot stop a guest in the middle of a read, and does not recover from trying."""
-        if await self._chassis.waits_for_reads():
+        if await self._resources.waits_for_reads():
             raise Unavailable("the guest is waiting for the store, and cannot be captured now")
 
     async def _freeze(self, until: AsyncExitStack) -> None:
         """A disk without its RAM is whole only if the guest has written everything out."""
         try:
             with time_limit(FREEZE_LIMIT, GuestError("it did not answer")):
-                for path in self._chassis.disks.writable_mounts():
+                for path in self._resources.disks.writable_mounts():
                     await until.enter_async_context(self.guest.frozen(path))
         except AenvError as error:
             raise GuestUnresponsive(f"the guest cannot write out its disk: {error}") from error
@@ -221,18 +221,18 @@ class Machine:
             async with trio.open_nursery() as nursery:
                 if memory:
                     nursery.start_soon(self._seal_ram)
-                disk, drives = await self._chassis.disks.seal()
+                disk, drives = await self._resources.disks.seal()
         saved = None
         if state is not None:
-            platform = self._platform.but(vmm_version=self._host.driver.version)
-            saved = Memory(platform, self._captured_ram, self._chassis.tools, state)
+            platform = self._platform.replace(vmm_version=self._host.driver.version)
+            saved = Memory(platform, self._captured_ram, self._resources.tools, state)
         snapshot = Snapshot(
             guest=self.settings,
             disk=disk,
             drives=drives,
             memory=saved,
             parent=self._latest_id,
-            sandbox_id=self._occupant.sandbox_id,
+            sandbox_id=self._spec.sandbox_id,
         )
         self._latest_id = snapshot.id
         return snapshot
@@ -250,7 +250,7 @@ class Machine:
                     await self._move_to_new_vmm(captured.memory)
                 await self._insist_on_proceeding()
             self.timing.seconds["stall"] = trio.current_time() - stopped_at
-            await trio.to_thread.run_sync(self._vm.cell.cgroup.make_room_for_a_capture)
+            await trio.to_thread.run_sync(self._vm.jailed.cgroup.reserve_for_capture)
         finally:
             if old is not self._vm:
                 await old.aclose()
@@ -259,11 +259,11 @@ class Machine:
         while True:
             try:
                 with time_limit(VMM_REPLY_LIMIT, VmmError("the VMM does not answer")):
-                    return await self._vm.proceed()
+                    return await self._vm.resume()
             except (VmmError, OSError):
                 if self._vm.process.ended.is_set():
                     raise
-                if await self._chassis.waits_for_reads():
+                if await self._resources.waits_for_reads():
                     await trio.sleep(1)
                 elif await self.is_responsive():
                     return None  # The VMM's answer was late, or was to an earlier order.
@@ -273,11 +273,11 @@ class Machine:
 
     async def _move_to_new_vmm(self, memory: Memory) -> None:
         """So that the next capture holds only what changes from now on. Taps and disk stay."""
-        hardware = replace(self._chassis.hardware, ram=memory.ram.path)
+        hardware = replace(self._resources.hardware, ram=memory.ram.path)
         try:
             with time_limit(VMM_REPLY_LIMIT, VmmError("the new VMM does not answer")):
                 vm = await self._host.driver.restore(hardware, memory.vmm_state)
-            self._chassis.replace_vm(vm, memory.ram)
-            vm.note_occupant(self._occupant.sandbox_id or "")
+            self._resources.replace_vm(vm, memory.ram)
+            vm.set_sandbox_id(self._spec.sandbox_id or "")
         except (VmmError, OSError) as error:
             log.warning("a guest stays in its VMM, so its next capture will be larger: %s", error)

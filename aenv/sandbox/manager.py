@@ -8,22 +8,22 @@ from functools import partial
 import trio
 
 from aenv.cluster.membership import Membership
-from aenv.cluster.ownership import Claim, Found, Overtaken, Ownership, now
+from aenv.cluster.ownership import Claim, Found, Ownership, OwnershipLost, now
 from aenv.config import Config
 from aenv.errors import AenvError, Busy, NewerFormat, NotFound, Unavailable
 from aenv.ids import is_id, new_id, new_sandbox_id
 from aenv.sandbox.event_log import LogEntry
-from aenv.sandbox.hooks import Extension
+from aenv.sandbox.hooks import HookClient
 from aenv.sandbox.host import Host
 from aenv.sandbox.lifecycle import ended_error
-from aenv.sandbox.metrics import Meters
-from aenv.sandbox.registry import Roster
+from aenv.sandbox.metrics import Metrics
+from aenv.sandbox.registry import SandboxRegistry
 from aenv.sandbox.sandbox import Sandbox
 from aenv.sandbox.snapshot import Snapshot
-from aenv.sandbox.snapshot_store import Snapshots
+from aenv.sandbox.snapshot_store import SnapshotStore
 from aenv.sandbox.surroundings import Surroundings
-from aenv.storage.node_state import HoldingsWriter, holder_name, holder_of
-from aenv.storage.records import Holdings, SandboxRecord, SandboxSettings
+from aenv.storage.node_state import NodeStateWriter, node_state_name, parse_node_state_name
+from aenv.storage.records import NodeState, SandboxRecord, SandboxSettings
 from aenv.storage.stores.base import Store
 from aenv.tasks import gather
 
@@ -33,28 +33,28 @@ AT_ONCE = 8  # Pauses at a stop, and takeovers from a dead node.
 log = logging.getLogger(__name__)
 
 
-class Fleet:
+class SandboxManager:
     def __init__(self, config: Config, members: Membership, host: Host, store: Store) -> None:
         self.node_id = members.node_id
         self.members = members
         self.host = host
         self.capacity = config.max_sandboxes
-        self.roster = Roster()
+        self.registry = SandboxRegistry()
         self.ownership = Ownership(store, members)
-        self._holdings = HoldingsWriter(
+        self._holdings = NodeStateWriter(
             store, self._holder_name, self._current_holdings, on_lapse=members.resign
         )
-        self.snapshots = Snapshots(store, host.blocks, self._holdings.flush)
-        self.snapshots.on_let_go = host.spares.forget
+        self.snapshots = SnapshotStore(store, host.blocks, self._holdings.flush)
+        self.snapshots.on_let_go = host.warm_pool.forget
         self.is_open = self.closing = self.draining = False
         # The nodes that may hold sandboxes, as of the last look.
         self.other_holders: set[str] = set()
         # A cluster replaces these two.
         self.is_heir_of: Callable[[str], bool] = lambda _: True
         self.on_takeover: Callable[[SandboxRecord], None] = lambda _: None
-        self.meters = Meters()
+        self.metrics = Metrics()
         self._around = Surroundings(
-            config, host, self.snapshots, self.meters, Extension(config), self._admit
+            config, host, self.snapshots, self.metrics, HookClient(config), self._admit
         )
         self._readmitted: set[str] = set()
         self._tasks: trio.Nursery
@@ -90,9 +90,9 @@ class Fleet:
             raise Unavailable("the node was given up for dead, and has yet to join again")
         if self.draining and name not in self._readmitted:
             raise Busy("the node is drained")
-        if len(self.roster.admitted) >= self.capacity:
+        if len(self.registry.admitted) >= self.capacity:
             raise Busy(f"the node already runs {self.capacity} sandboxes (max_sandboxes)")
-        if shortage := self.host.pressure.shortage(len(self.roster.starting)):
+        if shortage := self.host.memory_pressure.shortage(len(self.registry.starting)):
             raise Busy(shortage)
 
     @asynccontextmanager
@@ -102,7 +102,7 @@ class Fleet:
         try:
             yield
         finally:
-            self.roster.drop(name)
+            self.registry.drop(name)
 
     @contextmanager
     def readmitting(self, sandbox_id: str) -> Iterator[None]:
@@ -143,16 +143,16 @@ class Fleet:
     async def find(self, sandbox_id: str) -> Sandbox:
         """A paused sandbox of another node becomes this node's."""
         self._check_open()
-        roster = self.roster
+        registry = self.registry
         if is_id(sandbox_id) and not self.knows(sandbox_id):
             row = await self.ownership.look_up(sandbox_id)
             if row and row.record.state == "ended" and not self.knows(sandbox_id):
                 raise ended_error(row.record)
             if row and not self.knows(sandbox_id):
                 await self.adopt(row)
-        if ending := roster.endings.get(sandbox_id):
+        if ending := registry.endings.get(sandbox_id):
             raise ended_error(ending.record)
-        if sandbox := roster.sandboxes.get(sandbox_id):
+        if sandbox := registry.sandboxes.get(sandbox_id):
             return sandbox
         raise NotFound(f"sandbox {sandbox_id!r} was not found")
 
@@ -160,26 +160,26 @@ class Fleet:
         """Take over a paused sandbox, unless its record has changed since it was read."""
         try:
             record, version = await self.ownership.take_over(row)
-        except Overtaken as overtaken:
+        except OwnershipLost as overtaken:
             if overtaken.row is None or overtaken.row.record.owner != self.node_id:
                 raise
             record, version = overtaken.row  # Another of our own requests was first.
         if record.state == "paused" and not self.knows(record.id):
             sandbox = Sandbox(
-                self._around, record, Claim(self.ownership, version), self.roster.note_change
+                self._around, record, Claim(self.ownership, version), self.registry.note_change
             )
-            self.roster.sandboxes[record.id] = sandbox
-            self.roster.note_change(sandbox)
+            self.registry.sandboxes[record.id] = sandbox
+            self.registry.note_change(sandbox)
             self._tasks.start_soon(sandbox.run, None)
             self.on_takeover(row.record)
 
     def knows(self, sandbox_id: str) -> bool:
-        return sandbox_id in self.roster.sandboxes or sandbox_id in self.roster.endings
+        return sandbox_id in self.registry.sandboxes or sandbox_id in self.registry.endings
 
     async def log_of(self, sandbox_id: str) -> list[LogEntry]:
-        if ending := self.roster.endings.get(sandbox_id):
+        if ending := self.registry.endings.get(sandbox_id):
             return ending.log
-        return list((await self.find(sandbox_id)).journal.entries)
+        return list((await self.find(sandbox_id)).events.entries)
 
     async def pause_all(self) -> list[str]:
         """And start nothing more. Returns the ids of those that could not be paused."""
@@ -195,17 +195,17 @@ class Fleet:
                 log.exception("cannot pause sandbox %s", sandbox.id)
 
         await gather([partial(pause, each) for each in self.with_machines()], at_once=AT_ONCE)
-        await self.snapshots.backlog.finish()
+        await self.snapshots.commit_queue.finish()
         await self._record_pauses()
         with suppress(Unavailable):
             await self._holdings.flush()
-        return [sandbox.id for sandbox in self.roster.at_stake()]
+        return [sandbox.id for sandbox in self.registry.at_stake()]
 
     def with_machines(self) -> list[Sandbox]:
         """Those that run, then those that are starting, which may be waiting for an upload."""
-        roster = self.roster
-        names = sorted(roster.admitted, key=lambda name: (name in roster.starting, name))
-        return list(filter(None, map(roster.sandboxes.get, names)))
+        registry = self.registry
+        names = sorted(registry.admitted, key=lambda name: (name in registry.starting, name))
+        return list(filter(None, map(registry.sandboxes.get, names)))
 
     async def _start(
         self, snapshot: Snapshot, settings: SandboxSettings, parent: str | None
@@ -228,15 +228,15 @@ class Fleet:
             end_at=now(),
         )
         self._admit(record.id)
-        sandbox = Sandbox(self._around, record, Claim(self.ownership), self.roster.note_change)
-        self.roster.sandboxes[sandbox.id] = sandbox
+        sandbox = Sandbox(self._around, record, Claim(self.ownership), self.registry.note_change)
+        self.registry.sandboxes[sandbox.id] = sandbox
         try:
             await self._tasks.start(sandbox.run, snapshot)
         except BaseException:
-            self.roster.drop(sandbox.id)
+            self.registry.drop(sandbox.id)
             raise
         if parent is None:
-            self.host.spares.note_create(snapshot)
+            self.host.warm_pool.note_create(snapshot)
         return sandbox
 
     def _check_open(self) -> None:
@@ -246,14 +246,16 @@ class Fleet:
 
     def _admit(self, name: str) -> None:
         self.check_room(name)
-        self.roster.admitted.add(name)
-        self.roster.starting.add(name)
+        self.registry.admitted.add(name)
+        self.registry.starting.add(name)
 
     def _holder_name(self) -> str:
-        return holder_name(self.node_id, self.incarnation)
+        return node_state_name(self.node_id, self.incarnation)
 
-    async def _current_holdings(self) -> Holdings:
-        return await self.snapshots.holdings(tuple(each.record for each in self.roster.at_stake()))
+    async def _current_holdings(self) -> NodeState:
+        return await self.snapshots.holdings(
+            tuple(each.record for each in self.registry.at_stake())
+        )
 
     async def _keep_sweeping(self) -> None:
         while True:
@@ -268,13 +270,13 @@ class Fleet:
             await trio.sleep(SWEEP_EVERY)
 
     async def _record_pauses(self) -> None:
-        await gather([each.confirm for each in self.roster.unrecorded.values()], at_once=AT_ONCE)
+        await gather([each.confirm for each in self.registry.unrecorded.values()], at_once=AT_ONCE)
 
     async def _settle_the_dead(self, is_ours_to_settle: Callable[[str], bool]) -> None:
         names = [name for name in await self.ownership.holders() if name != self._holder_name()]
-        self.other_holders = {holder_of(name)[0] for name in names} - {self.node_id}
+        self.other_holders = {parse_node_state_name(name)[0] for name in names} - {self.node_id}
         for name in names:
-            node_id, incarnation = holder_of(name)
+            node_id, incarnation = parse_node_state_name(name)
             ours = node_id == self.node_id or is_ours_to_settle(node_id)
             with suppress(NewerFormat):  # Left to a node that can read it.
                 if ours and not await self.members.is_alive(node_id, incarnation):
@@ -295,9 +297,9 @@ class Fleet:
 
         async def take_in(row: Found) -> None:
             if row.record.state == "ended":
-                self.roster.remember(row.record, [], stored=True)
+                self.registry.remember(row.record, [], stored=True)
             elif row.record.state == "paused":
-                with suppress(Overtaken):
+                with suppress(OwnershipLost):
                     await self.adopt(row)
 
         ours = (row for row in rows if row.record.owner in gone and not self.knows(row.record.id))
@@ -305,11 +307,11 @@ class Fleet:
 
     async def _abandon_all(self) -> None:
         """The others have reported what runs here as lost, and may have taken what is paused."""
-        await gather([each.abandon for each in self.roster.sandboxes.values()], at_once=AT_ONCE)
+        await gather([each.abandon for each in self.registry.sandboxes.values()], at_once=AT_ONCE)
         await self.host.blocks.restart()  # Its layers were not pinned meanwhile, and may be gone.
 
     async def _forget_old_endings(self) -> None:
-        while ending := self.roster.overdue_ending():
+        while ending := self.registry.overdue_ending():
             if ending.stored:
                 await self.ownership.records.delete(ending.record.id)
-            self.roster.endings.pop(ending.record.id, None)
+            self.registry.endings.pop(ending.record.id, None)

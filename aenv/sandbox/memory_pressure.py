@@ -27,7 +27,7 @@ class Reading(NamedTuple):
     stalled_percent: float  # Of the last 10 s, in which all tasks waited for memory.
 
 
-class Pressure:
+class MemoryPressure:
     def __init__(self, reserve: int | None, per_start: int, root: Path = Path("/")) -> None:
         self._root = root
         self._per_start = per_start

@@ -20,13 +20,13 @@ from aenv.errors import (
 )
 from aenv.sandbox import extension_params
 from aenv.sandbox.egress import egress_of
-from aenv.sandbox.event_log import Journal
+from aenv.sandbox.event_log import EventLog
 from aenv.sandbox.hooks import Cause, Hooks
 from aenv.sandbox.lifecycle import next_state
-from aenv.sandbox.machine import Machine, Occupant
+from aenv.sandbox.machine import LaunchSpec, Machine
 from aenv.sandbox.size import Size
 from aenv.sandbox.snapshot import Snapshot
-from aenv.sandbox.state import Standing
+from aenv.sandbox.state import SandboxState
 from aenv.sandbox.surroundings import Surroundings
 from aenv.storage.records import EndReason, SandboxRecord
 from aenv.tasks import race, time_limit
@@ -46,8 +46,8 @@ class Operations:
     ) -> None:
         """`post` gives the task an order that nobody waits for."""
         self.id = record.id
-        self.standing = Standing(record, claim, on_change, self.close_machine)
-        self.journal = Journal()
+        self.standing = SandboxState(record, claim, on_change, self.close_machine)
+        self.events = EventLog()
         self.machine: Machine | None = None
         self.is_changing_machine = False
         # What it is paused on while, for all that the store knows, it still runs here.
@@ -80,7 +80,7 @@ class Operations:
             return True
         if not size.fits(self.record.cpus, self.record.memory):
             raise InvalidRequest("a running sandbox cannot change its CPUs or memory")
-        self.standing.become(self.record.but(end_at=max(self.record.end_at, now() + timeout)))
+        self.standing.become(self.record.replace(end_at=max(self.record.end_at, now() + timeout)))
         return False
 
     async def wake(self) -> Machine | None:
@@ -101,7 +101,7 @@ class Operations:
             await self.close_machine()
             self.machine = machine
             left = self.record.end_at - now() if timeout is None else timeout
-            record = self._running(left).but(started_at=self.record.started_at)
+            record = self._running(left).replace(started_at=self.record.started_at)
         self._report(
             "rollback", f"rolled back to snapshot {snapshot.id}", self.running_machine, began
         )
@@ -122,10 +122,10 @@ class Operations:
             raise GuestUnresponsive(f"the guest of sandbox {self.id} does not answer")
         self.is_changing_machine = True
         async with machine.hold(memory=memory) as snapshot:
-            if durability == "sealed" and not snapshots.backlog.is_full:
+            if durability == "sealed" and not snapshots.commit_queue.is_full:
                 self.sealed, self.machine = snapshot, None
-                self.standing.become(self.record.but(state="paused", end_at=now()))
-                machine.close_behind()
+                self.standing.become(self.record.replace(state="paused", end_at=now()))
+                machine.close_in_background()
                 self._commit_behind(snapshot)
             else:
                 too_slow = Unavailable(f"the store took over {COMMIT_LIMIT:.0f} s for a pause")
@@ -150,20 +150,20 @@ class Operations:
 
     async def configure(self, **changes: object) -> None:
         next_state(self.record, "configure")
-        settings = self.record.settings.but(**changes)
+        settings = self.record.settings.replace(**changes)
         if self._rests_in_store:
-            self.standing.become(await self.standing.store(self.record.but(settings=settings)))
+            self.standing.become(await self.standing.store(self.record.replace(settings=settings)))
             return
         if self.machine:
             await self.machine.set_egress(egress_of(settings.network))
-        self.standing.become(self.record.but(settings=settings))
+        self.standing.become(self.record.replace(settings=settings))
 
     async def patch_extension_params(self, patch: dict[str, Any]) -> str:
         next_state(self.record, "configure")
         params = extension_params.patched(self.record.settings.extension_params, patch)
         if self.machine and self.machine.hooks:
-            settings = self.record.settings.but(extension_params=params)
-            await self.machine.hooks.update(self.record.but(settings=settings))
+            settings = self.record.settings.replace(extension_params=params)
+            await self.machine.hooks.update(self.record.replace(settings=settings))
         await self.configure(extension_params=params)
         return params
 
@@ -181,11 +181,13 @@ class Operations:
 
     async def end(self, reason: EndReason, detail: str | None = None) -> None:
         state = next_state(self.record, "end")
-        record = self.record.but(state=state, end_at=now(), end_reason=reason, end_detail=detail)
+        record = self.record.replace(
+            state=state, end_at=now(), end_reason=reason, end_detail=detail
+        )
         expected = reason in ("killed", "timeout")
         if self._rests_in_store:
             record = await self.standing.store(record)
-            self._around.snapshots.let_go(record.snapshot_id)
+            self._around.snapshots.evict(record.snapshot_id)
         else:
             self.standing.record, self.sealed = record, None
             await self.close_machine()
@@ -193,8 +195,8 @@ class Operations:
             if self.standing.claim.may_be_stored or not expected:
                 await self.standing.store_patiently(record)
         what = f"ended: {reason}" + (f" ({detail})" if detail else "")
-        self.journal.note(what, "info" if expected else "error")
-        self._around.meters.endings.labels(reason).inc()
+        self.events.note(what, "info" if expected else "error")
+        self._around.metrics.endings.labels(reason).inc()
         self.standing.become(record)
 
     async def close_machine(self) -> None:
@@ -227,7 +229,7 @@ class Operations:
             if snapshot.memory is None or reboot:
                 snapshot = size.cold_boot(await self._write_out(snapshot))
             machine = self.machine = await self._restore(snapshot, "resume")
-        snapshots.let_go(snapshot.id)
+        snapshots.evict(snapshot.id)
         how = "resumed" if snapshot.memory else "resumed by a cold boot"
         self._report("resume", how, machine, began)
         self.standing.become(self._running(timeout))
@@ -241,7 +243,7 @@ class Operations:
                 written_out = await machine.capture(memory=False)
             return replace(written_out, id=snapshot.id, original=snapshot)
         except (Conflict, GuestError, VmmError) as error:
-            self.journal.note(f"reboots as after a power cut, because {error}", "warn")
+            self.events.note(f"reboots as after a power cut, because {error}", "warn")
             return snapshot
 
     @asynccontextmanager
@@ -253,19 +255,19 @@ class Operations:
             self.sealed = None
             return
         paused = self.record
-        running = paused.but(state="running", epoch=paused.epoch + 1)
+        running = paused.replace(state="running", epoch=paused.epoch + 1)
         try:
             running = await self.standing.store(running)
             yield
         except Exception:
             if not self.standing.overtaken:
-                self.standing.record = paused.but(epoch=running.epoch)
+                self.standing.record = paused.replace(epoch=running.epoch)
                 await self.standing.store_patiently(self.record)
             raise
         self.standing.record = running
 
     async def _record_pause(self, snapshot: Snapshot, paused_at: float) -> None:
-        paused = _naming(snapshot, self.record).but(state="paused", end_at=paused_at)
+        paused = _naming(snapshot, self.record).replace(state="paused", end_at=paused_at)
         # No way back now: a write that seems to fail may land, and another node resume it.
         await self.standing.store_patiently(paused)
         self.sealed, self._recorded_capture = None, self._captures
@@ -282,7 +284,7 @@ class Operations:
             return self._captures == number and not is_recorded and self.record.state != "ended"
 
         note = partial(self._post, partial(self._note_commit, snapshot, number))
-        self._around.snapshots.commit_behind(snapshot, then=note, insist=is_newest)
+        self._around.snapshots.commit_in_background(snapshot, then=note, insist=is_newest)
 
     async def _note_commit(self, snapshot: Snapshot, number: int) -> None:
         if self.sealed is snapshot:
@@ -292,12 +294,12 @@ class Operations:
             self.standing.become(_naming(snapshot, self.record))
 
     def _report(self, operation: str, what: str, machine: Machine, began: float) -> None:
-        self.journal.note(what, **machine.timing.fields(operation))
-        self._around.meters.observe(operation, machine.timing, trio.current_time() - began)
+        self.events.note(what, **machine.timing.fields(operation))
+        self._around.metrics.observe(operation, machine.timing, trio.current_time() - began)
 
     def _machine_to_capture(self) -> Machine:
         machine, params = self.running_machine, self.record.settings.extension_params
-        machine.settings = machine.settings.but(extension_params=params)
+        machine.settings = machine.settings.replace(extension_params=params)
         return machine
 
     async def _restore(self, snapshot: Snapshot, cause: Cause) -> Machine:
@@ -308,9 +310,9 @@ class Operations:
             "E2B_TEMPLATE_ID": settings.template_id,
         }
         hooks = Hooks(self._around.extension, cause, lambda: self.record)
-        occupant = Occupant(self.id, identity, settings.env, egress_of(settings.network), hooks)
+        spec = LaunchSpec(self.id, identity, settings.env, egress_of(settings.network), hooks)
         with trio.CancelScope() as self._restoring:
-            machine = await Machine.restore(self._around.host, snapshot, occupant)
+            machine = await Machine.restore(self._around.host, snapshot, spec)
             hooks.is_ready = True
             return machine
         raise Unavailable(f"sandbox {self.id} was killed as it started")
@@ -319,8 +321,10 @@ class Operations:
         """The record of a sandbox that is ready just now."""
         guest, ready = self.running_machine.settings, now()
         size = {"cpus": guest.cpus, "memory": guest.memory}
-        return self.record.but(state="running", started_at=ready, end_at=ready + timeout, **size)
+        return self.record.replace(
+            state="running", started_at=ready, end_at=ready + timeout, **size
+        )
 
 
 def _naming(snapshot: Snapshot, record: SandboxRecord) -> SandboxRecord:
-    return record.but(snapshot_id=snapshot.id, has_memory=snapshot.memory is not None)
+    return record.replace(snapshot_id=snapshot.id, has_memory=snapshot.memory is not None)

@@ -41,7 +41,7 @@ class Ending(NamedTuple):
         return [LogEntry(*entry) for entry in msgpack.unpackb(zlib.decompress(self.packed))[1]]
 
 
-class Roster:
+class SandboxRegistry:
     def __init__(self) -> None:
         self.sandboxes: dict[str, Sandbox] = {}
         self.endings: OrderedDict[str, Ending] = OrderedDict()
@@ -61,7 +61,7 @@ class Roster:
         if record.state == "ended":
             self.drop(record.id)
             if not sandbox.is_elsewhere:
-                entries = list(sandbox.journal.entries)[-LOG_ENTRIES_OF_AN_ENDING:]
+                entries = list(sandbox.events.entries)[-LOG_ENTRIES_OF_AN_ENDING:]
                 self.remember(record, entries, stored=sandbox.claim.may_be_stored)
             return
         if record.state == "paused":

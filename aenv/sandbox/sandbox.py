@@ -12,7 +12,7 @@ from aenv import logs
 from aenv.cluster.ownership import Claim, now
 from aenv.config import Durability
 from aenv.errors import AenvError, Damaged, GuestGone, GuestUnresponsive, SandboxEnded, Unavailable
-from aenv.sandbox.command_queue import Orders
+from aenv.sandbox.command_queue import CommandQueue
 from aenv.sandbox.lifecycle import next_state
 from aenv.sandbox.machine import Machine
 from aenv.sandbox.operations import Operations
@@ -20,7 +20,7 @@ from aenv.sandbox.reclaim import Reclaim
 from aenv.sandbox.size import Size
 from aenv.sandbox.snapshot import Snapshot
 from aenv.sandbox.surroundings import Surroundings
-from aenv.sandbox.timing import AFTER_THE_REPLY
+from aenv.sandbox.timing import BACKGROUND_DELAY
 from aenv.storage.records import SandboxRecord
 from aenv.tasks import first_error, race
 
@@ -45,10 +45,10 @@ class Sandbox:
         self.claim = claim
         self._around = around
         self._on_change = on_change
-        self._orders = Orders()
+        self._orders = CommandQueue()
         self._do = Operations(around, record, claim, self._note_change, self._orders.post)
         self._standing = self._do.standing
-        self.journal = self._do.journal
+        self.events = self._do.events
         self._reclaim = Reclaim()
         self._next_sample = 0.0
         self._waiting = trio.CancelScope()
@@ -89,8 +89,12 @@ class Sandbox:
         except GuestUnresponsive as error:  # To the SDKs, a conflict here means "already paused".
             raise Unavailable(str(error)) from error
         host = self._around.host
-        if expect_resume and self._around.snapshots.can_keep_more and not host.pressure.shortage():
-            host.chores.start_soon(_warm, snapshot)
+        if (
+            expect_resume
+            and self._around.snapshots.can_keep_more
+            and not host.memory_pressure.shortage()
+        ):
+            host.background.start_soon(_warm, snapshot)
 
     async def kill(self) -> None:
         async def lose_patience() -> None:
@@ -131,7 +135,7 @@ class Sandbox:
         next_state(self.record, "set_timeout")
         end_at = now() + seconds
         if not only_later or end_at > self.record.end_at:
-            self._standing.become(self.record.but(end_at=end_at))
+            self._standing.become(self.record.replace(end_at=end_at))
 
     async def capture(self, *, memory: bool = True) -> Snapshot:
         """Returns once it runs again. The snapshot is committed behind."""
@@ -159,8 +163,8 @@ class Sandbox:
     async def measure(self) -> None:
         if (machine := self._do.machine) is None:
             return
-        if sample := await self.journal.sample(machine.guest, machine.settings.cpus):
-            is_short = self._around.host.pressure.shortage()
+        if sample := await self.events.sample(machine.guest, machine.settings.cpus):
+            is_short = self._around.host.memory_pressure.shortage()
             patience = 0 if is_short else self._around.config.reclaim_after
             await self._reclaim.consider(machine, sample, patience)
 
@@ -182,7 +186,7 @@ class Sandbox:
                     await self._take_turn()
         finally:
             if self.record.state != "ended":
-                self._standing.record = self.record.but(state="ended", end_reason="node_lost")
+                self._standing.record = self.record.replace(state="ended", end_reason="node_lost")
             await self._do.close_machine()
             self._do.sealed = None
             self._orders.close(self._standing.refusal)
@@ -197,12 +201,12 @@ class Sandbox:
             await work()
         except Exception:  # One sandbox's trouble must not end the others.
             log.exception("sandbox %s failed", self.id)
-            self._standing.record = self.record.but(
+            self._standing.record = self.record.replace(
                 state="ended", end_at=now(), end_reason="crashed"
             )
             await self._do.close_machine()
-            self.journal.note("ended: crashed (by a fault of aenv's; see the node's log)", "error")
-            self._around.meters.endings.labels("crashed").inc()
+            self.events.note("ended: crashed (by a fault of aenv's; see the node's log)", "error")
+            self._around.metrics.endings.labels("crashed").inc()
             self._standing.become(self.record)
         finally:
             self._do.is_changing_machine = False
@@ -252,7 +256,7 @@ class Sandbox:
             else:
                 await self._pause_somehow(memory=action == "pause")
         except AenvError as error:
-            self.journal.note(f"is past its deadline, and stays for now: {error}", "warn")
+            self.events.note(f"is past its deadline, and stays for now: {error}", "warn")
             self._standing.deadline = trio.current_time() + EXPIRY_RETRY
 
     async def _pause_somehow(self, *, memory: bool) -> None:
@@ -260,7 +264,7 @@ class Sandbox:
         try:
             await self._do.pause(memory, require_responsive=False, durability="committed")
         except GuestUnresponsive as error:
-            self.journal.note(f"is paused with its memory, because {error}", "warn")
+            self.events.note(f"is paused with its memory, because {error}", "warn")
             await self._pause_somehow(memory=True)
         except Damaged as error:
             await self._do.end("crashed", str(error))
@@ -268,6 +272,6 @@ class Sandbox:
 
 async def _warm(snapshot: Snapshot) -> None:
     """Its RAM is a new file, whose pages a resume would otherwise have to wait for."""
-    await trio.sleep(AFTER_THE_REPLY)
+    await trio.sleep(BACKGROUND_DELAY)
     with suppress(AenvError):
         await snapshot.prefetch()

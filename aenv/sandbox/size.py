@@ -17,5 +17,5 @@ class Size:
 
     def cold_boot(self, snapshot: Snapshot) -> Snapshot:
         cpus, memory = self.cpus or snapshot.guest.cpus, self.memory or snapshot.guest.memory
-        guest = snapshot.guest.but(cpus=cpus, memory=memory)
+        guest = snapshot.guest.replace(cpus=cpus, memory=memory)
         return replace(snapshot, guest=guest, memory=None, original=snapshot)

@@ -12,13 +12,13 @@ import trio
 from aenv.config import MIB
 from aenv.errors import Unavailable
 from aenv.sandbox.block_server import BlockServer
-from aenv.sandbox.commit_queue import Backlog
+from aenv.sandbox.commit_queue import CommitQueue
 from aenv.sandbox.snapshot import Snapshot
 from aenv.storage.manifests import Manifests
 from aenv.storage.node_state import layer_pin
 from aenv.storage.records import (
-    Holdings,
     Manifest,
+    NodeState,
     SandboxRecord,
     Value,
 )
@@ -40,7 +40,7 @@ class Preview(Value):
     indexes: dict[str, bytes]  # Of the layers that the store lacks.
 
 
-class Snapshots:
+class SnapshotStore:
     def __init__(
         self, store: Store, blocks: BlockServer, write_pins: Callable[[], Awaitable[None]]
     ) -> None:
@@ -48,7 +48,7 @@ class Snapshots:
         # A cluster tells the block server here which peers hold the layers.
         self.before_load: Callable[[Manifest], Awaitable[None]] = _do_nothing
         self.on_let_go: Callable[[str], None] = lambda _: None
-        self.backlog = Backlog()
+        self.commit_queue = CommitQueue()
         self._blocks = blocks
         self._write_pins = write_pins
         self._open: WeakValueDictionary[str, Snapshot] = WeakValueDictionary()
@@ -59,7 +59,7 @@ class Snapshots:
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as nursery:
-            await nursery.start(self.backlog.run)
+            await nursery.start(self.commit_queue.run)
             task_status.started()
             suspected: dict[str, float] = {}  # When to look for a cycle that holds each.
             while True:
@@ -72,13 +72,13 @@ class Snapshots:
                     _break_cycles()
                     suspected = dict.fromkeys(suspected, now + KEPT_FOR)
 
-    async def holdings(self, running: tuple[SandboxRecord, ...]) -> Holdings:
+    async def holdings(self, running: tuple[SandboxRecord, ...]) -> NodeState:
         """Every snapshot and layer that anything on this node holds, or is about to."""
         self._of_sandboxes = {x for s in running for x in (s.snapshot_id, s.parent_snapshot_id)}
         pins = {*(snapshot.id for snapshot in self._pinned), *self._busy}
         # Layers second, since they are opened under a snapshot's pin and may outlast it.
         layers = map(layer_pin, await self._blocks.held_layers())
-        return Holdings(pins=tuple(sorted(pins)), running=running, layers=tuple(layers))
+        return NodeState(pins=tuple(sorted(pins)), running=running, layers=tuple(layers))
 
     async def load(self, snapshot_id: str) -> Snapshot:
         if snapshot := self._find_open(snapshot_id):
@@ -148,14 +148,14 @@ class Snapshots:
         if len(self._kept) > MAX_KEPT:
             self._kept.popitem(last=False)
 
-    def let_go(self, snapshot_id: str) -> None:
+    def evict(self, snapshot_id: str) -> None:
         self._kept.pop(snapshot_id, None)
         self.on_let_go(snapshot_id)
 
     def release(self, snapshot_ids: Collection[str]) -> None:
         """For a collector: unpin those of them that nothing here really uses."""
         for snapshot_id in snapshot_ids:
-            self.let_go(snapshot_id)
+            self.evict(snapshot_id)
         if not {snapshot.id for snapshot in self._pinned}.isdisjoint(snapshot_ids):
             _break_cycles()
 
@@ -178,7 +178,7 @@ class Snapshots:
         if snapshot.disk.client.ended.is_set():
             raise Unavailable("the block server ended")
 
-    def commit_behind(
+    def commit_in_background(
         self, snapshot: Snapshot, then: Callable[[], None], insist: Callable[[], bool]
     ) -> None:
         """If this fails, its layers stay sealed and go with the next commit that stands on them."""
@@ -189,7 +189,9 @@ class Snapshots:
 
         self._hold(snapshot)
         ended = snapshot.disk.client.ended
-        self.backlog.add(f"snapshot {snapshot.id}", commit, lambda: insist() and not ended.is_set())
+        self.commit_queue.add(
+            f"snapshot {snapshot.id}", commit, lambda: insist() and not ended.is_set()
+        )
 
     async def descends_from(self, snapshot_id: str, ancestor_id: str) -> bool:
         """As far back as the store still remembers."""

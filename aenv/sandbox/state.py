@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import trio
 
-from aenv.cluster.ownership import Claim, Overtaken, now
+from aenv.cluster.ownership import Claim, OwnershipLost, now
 from aenv.errors import AenvError, SandboxEnded, Unavailable
 from aenv.sandbox.lifecycle import ended_error
 from aenv.storage.records import SandboxRecord
@@ -17,7 +17,7 @@ STORE_TRIES, STORE_RETRY = 3, 0.5
 log = logging.getLogger(__name__)
 
 
-class Standing:
+class SandboxState:
     def __init__(
         self,
         record: SandboxRecord,
@@ -28,7 +28,7 @@ class Standing:
         self.record = record
         self.claim = claim
         self.deadline = math.inf  # Of its timeout or its retention, by Trio's clock.
-        self.overtaken: Overtaken | None = None
+        self.overtaken: OwnershipLost | None = None
         self._on_change = on_change
         self._on_overtaken = on_overtaken
 
@@ -41,7 +41,7 @@ class Standing:
     async def store(self, record: SandboxRecord) -> SandboxRecord:
         try:
             return await self.claim.write(record)
-        except Overtaken as overtaken:
+        except OwnershipLost as overtaken:
             await self._yield_to(overtaken)
             raise self.refusal() from None
 
@@ -49,7 +49,7 @@ class Standing:
         """For a change that has happened here, whatever the store says."""
         for _ in range(STORE_TRIES):
             try:
-                with suppress(Overtaken, SandboxEnded):
+                with suppress(OwnershipLost, SandboxEnded):
                     await self.store(record)
             except Unavailable as error:
                 log.warning(
@@ -66,7 +66,7 @@ class Standing:
                 await self.claim.write(self.record)
             else:
                 await self.claim.confirm(self.record.id)
-        except Overtaken as overtaken:
+        except OwnershipLost as overtaken:
             await self._yield_to(overtaken)
 
     def refusal(self) -> AenvError:
@@ -76,9 +76,9 @@ class Standing:
         row = self.overtaken.row
         if row and row.record.state == "ended":
             return ended_error(row.record)
-        return Overtaken(self.record.id, row)
+        return OwnershipLost(self.record.id, row)
 
-    async def _yield_to(self, overtaken: Overtaken) -> None:
+    async def _yield_to(self, overtaken: OwnershipLost) -> None:
         await self._on_overtaken()
         self.overtaken = overtaken
-        self.become(self.record.but(state="ended", end_reason="node_lost"))
+        self.become(self.record.replace(state="ended", end_reason="node_lost"))

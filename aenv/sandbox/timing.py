@@ -9,7 +9,7 @@ import trio
 Phase = Literal["vmm", "guest", "stall"]
 
 # Work that nobody waits for begins this much later, so that a reply gets the CPUs first.
-AFTER_THE_REPLY = 0.005
+BACKGROUND_DELAY = 0.005
 
 
 class Timing:

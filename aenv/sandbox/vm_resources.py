@@ -17,7 +17,7 @@ from aenv.vm.drivers.base import Driver, Hardware, Vm
 from aenv.vm.network.slots import Slot, SlotPool
 
 
-class Chassis:
+class VmResources:
     """None of it depends on who the machine is for, so it can be made ahead of need."""
 
     slot: Slot

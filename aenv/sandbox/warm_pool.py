@@ -14,7 +14,7 @@ from aenv.errors import AenvError
 from aenv.sandbox.snapshot import Snapshot
 from aenv.sandbox.snapshot_store import KEPT_FOR
 from aenv.sandbox.timing import Timing
-from aenv.sandbox.vm_resources import Chassis
+from aenv.sandbox.vm_resources import VmResources
 from aenv.vm.network.slots import REFILL_DELAY
 
 LOOK_EVERY = 10.0
@@ -23,28 +23,33 @@ MAKE_LIMIT = 60.0
 log = logging.getLogger(__name__)
 
 
-class Spares:
+class WarmPool:
     def __init__(
-        self, size: int, new: Callable[[], Chassis], has_room: Callable[[], bool], *, blank: bool
+        self,
+        size: int,
+        new: Callable[[], VmResources],
+        has_room: Callable[[], bool],
+        *,
+        blank: bool,
     ) -> None:
         self._size = size
         self._new = new
         self._has_room = has_room
         self._are_blank = blank
-        self._ready: list[Chassis] = []
+        self._ready: list[VmResources] = []
         self._creates: deque[tuple[Snapshot, float]] = deque(maxlen=size + 1)
         self._changed = trio.Event()
 
     def __len__(self) -> int:
         return len(self._ready)
 
-    def take(self, snapshot: Snapshot) -> Chassis:
+    def take(self, snapshot: Snapshot) -> VmResources:
         """As far along as there is one. It is the caller's to close."""
-        for chassis in self._ready:
-            if chassis.origin in (None, snapshot) and chassis.is_intact:
-                self._ready.remove(chassis)
+        for resources in self._ready:
+            if resources.origin in (None, snapshot) and resources.is_intact:
+                self._ready.remove(resources)
                 self._changed.set()
-                return chassis
+                return resources
         return self._new()
 
     def note_create(self, snapshot: Snapshot) -> None:
@@ -58,7 +63,7 @@ class Spares:
             self._creates.remove(create)
             self._changed.set()
 
-    async def keep_filled(self) -> None:
+    async def refill_forever(self) -> None:
         try:
             while True:
                 self._changed = trio.Event()
@@ -88,24 +93,26 @@ class Spares:
 
     async def _close_unwanted(self) -> None:
         wanted, unwanted = self._wanted(), []
-        for chassis in list(self._ready):
-            if chassis.is_intact and wanted[chassis.origin]:
-                wanted[chassis.origin] -= 1
+        for resources in list(self._ready):
+            if resources.is_intact and wanted[resources.origin]:
+                wanted[resources.origin] -= 1
             else:
-                self._ready.remove(chassis)
-                unwanted.append(chassis)
-        for chassis in unwanted:
-            await chassis.aclose()
+                self._ready.remove(resources)
+                unwanted.append(resources)
+        for resources in unwanted:
+            await resources.aclose()
 
     async def _fill(self) -> None:
         while len(self._ready) < self._size and (
-            missing := self._wanted() - Counter(chassis.origin for chassis in self._ready)
+            missing := self._wanted() - Counter(resources.origin for resources in self._ready)
         ):
-            snapshot, chassis = next(iter(missing)), self._new()
+            snapshot, resources = next(iter(missing)), self._new()
             try:
                 with trio.fail_after(MAKE_LIMIT):
-                    await (chassis.load(snapshot, Timing()) if snapshot else chassis.start_blank())
+                    await (
+                        resources.load(snapshot, Timing()) if snapshot else resources.start_blank()
+                    )
             except BaseException:
-                await chassis.aclose()
+                await resources.aclose()
                 raise
-            self._ready.append(chassis)
+            self._ready.append(resources)

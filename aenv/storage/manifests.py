@@ -24,7 +24,7 @@ class Manifests(Table[Manifest]):
             if manifest.fate == "live":
                 return manifest
             # The count keeps a later condemnation from looking like the one that is undone here.
-            return manifest.but(fate="live", revivals=manifest.revivals + 1)
+            return manifest.replace(fate="live", revivals=manifest.revivals + 1)
 
         return await self.update(snapshot_id, revive)
 
@@ -32,15 +32,15 @@ class Manifests(Table[Manifest]):
         """None if it has changed since it was read."""
         if row.record.fate == "condemned":
             return row
-        condemned = row.record.but(fate="condemned")
+        condemned = row.record.replace(fate="condemned")
         with suppress(Conflict):
             return Row(condemned, await self.swap(condemned.id, row.version, condemned))
         return None
 
-    async def bury(self, condemned: Row[Manifest]) -> bool:
+    async def mark_deleted(self, condemned: Row[Manifest]) -> bool:
         """Leave a tombstone in its place, unless it has been claimed since it was condemned."""
         manifest, version = condemned
         with suppress(Conflict):
-            await self.swap(manifest.id, version, manifest.but(fate="deleted", memory=None))
+            await self.swap(manifest.id, version, manifest.replace(fate="deleted", memory=None))
             return True
         return False

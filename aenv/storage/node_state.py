@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import trio
 
 from aenv.errors import AenvError, Conflict, Damaged, Unavailable
-from aenv.storage.records import Holdings
+from aenv.storage.records import NodeState
 from aenv.storage.salvage import version_of_damaged
 from aenv.storage.stores.base import Store, Version
 from aenv.storage.table import Table
@@ -20,11 +20,11 @@ LAYER_PIN_LENGTH = 12
 log = logging.getLogger(__name__)
 
 
-def holder_name(node_id: str, incarnation: str) -> str:
+def node_state_name(node_id: str, incarnation: str) -> str:
     return f"{node_id}-{incarnation}"
 
 
-def holder_of(name: str) -> tuple[str, str]:
+def parse_node_state_name(name: str) -> tuple[str, str]:
     node_id, _, incarnation = name.partition("-")
     return node_id, incarnation
 
@@ -41,11 +41,11 @@ class _Copy:
     name: str
     version: Version | None = None
     sequence: int = 0
-    content: Holdings | None = None
+    content: NodeState | None = None
     in_doubt: bool = False  # Whether a write that failed may have landed all the same.
 
 
-class HoldingsWriter:
+class NodeStateWriter:
     """Keeps the store's copy of the node's holdings close behind the truth.
 
     It swaps, so that a write which was held up cannot land on a later one, and so that holdings
@@ -56,11 +56,11 @@ class HoldingsWriter:
         self,
         store: Store,
         name: Callable[[], str],
-        gather: Callable[[], Awaitable[Holdings]],
+        gather: Callable[[], Awaitable[NodeState]],
         on_lapse: Callable[[], None] = lambda: None,
     ) -> None:
         self._store = store
-        self._table = Table(store, Holdings)
+        self._table = Table(store, NodeState)
         self._name = name
         self._gather = gather
         self._on_lapse = on_lapse
@@ -99,7 +99,7 @@ class HoldingsWriter:
         if content == copy.content and not even_unchanged:
             return
         copy.in_doubt, copy.content = True, None
-        numbered = content.but(sequence=copy.sequence + 1)
+        numbered = content.replace(sequence=copy.sequence + 1)
         try:
             copy.version = await self._table.swap(copy.name, copy.version, numbered)
         except Conflict:
@@ -113,7 +113,7 @@ class HoldingsWriter:
             row = await self._table.get(copy.name)
         except Damaged as error:
             # Should a number be used twice, a collector only waits for one write more.
-            copy.version = await version_of_damaged(self._store, Holdings.folder, copy.name)
+            copy.version = await version_of_damaged(self._store, NodeState.folder, copy.name)
             log.warning("%s, and is written again", error)
         else:
             if row:

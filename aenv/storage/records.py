@@ -18,7 +18,7 @@ class Value(BaseModel):
     # Fields of a later release are kept, so that they outlast a rewrite by this one.
     model_config = ConfigDict(frozen=True, extra="allow")
 
-    def but(self, **changes: object) -> Self:
+    def replace(self, **changes: object) -> Self:
         return self.model_copy(update=changes)
 
 
@@ -251,7 +251,7 @@ class Lease(Record):
     contact: Contact | None = None
 
 
-class Holdings(Record):
+class NodeState(Record):
     """What a node is using, written in batches."""
 
     folder = "holdings"
@@ -262,7 +262,7 @@ class Holdings(Record):
     sequence: int = 0  # Rises by one with every write.
 
 
-class Turn(Record):
+class GcLock(Record):
     """Changes whenever a collection begins."""
 
     folder = "collection"

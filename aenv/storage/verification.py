@@ -21,8 +21,8 @@ from aenv.storage.layers.format import LAYERS, layer_key
 from aenv.storage.records import (
     KINDS,
     CachedSnapshot,
-    Holdings,
     Manifest,
+    NodeState,
     Record,
     SandboxRecord,
     TemplateRecord,
@@ -171,7 +171,7 @@ def _references(key: str, record: Record) -> Iterator[_Reference]:
         case SandboxRecord() if record.end_reason not in ("killed", "timeout"):
             sandbox = Dependent(f"{record.state} sandbox", record.id)
             yield _Reference(_snapshot_key(record.snapshot_id), sandbox, record.state == "paused")
-        case Holdings():
+        case NodeState():
             for running in record.running:
                 yield from (x._replace(is_committed=False) for x in _references(key, running))
 

@@ -13,8 +13,8 @@ import trio
 from aenv.config import MIB, Config
 from aenv.errors import Damaged, GuestGone, InvalidRequest, NotFound
 from aenv.ids import derived_id
-from aenv.sandbox.machine import Machine, Occupant
-from aenv.sandbox.manager import Fleet
+from aenv.sandbox.machine import LaunchSpec, Machine
+from aenv.sandbox.manager import SandboxManager
 from aenv.sandbox.size import Size
 from aenv.sandbox.snapshot import Snapshot
 from aenv.storage.records import GuestSettings, Startup
@@ -22,8 +22,8 @@ from aenv.tasks import race
 from aenv.template.catalog import Catalog
 from aenv.template.guest_commands import Log, start_up
 from aenv.template.names import Reference
+from aenv.template.resolved import ResolvedTemplate
 from aenv.template.snapshot_cache import SnapshotCache
-from aenv.template.tagged import Tagged
 from aenv.vm.guest import Guest
 from aenv.vm.network.rules import EVERYWHERE, Egress
 
@@ -38,17 +38,17 @@ log = logging.getLogger(__name__)
 
 class Booter:
     def __init__(
-        self, config: Config, fleet: Fleet, catalog: Catalog, cache: SnapshotCache
+        self, config: Config, manager: SandboxManager, catalog: Catalog, cache: SnapshotCache
     ) -> None:
         self._config = config
-        self._fleet = fleet
+        self._manager = manager
         self._catalog = catalog
         self._cache = cache
         self._booting: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
 
     async def ensure_base(self) -> None:
         """Make it again for other recipes, another size or newer assets, but not for each host."""
-        host = self._fleet.host
+        host = self._manager.host
         guest = GuestSettings(cpus=self._config.base_cpus, memory=self._config.base_memory)
         recipe = derived_id(host.assets.revision, guest.cpus, guest.memory)
         try:
@@ -72,14 +72,14 @@ class Booter:
         snapshot = await self.boot(Snapshot(guest=guest, disk=disk, memory=None))
         await self._catalog.publish(snapshot, Reference(BASE), recipe=recipe, startup=NO_COMMANDS)
 
-    async def open_at_size(self, template: Tagged, size: Size) -> Snapshot:
+    async def open_at_size(self, template: ResolvedTemplate, size: Size) -> Snapshot:
         """Booted again, once for the whole store, if its RAM is of no use here or at that size."""
         snapshot = await self._catalog.open(template.build.snapshot_id)
         startup = template.build.startup
         start = self.starting_point(snapshot, startup, size)
         if start is snapshot or startup is None:
             return start
-        key = repr(("boot", snapshot.id, start.guest, startup, self._fleet.host.platform))
+        key = repr(("boot", snapshot.id, start.guest, startup, self._manager.host.platform))
         async with self._booting.setdefault(key, trio.Lock()):
             if known := await self._cache.get(key):
                 return known
@@ -91,7 +91,7 @@ class Booter:
         """The snapshot as it is if that will do, and else its disk in a machine of that size."""
         guest, memory = snapshot.guest, snapshot.memory
         if size.fits(guest.cpus, guest.memory):
-            is_foreign = memory and self._fleet.host.cannot_restore(memory.platform)
+            is_foreign = memory and self._manager.host.cannot_restore(memory.platform)
             if not (is_foreign and startup):
                 return snapshot
         elif memory and startup is None:
@@ -104,8 +104,8 @@ class Booter:
     @asynccontextmanager
     async def machine(self, snapshot: Snapshot) -> AsyncIterator[Machine]:
         async with (
-            self._fleet.room(),
-            aclosing(await Machine.restore(self._fleet.host, snapshot, Occupant())) as machine,
+            self._manager.room(),
+            aclosing(await Machine.restore(self._manager.host, snapshot, LaunchSpec())) as machine,
         ):
             yield machine
 
@@ -130,8 +130,12 @@ class Booter:
         assert snapshot.memory is not None
         unread = await snapshot.memory.ram.grown(snapshot.memory.ram.size)
         snapshot = replace(snapshot, memory=replace(snapshot.memory, ram=unread))
-        cut_off = Occupant(egress=Egress(deny=(EVERYWHERE,)))  # Its servers are not to be seen yet.
-        async with aclosing(await Machine.restore(self._fleet.host, snapshot, cut_off)) as machine:
+        cut_off = LaunchSpec(
+            egress=Egress(deny=(EVERYWHERE,))
+        )  # Its servers are not to be seen yet.
+        async with aclosing(
+            await Machine.restore(self._manager.host, snapshot, cut_off)
+        ) as machine:
             command = partial(machine.guest.run, FIRST_COMMAND, user=machine.settings.user)
             await supervise(machine, command)
         snapshot.working_set = await unread.working_set()

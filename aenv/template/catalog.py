@@ -9,37 +9,37 @@ from functools import partial
 from aenv.errors import InvalidRequest, NotFound
 from aenv.ids import is_id
 from aenv.sandbox.snapshot import Snapshot
-from aenv.sandbox.snapshot_store import Snapshots
+from aenv.sandbox.snapshot_store import SnapshotStore
 from aenv.storage.records import Build, Startup, TemplateRecord
 from aenv.storage.stores.base import Store
 from aenv.storage.table import Table
 from aenv.template.names import DEFAULT_TAG, Reference, is_build_id
-from aenv.template.pending import Pending
-from aenv.template.tagged import Tagged
+from aenv.template.pending import PendingNames
+from aenv.template.resolved import ResolvedTemplate
 
 MAX_TAGS = 1000
 
 
 class Catalog:
-    def __init__(self, store: Store, snapshots: Snapshots) -> None:
+    def __init__(self, store: Store, snapshots: SnapshotStore) -> None:
         self._templates = Table(store, TemplateRecord)
         self._snapshots = snapshots
-        self._pending = Pending(snapshots.backlog)
+        self._pending = PendingNames(snapshots.commit_queue)
 
-    async def resolve(self, text: str) -> Tagged:
+    async def resolve(self, text: str) -> ResolvedTemplate:
         reference = Reference.split(text)
         tag = reference.tag or DEFAULT_TAG
-        for tagged in self._pending.newest_first():
-            if tagged.matches(Reference(reference.name, tag)):
-                return tagged
+        for resolved in self._pending.newest_first():
+            if resolved.matches(Reference(reference.name, tag)):
+                return resolved
         record = await self.find(reference)
         if record and (build := _build_at(record, tag)):
-            return Tagged(record.id, record.name, tag, build)
+            return ResolvedTemplate(record.id, record.name, tag, build)
         # Pauses and forks leave snapshots that have an id and no template.
         if record is None and is_id(reference.name) and tag == DEFAULT_TAG:
             with suppress(NotFound):
                 snapshot = await self._snapshots.load(reference.name)
-                return Tagged(snapshot.id, None, tag, _build_of(snapshot))
+                return ResolvedTemplate(snapshot.id, None, tag, _build_of(snapshot))
         raise _missing(text)
 
     async def open(self, snapshot_id: str) -> Snapshot:
@@ -60,7 +60,9 @@ class Catalog:
         """One that exists, and has the tag if one is named."""
         reference = Reference.split(text)
         record = await self.find(reference)
-        if record is None or not any(tagged.matches(reference) for tagged in Tagged.all_of(record)):
+        if record is None or not any(
+            resolved.matches(reference) for resolved in ResolvedTemplate.all_of(record)
+        ):
             raise _missing(text)
         return record
 
@@ -73,28 +75,34 @@ class Catalog:
         build_id: str | None = None,
         recipe: str | None = None,
         startup: Startup | None = None,
-    ) -> Tagged:
+    ) -> ResolvedTemplate:
         """Commit the snapshot, and only then let the name and all its tags appear or move."""
-        build = _build_of(snapshot).but(recipe=recipe, startup=startup)
+        build = _build_of(snapshot).replace(recipe=recipe, startup=startup)
         if build_id:  # Its snapshot may be an old one, from the cache.
-            build = build.but(id=build_id, created_at=time.time())
-        tagged = _tagged(build, reference, *tags[:1])
-        await self._pending.wait(tagged.template_id)
-        await self._write(snapshot, tagged, tags or [tagged.tag])
-        return tagged
+            build = build.replace(id=build_id, created_at=time.time())
+        resolved = _resolved(build, reference, *tags[:1])
+        await self._pending.wait(resolved.template_id)
+        await self._write(snapshot, resolved, tags or [resolved.tag])
+        return resolved
 
-    async def publish_sealed(self, snapshot: Snapshot, reference: Reference | None) -> Tagged:
+    async def publish_sealed(
+        self, snapshot: Snapshot, reference: Reference | None
+    ) -> ResolvedTemplate:
         """The name holds on this node at once, and for the others after the commit."""
-        if self._snapshots.backlog.is_full:
+        if self._snapshots.commit_queue.is_full:
             return await self.publish(snapshot, reference)
-        tagged = _tagged(_build_of(snapshot), reference)
-        self._pending.add(tagged, snapshot, partial(self._write, snapshot, tagged, [tagged.tag]))
-        return tagged
+        resolved = _resolved(_build_of(snapshot), reference)
+        self._pending.add(
+            resolved, snapshot, partial(self._write, snapshot, resolved, [resolved.tag])
+        )
+        return resolved
 
-    async def _write(self, snapshot: Snapshot, tagged: Tagged, tags: Sequence[str]) -> None:
+    async def _write(
+        self, snapshot: Snapshot, resolved: ResolvedTemplate, tags: Sequence[str]
+    ) -> None:
         await self._snapshots.commit(snapshot)
         self._snapshots.keep(snapshot)
-        template_id, name, _, build = tagged
+        template_id, name, _, build = resolved
 
         def add(old: TemplateRecord | None) -> TemplateRecord:
             if old is None or not old.tags:
@@ -126,8 +134,8 @@ class Catalog:
                 raise _missing(text)
             doomed = [tag for tag in old.tags if tags is None or tag in tags]
             for tag in doomed:
-                self._snapshots.let_go(old.tags[tag].snapshot_id)
-            return old.but(tags={tag: old.tags[tag] for tag in old.tags if tag not in doomed})
+                self._snapshots.evict(old.tags[tag].snapshot_id)
+            return old.replace(tags={tag: old.tags[tag] for tag in old.tags if tag not in doomed})
 
         return await self._templates.update((await self.get(text)).id, remove)
 
@@ -147,10 +155,14 @@ def _missing(text: str) -> NotFound:
     return NotFound(f"template {text!r} was not found")
 
 
-def _tagged(build: Build, reference: Reference | None, tag: str | None = None) -> Tagged:
+def _resolved(
+    build: Build, reference: Reference | None, tag: str | None = None
+) -> ResolvedTemplate:
     if reference is None:
-        return Tagged(build.snapshot_id, None, tag or DEFAULT_TAG, build)
-    return Tagged(reference.template_id, reference.name, tag or reference.tag or DEFAULT_TAG, build)
+        return ResolvedTemplate(build.snapshot_id, None, tag or DEFAULT_TAG, build)
+    return ResolvedTemplate(
+        reference.template_id, reference.name, tag or reference.tag or DEFAULT_TAG, build
+    )
 
 
 def _build_at(template: TemplateRecord, tag: str) -> Build | None:
@@ -163,7 +175,7 @@ def _with_tags(template: TemplateRecord, tags: Sequence[str], build: Build) -> T
     merged = template.tags | dict.fromkeys(tags, build)
     if len(merged) > MAX_TAGS:
         raise InvalidRequest(f"template {template.name} cannot have more than {MAX_TAGS} tags")
-    return template.but(tags=merged)
+    return template.replace(tags=merged)
 
 
 def _build_of(snapshot: Snapshot) -> Build:

@@ -92,7 +92,7 @@ async def start_up(
     guest: Guest, settings: GuestSettings, startup: Startup, limit: float, log: Log | None = None
 ) -> None:
     """Leave the start command running, once the ready command has succeeded."""
-    settings = settings.but(user=startup.user, workdir=startup.workdir)
+    settings = settings.replace(user=startup.user, workdir=startup.workdir)
     output, last_try = Transcript(log), "its first try has not ended"
 
     async def watch(process: Follower) -> None:

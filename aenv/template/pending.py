@@ -6,39 +6,41 @@ from typing import NamedTuple
 import trio
 
 from aenv.errors import Unavailable
-from aenv.sandbox.commit_queue import Backlog
+from aenv.sandbox.commit_queue import CommitQueue
 from aenv.sandbox.snapshot import Snapshot
 from aenv.tasks import time_limit
-from aenv.template.tagged import Tagged
+from aenv.template.resolved import ResolvedTemplate
 
 PATIENCE = 60.0
 
 
 class _Entry(NamedTuple):
-    tagged: Tagged
+    resolved: ResolvedTemplate
     done: trio.Event
 
 
-class Pending:
-    def __init__(self, backlog: Backlog) -> None:
-        self._backlog = backlog
+class PendingNames:
+    def __init__(self, commit_queue: CommitQueue) -> None:
+        self._commit_queue = commit_queue
         self._entries: list[_Entry] = []  # Oldest first.
 
-    def add(self, tagged: Tagged, snapshot: Snapshot, write: Callable[[], Awaitable[None]]) -> None:
-        earlier = self._of(tagged.template_id)
+    def add(
+        self, resolved: ResolvedTemplate, snapshot: Snapshot, write: Callable[[], Awaitable[None]]
+    ) -> None:
+        earlier = self._of(resolved.template_id)
 
         async def write_in_turn() -> None:
             for entry in earlier:
                 await entry.done.wait()
             await write()
 
-        what = f"snapshot {tagged.reference}"
+        what = f"snapshot {resolved.reference}"
         ended = snapshot.disk.client.ended
-        done = self._backlog.add(what, write_in_turn, insist=lambda: not ended.is_set())
-        self._entries = [*self._of(None), _Entry(tagged, done)]
+        done = self._commit_queue.add(what, write_in_turn, insist=lambda: not ended.is_set())
+        self._entries = [*self._of(None), _Entry(resolved, done)]
 
-    def newest_first(self) -> list[Tagged]:
-        return [entry.tagged for entry in reversed(self._of(None))]
+    def newest_first(self) -> list[ResolvedTemplate]:
+        return [entry.resolved for entry in reversed(self._of(None))]
 
     async def wait(self, template_id: str | None) -> None:
         """Until the store has what was promised of that template, or of all."""
@@ -48,4 +50,4 @@ class Pending:
 
     def _of(self, template_id: str | None) -> list[_Entry]:
         unfinished = (entry for entry in self._entries if not entry.done.is_set())
-        return [entry for entry in unfinished if template_id in (None, entry.tagged.template_id)]
+        return [entry for entry in unfinished if template_id in (None, entry.resolved.template_id)]

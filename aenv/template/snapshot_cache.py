@@ -7,7 +7,7 @@ from blake3 import blake3
 
 from aenv.errors import Conflict, Damaged, NotFound, Unavailable
 from aenv.sandbox.snapshot import Snapshot
-from aenv.sandbox.snapshot_store import Snapshots
+from aenv.sandbox.snapshot_store import SnapshotStore
 from aenv.storage.records import CachedSnapshot
 from aenv.storage.stores.base import Store
 from aenv.storage.table import Table
@@ -16,7 +16,7 @@ NOTE_USE_EVERY = 3600
 
 
 class SnapshotCache:
-    def __init__(self, store: Store, snapshots: Snapshots) -> None:
+    def __init__(self, store: Store, snapshots: SnapshotStore) -> None:
         self._entries = Table(store, CachedSnapshot)
         self._snapshots = snapshots
 

@@ -6,7 +6,7 @@ from aenv.storage.records import Build, TemplateRecord
 from aenv.template.names import Reference
 
 
-class Tagged(NamedTuple):
+class ResolvedTemplate(NamedTuple):
     """One tag of one template."""
 
     template_id: str
@@ -15,7 +15,7 @@ class Tagged(NamedTuple):
     build: Build
 
     @classmethod
-    def all_of(cls, template: TemplateRecord) -> list["Tagged"]:
+    def all_of(cls, template: TemplateRecord) -> list["ResolvedTemplate"]:
         return [cls(template.id, template.name, *each) for each in template.tags.items()]
 
     @property

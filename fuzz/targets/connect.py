@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from aenv.api.envd import messages
-from aenv.api.envd.envelopes import Unwrapper, envelop
+from aenv.api.envd.envelopes import EnvelopeDecoder, encode_envelope
 from aenv.api.envd.text import to_json
 from aenv.errors import InvalidRequest, TooLarge, Unsupported
 from fuzz.inputs import choose, in_pieces
@@ -24,7 +24,7 @@ KINDS: list[type[messages.Message]] = [
 
 def _unwrap(pieces: list[bytes]) -> tuple[list[bytes], bool]:
     """The messages, and whether the stream was sound to its end."""
-    unwrapper, found = Unwrapper(), []
+    unwrapper, found = EnvelopeDecoder(), []
     with suppress(InvalidRequest, TooLarge, Unsupported):
         for piece in pieces:
             unwrapper.feed(piece)
@@ -39,7 +39,7 @@ def check(data: bytes) -> None:
     kind, body = choose(KINDS, data)
     found, is_sound = _unwrap([body])
     assert (found, is_sound) == _unwrap(in_pieces(body, 3))
-    assert is_sound == (b"".join(map(envelop, found)) == body)
+    assert is_sound == (b"".join(map(encode_envelope, found)) == body)
     for encoded in found or [body]:  # A unary call has no frames.
         try:
             message = messages.parse(kind, encoded)

@@ -53,7 +53,7 @@ async def test_an_old_key_ends_with_its_grace(autojump_clock, nursery, monkeypat
     monkeypatch.setattr("time.time", trio.current_time)
     store = MemoryStore()
     here, there = await Credentials.load(store), await Credentials.load(store)
-    nursery.start_soon(there.keep_current)
+    nursery.start_soon(there.refresh_forever)
     old, token = here.api_key, here.access_token("a")
     new = await here.rotate(old, grace=60)
     with pytest.raises(Forbidden):

@@ -174,17 +174,19 @@ def examine_peers(folder, cluster="127.0.0.1:7000", *, renews=True, **changes):
 
     async def renew(lease):
         while renews:
-            await leases.put("peer", lease := lease.but(beat=lease.beat + 1))
+            await leases.put("peer", lease := lease.replace(beat=lease.beat + 1))
             await trio.sleep(0.05)
 
     async def check():
         anywhere = Address("127.0.0.1", 0)
         async with open_transport(anywhere) as node, await listen(anywhere) as frames:
             frames_address = str(Address(*frames.socket.getsockname()))
-            contact = node.contact.but(frames_peer_id="unused", frames_address=frames_address)
-            lease = Lease(node_id="peer", incarnation="1", beat=0, contact=contact.but(**changes))
+            contact = node.contact.replace(frames_peer_id="unused", frames_address=frames_address)
+            lease = Lease(
+                node_id="peer", incarnation="1", beat=0, contact=contact.replace(**changes)
+            )
             await leases.put("peer", lease)
-            await leases.put("left", lease.but(node_id="left", released=True))
+            await leases.put("left", lease.replace(node_id="left", released=True))
             config = Config(home=folder, **({"cluster": cluster} if cluster else {}))
             with first_error():
                 async with trio.open_nursery() as nursery:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import trio
 
 from aenv.storage.layers.format import layer_key
-from aenv.storage.node_state import holder_name
-from aenv.storage.records import Holdings
+from aenv.storage.node_state import node_state_name
+from aenv.storage.records import NodeState
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Story:
     is_killed: bool = False
 
 
-class Judge:
+class Checker:
     """It collects faults, since a node would take an exception for one sandbox's trouble."""
 
     def __init__(self, store):
@@ -55,10 +55,10 @@ class Judge:
         for machine in self._live():
             node = machine.node
             # What runs on a node that was given up for dead is lost already.
-            holder = holder_name(node.id, node.fleet.incarnation)
+            holder = node_state_name(node.id, node.manager.incarnation)
             if (arrival := machine.origin.arrival) is not None and not arrival.is_set():
                 continue  # Nobody knows of it yet, and its layers may never be uploaded.
-            if f"{Holdings.folder}/{holder}" in self._store.objects:
+            if f"{NodeState.folder}/{holder}" in self._store.objects:
                 needs[f"the VM of {machine.sandbox_id}"] = stored_layers(machine.disk)
         for name, layers in needs.items():
             is_whole = all(layer_key(each) in self._store.objects for each in layers)

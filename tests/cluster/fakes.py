@@ -30,11 +30,11 @@ class FakeMachine:
         self.is_still = self._is_closed = False
 
     @classmethod
-    async def restore(cls, node, snapshot, occupant):
+    async def restore(cls, node, snapshot, spec):
         await node.delay()
         if node.world.happens(node.world.loss) or node.is_dead:
             raise VmmError("the VMM did not start")
-        machine = cls(node, snapshot, occupant.sandbox_id)
+        machine = cls(node, snapshot, spec.sandbox_id)
         node.world.judge.note_run(machine)
         return machine
 
@@ -53,12 +53,12 @@ class FakeMachine:
         await self.disk.client.ended.wait()
         return "crashed", "the block server ended"
 
-    def close_behind(self):
+    def close_in_background(self):
         self._is_closed = True
         self.node.world.judge.machines.discard(self)
 
     async def aclose(self):
-        self.close_behind()
+        self.close_in_background()
 
 
 def make_snapshot(settings, disk, work):
@@ -103,7 +103,7 @@ async def _land_late(carry_out, seconds):
         await carry_out()
 
 
-class FakeSwitchboard:
+class FakeConnectionManager:
     """In place of iroh, beneath the real mesh. Its transport is the simulated node."""
 
     def __init__(self, node, node_id, directory):
@@ -113,22 +113,22 @@ class FakeSwitchboard:
 
     async def run(self, task_status):
         async with trio.open_nursery() as self._tasks:
-            self._node.switchboard = self
+            self._node.connections = self
             task_status.started()
             try:
                 await trio.sleep_forever()
             finally:
-                self._node.switchboard = None
+                self._node.connections = None
 
     async def open(self, node_id, protocol, question=b""):
         near, far = self._node, self._node.world.nodes[node_id]
         await near.delay()
-        if not (near.reaches(far) and far.switchboard):
+        if not (near.reaches(far) and far.connections):
             await trio.sleep(TIMEOUT)
             raise Unreachable(f"cannot reach node {node_id}")
         ours, theirs = FakeStream(near, far), FakeStream(far, near)
         ours.other_end, theirs.other_end = theirs, ours
-        far.switchboard._tasks.start_soon(far.switchboard._handle, protocol, theirs)
+        far.connections._tasks.start_soon(far.connections._handle, protocol, theirs)
         if question:
             try:
                 await ours.send_all(question)

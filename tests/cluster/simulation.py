@@ -11,13 +11,13 @@ import trio
 
 from aenv.cluster.forwarding import Forwarder
 from aenv.cluster.membership import Membership
-from aenv.cluster.migration import Moves
+from aenv.cluster.migration import Migrator
 from aenv.cluster.peers import Peers, describe
-from aenv.cluster.scheduler import Starts
+from aenv.cluster.scheduler import Scheduler
 from aenv.config import Config
 from aenv.errors import AenvError, Damaged, NotFound, SandboxEnded, Unavailable
 from aenv.p2p.mesh import Mesh
-from aenv.sandbox.manager import Fleet
+from aenv.sandbox.manager import SandboxManager
 from aenv.sandbox.size import Size
 from aenv.storage.gc.collector import Collector
 from aenv.storage.layers.format import LAYERS
@@ -25,7 +25,7 @@ from aenv.storage.records import GuestSettings, SandboxRecord, SandboxSettings
 from aenv.tasks import first_error, gather, race
 from aenv.template.catalog import Catalog
 from aenv.template.names import Reference
-from tests.cluster.checker import Judge, stored_layers
+from tests.cluster.checker import Checker, stored_layers
 from tests.cluster.fakes import NO_SPARES, FarStore, make_snapshot, work_in
 from tests.support.memory_blocks import MemoryBlocks, MemoryStack
 from tests.support.memory_store import MemoryStore
@@ -45,33 +45,33 @@ TROUBLES = "crash", "freeze", "peers", "store", "both", "drain"
 class Node:
     """One life of one node. It stands for its own host and transport too."""
 
-    pressure = SimpleNamespace(shortage=lambda starting=0: None)
-    spares = NO_SPARES
+    memory_pressure = SimpleNamespace(shortage=lambda starting=0: None)
+    warm_pool = NO_SPARES
 
     def __init__(self, world, node_id, life):
         self.world, self.id = world, node_id
         self.is_dead = self.is_ready = False
         self.reaches_store = self.reaches_peers = True
         self.frozen_until = 0
-        self.switchboard = None
+        self.connections = None
         self._store = FarStore(self)
         self.blocks = MemoryBlocks(self._store, f"{node_id[0]}{life}x")
-        self.fleet = Fleet(CONFIG, Membership(self._store, node_id), self, self._store)
-        self.catalog = Catalog(self._store, self.fleet.snapshots)
-        self.collector = Collector(self._store, FOR_EVER, self.fleet.snapshots.release)
+        self.manager = SandboxManager(CONFIG, Membership(self._store, node_id), self, self._store)
+        self.catalog = Catalog(self._store, self.manager.snapshots)
+        self.collector = Collector(self._store, FOR_EVER, self.manager.snapshots.release)
 
     async def run(self):
         with suppress(Unavailable), first_error():  # Which a start without the store ends in.
             async with trio.open_nursery() as self.tasks:
-                await self.tasks.start(self.fleet.members.hold_lease)
-                mesh = Mesh(self, self.fleet.members, partial(describe, self.fleet))
-                peers = Peers(self.fleet, mesh)
-                self.starts = Starts(self.fleet, peers, peer_frames=True)
-                self.moves = Moves(self.fleet, peers, self.tasks)
-                self.forwarder = Forwarder(mesh, peers, self.moves)
+                await self.tasks.start(self.manager.members.hold_lease)
+                mesh = Mesh(self, self.manager.members, partial(describe, self.manager))
+                peers = Peers(self.manager, mesh)
+                self.scheduler = Scheduler(self.manager, peers, peer_frames=True)
+                self.migrator = Migrator(self.manager, peers, self.tasks)
+                self.forwarder = Forwarder(mesh, peers, self.migrator)
                 self.drain = partial(peers.call, self.id, "drain")
                 await self.tasks.start(mesh.run)
-                await self.tasks.start(self.fleet.run)
+                await self.tasks.start(self.manager.run)
                 self.is_ready = True
                 while True:  # Clients skip the HTTP, and call the owner's fleet.
                     (await self.forwarder.accept()).close()
@@ -115,7 +115,7 @@ class Node:
 
     async def on_owner(self, sandbox_id, work):
         async def find_and_work(node):
-            return await work(node, await node.fleet.find(sandbox_id))
+            return await work(node, await node.manager.find(sandbox_id))
 
         stream = await self.perform(lambda node: node.forwarder.to_owner(sandbox_id))
         return await (stream.far if stream else self).perform(find_and_work)
@@ -125,7 +125,7 @@ class World:
     def __init__(self, seed, store=None):
         self.random = random.Random(seed)
         self.store = store or MemoryStore()
-        self.judge = Judge(self.store)
+        self.judge = Checker(self.store)
         self.nodes = {}
         self.loss = 0
         self._known = []  # The sandboxes that a client has been given.
@@ -203,7 +203,7 @@ class World:
                 self.judge.seen["moved"] += len(report["moved"])
             await trio.sleep(seconds)
         finally:
-            node.fleet.draining = False
+            node.manager.draining = False
 
     async def _keep_collecting(self):
         async def collect():
@@ -263,14 +263,14 @@ class World:
 
     async def create(self, node):
         template = self.random.choice(list(self.judge.templates))
-        record = await node.starts.create(await self._open(node, template), SETTINGS)
+        record = await node.scheduler.create(await self._open(node, template), SETTINGS)
         self._welcome(record)
         return record.id
 
     async def pause(self, node, sandbox):
         await sandbox.pause()
         story = self.judge.stories[sandbox.id]
-        snapshot = await node.fleet.snapshots.load(sandbox.record.snapshot_id)
+        snapshot = await node.manager.snapshots.load(sandbox.record.snapshot_id)
         if work_in(snapshot) > (story.saved_work or 0):
             story.saved_work, story.saved_layers = work_in(snapshot), stored_layers(snapshot.disk)
 
@@ -279,10 +279,10 @@ class World:
         await sandbox.pause(durability="sealed")
 
     async def connect(self, node, sandbox):
-        await node.moves.connect(sandbox, FOR_EVER, reboot=False, size=Size())
+        await node.migrator.connect(sandbox, FOR_EVER, reboot=False, size=Size())
 
     async def fork(self, node, sandbox):
-        for child in await node.starts.fork(sandbox, 2, FOR_EVER, spread=True):
+        for child in await node.scheduler.fork(sandbox, 2, FOR_EVER, spread=True):
             if isinstance(child, SandboxRecord):
                 self._welcome(child)
 
@@ -321,7 +321,7 @@ class World:
     async def _check_found(self, story, node, sandbox):
         self.judge.require(not story.is_killed, f"{sandbox.id} outlived its kill")
         if sandbox.record.state == "paused":
-            snapshot = await node.fleet.snapshots.load(sandbox.record.snapshot_id)
+            snapshot = await node.manager.snapshots.load(sandbox.record.snapshot_id)
             self.judge.require(work_in(snapshot) == story.work, f"{sandbox.id} lost work")
         else:
             is_running = any(each.sandbox_id == sandbox.id for each in self.judge.machines)
@@ -330,12 +330,12 @@ class World:
     async def _check_lost(self, name, ended, node):
         self.judge.seen[ended.reason] += 1
         if (saved := self.judge.stories[name].saved_work) is not None:
-            snapshot = await node.fleet.snapshots.load(ended.last_snapshot_id)
+            snapshot = await node.manager.snapshots.load(ended.last_snapshot_id)
             self.judge.require(work_in(snapshot) >= saved, f"{name} lost an acknowledged snapshot")
 
 
 def _running_on(node):
-    return len(node.fleet.roster.running()) if node.is_ready else 0
+    return len(node.manager.registry.running()) if node.is_ready else 0
 
 
 async def _keep_freeing_cycles():

@@ -211,7 +211,7 @@ async def boaster(cluster, node_id):
         open_transport(address) as transport,
         trio.open_nursery() as nursery,
     ):
-        members = Membership(store, node_id, transport.contact.but(**contact_fields))
+        members = Membership(store, node_id, transport.contact.replace(**contact_fields))
         mesh = Mesh(transport, members, describe)
         await nursery.start(members.hold_lease)
         await nursery.start(mesh.run)

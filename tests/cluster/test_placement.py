@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aenv.cluster.placement import Candidate, in_charge_of, rank, share_out
+from aenv.cluster.placement import Candidate, distribute, rank, responsible_node
 
 
 def candidate(node_id, running=0, room=100, cpus=4, missing=0):
@@ -32,13 +32,13 @@ def test_a_full_node_is_never_chosen():
 
 def test_a_fork_fills_its_own_node_and_then_the_idlest():
     nodes = [candidate("local", 50, room=5), candidate("busy", 4), candidate("idle")]
-    assert share_out(5, nodes, spread=False) == {"local": 5}
-    assert share_out(11, nodes, spread=False) == {"local": 5, "idle": 5, "busy": 1}
+    assert distribute(5, nodes, spread=False) == {"local": 5}
+    assert distribute(11, nodes, spread=False) == {"local": 5, "idle": 5, "busy": 1}
 
 
 def test_a_spread_fork_evens_out_the_load():
     nodes = [candidate("local", 1), candidate("same"), candidate("double", cpus=8)]
-    assert share_out(15, nodes, spread=True) == {"local": 3, "same": 4, "double": 8}
+    assert distribute(15, nodes, spread=True) == {"local": 3, "same": 4, "double": 8}
 
 
 sizes = st.tuples(st.integers(0, 500), st.integers(0, 500), st.integers(1, 128))
@@ -47,7 +47,7 @@ sizes = st.tuples(st.integers(0, 500), st.integers(0, 500), st.integers(1, 128))
 @given(st.integers(0, 1024), st.lists(sizes, max_size=8), st.booleans())
 def test_shares_fit_and_leave_nobody_out_while_there_is_room(count, sizes, spread):
     nodes = [candidate(f"peer{n}" if n else "local", *size) for n, size in enumerate(sizes)]
-    shares = share_out(count, nodes, spread=spread)
+    shares = distribute(count, nodes, spread=spread)
     assert shares.total() == min(count, sum(node.room for node in nodes))
     assert all(shares[node.node_id] <= node.room for node in nodes)
     assert 0 not in shares.values()
@@ -55,7 +55,7 @@ def test_shares_fit_and_leave_nobody_out_while_there_is_room(count, sizes, sprea
 
 def test_duties_are_shared_and_move_only_from_a_node_that_leaves():
     nodes, subjects = ["a", "b", "c", "d"], [str(number) for number in range(1000)]
-    before = {subject: in_charge_of(subject, nodes) for subject in subjects}
+    before = {subject: responsible_node(subject, nodes) for subject in subjects}
     assert min(Counter(before.values())[node] for node in nodes) > 200
     for subject, node in before.items():
-        assert node == "a" or in_charge_of(subject, ["d", "c", "b"]) == node
+        assert node == "a" or responsible_node(subject, ["d", "c", "b"]) == node

@@ -22,7 +22,7 @@ from aenv.p2p import mesh
 from aenv.sandbox import operations
 from aenv.storage.layers.format import LAYERS
 from aenv.storage.records import SandboxRecord
-from tests.cluster.fakes import FakeMachine, FakeSwitchboard
+from tests.cluster.fakes import FakeConnectionManager, FakeMachine
 from tests.cluster.simulation import FOR_EVER, TROUBLES, World
 from tests.support.memory_store import MemoryStore
 
@@ -36,7 +36,7 @@ def simulate(monkeypatch, caplog):
     monkeypatch.setattr(membership, "secrets", chance)
     monkeypatch.setattr(ownership, "time", SimpleNamespace(time=trio.current_time))
     monkeypatch.setattr(operations, "Machine", FakeMachine)
-    monkeypatch.setattr(mesh, "Switchboard", FakeSwitchboard)
+    monkeypatch.setattr(mesh, "ConnectionManager", FakeConnectionManager)
     # Trio shuffles its tasks, and has these two for those who need that repeatable.
     monkeypatch.setattr(trio._core._run, "_ALLOW_DETERMINISTIC_SCHEDULING", True)
     monkeypatch.setattr(trio._core._run, "_r", random)
@@ -104,7 +104,7 @@ def test_a_guest_whose_pause_is_in_doubt_does_not_run_beside_its_successor(simul
         first.reaches_store = first.reaches_peers = True
         await trio.sleep(10)
         assert [machine.node for machine in world.judge.machines] == [second]
-        assert not first.fleet.knows(name)
+        assert not first.manager.knows(name)
 
     assert not simulate(0, plot=plot).faults
 
@@ -115,14 +115,14 @@ def test_children_on_other_nodes_restore_early_and_exist_only_once_committed(
 ):
     async def plot(world):
         name = await world.nodes["aaaaaa"].perform(world.create)
-        (home,) = (node for node in world.nodes.values() if node.fleet.knows(name))
+        (home,) = (node for node in world.nodes.values() if node.manager.knows(name))
         others = [node for node in world.nodes.values() if node is not home]
         put, seen = world.store.put, []
 
         async def put_slowly(key, chunks):
             if key.startswith(LAYERS):
                 await trio.sleep(20)
-                running = sum(len(node.fleet.roster.running()) for node in others)
+                running = sum(len(node.manager.registry.running()) for node in others)
                 seen.append((sum(x.node in others for x in world.judge.machines), running))
                 if len(seen) <= failed_uploads:
                     raise Unavailable("the upload failed")
@@ -131,7 +131,7 @@ def test_children_on_other_nodes_restore_early_and_exist_only_once_committed(
         await trio.sleep(5)  # For gossip to tell of the load.
         world.store.put = put_slowly
         children = await home.on_owner(
-            name, lambda node, source: node.starts.fork(source, 2, FOR_EVER, spread=True)
+            name, lambda node, source: node.scheduler.fork(source, 2, FOR_EVER, spread=True)
         )
         world.store.put = put
         assert seen[0] == (2, 0)
@@ -146,7 +146,7 @@ def test_children_on_other_nodes_restore_early_and_exist_only_once_committed(
 def test_a_death_during_the_upload_leaves_no_early_child_behind(simulate, who):
     async def plot(world):
         name = await world.nodes["aaaaaa"].perform(world.create)
-        (home,) = (node for node in world.nodes.values() if node.fleet.knows(name))
+        (home,) = (node for node in world.nodes.values() if node.manager.knows(name))
         put, early = world.store.put, []
 
         async def strike_and_put(key, chunks):
@@ -165,7 +165,7 @@ def test_a_death_during_the_upload_leaves_no_early_child_behind(simulate, who):
         await trio.sleep(5)  # For gossip to tell of the load.
         world.store.put = strike_and_put
         fork = partial(
-            home.on_owner, name, lambda node, x: node.starts.fork(x, 2, FOR_EVER, spread=True)
+            home.on_owner, name, lambda node, x: node.scheduler.fork(x, 2, FOR_EVER, spread=True)
         )
         if who == "children":
             assert [child.owner for child in await fork()] == [home.id] * 2
@@ -176,7 +176,7 @@ def test_a_death_during_the_upload_leaves_no_early_child_behind(simulate, who):
         assert len(early) == 2
         for machine in early:
             assert machine not in world.judge.machines
-            assert not machine.node.fleet.roster.running()
+            assert not machine.node.manager.registry.running()
 
     assert not simulate(0, plot=plot).faults
 
@@ -203,11 +203,11 @@ def test_a_later_releases_node_does_not_keep_the_dead_from_being_settled(simulat
         # Several, so that each node is the heir of one.
         newer = {f"holdings/00000{n}-1": msgpack.packb(["holdings", 99]) for n in range(10)}
         world.store.objects |= newer
-        life = f"holdings/{first.id}-{first.fleet.incarnation}"
+        life = f"holdings/{first.id}-{first.manager.incarnation}"
         first.reaches_store = first.reaches_peers = False
         await trio.sleep(90)
         assert life not in world.store.objects
-        assert (await second.fleet.ownership.records.get(name)).record.end_reason == "node_lost"
+        assert (await second.manager.ownership.records.get(name)).record.end_reason == "node_lost"
         assert {key: world.store.objects.pop(key) for key in newer} == newer
         first.reaches_store = first.reaches_peers = True
 
@@ -235,22 +235,22 @@ def test_a_fault_in_the_background_is_logged_and_the_node_goes_on(simulate, monk
     async def plot(world):
         node = world.nodes["aaaaaa"]
         name, other = await node.perform(world.create), await node.perform(world.create)
-        fleet, sandbox = node.fleet, await node.fleet.find(name)
+        manager, sandbox = node.manager, await node.manager.find(name)
         if task == "lease":
-            fail_once(monkeypatch, fleet.members, "_renew")
+            fail_once(monkeypatch, manager.members, "_renew")
         elif task == "holdings":
-            fail_once(monkeypatch, fleet.snapshots, "holdings")
+            fail_once(monkeypatch, manager.snapshots, "holdings")
         elif task == "sweep":
-            fail_once(monkeypatch, fleet.ownership, "holders")
+            fail_once(monkeypatch, manager.ownership, "holders")
         elif task == "backlog":
-            fail_once(monkeypatch, fleet.snapshots, "commit")
+            fail_once(monkeypatch, manager.snapshots, "commit")
             await sandbox.capture()
         elif task == "collector":
             fail_once(monkeypatch, node.collector, "collect")
             node.tasks.start_soon(node.collector.run, 10)
         else:
             fail_once(monkeypatch, sandbox._do, "end")
-            node.tasks.start_soon(fleet.discard, name)
+            node.tasks.start_soon(manager.discard, name)
         await trio.sleep(30)
         assert not node.is_dead
         await node.on_owner(other, world.pause)
@@ -262,12 +262,12 @@ def test_a_fault_in_one_pause_does_not_cost_a_stopping_node_the_others(simulate,
     async def plot(world):
         node = world.nodes["aaaaaa"]
         for each in world.nodes.values():
-            each.fleet.draining = each is not node
+            each.manager.draining = each is not node
         await trio.sleep(5)
         name, other = await node.perform(world.create), await node.perform(world.create)
-        fail_once(monkeypatch, (await node.fleet.find(name))._do, "_record_pause")
-        assert await node.fleet.pause_all() == [name]
-        assert (await node.fleet.find(other)).record.state == "paused"
+        fail_once(monkeypatch, (await node.manager.find(name))._do, "_record_pause")
+        assert await node.manager.pause_all() == [name]
+        assert (await node.manager.find(other)).record.state == "paused"
 
     assert is_one_logged_fault(simulate(0, plot=plot))
 
@@ -279,7 +279,7 @@ def test_a_later_releases_reply_is_named_as_that(simulate, monkeypatch):
         await first.on_owner(paused, world.pause)
         running = await first.perform(world.create)
         for node in world.nodes.values():
-            node.fleet.draining = node is not second
+            node.manager.draining = node is not second
         await trio.sleep(5)
         call = Peers.call
 
@@ -293,16 +293,16 @@ def test_a_later_releases_reply_is_named_as_that(simulate, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(Peers, "call", call_a_later_release)
             newer = partial(pytest.raises, NewerFormat, match="reply of node .*'state'; upgrade")
-            before = second.fleet.roster.running()
+            before = second.manager.registry.running()
             with newer():
                 await first.perform(world.create)
-            assert second.fleet.roster.running() == before
+            assert second.manager.registry.running() == before
             with newer():
-                await second.moves.record_of(running)
+                await second.migrator.record_of(running)
             with newer():
                 await first.on_owner(paused, world.connect)
-            services = SimpleNamespace(fleet=first.fleet, peers=first.moves._peers)
-            listing.answer_peers(services)
+            services = SimpleNamespace(manager=first.manager, peers=first.migrator._peers)
+            listing.register_peer_calls(services)
             with newer():
                 await listing.list_running(services, listing.Filter())
 

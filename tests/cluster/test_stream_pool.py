@@ -6,7 +6,7 @@ from aenv.cluster.stream_pool import KEPT_FOR, MAX_PER_SANDBOX, KeptStreams
 
 
 class Stream:
-    is_doubtful = is_aborted = False
+    is_suspect = is_aborted = False
 
     def abort(self):
         self.is_aborted = True
@@ -22,7 +22,7 @@ async def test_a_stream_is_given_out_once_and_only_for_its_sandbox():
 async def test_a_stream_to_a_silent_peer_is_not_used():
     kept, stream = KeptStreams(), Stream()
     kept.keep("a", stream)
-    stream.is_doubtful = True
+    stream.is_suspect = True
     assert (kept.take("a"), stream.is_aborted) == (None, True)
 
 

@@ -43,7 +43,7 @@ async def test_a_refusal_says_which_node_to_upgrade():
         with pytest.raises(Unsupported, match=r"node b .* some/10; upgrade aenv there"):
             await a.mesh.open("b", "some/10")
 
-        await write_lease(store, "c", b.transport.contact.but(protocols=("aenv/2",)))
+        await write_lease(store, "c", b.transport.contact.replace(protocols=("aenv/2",)))
         with pytest.raises(NewerFormat, match=r"node c speaks aenv/2, .* upgrade aenv here"):
             await a.mesh.open("c", "echo")
         assert await echoes(a.mesh, "b")

@@ -7,7 +7,7 @@ import pytest
 
 from aenv.config import GIB, MIB
 from aenv.sandbox.event_log import Sample
-from aenv.sandbox.memory_pressure import Pressure
+from aenv.sandbox.memory_pressure import MemoryPressure
 from aenv.sandbox.reclaim import Reclaim
 from tests.support.harness import eventually, run
 
@@ -32,7 +32,7 @@ def pressure_on(root, files, reserve=None):
     for name, content in {"proc/self/cgroup": "0::/\n", **HOST, **files}.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(f"{content}")
-    return Pressure(reserve, 100 * MIB, root)
+    return MemoryPressure(reserve, 100 * MIB, root)
 
 
 @pytest.mark.parametrize(("files", "total", "left"), [({}, 64, 32), (V1, 4, 2), (V2, 4, 2)])

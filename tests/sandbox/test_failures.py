@@ -132,8 +132,8 @@ def test_a_foreign_or_damaged_snapshot_is_refused_and_can_still_be_deleted(start
     manifest = manifest_of(foreign)
     here = manifest.memory.platform.vmm
     (other,) = {"qemu", "firecracker"} - {here}
-    memory = manifest.memory.but(platform=manifest.memory.platform.but(vmm=other))
-    trio.run(manifests.put, manifest.id, manifest.but(memory=memory))
+    memory = manifest.memory.replace(platform=manifest.memory.platform.replace(vmm=other))
+    trio.run(manifests.put, manifest.id, manifest.replace(memory=memory))
     with pytest.raises(SandboxException, match=f"made by {other} .* runs {here} "):
         foreign.connect()
 

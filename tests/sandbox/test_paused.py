@@ -6,11 +6,11 @@ import pytest
 import trio
 
 from aenv.cluster.membership import Membership
-from aenv.cluster.ownership import Claim, Overtaken, Ownership, now
+from aenv.cluster.ownership import Claim, Ownership, OwnershipLost, now
 from aenv.config import Config
 from aenv.errors import SandboxEnded, Unavailable
 from aenv.sandbox.machine import Machine
-from aenv.sandbox.manager import Fleet
+from aenv.sandbox.manager import SandboxManager
 from aenv.sandbox.sandbox import KILL_PATIENCE
 from aenv.storage.records import SandboxRecord, SandboxSettings
 from aenv.storage.table import Table
@@ -46,26 +46,26 @@ def claim_of(store, node_id, version=None):
 
 async def fleet_with(record, store, nursery):
     await Table(store, SandboxRecord).put(ID, record)
-    host = SimpleNamespace(blocks=MemoryBlocks(store), spares=NO_SPARES)
-    fleet = Fleet(Config(), Membership(store, "one"), host, store)
-    await nursery.start(fleet.members.hold_lease)
-    await nursery.start(fleet.run)
-    return fleet
+    host = SimpleNamespace(blocks=MemoryBlocks(store), warm_pool=NO_SPARES)
+    manager = SandboxManager(Config(), Membership(store, "one"), host, store)
+    await nursery.start(manager.members.hold_lease)
+    await nursery.start(manager.run)
+    return manager
 
 
 async def test_retention_ends_a_paused_sandbox_once_the_store_can_record_it(
     autojump_clock, nursery
 ):
     store = MemoryStore()
-    fleet = await fleet_with(paused_record(retention=3600), store, nursery)
+    manager = await fleet_with(paused_record(retention=3600), store, nursery)
     await trio.sleep(3590)
     store.is_down = True
     await trio.sleep(100)
-    assert (await fleet.find(ID)).record.state == "paused"
+    assert (await manager.find(ID)).record.state == "paused"
     store.is_down = False
     await trio.sleep(20)
     with pytest.raises(SandboxEnded, match="retention"):
-        await fleet.find(ID)
+        await manager.find(ID)
 
 
 async def test_a_kill_that_the_store_did_not_take_is_not_acknowledged(autojump_clock, nursery):
@@ -83,9 +83,9 @@ async def test_a_kill_that_the_store_did_not_take_is_not_acknowledged(autojump_c
 async def test_only_one_of_two_nodes_takes_a_paused_sandbox():
     store, record = MemoryStore(), paused_record()
     version = await Table(store, SandboxRecord).swap(ID, None, record)
-    await claim_of(store, "two", version).write(record.but(state="running", epoch=1))
-    with pytest.raises(Overtaken, match="node two"):
-        await claim_of(store, "one", version).write(record.but(state="running", epoch=1))
+    await claim_of(store, "two", version).write(record.replace(state="running", epoch=1))
+    with pytest.raises(OwnershipLost, match="node two"):
+        await claim_of(store, "one", version).write(record.replace(state="running", epoch=1))
 
 
 async def test_a_lost_reply_does_not_cost_the_owner_its_record():
@@ -96,7 +96,7 @@ async def test_a_lost_reply_does_not_cost_the_owner_its_record():
     with pytest.raises(Unavailable):
         await claim.write(record)
     store.loses_replies = False
-    await claim.write(record.but(state="running"))
+    await claim.write(record.replace(state="running"))
     assert (await records.get(ID)).record.state == "running"
 
 
@@ -107,11 +107,11 @@ async def test_a_kill_does_not_wait_out_resumes_that_hang(autojump_clock, nurser
     async def load(_):
         return SimpleNamespace(memory=True)
 
-    fleet = await fleet_with(paused_record(), MemoryStore(), nursery)
-    fleet.host.pressure = SimpleNamespace(shortage=lambda _: None)
-    monkeypatch.setattr(fleet.snapshots, "load", load)
+    manager = await fleet_with(paused_record(), MemoryStore(), nursery)
+    manager.host.memory_pressure = SimpleNamespace(shortage=lambda _: None)
+    monkeypatch.setattr(manager.snapshots, "load", load)
     monkeypatch.setattr(Machine, "restore", hang)
-    sandbox = await fleet.find(ID)
+    sandbox = await manager.find(ID)
 
     async def resume():
         with pytest.raises(Unavailable, match="killed as it started"):

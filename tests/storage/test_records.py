@@ -4,8 +4,8 @@ import trio
 
 from aenv.errors import Damaged, NewerFormat, Unavailable
 from aenv.storage.envelope import FORMAT_VERSION
-from aenv.storage.node_state import BATCH_EVERY, REWRITE_EVERY, HoldingsWriter
-from aenv.storage.records import Holdings, Lease
+from aenv.storage.node_state import BATCH_EVERY, REWRITE_EVERY, NodeStateWriter
+from aenv.storage.records import Lease, NodeState
 from aenv.storage.table import Table
 from aenv.tasks import gather
 from tests.support.memory_store import MemoryStore
@@ -37,16 +37,16 @@ async def test_updates_at_once_all_count(store):
     async with trio.open_nursery() as nursery:
         for _ in range(10):
             nursery.start_soon(
-                table.update, "n", lambda old: LEASE.but(beat=(old or LEASE).beat + 1)
+                table.update, "n", lambda old: LEASE.replace(beat=(old or LEASE).beat + 1)
             )
     assert (await table.get("n")).record.beat == 10
 
 
 def writer_of(store, pins, **options):
     async def current():
-        return Holdings(pins=pins, running=())
+        return NodeState(pins=pins, running=())
 
-    return HoldingsWriter(store, lambda: "n", current, **options)
+    return NodeStateWriter(store, lambda: "n", current, **options)
 
 
 async def test_holdings_are_written_in_batches_and_seldom_when_unchanged(autojump_clock, nursery):
@@ -57,9 +57,9 @@ async def test_holdings_are_written_in_batches_and_seldom_when_unchanged(autojum
         await trio.sleep(BATCH_EVERY / 200)
     await trio.sleep(BATCH_EVERY)
     assert store.writes == 1
-    assert len((await Table(store, Holdings).get("n")).record.pins) == 100
+    assert len((await Table(store, NodeState).get("n")).record.pins) == 100
     await trio.sleep(10 * REWRITE_EVERY)
-    assert store.writes == (await Table(store, Holdings).get("n")).record.sequence == 11
+    assert store.writes == (await Table(store, NodeState).get("n")).record.sequence == 11
 
 
 async def test_flushes_share_writes():

@@ -71,8 +71,8 @@ def test_tags(node, name):
     }
     assert run(node.create(f"{name}:stable"), "echo $WORD") == "new"
     assert run(node.create(f"{name}:{first.build_id}"), "echo $WORD") == "old"
-    (tagged,) = everything(Template.list_builds(name, tags=["v1"]))
-    assert tagged.build_id == first.build_id
+    (resolved,) = everything(Template.list_builds(name, tags=["v1"]))
+    assert resolved.build_id == first.build_id
 
     for bad in ["no spaces", str(uuid.uuid4())]:
         with pytest.raises(TemplateException, match="invalid tag"):

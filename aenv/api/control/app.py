@@ -64,7 +64,7 @@ log = logging.getLogger(__name__)
 
 def control_plane(services: Services) -> App:
     for module in listing, nodes, telemetry:
-        module.answer_peers(services)
+        module.register_peer_calls(services)
     app = QuartTrio(__name__, static_folder=None)
     app.config.update(MAX_CONTENT_LENGTH=MAX_BODY_SIZE, PROVIDE_AUTOMATIC_OPTIONS=False)
     app.url_map.merge_slashes = False
@@ -105,7 +105,7 @@ async def _perform_timed(services: Services, operation: Operation, /, **path: st
         raise
     finally:
         spent = trio.current_time() - began
-        services.fleet.meters.requests.labels(route, status).observe(spent)
+        services.manager.metrics.requests.labels(route, status).observe(spent)
         log.debug("%s: %s in %.1f ms", route, status, spent * 1000)
 
 

@@ -105,7 +105,7 @@ class Egress(Body):
 
     def applied_to(self, old: NetworkSettings, allow_internet: bool | None) -> NetworkSettings:
         lists = {"allow_out": tuple(self.allowOut or ()), "deny_out": tuple(self.denyOut or ())}
-        return old.but(allow_internet=allow_internet, **lists)
+        return old.replace(allow_internet=allow_internet, **lists)
 
 
 class NetworkUpdate(Egress, InternetSwitch):

@@ -4,18 +4,18 @@ from dataclasses import dataclass, field
 
 from aenv.api.control.idempotency import IdempotentCreates
 from aenv.api.credentials import Credentials
-from aenv.cluster.migration import Moves
+from aenv.cluster.migration import Migrator
 from aenv.cluster.peers import Peers
-from aenv.cluster.scheduler import Starts
+from aenv.cluster.scheduler import Scheduler
 from aenv.config import Config
-from aenv.sandbox.manager import Fleet
+from aenv.sandbox.manager import SandboxManager
 from aenv.storage.gc.collector import Collector
 from aenv.storage.stores.base import Store
 from aenv.template.boot import Booter
 from aenv.template.builds.builder import Builder
 from aenv.template.catalog import Catalog
 from aenv.template.images.cold_start import ColdStarts
-from aenv.template.images.converter import Images
+from aenv.template.images.converter import ImageConverter
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,13 @@ class Services:
     domain: str
     credentials: Credentials
     store: Store
-    fleet: Fleet
+    manager: SandboxManager
     peers: Peers
-    starts: Starts
-    moves: Moves
+    scheduler: Scheduler
+    migrator: Migrator
     catalog: Catalog
     booter: Booter
-    images: Images
+    images: ImageConverter
     cold_starts: ColdStarts
     builder: Builder
     collector: Collector

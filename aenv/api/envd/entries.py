@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 
 from aenv.vm.guest.accounts import Accounts
 from aenv.vm.guest.entries import Entry
-from aenv.vm.guest.watches import Change, Happened
+from aenv.vm.guest.watches import Change, EventKind
 
 METADATA_PREFIX = "user.e2b."
 
@@ -21,11 +21,11 @@ _TYPE_LETTERS = {
 }
 _FLAG_LETTERS = {stat.S_ISUID: "u", stat.S_ISGID: "g", stat.S_ISVTX: "t"}
 _EVENT_TYPES = {
-    Happened.CREATE | Happened.MOVED_TO: "EVENT_TYPE_CREATE",
-    Happened.MODIFY: "EVENT_TYPE_WRITE",
-    Happened.DELETE | Happened.DELETE_SELF: "EVENT_TYPE_REMOVE",
-    Happened.MOVED_FROM | Happened.MOVE_SELF: "EVENT_TYPE_RENAME",
-    Happened.ATTRIB: "EVENT_TYPE_CHMOD",
+    EventKind.CREATE | EventKind.MOVED_TO: "EVENT_TYPE_CREATE",
+    EventKind.MODIFY: "EVENT_TYPE_WRITE",
+    EventKind.DELETE | EventKind.DELETE_SELF: "EVENT_TYPE_REMOVE",
+    EventKind.MOVED_FROM | EventKind.MOVE_SELF: "EVENT_TYPE_RENAME",
+    EventKind.ATTRIB: "EVENT_TYPE_CHMOD",
 }
 _EPOCH = datetime(1970, 1, 1)
 # The years 1 to 9999, beyond which a protobuf Timestamp does not parse.

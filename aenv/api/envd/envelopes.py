@@ -10,7 +10,7 @@ _HEAD = struct.Struct(">BI")
 _MESSAGE, _COMPRESSED, _END = 0, 1, 2
 
 
-def envelop(message: bytes) -> bytes:
+def encode_envelope(message: bytes) -> bytes:
     return _HEAD.pack(_MESSAGE, len(message)) + message
 
 
@@ -18,7 +18,7 @@ def envelop_end(outcome: bytes) -> bytes:
     return _HEAD.pack(_END, len(outcome)) + outcome
 
 
-class Unwrapper:
+class EnvelopeDecoder:
     """Bytes in, a client's messages out."""
 
     def __init__(self) -> None:

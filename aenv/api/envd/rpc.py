@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import trio
 
-from aenv.api.envd.envelopes import MAX_MESSAGE_SIZE, Unwrapper, envelop, envelop_end
+from aenv.api.envd.envelopes import MAX_MESSAGE_SIZE, EnvelopeDecoder, encode_envelope, envelop_end
 from aenv.api.envd.exchange import Exchange
 from aenv.api.envd.messages import M, parse
 from aenv.api.envd.target import Caller, Target
@@ -37,7 +37,7 @@ class Rpc:
         self.guest = target.guest
         self.deadline = math.inf
         self._exchange = exchange
-        self._unwrapper = Unwrapper() if streaming else None
+        self._unwrapper = EnvelopeDecoder() if streaming else None
 
     async def caller(self) -> Caller:
         return await self.target.caller(_username(self._exchange.header("authorization")))
@@ -62,7 +62,7 @@ class Rpc:
 
     async def emit(self, message: Json) -> None:
         await _start_stream(self._exchange)
-        await self._exchange.write(envelop(_encoded(message)))
+        await self._exchange.write(encode_envelope(_encoded(message)))
 
     async def keeping_alive(self, wait: Callable[[], Awaitable[T]], keepalive: Json) -> T:
         """Awaits `wait`, which must bear being cancelled, and breaks each long silence."""
@@ -110,7 +110,7 @@ async def serve_rpc(exchange: Exchange, target: Target, method: Method) -> None:
         await exchange.finish(
             envelop_end(to_json({"error": outcome.body}))
             if isinstance(outcome, _Failure)
-            else envelop(_encoded(outcome)) + envelop_end(b"{}")
+            else encode_envelope(_encoded(outcome)) + envelop_end(b"{}")
         )
 
 

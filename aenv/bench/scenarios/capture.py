@@ -126,7 +126,7 @@ async def _time_dump(machine: BareMachine) -> float:
             await vm.call("PUT", "/snapshot/create", snapshot_type="Full", **files)
         else:
             await vm.save()  # Every page that the guest has ever used counts as changed.
-        await vm.proceed()
+        await vm.resume()
 
     await times.time(dump())
     vm.changed_pages.unlink()

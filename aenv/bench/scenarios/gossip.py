@@ -86,7 +86,7 @@ class Simulation:
             for node_id, node in self.nodes.items():
                 for other in node.partners.next_round(heard[node_id]):
                     await node.directory.find(other)
-                    await self.nodes[other].directory.vouches_for(node_id, node_id)
+                    await self.nodes[other].directory.is_authorized(node_id, node_id)
                 pages = math.ceil(len(self.ids) / KEYS_PER_PAGE) * node.partners.needs_listing
                 node.store_requests += pages + sum(ROUND / every for every in STEADY_REQUESTS)
 

@@ -61,7 +61,7 @@ async def _multiply(seed: Path, home: Path, count: int) -> None:
     records = Table(DirectoryStore(home / "store"), SandboxRecord)
     (real,) = (await records.read_all()).values()
     copies = (
-        real.but(id=new_sandbox_id(real.owner), started_at=real.started_at - age)
+        real.replace(id=new_sandbox_id(real.owner), started_at=real.started_at - age)
         for age in range(1, count)
     )
     await gather((partial(records.put, each.id, each) for each in copies), at_once=MAX_THREADS)

@@ -8,7 +8,7 @@ import trio
 from e2b import Sandbox
 
 from aenv.bench.soak import guest_probe
-from aenv.bench.soak.checker import Judge, attempt
+from aenv.bench.soak.checker import Checker, attempt
 from aenv.bench.soak.client import Client
 from aenv.bench.soak.cluster import Cluster
 from aenv.bench.soak.model import Loss, Model, Saved
@@ -33,7 +33,7 @@ class Actor:
         self._client = Client(cluster, name, random.Random(self._chance.random()))
         self._model = Model(cluster.deaths)
         self._model.snapshots[template] = saved
-        self._judge = Judge(self._model, self._client, cluster, report)
+        self._judge = Checker(self._model, self._client, cluster, report)
 
     async def run(self, until: float) -> None:
         """At the end, all that is left is compared with the model and removed."""

@@ -41,7 +41,7 @@ async def attempt(
     return True
 
 
-class Judge:
+class Checker:
     def __init__(self, model: Model, client: Client, cluster: Cluster, report: SoakReport) -> None:
         self._model = model
         self._client = client

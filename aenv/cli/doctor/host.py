@@ -16,7 +16,7 @@ from aenv.config import GIB, KIB, Config
 from aenv.errors import GuestError, HostError, VmmError
 from aenv.sandbox.block_server import BlockServer
 from aenv.sandbox.host import Host, check_requirements, open_host
-from aenv.sandbox.machine import Machine, Occupant
+from aenv.sandbox.machine import LaunchSpec, Machine
 from aenv.sandbox.snapshot import Snapshot
 from aenv.storage.records import GuestSettings
 from aenv.tasks import first_error
@@ -152,9 +152,9 @@ async def _boot_and_restore(host: Host, config: Config) -> None:
     guest = GuestSettings(cpus=config.base_cpus, memory=config.base_memory)
     cold = Snapshot(guest=guest, disk=disk, memory=None)
     async with (
-        aclosing(await Machine.restore(host, cold, Occupant())) as machine,
+        aclosing(await Machine.restore(host, cold, LaunchSpec())) as machine,
         machine.hold() as captured,
     ):
         await machine.aclose()
-    async with aclosing(await Machine.restore(host, captured, Occupant())) as machine:
+    async with aclosing(await Machine.restore(host, captured, LaunchSpec())) as machine:
         await supervise(machine, partial(warm_up, machine.guest, guest.user))

@@ -10,7 +10,7 @@ from aenv.config import Address
 from aenv.p2p.frames.certificate import Identity
 from aenv.p2p.frames.exchange import FrameExchange
 from aenv.p2p.frames.tls_port import FramePort, listen
-from aenv.p2p.transport.address_book import HastyDirectory
+from aenv.p2p.transport.address_book import NonBlockingAddressBook
 from aenv.storage.blocks import server
 from aenv.storage.layers.frame_cache import FrameCache
 from aenv.storage.records import Contact, Lease
@@ -31,14 +31,14 @@ async def join_peers(
         contact = row.record.contact if row and not row.record.released else None
         if contact is None or contact.frames_peer_id is None or contact.frames_address is None:
             return None
-        return contact.but(peer_id=contact.frames_peer_id, address=contact.frames_address)
+        return contact.replace(peer_id=contact.frames_peer_id, address=contact.frames_address)
 
     identity = Identity(settings["key"])
     async with await listen(Address(*settings["address"])) as listener:
         address = Address(*listener.socket.getsockname()[:2])
         with first_error():
             async with trio.open_nursery() as nursery:
-                directory = HastyDirectory(look_up, nursery)
+                directory = NonBlockingAddressBook(look_up, nursery)
                 port = FramePort(settings["node_id"], identity, directory, address.host)
                 exchange = FrameExchange(port, cache, nursery, fetches=settings["fetches"])
                 nursery.start_soon(port.serve, listener, exchange.serve)

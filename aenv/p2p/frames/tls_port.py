@@ -18,7 +18,7 @@ from aenv.p2p import wire
 from aenv.p2p.frames import frame_wire
 from aenv.p2p.frames.certificate import Identity, peer_id_of
 from aenv.p2p.transport import addresses
-from aenv.p2p.transport.address_book import REREAD_AFTER, REVIEW_EVERY, Directory
+from aenv.p2p.transport.address_book import REREAD_AFTER, REVIEW_EVERY, AddressBook
 from aenv.p2p.wire import GREETING_PATIENCE, Unreachable
 from aenv.tasks import race, time_limit
 
@@ -79,7 +79,7 @@ async def listen(address: Address) -> trio.SocketListener:
 
 
 class FramePort:
-    def __init__(self, node_id: str, identity: Identity, directory: Directory, host: str) -> None:
+    def __init__(self, node_id: str, identity: Identity, directory: AddressBook, host: str) -> None:
         self._greeting = frame_wire.GREETING.encode((node_id, identity.certificate))
         self._identity = identity
         self._directory = directory
@@ -139,7 +139,7 @@ class FramePort:
             greeting = await stream.receive_message(frame_wire.MAX_GREETING_SIZE)
             node_id, certificate = frame_wire.GREETING.decode(greeting)
             peer_id = peer_id_of(certificate)
-            if not await self._directory.vouches_for(node_id, peer_id):
+            if not await self._directory.is_authorized(node_id, peer_id):
                 raise Unreachable(f"the certificate is not in a live lease of node {node_id}")
             if await stream.start_tls(self._identity.answering(certificate)) != peer_id:
                 raise Unreachable(f"the caller is not node {node_id}")
@@ -149,7 +149,7 @@ class FramePort:
         while True:
             await trio.sleep(REVIEW_EVERY)
             with suppress(AenvError):
-                if not await self._directory.vouches_for(node_id, peer_id):
+                if not await self._directory.is_authorized(node_id, peer_id):
                     return
 
 

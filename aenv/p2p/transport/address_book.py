@@ -28,7 +28,7 @@ class _Known(NamedTuple):
     asked_at: float
 
 
-class Directory:
+class AddressBook:
     def __init__(self, look_up: LookUp) -> None:
         self._look_up = look_up
         self._known: OrderedDict[str, _Known] = OrderedDict()
@@ -59,14 +59,14 @@ class Directory:
                     self._known.popitem(last=False)
             return contact
 
-    async def vouches_for(self, node_id: str, peer_id: str) -> bool:
+    async def is_authorized(self, node_id: str, peer_id: str) -> bool:
         contact = await self.find(node_id)
         if contact and contact.peer_id != peer_id:  # It may have started again since.
             contact = await self.find(node_id, max_age=0)
         return contact is not None and contact.peer_id == peer_id
 
 
-class HastyDirectory(Directory):
+class NonBlockingAddressBook(AddressBook):
     """For when a page fault waits: if the store is slow, what is known stands until it answers."""
 
     def __init__(self, look_up: LookUp, tasks: trio.Nursery) -> None:

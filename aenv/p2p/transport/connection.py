@@ -53,12 +53,12 @@ class Connection:
         self._tasks: trio.Nursery
 
     @property
-    def is_doubtful(self) -> bool:
+    def is_suspect(self) -> bool:
         """Too quiet for a new stream, though not yet for those that are open."""
         return self.is_closed or self._silence >= DOUBT_AFTER
 
     async def wait_until_doubtful(self) -> None:
-        while not self.is_doubtful:
+        while not self.is_suspect:
             await self._looked.wait()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:

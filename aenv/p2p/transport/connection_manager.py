@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from aenv.errors import AenvError, NewerFormat, Unavailable, Unsupported
-from aenv.p2p.transport.address_book import REREAD_AFTER, REVIEW_EVERY, Directory
+from aenv.p2p.transport.address_book import REREAD_AFTER, REVIEW_EVERY, AddressBook
 from aenv.p2p.transport.stream import PeerStream
 from aenv.p2p.wire import ALPN, GREETING_PATIENCE, BadMessage, Codec, NodeId, Unreachable
 from aenv.storage.records import Contact
@@ -45,11 +45,11 @@ class _Dial:
 
     @property
     def is_spent(self) -> bool:
-        return self.ended.is_set() and (self.connection is None or self.connection.is_doubtful)
+        return self.ended.is_set() and (self.connection is None or self.connection.is_suspect)
 
 
-class Switchboard:
-    def __init__(self, transport: "Transport", node_id: str, directory: Directory) -> None:
+class ConnectionManager:
+    def __init__(self, transport: "Transport", node_id: str, directory: AddressBook) -> None:
         self._transport = transport
         self._node_id = node_id
         self._directory = directory
@@ -193,7 +193,7 @@ class Switchboard:
             with time_limit(GREETING_PATIENCE, BadMessage("no greeting came")):
                 async with await connection.accept_stream() as greeting:
                     node_id = GREETING.decode(await greeting.receive_message(MAX_NAME_SIZE))
-            if await self._directory.vouches_for(node_id, connection.peer_id):
+            if await self._directory.is_authorized(node_id, connection.peer_id):
                 return node_id
             reason = f"the key is not in a live lease of node {node_id}"
         except AenvError as error:
@@ -207,7 +207,7 @@ class Switchboard:
         while connection.idle_for < idle_limit:
             await trio.sleep(REVIEW_EVERY)
             with suppress(AenvError):
-                if not await self._directory.vouches_for(node_id, connection.peer_id):
+                if not await self._directory.is_authorized(node_id, connection.peer_id):
                     connection.close(f"the key is no longer in a live lease of node {node_id}")
                     return
         connection.close("it was idle")

@@ -31,7 +31,7 @@ class Carrier(Protocol):
     """What a stream needs of its connection."""
 
     @property
-    def is_doubtful(self) -> bool: ...
+    def is_suspect(self) -> bool: ...
     def breaking(self) -> AbstractContextManager[None]: ...
     def release(self, *last_steps: Callable[[], Awaitable[None]]) -> None: ...
 
@@ -71,9 +71,9 @@ class PeerStream(trio.abc.HalfCloseableStream):
         self._unread = bytearray()
 
     @property
-    def is_doubtful(self) -> bool:
+    def is_suspect(self) -> bool:
         """Whether the peer has gone, or has been quiet for too long."""
-        return self._carrier.is_doubtful
+        return self._carrier.is_suspect
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         with self._sending.use(), self._carrier.breaking():

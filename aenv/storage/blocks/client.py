@@ -93,7 +93,7 @@ class BlockClient:
         """The ids of the layers that the server has open, is uploading, or remembers as merges."""
         return list(await self.call("held_layers"))
 
-    async def has_slow_reads(self, *files: "StackFile | VolumeFile") -> bool:
+    async def has_slow_reads(self, *files: "StackFile | CowDiskFile") -> bool:
         """Whether a read of one of them has been waiting for seconds."""
         return bool(await self.call("has_slow_reads", [file.path.name for file in files]))
 
@@ -230,17 +230,17 @@ class StackFile(_File):
         return record
 
     @asynccontextmanager
-    async def attach(self, owner: int) -> AsyncIterator["VolumeFile"]:
+    async def attach(self, owner: int) -> AsyncIterator["CowDiskFile"]:
         """A fresh top on this stack, for one user."""
         name = await self.client.call("attach", self.path.name, owner)
-        volume = VolumeFile(self.client, name, self.size)
+        volume = CowDiskFile(self.client, name, self.size)
         try:
             yield volume
         finally:
             await volume.detach()
 
 
-class VolumeFile(_File):
+class CowDiskFile(_File):
     _detached = False
 
     async def flush(self) -> None:

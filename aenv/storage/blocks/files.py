@@ -8,7 +8,7 @@ import trio
 
 from aenv.errors import Unavailable
 from aenv.storage.blocks.fuse_wire import ROOT
-from aenv.storage.layers.cow_disk import Volume
+from aenv.storage.layers.cow_disk import CowDisk
 from aenv.storage.layers.stack import Stack
 from aenv.storage.layers.working_set import WorkingSet
 
@@ -17,7 +17,7 @@ from aenv.storage.layers.working_set import WorkingSet
 class File:
     name: str
     inode: int
-    content: Stack | Volume
+    content: Stack | CowDisk
     owner: int
     mode: int
     # Those that wait for a frame, with when each began, oldest first.
@@ -34,7 +34,7 @@ class Files:
         self.by_inode: dict[int, File] = {}
         self._inodes = itertools.count(ROOT + 1)
 
-    def add(self, content: Stack | Volume, *, owner: int, mode: int) -> File:
+    def add(self, content: Stack | CowDisk, *, owner: int, mode: int) -> File:
         file = File(secrets.token_hex(16), next(self._inodes), content, owner, mode)
         self.by_name[file.name] = self.by_inode[file.inode] = file
         return file

@@ -22,8 +22,8 @@ from aenv.storage.blocks import SPECULATIVE
 from aenv.storage.blocks import fuse_wire as wire
 from aenv.storage.blocks.files import File, Files
 from aenv.storage.blocks.fuse_wire import Attributes, Opcode
-from aenv.storage.blocks.reclaimer import Sweeper
-from aenv.storage.layers.cow_disk import Volume
+from aenv.storage.blocks.reclaimer import Reclaimer
+from aenv.storage.layers.cow_disk import CowDisk
 from aenv.storage.layers.frame_reader import FrameReader, Part, Piece
 from aenv.storage.layers.runs import BLOCK_SIZE, Run
 
@@ -56,12 +56,17 @@ class _Read(NamedTuple):
 
 class BlockFilesystem:
     def __init__(
-        self, device: int, files: Files, frames: FrameReader, sweeper: Sweeper, tasks: trio.Nursery
+        self,
+        device: int,
+        files: Files,
+        frames: FrameReader,
+        reclaimer: Reclaimer,
+        tasks: trio.Nursery,
     ) -> None:
         self._device = device
         self._files = files
         self._frames = frames
-        self._sweeper = sweeper
+        self._reclaimer = reclaimer
         self._tasks = tasks
         # Speculative reads. The kernel sends at most MAX_BACKGROUND_REQUESTS.
         self._guesses: deque[_Read] = deque()
@@ -152,7 +157,7 @@ class BlockFilesystem:
         if flags & SPECULATIVE == SPECULATIVE:
             self._guesses.append(read)
             return None
-        self._sweeper.note_read(file)
+        self._reclaimer.note_read(file)
         file.working_set.add([read.blocks])
         try:
             parts = file.content.parts(*read.blocks)
@@ -186,7 +191,7 @@ class BlockFilesystem:
         self._finish(read, pieces)
 
     def _finish(self, read: _Read, pieces: list[Piece] | None) -> None:
-        self._sweeper.note_read(read.file)
+        self._reclaimer.note_read(read.file)
         if pieces is None:
             self._reply(read.number, (), errno.EIO)
         else:
@@ -195,12 +200,12 @@ class BlockFilesystem:
     def _write(self, number: int, inode: int, body: memoryview) -> list[Piece]:
         file = self._file(inode)
         offset, size, _ = wire.TRANSFER.unpack_from(body)
-        if not isinstance(volume := file.content, Volume):
+        if not isinstance(volume := file.content, CowDisk):
             raise _error(errno.EROFS)
         if offset % BLOCK_SIZE or size % BLOCK_SIZE or offset + size > volume.size:
             raise _error(errno.EINVAL)  # The page cache sends only whole pages.
         volume.write(offset // BLOCK_SIZE, body[wire.TRANSFER.size :])
-        self._sweeper.note_write(file)
+        self._reclaimer.note_write(file)
         return [wire.WRITTEN.pack(size)]
 
     def _file(self, inode: int) -> File:

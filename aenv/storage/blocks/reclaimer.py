@@ -5,7 +5,7 @@ import ctypes
 import trio
 
 from aenv.storage.blocks.files import File, Files
-from aenv.storage.layers.cow_disk import Volume
+from aenv.storage.layers.cow_disk import CowDisk
 from aenv.storage.layers.frame_reader import FrameReader
 
 SWEEP_EVERY = 2.0
@@ -15,7 +15,7 @@ TOP_SWEEPS = 3
 DECODED_FOR = 6.0
 
 
-class Sweeper:
+class Reclaimer:
     def __init__(self, files: Files, frames: FrameReader) -> None:
         self._files = files
         self._frames = frames
@@ -31,7 +31,7 @@ class Sweeper:
 
     def note_read(self, file: File) -> None:
         """The pages of a stack stay, since they are a guest's RAM or shared between guests."""
-        if isinstance(file.content, Volume):
+        if isinstance(file.content, CowDisk):
             self._used.add(file.name)
         self._has_work.set()
 
@@ -71,7 +71,7 @@ class Sweeper:
         quiet = [name for name, sweeps in self._tops.items() if sweeps]
         self._tops = {name: n + 1 for name, n in self._tops.items() if n < TOP_SWEEPS}
         for name in quiet:
-            if (file := self._files.by_name.get(name)) and isinstance(file.content, Volume):
+            if (file := self._files.by_name.get(name)) and isinstance(file.content, CowDisk):
                 await trio.to_thread.run_sync(file.content.drop_pages)
 
 

@@ -16,12 +16,12 @@ from aenv.errors import AenvError, Damaged, HostError, InvalidRequest, Unavailab
 from aenv.storage.blocks.channel import Channel
 from aenv.storage.blocks.files import Files
 from aenv.storage.blocks.filesystem import BlockFilesystem
-from aenv.storage.blocks.reclaimer import Sweeper
-from aenv.storage.layers.cow_disk import Volume
+from aenv.storage.blocks.reclaimer import Reclaimer
+from aenv.storage.layers.cow_disk import CowDisk
 from aenv.storage.layers.format import LayerIndex
 from aenv.storage.layers.frame_cache import FrameCache
 from aenv.storage.layers.frame_reader import FramePeers
-from aenv.storage.layers.layer_store import Layers
+from aenv.storage.layers.layer_store import LayerStore
 from aenv.storage.layers.runs import BLOCK_SIZE, Run
 from aenv.storage.layers.sparse_file import SparseFile
 from aenv.storage.layers.stack import Layer, Stack
@@ -50,14 +50,14 @@ class Calls:
         self,
         files: Files,
         filesystem: BlockFilesystem,
-        sweeper: Sweeper,
-        layers: Layers,
+        reclaimer: Reclaimer,
+        layers: LayerStore,
         scratch: Path,
         stack_mode: int,
     ) -> None:
         self._files = files
         self._filesystem = filesystem
-        self._sweeper = sweeper
+        self._reclaimer = reclaimer
         self._layers = layers
         self._scratch = scratch
         self._stack_mode = stack_mode
@@ -114,15 +114,15 @@ class Calls:
         try:
             return await self._layers.commit(self._stack(name))
         finally:
-            self._sweeper.wake()
+            self._reclaimer.wake()
 
     async def attach(self, name: str, owner: int) -> str:
-        volume = Volume(self._stack(name), self._scratch)
+        volume = CowDisk(self._stack(name), self._scratch)
         return self._files.add(volume, owner=owner, mode=0o600).name
 
     async def seal(self, name: str) -> str:
         volume = self._files.find(name).content
-        assert isinstance(volume, Volume)
+        assert isinstance(volume, CowDisk)
         return self._show(volume.seal())
 
     async def fault(self, name: str) -> str | None:
@@ -137,7 +137,7 @@ class Calls:
         await self._filesystem.forget(name)
 
     async def stale_volumes(self) -> list[str]:
-        return await self._sweeper.take_stale()
+        return await self._reclaimer.take_stale()
 
     async def hint_peers(self, peers_by_layer: dict[str, list[str]]) -> None:
         if peers := self._layers.frames.peers:
@@ -207,14 +207,14 @@ async def serve(channel: Channel, join_peers: JoinPeers | None) -> None:
                 await channel.send(str(error), {})
                 return
         nursery = await exits.enter_async_context(trio.open_nursery())
-        layers = Layers(store, cache, scratch, nursery)
+        layers = LayerStore(store, cache, scratch, nursery)
         layers.frames.peers = peers
         files = Files()
-        sweeper = Sweeper(files, layers.frames)
-        filesystem = BlockFilesystem(settings["device"], files, layers.frames, sweeper, nursery)
-        calls = Calls(files, filesystem, sweeper, layers, scratch, settings["stack_mode"])
+        reclaimer = Reclaimer(files, layers.frames)
+        filesystem = BlockFilesystem(settings["device"], files, layers.frames, reclaimer, nursery)
+        calls = Calls(files, filesystem, reclaimer, layers, scratch, settings["stack_mode"])
         nursery.start_soon(filesystem.serve)
-        nursery.start_soon(sweeper.run)
+        nursery.start_soon(reclaimer.run)
         await channel.send(None, contact_fields)
         async for number, method, args in messages:
             nursery.start_soon(_answer, channel, calls, number, method, args)

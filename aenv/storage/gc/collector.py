@@ -18,11 +18,11 @@ import trio
 from aenv.errors import AenvError, Conflict, Damaged
 from aenv.ids import new_id
 from aenv.storage.gc.expiry import DAY, find_expired, store_time
-from aenv.storage.gc.roots import Pins, Roots, nothing_unread
+from aenv.storage.gc.roots import PinnedIds, Roots, nothing_unread
 from aenv.storage.layers.format import LAYERS
 from aenv.storage.manifests import Manifests
 from aenv.storage.node_state import layer_pin
-from aenv.storage.records import CachedSnapshot, Manifest, Turn
+from aenv.storage.records import CachedSnapshot, GcLock, Manifest
 from aenv.storage.stores.base import Entry, Store, Version
 from aenv.storage.table import Row, Table
 from aenv.tasks import gather
@@ -45,7 +45,7 @@ class Collector:
         self, store: Store, cache_retention: float, release: Callable[[list[str]], None]
     ) -> None:
         self._store = store
-        self._turns = Table(store, Turn)
+        self._turns = Table(store, GcLock)
         self._cache_retention = cache_retention
         self._release = release
         self._collecting = trio.Lock()
@@ -88,12 +88,12 @@ class Collector:
             return sweep.tallies
 
     async def _turn(self) -> Version | None:
-        stored = await self._store.get(f"{Turn.folder}/{TURN}")
+        stored = await self._store.get(f"{GcLock.folder}/{TURN}")
         return stored.version if stored else None
 
     async def _take_turn(self) -> Version:
         with suppress(Conflict):
-            return await self._turns.swap(TURN, await self._turn(), Turn(token=new_id()))
+            return await self._turns.swap(TURN, await self._turn(), GcLock(token=new_id()))
         raise _overtaken()
 
     async def _require(self, turn: Version | None) -> None:
@@ -142,28 +142,28 @@ class Sweep:
     async def condemn(self) -> list[str]:
         """The first look. Pins wait for the second, since a condemned snapshot is still usable."""
         self._layers = await self._store.walk(LAYERS)
-        recorded = await self._roots.recorded(but_cached=self._expired_cache)
+        recorded = await self._roots.recorded(except_cached=self._expired_cache)
 
         async def judge(entry: Entry) -> None:
             row = await self._read(entry)
             if row and entry.name not in recorded:
                 row = row if self._dry_run else await self._manifests.condemn(row)
                 # Without the VMM's state, which is most of its size.
-                slim = row and Row(row.record.but(memory=None), row.version)
+                slim = row and Row(row.record.replace(memory=None), row.version)
                 self._seen[entry.name].condemned = slim
 
         entries = await self._store.walk(Manifest.folder)
         await gather((partial(judge, entry) for entry in entries), at_once=AT_ONCE)
         return [entry.name for entry in entries if entry.name not in recorded]
 
-    async def look_again(self) -> Pins:
+    async def look_again(self) -> PinnedIds:
         """Holdings and then records, since a pin is dropped only after its record is written."""
         pins = await self._roots.fresh_pins()
-        pins.snapshots |= await self._roots.recorded(but_cached=self._expired_cache)
+        pins.snapshots |= await self._roots.recorded(except_cached=self._expired_cache)
         return pins
 
     async def delete_snapshots(self, needed: set[str]) -> None:
-        async def bury(seen: _Seen) -> None:
+        async def mark_deleted(seen: _Seen) -> None:
             # Nobody can claim a damaged one.
             if seen.damage or self._dry_run or await self._try_to_bury(seen):
                 seen.is_buried = True
@@ -172,7 +172,7 @@ class Sweep:
         self._count(Manifest.folder, [])
         unneeded = (seen for name, seen in self._seen.items() if name not in needed)
         doomed = (seen for seen in unneeded if seen.condemned or seen.damage)
-        await gather((partial(bury, seen) for seen in doomed), at_once=AT_ONCE)
+        await gather((partial(mark_deleted, seen) for seen in doomed), at_once=AT_ONCE)
 
     async def find_unused_layers(self, pinned: set[str]) -> list[Entry]:
         """Manifests after holdings, since a layer's pin is dropped only after its manifest."""
@@ -200,7 +200,7 @@ class Sweep:
         self._count(folder, entries)
 
     async def _try_to_bury(self, seen: _Seen) -> bool:
-        return seen.condemned is not None and await self._manifests.bury(seen.condemned)
+        return seen.condemned is not None and await self._manifests.mark_deleted(seen.condemned)
 
     async def _read(self, entry: Entry) -> Row[Manifest] | None:
         """Take note of a manifest, and give it if it is still one."""

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 from aenv.errors import Damaged, NewerFormat
-from aenv.storage.records import BuildRecord, CachedSnapshot, Holdings, Lease, LogPage, Record
+from aenv.storage.records import BuildRecord, CachedSnapshot, Lease, LogPage, NodeState, Record
 from aenv.storage.stores import conditional_writes
 from aenv.storage.stores.base import Entry, Store
 from aenv.storage.table import READ_AT_ONCE, Table
@@ -17,7 +17,7 @@ UPLOADS = "uploads"
 
 async def store_time(store: Store) -> float:
     """Never ahead of the store's clock, and while any node runs only seconds behind it."""
-    return max((entry.modified for entry in await store.walk(Holdings.folder)), default=0)
+    return max((entry.modified for entry in await store.walk(NodeState.folder)), default=0)
 
 
 async def find_expired(

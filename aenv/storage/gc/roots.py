@@ -8,8 +8,8 @@ from functools import partial
 import trio
 
 from aenv.errors import Damaged, Unavailable
-from aenv.storage.node_state import holder_of
-from aenv.storage.records import CachedSnapshot, Holdings, SandboxRecord, TemplateRecord
+from aenv.storage.node_state import parse_node_state_name
+from aenv.storage.records import CachedSnapshot, NodeState, SandboxRecord, TemplateRecord
 from aenv.storage.stores.base import Store
 from aenv.storage.table import READ_AT_ONCE, Table
 from aenv.tasks import gather
@@ -20,11 +20,11 @@ HOLDINGS_PATIENCE = 60.0
 
 
 @dataclass
-class Pins:
+class PinnedIds:
     snapshots: set[str] = field(default_factory=set)
     layers: set[str] = field(default_factory=set)  # As `layer_pin` gives them.
 
-    def add(self, holdings: Holdings) -> None:
+    def add(self, holdings: NodeState) -> None:
         self.snapshots.update(holdings.pins, *map(_needed_by, holdings.running))
         self.layers.update(holdings.layers)
 
@@ -32,9 +32,9 @@ class Pins:
 class Roots:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._holdings = Table(store, Holdings)
+        self._holdings = Table(store, NodeState)
 
-    async def recorded(self, *, but_cached: Collection[str] = ()) -> set[str]:
+    async def recorded(self, *, except_cached: Collection[str] = ()) -> set[str]:
         """The snapshots that templates, sandboxes and the cache refer to."""
         with nothing_unread():
             templates = await Table(self._store, TemplateRecord).read_all()
@@ -43,21 +43,21 @@ class Roots:
         return {
             *(build.snapshot_id for each in templates.values() for build in each.tags.values()),
             *(needed for each in sandboxes.values() for needed in _needed_by(each)),
-            *(each.snapshot_id for name, each in cached.items() if name not in but_cached),
+            *(each.snapshot_id for name, each in cached.items() if name not in except_cached),
         }
 
-    async def written_pins(self) -> Pins:
+    async def written_pins(self) -> PinnedIds:
         """As the store has them, which may be a little behind the nodes."""
-        pins = Pins()
+        pins = PinnedIds()
         with nothing_unread():
             for holdings in (await self._holdings.read_all()).values():
                 pins.add(holdings)
         return pins
 
-    async def fresh_pins(self) -> Pins:
+    async def fresh_pins(self) -> PinnedIds:
         """What each node held at some moment after this call began."""
-        pins, due = Pins(), dict[str, int]()
-        waiting = set(await self._store.list(Holdings.folder))
+        pins, due = PinnedIds(), dict[str, int]()
+        waiting = set(await self._store.list(NodeState.folder))
 
         async def look(name: str) -> None:
             row = await self._holdings.get(name)
@@ -74,8 +74,9 @@ class Roots:
             if not waiting:
                 return pins
             await trio.sleep(LOOK_EVERY)
+        silent, _ = parse_node_state_name(min(waiting))
         raise Unavailable(
-            f"node {holder_of(min(waiting))[0]} has not said for {HOLDINGS_PATIENCE:.0f} s what it "
+            f"node {silent} has not said for {HOLDINGS_PATIENCE:.0f} s what it "
             "is using; collect again once it is back, or has been given up for dead"
         )
 

@@ -10,7 +10,7 @@ CHUNK_BLOCKS = 256
 NOBODY = 0
 
 
-class Owners:
+class BlockMap:
     """An immutable map from every block to a number.
 
     It is cut into chunks, which a map shares with those that are made from it. So an overlay costs
@@ -21,9 +21,9 @@ class Owners:
         # A chunk with one owner is just that number.
         self._chunks: dict[int, int | array[int]] = {}
 
-    def overlay(self, runs: Iterable[Run], owner: int) -> "Owners":
+    def overlay(self, runs: Iterable[Run], owner: int) -> "BlockMap":
         """Give `runs`, which are sorted and do not overlap, to `owner`."""
-        result = Owners()
+        result = BlockMap()
         chunks = result._chunks = self._chunks.copy()
         filler = array("I", [owner])
         copied, chunk = -1, filler

@@ -13,7 +13,7 @@ from aenv.storage.layers.stack import Layer, Stack
 MAX_OVERFLOW = 64 * MIB
 
 
-class Volume:
+class CowDisk:
     def __init__(self, stack: Stack, scratch: Path) -> None:
         self.size = stack.size
         self._stack = stack

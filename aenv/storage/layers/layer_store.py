@@ -45,7 +45,7 @@ class _Packed(NamedTuple):
     size: int
 
 
-class Layers:
+class LayerStore:
     def __init__(self, store: Store, cache: FrameCache, scratch: Path, tasks: trio.Nursery) -> None:
         self.frames = FrameReader(store, cache, tasks)
         self.stored_bytes = 0

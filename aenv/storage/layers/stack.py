@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 
-from aenv.storage.layers.block_map import NOBODY, Owners
+from aenv.storage.layers.block_map import NOBODY, BlockMap
 from aenv.storage.layers.format import LayerIndex
 from aenv.storage.layers.frame_reader import FramePart, FrameReader, Part, Piece
 from aenv.storage.layers.runs import BLOCK_SIZE
@@ -38,7 +38,7 @@ class Stack:
         self.size = size
         self.layers: tuple[Layer, ...] = ()
         # Layers are numbered as they are pushed, and a merger stands for all that it replaced.
-        self._owners = Owners()
+        self._owners = BlockMap()
         self._last_numbers: tuple[int, ...] = (NOBODY,)
 
     def push(self, *layers: Layer) -> "Stack":

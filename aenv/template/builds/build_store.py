@@ -10,7 +10,7 @@ from typing import Literal, NoReturn
 import trio
 
 from aenv.errors import Conflict, Damaged, NotFound, Unavailable
-from aenv.sandbox.manager import Fleet
+from aenv.sandbox.manager import SandboxManager
 from aenv.storage.records import BuildRecord, LogLine, LogPage
 from aenv.storage.stores.base import Store, Version
 from aenv.storage.table import READ_AT_ONCE, Row, Table
@@ -29,12 +29,12 @@ MAX_WAIT_FOR_START = 6 * 3600
 log = logging.getLogger(__name__)
 
 
-class Ledger:
-    def __init__(self, store: Store, fleet: Fleet, catalog: Catalog) -> None:
+class BuildStore:
+    def __init__(self, store: Store, manager: SandboxManager, catalog: Catalog) -> None:
         self._store = store
         self._builds = Table(store, BuildRecord)
         self._pages = Table(store, LogPage)
-        self._fleet = fleet
+        self._manager = manager
         self._catalog = catalog
 
     async def add(self, build: BuildRecord) -> None:
@@ -46,8 +46,8 @@ class Ledger:
         """Make this node the one that carries out a waiting build."""
         build, version = await self._row(template_id, build_id)
         if (await self._settled(build)).status == "waiting":
-            owner = {"node_id": self._fleet.node_id, "incarnation": self._fleet.incarnation}
-            claimed = build.but(status="building", updated_at=time.time(), **owner)
+            owner = {"node_id": self._manager.node_id, "incarnation": self._manager.incarnation}
+            claimed = build.replace(status="building", updated_at=time.time(), **owner)
             with suppress(Conflict):
                 await self._swap_or_learn(version, claimed)
                 return claimed
@@ -66,7 +66,7 @@ class Ledger:
                 await trio.sleep(STORE_RETRY)
 
     async def close(self, build: BuildRecord) -> None:
-        await self._builds.put(build.key, build.but(updated_at=time.time()))
+        await self._builds.put(build.key, build.replace(updated_at=time.time()))
 
     async def get(self, template_id: str, build_id: str) -> BuildRecord:
         return await self._settled((await self._row(template_id, build_id)).record)
@@ -117,15 +117,15 @@ class Ledger:
     async def _settled(self, build: BuildRecord) -> BuildRecord:
         """What has become of a build that nobody is left to end."""
         if build.status == "waiting" and time.time() > build.created_at + MAX_WAIT_FOR_START:
-            return build.but(status="error", failure="the client never started this build")
-        if build.status != "building" or await self._fleet.is_alive(
+            return build.replace(status="error", failure="the client never started this build")
+        if build.status != "building" or await self._manager.is_alive(
             build.node_id, build.incarnation
         ):
             return build
         template = await self._catalog.find(Reference(build.name))
-        if template and any(tagged.id == build.id for tagged in template.tags.values()):
-            return build.but(status="ready")
-        return build.but(status="error", failure=f"node {build.node_id} died during the build")
+        if template and any(resolved.id == build.id for resolved in template.tags.values()):
+            return build.replace(status="ready")
+        return build.replace(status="error", failure=f"node {build.node_id} died during the build")
 
 
 class BuildLog:

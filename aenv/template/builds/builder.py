@@ -11,8 +11,8 @@ from aenv.errors import AenvError, Busy, Conflict, Unavailable
 from aenv.ids import derived_id
 from aenv.storage.records import BuildRecord
 from aenv.tasks import race, time_limit
-from aenv.template.builds.build_store import STORE_RETRY, BuildLog, Ledger
-from aenv.template.builds.job import Job, Workshop
+from aenv.template.builds.build_store import STORE_RETRY, BuildLog, BuildStore
+from aenv.template.builds.job import BuildContext, Job
 from aenv.template.builds.recipe import Recipe
 from aenv.template.names import Reference
 
@@ -23,11 +23,11 @@ log = logging.getLogger(__name__)
 
 
 class Builder:
-    def __init__(self, shop: Workshop, ledger: Ledger) -> None:
-        self.ledger = ledger
-        self.uploads = shop.uploads
-        self._shop = shop
-        self._turns = trio.CapacityLimiter(shop.config.max_builds)
+    def __init__(self, context: BuildContext, build_store: BuildStore) -> None:
+        self.build_store = build_store
+        self.uploads = context.uploads
+        self._context = context
+        self._turns = trio.CapacityLimiter(context.config.max_builds)
         self._alike: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
         self._tasks: trio.Nursery
 
@@ -46,51 +46,55 @@ class Builder:
     async def _carry_out(
         self, template_id: str, build_id: str, recipe: Recipe, task_status: trio.TaskStatus[None]
     ) -> None:
-        build = await self.ledger.claim(template_id, build_id)
+        build = await self.build_store.claim(template_id, build_id)
         task_status.started()
-        journal = self.ledger.open_log(build)
+        build_log = self.build_store.open_log(build)
         try:
-            build = await self._attempt(build, recipe, journal)
-            await self._record(build, journal)
+            build = await self._attempt(build, recipe, build_log)
+            await self._record(build, build_log)
         except BaseException:  # Cancellation, which may come as a group.
             if build.status == "building":
-                build = _failed(build, journal, f"node {build.node_id} stopped during the build")
+                build = _failed(build, build_log, f"node {build.node_id} stopped during the build")
             with trio.move_on_after(LAST_WORDS_LIMIT, shield=True):
-                await self._record(build, journal)
+                await self._record(build, build_log)
             raise
 
-    async def _attempt(self, build: BuildRecord, recipe: Recipe, journal: BuildLog) -> BuildRecord:
+    async def _attempt(
+        self, build: BuildRecord, recipe: Recipe, build_log: BuildLog
+    ) -> BuildRecord:
         try:
-            return await race(partial(self._build, build, recipe, journal), journal.keep_writing)
+            return await race(
+                partial(self._build, build, recipe, build_log), build_log.keep_writing
+            )
         except AenvError as error:
-            return _failed(build, journal, str(error))
+            return _failed(build, build_log, str(error))
         except Exception:  # A fault in one build must not end the node and its sandboxes.
             log.exception("build %s failed", build.id)
-            return _failed(build, journal, "an internal error; the node's log has the details")
+            return _failed(build, build_log, "an internal error; the node's log has the details")
 
-    async def _build(self, build: BuildRecord, recipe: Recipe, journal: BuildLog) -> BuildRecord:
+    async def _build(self, build: BuildRecord, recipe: Recipe, build_log: BuildLog) -> BuildRecord:
         # Trainers start the same build once per trial. All but the first then find it cached.
         alike = self._alike.setdefault(derived_id(recipe, build.cpus, build.memory), trio.Lock())
         if alike.locked() or not self._turns.available_tokens:
-            journal.say("Waiting for other builds")
-        limit = self._shop.config.build_timeout
+            build_log.say("Waiting for other builds")
+        limit = self._context.config.build_timeout
         async with alike, self._turns:
             with time_limit(limit, AenvError(f"it took over {limit} s (build_timeout)")):
-                snapshot, startup = await Job(self._shop, build, recipe, journal).run()
-        journal.step = "finalize"
-        if (await self.ledger.get(build.template_id, build.id)).status != "building":
+                snapshot, startup = await Job(self._context, build, recipe, build_log).run()
+        build_log.step = "finalize"
+        if (await self.build_store.get(build.template_id, build.id)).status != "building":
             raise Conflict(f"node {build.node_id} was given up for dead during the build")
         name = Reference(build.name)
-        await self._shop.catalog.publish(
+        await self._context.catalog.publish(
             snapshot, name, tags=build.tags, build_id=build.id, startup=startup
         )
-        journal.say(f"Built {', '.join(f'{build.name}:{tag}' for tag in build.tags)}")
+        build_log.say(f"Built {', '.join(f'{build.name}:{tag}' for tag in build.tags)}")
         size = {"cpus": snapshot.guest.cpus, "memory": snapshot.guest.memory}
-        return build.but(status="ready", disk_size=snapshot.disk.size, **size)
+        return build.replace(status="ready", disk_size=snapshot.disk.size, **size)
 
-    async def _record(self, build: BuildRecord, journal: BuildLog) -> None:
+    async def _record(self, build: BuildRecord, build_log: BuildLog) -> None:
         """The log goes first, since clients stop reading it once they see an outcome."""
-        for write in journal.flush, partial(self.ledger.close, build):
+        for write in build_log.flush, partial(self.build_store.close, build):
             try:
                 await _insist(write, build.id)
             except Exception:  # Neither the outcome nor the node is to be lost with it.
@@ -106,7 +110,7 @@ async def _insist(write: Callable[[], Awaitable[None]], build_id: str) -> None:
         await trio.sleep(STORE_RETRY)
 
 
-def _failed(build: BuildRecord, journal: BuildLog, message: str) -> BuildRecord:
+def _failed(build: BuildRecord, build_log: BuildLog, message: str) -> BuildRecord:
     message = message.encode(errors="backslashreplace").decode()  # It may quote a guest's path.
-    journal.say(message, "error")
-    return build.but(status="error", failure=message, failed_step=journal.step)
+    build_log.say(message, "error")
+    return build.replace(status="error", failure=message, failed_step=build_log.step)

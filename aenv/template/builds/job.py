@@ -20,7 +20,7 @@ from aenv.template.builds.steps import StepFailed, Steps
 from aenv.template.builds.uploads import Uploads
 from aenv.template.catalog import Catalog
 from aenv.template.guest_commands import MAX_QUOTED, quote
-from aenv.template.images.converter import Images
+from aenv.template.images.converter import ImageConverter
 from aenv.template.snapshot_cache import SnapshotCache
 
 # What steps read and wrote would stay in the template's RAM. Beyond this, a new boot is cheaper.
@@ -30,7 +30,7 @@ _SDK_DEFAULT_IMAGE = re.compile(r"(docker\.io/)?e2bdev/base(:latest)?")
 
 
 @dataclass(frozen=True)
-class Workshop:
+class BuildContext:
     """What all of a node's builds work with."""
 
     config: Config
@@ -38,7 +38,7 @@ class Workshop:
     catalog: Catalog
     cache: SnapshotCache
     booter: Booter
-    images: Images
+    images: ImageConverter
     uploads: Uploads
 
 
@@ -47,8 +47,10 @@ class Job:
     _latest: Snapshot  # The result of the steps so far, but for those since the last RUN or COPY.
     _size: Size
 
-    def __init__(self, shop: Workshop, build: BuildRecord, recipe: Recipe, log: BuildLog) -> None:
-        self._shop = shop
+    def __init__(
+        self, context: BuildContext, build: BuildRecord, recipe: Recipe, log: BuildLog
+    ) -> None:
+        self._context = context
         self._build = build
         self._recipe = recipe
         self._log = log
@@ -70,26 +72,29 @@ class Job:
         return final, self._startup(final.guest.user, final.guest.workdir)
 
     async def _open_base(self) -> None:
-        shop, build, recipe = self._shop, self._build, self._recipe
+        context, build, recipe = self._context, self._build, self._recipe
         self._log.say(f"FROM {recipe.image or recipe.template}")
         if self._template:
-            tagged = (await shop.catalog.resolve(self._template)).build
-            base, self._inherited = await shop.catalog.open(tagged.snapshot_id), tagged.startup
+            resolved = (await context.catalog.resolve(self._template)).build
+            base, self._inherited = (
+                await context.catalog.open(resolved.snapshot_id),
+                resolved.startup,
+            )
             if build.disk_size not in (None, base.disk.size):
                 raise InvalidRequest("diskSizeMB needs an image: a template's disk keeps its size")
             cpus, memory = base.guest.cpus, base.guest.memory
         else:
-            base = await shop.images.open(
+            base = await context.images.open(
                 recipe.image or "",
                 login=recipe.login,
                 disk_size=build.disk_size,
                 free_space=build.free_space,
                 log=self._log.output,
             )
-            cpus, memory = shop.config.base_cpus, shop.config.base_memory
+            cpus, memory = context.config.base_cpus, context.config.base_memory
         if recipe.escape:  # A Dockerfile starts as Docker would start it.
             user = "root" if self._template else base.guest.user
-            guest = base.guest.but(user=user, workdir=base.guest.workdir or "/")
+            guest = base.guest.replace(user=user, workdir=base.guest.workdir or "/")
             base = replace(base, guest=guest, original=base)
         self._base = self._latest = base
         self._size = Size(build.cpus or cpus, build.memory or memory)
@@ -104,12 +109,12 @@ class Job:
             # Without memory it is small, and serves machines of any size and kind.
             made = await supervise(machine, partial(machine.capture, memory=False))
             # If another build was first, later stages go under its id, where a rebuild will look.
-            self._latest = await self._shop.cache.put(key, made, replace=self._is_forced(stage))
+            self._latest = await self._context.cache.put(key, made, replace=self._is_forced(stage))
 
     async def _finalize(self, stage: Sequence[Step]) -> Snapshot:
-        shop, recipe = self._shop, self._recipe
+        context, recipe = self._context, self._recipe
         commands = recipe.start_command, recipe.ready_command, self._inherited
-        key = self._key(stage, commands, self._size, shop.host.platform)
+        key = self._key(stage, commands, self._size, context.host.platform)
         if cached := await self._look_up(key, stage):
             return cached
         steps = await self._perform(stage)
@@ -126,10 +131,10 @@ class Job:
             if usage.memory_cached > MAX_LEFTOVERS_IN_RAM:
                 disk = await supervise(machine, partial(machine.capture, memory=False))
                 await self._running.aclose()
-                final = await shop.booter.boot(disk, startup, self._log.output)
+                final = await context.booter.boot(disk, startup, self._log.output)
             else:
-                final = await shop.booter.finish(machine, startup, self._log.output)
-            return await shop.cache.put(key, final, replace=self._is_forced(stage))
+                final = await context.booter.finish(machine, startup, self._log.output)
+            return await context.cache.put(key, final, replace=self._is_forced(stage))
 
     def _key(self, stage: Sequence[Step], *more: object) -> str:
         """By the snapshot before, not by the steps before: a forced step outdates all after it."""
@@ -141,7 +146,7 @@ class Job:
     async def _look_up(self, key: str, stage: Sequence[Step]) -> Snapshot | None:
         if self._steps or self._is_forced(stage):
             return None
-        if cached := await self._shop.cache.get(key):
+        if cached := await self._context.cache.get(key):
             for step in stage:
                 self._announce(step, "CACHED ")
         return cached
@@ -158,12 +163,12 @@ class Job:
         return steps
 
     async def _start_machine(self) -> Steps:
-        shop = self._shop
+        context = self._context
         with self._at("base", "the base"):
-            start = shop.booter.starting_point(self._latest, self._inherited, self._size)
+            start = context.booter.starting_point(self._latest, self._inherited, self._size)
             self._log.say("Restoring the machine" if start.memory else "Booting the machine")
-            machine = await self._running.enter_async_context(shop.booter.machine(start))
-            steps = Steps(machine, self._recipe, shop.uploads, self._base.guest.env)
+            machine = await self._running.enter_async_context(context.booter.machine(start))
+            steps = Steps(machine, self._recipe, context.uploads, self._base.guest.env)
             if start.memory:
                 await supervise(machine, steps.end_processes)
             elif self._latest is self._base and not self._template:
@@ -174,7 +179,7 @@ class Job:
         """A template that is built on another starts what that starts, unless it says otherwise."""
         command, ready = self._recipe.start_command, self._recipe.ready_command
         if not command and self._inherited and self._inherited.command:
-            return self._inherited.but(ready=ready or self._inherited.ready)
+            return self._inherited.replace(ready=ready or self._inherited.ready)
         return Startup(command=command, ready=ready, user=user, workdir=workdir)
 
     def _announce(self, step: Step, note: str = "") -> None:

@@ -93,7 +93,7 @@ class Steps:
 
     async def _run(self, step: Step, log: Log) -> None:
         script, user = (*step.args, "")[:2]
-        settings = self.machine.settings.but(user=user or self.machine.settings.user)
+        settings = self.machine.settings.replace(user=user or self.machine.settings.user)
         failed, output = f"failed to run command {quote(script)}", Transcript(log)
         try:
             code = await run_shell(self._guest, settings, script, output)
@@ -174,4 +174,4 @@ class Steps:
         self._set(env=env)
 
     def _set(self, **changes: object) -> None:
-        self.machine.settings = self.machine.settings.but(**changes)
+        self.machine.settings = self.machine.settings.replace(**changes)

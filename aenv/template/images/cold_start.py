@@ -14,7 +14,7 @@ from aenv.storage.records import DriveMount, Startup
 from aenv.tasks import gather
 from aenv.template.boot import Booter, supervise
 from aenv.template.guest_commands import run_script
-from aenv.template.images.converter import Images
+from aenv.template.images.converter import ImageConverter
 from aenv.template.snapshot_cache import SnapshotCache
 
 
@@ -23,7 +23,7 @@ class ImageDisk(NamedTuple):
     size: int | None = None
 
 
-class Wish(NamedTuple):
+class ImageSpec(NamedTuple):
     root: ImageDisk
     size: Size
     drives: tuple[tuple[DriveMount, ImageDisk], ...] = ()
@@ -39,20 +39,25 @@ class _Attempt:
 
 class ColdStarts:
     def __init__(
-        self, host: Host, images: Images, booter: Booter, cache: SnapshotCache, tasks: trio.Nursery
+        self,
+        host: Host,
+        images: ImageConverter,
+        booter: Booter,
+        cache: SnapshotCache,
+        tasks: trio.Nursery,
     ) -> None:
         self._host = host
         self._images = images
         self._booter = booter
         self._cache = cache
         self._tasks = tasks
-        self._attempts: dict[Wish, _Attempt] = {}
+        self._attempts: dict[ImageSpec, _Attempt] = {}
 
-    async def open(self, wish: Wish) -> Snapshot:
+    async def open(self, spec: ImageSpec) -> Snapshot:
         """Equal wishes share one attempt, which goes on for as long as any of them waits."""
-        if (attempt := self._attempts.get(wish)) is None:
-            attempt = self._attempts[wish] = _Attempt()
-            self._tasks.start_soon(self._run, wish, attempt)
+        if (attempt := self._attempts.get(spec)) is None:
+            attempt = self._attempts[spec] = _Attempt()
+            self._tasks.start_soon(self._run, spec, attempt)
         attempt.waiters += 1
         try:
             await attempt.done.wait()
@@ -60,32 +65,32 @@ class ColdStarts:
             attempt.waiters -= 1
             if not attempt.waiters:
                 attempt.scope.cancel()
-                self._forget(wish, attempt)
+                self._forget(spec, attempt)
         if isinstance(attempt.result, Exception):
             raise attempt.result
         return attempt.result
 
-    async def _run(self, wish: Wish, attempt: _Attempt) -> None:
+    async def _run(self, spec: ImageSpec, attempt: _Attempt) -> None:
         with attempt.scope:
             try:
-                attempt.result = await self._prepare(wish)
+                attempt.result = await self._prepare(spec)
             except Exception as error:  # It is for those who wait, and must not end the node.
                 attempt.result = error
-            self._forget(wish, attempt)
+            self._forget(spec, attempt)
             attempt.done.set()
 
-    def _forget(self, wish: Wish, attempt: _Attempt) -> None:
-        if self._attempts.get(wish) is attempt:
-            del self._attempts[wish]
+    def _forget(self, spec: ImageSpec, attempt: _Attempt) -> None:
+        if self._attempts.get(spec) is attempt:
+            del self._attempts[spec]
 
-    async def _prepare(self, wish: Wish) -> Snapshot:
+    async def _prepare(self, spec: ImageSpec) -> Snapshot:
         root, *others = opened = await gather(
             partial(self._images.open, disk.image, disk_size=disk.size)
-            for disk in [wish.root, *(disk for _, disk in wish.drives)]
+            for disk in [spec.root, *(disk for _, disk in spec.drives)]
         )
-        mounts = [mount for mount, _ in wish.drives]
+        mounts = [mount for mount, _ in spec.drives]
         drives = tuple(map(Drive, mounts, (snapshot.disk for snapshot in others)))
-        cold = replace(wish.size.cold_boot(root), drives=drives)
+        cold = replace(spec.size.cold_boot(root), drives=drives)
         made_of = [snapshot.id for snapshot in opened], cold.guest, mounts
         key = f"booted {made_of!r} {self._host.platform!r} {self._host.assets.revision}"
         if known := await self._cache.get(key):
@@ -94,7 +99,7 @@ class ColdStarts:
             return await self._cache.put(key, await self._boot(cold))
         except Unauthenticated:
             raise InvalidRequest(
-                f"image {wish.root.image}: its USER, {root.guest.user!r}, has no account in it"
+                f"image {spec.root.image}: its USER, {root.guest.user!r}, has no account in it"
             ) from None
 
     async def _boot(self, cold: Snapshot) -> Snapshot:

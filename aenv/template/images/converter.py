@@ -37,7 +37,7 @@ EMPTY_CHAIN = "image layers 1"
 Log = Callable[[str], None]
 
 
-class Images:
+class ImageConverter:
     def __init__(
         self,
         config: Config,
@@ -155,7 +155,7 @@ class Images:
             free = free or min(DEFAULT_FREE_SPACE, (limit - disk.size) // 2)
         elif size < disk.size:
             raise InvalidRequest(f"it needs a disk of at least {disk.size // MIB} MiB")
-        guest = self._guest.but(env=image.env, user=image.user, workdir=image.workdir)
+        guest = self._guest.replace(env=image.env, user=image.user, workdir=image.workdir)
         grow = partial(
             self._unpacker.run, disk, min_size=size, min_free=free or 0, workdir=image.workdir
         )

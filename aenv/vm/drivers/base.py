@@ -16,7 +16,7 @@ from aenv.errors import VmmError
 from aenv.tasks import race
 from aenv.vm.isolation import seccomp
 from aenv.vm.isolation.jail import Jail
-from aenv.vm.isolation.jailed_process import Cell, Premises
+from aenv.vm.isolation.jailed_process import JailedProcess, VmmContext
 from aenv.vm.network.slots import Slot
 
 MAX_STATE_SIZE = 32 * MIB
@@ -72,14 +72,14 @@ class Hardware:
 class Vm(ABC):
     """One VMM process. It begins with the guest stopped."""
 
-    def __init__(self, cell: Cell) -> None:
-        self.cell = cell
-        self.process = cell.process
-        self.folder = cell.folder
-        self.changed_pages = cell.folder / CHANGED_PAGES
+    def __init__(self, jailed: JailedProcess) -> None:
+        self.jailed = jailed
+        self.process = jailed.process
+        self.folder = jailed.folder
+        self.changed_pages = jailed.folder / CHANGED_PAGES
 
     @abstractmethod
-    async def proceed(self) -> None: ...
+    async def resume(self) -> None: ...
 
     @abstractmethod
     async def stop(self) -> None: ...
@@ -95,13 +95,13 @@ class Vm(ABC):
     @abstractmethod
     async def _disconnect(self) -> None: ...
 
-    def note_occupant(self, name: str) -> None:
+    def set_sandbox_id(self, name: str) -> None:
         with (self.folder / OCCUPANT).open("x") as file:
             file.write(name)
 
     async def aclose(self) -> None:
         with trio.CancelScope(shield=True):
-            await self.cell.aclose()
+            await self.jailed.aclose()
             await self._disconnect()
 
     async def wait_for_end(self) -> None:
@@ -116,7 +116,7 @@ class Vm(ABC):
             return "out_of_memory" if "memory" in line else "panic", line
         if self.process.returncode == 0 or any(words in console for words in HALTED):
             return "shutdown", "the guest rebooted or powered off"
-        if self.cell.cgroup.ran_out_of_memory:
+        if self.jailed.cgroup.ran_out_of_memory:
             return "out_of_memory", "the host's kernel ended the VMM for want of memory"
         code = self.process.returncode or 0
         how = (
@@ -134,7 +134,7 @@ class Vm(ABC):
 
     def give_state(self, state: bytes) -> None:
         (self.folder / STATE).write_bytes(state)
-        os.chown(self.folder / STATE, self.cell.uid, self.cell.uid)
+        os.chown(self.folder / STATE, self.jailed.uid, self.jailed.uid)
 
     def _take_state(self) -> bytes:
         # The folder is the VMM's to write, so what lies there is not to be trusted.
@@ -158,10 +158,10 @@ class Driver(ABC):
     # Roughly what a new machine takes of the host's memory before its guest does any work.
     footprint: ClassVar[int]
 
-    def __init__(self, premises: Premises, jail: Jail, version: str, cpu: str) -> None:
+    def __init__(self, context: VmmContext, jail: Jail, version: str, cpu: str) -> None:
         self.version = version
         self.cpu = cpu
-        self._premises = premises
+        self._context = context
         self._jail = jail
 
     async def start_blank(self, slot: Slot) -> Vm:
@@ -189,14 +189,14 @@ class Driver(ABC):
         files: Mapping[str, Path],
         pass_fds: Sequence[int] = (),
         call_filter: Sequence[seccomp.Step] = (),
-    ) -> AsyncIterator[Cell]:
+    ) -> AsyncIterator[JailedProcess]:
         """Start the VMM confined. It is ended again if the body fails."""
-        cell = Cell(slot)
+        jailed = JailedProcess(slot)
         try:
-            await cell.start(self._premises, self._jail, command, files, pass_fds, call_filter)
-            yield cell
+            await jailed.start(self._context, self._jail, command, files, pass_fds, call_filter)
+            yield jailed
         except BaseException:
-            await cell.aclose()
+            await jailed.aclose()
             raise
 
 

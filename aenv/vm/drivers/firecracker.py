@@ -24,7 +24,7 @@ from aenv.vm.drivers.base import (
     Vm,
 )
 from aenv.vm.isolation.jail import Jail
-from aenv.vm.isolation.jailed_process import Cell, Premises
+from aenv.vm.isolation.jailed_process import JailedProcess, VmmContext
 from aenv.vm.network.nics import LINKS
 from aenv.vm.network.slots import Slot
 
@@ -38,13 +38,13 @@ _ARGUMENTS = f"{KERNEL_ARGUMENTS} reboot=k i8042.noaux i8042.nomux i8042.nopnp i
 
 
 class FirecrackerVm(Vm):
-    def __init__(self, cell: Cell) -> None:
-        super().__init__(cell)
+    def __init__(self, jailed: JailedProcess) -> None:
+        super().__init__(jailed)
         self.has_guest = False
         self.disk_rates: dict[str, int] = {}
         self._api: trio.SocketStream | None = None
 
-    async def proceed(self) -> None:
+    async def resume(self) -> None:
         if self.has_guest:
             await self.call("PATCH", "/vm", state="Resumed")
         else:
@@ -131,17 +131,17 @@ class Firecracker(Driver):
     starts_blank = True
     footprint = 16 * MIB
 
-    def __init__(self, premises: Premises, assets: Assets, program: Path, version: str) -> None:
+    def __init__(self, context: VmmContext, assets: Assets, program: Path, version: str) -> None:
         devices = Path("/dev/kvm"), Path("/dev/net/tun")
         jail = Jail(program, [assets.kernel, assets.initramfs], devices)
-        super().__init__(premises, jail, version, _host_cpu())
+        super().__init__(context, jail, version, _host_cpu())
         # It puts each of its threads under a seccomp filter unless told not to.
         self._command = [str(program), "--api-sock", API_SOCKET, "--level", "Error"]
         self._kernel, self._initramfs = assets.kernel, assets.initramfs
 
     async def start_blank(self, slot: Slot) -> FirecrackerVm:
-        async with self._launch(slot, self._command, {}) as cell:
-            await (vm := FirecrackerVm(cell)).connect()
+        async with self._launch(slot, self._command, {}) as jailed:
+            await (vm := FirecrackerVm(jailed)).connect()
             return vm
 
     async def boot(self, hardware: Hardware, blank: Vm | None = None) -> Vm:
@@ -180,10 +180,10 @@ class Firecracker(Driver):
         vm = blank or await self.start_blank(hardware.slot)
         assert isinstance(vm, FirecrackerVm)
         try:
-            await vm.cell.equip(hardware.cpus, hardware.memory, hardware.files)
+            await vm.jailed.equip(hardware.cpus, hardware.memory, hardware.files)
             if state is not None:
                 vm.give_state(state)
-            if rate := self._premises.disk_rate:
+            if rate := self._context.disk_rate:
                 vm.disk_rates = dict.fromkeys(hardware.disks, rate)
             yield vm
         except BaseException:

@@ -27,7 +27,7 @@ from aenv.vm.drivers.base import (
 from aenv.vm.drivers.private_pages import Mapped, copy_private_pages
 from aenv.vm.isolation import seccomp
 from aenv.vm.isolation.jail import OWN_FOLDER, Jail
-from aenv.vm.isolation.jailed_process import Cell, Premises
+from aenv.vm.isolation.jailed_process import JailedProcess, VmmContext
 from aenv.vm.network.nics import LINKS
 
 MAX_MESSAGE = 1 * MIB
@@ -38,14 +38,14 @@ _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=d
 
 
 class QemuVm(Vm):
-    def __init__(self, cell: Cell, memory: int, monitor: trio.SocketStream) -> None:
-        super().__init__(cell)
+    def __init__(self, jailed: JailedProcess, memory: int, monitor: trio.SocketStream) -> None:
+        super().__init__(jailed)
         self._ram = Mapped(OWN_FOLDER / RAM, memory)
         self._monitor = monitor
         self._received = b""
         self._numbers = itertools.count()
 
-    async def proceed(self) -> None:
+    async def resume(self) -> None:
         await self.call("cont")
 
     async def stop(self) -> None:
@@ -110,11 +110,11 @@ class Qemu(Driver):
     starts_blank = False
     footprint = 96 * MIB
 
-    def __init__(self, premises: Premises, assets: Assets, program: Path, version: str) -> None:
+    def __init__(self, context: VmmContext, assets: Assets, program: Path, version: str) -> None:
         prefix = program.parents[1]
         own = [prefix / part for part in ("lib", "share/qemu", "share/seabios")]
         jail = Jail(program, [*own, assets.kernel, assets.initramfs])
-        super().__init__(premises, jail, version, "emulated")
+        super().__init__(context, jail, version, "emulated")
         self._program = [str(program), "-sandbox", _SANDBOX]
         for folder in assets.qemu_firmware:
             self._program += ["-L", str(folder)]
@@ -146,7 +146,7 @@ class Qemu(Driver):
         taps = hardware.slot.open_taps()
         ours, theirs = trio.socket.socketpair()
         try:
-            machine = _machine(hardware, taps, theirs.fileno(), self._premises.disk_rate)
+            machine = _machine(hardware, taps, theirs.fileno(), self._context.disk_rate)
             async with self._launch(
                 hardware.slot,
                 [*self._program, *machine, *options],
@@ -154,10 +154,10 @@ class Qemu(Driver):
                 [*taps, theirs.fileno(), *descriptors],
                 # To free a page, QEMU first punches a hole in the RAM file, which others share.
                 seccomp.skipping("fallocate"),
-            ) as cell:
+            ) as jailed:
                 theirs.close()
-                await cell.equip(hardware.cpus, hardware.memory, {})
-                vm = QemuVm(cell, hardware.memory, trio.SocketStream(ours))
+                await jailed.equip(hardware.cpus, hardware.memory, {})
+                vm = QemuVm(jailed, hardware.memory, trio.SocketStream(ours))
                 await vm.call("qmp_capabilities")
                 yield vm
         except BaseException:

@@ -14,24 +14,24 @@ from aenv.vm.drivers.base import Driver, parse_version
 from aenv.vm.drivers.firecracker import OLDEST_VERSION, Firecracker
 from aenv.vm.drivers.qemu import Qemu
 from aenv.vm.isolation.jail import is_dynamic
-from aenv.vm.isolation.jailed_process import Premises
+from aenv.vm.isolation.jailed_process import VmmContext
 
 log = logging.getLogger(__name__)
 
 
-async def choose_driver(wanted: str, premises: Premises, assets: Assets) -> Driver:
+async def choose_driver(wanted: str, context: VmmContext, assets: Assets) -> Driver:
     """`wanted` is the `vmm` setting."""
     reason = "the configuration asks for it"
     if wanted != "qemu":
         try:
-            return await _firecracker(premises, assets)
+            return await _firecracker(context, assets)
         except HostError as error:
             if wanted == "firecracker":
                 raise HostError(f'vmm = "firecracker", but {error}') from None
             reason = str(error)
     if assets.qemu is None:
         raise HostError(f"QEMU is missing; run `apt-get install qemu-system-x86` ({reason})")
-    driver = Qemu(premises, assets, assets.qemu, await _version(assets.qemu))
+    driver = Qemu(context, assets, assets.qemu, await _version(assets.qemu))
     log.warning(
         "guests run under QEMU's software emulation, which is slow and no security boundary, "
         "because %s",
@@ -40,7 +40,7 @@ async def choose_driver(wanted: str, premises: Premises, assets: Assets) -> Driv
     return driver
 
 
-async def _firecracker(premises: Premises, assets: Assets) -> Driver:
+async def _firecracker(context: VmmContext, assets: Assets) -> Driver:
     # The device alone proves nothing: under PVM it opens, and then no stock kernel boots.
     if not host_has_kvm():
         raise HostError(
@@ -62,7 +62,7 @@ async def _firecracker(premises: Premises, assets: Assets) -> Driver:
             "%s is no musl build, so it has no seccomp filters; use the one from `aenv setup`",
             assets.firecracker,
         )
-    return Firecracker(premises, assets, assets.firecracker, version)
+    return Firecracker(context, assets, assets.firecracker, version)
 
 
 async def _version(program: Path) -> str:

@@ -19,7 +19,7 @@ _NETWORK_FILE_SYSTEMS = frozenset(
 _MAX_NAME_SIZE = 63
 
 
-class Happened(IntFlag):
+class EventKind(IntFlag):
     MODIFY = 0x2
     ATTRIB = 0x4
     MOVED_FROM = 0x40
@@ -30,7 +30,7 @@ class Happened(IntFlag):
     MOVE_SELF = 0x800
 
 
-_EVERYTHING = sum(Happened)
+_EVERYTHING = sum(EventKind)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +47,7 @@ class Watch:
 
 @dataclass(frozen=True, slots=True)
 class Change:
-    happened: Happened
+    happened: EventKind
     root: str
     name: str
     """Relative to the root, and empty for the root itself."""
@@ -67,7 +67,7 @@ class Changes:
             return None
         mask, name, entry = fields(frame, int, bytes, object)
         described = None if entry is None else parse_entry(entry)
-        return Change(Happened(mask & _EVERYTHING), self._root, from_guest(name), described)
+        return Change(EventKind(mask & _EVERYTHING), self._root, from_guest(name), described)
 
 
 class Watches:

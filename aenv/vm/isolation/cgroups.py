@@ -82,7 +82,7 @@ class Cgroup:
         self._guest_memory = memory
         self._limit_memory(captured=0)
 
-    def make_room_for_a_capture(self) -> None:
+    def reserve_for_capture(self) -> None:
         """The pages of earlier ones are on tmpfs, and count as the VMM's until their commit."""
         with suppress(OSError):  # The old limit still holds the guest, and most captures.
             self._limit_memory(captured=self._count("memory.stat", "shmem"))

@@ -20,7 +20,7 @@ from aenv.vm.network.slots import Slot
 OOM_SCORE = 500
 
 
-class Premises(NamedTuple):
+class VmmContext(NamedTuple):
     """What all the VMMs of a node run in."""
 
     launcher: Launcher
@@ -35,7 +35,7 @@ def lower_oom_score() -> None:
         score.write_text(str(min(0, int(score.read_text()))))
 
 
-class Cell:
+class JailedProcess:
     process: Child
 
     def __init__(self, slot: Slot) -> None:
@@ -46,7 +46,7 @@ class Cell:
 
     async def start(
         self,
-        premises: Premises,
+        context: VmmContext,
         jail: Jail,
         command: Sequence[str | Path],
         files: Mapping[str, Path],
@@ -65,10 +65,10 @@ class Cell:
         def bound() -> None:
             with suppress(OSError):  # It may have ended already.
                 Path(f"/proc/{self.process.pid}/oom_score_adj").write_text(str(OOM_SCORE))
-            self.cgroup = premises.cgroup.child(self.folder.name)
+            self.cgroup = context.cgroup.child(self.folder.name)
             self.cgroup.admit(self.process.pid)
 
-        self.process = await premises.launcher.spawn(command, pass_fds=pass_fds, confine=confine)
+        self.process = await context.launcher.spawn(command, pass_fds=pass_fds, confine=confine)
         await trio.to_thread.run_sync(bound)
 
     async def equip(self, cpus: int, memory: int, further_files: Mapping[str, Path]) -> None:

@@ -78,7 +78,7 @@ class SlotPool:
                 await trio.to_thread.run_sync(slot.close)
             self._in_use.remove(slot.number)
 
-    async def keep_filled(
+    async def refill_forever(
         self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
     ) -> None:
         try:

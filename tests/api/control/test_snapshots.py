@@ -29,11 +29,14 @@ def test_names_lists_and_deletion(sdk, create):
     named = sandbox.create_snapshot("Team/Step")
     assert (nameless.names, named.names) == ([], ["team/step:default"])
     sandbox.files.write("note", "later")
-    tagged, moved = sandbox.create_snapshot("team/step:v1.0"), sandbox.create_snapshot("team/step")
-    ids = [each.snapshot_id for each in (moved, tagged, nameless)]
+    resolved, moved = (
+        sandbox.create_snapshot("team/step:v1.0"),
+        sandbox.create_snapshot("team/step"),
+    )
+    ids = [each.snapshot_id for each in (moved, resolved, nameless)]
     assert listed(sandbox.list_snapshots(limit=2)) == [ids[:2], ids[2:]]
     assert listed(sdk.list_snapshots(name="team/step")) == [ids[:2]]
-    assert listed(sdk.list_snapshots(name="team/step:v1.0")) == [[tagged.snapshot_id]]
+    assert listed(sdk.list_snapshots(name="team/step:v1.0")) == [[resolved.snapshot_id]]
     assert listed(sdk.list_snapshots("unknown")) == [[]]
 
     sandbox.kill()

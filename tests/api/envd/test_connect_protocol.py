@@ -7,7 +7,7 @@ from typing import Any
 import httpx
 import pytest
 
-from aenv.api.envd.envelopes import MAX_MESSAGE_SIZE, envelop
+from aenv.api.envd.envelopes import MAX_MESSAGE_SIZE, encode_envelope
 
 pytestmark = pytest.mark.vm
 
@@ -18,7 +18,7 @@ UNARY = {"content-type": "application/json"}
 def stream(
     envd: httpx.Client, method: str, body: object, headers: dict[str, str] | None = None
 ) -> Iterator[dict[str, Any]]:
-    content = body if isinstance(body, bytes) else envelop(json.dumps(body).encode())
+    content = body if isinstance(body, bytes) else encode_envelope(json.dumps(body).encode())
     with envd.stream("POST", method, content=content, headers=STREAM | (headers or {})) as reply:
         assert (reply.status_code, reply.headers["content-type"]) == (200, STREAM["content-type"])
         buffer = b""

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from aenv.api.envd import messages, text
 from aenv.api.envd.entries import permissions, timestamp
-from aenv.api.envd.envelopes import Unwrapper, envelop
+from aenv.api.envd.envelopes import EnvelopeDecoder, encode_envelope
 from aenv.api.envd.file_headers import parse_metadata, parse_part_path, parse_range
 from aenv.api.envd.gunzip import MAX_STEP_SIZE, Gunzip
 from aenv.errors import InvalidRequest, TooLarge
@@ -19,8 +19,8 @@ def pieces(data: bytes, size: int) -> list[bytes]:
 
 @given(st.lists(st.binary(max_size=20)), st.integers(1, 30))
 def test_envelopes_survive_any_split(sent: list[bytes], size: int) -> None:
-    unwrapper, received = Unwrapper(), []
-    for piece in pieces(b"".join(map(envelop, sent)), size):
+    unwrapper, received = EnvelopeDecoder(), []
+    for piece in pieces(b"".join(map(encode_envelope, sent)), size):
         unwrapper.feed(piece)
         received += iter(unwrapper.next_message, None)
     unwrapper.check_complete()

@@ -16,7 +16,7 @@ from aenv.vm.guest.entries import Entry
 from aenv.vm.guest.files import write_calls
 from aenv.vm.guest.link import Link
 from aenv.vm.guest.processes import Channel, Command, Exit, Output, TerminalSize
-from aenv.vm.guest.watches import Change, Happened, Watch
+from aenv.vm.guest.watches import Change, EventKind, Watch
 from tests.vm.guest.empty_guest import TOOLS
 
 USER = User("dev", 1000, 100, (100, 27), "/")
@@ -87,9 +87,9 @@ async def _watches(guest: Guest) -> None:
     name, kept = await guest.watches.keep(watch), list[Change]()
     async with guest.watches.stream(watch) as changes:
         await guest.files.remove("/work/link")
-        assert await changes.next() == Change(Happened.DELETE, "/work", "link", None)
+        assert await changes.next() == Change(EventKind.DELETE, "/work", "link", None)
     await guest.watches.drain(name, kept.append)
-    assert kept == [Change(Happened.DELETE, "/work", "link", None)]
+    assert kept == [Change(EventKind.DELETE, "/work", "link", None)]
     await guest.watches.end(name)
 
 

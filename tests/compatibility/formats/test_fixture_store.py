@@ -12,7 +12,7 @@ from aenv.api.credentials import Credentials
 from aenv.config import MIB
 from aenv.storage.gc.roots import Roots
 from aenv.storage.layers.frame_cache import FrameCache
-from aenv.storage.layers.layer_store import Layers
+from aenv.storage.layers.layer_store import LayerStore
 from aenv.storage.manifests import Manifests
 from aenv.storage.records import KINDS, Record, Value
 from aenv.storage.stores.base import Store
@@ -60,7 +60,7 @@ async def test_a_name_leads_to_the_bytes_of_its_snapshot(
     template, _ = await Table(store, KINDS["templates"]).get(Reference("team/python").template_id)
     manifest = await Manifests(store).claim(template.tags["v2"].snapshot_id)
     assert zstandard.decompress(manifest.memory.vmm_state) == contents.VMM_STATE
-    layers = Layers(store, FrameCache(tmp_path / "cache", MIB), tmp_path, nursery)
+    layers = LayerStore(store, FrameCache(tmp_path / "cache", MIB), tmp_path, nursery)
     as_read = [contents.DISK_AS_READ, "d0", contents.RAM_AS_READ, "d"]
     for record, blocks in zip(manifest.stacks, as_read, strict=True):
         stack = await layers.load(record.size, record.layers)

@@ -10,7 +10,7 @@ from aenv.errors import NewerFormat
 from aenv.storage.envelope import unwrap
 from aenv.storage.gc.collector import Sweep
 from aenv.storage.layers.frame_cache import FrameCache
-from aenv.storage.layers.layer_store import Layers
+from aenv.storage.layers.layer_store import LayerStore
 from aenv.storage.manifests import Manifests
 from aenv.storage.records import KINDS, SandboxRecord
 from aenv.storage.stores.base import Store
@@ -35,7 +35,7 @@ async def test_a_newer_record_is_refused_and_not_written_over(
 
 async def test_a_newer_layer_is_refused(store: Store, folder: Path, nursery: trio.Nursery) -> None:
     layer_id = add_newer_layer(folder)
-    layers = Layers(store, FrameCache(folder.parent / "cache", MIB), folder.parent, nursery)
+    layers = LayerStore(store, FrameCache(folder.parent / "cache", MIB), folder.parent, nursery)
     with pytest.raises(NewerFormat, match=f"^layer {layer_id} has format version 2"):
         await layers.load(MIB, [contents.DISK_1, layer_id])
 

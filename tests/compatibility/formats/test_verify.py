@@ -18,7 +18,7 @@ from aenv.config import MIB
 from aenv.storage import content_checks
 from aenv.storage.layers.format import FRAME_SIZE
 from aenv.storage.layers.frame_cache import FrameCache
-from aenv.storage.layers.layer_store import Layers
+from aenv.storage.layers.layer_store import LayerStore
 from aenv.storage.layers.sparse_file import SparseFile
 from aenv.storage.layers.stack import Layer, Stack
 from aenv.storage.manifests import Manifests
@@ -194,7 +194,7 @@ async def test_no_false_alarm_whenever_a_commit_or_a_collection_comes_between(fo
     names = [f"templates/{TEMPLATE}", f"sandboxes/{SANDBOX}"]
     layers = [f"layers/{each}" for each in contents.LAYERS if each != DISK_1]
     row = await Manifests(buried := in_memory(folder)).get(PAUSED)
-    assert await Manifests(buried).bury(row)
+    assert await Manifests(buried).mark_deleted(row)
     manifest = f"snapshots/{PAUSED}"
     commit = [(key, whole[key]) for key in [*layers, manifest, *names]]
     collection = [(key, None) for key in names] + [(manifest, buried.objects[manifest])]
@@ -227,7 +227,7 @@ async def test_a_large_layer_is_read_in_pieces_and_a_slip_in_transit_is_forgiven
     monkeypatch.setattr(content_checks, "FIRST_READ", 100)
     top = SparseFile.create_in_memory()
     top.write(0, random.Random(0).randbytes(9 * MIB))
-    layers = Layers(store, FrameCache(folder.parent / "cache", MIB), folder.parent, nursery)
+    layers = LayerStore(store, FrameCache(folder.parent / "cache", MIB), folder.parent, nursery)
     (layer_id,) = await layers.commit(Stack(0).push(Layer(top)))
     get_range: Callable[..., Awaitable[bytes]] = store.get_range
     slipped, lengths = set[str](), []

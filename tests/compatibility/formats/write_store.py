@@ -13,7 +13,7 @@ import trio
 from aenv.config import MIB
 from aenv.storage.layers.format import layer_key
 from aenv.storage.layers.frame_cache import FrameCache
-from aenv.storage.layers.layer_store import Layers
+from aenv.storage.layers.layer_store import LayerStore
 from aenv.storage.layers.sparse_file import SparseFile
 from aenv.storage.layers.stack import Layer, Stack
 from aenv.storage.records import KINDS
@@ -24,7 +24,7 @@ from tests.compatibility.formats import contents
 FIXTURE = Path(__file__).with_name("store")
 
 
-async def commit_layer(layers: Layers, blocks: str) -> str:
+async def commit_layer(layers: LayerStore, blocks: str) -> str:
     top = SparseFile.create_in_memory()
     for number, letter in enumerate(blocks):
         if letter != ".":
@@ -36,7 +36,7 @@ async def commit_layer(layers: Layers, blocks: str) -> str:
 async def write_missing(scratch: Path) -> None:
     store = DirectoryStore(FIXTURE)
     async with trio.open_nursery() as nursery:
-        layers = Layers(store, FrameCache(scratch, MIB), scratch, nursery)
+        layers = LayerStore(store, FrameCache(scratch, MIB), scratch, nursery)
         for name, blocks in contents.LAYERS.items():
             if await store.get(layer_key(name)) is None:
                 print(name, await commit_layer(layers, blocks))

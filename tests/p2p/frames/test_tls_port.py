@@ -15,7 +15,7 @@ from aenv.p2p.frames import certificate, frame_wire, tls_port
 from aenv.p2p.frames.certificate import Identity
 from aenv.p2p.frames.tls_port import FramePort, listen
 from aenv.p2p.transport import address_book
-from aenv.p2p.transport.address_book import Directory
+from aenv.p2p.transport.address_book import AddressBook
 from aenv.p2p.wire import LENGTH, Unreachable
 from aenv.storage.records import Contact
 from tests.p2p.peers import ANY_PORT
@@ -38,7 +38,7 @@ class Network:
         keys = keys or Identity(os.urandom(32))
         if leased:
             self.leases[node_id] = Contact(peer_id=keys.peer_id, address=address)
-        return FramePort(node_id, keys, Directory(self.look_up), self.host)
+        return FramePort(node_id, keys, AddressBook(self.look_up), self.host)
 
     async def echo(self, stream, node_id):
         self.admitted.append(node_id)
@@ -98,7 +98,7 @@ async def test_nothing_but_the_greeting_is_readable_on_the_way(network, nursery)
 
     async with network.server("a") as address, await listen(ANY_PORT) as relay:
         relayed = str(Address(*relay.socket.getsockname()))
-        network.leases["a"] = network.leases["a"].but(address=relayed)
+        network.leases["a"] = network.leases["a"].replace(address=relayed)
 
         async def pass_on():
             async with (

@@ -6,10 +6,10 @@ import trio
 from aenv.config import GIB, MIB
 from aenv.storage.blocks import page_cache
 from aenv.storage.layers import working_set
-from aenv.storage.layers.cow_disk import Volume
+from aenv.storage.layers.cow_disk import CowDisk
 from aenv.storage.layers.format import FRAME_BLOCKS, FRAME_SIZE
 from aenv.storage.layers.frame_cache import FrameCache
-from aenv.storage.layers.layer_store import Layers
+from aenv.storage.layers.layer_store import LayerStore
 from aenv.storage.layers.runs import BLOCK_SIZE
 from aenv.storage.layers.stack import Stack
 from aenv.storage.layers.working_set import WorkingSet
@@ -51,13 +51,13 @@ def test_a_working_set_is_bounded_in_blocks_and_in_runs():
 @pytest.fixture
 async def cold(tmp_path, nursery):
     """Gives a store, and a way to load its one stack on a node that has none of it."""
-    store, volume = MemoryStore(), Volume(Stack(len(CONTENT)), tmp_path)
+    store, volume = MemoryStore(), CowDisk(Stack(len(CONTENT)), tmp_path)
     volume.write(0, CONTENT)
-    writer = Layers(store, FrameCache(tmp_path / "writer", GIB), tmp_path, nursery)
+    writer = LayerStore(store, FrameCache(tmp_path / "writer", GIB), tmp_path, nursery)
     layer_ids = await writer.commit(volume.seal())
 
     async def load(cache_size):
-        layers = Layers(store, FrameCache(tmp_path / "reader", cache_size), tmp_path, nursery)
+        layers = LayerStore(store, FrameCache(tmp_path / "reader", cache_size), tmp_path, nursery)
         stack = await layers.load(len(CONTENT), layer_ids)
         store.reads = 0
         return layers, stack

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import trio
 
 from aenv.sandbox.snapshot import Snapshot
-from aenv.sandbox.snapshot_store import Snapshots
+from aenv.sandbox.snapshot_store import SnapshotStore
 from aenv.storage.envelope import unwrap
 from aenv.storage.gc.collector import Collector
 from aenv.storage.gc.expiry import DAY
-from aenv.storage.node_state import HoldingsWriter
+from aenv.storage.node_state import NodeStateWriter
 from aenv.storage.records import GuestSettings, SandboxRecord, SandboxSettings
 from aenv.template.catalog import Catalog
 from aenv.template.snapshot_cache import SnapshotCache
@@ -26,10 +26,10 @@ class SmallNode:
         self.store, self.name = store, name
         self.held, self.running = [], []
         self.blocks = MemoryBlocks(store, name)
-        self.writer = HoldingsWriter(
+        self.writer = NodeStateWriter(
             store, lambda: name, lambda: self.snapshots.holdings(tuple(self.running))
         )
-        self.snapshots = Snapshots(store, self.blocks, self.writer.flush)
+        self.snapshots = SnapshotStore(store, self.blocks, self.writer.flush)
         self.catalog = Catalog(store, self.snapshots)
         self.cache = SnapshotCache(store, self.snapshots)
         self.collector = Collector(store, RETENTION, self._let_go)
@@ -45,7 +45,7 @@ class SmallNode:
     def _let_go(self, snapshot_ids):
         """Without the search for cycles, which would take most of a simulation's time."""
         for snapshot_id in snapshot_ids:
-            self.snapshots.let_go(snapshot_id)
+            self.snapshots.evict(snapshot_id)
 
     def new_name(self):
         return f"{self.name}.{next(self._numbers)}"

@@ -100,7 +100,7 @@ async def test_a_damaged_manifest_keeps_all_layers_until_nothing_refers_to_it(
     snapshot_id = (
         await node.catalog.publish(await node.commit(), Reference("t"))
     ).build.snapshot_id
-    node.snapshots.let_go(snapshot_id)
+    node.snapshots.evict(snapshot_id)
     store.objects[f"snapshots/{snapshot_id}"] = b"junk"
     with pytest.raises(Damaged, match=snapshot_id):
         await node.collector.collect()

@@ -13,7 +13,7 @@ from aenv.sandbox.snapshot import Snapshot
 from aenv.storage.gc.collector import Sweep
 from aenv.storage.gc.roots import Roots
 from aenv.storage.manifests import Manifests
-from aenv.storage.records import Holdings, SandboxRecord
+from aenv.storage.records import NodeState, SandboxRecord
 from aenv.storage.table import Table
 from aenv.template.names import Reference
 from tests.storage.gc.small_node import SmallNode, missing_keys, names_in, needed_keys
@@ -104,9 +104,9 @@ class World:
             await self._settle(node.name)
 
     async def _settle(self, name):
-        if row := await Table(self.store, Holdings).get(name):
+        if row := await Table(self.store, NodeState).get(name):
             for sandbox in row.record.running:
-                lost = sandbox.but(state="ended", end_reason="node_lost")
+                lost = sandbox.replace(state="ended", end_reason="node_lost")
                 await self._sandboxes.put(lost.id, lost)
         await self.store.delete(f"holdings/{name}")
 
@@ -152,7 +152,7 @@ class World:
                 await Table(node.store, SandboxRecord).put(sandbox.id, sandbox)
             case "cache":
                 await node.cache.put(self.rng.choice(NAMES), snapshot, replace=True)
-        node.snapshots.let_go(snapshot.id)
+        node.snapshots.evict(snapshot.id)
         self.check()
 
     async def _let_go(self, node):
@@ -163,7 +163,7 @@ class World:
 
     async def _delete(self, node):
         if rows := await self._sandboxes.scan():
-            killed = self.rng.choice(rows).record.but(state="ended", end_reason="killed")
+            killed = self.rng.choice(rows).record.replace(state="ended", end_reason="killed")
             await Table(node.store, SandboxRecord).put(killed.id, killed)
             await node.store.delete(f"sandboxes/{killed.id}")
         await node.catalog.delete(self.rng.choice(NAMES))

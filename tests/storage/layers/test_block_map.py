@@ -1,12 +1,12 @@
 import random
 
-from aenv.storage.layers.block_map import CHUNK_BLOCKS, NOBODY, Owners
+from aenv.storage.layers.block_map import CHUNK_BLOCKS, NOBODY, BlockMap
 
 BLOCKS = 6 * CHUNK_BLOCKS
 
 
 def test_every_overlay_reads_like_a_list_and_leaves_its_origin_alone():
-    rng, maps = random.Random(0), [(Owners(), [NOBODY] * BLOCKS)]
+    rng, maps = random.Random(0), [(BlockMap(), [NOBODY] * BLOCKS)]
     for owner in range(1, 200):
         origin, model = rng.choice(maps)
         step = rng.choice([1, 1, CHUNK_BLOCKS // 2])
@@ -22,6 +22,6 @@ def test_every_overlay_reads_like_a_list_and_leaves_its_origin_alone():
 
 
 def test_an_overlay_shares_all_that_it_does_not_touch():
-    fragmented = Owners().overlay([(block, block + 1) for block in range(0, BLOCKS, 2)], 1)
+    fragmented = BlockMap().overlay([(block, block + 1) for block in range(0, BLOCKS, 2)], 1)
     chunks = fragmented.overlay([(3, 4)], 2)._chunks
     assert [n for n, chunk in chunks.items() if chunk is not fragmented._chunks[n]] == [0]

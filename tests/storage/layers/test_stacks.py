@@ -8,10 +8,10 @@ import trio
 from aenv.config import GIB, MIB
 from aenv.errors import Damaged, Unavailable
 from aenv.storage.layers import cow_disk as volume_module
-from aenv.storage.layers.cow_disk import Volume
+from aenv.storage.layers.cow_disk import CowDisk
 from aenv.storage.layers.format import FRAME_BLOCKS, FRAME_SIZE
 from aenv.storage.layers.frame_cache import FrameCache
-from aenv.storage.layers.layer_store import MERGE_ABOVE_DEPTH, MERGE_REMEMBERED_FOR, Layers
+from aenv.storage.layers.layer_store import MERGE_ABOVE_DEPTH, MERGE_REMEMBERED_FOR, LayerStore
 from aenv.storage.layers.runs import BLOCK_SIZE
 from aenv.storage.layers.stack import Stack
 from aenv.vm import linux
@@ -29,7 +29,7 @@ def open_layers(store, tmp_path, nursery):
 
     def make(cache_size=64 * MIB):
         cache = FrameCache(tmp_path / f"cache{next(numbers)}", cache_size)
-        return Layers(store, cache, tmp_path, nursery)
+        return LayerStore(store, cache, tmp_path, nursery)
 
     return make
 
@@ -39,7 +39,7 @@ async def read(source, layers, start=0, end=BLOCKS):
 
 
 async def commit_content(layers, scratch, content):
-    volume = Volume(Stack(SIZE), scratch)
+    volume = CowDisk(Stack(SIZE), scratch)
     volume.write(0, content)
     return await layers.commit(volume.seal())
 
@@ -59,7 +59,7 @@ async def test_a_previewed_stack_opens_before_its_upload_and_reads_wait_for_that
     open_layers, store, tmp_path, nursery
 ):
     source, other, content = open_layers(), open_layers(), random.randbytes(SIZE)
-    volume = Volume(Stack(SIZE), tmp_path)
+    volume = CowDisk(Stack(SIZE), tmp_path)
     volume.write(0, content)
     stack = volume.seal()
     layer_ids, indexes = await source.preview(stack)
@@ -78,7 +78,7 @@ async def test_a_previewed_stack_opens_before_its_upload_and_reads_wait_for_that
 
 async def test_a_stack_that_would_crowd_the_cache_is_not_previewed(open_layers, tmp_path):
     source, content = open_layers(cache_size=2 * SIZE), random.randbytes(SIZE)
-    volume = Volume(Stack(SIZE), tmp_path)
+    volume = CowDisk(Stack(SIZE), tmp_path)
     volume.write(0, content)
     stack = volume.seal()
     assert await source.preview(stack) is None
@@ -90,7 +90,7 @@ async def test_a_stack_that_would_crowd_the_cache_is_not_previewed(open_layers, 
 async def test_any_history_reads_like_an_array(seed, open_layers, tmp_path):
     rng = random.Random(seed)
     layers = open_layers(cache_size=rng.choice([MIB // 4, 64 * MIB]))
-    volumes = [(Volume(Stack(SIZE), tmp_path), bytearray(SIZE))]
+    volumes = [(CowDisk(Stack(SIZE), tmp_path), bytearray(SIZE))]
     sealed = [(Stack(SIZE), bytes(SIZE))]
     weights = {"write": 12, "read": 6, "seal": 8, "branch": 0.3, "commit": 2, "merge": 1, "load": 1}
 
@@ -108,7 +108,7 @@ async def test_any_history_reads_like_an_array(seed, open_layers, tmp_path):
         elif action == "seal":
             sealed.append((volume.seal(), bytes(model)))
         elif action == "branch":
-            volumes.append((Volume(stack, tmp_path), bytearray(content)))
+            volumes.append((CowDisk(stack, tmp_path), bytearray(content)))
         elif action == "commit":
             await layers.commit(stack)
         elif action == "merge" and len(stack.layers) > 1:
@@ -129,7 +129,7 @@ async def test_a_long_history_stays_shallow_and_keeps_sharing_its_base(open_laye
     ids = (base,) = await commit_content(layers, tmp_path, bytes(model))
     depths = []
     for _ in range(120):  # Each round starts from the store, as a resume does.
-        volume, block = Volume(await layers.load(SIZE, ids), tmp_path), rng.randrange(BLOCKS)
+        volume, block = CowDisk(await layers.load(SIZE, ids), tmp_path), rng.randrange(BLOCKS)
         model[block * BLOCK_SIZE : (block + 1) * BLOCK_SIZE] = content = rng.randbytes(BLOCK_SIZE)
         volume.write(block, content)
         ids = await layers.commit(volume.seal())
@@ -144,7 +144,7 @@ async def test_only_changed_blocks_are_stored_and_zeros_take_no_room(open_layers
     layers, stored = open_layers(), tmp_path / "store"
     ids = await commit_content(layers, tmp_path, random.randbytes(SIZE))
     before = size_of(stored)
-    volume = Volume(await layers.load(SIZE, ids), tmp_path)
+    volume = CowDisk(await layers.load(SIZE, ids), tmp_path)
     volume.write(0, bytes(200 * BLOCK_SIZE))
     volume.write(250, random.randbytes(BLOCK_SIZE))
     await layers.commit(volume.seal())
@@ -168,7 +168,7 @@ async def test_no_flipped_bit_or_lost_layer_is_ever_read(open_layers, tmp_path):
 
 async def test_a_damaged_cache_heals_and_a_small_one_keeps_its_limit(store, tmp_path, nursery):
     def node():
-        return Layers(store, FrameCache(tmp_path / "cache", MIB // 2), tmp_path, nursery)
+        return LayerStore(store, FrameCache(tmp_path / "cache", MIB // 2), tmp_path, nursery)
 
     content = random.randbytes(SIZE)
     ids = await commit_content(node(), tmp_path, content)
@@ -195,7 +195,7 @@ async def test_a_read_waits_while_the_store_is_away(open_layers, tmp_path, autoj
 
 
 async def test_a_failed_commit_leaves_the_next_one_complete(open_layers, tmp_path):
-    layers, volume = open_layers(), Volume(Stack(SIZE), tmp_path)
+    layers, volume = open_layers(), CowDisk(Stack(SIZE), tmp_path)
     volume.write(0, b"a" * BLOCK_SIZE)
     (tmp_path / "store").rename(tmp_path / "away")
     with pytest.raises(Unavailable):
@@ -216,7 +216,7 @@ def tiny_disk(tmp_path):
 
 
 async def test_writes_outlast_a_full_host_disk(open_layers, tiny_disk):
-    content, volume = random.randbytes(SIZE), Volume(Stack(SIZE), tiny_disk)
+    content, volume = random.randbytes(SIZE), CowDisk(Stack(SIZE), tiny_disk)
     for block in range(0, BLOCKS, 10):
         volume.write(block, content[block * BLOCK_SIZE : (block + 10) * BLOCK_SIZE])
     assert await read(volume.seal(), open_layers()) == content
@@ -224,7 +224,7 @@ async def test_writes_outlast_a_full_host_disk(open_layers, tiny_disk):
 
 def test_a_top_that_lost_a_write_is_never_sealed(tiny_disk, monkeypatch):
     monkeypatch.setattr(volume_module, "MAX_OVERFLOW", SIZE // 2)
-    volume = Volume(Stack(SIZE), tiny_disk)
+    volume = CowDisk(Stack(SIZE), tiny_disk)
     with pytest.raises(OSError, match="full"):
         volume.write(0, b"x" * SIZE)
     for _ in range(2):
@@ -235,8 +235,10 @@ def test_a_top_that_lost_a_write_is_never_sealed(tiny_disk, monkeypatch):
 async def test_readers_share_fetches_and_only_a_sequential_one_prefetches(tmp_path, nursery):
     store, frames = MemoryStore(), 200
     size, content = frames * FRAME_SIZE, random.randbytes(frames * FRAME_SIZE)
-    writer, layers = (Layers(store, FrameCache(tmp_path / x, GIB), tmp_path, nursery) for x in "ab")
-    volume = Volume(Stack(size), tmp_path)
+    writer, layers = (
+        LayerStore(store, FrameCache(tmp_path / x, GIB), tmp_path, nursery) for x in "ab"
+    )
+    volume = CowDisk(Stack(size), tmp_path)
     volume.write(0, content)
     stack = await layers.load(size, await writer.commit(volume.seal()))
 
@@ -276,7 +278,7 @@ async def test_equal_content_never_lands_on_an_old_layer(open_layers, tmp_path):
 
 
 async def test_a_merge_that_nothing_uses_yet_is_held_for_a_day(open_layers, tmp_path, mock_clock):
-    layers, volume = open_layers(), Volume(Stack(SIZE), tmp_path)
+    layers, volume = open_layers(), CowDisk(Stack(SIZE), tmp_path)
     for block in range(MERGE_ABOVE_DEPTH + 1):
         volume.write(block, b"a" * BLOCK_SIZE)
         volume.seal()
@@ -289,7 +291,7 @@ async def test_a_merge_that_nothing_uses_yet_is_held_for_a_day(open_layers, tmp_
 
 
 async def test_one_bad_read_of_an_index_is_not_damage(store, open_layers, tmp_path, monkeypatch):
-    volume = Volume(Stack(SIZE), tmp_path)
+    volume = CowDisk(Stack(SIZE), tmp_path)
     volume.write(0, b"x" * BLOCK_SIZE)
     layer_ids = await open_layers().commit(volume.seal())
     get_range, cuts = store.get_range, [10]

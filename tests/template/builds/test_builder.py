@@ -8,7 +8,7 @@ import trio
 
 from aenv.errors import NotFound
 from aenv.storage.records import BuildRecord
-from aenv.template.builds.build_store import Ledger
+from aenv.template.builds.build_store import BuildStore
 from aenv.template.builds.builder import Builder
 from aenv.template.builds.recipe import Recipe
 from tests.support.memory_store import MemoryStore
@@ -37,19 +37,19 @@ def store():
 
 
 @pytest.fixture
-def ledger(store):
-    return Ledger(store, SimpleNamespace(node_id="n", incarnation="i", is_alive=is_alive), None)
+def build_store(store):
+    return BuildStore(store, SimpleNamespace(node_id="n", incarnation="i", is_alive=is_alive), None)
 
 
 @pytest.fixture
-async def builder(ledger, nursery):
+async def builder(build_store, nursery):
     """It has one build waiting, which will fail at its base."""
     config = SimpleNamespace(max_builds=1, build_timeout=60)
-    shop = SimpleNamespace(config=config, uploads=None, catalog=SimpleNamespace(resolve=resolve))
-    builder = Builder(shop, ledger)
+    context = SimpleNamespace(config=config, uploads=None, catalog=SimpleNamespace(resolve=resolve))
+    builder = Builder(context, build_store)
     await nursery.start(builder.run)
     now = time.time()
-    await ledger.add(
+    await build_store.add(
         BuildRecord(id="b", template_id="t", name="t", tags=(), created_at=now, updated_at=now)
     )
     return builder
@@ -62,7 +62,7 @@ async def test_a_fault_in_recording_the_end_spares_the_node(
     store.faulty_folder = folder
     await builder.start("t", "b", Recipe(None, "unknown", ()))
     await trio.sleep(60)
-    assert (await builder.ledger.get("t", "b")).status == status
+    assert (await builder.build_store.get("t", "b")).status == status
     assert "nobody expects this" in caplog.text
 
 
@@ -72,6 +72,6 @@ async def test_the_end_is_recorded_once_the_store_is_back(autojump_clock, builde
     await trio.sleep(60)
     store.is_down = False
     await trio.sleep(60)
-    build = await builder.ledger.get("t", "b")
+    build = await builder.build_store.get("t", "b")
     assert build.failure == "the base: there is no such base"
-    assert (await builder.ledger.read_log(build, 0))[-1].message == build.failure
+    assert (await builder.build_store.read_log(build, 0))[-1].message == build.failure

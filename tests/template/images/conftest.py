@@ -1,4 +1,4 @@
-"""`Images` in the test's own process, on a real block server, so that disks can be looked into."""
+"""An image converter in this process, on a real block server, so that tests can mount disks."""
 
 import subprocess
 from contextlib import asynccontextmanager, contextmanager
@@ -8,10 +8,10 @@ import trio
 
 from aenv.config import Config
 from aenv.sandbox.block_server import BlockServer
-from aenv.sandbox.snapshot_store import Snapshots
+from aenv.sandbox.snapshot_store import SnapshotStore
 from aenv.storage.stores.locations import open_store
 from aenv.tasks import first_error
-from aenv.template.images.converter import Images
+from aenv.template.images.converter import ImageConverter
 from aenv.template.snapshot_cache import SnapshotCache
 from aenv.vm.isolation.launcher import open_launcher
 from tests.template.images.gate import open_gate
@@ -34,9 +34,11 @@ def open_images(tmp_path):
             async with open_launcher() as launcher, trio.open_nursery() as nursery:
                 blocks = BlockServer(launcher, config, 0o400)
                 await nursery.start(blocks.run)
-                snapshots = Snapshots(store, blocks, trio.lowlevel.checkpoint)
+                snapshots = SnapshotStore(store, blocks, trio.lowlevel.checkpoint)
                 await nursery.start(snapshots.run)
-                yield Images(config, launcher, blocks, store, SnapshotCache(store, snapshots))
+                yield ImageConverter(
+                    config, launcher, blocks, store, SnapshotCache(store, snapshots)
+                )
                 nursery.cancel_scope.cancel()
 
     return open_images

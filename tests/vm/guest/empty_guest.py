@@ -8,7 +8,7 @@ import trio
 
 from aenv.config import MIB, Config
 from aenv.sandbox.host import open_host
-from aenv.sandbox.machine import Machine, Occupant
+from aenv.sandbox.machine import LaunchSpec, Machine
 from aenv.sandbox.snapshot import Snapshot
 from aenv.storage.records import GuestSettings
 
@@ -22,6 +22,6 @@ async def booted(home: Path) -> AsyncIterator[Machine]:
     async with open_host(Config(home=home)) as host:
         disk = await (await host.blocks.client()).import_image(image)
         cold = Snapshot(guest=GuestSettings(cpus=1, memory=256 * MIB), disk=disk, memory=None)
-        occupant = Occupant(identity={"E2B_SANDBOX": "true"})
+        occupant = LaunchSpec(identity={"E2B_SANDBOX": "true"})
         async with aclosing(await Machine.restore(host, cold, occupant)) as machine:
             yield machine

@@ -204,7 +204,7 @@ async def request(services: Services, body: RequestBuild) -> Requested:
         disk_size=body.diskSizeMB and body.diskSizeMB * MIB,
         free_space=body.minFreeDiskMb and body.minFreeDiskMb * MIB,
     )
-    await services.builder.ledger.add(build)
+    await services.builder.build_store.add(build)
     return {
         "templateID": build.template_id,
         "buildID": build.id,
@@ -241,8 +241,8 @@ async def start(services: Services, template_id: str, build_id: str, body: Start
 async def status(services: Services, template_id: str, build_id: str, query: LogWindow) -> Status:
     """A build's state, and the next lines of its log."""
     _check_ids(template_id, build_id)
-    build = await services.builder.ledger.get(template_id, build_id)
-    lines = await services.builder.ledger.read_log(build, query.logsOffset)
+    build = await services.builder.build_store.get(template_id, build_id)
+    lines = await services.builder.build_store.read_log(build, query.logsOffset)
     reply: Status = {
         "templateID": template_id,
         "buildID": build_id,

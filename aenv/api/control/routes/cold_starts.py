@@ -14,7 +14,7 @@ from aenv.config import MIB
 from aenv.errors import Unsupported
 from aenv.sandbox.disks import MAX_DRIVES
 from aenv.storage.records import DriveMount
-from aenv.template.images.cold_start import ImageDisk, Wish
+from aenv.template.images.cold_start import ImageDisk, ImageSpec
 from aenv.template.images.references import MAX_LENGTH
 
 # The guest's own file systems, which a drive must not cover.
@@ -87,11 +87,11 @@ class ColdCreate(requests.NewSandbox):
         return self
 
     @property
-    def wish(self) -> Wish:
+    def spec(self) -> ImageSpec:
         # In the order of their paths, so that no drive covers another.
         drives = sorted(self.attachedDrives or (), key=lambda drive: drive.mount.path)
         disks = ((each.mount, _disk(each.source.image, each.diskSizeMB)) for each in drives)
-        return Wish(_disk(self.image, self.diskSizeMB), self.size, tuple(disks))
+        return ImageSpec(_disk(self.image, self.diskSizeMB), self.size, tuple(disks))
 
 
 def _disk(image: str, mib: int | None) -> ImageDisk:
@@ -103,5 +103,5 @@ async def create_cold(
     services: Services, body: ColdCreate, headers: requests.CreateHeaders
 ) -> replies.Connection:
     """Start a sandbox from an image, with further images as drives."""
-    start = partial(sandboxes.start_from_images, services, body, body.wish)
+    start = partial(sandboxes.start_from_images, services, body, body.spec)
     return await sandboxes.start_once(services, body, headers, start)

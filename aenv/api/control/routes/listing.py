@@ -65,17 +65,17 @@ class Killed(TypedDict):
     sandboxIDs: list[str]
 
 
-def answer_peers(services: Services) -> None:
+def register_peer_calls(services: Services) -> None:
     """Each node filters its own sandboxes, for whichever node was asked."""
-    roster = services.fleet.roster
+    registry = services.manager.registry
 
     async def select(query: str, most: int | None) -> list[object]:
         search = Search.model_validate_json(query)
-        ordered = roster.listed(newest_first=search.order == "desc", after=search.after)
+        ordered = registry.listed(newest_first=search.order == "desc", after=search.after)
         return [each.record.model_dump() for each in islice(search.select(ordered), most)]
 
     async def kill(query: str) -> list[str]:
-        doomed = Filter.model_validate_json(query).select(roster.listed())
+        doomed = Filter.model_validate_json(query).select(registry.listed())
         killed = await gather([partial(_kill, each) for each in doomed], at_once=KILLS_AT_ONCE)
         return list(filter(None, killed))
 

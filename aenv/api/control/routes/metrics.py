@@ -22,11 +22,11 @@ async def render(services: Services) -> bytes:
     blocks: Mapping[str, int] = {}
     # The other figures matter most when the block server is in trouble.
     with trio.move_on_after(BLOCK_SERVER_PATIENCE), suppress(Unavailable):
-        blocks = await (await services.fleet.host.blocks.client()).statistics()
+        blocks = await (await services.manager.host.blocks.client()).statistics()
     present = CollectorRegistry()
     ProcessCollector(registry=present)
     present.register(_Present(services, blocks))
-    present.register(services.fleet.meters.registry)
+    present.register(services.manager.metrics.registry)
     return generate_latest(present)
 
 
@@ -42,33 +42,33 @@ class _Present:
             yield from self._storage()
 
     def _node(self) -> Iterator[Metric]:
-        fleet = self.services.fleet
-        roster, driver = fleet.roster, fleet.host.driver
-        identity = {"node": fleet.node_id, "version": version("aenv")}
+        manager = self.services.manager
+        registry, driver = manager.registry, manager.host.driver
+        identity = {"node": manager.node_id, "version": version("aenv")}
         identity |= {"vmm": driver.name, "vmm_version": driver.version}
         yield InfoMetricFamily("aenv_node", "What this node is.", identity)
-        admitted = len(roster.admitted & roster.sandboxes.keys())
-        running = len(roster.running())
+        admitted = len(registry.admitted & registry.sandboxes.keys())
+        running = len(registry.running())
         states = {"starting": admitted - running, "running": running}
-        states["paused"] = len(roster.sandboxes) - admitted
+        states["paused"] = len(registry.sandboxes) - admitted
         yield _by("state", states, Gauge, "sandboxes", "Sandboxes of this node.")
-        yield Gauge("aenv_max_sandboxes", "How many may run at once.", fleet.capacity)
-        yield Gauge("aenv_spare_vmms", "VMMs started ahead of need.", len(fleet.host.spares))
+        yield Gauge("aenv_max_sandboxes", "How many may run at once.", manager.capacity)
+        yield Gauge("aenv_spare_vmms", "VMMs started ahead of need.", len(manager.host.warm_pool))
         yield Gauge("aenv_peers", "Other nodes that it hears.", len(self.services.peers.heard()))
-        yield Gauge("aenv_drained", "1 while it is drained.", fleet.draining)
+        yield Gauge("aenv_drained", "1 while it is drained.", manager.draining)
 
     def _memory(self) -> Iterator[Metric]:
-        fleet = self.services.fleet
-        total, available, _ = fleet.host.pressure.reading
-        promised = sum(each.record.memory for each in fleet.roster.running())
+        manager = self.services.manager
+        total, available, _ = manager.host.memory_pressure.reading
+        promised = sum(each.record.memory for each in manager.registry.running())
         amounts = {"total": total, "available": available, "promised": promised}
-        amounts["reserve"] = fleet.host.pressure.reserve
+        amounts["reserve"] = manager.host.memory_pressure.reserve
         yield _by("kind", amounts, Gauge, "memory_bytes", "The host's memory, and its guests'.")
         meaning = "RAM promised to running sandboxes, over all the memory that the host uses."
         yield Gauge("aenv_overcommit_ratio", meaning, promised / max(1, total - available))
 
     def _storage(self) -> Iterator[Metric]:
-        blocks, behind = self.blocks, len(self.services.fleet.snapshots.backlog)
+        blocks, behind = self.blocks, len(self.services.manager.snapshots.commit_queue)
         reads = {"hit": blocks["hits"], "miss": blocks["misses"]}
         meaning = "Reads of a frame. A miss had to wait for a peer or the store."
         yield _by("result", reads, Counter, "cache_reads", meaning)

@@ -46,7 +46,7 @@ class Drained(TypedDict):
 @routes.route("GET", "/health", 204, key=False)
 async def health(services: Services) -> None:
     """Answer 204 while sandboxes can start."""
-    if services.fleet.closing:
+    if services.manager.closing:
         raise Unavailable("the node is stopping")
 
 
@@ -54,7 +54,7 @@ async def health(services: Services) -> None:
 async def list_nodes(services: Services) -> Reply[list[NodeInfo]]:
     """List the nodes with their load, the one that was asked first."""
     answers, silent = await services.peers.ask_all("info")
-    order = sorted(answers, key=lambda node_id: (node_id != services.fleet.node_id, node_id))
+    order = sorted(answers, key=lambda node_id: (node_id != services.manager.node_id, node_id))
     return noting_silence(Reply([answers[node_id] for node_id in order]), silent)
 
 
@@ -76,7 +76,7 @@ async def undrain(services: Services, node_id: str) -> None:
     await _ask(services, node_id, "drain", drained=False)
 
 
-def answer_peers(services: Services) -> None:
+def register_peer_calls(services: Services) -> None:
     services.peers.provide("info", partial(_describe, services))
 
 
@@ -88,34 +88,34 @@ def noting_silence(reply: Reply[T], silent: list[str]) -> Reply[T]:
 
 
 async def _ask(services: Services, node_id: str, method: str, **arguments: object) -> object:
-    fleet = services.fleet
-    known = {fleet.node_id, *fleet.other_holders, *(x.node_id for x in services.peers.heard())}
+    manager = services.manager
+    known = {manager.node_id, *manager.other_holders, *(x.node_id for x in services.peers.heard())}
     if node_id not in known:
         raise NotFound(f"node {node_id!r} was not found")
     return await services.peers.call(node_id, method, **arguments)
 
 
 async def _describe(services: Services) -> NodeInfo:
-    fleet = services.fleet
-    running = [sandbox.record for sandbox in fleet.roster.running()]
-    blocks = await (await fleet.host.blocks.client()).statistics()
+    manager = services.manager
+    running = [sandbox.record for sandbox in manager.registry.running()]
+    blocks = await (await manager.host.blocks.client()).statistics()
     return NodeInfo(
-        nodeID=fleet.node_id,
+        nodeID=manager.node_id,
         version=version("aenv"),
-        vmm=fleet.host.driver.name,
-        vmmVersion=fleet.host.driver.version,
+        vmm=manager.host.driver.name,
+        vmmVersion=manager.host.driver.version,
         cpuCount=len(os.sched_getaffinity(0)),
-        memoryMB=fleet.host.pressure.reading.total // MIB,
-        availableMemoryMB=fleet.host.pressure.reading.available // MIB,
+        memoryMB=manager.host.memory_pressure.reading.total // MIB,
+        availableMemoryMB=manager.host.memory_pressure.reading.available // MIB,
         sandboxCount=len(running),
         maxSandboxes=services.config.max_sandboxes,
         allocatedCPU=sum(record.cpus for record in running),
         allocatedMemoryMB=sum(record.memory for record in running) // MIB,
-        spareVMMs=len(fleet.host.spares),
-        commitsBehind=len(fleet.snapshots.backlog),
+        spareVMMs=len(manager.host.warm_pool),
+        commitsBehind=len(manager.snapshots.commit_queue),
         cacheBytes=blocks["cache_bytes"],
         fetchedBytes=blocks["fetched_bytes"],
         peerBytes=blocks["peer_bytes"],
         storedBytes=blocks["stored_bytes"],
-        drained=fleet.draining,
+        drained=manager.draining,
     )

@@ -16,7 +16,7 @@ from aenv.sandbox import extension_params
 from aenv.sandbox.size import Size
 from aenv.storage.records import SandboxRecord, SandboxSettings
 from aenv.template.boot import BASE
-from aenv.template.images.cold_start import ImageDisk, Wish
+from aenv.template.images.cold_start import ImageDisk, ImageSpec
 
 DEFAULT_TIMEOUT = 300
 OLD_DEFAULT_TIMEOUT = 15
@@ -46,7 +46,7 @@ async def start_once(
         return (await start()).id
 
     sandbox_id = await services.creates.once(headers.key, request, start_and_name)
-    return replies.connection(services, await services.moves.record_of(sandbox_id))
+    return replies.connection(services, await services.migrator.record_of(sandbox_id))
 
 
 @routes.route("POST", "/sandboxes", 201)
@@ -63,22 +63,22 @@ async def _start(services: Services, body: requests.Create) -> SandboxRecord:
     # Where the caller names no template, the SDKs send `base`.
     key = services.config.image_metadata_key
     if body.templateID == BASE and key and (image := (body.metadata or {}).get(key)):
-        return await start_from_images(services, body, Wish(ImageDisk(image), body.size))
+        return await start_from_images(services, body, ImageSpec(ImageDisk(image), body.size))
     settings = _settings(services.config, body)
     template = await services.catalog.resolve(body.templateID)
-    settings = settings.but(template_id=template.template_id, alias=template.name)
+    settings = settings.replace(template_id=template.template_id, alias=template.name)
     snapshot = await services.booter.open_at_size(template, body.size)
     if body.customExtensionParams is None:
-        settings = settings.but(extension_params=snapshot.guest.extension_params)
-    return await services.starts.create(snapshot, settings)
+        settings = settings.replace(extension_params=snapshot.guest.extension_params)
+    return await services.scheduler.create(snapshot, settings)
 
 
 async def start_from_images(
-    services: Services, body: requests.NewSandbox, wish: Wish
+    services: Services, body: requests.NewSandbox, spec: ImageSpec
 ) -> SandboxRecord:
     settings = _settings(services.config, body)
-    snapshot = await services.cold_starts.open(wish)
-    return await services.starts.create(snapshot, settings.but(template_id=snapshot.id))
+    snapshot = await services.cold_starts.open(spec)
+    return await services.scheduler.create(snapshot, settings.replace(template_id=snapshot.id))
 
 
 def _settings(config: Config, body: requests.NewSandbox) -> SandboxSettings:
@@ -107,13 +107,13 @@ def _settings(config: Config, body: requests.NewSandbox) -> SandboxSettings:
 @routes.route("GET", "/sandboxes/{sandbox_id}", 200)
 async def get(services: Services, sandbox_id: str) -> replies.Detail:
     """Describe a sandbox. For an hour after it ends, the 404 gives its `endReason`."""
-    return replies.detail(services, (await services.fleet.find(sandbox_id)).record)
+    return replies.detail(services, (await services.manager.find(sandbox_id)).record)
 
 
 @routes.route("DELETE", "/sandboxes/{sandbox_id}", 204)
 async def kill(services: Services, sandbox_id: str) -> None:
     """End a running or a paused sandbox."""
-    await (await services.fleet.find(sandbox_id)).kill()
+    await (await services.manager.find(sandbox_id)).kill()
 
 
 @routes.route("POST", "/v2/sandboxes/{sandbox_id}/connect", 200, 201)
@@ -122,17 +122,19 @@ async def connect(
     services: Services, sandbox_id: str, body: requests.Connect
 ) -> Reply[replies.Connection]:
     """Resume a paused sandbox (201), or extend the deadline of a running one (200)."""
-    sandbox = await services.fleet.find(sandbox_id)
+    sandbox = await services.manager.find(sandbox_id)
     timeout = DEFAULT_TIMEOUT if body.timeout is None else body.timeout
     reboot = body.memory is False
-    record, resumed = await services.moves.connect(sandbox, timeout, reboot=reboot, size=body.size)
+    record, resumed = await services.migrator.connect(
+        sandbox, timeout, reboot=reboot, size=body.size
+    )
     return Reply(replies.connection(services, record), 201 if resumed else 200)
 
 
 @routes.route("POST", "/sandboxes/{sandbox_id}/resume", 201)
 async def resume(services: Services, sandbox_id: str, body: requests.Resume) -> replies.Connection:
     """Resume a paused sandbox."""
-    sandbox = await services.fleet.find(sandbox_id)
+    sandbox = await services.manager.find(sandbox_id)
     if sandbox.record.state == "running":
         raise Conflict(f"sandbox {sandbox_id} is already running")
     if body.autoPause is not None:
@@ -143,7 +145,7 @@ async def resume(services: Services, sandbox_id: str, body: requests.Resume) -> 
 @routes.route("POST", "/sandboxes/{sandbox_id}/pause", 204)
 async def pause(services: Services, sandbox_id: str, body: requests.Pause) -> None:
     """Commit a sandbox to the store, and free its process and its RAM."""
-    sandbox = await services.fleet.find(sandbox_id)
+    sandbox = await services.manager.find(sandbox_id)
     await sandbox.pause(
         memory=body.memory is not False,
         require_responsive=bool(body.requireHealthyGuest),
@@ -159,13 +161,13 @@ async def fork(services: Services, sandbox_id: str, body: requests.Fork) -> list
     if count > requests.MAX_FORKS and services.config.cluster is None:
         raise InvalidRequest(f"invalid count: a lone node forks at most {requests.MAX_FORKS} ways")
     spread = services.config.spread_forks if body.spread is None else body.spread
-    source = await services.fleet.find(sandbox_id)
+    source = await services.manager.find(sandbox_id)
     timeout = DEFAULT_TIMEOUT if body.timeout is None else body.timeout
     return [
         {"error": cast(replies.Error, error_body(child))}
         if isinstance(child, AenvError)
         else {"sandbox": replies.connection(services, child)}
-        for child in await services.starts.fork(source, count, timeout, spread=spread)
+        for child in await services.scheduler.fork(source, count, timeout, spread=spread)
     ]
 
 
@@ -174,7 +176,7 @@ async def rollback(
     services: Services, sandbox_id: str, body: requests.Rollback
 ) -> replies.Connection:
     """Return a sandbox to one of its snapshots, under the same id and tokens."""
-    sandbox, snapshots = await services.fleet.find(sandbox_id), services.fleet.snapshots
+    sandbox, snapshots = await services.manager.find(sandbox_id), services.manager.snapshots
     snapshot_id = origin_id = sandbox.record.parent_snapshot_id
     if body.snapshotID is not None:
         snapshot_id = (await services.catalog.resolve(body.snapshotID)).build.snapshot_id
@@ -194,13 +196,13 @@ async def rollback(
 @routes.route("POST", "/sandboxes/{sandbox_id}/timeout", 204)
 async def set_timeout(services: Services, sandbox_id: str, body: requests.Timeout) -> None:
     """Set the deadline, counted from now."""
-    await (await services.fleet.find(sandbox_id)).set_timeout(body.timeout)
+    await (await services.manager.find(sandbox_id)).set_timeout(body.timeout)
 
 
 @routes.route("POST", "/sandboxes/{sandbox_id}/refreshes", 204)
 async def refresh(services: Services, sandbox_id: str, body: requests.Refresh) -> None:
     """Move the deadline to at least `duration` seconds from now."""
-    sandbox = await services.fleet.find(sandbox_id)
+    sandbox = await services.manager.find(sandbox_id)
     duration = OLD_DEFAULT_TIMEOUT if body.duration is None else body.duration
     await sandbox.set_timeout(duration, only_later=True)
 
@@ -208,7 +210,7 @@ async def refresh(services: Services, sandbox_id: str, body: requests.Refresh) -
 @routes.route("PUT", "/sandboxes/{sandbox_id}/network", 204)
 async def set_network(services: Services, sandbox_id: str, body: requests.NetworkUpdate) -> None:
     """Replace the egress rules. They apply at once, to open connections too."""
-    sandbox = await services.fleet.find(sandbox_id)
+    sandbox = await services.manager.find(sandbox_id)
     network = body.applied_to(sandbox.record.settings.network, body.allow_internet)
     await sandbox.configure(network=network)
 
@@ -218,14 +220,14 @@ async def set_retention(
     services: Services, sandbox_id: str, body: requests.PausedRetention
 ) -> None:
     """Set how long a sandbox may stay paused before it is deleted."""
-    sandbox = await services.fleet.find(sandbox_id)
+    sandbox = await services.manager.find(sandbox_id)
     await sandbox.configure(paused_retention=body.pausedRetentionSeconds)
 
 
 @routes.route("GET", "/sandboxes/{sandbox_id}/custom-extension-params", 200)
 async def get_extension_params(services: Services, sandbox_id: str) -> dict[str, Any]:
     """Give what the node's hooks are told of a sandbox."""
-    sandbox = await services.fleet.find(sandbox_id)
+    sandbox = await services.manager.find(sandbox_id)
     return dict(json.loads(sandbox.record.settings.extension_params))
 
 
@@ -234,5 +236,5 @@ async def patch_extension_params(
     services: Services, sandbox_id: str, body: requests.MergePatch
 ) -> dict[str, Any]:
     """Change them, if the hook of a running sandbox agrees, and give the result."""
-    sandbox = await services.fleet.find(sandbox_id)
+    sandbox = await services.manager.find(sandbox_id)
     return dict(json.loads(await sandbox.patch_extension_params(body.root)))

@@ -16,7 +16,7 @@ from aenv.api.control.services import Services
 from aenv.sandbox.registry import Position
 from aenv.storage import lineage
 from aenv.template.names import Reference
-from aenv.template.tagged import Tagged
+from aenv.template.resolved import ResolvedTemplate
 
 DEFAULT_LINEAGE, MAX_LINEAGE = 1000, 10_000
 
@@ -64,7 +64,7 @@ class LineageSearch(Filter):
 async def take(services: Services, sandbox_id: str, body: requests.TakeSnapshot) -> SnapshotInfo:
     """Commit a snapshot of a running sandbox, which goes on. A name that exists moves to it."""
     name = None if body.name is None else Reference.parse(body.name)
-    sandbox = await services.fleet.find(sandbox_id)
+    sandbox = await services.manager.find(sandbox_id)
     snapshot = await sandbox.capture(memory=body.memory is not False)
     if (body.durability or services.config.durability) == "sealed":
         return _describe(await services.catalog.publish_sealed(snapshot, name))
@@ -76,13 +76,13 @@ async def search(services: Services, query: SnapshotSearch) -> Reply[list[Snapsh
     """List snapshots, newest first."""
     wanted, after = query.name and Reference.split(query.name), query.after
     found = [
-        tagged
+        resolved
         for template in await services.catalog.list()
-        for tagged in Tagged.all_of(template)
-        if tagged.build.sandbox_id is not None
-        and query.sandboxID in (None, tagged.build.sandbox_id)
-        and (not wanted or tagged.matches(wanted))
-        and (after is None or _position(tagged) < after)
+        for resolved in ResolvedTemplate.all_of(template)
+        if resolved.build.sandbox_id is not None
+        and query.sandboxID in (None, resolved.build.sandbox_id)
+        and (not wanted or resolved.matches(wanted))
+        and (after is None or _position(resolved) < after)
     ]
     return query.page(sorted(found, key=_position, reverse=True), _position, _describe)
 
@@ -101,9 +101,9 @@ async def trace(services: Services, query: LineageSearch) -> Reply[Lineage]:
     records = found[: query.limit]
 
     names: dict[str, list[str]] = defaultdict(list)
-    tags = chain(*map(Tagged.all_of, await services.catalog.list()))
-    for tagged in sorted(tags, key=_position, reverse=True):
-        names[tagged.build.snapshot_id] += [tagged.reference] if tagged.name else []
+    tags = chain(*map(ResolvedTemplate.all_of, await services.catalog.list()))
+    for resolved in sorted(tags, key=_position, reverse=True):
+        names[resolved.build.snapshot_id] += [resolved.reference] if resolved.name else []
     starts = [each for x in records for each in (x.parent_snapshot_id, x.snapshot_id)]
     starts += [] if query.model_fields_set - {"limit"} else names
 
@@ -135,19 +135,19 @@ async def delete(services: Services, reference: str) -> None:
     """Delete a template or a snapshot, or one tag of it. Its sandboxes go on."""
     left = await services.catalog.delete(reference)
     if not left.tags:
-        await services.builder.ledger.forget(left.id)
+        await services.builder.build_store.forget(left.id)
 
 
-def _position(tagged: Tagged) -> Position:
-    return tagged.build.created_at, tagged.reference
+def _position(resolved: ResolvedTemplate) -> Position:
+    return resolved.build.created_at, resolved.reference
 
 
-def _describe(tagged: Tagged) -> SnapshotInfo:
+def _describe(resolved: ResolvedTemplate) -> SnapshotInfo:
     return {
-        "snapshotID": tagged.reference,
-        "names": [tagged.reference] if tagged.name else [],
-        "immutableID": tagged.build.snapshot_id,
-        "sandboxID": tagged.build.sandbox_id,
-        "parentSnapshotID": tagged.build.parent,
-        "createdAt": timestamp(tagged.build.created_at),
+        "snapshotID": resolved.reference,
+        "names": [resolved.reference] if resolved.name else [],
+        "immutableID": resolved.build.snapshot_id,
+        "sandboxID": resolved.build.sandbox_id,
+        "parentSnapshotID": resolved.build.parent,
+        "createdAt": timestamp(resolved.build.created_at),
     }

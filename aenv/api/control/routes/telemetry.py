@@ -78,12 +78,12 @@ class LogSearch(Query):
 @routes.route("GET", "/sandboxes/{sandbox_id}/metrics", 200)
 async def metrics(services: Services, sandbox_id: str, query: Period) -> list[Metric]:
     """Give the samples of a sandbox's load, oldest first."""
-    sandbox = await services.fleet.find(sandbox_id)
-    if not sandbox.journal.samples:
+    sandbox = await services.manager.find(sandbox_id)
+    if not sandbox.events.samples:
         await sandbox.measure()
     return [
         _metric(sample)
-        for sample in sandbox.journal.samples
+        for sample in sandbox.events.samples
         if query.start <= int(sample.time) and (query.end is None or int(sample.time) <= query.end)
     ]
 
@@ -95,11 +95,11 @@ async def latest_metrics(services: Services, query: SandboxIds) -> LatestMetrics
     return {"sandboxes": dict(ChainMap(*answers.values()))}
 
 
-def answer_peers(services: Services) -> None:
+def register_peer_calls(services: Services) -> None:
     async def newest(sandbox_ids: list[str]) -> dict[str, Metric]:
         wanted = set(sandbox_ids)
-        named = (each for each in services.fleet.roster.running() if each.id in wanted)
-        samples = {each.id: each.journal.samples for each in named}
+        named = (each for each in services.manager.registry.running() if each.id in wanted)
+        samples = {each.id: each.events.samples for each in named}
         return {name: _metric(taken[-1]) for name, taken in samples.items() if taken}
 
     services.peers.provide("metrics", newest)
@@ -108,7 +108,7 @@ def answer_peers(services: Services) -> None:
 @routes.route("GET", "/sandboxes/{sandbox_id}/logs", 200)
 async def logs(services: Services, sandbox_id: str, query: LogRange) -> Logs:
     """Give what has happened to a sandbox, even one that has ended."""
-    whole = await services.fleet.log_of(sandbox_id)
+    whole = await services.manager.log_of(sandbox_id)
     entries = [_entry(each) for each in whole if _milliseconds(each) >= query.start][: query.limit]
     lines = [Line(timestamp=each["timestamp"], line=each["message"]) for each in entries]
     return {"logs": lines, "logEntries": entries}
@@ -120,7 +120,7 @@ async def search_logs(services: Services, sandbox_id: str, query: LogSearch) -> 
     step = 1 if query.direction == "forward" else -1
     entries = [
         _entry(each)
-        for each in (await services.fleet.log_of(sandbox_id))[::step]
+        for each in (await services.manager.log_of(sandbox_id))[::step]
         if (query.cursor is None or (_milliseconds(each) - query.cursor) * step >= 0)
         and _LEVELS.index(each.level) >= _LEVELS.index(query.level)
         and query.search in each.message

@@ -173,7 +173,7 @@ async def _builds(
     services: Services, template_id: str, template: TemplateRecord | None
 ) -> list[BuildRecord]:
     """The ledger has forgotten old builds, and never knew snapshots. Tags may point at either."""
-    known = {build.id: build for build in await services.builder.ledger.history(template_id)}
+    known = {build.id: build for build in await services.builder.build_store.history(template_id)}
     for build in template.tags.values() if template else ():
         if build.id not in known or known[build.id].status != "ready":
             known[build.id] = BuildRecord(
@@ -189,7 +189,7 @@ async def _builds(
 
 async def _listed(services: Services, template: TemplateRecord) -> ListedTemplate:
     newest = max(template.tags.values(), key=_position)
-    count = max(1, await services.builder.ledger.count(template.id))
+    count = max(1, await services.builder.build_store.count(template.id))
     described = _describe(template, count, "ready")
     machine = _machine(template.tags.get(DEFAULT_TAG, newest))
     return {**described, **machine, "aliases": described["names"]}

@@ -58,7 +58,7 @@ class Unpacker:
             sealed = await volume.seal()
         size = _outcome(child)
         # Nothing was written past the end of the file system, so the disk can end there too.
-        return await base.client.load((await sealed.commit()).but(size=size))
+        return await base.client.load((await sealed.commit()).replace(size=size))
 
 
 async def _follow(child: Child, on_progress: Callable[[int], None]) -> None:
