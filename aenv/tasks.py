@@ -1,18 +1,20 @@
-"""Small additions to Trio."""
+"""Small additions to Trio, for running calls concurrently."""
 
 import math
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import TypeVar
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Generic, TypeVar
 
 import trio
 
 T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
 
 
 @contextmanager
 def first_error() -> Iterator[None]:
-    """Around a nursery whose tasks are parts of one call: fail as that call would, ungrouped."""
+    """Raise a nursery's first error in place of its exception group."""
     try:
         yield
     except BaseExceptionGroup as group:
@@ -33,7 +35,7 @@ def _first(group: BaseExceptionGroup[BaseException]) -> BaseException:
 async def gather(
     calls: Iterable[Callable[[], Awaitable[T]]], *, at_once: float = math.inf
 ) -> list[T]:
-    """Run calls at once. The first to fail cancels the others."""
+    """Run calls concurrently, and return their results. The first to fail cancels the others."""
     results: dict[int, T] = {}
     waiting = list(enumerate(calls))[::-1]
 
@@ -50,7 +52,7 @@ async def gather(
 
 
 async def race(*calls: Callable[[], Awaitable[T]]) -> T:
-    """Run calls at once. The first to end cancels the others."""
+    """Run calls concurrently. The first to end gives the result, and cancels the others."""
     results: list[T] = []
 
     async def run(call: Callable[[], Awaitable[T]]) -> None:
@@ -66,7 +68,30 @@ async def race(*calls: Callable[[], Awaitable[T]]) -> T:
 
 @contextmanager
 def time_limit(seconds: float, error: Exception) -> Iterator[None]:
+    """Like `trio.fail_after`, but raise the given error."""
     with trio.move_on_after(seconds) as scope:
         yield
     if scope.cancelled_caught:
         raise error
+
+
+class KeyedLock(Generic[K]):
+    """A lock for each key, which exists only while a task holds it or waits for it."""
+
+    def __init__(self, new_lock: Callable[[], trio.Lock | trio.Semaphore] = trio.Lock) -> None:
+        self._new_lock = new_lock
+        self._locks: dict[K, trio.Lock | trio.Semaphore] = {}
+        self.in_use: Counter[K] = Counter()
+
+    @asynccontextmanager
+    async def hold(self, key: K) -> AsyncIterator[None]:
+        if key not in self._locks:
+            self._locks[key] = self._new_lock()
+        self.in_use[key] += 1
+        try:
+            async with self._locks[key]:
+                yield
+        finally:
+            self.in_use[key] -= 1
+            if not self.in_use[key]:
+                del self.in_use[key], self._locks[key]

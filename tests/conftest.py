@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 
+from aenv.storage.pins import Pins
 from aenv.vm import linux
 from aenv.vm.isolation.launcher import enter_private_mounts
 from tests.support.harness import Node
@@ -60,6 +61,13 @@ def pytest_terminal_summary(terminalreporter, config):
     else:
         ran = f"guests ran on {vmm}, emulated" if vmm else "no node ran"
         terminalreporter.line(f"Firecracker was NOT exercised ({ran}); see --firecracker.")
+
+
+@pytest.fixture
+def pins():
+    """Keeps what a test opens until it ends."""
+    with Pins() as pins:
+        yield pins
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from aenv.config import DEFAULT_FILE, Config, load_config
-from aenv.sandbox.machine import CAPTURE_LIMIT
+from aenv.sandbox.machine import CAPTURE_TIMEOUT
 from aenv.storage.stores.bucket import BucketUrl
 
 ROOT = Path(__file__).parents[1]
@@ -44,7 +44,7 @@ def test_a_stop_of_the_service_lets_the_node_pause_its_sandboxes():
     unit.read(DEPLOY / "aenv.service")
     service = unit["Service"]
     assert (service["KillMode"], service["Delegate"]) == ("mixed", "yes")
-    assert int(service["TimeoutStopSec"].removesuffix("min")) * 60 > CAPTURE_LIMIT
+    assert int(service["TimeoutStopSec"].removesuffix("min")) * 60 > CAPTURE_TIMEOUT
     script = (DEPLOY / "install.sh").read_text()
     assert service["ExecStart"].split()[0] in script
     assert service["EnvironmentFile"].removeprefix("-") in script
@@ -83,7 +83,7 @@ def test_the_compose_nodes_make_one_cluster(configure):
         assert f"/data/{store.bucket} " in s3["entrypoint"][-1]
         assert service["ports"][0].endswith(f":{config.listen.port}")
         assert service["volumes"] == [f"{name}:{config.home.parent}", f"assets:{config.assets}"]
-        assert int(service["stop_grace_period"].removesuffix("m")) * 60 > CAPTURE_LIMIT
+        assert int(service["stop_grace_period"].removesuffix("m")) * 60 > CAPTURE_TIMEOUT
 
 
 @pytest.mark.parametrize("pod_ip", ["10.0.0.7", "fd00::7"])
@@ -107,7 +107,7 @@ def test_the_daemon_set_declares_the_ports_that_its_node_uses(configure, pod_ip)
         "gossip": ("UDP", config.cluster.port),
         "frames": ("TCP", config.frames_port),
     }
-    assert pod["terminationGracePeriodSeconds"] > CAPTURE_LIMIT
+    assert pod["terminationGracePeriodSeconds"] > CAPTURE_TIMEOUT
 
 
 def test_a_pod_keeps_its_home_and_drains_the_node_that_lives_there():

@@ -22,23 +22,25 @@ REREAD_EVERY = 5.0
 # An unknown key may be a new one, and waits for the store to be asked. Many cannot flood it.
 SHORTEST_REREAD, REREAD_LIMIT = 0.2, 2.0
 
+OnNewKey = Callable[[str], None]
+
 log = logging.getLogger(__name__)
 
 
 class Credentials:
-    def __init__(self, table: Table[Secrets], stored: Secrets) -> None:
-        self.on_new_key: Callable[[], None] = lambda: None
+    def __init__(self, table: Table[Secrets], stored: Secrets, on_new_key: OnNewKey) -> None:
+        self._on_new_key = on_new_key
         self._table = table
         self._stored = stored
         self._read_at = -math.inf
         self._asking_store = trio.Lock()
 
     @classmethod
-    async def load(cls, store: Store) -> "Credentials":
+    async def load(cls, store: Store, on_new_key: OnNewKey = lambda _: None) -> "Credentials":
         """The first node on a store mints them."""
         table = Table(store, Secrets)
         fresh = Secrets(api_key=_new_key(), token_seed=secrets.token_bytes(32))
-        return cls(table, await table.update(NAME, lambda old: old or fresh))
+        return cls(table, await table.update(NAME, lambda old: old or fresh), on_new_key)
 
     @property
     def api_key(self) -> str:
@@ -132,7 +134,7 @@ class Credentials:
         if stored.api_key != old.api_key:
             log.info("the API key was replaced; `aenv env` prints the new one")
             try:
-                self.on_new_key()
+                self._on_new_key(stored.api_key)
             except AenvError as error:
                 log.error("`aenv env` will go on printing the old key: %s", error)
 

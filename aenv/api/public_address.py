@@ -8,7 +8,7 @@ import trio
 
 from aenv import home
 from aenv.api import tls
-from aenv.api.credentials import Credentials
+from aenv.api.credentials import OnNewKey
 from aenv.config import Address, Config
 from aenv.storage.stores.base import Store
 
@@ -16,9 +16,9 @@ log = logging.getLogger(__name__)
 
 
 async def announce(
-    config: Config, bound: Address, store: Store, credentials: Credentials
-) -> ssl.SSLContext | None:
-    """Set up TLS, and leave what `aenv env` prints."""
+    config: Config, bound: Address, store: Store
+) -> tuple[ssl.SSLContext | None, OnNewKey]:
+    """Set up TLS. Also returns a function that writes what `aenv env` prints, given the key."""
     context, variables = None, {}
     if config.tls_certificate:
         context = tls.given_context(config.tls_certificate, config.tls_key)
@@ -45,13 +45,11 @@ async def announce(
         if not address.is_loopback:
             log.warning("listening on %s without TLS: keys cross the network in the clear", bound)
 
-    def write_variables() -> None:
-        everything = {"E2B_API_URL": url, **variables, "E2B_API_KEY": credentials.api_key}
+    def write_variables(api_key: str) -> None:
+        everything = {"E2B_API_URL": url, **variables, "E2B_API_KEY": api_key}
         home.write_client_variables(config.home, everything)
 
-    write_variables()
-    credentials.on_new_key = write_variables
-    return context
+    return context, write_variables
 
 
 def public_domain(config: Config, bound: Address) -> str:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+import h11
 import trio
 
 from aenv import logs
@@ -17,7 +18,6 @@ from aenv.api.credentials import matches
 from aenv.api.server import is_taken, reset_connection
 from aenv.api.statuses import error_body, http_status
 from aenv.cluster.forwarding import Forwarder
-from aenv.cluster.ownership import OwnershipLost
 from aenv.errors import (
     AenvError,
     BadGateway,
@@ -26,9 +26,11 @@ from aenv.errors import (
     InvalidRequest,
     NotFound,
     Unauthenticated,
+    Unavailable,
 )
 from aenv.ids import is_id, new_id
 from aenv.p2p.mesh import PeerStream
+from aenv.sandbox.protocols import OwnershipLost
 from aenv.sandbox.sandbox import Sandbox
 from aenv.tasks import first_error, race
 from aenv.vm.guest import Guest
@@ -88,15 +90,15 @@ class Router:
             try:
                 with self._migrator.serving(subject or ""), logs.about(sandbox=_if_id(subject)):
                     await self._answer(scope, receive, reply, destination)
-            except OwnershipLost as overtaken:  # Only ever before the body is read.
-                stream = await forwarder.to_owner(overtaken.sandbox_id) if forwarder else None
+            except OwnershipLost as lost:  # Only ever before the body is read.
+                stream = await forwarder.to_owner(lost.sandbox_id) if forwarder else None
                 if stream is None:
                     raise
         if forwarder and stream is not None:
             # The owner adds its own headers. A peer should find that owner, and not come by again.
             reply.extra_headers = [] if self._is_first_hop else [(b"connection", b"close")]
             keep_for = destination.sandbox_id if destination else None
-            await forwarder.relay(stream, original, receive, reply.send, keep_for)
+            await _forward(forwarder, stream, original, receive, reply.send, keep_for)
 
     async def _answer(
         self, scope: Scope, receive: Receive, reply: "_Reply", destination: Destination | None
@@ -195,6 +197,29 @@ class Router:
         signed = given.get("path", ""), operation, given.get("username", ""), expiry
         sign = self._credentials.file_signature
         return next((x for x in candidates if matches(signature, sign(x.id, *signed))), None)
+
+
+async def _forward(
+    forwarder: Forwarder,
+    stream: PeerStream,
+    scope: Scope,
+    receive: Receive,
+    send: Send,
+    keep_for: str | None,
+) -> None:
+    """Relay a request to another node. The next request to sandbox `keep_for` reuses the stream."""
+    headers, is_reusable = proxy.forwarded_headers(scope), False
+    try:
+        is_reusable = await proxy.relay(
+            scope, receive, send, stream, headers, keep_alive=keep_for is not None
+        )
+    except (trio.BrokenResourceError, h11.ProtocolError) as error:
+        raise Unavailable("the node that owns the sandbox broke off") from error
+    finally:
+        if is_reusable and keep_for:
+            forwarder.pool.keep(keep_for, stream)
+        else:
+            stream.abort()
 
 
 def _with_request_id(scope: Scope) -> tuple[Scope, str]:

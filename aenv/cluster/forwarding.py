@@ -1,64 +1,71 @@
-"""Any node answers everything: a request about another node's sandbox is passed on to that node.
+"""Finds the owner of a sandbox and opens a stream to it, so that any node can take any request.
 
-It travels as plain HTTP/1.1 over a stream of the mesh. The stream begins with the sandbox's id, and
-the peer says in one byte whether it is the owner, so a wrong guess costs no part of the request.
-Traffic to a guest then keeps the stream for its next request.
+A request travels as plain HTTP/1.1. The stream begins with the sandbox's id, and the peer says in
+one byte whether it is the owner, so a wrong guess costs no part of the request.
 """
 
 import socket
-from collections import OrderedDict
 from contextlib import suppress
 
-import h11
 import trio
+from cachetools import FIFOCache
 
-from aenv.api import proxy
-from aenv.api.asgi import Receive, Scope, Send
 from aenv.cluster.migration import Migrator
-from aenv.cluster.ownership import OwnershipLost
+from aenv.cluster.ownership import Ownership
 from aenv.cluster.peers import Peers
-from aenv.cluster.stream_pool import KeptStreams
+from aenv.cluster.stream_pool import StreamPool
 from aenv.errors import Unavailable
 from aenv.ids import LENGTH, is_id, origin_node
 from aenv.p2p.mesh import Mesh, PeerStream, Unreachable
+from aenv.sandbox.manager import SandboxManager
+from aenv.sandbox.protocols import OwnershipLost
 
 PROTOCOL = "http/1"
-REMEMBERED_OWNERS = 65_536
-MAX_LOOKS = 8  # In the store, for a sandbox that keeps changing hands.
+MAX_CACHED_OWNERS = 65_536
+MAX_LOOKUPS = 8  # In the store, for a sandbox that keeps changing hands.
 
-_ANYTHING = "-" * LENGTH  # In place of an id: serve this whatever it is about.
+_ANY_SANDBOX = "-" * LENGTH  # In place of an id: serve this whatever it is about.
 _YES, _NO = b"y", b"n"
 
 
-class Forwarder(trio.abc.Listener["_Arrival"]):
-    """Sends requests to their owners, and is the listener on which those of other nodes arrive."""
+class Forwarder(trio.abc.Listener["_IncomingStream"]):
+    """Opens streams to owners, and is the listener on which other nodes' streams arrive."""
 
-    def __init__(self, mesh: Mesh, peers: Peers, migrator: Migrator) -> None:
-        self.kept = KeptStreams()
+    def __init__(
+        self,
+        mesh: Mesh,
+        manager: SandboxManager,
+        ownership: Ownership,
+        peers: Peers,
+        migrator: Migrator,
+    ) -> None:
+        self.pool = StreamPool()
         self._mesh = mesh
         self._peers = peers
-        self._manager = peers.manager
+        self._manager = manager
+        self._ownership = ownership
         self._migrator = migrator
-        self._owners: OrderedDict[str, str] = OrderedDict()
-        self._arrive, self._arrivals = trio.open_memory_channel[_Arrival](0)
+        self._owners: FIFOCache[str, str] = FIFOCache(MAX_CACHED_OWNERS)
+        self._send_incoming, self._incoming = trio.open_memory_channel[_IncomingStream](0)
         mesh.serve(PROTOCOL, self._receive)
 
     async def to_owner(self, sandbox_id: str, *, reuse: bool = False) -> PeerStream | None:
-        """None if this node is to answer: the sandbox is here, or has no owner within reach."""
+        """Open a stream to the owner. None if the sandbox is here, or no owner is reachable."""
         if not is_id(sandbox_id) or await self._migrator.is_here(sandbox_id):
             return None
-        if reuse and (stream := self.kept.take(sandbox_id)):
+        if reuse and (stream := self.pool.take(sandbox_id)):
             return stream
         guess = self._owners.pop(sandbox_id, origin_node(sandbox_id))
         owner = guess if self._mesh.is_heard(guess) else None
         denied, away = None, set[str]()
-        for _ in range(MAX_LOOKS):
+        for _ in range(MAX_LOOKUPS):
             if owner and owner != self._manager.node_id and owner not in away:
                 try:
                     # The store names it even after its denial, so it is the one to say why.
-                    subject = _ANYTHING if owner == denied else sandbox_id
+                    subject = _ANY_SANDBOX if owner == denied else sandbox_id
                     if stream := await self._offer(owner, subject):
-                        return self._remember(sandbox_id, owner, stream)
+                        self._owners[sandbox_id] = owner
+                        return stream
                     denied = owner
                 except Unreachable:
                     away.add(owner)
@@ -69,35 +76,20 @@ class Forwarder(trio.abc.Listener["_Arrival"]):
         return None
 
     async def to_node(self, node_id: str) -> PeerStream | None:
-        return None if node_id == self._manager.node_id else await self._offer(node_id, _ANYTHING)
+        return (
+            None if node_id == self._manager.node_id else await self._offer(node_id, _ANY_SANDBOX)
+        )
 
-    async def relay(
-        self, stream: PeerStream, scope: Scope, receive: Receive, send: Send, keep_for: str | None
-    ) -> None:
-        """`keep_for` names a sandbox whose next request may use the stream too."""
-        headers, is_reusable = proxy.forwarded_headers(scope), False
-        try:
-            is_reusable = await proxy.relay(
-                scope, receive, send, stream, headers, keep_alive=keep_for is not None
-            )
-        except (trio.BrokenResourceError, h11.ProtocolError) as error:
-            raise Unavailable("the node that owns the sandbox broke off") from error
-        finally:
-            if is_reusable and keep_for:
-                self.kept.keep(keep_for, stream)
-            else:
-                stream.abort()
-
-    async def accept(self) -> "_Arrival":
-        return await self._arrivals.receive()
+    async def accept(self) -> "_IncomingStream":
+        return await self._incoming.receive()
 
     async def aclose(self) -> None:
-        await self._arrivals.aclose()
+        await self._incoming.aclose()
 
     async def _look_up(self, sandbox_id: str, away: set[str]) -> str | None:
-        """Whom to ask next, if anyone. A paused sandbox whose owner is away becomes ours."""
+        """Choose the node to ask next. A paused sandbox whose owner is away becomes ours."""
         try:
-            row = await self._manager.ownership.records.get(sandbox_id)
+            row = await self._ownership.records.get(sandbox_id)
         except Unavailable:  # A running sandbox does not need the store, so nor should its traffic.
             answers, _ = await self._peers.ask_all("is_here", sandbox_id=sandbox_id)
             if not any(answers.values()):
@@ -110,12 +102,6 @@ class Forwarder(trio.abc.Listener["_Arrival"]):
             except OwnershipLost:  # Of all that try at once, one wins and the others forward to it.
                 return owner
         return None if owner in away or (row and row.record.state == "ended") else owner
-
-    def _remember(self, sandbox_id: str, owner: str, stream: PeerStream) -> PeerStream:
-        self._owners[sandbox_id] = owner
-        if len(self._owners) > REMEMBERED_OWNERS:
-            self._owners.popitem(last=False)
-        return stream
 
     async def _offer(self, node_id: str, subject: str) -> PeerStream | None:
         stream, answer = await self._mesh.open(node_id, PROTOCOL, subject.encode()), b""
@@ -136,16 +122,16 @@ class Forwarder(trio.abc.Listener["_Arrival"]):
             ):
                 subject += more
             text = subject.decode(errors="replace")
-            if text != _ANYTHING and not await self._migrator.is_here(text):
+            if text != _ANY_SANDBOX and not await self._migrator.is_here(text):
                 await stream.send_all(_NO)
                 return
             await stream.send_all(_YES)
-            arrival = _Arrival(stream, node_id)
-            await self._arrive.send(arrival)
-            await arrival.closed.wait()
+            incoming = _IncomingStream(stream, node_id)
+            await self._send_incoming.send(incoming)
+            await incoming.closed.wait()
 
 
-class _Arrival(trio.abc.HalfCloseableStream):
+class _IncomingStream(trio.abc.HalfCloseableStream):
     """A peer's stream, with as much of a socket as the HTTP server asks for."""
 
     family = socket.AF_INET

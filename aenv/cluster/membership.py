@@ -1,6 +1,6 @@
-"""Which nodes are alive, by their leases in the store. No two clocks are ever compared.
+"""Leases, which say which nodes are alive. No two clocks are ever compared.
 
-A node rewrites its lease every few seconds. Another that sees it unchanged for a while, by its own
+A node rewrites its lease every few seconds. A peer that sees it unchanged for a while, by its own
 clock and with the store answering throughout, revokes it by compare-and-swap. The node finds that
 out at its next renewal, and must then drop all that it runs, since the others report it lost.
 """
@@ -13,31 +13,37 @@ from contextlib import suppress
 import trio
 
 from aenv.errors import AenvError, Damaged, Unavailable
+from aenv.p2p.gossip.protocol import Gossip
 from aenv.storage.records import Contact, Lease
-from aenv.storage.salvage import version_of_damaged
 from aenv.storage.stores.base import Store, Version
 from aenv.storage.table import Row, Table
 from aenv.tasks import time_limit
 
-RENEW_EVERY = 3.0
-SILENCE = 5 * RENEW_EVERY
-LOOK_EVERY = RENEW_EVERY
+RENEW_INTERVAL = 3.0
+REVOKE_AFTER = 5 * RENEW_INTERVAL
+POLL_INTERVAL = RENEW_INTERVAL
 RECENT = 600.0
 
 _ANY_INCARNATION = ""
+
+OnRevoked = Callable[[], Awaitable[None]]
 
 log = logging.getLogger(__name__)
 
 
 class Membership:
-    def __init__(self, store: Store, node_id: str, contact: Contact | None = None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        node_id: str,
+        contact: Contact | None = None,
+        gossip: Gossip | None = None,
+    ) -> None:
         self.node_id = node_id
-        # Whether a node has lately been heard from by other means. That only delays a revocation.
-        self.is_heard: Callable[[str], bool] = lambda _: False
-        self.on_revoked: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint
         # Until a new incarnation is in the store, the others would take what it starts for lost.
         self.is_rejoining = False
         self._store = store
+        self._gossip = gossip or Gossip(node_id)  # Being heard only delays a revocation.
         self._leases = Table(store, Lease)
         self._lease = Lease(
             node_id=node_id, incarnation=_new_incarnation(), beat=0, contact=contact
@@ -46,35 +52,35 @@ class Membership:
         self._renewed_at = 0.0
         self._resigned: str | None = None
         self._watched: set[str] = set()
-        self._tasks: trio.Nursery | None = None  # While it holds its lease.
+        self._nursery: trio.Nursery | None = None  # While it holds its lease.
 
     @property
     def incarnation(self) -> str:
         return self._lease.incarnation
 
     async def hold_lease(
-        self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
+        self, on_revoked: OnRevoked, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
     ) -> None:
-        """Renew until cancelled, and then give the lease up."""
+        """Renew this node's lease until cancelled, and then release it."""
         try:
             await self._leases.update(self.node_id, lambda _: self._lease)
         except Damaged:
             await self._leases.put(self.node_id, self._lease)
         self._renewed_at = trio.current_time()
         try:
-            async with trio.open_nursery() as self._tasks:
+            async with trio.open_nursery() as self._nursery:
                 task_status.started()
                 while True:
-                    await trio.sleep(RENEW_EVERY)
+                    await trio.sleep(RENEW_INTERVAL)
                     try:
-                        await self._renew()
+                        await self._renew(on_revoked)
                     except AenvError as error:
                         log.warning("cannot renew the node's lease: %s", error)
                     except Exception:  # Such as one sandbox's, as all are dropped.
                         log.exception("cannot renew the node's lease")
         finally:
-            self._tasks = None
-            with trio.move_on_after(RENEW_EVERY, shield=True), suppress(AenvError):
+            self._nursery = None
+            with trio.move_on_after(RENEW_INTERVAL, shield=True), suppress(AenvError):
                 await self._leases.put(self.node_id, self._lease.replace(released=True))
 
     def resign(self) -> None:
@@ -82,18 +88,18 @@ class Membership:
         self._resigned = self.incarnation
 
     async def recent_node_ids(self) -> list[str]:
-        """Of the leases written lately. Those of former nodes stay for ever, and may be many."""
+        """List the nodes whose lease was written lately. Former nodes' leases stay for ever."""
         leases = await self._store.walk(Lease.folder)
         newest = max((lease.modified for lease in leases), default=0)
         return [lease.name for lease in leases if lease.modified > newest - RECENT]
 
     async def lease_of(self, node_id: str) -> Lease | None:
-        """None if the node has stopped or been given up for dead."""
+        """Return a node's lease, or None if it was released or revoked."""
         row = await self._read(node_id)
         return row.record if row and not row.record.released else None
 
     async def is_alive(self, node_id: str, incarnation: str | None = None) -> bool:
-        """True until proven otherwise. Asking starts the proof, so ask again later."""
+        """Say whether a node holds its lease. Asking starts a watch, so ask again later."""
         if node_id == self.node_id:
             return incarnation in (None, self.incarnation)
         lease = await self.lease_of(node_id)
@@ -106,19 +112,19 @@ class Membership:
 
     def suspect(self, node_id: str) -> None:
         """Watch that node's lease until it changes, or revoke it."""
-        if self._tasks and node_id not in self._watched and not self.is_heard(node_id):
+        if self._nursery and node_id not in self._watched and not self._gossip.is_heard(node_id):
             self._watched.add(node_id)
-            self._tasks.start_soon(self._watch, node_id)
+            self._nursery.start_soon(self._watch, node_id)
 
     async def _read(self, node_id: str) -> Row[Lease] | None:
-        """A damaged lease counts as held. Its node writes over it, or it is revoked as silent."""
+        """Read a lease. A damaged one counts as held until it is rewritten or revoked."""
         try:
             return await self._leases.get(node_id)
         except Damaged:
-            version = await version_of_damaged(self._store, Lease.folder, node_id)
+            version = await self._leases.version_of_damaged(node_id)
             return Row(Lease(node_id=node_id, incarnation=_ANY_INCARNATION, beat=0), version)
 
-    async def _renew(self) -> None:
+    async def _renew(self, on_revoked: OnRevoked) -> None:
         has_resigned = self._resigned == self.incarnation
         # The version is unknown at first, and after a write that may or may not have landed.
         if self._version is None or has_resigned:
@@ -126,7 +132,7 @@ class Membership:
             if row is None or row.record.released or has_resigned:
                 log.error("the other nodes gave this one up for dead; it joins again, empty")
                 self.is_rejoining = True
-                await self.on_revoked()
+                await on_revoked()
                 self._lease = self._lease.replace(incarnation=_new_incarnation())
             self._version = row.version if row else None
         version, self._version = self._version, None
@@ -137,12 +143,12 @@ class Membership:
     async def _watch(self, node_id: str) -> None:
         try:
             with suppress(AenvError):  # An outage proves nothing. Whoever cares will ask again.
-                first = await self._look(node_id)
-                for _ in range(round(SILENCE / LOOK_EVERY)):
-                    await trio.sleep(LOOK_EVERY)
-                    if first is None or await self._look(node_id) != first:
+                first = await self._poll(node_id)
+                for _ in range(round(REVOKE_AFTER / POLL_INTERVAL)):
+                    await trio.sleep(POLL_INTERVAL)
+                    if first is None or await self._poll(node_id) != first:
                         return
-                if first and not first.record.released and not self.is_heard(node_id):
+                if first and not first.record.released and not self._gossip.is_heard(node_id):
                     await self._leases.swap(
                         node_id, first.version, first.record.replace(released=True)
                     )
@@ -150,11 +156,11 @@ class Membership:
         finally:
             self._watched.remove(node_id)
 
-    async def _look(self, node_id: str) -> Row[Lease] | None:
-        """The store must answer promptly, and take our own writes, or its silence is not theirs."""
-        with time_limit(LOOK_EVERY, Unavailable("the store is slow")):
+    async def _poll(self, node_id: str) -> Row[Lease] | None:
+        """Read a lease, but raise if a slow or read-only store could explain its silence."""
+        with time_limit(POLL_INTERVAL, Unavailable("the store is slow")):
             row = await self._read(node_id)
-        if trio.current_time() - self._renewed_at > 2 * RENEW_EVERY:
+        if trio.current_time() - self._renewed_at > 2 * RENEW_INTERVAL:
             raise Unavailable("the store takes no writes")
         return row
 

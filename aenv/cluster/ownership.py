@@ -1,41 +1,37 @@
-"""A sandbox has at most one owner, because its record changes only by compare-and-swap."""
+"""Gives each sandbox at most one owner, by changing its record only by compare-and-swap."""
 
 import logging
-import time
 from contextlib import suppress
 from functools import partial
 
+import trio
+
 from aenv.cluster.membership import Membership
-from aenv.errors import Conflict, Damaged, Unavailable
+from aenv.cluster.peers import Peers
+from aenv.errors import AenvError, Conflict, Damaged, Unavailable
 from aenv.ids import origin_node
+from aenv.sandbox.lifecycle import now
+from aenv.sandbox.protocols import OwnershipLost, SandboxRow
 from aenv.storage.node_state import parse_node_state_name
 from aenv.storage.records import NodeState, SandboxRecord
-from aenv.storage.salvage import version_of_damaged
 from aenv.storage.stores.base import Store, Version
 from aenv.storage.table import Row, Table
 from aenv.tasks import gather
 
-Found = Row[SandboxRecord]
+NOTIFY_RETRY_DELAY = 5.0
 
 log = logging.getLogger(__name__)
-
-
-class OwnershipLost(Unavailable):
-    """Another node has changed the record. A second try will find that node."""
-
-    def __init__(self, sandbox_id: str, row: Found | None) -> None:
-        what = f"was taken over by node {row.record.owner}" if row else "was deleted"
-        super().__init__(f"sandbox {sandbox_id} {what}")
-        self.sandbox_id = sandbox_id
-        self.row = row
 
 
 class Claim:
     """This node's hold on one record. A sandbox that never paused has none in the store yet."""
 
-    def __init__(self, ownership: "Ownership", version: Version | None = None) -> None:
+    def __init__(
+        self, records: Table[SandboxRecord], members: Membership, version: Version | None = None
+    ) -> None:
         self.version = version
-        self._ownership = ownership
+        self._records = records
+        self._members = members
         # Writes that failed, and may have landed all the same.
         self._unconfirmed: list[SandboxRecord] = []
 
@@ -48,11 +44,11 @@ class Claim:
         return self.version is not None or self.in_doubt
 
     async def write(self, record: SandboxRecord) -> SandboxRecord:
-        record = self._ownership.as_ours(record)
+        record = _owned_by(self._members, record)
         self._unconfirmed = [*(each for each in self._unconfirmed if each != record), record]
         while True:
             try:
-                self.version = await self._ownership.records.swap(record.id, self.version, record)
+                self.version = await self._records.swap(record.id, self.version, record)
             except Conflict:
                 await self.confirm(record.id, expect_change=True)
             else:
@@ -60,8 +56,8 @@ class Claim:
                 return record
 
     async def confirm(self, sandbox_id: str, *, expect_change: bool = False) -> None:
-        """Raises `OwnershipLost` unless the record is as this node last wrote it."""
-        row = await self._ownership.records.get(sandbox_id)
+        """Raise `OwnershipLost` unless the record is as this node last wrote it."""
+        row = await self._records.get(sandbox_id)
         version = row.version if row else None
         if row and version != self.version and self._may_write_over(row.record):
             self.version = version
@@ -71,7 +67,7 @@ class Claim:
             raise Unavailable(f"the store refused a write of sandbox {sandbox_id} without cause")
 
     def _may_write_over(self, found: SandboxRecord) -> bool:
-        """An end is final even if it seemed to fail: others may have acted on it."""
+        """Say whether it is our own write. An end is final, since others may have acted on it."""
         if found not in self._unconfirmed:
             return False
         return found.state != "ended" or self._unconfirmed[-1].state == "ended"
@@ -80,54 +76,76 @@ class Claim:
 class Ownership:
     """The records of all sandboxes, and what becomes of those whose node has died."""
 
-    def __init__(self, store: Store, members: Membership) -> None:
+    def __init__(
+        self, store: Store, members: Membership, peers: Peers, nursery: trio.Nursery
+    ) -> None:
         self.records = Table(store, SandboxRecord)
+        self.node_states = Table(store, NodeState)
         self._store = store
-        self._holdings = Table(store, NodeState)
         self._members = members
+        self._peers = peers
+        self._nursery = nursery
 
-    def as_ours(self, record: SandboxRecord) -> SandboxRecord:
-        return record.replace(owner=self._members.node_id, incarnation=self._members.incarnation)
+    def new_claim(self, version: Version | None = None) -> Claim:
+        return Claim(self.records, self._members, version)
 
-    async def take_over(self, row: Found) -> Found:
-        """A paused sandbox runs nowhere, so any node may take it, even from a living owner."""
-        if row.record.state != "paused":
+    async def take_over(self, row: SandboxRow) -> tuple[SandboxRecord, Claim]:
+        """Become the owner of a paused sandbox. Any node may, even while its owner lives."""
+        us = self._members.node_id
+        if row.record.owner != us and row.record.state == "paused":
+            record = _owned_by(self._members, row.record).replace(epoch=row.record.epoch + 1)
+            try:
+                version = await self.records.swap(record.id, row.version, record)
+            except Conflict:
+                found = await self.records.get(record.id)
+                if found is None or found.record.owner != us:
+                    raise OwnershipLost(record.id, found) from None
+                record, version = found  # Another of our own requests was first.
+            if self._peers.mesh:
+                self._nursery.start_soon(self._notify_former_owner, row.record)
+            return record, self.new_claim(version)
+        if row.record.owner != us:
             raise OwnershipLost(row.record.id, row)
-        if row.record.owner == self._members.node_id:
-            return row
-        record = self.as_ours(row.record).replace(epoch=row.record.epoch + 1)
-        try:
-            return Row(record, await self.records.swap(record.id, row.version, record))
-        except Conflict:
-            raise OwnershipLost(record.id, await self.records.get(record.id)) from None
+        return row.record, self.new_claim(row.version)
 
-    async def look_up(self, sandbox_id: str) -> Found | None:
-        """For a sandbox that was not here. It is found running only if it has just resumed."""
+    async def _notify_former_owner(self, record: SandboxRecord) -> None:
+        """Tell it of a takeover, or it would go on listing the sandbox as paused."""
+        while True:
+            with suppress(AenvError):
+                if await self._members.lease_of(record.owner):
+                    await self._peers.call(record.owner, "taken", sandbox_id=record.id)
+                return
+            await trio.sleep(NOTIFY_RETRY_DELAY)
+
+    async def look_up(self, sandbox_id: str) -> SandboxRow | None:
+        """Find a sandbox that was not on this node. It is running only if it has just resumed."""
         row = await self.records.get(sandbox_id)
         if row and row.record.state != "running":
             return row
         node_id = row.record.owner if row else origin_node(sandbox_id)
-        # Asked first, since a node's holdings are final only once it is dead.
+        # Asked first, since a node's state is final only once it is dead.
         if await self._members.is_alive(node_id, row.record.incarnation if row else None):
             if node_id != self._members.node_id:
                 raise Unavailable(f"node {node_id}, which would know sandbox {sandbox_id}, is away")
             if row:  # Another of our own requests has resumed it meanwhile.
                 return row
         for name in (
-            name for name in await self.holders() if parse_node_state_name(name)[0] == node_id
+            name
+            for name in await self.node_state_names()
+            if parse_node_state_name(name)[0] == node_id
         ):
             is_dead = not await self._members.is_alive(*parse_node_state_name(name))
-            if is_dead and (held := (await self._held_by(name)).get(sandbox_id)):
+            if is_dead and (held := (await self._running_on(name)).get(sandbox_id)):
                 return await self._declare_lost(held, row)
         return await (self._declare_lost(row.record, row) if row else self.records.get(sandbox_id))
 
-    async def holders(self) -> list[str]:
-        """One name for each life of a node that is running, or has not yet been settled."""
+    async def node_state_names(self) -> list[str]:
+        """List each incarnation of a node that is running, or whose failover is not finished."""
         return await self._store.list(NodeState.folder)
 
-    async def settle(self, name: str) -> None:
-        """What ran on a dead node is lost. Saying so beats going back in time unasked."""
-        held = await self._held_by(name)
+    async def declare_all_lost(self, name: str) -> None:
+        """Record a dead node's running sandboxes as lost. None may silently go back in time."""
+        held = await self._running_on(name)
         losses = []
         for row in await self.records.scan():
             record, newest = row.record, held.pop(row.record.id, row.record)
@@ -138,20 +156,17 @@ class Ownership:
                 losses.append(partial(self._declare_lost, newest, row))
         await gather(losses + [partial(self._declare_lost, each, None) for each in held.values()])
 
-    async def forget_holder(self, name: str) -> None:
-        await self._holdings.delete(name)
-
-    async def _held_by(self, name: str) -> dict[str, SandboxRecord]:
+    async def _running_on(self, name: str) -> dict[str, SandboxRecord]:
         try:
-            row = await self._holdings.get(name)
+            row = await self.node_states.get(name)
         except Damaged as error:  # Nobody is left to write them again.
-            await version_of_damaged(self._store, NodeState.folder, name)  # Not just one bad read.
+            await self.node_states.version_of_damaged(name)  # Not just one bad read.
             log.error("%s, so what that node ran and never paused is forgotten", error)
             return {}
         return {record.id: record for record in row.record.running} if row else {}
 
-    async def _declare_lost(self, held: SandboxRecord, row: Found | None) -> Found | None:
-        """`held` is from the node's holdings, which know of later snapshots than its record."""
+    async def _declare_lost(self, held: SandboxRecord, row: SandboxRow | None) -> SandboxRow | None:
+        """Record one loss. `held` is from the node's state, which may name a later snapshot."""
         record = row.record if row and row.record.epoch > held.epoch else held
         detail = f"its last snapshot is {record.snapshot_id}"
         lost = record.replace(
@@ -164,6 +179,5 @@ class Ownership:
         return await self.records.get(lost.id)
 
 
-def now() -> float:
-    """To the millisecond, which is all that a JavaScript client can echo back."""
-    return round(time.time(), 3)
+def _owned_by(members: Membership, record: SandboxRecord) -> SandboxRecord:
+    return record.replace(owner=members.node_id, incarnation=members.incarnation)

@@ -1,27 +1,26 @@
-"""The other nodes as this one sees them. A node without `--cluster` sees none."""
+"""Calls to other nodes, and what gossip says of them. A node without `--cluster` has no peers."""
 
-import os
 import random
-from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 import trio
+from cachetools import FIFOCache
 
-from aenv.cluster.placement import Candidate, responsible_node
+from aenv.cluster.membership import Membership
+from aenv.cluster.placement import responsible_node
 from aenv.errors import AenvError
-from aenv.p2p.mesh import Advert, Load, Mesh, Peer, Unreachable
-from aenv.sandbox.manager import SandboxManager
+from aenv.p2p.mesh import Mesh, Peer, Unreachable
 from aenv.storage.records import Manifest
 from aenv.tasks import gather
 
-ANSWER_LIMIT = 10.0
-ASKED_AT_ONCE = 64
+ANSWER_TIMEOUT = 10.0
+MAX_CONCURRENT_ASKS = 64
 SOURCES_PER_LAYER = 4
-REMEMBERED_SOURCES = 1024
+MAX_CACHED_SOURCES = 1024
 
 Handler = Callable[..., Awaitable[Any]]
 
@@ -31,29 +30,20 @@ class Answers(NamedTuple):
     silent: list[str]  # Nodes that may hold sandboxes, and did not answer.
 
 
-async def describe(manager: SandboxManager) -> Advert:
-    """What a node gossips about itself."""
-    return Advert(_load_of(manager), await manager.host.blocks.held_layers())
-
-
 class Peers:
-    def __init__(self, manager: SandboxManager, mesh: Mesh | None) -> None:
+    def __init__(self, members: Membership, mesh: Mesh | None) -> None:
+        self.node_id = members.node_id
         self.mesh = mesh
-        self.manager = manager
+        self.in_store: set[str] = set()  # The other nodes that may hold sandboxes, as last seen.
+        self._members = members
         self._handlers: dict[str, Handler] = {}
-        self._sources: OrderedDict[str, str] = OrderedDict()
-        if mesh is not None:
-            manager.members.is_heard = mesh.is_heard
-            manager.is_heir_of = lambda node_id: (
-                not mesh.is_heard(node_id) and self.responsible_node(node_id) == manager.node_id
-            )
-            manager.snapshots.before_load = self._hint_sources
+        self._sources: FIFOCache[str, str] = FIFOCache(MAX_CACHED_SOURCES)
 
     def heard(self) -> list[Peer]:
         return self.mesh.peers() if self.mesh else []
 
     def responsible_node(self, subject: str) -> str:
-        return responsible_node(subject, [self.manager.node_id, *(x.node_id for x in self.heard())])
+        return responsible_node(subject, [self.node_id, *(x.node_id for x in self.heard())])
 
     def provide(self, method: str, handler: Handler) -> None:
         self._handlers[method] = handler
@@ -61,86 +51,45 @@ class Peers:
             self.mesh.provide(method, handler)
 
     async def call(self, node_id: str, method: str, /, **arguments: object) -> Any:
-        """Any node, this one included."""
-        if node_id == self.manager.node_id:
+        """Call a method on any node, this one included."""
+        if node_id == self.node_id:
             return await self._handlers[method](**arguments)
         if self.mesh is None:
             raise Unreachable(f"node {node_id} is out of reach, since this one has no --cluster")
         try:
             return await self.mesh.call(node_id, method, **arguments)
         except Unreachable:
-            self.manager.members.suspect(node_id)
+            self._members.suspect(node_id)
             raise
 
     async def ask_all(
-        self, method: str, /, *, patience: float = ANSWER_LIMIT, **arguments: object
+        self, method: str, /, *, timeout: float = ANSWER_TIMEOUT, **arguments: object
     ) -> Answers:
         others = {peer.node_id for peer in self.heard()}
-        others |= self.manager.other_holders if self.mesh else set()
+        others |= self.in_store if self.mesh else set()
         answers = Answers({}, [])
 
         async def ask(node_id: str) -> None:
-            with trio.move_on_after(patience), suppress(AenvError):
+            with trio.move_on_after(timeout), suppress(AenvError):
                 answers.by_node[node_id] = await self.call(node_id, method, **arguments)
                 return
             answers.silent.append(node_id)
 
-        ours = partial(self.call, self.manager.node_id, method, **arguments)
+        ours = partial(self.call, self.node_id, method, **arguments)
         asks = [partial(ask, node_id) for node_id in sorted(others)]
-        answers.by_node[self.manager.node_id], *_ = await gather(
-            [ours, *asks], at_once=ASKED_AT_ONCE
-        )
+        answers.by_node[self.node_id], *_ = await gather([ours, *asks], at_once=MAX_CONCURRENT_ASKS)
         return answers
 
-    def candidates(
-        self, layers: Collection[str], *, sample: int | None = None, without: Collection[str] = ()
-    ) -> list[Candidate]:
-        """This node and its peers. A sample keeps like-minded nodes from all choosing one."""
-        peers = [
-            peer for peer in self.heard() if peer.load.accepting and peer.node_id not in without
-        ]
-        peers = [peer for peer in peers if peer.load.running < peer.load.capacity]
-        random.shuffle(peers)
-        found = [
-            _candidate(each.node_id, each.load, _missing(each, layers)) for each in peers[:sample]
-        ]
-        if self.manager.node_id not in without:
-            # It has the snapshot open, since it has just been asked to start it.
-            found.insert(0, _candidate(self.manager.node_id, _load_of(self.manager), None))
-        return found
-
-    def note_source(self, snapshot_id: str, node_id: str) -> None:
-        """That node has just made this snapshot. Gossip would say so too late."""
+    def record_source(self, snapshot_id: str, node_id: str) -> None:
+        """Remember which node has just made a snapshot. Gossip would say so too late."""
         self._sources[snapshot_id] = node_id
-        if len(self._sources) > REMEMBERED_SOURCES:
-            self._sources.popitem(last=False)
 
-    async def _hint_sources(self, manifest: Manifest) -> None:
-        peers, named = self.heard(), self._sources.get(manifest.id)
+    def locate_layers(self, manifest: Manifest) -> dict[str, list[str]]:
+        """List the nodes to ask for each layer, best first."""
+        peers, source = self.heard(), self._sources.get(manifest.id)
         random.shuffle(peers)
         hints = {}
-        for layer in (layer for stack in manifest.stacks for layer in stack.layers):
-            holders = (
-                each.node_id for each in peers if each.node_id != named and each.holds(layer)
-            )
-            hints[layer] = [*filter(None, [named]), *islice(holders, SOURCES_PER_LAYER)]
-        await (await self.manager.host.blocks.client()).hint_peers(hints)
-
-
-def _load_of(manager: SandboxManager) -> Load:
-    is_refusing = manager.closing or manager.draining or manager.host.memory_pressure.shortage()
-    return Load(
-        running=len(manager.registry.admitted),
-        capacity=manager.capacity,
-        cpus=len(os.sched_getaffinity(0)),
-        accepting=manager.is_open and not is_refusing,
-    )
-
-
-def _missing(peer: Peer, layers: Collection[str]) -> float:
-    return sum(not peer.holds(layer) for layer in layers) / max(1, len(layers))
-
-
-def _candidate(node_id: str, load: Load, missing: float | None) -> Candidate:
-    room = max(0, load.capacity - load.running) if load.accepting else 0
-    return Candidate(node_id, load.running, room, max(1, load.cpus), missing or 0, missing is None)
+        for layer in (layer for stack in manifest.stacks for layer in stack.layers if self.mesh):
+            holders = (x.node_id for x in peers if x.node_id != source and x.holds(layer))
+            hints[layer] = [*filter(None, [source]), *islice(holders, SOURCES_PER_LAYER)]
+        return hints

@@ -1,4 +1,4 @@
-"""Which nodes should run new sandboxes. All of it is advice: the chosen node may still refuse."""
+"""Chooses the nodes for new sandboxes. No I/O. A chosen node may still refuse."""
 
 import heapq
 from collections import Counter
@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from blake3 import blake3
 
 # Both in the unit of load, which is sandboxes per CPU.
-COST_OF_A_HOP = 0.75
-COST_OF_ALL_LAYERS = 1.0
+HOP_COST = 0.75
+FULL_FETCH_COST = 1.0
 
 
 @dataclass(frozen=True)
@@ -26,17 +26,17 @@ class Candidate:
 
     @property
     def cost(self) -> float:
-        return self.load() + COST_OF_ALL_LAYERS * self.missing + COST_OF_A_HOP * (not self.is_local)
+        return self.load() + FULL_FETCH_COST * self.missing + HOP_COST * (not self.is_local)
 
 
 def rank(candidates: Iterable[Candidate]) -> list[str]:
-    """For one sandbox: the nodes with room, best first."""
+    """List the nodes that have room for one sandbox, best first."""
     with_room = (each for each in candidates if each.room > 0)
     return [each.node_id for each in sorted(with_room, key=lambda each: each.cost)]
 
 
 def distribute(count: int, candidates: Sequence[Candidate], *, spread: bool) -> Counter[str]:
-    """For a fork. Children stay local while there is room, unless told to spread.
+    """Share a fork's children out. They stay local while there is room, unless told to spread.
 
     The shares add up to less than `count` if there is no room for all.
     """
@@ -56,5 +56,5 @@ def distribute(count: int, candidates: Sequence[Candidate], *, spread: bool) -> 
 
 
 def responsible_node(subject: str, node_ids: Iterable[str]) -> str:
-    """Nodes that see the same peers agree on this, and few answers change when one leaves."""
+    """Pick a node by rendezvous hashing. Nodes that see the same peers pick the same one."""
     return max(node_ids, key=lambda node_id: blake3(f"{node_id} {subject}".encode()).digest())

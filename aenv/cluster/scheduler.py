@@ -1,7 +1,9 @@
-"""Starting sandboxes wherever there is room: on this node, or on its peers."""
+"""Creates and forks sandboxes wherever there is room: on this node, or on its peers."""
 
 import logging
-from collections.abc import AsyncIterator
+import os
+import random
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -10,22 +12,24 @@ from typing import Any
 import trio
 
 from aenv import logs
-from aenv.cluster.peers import Peers
-from aenv.cluster.placement import distribute, rank
+from aenv.cluster.peers import Handler, Peers
+from aenv.cluster.placement import Candidate, distribute, rank
 from aenv.errors import AenvError, Busy, Conflict, NewerFormat, NotFound, Unavailable
+from aenv.p2p.mesh import Advert, Load
 from aenv.p2p.rpc import Failure, describe_error, rebuild_error
 from aenv.p2p.wire import Unreachable
 from aenv.sandbox.manager import SandboxManager
 from aenv.sandbox.sandbox import Sandbox
 from aenv.sandbox.snapshot import Snapshot
 from aenv.sandbox.snapshot_store import Preview
+from aenv.storage.pins import Pins
 from aenv.storage.records import GuestSettings, SandboxRecord, SandboxSettings
 from aenv.storage.table import from_fields
 from aenv.tasks import gather
 
 PEERS_COMPARED = 4
 MAX_ROUNDS = 4
-DISCARD_LIMIT = 10.0
+DISCARD_TIMEOUT = 10.0
 NO_ROOM = "no node has room for another sandbox (max_sandboxes, memory_reserve)"
 
 Result = SandboxRecord | AenvError
@@ -36,19 +40,43 @@ log = logging.getLogger(__name__)
 
 
 class Scheduler:
-    def __init__(self, manager: SandboxManager, peers: Peers, *, peer_frames: bool) -> None:
+    def __init__(self, manager: SandboxManager, peers: Peers) -> None:
         self._manager = manager
         self._peers = peers
-        self._peer_frames = peer_frames
         peers.provide("commit", self._commit_for_peer)
         peers.provide("start", self._start_for_peer)
         peers.provide("discard", self._discard)
+
+    async def advert(self) -> Advert:
+        """Describe this node, for gossip."""
+        return Advert(self._load(), await self._manager.host.blocks.held_layers())
+
+    def candidates(
+        self, layers: Collection[str] = (), *, sample: int | None = None, without: Collection[str]
+    ) -> list[Candidate]:
+        """List this node and the peers with room. A sample keeps all nodes from choosing one."""
+        peers = [x for x in self._peers.heard() if x.load.accepting and x.node_id not in without]
+        peers = [peer for peer in peers if peer.load.running < peer.load.capacity]
+        random.shuffle(peers)
+        found = []
+        if self._manager.node_id not in without:
+            # It has the snapshot open, since it has just been asked to start it.
+            found.append(_candidate(self._manager.node_id, self._load(), 0, is_local=True))
+        for peer in peers[:sample]:
+            missing = sum(not peer.holds(layer) for layer in layers) / max(1, len(layers))
+            found.append(_candidate(peer.node_id, peer.load, missing, is_local=False))
+        return found
+
+    def _load(self) -> Load:
+        admission, cpus = self._manager.admission, len(os.sched_getaffinity(0))
+        running = len(self._manager.registry.admitted)
+        return Load(running, admission.capacity, cpus, admission.is_accepting)
 
     async def create(self, snapshot: Snapshot, settings: SandboxSettings) -> SandboxRecord:
         layers = [layer for each in snapshot.stacks if each.record for layer in each.record.layers]
         refusals: dict[str, AenvError] = {}
         for _ in range(MAX_ROUNDS):
-            candidates = self._peers.candidates(layers, sample=PEERS_COMPARED, without=refusals)
+            candidates = self.candidates(layers, sample=PEERS_COMPARED, without=refusals)
             # Gossip lags, so with no room in sight this node still gets to give its own answer.
             node_id = (rank(candidates) or [self._manager.node_id])[0]
             if node_id in refusals:
@@ -64,7 +92,7 @@ class Scheduler:
     async def fork(
         self, source: Sandbox, count: int, timeout: int, *, spread: bool
     ) -> list[Result]:
-        """One capture and `count` restores, each of which may fail by itself."""
+        """Capture once and restore `count` times. Each restore may fail by itself."""
         settings = source.record.settings.replace(timeout=timeout)
         results: list[Result] = []
         refusals: dict[str, AenvError] = {}
@@ -79,11 +107,11 @@ class Scheduler:
         try:
             async with source.capturing() as snapshot:
                 for _ in range(MAX_ROUNDS):
-                    candidates = self._peers.candidates((), without=refusals)
+                    candidates = self.candidates(without=refusals)
                     shares = distribute(count - len(results), candidates, spread=spread)
                     await gather(partial(start_share, snapshot, *each) for each in shares.items())
         except BaseException:  # Nobody will ever learn their ids.
-            with trio.move_on_after(DISCARD_LIMIT, shield=True):
+            with trio.move_on_after(DISCARD_TIMEOUT, shield=True):
                 await self._discard_all([x for x in results if isinstance(x, SandboxRecord)])
             raise
         return results + [self._summary(refusals)] * (count - len(results))
@@ -98,25 +126,7 @@ class Scheduler:
     ) -> list[Result]:
         if node_id == self._manager.node_id:
             return await self._manager.start(snapshot, settings, parent, count)
-        try:
-            answers = await self._order_from(node_id, snapshot, settings, parent, count)
-        except AenvError as error:
-            return [error] * count
-        try:
-            return [_decode(answer, node_id) for answer in answers]
-        except NewerFormat as error:  # Nobody will ever learn their ids.
-            await self._discard_on(node_id, [x["id"] for x in answers if isinstance(x, dict)])
-            return [error] * count
-
-    async def _order_from(
-        self,
-        node_id: str,
-        snapshot: Snapshot,
-        settings: SandboxSettings,
-        parent: str | None,
-        count: int,
-    ) -> Any:
-        order = partial(
+        request = partial(
             self._peers.call,
             node_id,
             "start",
@@ -128,15 +138,27 @@ class Scheduler:
             count=count,
             request=logs.current_request(),
         )
+        try:
+            answers = await self._send_snapshot(node_id, snapshot, request)
+        except AenvError as error:
+            return [error] * count
+        try:
+            return [_decode(answer, node_id) for answer in answers]
+        except NewerFormat as error:  # Nobody will ever learn their ids.
+            await self._discard_on(node_id, [x["id"] for x in answers if isinstance(x, dict)])
+            return [error] * count
+
+    async def _send_snapshot(self, node_id: str, snapshot: Snapshot, request: Handler) -> Any:
+        """Make the request with a preview if there is one, and otherwise after the commit."""
         if preview := await self._manager.snapshots.preview(snapshot):
             try:
-                return await order(preview=preview.model_dump())
+                return await request(preview=preview.model_dump())
             except Unreachable:
                 raise
             except Unavailable as error:  # A second try at the upload gives the layers other names.
                 log.info("node %s gets its order again after the commit: %s", node_id, error)
         await self._manager.snapshots.commit(snapshot.original or snapshot)
-        return await order(preview=None)
+        return await request(preview=None)
 
     async def _start_for_peer(
         self,
@@ -149,15 +171,15 @@ class Scheduler:
         count: int,
         request: str | None,
     ) -> list[object]:
-        self._manager.check_room()
-        self._peers.note_source(snapshot_id, source)
-        order = f"the order of node {source}"
-        chosen = from_fields(SandboxSettings, settings, name=order)
-        early = None if preview is None else from_fields(Preview, preview, name=order)
+        self._manager.admission.require_room()
+        self._peers.record_source(snapshot_id, source)
+        name = f"the order of node {source}"
+        chosen = from_fields(SandboxSettings, settings, name=name)
+        early = None if preview is None else from_fields(Preview, preview, name=name)
         async with self._open(source, snapshot_id, early) as snapshot:
             origin = snapshot
             if cold_boot is not None:
-                guest = from_fields(GuestSettings, cold_boot, name=order)
+                guest = from_fields(GuestSettings, cold_boot, name=name)
                 origin = replace(snapshot, guest=guest, memory=None, original=snapshot)
             with logs.about(request=request):
                 results = await self._manager.start(origin, chosen, parent, count)
@@ -169,23 +191,25 @@ class Scheduler:
     async def _open(
         self, source: str, snapshot_id: str, preview: Preview | None
     ) -> AsyncIterator[Snapshot]:
-        """With a preview and frames from peers, guests restore while their source still uploads."""
+        """Open a peer's snapshot. With a preview, guests restore while it is still uploading."""
         snapshots = self._manager.snapshots
         commit = partial(self._peers.call, source, "commit", snapshot_id=snapshot_id)
-        if preview and self._peer_frames:
-            async with snapshots.load_early(preview, commit) as snapshot:
-                yield snapshot
-        else:
-            if preview:
-                await commit()
-            yield await snapshots.load(snapshot_id)
+        with Pins() as pins:
+            if preview and self._manager.config.peer_frames:
+                async with snapshots.load_early(preview, commit, pins) as snapshot:
+                    yield snapshot
+            else:
+                if preview:
+                    await commit()
+                yield await snapshots.load(snapshot_id, pins)
 
     async def _commit_for_peer(self, snapshot_id: str) -> None:
-        try:
-            snapshot = await self._manager.snapshots.load(snapshot_id)
-        except NotFound as error:
-            raise Unavailable(f"snapshot {snapshot_id} was lost before its commit") from error
-        await self._manager.snapshots.commit(snapshot)
+        with Pins() as pins:
+            try:
+                snapshot = await self._manager.snapshots.load(snapshot_id, pins)
+            except NotFound as error:
+                raise Unavailable(f"snapshot {snapshot_id} was lost before its commit") from error
+            await self._manager.snapshots.commit(snapshot)
 
     async def _discard_all(self, records: list[SandboxRecord]) -> None:
         async def discard(owner: str) -> None:
@@ -201,11 +225,16 @@ class Scheduler:
         await gather(partial(self._manager.discard, sandbox_id) for sandbox_id in sandbox_ids)
 
     def _summary(self, refusals: dict[str, AenvError]) -> AenvError:
-        """Why nothing more could start. A cause other than a lack of room is the more telling."""
+        """Say why nothing more could start, preferring a cause other than a lack of room."""
         causes = sorted(refusals.values(), key=lambda error: isinstance(error, Busy))
         if causes and not isinstance(causes[0], Busy):
             return causes[0]
         return Busy(f"{NO_ROOM}: {causes[0]}" if causes else NO_ROOM)
+
+
+def _candidate(node_id: str, load: Load, missing: float, *, is_local: bool) -> Candidate:
+    room = max(0, load.capacity - load.running) if load.accepting else 0
+    return Candidate(node_id, load.running, room, max(1, load.cpus), missing, is_local)
 
 
 def _encode(result: Result) -> object:

@@ -1,4 +1,4 @@
-"""Streams to the owners of sandboxes, kept open between one request and the next."""
+"""A pool of idle streams to the owners of sandboxes, which later requests to a guest reuse."""
 
 import trio
 
@@ -9,7 +9,7 @@ MAX_PER_SANDBOX = 4
 MAX_SANDBOXES = 4096
 
 
-class KeptStreams:
+class StreamPool:
     def __init__(self) -> None:
         self._idle: dict[str, list[tuple[float, PeerStream]]] = {}  # With deadlines, soonest first.
 

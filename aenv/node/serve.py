@@ -1,9 +1,8 @@
-"""A node: the tree of its tasks, from start to SIGTERM."""
+"""Runs a node, from its start to SIGTERM."""
 
 import logging
 import signal
 from contextlib import AbstractAsyncContextManager, nullcontext
-from functools import partial
 from typing import TYPE_CHECKING
 
 import trio
@@ -15,18 +14,20 @@ from aenv.api.control.services import Services
 from aenv.api.credentials import Credentials
 from aenv.api.public_address import announce, public_domain
 from aenv.api.router import Router
+from aenv.cluster.failover import Failover
 from aenv.cluster.forwarding import Forwarder
 from aenv.cluster.membership import Membership
 from aenv.cluster.migration import Migrator
-from aenv.cluster.peers import Peers, describe
+from aenv.cluster.ownership import Ownership
+from aenv.cluster.peers import Peers
 from aenv.cluster.scheduler import Scheduler
 from aenv.config import Address, Config
 from aenv.errors import Unavailable
+from aenv.p2p.gossip.protocol import Gossip
 from aenv.p2p.mesh import Mesh
 from aenv.sandbox.host import open_host
 from aenv.sandbox.manager import SandboxManager
 from aenv.storage.gc.collector import Collector
-from aenv.storage.stores.base import Store
 from aenv.storage.stores.conditional_writes import require_conditional_writes
 from aenv.storage.stores.locations import open_store
 from aenv.tasks import first_error, race
@@ -61,8 +62,9 @@ async def _run(config: Config, node_id: str) -> None:
         bound = Address(*listeners[0].socket.getsockname()[:2])
         store = open_store(config.store_location)
         await require_conditional_writes(store)
-        credentials = await Credentials.load(store)
-        context = await announce(config, bound, store, credentials)
+        tls_context, write_client_variables = await announce(config, bound, store)
+        credentials = await Credentials.load(store, on_new_key=write_client_variables)
+        write_client_variables(credentials.api_key)
 
         async with (
             open_host(config) as host,
@@ -70,29 +72,55 @@ async def _run(config: Config, node_id: str) -> None:
             trio.open_nursery() as nursery,
         ):
             contact = transport.contact.replace(**host.blocks.contact_fields) if transport else None
-            manager = SandboxManager(config, Membership(store, node_id, contact), host, store)
-            await nursery.start(manager.members.hold_lease)
-            nursery.start_soon(credentials.refresh_forever)
-            mesh = (
-                Mesh(transport, manager.members, partial(describe, manager)) if transport else None
+            members = Membership(store, node_id, contact, gossip := Gossip(node_id))
+            mesh = Mesh(transport, members, gossip) if transport else None
+            peers = Peers(members, mesh)
+            ownership = Ownership(store, members, peers, nursery)
+            manager = SandboxManager(config, host, store, members, ownership, peers)
+            scheduler = Scheduler(manager, peers)
+            migrator = Migrator(manager, ownership, peers, scheduler)
+            forwarder = Forwarder(mesh, manager, ownership, peers, migrator) if mesh else None
+
+            catalog = Catalog(store, manager.snapshots)
+            cache = SnapshotCache(store, manager.snapshots)
+            booter = Booter(config, host, manager.admission, catalog, cache)
+            images = ImageConverter(config, host.launcher, host.blocks, store, cache)
+            builds = BuildContext(config, host, catalog, cache, booter, images, Uploads(store))
+            services = Services(
+                config=config,
+                domain=public_domain(config, bound),
+                credentials=credentials,
+                store=store,
+                manager=manager,
+                peers=peers,
+                scheduler=scheduler,
+                migrator=migrator,
+                catalog=catalog,
+                booter=booter,
+                images=images,
+                cold_starts=ColdStarts(host, images, booter, cache, nursery),
+                builder=Builder(builds, BuildStore(store, members, catalog)),
+                collector=Collector(store, config.build_cache_retention, manager.snapshots.evict),
             )
-            peers = Peers(manager, mesh)
-            domain = public_domain(config, bound)
-            services = await _start_services(config, domain, credentials, store, peers, nursery)
             control = control_plane(services)
-            forwarder = Forwarder(mesh, peers, services.migrator) if mesh else None
             from_peers = Router(control, services, forwarder, is_first_hop=False)
+
+            await nursery.start(members.hold_lease, manager.abandon_all)
+            await nursery.start(services.builder.run)
+            nursery.start_soon(credentials.refresh_forever)
+            nursery.start_soon(services.collector.run, config.gc_interval)
             if mesh:
-                await nursery.start(mesh.run)
+                await nursery.start(mesh.run, scheduler.advert)
             await nursery.start(manager.run)
+            await nursery.start(Failover(manager, members, ownership, peers).run)
             if forwarder:
                 nursery.start_soon(server.serve, from_peers, [forwarder], None)
-                nursery.start_soon(forwarder.kept.close_unused)
+                nursery.start_soon(forwarder.pool.close_unused)
 
             async def become_ready() -> None:
-                await services.booter.ensure_base()
+                await booter.ensure_base()
                 app = Router(control, services, forwarder, is_first_hop=True)
-                nursery.start_soon(server.serve, app, listeners, context)
+                nursery.start_soon(server.serve, app, listeners, tls_context)
                 log.info(
                     "node %s is ready on %s; `aenv env` prints how to reach it", node_id, bound
                 )
@@ -112,39 +140,3 @@ def _open_transport(config: Config) -> AbstractAsyncContextManager["Transport | 
     from aenv.p2p.transport.endpoint import open_transport  # A lone node never loads iroh.
 
     return open_transport(config.cluster)
-
-
-async def _start_services(
-    config: Config,
-    domain: str,
-    credentials: Credentials,
-    store: Store,
-    peers: Peers,
-    nursery: trio.Nursery,
-) -> Services:
-    manager, host = peers.manager, peers.manager.host
-    catalog = Catalog(store, manager.snapshots)
-    cache = SnapshotCache(store, manager.snapshots)
-    booter = Booter(config, manager, catalog, cache)
-    images = ImageConverter(config, host.launcher, host.blocks, store, cache)
-    context = BuildContext(config, host, catalog, cache, booter, images, Uploads(store))
-    builder = Builder(context, BuildStore(store, manager, catalog))
-    await nursery.start(builder.run)
-    collector = Collector(store, config.build_cache_retention, manager.snapshots.release)
-    nursery.start_soon(collector.run, config.gc_interval)
-    return Services(
-        config=config,
-        domain=domain,
-        credentials=credentials,
-        store=store,
-        manager=manager,
-        peers=peers,
-        scheduler=Scheduler(manager, peers, peer_frames=config.peer_frames),
-        migrator=Migrator(manager, peers, nursery),
-        catalog=catalog,
-        booter=booter,
-        images=images,
-        cold_starts=ColdStarts(host, images, booter, cache, nursery),
-        builder=builder,
-        collector=collector,
-    )

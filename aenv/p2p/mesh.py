@@ -3,11 +3,10 @@
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import trio
 
-from aenv.cluster.membership import Membership
 from aenv.errors import AenvError
 from aenv.p2p.gossip import protocol as gossip
 from aenv.p2p.gossip.partners import Partners
@@ -17,7 +16,7 @@ from aenv.p2p.transport.address_book import AddressBook
 from aenv.p2p.transport.connection_manager import ConnectionManager
 from aenv.p2p.transport.stream import PeerStream
 from aenv.p2p.wire import Unreachable
-from aenv.storage.records import Contact
+from aenv.storage.records import Contact, Lease
 
 if TYPE_CHECKING:
     from aenv.p2p.transport.endpoint import Transport
@@ -30,16 +29,24 @@ EXCHANGE_PATIENCE = 10.0
 log = logging.getLogger(__name__)
 
 
+Describe = Callable[[], Awaitable[Advert]]
+
+
+class Leases(Protocol):
+    """Says which nodes belong to the cluster. `aenv.cluster.membership` implements it."""
+
+    async def recent_node_ids(self) -> list[str]: ...
+    async def lease_of(self, node_id: str) -> Lease | None: ...
+
+
 class Mesh:
-    def __init__(
-        self, transport: "Transport", members: Membership, describe: Callable[[], Awaitable[Advert]]
-    ) -> None:
+    def __init__(self, transport: "Transport", members: Leases, state: Gossip) -> None:
         self._members = members
-        self._describe = describe
         self._directory = AddressBook(self._contact_of)
-        self._connection_manager = ConnectionManager(transport, members.node_id, self._directory)
-        self._gossip = Gossip(members.node_id)
-        self._partners = Partners(members.node_id)
+        self._connection_manager = ConnectionManager(transport, state.node_id, self._directory)
+        self._gossip = state
+        self.is_heard = state.is_heard
+        self._partners = Partners(state.node_id)
         calls = Calls(self._connection_manager)
         self.serve, self.open = self._connection_manager.serve, self._connection_manager.open
         self.provide, self.call = calls.provide, calls.call
@@ -49,20 +56,19 @@ class Mesh:
         """The other nodes that were heard from lately, if only through others."""
         return list(self._gossip.heard().values())
 
-    def is_heard(self, node_id: str) -> bool:
-        return self._gossip.report_of(node_id) is not None
-
-    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+    async def run(
+        self, describe: Describe, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
+    ) -> None:
         """The node must hold its lease. This has started once it has tried to meet its peers."""
         async with trio.open_nursery() as nursery:
-            await self._advertise()
+            await self._advertise(describe)
             await nursery.start(self._connection_manager.run)
             await self._list_leases()
             async with trio.open_nursery() as meetings:
                 for node_id in self._partners.first_contacts():
                     meetings.start_soon(self._exchange, node_id)
             task_status.started()
-            nursery.start_soon(self._keep_advertising)
+            nursery.start_soon(self._keep_advertising, describe)
             while True:
                 await trio.sleep(ROUND)
                 self._gossip.next_round()
@@ -71,15 +77,15 @@ class Mesh:
                 if self._partners.needs_listing:
                     nursery.start_soon(self._list_leases)
 
-    async def _keep_advertising(self) -> None:
+    async def _keep_advertising(self, describe: Describe) -> None:
         """Apart from the rounds, so that a node that is slow to describe itself is still heard."""
         while True:
             await trio.sleep(ROUND)
-            await self._advertise()
+            await self._advertise(describe)
 
-    async def _advertise(self) -> None:
+    async def _advertise(self, describe: Describe) -> None:
         with suppress(AenvError):  # The last advert stands.
-            self._gossip.advertise(await self._describe())
+            self._gossip.advertise(await describe())
 
     async def _list_leases(self) -> None:
         with trio.move_on_after(EXCHANGE_PATIENCE), suppress(AenvError):

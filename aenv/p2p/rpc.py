@@ -96,7 +96,7 @@ def _within_limit(message: bytes) -> bytes:
 
 def describe_error(error: AenvError) -> Failure:
     # To the caller, Unreachable would mean this node, and not the one that this node missed.
-    kinds = [kind.__name__ for kind in type(error).__mro__ if kind is not Unreachable]
+    kinds = [_wire_name(kind) for kind in type(error).__mro__ if kind is not Unreachable]
     plain = {
         name: value
         for name, value in vars(error).items()
@@ -106,13 +106,18 @@ def describe_error(error: AenvError) -> Failure:
 
 
 def rebuild_error(failure: Failure) -> AenvError:
-    known = {kind.__name__: kind for kind in _family(AenvError)}
+    known = {_wire_name(kind): kind for kind in _family(AenvError)}
     kinds = (known[name] for name in failure.kinds if name in known)
     # Another release may give a class other attributes than those that this one will ask for.
     kind = next((kind for kind in kinds if _attributes(kind) <= failure.details.keys()), AenvError)
     error = kind.__new__(kind, failure.message)  # Their constructors differ.
     vars(error).update(failure.details)
     return error
+
+
+def _wire_name(kind: type) -> str:
+    """Return the name that nodes of every release know an error class by."""
+    return str(vars(kind).get("wire_name", kind.__name__))
 
 
 def _attributes(kind: type[AenvError]) -> set[str]:

@@ -1,4 +1,4 @@
-"""Keeps a block server running."""
+"""Starts the block server's process, and restarts it if it ends."""
 
 import logging
 import os
@@ -22,7 +22,7 @@ MOUNT = RUN_FOLDER / "blocks"
 # What all guests together may have written that the kernel has not yet handed to the block server.
 # A capture must wait for its guest's share.
 MAX_DIRTY = 128 * MIB
-RESTART_PATIENCE = 30.0
+RESTART_TIMEOUT = 30.0
 
 _MOUNT_OPTIONS = "rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions"
 
@@ -59,13 +59,13 @@ class BlockServer:
         return await (await self.client()).held_layers()
 
     async def restart(self) -> None:
-        """End every stack, and all that stands on one."""
+        """Kill the block server, which ends every stack and every machine."""
         client = await self.client()
         await self._child.kill()
         await client.ended.wait()
 
     async def client(self) -> BlockClient:
-        with time_limit(RESTART_PATIENCE, Unavailable("the block server is starting again")):
+        with time_limit(RESTART_TIMEOUT, Unavailable("the block server is starting again")):
             while self._client.ended.is_set():
                 await self._restarted.wait()
         return self._client
@@ -95,7 +95,7 @@ class BlockServer:
             channel = Channel(trio.SocketStream(ours))
             await channel.send(self._settings | {"device": device})
             replies = channel.messages()
-            self._note_start(*await anext(replies, ["its message is above", {}]))
+            self._check_start(*await anext(replies, ["its message is above", {}]))
             await trio.to_thread.run_sync(_bound_write_back)
             async with trio.open_nursery() as nursery:
                 self._client = BlockClient(channel, MOUNT)
@@ -104,7 +104,7 @@ class BlockServer:
                 self._restarted = trio.Event()
                 task_status.started()
 
-    def _note_start(self, failure: str | None, contact_fields: dict[str, str]) -> None:
+    def _check_start(self, failure: str | None, contact_fields: dict[str, str]) -> None:
         if failure is not None:
             raise HostError(f"the block server did not start: {failure}")
         self.contact_fields = contact_fields
@@ -113,7 +113,7 @@ class BlockServer:
 
 
 def _bound_write_back() -> None:
-    """Before Linux 6.2, or with /sys read-only, FUSE's own bound stays: 1% of the host's."""
+    """Limit dirty pages. Before Linux 6.2, or with /sys read-only, FUSE's limit of 1% stays."""
     with suppress(OSError):
         Path(f"/sys/class/bdi/0:{os.minor(MOUNT.stat().st_dev)}/max_bytes").write_text(
             str(MAX_DIRTY)

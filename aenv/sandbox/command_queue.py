@@ -1,80 +1,89 @@
-"""How requests hand work to a sandbox's task, so that hanging up cannot cut the work short."""
+"""Hands work to a sandbox's task, so that a client that hangs up cannot cut it short."""
 
 from collections import deque
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import outcome
 import trio
 
 from aenv import logs
 from aenv.errors import AenvError, Busy
+from aenv.storage.pins import Pinnable, Pins
 
 MAX_WAITING = 1024
 
 T = TypeVar("T")
-_Giver = trio.MemorySendChannel[outcome.Outcome[Any]]
-_Waiting = tuple[Callable[[], Awaitable[Any]], _Giver | None]
+
+
+class _Command(NamedTuple):
+    work: Callable[..., Awaitable[Any]]
+    arguments: tuple[object, ...]
+    pins: Pins
+    request: str | None
+    reply: trio.MemorySendChannel[outcome.Outcome[Any]] | None
 
 
 class CommandQueue:
-    def __init__(self) -> None:
-        self._waiting: deque[_Waiting] = deque()
-        self._arrived = trio.Event()
-        self._refusal: Callable[[], AenvError] | None = None
+    """Commands run one at a time. A snapshot among their arguments stays pinned until then."""
 
-    async def give(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Once given, an order is carried out whether or not anyone waits for its result."""
-        if self._refusal:
-            raise self._refusal()
+    def __init__(self) -> None:
+        self.task: trio.lowlevel.Task | None = None  # The one that runs them.
+        self._waiting: deque[_Command] = deque()
+        self._arrived = trio.Event()
+        self._closed_error: Callable[[], AenvError] | None = None
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    async def submit(self, work: Callable[..., Awaitable[T]], *arguments: object) -> T:
+        """Queue a command and wait for its result. It runs even if the caller is cancelled."""
+        if trio.lowlevel.current_task() is self.task:  # It is part of another command.
+            return await work(*arguments)
+        if self._closed_error:
+            raise self._closed_error()
         if len(self._waiting) >= MAX_WAITING:
             raise Busy(f"{MAX_WAITING} requests already wait for this sandbox")
         sender, receiver = trio.open_memory_channel[outcome.Outcome[T]](1)
-        request = logs.current_request()
-
-        async def work_for_request() -> T:
-            with logs.about(request=request):
-                return await work()
-
-        self._waiting.append((work_for_request, sender))
-        self._arrived.set()
+        self._append(_Command(work, arguments, _pin(arguments), logs.current_request(), sender))
         return (await receiver.receive()).unwrap()
 
-    def post(self, work: Callable[[], Awaitable[None]]) -> None:
-        """An order that nobody waits for."""
-
-        async def work_quietly() -> None:
-            with suppress(AenvError):
-                await work()
-
-        if not self._refusal:
-            self._waiting.append((work_quietly, None))
-            self._arrived.set()
-
-    @property
-    def any_waiting(self) -> bool:
-        return bool(self._waiting)
+    def post(self, work: Callable[..., Awaitable[None]], *arguments: object) -> None:
+        """Queue a command that nobody waits for. An `AenvError` from it is dropped."""
+        if not self._closed_error:
+            self._append(_Command(work, arguments, _pin(arguments), None, None))
 
     async def wait(self) -> None:
         while not self._waiting:
             self._arrived = trio.Event()
             await self._arrived.wait()
 
-    async def carry_out_next(self) -> None:
-        work, sender = self._waiting[0]
+    async def run_next(self) -> None:
+        work, arguments, pins, request, reply = self._waiting[0]
         try:
-            result: outcome.Outcome[Any] = outcome.Value(await work())
-        except Exception as error:  # The giver's to handle, or to report as a bug.
+            with pins, logs.about(request=request):
+                result: outcome.Outcome[Any] = outcome.Value(await work(*arguments))
+        except Exception as error:  # The caller handles it, or reports it as a bug.
             result = outcome.Error(error)
         self._waiting.popleft()
-        if sender is None:
+        if reply is not None:
+            reply.send_nowait(result)
+        elif isinstance(result, outcome.Error) and not isinstance(result.error, AenvError):
             result.unwrap()
-        else:
-            sender.send_nowait(result)
 
-    def close(self, refusal: Callable[[], AenvError]) -> None:
-        self._refusal = refusal
+    def close(self, error: Callable[[], AenvError]) -> None:
+        """Fail the waiting commands, and all later ones, with that error."""
+        self._closed_error = error
         while self._waiting:
-            if sender := self._waiting.popleft()[1]:
-                sender.send_nowait(outcome.Error(refusal()))
+            command = self._waiting.popleft()
+            command.pins.close()
+            if command.reply:
+                command.reply.send_nowait(outcome.Error(error()))
+
+    def _append(self, command: _Command) -> None:
+        self._waiting.append(command)
+        self._arrived.set()
+
+
+def _pin(arguments: tuple[object, ...]) -> Pins:
+    return Pins(*(each for each in arguments if isinstance(each, Pinnable)))

@@ -1,4 +1,4 @@
-"""Writes to the store that nobody waits for."""
+"""Commits snapshots in the background, and retries while the store is unavailable."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -6,11 +6,14 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from aenv.errors import AenvError, Unavailable
-from aenv.sandbox.timing import BACKGROUND_DELAY
+from aenv.sandbox.snapshot import Snapshot
+from aenv.storage.pins import Pins
 
-# With this many behind, `sealed` calls wait for their commits too.
-MAX_BEHIND = 64
-RETRY_EVERY = 5.0
+# Background work starts this much later, so that the reply gets the CPUs first.
+BACKGROUND_DELAY = 0.005
+# With this many queued, `sealed` calls wait for their commits too.
+MAX_QUEUED = 64
+RETRY_DELAY = 5.0
 
 log = logging.getLogger(__name__)
 
@@ -19,56 +22,62 @@ class CommitQueue:
     def __init__(self) -> None:
         self._jobs: set[trio.Event] = set()
         self._finishing = trio.Event()
-        self._tasks: trio.Nursery
+        self._nursery: trio.Nursery
 
     def __len__(self) -> int:
         return len(self._jobs)
 
     @property
     def is_full(self) -> bool:
-        return len(self._jobs) >= MAX_BEHIND or self._finishing.is_set()
+        return len(self._jobs) >= MAX_QUEUED or self._finishing.is_set()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        async with trio.open_nursery() as self._tasks:
+        async with trio.open_nursery() as self._nursery:
             task_status.started()
             await trio.sleep_forever()
 
     def add(
-        self, what: str, work: Callable[[], Awaitable[object]], insist: Callable[[], bool]
+        self,
+        what: str,
+        snapshot: Snapshot,
+        work: Callable[[], Awaitable[object]],
+        should_retry: Callable[[], bool] = lambda: True,
     ) -> trio.Event:
-        """It is tried again while the store is away and `insist` says so. Gives its end."""
-        self._jobs.add(done := trio.Event())
-        self._tasks.start_soon(self._work_on, what, work, insist, done)
+        """Run `work` with the snapshot pinned. The event is set when it is done or given up."""
+        pins, lost, done = Pins(snapshot), snapshot.lost, trio.Event()
+
+        async def run_job() -> None:
+            try:
+                with pins:
+                    await self._retry(what, work, lambda: should_retry() and not lost.is_set())
+            except Exception:  # One snapshot's trouble must not end the node.
+                log.exception("cannot commit %s", what)
+            finally:
+                self._jobs.remove(done)
+                done.set()
+
+        self._jobs.add(done)
+        self._nursery.start_soon(run_job)
         return done
 
     async def finish(self) -> None:
-        """Give each one last try, for a node that stops."""
+        """Give each job one last try, because the node is stopping."""
         self._finishing.set()
         for done in list(self._jobs):
             await done.wait()
 
-    async def _work_on(
-        self,
-        what: str,
-        work: Callable[[], Awaitable[object]],
-        insist: Callable[[], bool],
-        done: trio.Event,
+    async def _retry(
+        self, what: str, work: Callable[[], Awaitable[object]], should_retry: Callable[[], bool]
     ) -> None:
-        try:
-            await trio.sleep(BACKGROUND_DELAY)
-            while True:
-                is_last_try = self._finishing.is_set()
-                try:
-                    await work()
+        await trio.sleep(BACKGROUND_DELAY)
+        while True:
+            is_last_try = self._finishing.is_set()
+            try:
+                await work()
+                return
+            except AenvError as error:
+                log.warning("cannot commit %s: %s", what, error)
+                if is_last_try or not isinstance(error, Unavailable) or not should_retry():
                     return
-                except AenvError as error:
-                    log.warning("cannot commit %s: %s", what, error)
-                    if is_last_try or not isinstance(error, Unavailable) or not insist():
-                        return
-                with trio.move_on_after(RETRY_EVERY):
-                    await self._finishing.wait()
-        except Exception:  # One snapshot's trouble must not end the node.
-            log.exception("cannot commit %s", what)
-        finally:
-            self._jobs.remove(done)
-            done.set()
+            with trio.move_on_after(RETRY_DELAY):
+                await self._finishing.wait()

@@ -1,4 +1,4 @@
-"""What a sandbox remembers for its users: a short log, and samples of its load."""
+"""A sandbox's recent log entries and load samples, which its users can read."""
 
 import logging
 import time
@@ -14,11 +14,11 @@ from aenv.vm.guest import Guest
 
 MAX_LOG_ENTRIES = 1000
 MAX_SAMPLES = 720
-SAMPLE_LIMIT = 10.0
+SAMPLE_TIMEOUT = 10.0
 
 Level = Literal["info", "warn", "error"]
 
-_IN_THE_NODES_LOG = {"info": logging.INFO, "warn": logging.WARNING, "error": logging.WARNING}
+_NODE_LOG_LEVELS = {"info": logging.INFO, "warn": logging.WARNING, "error": logging.WARNING}
 
 log = logging.getLogger(__name__)
 
@@ -47,13 +47,13 @@ class EventLog:
         self.samples: deque[Sample] = deque(maxlen=MAX_SAMPLES)
         self._busy_ticks = self._total_ticks = 0
 
-    def note(self, message: str, level: Level = "info", /, **fields: str) -> None:
+    def add(self, message: str, level: Level = "info", /, **fields: str) -> None:
         self.entries.append(LogEntry(time.time(), level, message, fields))
-        log.log(_IN_THE_NODES_LOG[level], "%s", message, extra={"fields": fields})
+        log.log(_NODE_LOG_LEVELS[level], "%s", message, extra={"fields": fields})
 
     async def sample(self, guest: Guest, cpus: int) -> Sample | None:
-        """A guest that does not answer leaves a gap."""
-        with trio.move_on_after(SAMPLE_LIMIT), suppress(AenvError):
+        """Record the guest's load. A guest that does not answer leaves a gap."""
+        with trio.move_on_after(SAMPLE_TIMEOUT), suppress(AenvError):
             usage = await guest.usage()
             busy = usage.cpu_busy_ticks - self._busy_ticks
             total = usage.cpu_total_ticks - self._total_ticks

@@ -1,10 +1,10 @@
-"""What a node needs in order to run machines at all."""
+"""The parts of a host that every machine uses: the driver, networks, block server and pools."""
 
 import os
 import resource
 import shutil
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,11 +12,14 @@ from pathlib import Path
 import trio
 
 from aenv.config import Config
-from aenv.errors import HostError
+from aenv.errors import AenvError, HostError
 from aenv.sandbox.block_server import BlockServer
+from aenv.sandbox.commit_queue import BACKGROUND_DELAY
 from aenv.sandbox.memory_pressure import MemoryPressure
+from aenv.sandbox.snapshot import Snapshot
 from aenv.sandbox.vm_resources import VmResources
 from aenv.sandbox.warm_pool import WarmPool
+from aenv.storage.pins import Pins
 from aenv.storage.records import Platform
 from aenv.tasks import first_error
 from aenv.vm.assets import Assets, load_assets
@@ -59,7 +62,7 @@ class Host:
         )
 
     def cannot_restore(self, made_on: Platform) -> str | None:
-        """The reason, if there is one."""
+        """Say why this host cannot restore RAM from that platform, if it cannot."""
         here = self.platform
         if made_on.vmm != here.vmm or not self.driver.can_load(made_on.vmm_version):
             return (
@@ -72,13 +75,24 @@ class Host:
             return f"its agent speaks protocol {made_on.agent_protocol}; upgrade aenv"
         return None
 
+    def prefetch_in_background(self, snapshot: Snapshot) -> None:
+        """Load a new snapshot's working set, which its first restore would have to wait for."""
+        pins = Pins(snapshot)
+
+        async def prefetch() -> None:
+            with pins, suppress(AenvError):
+                await trio.sleep(BACKGROUND_DELAY)
+                await snapshot.prefetch()
+
+        self.background.start_soon(prefetch)
+
 
 @asynccontextmanager
 async def open_host(config: Config, *, bounded: bool = True) -> AsyncIterator[Host]:
-    """The process must have called `enter_private_mounts`. Only if `bounded` has it cgroups."""
+    """Set the host up, after `enter_private_mounts`. VMMs get cgroups only if `bounded`."""
     check_requirements()
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     lower_oom_score()
     assets = load_assets(config.assets)
     cgroup = Cgroup.for_vmms() if bounded else Cgroup.none()
@@ -116,7 +130,7 @@ async def open_host(config: Config, *, bounded: bool = True) -> AsyncIterator[Ho
 
 
 def check_requirements() -> None:
-    """Names all that is missing, one to a line."""
+    """Raise an error that names each missing program and device."""
     missing = [
         f"the program {program} is not on PATH; run `apt-get install {package}`"
         for program, package in _PACKAGE_OF_PROGRAM.items()

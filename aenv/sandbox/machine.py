@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from ipaddress import IPv4Network, ip_network
 
 import trio
 
@@ -17,29 +18,30 @@ from aenv.errors import (
     Unavailable,
     VmmError,
 )
+from aenv.sandbox.commit_queue import BACKGROUND_DELAY
 from aenv.sandbox.hooks import Hooks
 from aenv.sandbox.host import Host
+from aenv.sandbox.metrics import Timing
 from aenv.sandbox.snapshot import Memory, Snapshot
-from aenv.sandbox.timing import BACKGROUND_DELAY, Timing
-from aenv.storage.blocks.client import StackFile
-from aenv.storage.records import EndReason
+from aenv.storage.pins import Pins
+from aenv.storage.records import EndReason, NetworkSettings
 from aenv.tasks import first_error, race, time_limit
 from aenv.vm.drivers.base import Vm
 from aenv.vm.guest import Guest
-from aenv.vm.network.rules import Egress
+from aenv.vm.network.rules import EVERYWHERE, Egress
 
-START_LIMIT = 300.0
-CAPTURE_LIMIT = 300.0
-VMM_REPLY_LIMIT = 60.0
-FREEZE_LIMIT = 50.0
-GUEST_REPLY_LIMIT = 10.0
+START_TIMEOUT = 300.0
+CAPTURE_TIMEOUT = 300.0
+VMM_REPLY_TIMEOUT = 60.0
+FREEZE_TIMEOUT = 50.0
+GUEST_REPLY_TIMEOUT = 10.0
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class LaunchSpec:
-    """Who a machine runs for."""
+    """What sets one machine apart from others of the same snapshot."""
 
     sandbox_id: str | None = None
     identity: Mapping[str, str] = field(default_factory=dict)
@@ -48,10 +50,19 @@ class LaunchSpec:
     hooks: Hooks | None = None
 
 
-class Machine:
-    """One running guest. A single task starts it, gives it orders and closes it."""
+def egress_of(network: NetworkSettings) -> Egress:
+    """Turn a sandbox's network settings into the egress rules of its slot."""
+    deny = (EVERYWHERE,) if network.allow_internet is False else _ipv4_networks(network.deny_out)
+    return Egress(allow=_ipv4_networks(network.allow_out) if deny else (), deny=deny)
 
-    _captured_ram: StackFile  # The VMM's file of RAM, under the pages of every capture since.
+
+def _ipv4_networks(entries: tuple[str, ...]) -> tuple[IPv4Network, ...]:
+    networks = (ip_network(entry, strict=False) for entry in entries)
+    return tuple(each for each in networks if isinstance(each, IPv4Network))  # IPv6 has no way out.
+
+
+class Machine:
+    """One running guest. A single task starts it, commands it and closes it."""
 
     def __init__(self, host: Host, origin: Snapshot, spec: LaunchSpec) -> None:
         self.settings = origin.guest.replace(env={**origin.guest.env, **spec.env})
@@ -69,15 +80,15 @@ class Machine:
 
     @classmethod
     async def restore(cls, host: Host, snapshot: Snapshot, spec: LaunchSpec) -> "Machine":
-        """Put fresh tops on the snapshot and run it. One without memory boots."""
+        """Run a snapshot on fresh overlays. One without memory boots."""
         if snapshot.memory and (reason := host.cannot_restore(snapshot.memory.platform)):
             raise Conflict(f"cannot restore snapshot {snapshot.id}: {reason}")
         kind = GuestUnresponsive if snapshot.memory else VmmError  # The first suggests a reboot.
-        too_slow = kind(f"the guest did not answer within {START_LIMIT:.0f} s of its start")
+        too_slow = kind(f"the guest did not answer within {START_TIMEOUT:.0f} s of its start")
         async with host.starts:
             machine = cls(host, snapshot, spec)
             try:
-                with time_limit(START_LIMIT, too_slow):
+                with time_limit(START_TIMEOUT, too_slow):
                     await machine._start()
             except BaseException as error:
                 await machine.aclose()
@@ -93,46 +104,46 @@ class Machine:
     async def set_egress(self, egress: Egress) -> None:
         await self._resources.slot.set_egress(egress)
 
-    async def capture(self, *, memory: bool = True) -> Snapshot:
-        async with self.hold(memory=memory) as snapshot:
+    async def capture(self, pins: Pins, *, memory: bool = True) -> Snapshot:
+        async with self.hold(pins, memory=memory) as snapshot:
             return snapshot
 
     @asynccontextmanager
-    async def hold(self, *, memory: bool = True) -> AsyncIterator[Snapshot]:
-        """Capture, and keep the guest still during the body. It goes on unless that closes it."""
-        too_slow = Unavailable(f"the capture took more than {CAPTURE_LIMIT:.0f} s")
+    async def hold(self, pins: Pins, *, memory: bool = True) -> AsyncIterator[Snapshot]:
+        """Capture, and keep the guest stopped during the body. It resumes unless it was closed."""
+        too_slow = Unavailable(f"the capture took more than {CAPTURE_TIMEOUT:.0f} s")
         self.timing = Timing()
         async with AsyncExitStack() as frozen:
             await self._require_no_waiting_reads()
             if not memory:
                 with self.timing.of("guest"):
                     await race(partial(self._freeze, frozen), partial(self._fail_at_end, "froze"))
-            with time_limit(CAPTURE_LIMIT, too_slow):
+            with time_limit(CAPTURE_TIMEOUT, too_slow):
                 await self._resources.disks.flush()  # Most of it now, while the guest still runs.
             snapshot, stopped_at = None, trio.current_time()
             try:
-                with time_limit(CAPTURE_LIMIT, too_slow), self.timing.of("stall"):
-                    snapshot = await self._seal(memory=memory)
+                with time_limit(CAPTURE_TIMEOUT, too_slow), self.timing.of("stall"):
+                    snapshot = await self._seal(pins, memory=memory)
                 yield snapshot
             except OSError as error:
                 raise Unavailable(f"the host cannot capture the guest: {error}") from error
             finally:
                 if not self._closed:
-                    await self._proceed(snapshot, stopped_at)
+                    await self._resume_guest(snapshot, stopped_at)
                     with self.timing.of("guest"):
-                        with trio.move_on_after(GUEST_REPLY_LIMIT), suppress(AenvError):
+                        with trio.move_on_after(GUEST_REPLY_TIMEOUT), suppress(AenvError):
                             await frozen.aclose()
                         await self.is_responsive()  # Its clock may have stood still too.
 
     async def is_responsive(self) -> bool:
-        """Asks by setting the guest's clock."""
-        with trio.move_on_after(GUEST_REPLY_LIMIT), suppress(AenvError):
+        """Check that the agent answers, by setting the guest's clock."""
+        with trio.move_on_after(GUEST_REPLY_TIMEOUT), suppress(AenvError):
             await self.guest.set_clock()
             return True
         return False
 
     async def wait_for_end(self) -> tuple[EndReason, str]:
-        """Returns if the machine ends by itself, with the reason and the evidence."""
+        """Wait until the machine ends by itself, and return the reason and the evidence."""
         await race(self._vm.wait_for_end, self._resources.ram.client.ended.wait)
         try:
             fault = await self._resources.read_fault()
@@ -141,11 +152,11 @@ class Machine:
         return ("crashed", fault) if fault else self._vm.explain_end()
 
     def abort(self) -> None:
-        """For another task: make whatever waits on the VMM fail now."""
+        """Kill the VMM from another task, so that whatever waits on it fails now."""
         self._resources.abort()
 
     def close_in_background(self) -> None:
-        """The guest never runs again, and nobody waits for the kernel to take its process apart."""
+        """Close it without waiting for the kernel to tear its process down."""
 
         async def close_soon() -> None:
             async with aclosing(self._resources):
@@ -168,7 +179,6 @@ class Machine:
     async def _start(self) -> None:
         if self._resources.origin is None:
             await self._resources.load(self._origin, self.timing)
-        self._captured_ram = self._resources.ram
         await self.set_egress(self._spec.egress)
         self._vm.set_sandbox_id(self._spec.sandbox_id or "")
         if self.hooks:
@@ -179,13 +189,13 @@ class Machine:
             with self.timing.of("vmm"):
                 await self._vm.resume()
             with self.timing.of("guest"):
-                await race(self._greet, partial(self._fail_at_end, "started"))
+                await race(self._initialize_guest, partial(self._fail_at_end, "started"))
         except (VmmError, GuestError) as error:
             if fault := await self._resources.read_fault():
                 raise Damaged(fault) from error
             raise
 
-    async def _greet(self) -> None:
+    async def _initialize_guest(self) -> None:
         if self._origin.memory is None:
             await self.guest.wait_booted()
             await self.guest.prepare()
@@ -200,32 +210,32 @@ class Machine:
         raise VmmError(f"the guest ended as it {doing}: {evidence}")
 
     async def _require_no_waiting_reads(self) -> None:
-        """A VMM cannot stop a guest in the middle of a read, and does not recover from trying."""
+        """Refuse a capture during a read: the VMM cannot stop then, and does not recover."""
         if await self._resources.waits_for_reads():
             raise Unavailable("the guest is waiting for the store, and cannot be captured now")
 
     async def _freeze(self, until: AsyncExitStack) -> None:
-        """A disk without its RAM is whole only if the guest has written everything out."""
+        """Freeze the guest's file systems, so that its disks are whole without its RAM."""
         try:
-            with time_limit(FREEZE_LIMIT, GuestError("it did not answer")):
+            with time_limit(FREEZE_TIMEOUT, GuestError("it did not answer")):
                 for path in self._resources.disks.writable_mounts():
                     await until.enter_async_context(self.guest.frozen(path))
         except AenvError as error:
             raise GuestUnresponsive(f"the guest cannot write out its disk: {error}") from error
 
-    async def _seal(self, *, memory: bool) -> Snapshot:
+    async def _seal(self, pins: Pins, *, memory: bool) -> Snapshot:
         with self.timing.of("vmm"):
             await self._vm.stop()
             state = await self._vm.save() if memory else None
         with first_error():
             async with trio.open_nursery() as nursery:
                 if memory:
-                    nursery.start_soon(self._seal_ram)
-                disk, drives = await self._resources.disks.seal()
+                    nursery.start_soon(self._resources.seal_ram)
+                disk, drives = await self._resources.disks.seal(pins)
         saved = None
         if state is not None:
             platform = self._platform.replace(vmm_version=self._host.driver.version)
-            saved = Memory(platform, self._captured_ram, self._resources.tools, state)
+            saved = Memory(platform, self._resources.captured_ram, self._resources.tools, state)
         snapshot = Snapshot(
             guest=self.settings,
             disk=disk,
@@ -235,30 +245,26 @@ class Machine:
             sandbox_id=self._spec.sandbox_id,
         )
         self._latest_id = snapshot.id
-        return snapshot
+        return pins.add(snapshot)
 
-    async def _seal_ram(self) -> None:
-        self._captured_ram = await self._captured_ram.extend(self._vm.changed_pages)
-        self._vm.changed_pages.unlink()
-
-    async def _proceed(self, captured: Snapshot | None, stopped_at: float) -> None:
+    async def _resume_guest(self, captured: Snapshot | None, stopped_at: float) -> None:
         old = self._vm
         try:
             with self.timing.of("vmm"):
                 if captured and captured.memory and not self._host.driver.save_resets_changes:
                     await captured.prefetch()
                     await self._move_to_new_vmm(captured.memory)
-                await self._insist_on_proceeding()
+                await self._resume_vmm()
             self.timing.seconds["stall"] = trio.current_time() - stopped_at
             await trio.to_thread.run_sync(self._vm.jailed.cgroup.reserve_for_capture)
         finally:
             if old is not self._vm:
                 await old.aclose()
 
-    async def _insist_on_proceeding(self) -> None:
+    async def _resume_vmm(self) -> None:
         while True:
             try:
-                with time_limit(VMM_REPLY_LIMIT, VmmError("the VMM does not answer")):
+                with time_limit(VMM_REPLY_TIMEOUT, VmmError("the VMM does not answer")):
                     return await self._vm.resume()
             except (VmmError, OSError):
                 if self._vm.process.ended.is_set():
@@ -266,18 +272,18 @@ class Machine:
                 if await self._resources.waits_for_reads():
                     await trio.sleep(1)
                 elif await self.is_responsive():
-                    return None  # The VMM's answer was late, or was to an earlier order.
+                    return None  # The VMM's answer was late, or was to an earlier request.
                 else:
                     await self._vm.process.kill()  # Never a frozen guest that is listed as running.
                     raise
 
     async def _move_to_new_vmm(self, memory: Memory) -> None:
-        """So that the next capture holds only what changes from now on. Taps and disk stay."""
+        """Restart the VMM, so that the next capture holds only new changes. Taps and disks stay."""
         hardware = replace(self._resources.hardware, ram=memory.ram.path)
         try:
-            with time_limit(VMM_REPLY_LIMIT, VmmError("the new VMM does not answer")):
+            with time_limit(VMM_REPLY_TIMEOUT, VmmError("the new VMM does not answer")):
                 vm = await self._host.driver.restore(hardware, memory.vmm_state)
-            self._resources.replace_vm(vm, memory.ram)
+            self._resources.replace_vm(vm)
             vm.set_sandbox_id(self._spec.sandbox_id or "")
         except (VmmError, OSError) as error:
             log.warning("a guest stays in its VMM, so its next capture will be larger: %s", error)

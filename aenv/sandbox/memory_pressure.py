@@ -1,4 +1,4 @@
-"""Whether the host has memory for more, by what is really in use and not by what is promised."""
+"""Says whether the host has memory for another machine, by real use and not by promises."""
 
 import math
 import re
@@ -11,8 +11,8 @@ import trio
 from aenv.config import GIB, MIB
 from aenv.vm.isolation.cgroups import own_folders
 
-READ_EVERY = 0.1
-SMALLEST_RESERVE, LARGEST_RESERVE = 256 * MIB, 16 * GIB
+READ_INTERVAL = 0.1
+MIN_RESERVE, MAX_RESERVE = 256 * MIB, 16 * GIB
 # Shared guest RAM counts as available, so a host can thrash on it with plenty to show.
 MAX_STALLED_PERCENT = 20.0
 
@@ -33,18 +33,18 @@ class MemoryPressure:
         self._per_start = per_start
         self._cgroups = _memory_cgroups(root)
         self._reading, self._read_at = self._read(), -math.inf
-        by_default = min(max(self._reading.total // 10, SMALLEST_RESERVE), LARGEST_RESERVE)
+        by_default = min(max(self._reading.total // 10, MIN_RESERVE), MAX_RESERVE)
         self.reserve = by_default if reserve is None else reserve
 
     @property
     def reading(self) -> Reading:
-        if trio.current_time() >= self._read_at + READ_EVERY:
+        if trio.current_time() >= self._read_at + READ_INTERVAL:
             with suppress(OSError):  # Out of descriptors, the last reading has to do.
                 self._reading, self._read_at = self._read(), trio.current_time()
         return self._reading
 
     def shortage(self, starting: int = 0) -> str | None:
-        """Why one more machine cannot start, beside those that have yet to take their memory."""
+        """Say why one more machine cannot start. `starting` have yet to take their memory."""
         _, available, stalled = self.reading
         if available - (starting + 1) * self._per_start < self.reserve:
             return (
@@ -77,11 +77,11 @@ class MemoryPressure:
 
 
 def _memory_cgroups(root: Path) -> list[tuple[Path, tuple[str, str, str]]]:
-    """Those above the node, and last its own."""
+    """List the memory cgroups above the node, and last its own."""
     own = own_folders(root)
     files, folder = (_CGROUP_V1, own["memory"]) if "memory" in own else (_CGROUP_V2, own.get(""))
-    lineage = [*reversed(folder.parents), folder] if folder else []
-    return [(each, files) for each in lineage if (each / files[0]).exists()]
+    chain = [*reversed(folder.parents), folder] if folder else []
+    return [(each, files) for each in chain if (each / files[0]).exists()]
 
 
 def _sum(pattern: str, text: str) -> int:

@@ -1,13 +1,37 @@
-"""What a node counts and times as it happens. `aenv.api.control.routes.metrics` publishes it."""
+"""The node's counters and timings, which `GET /metrics` publishes."""
 
-from typing import get_args
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal, get_args
 
+import trio
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 
-from aenv.sandbox.timing import Timing
 from aenv.storage.records import EndReason
 
+Phase = Literal["vmm", "guest", "stall"]
+
 BUCKETS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120
+
+
+class Timing:
+    """Where the time of one operation went. Time that is not counted here is aenv's own."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[Phase, float] = {"vmm": 0.0, "guest": 0.0}
+
+    @contextmanager
+    def of(self, phase: Phase) -> Iterator[None]:
+        start = trio.current_time()
+        try:
+            yield
+        finally:
+            self.seconds[phase] = self.seconds.get(phase, 0.0) + trio.current_time() - start
+
+    def fields(self, operation: str) -> dict[str, str]:
+        """Format the times for a sandbox's log."""
+        phases = {f"{phase}Ms": f"{spent * 1000:.2f}" for phase, spent in self.seconds.items()}
+        return {"operation": operation, **phases}
 
 
 class Metrics:

@@ -1,4 +1,4 @@
-"""The index of a node's sandboxes, and its memory of those that ended."""
+"""The index of a node's sandboxes, including those that ended in the last hour."""
 
 import zlib
 from collections import OrderedDict
@@ -8,26 +8,26 @@ from typing import NamedTuple
 import msgpack
 from sortedcontainers import SortedList
 
-from aenv.cluster.ownership import now
 from aenv.sandbox.event_log import LogEntry
+from aenv.sandbox.lifecycle import now
 from aenv.sandbox.sandbox import Sandbox
 from aenv.storage.records import SandboxRecord
 
-ENDINGS_KEPT_FOR = 3600.0
-MAX_ENDINGS = 10_000
-LOG_ENTRIES_OF_AN_ENDING = 20
+ENDED_KEPT_FOR = 3600.0
+MAX_ENDED = 10_000
+MAX_ENDED_LOG_ENTRIES = 20
 
 Position = tuple[float, str]  # A place in a list: a time, and an id.
 
 
-class Ending(NamedTuple):
-    """Packed, because as objects it takes seven times the room, and is seldom asked for."""
+class EndedSandbox(NamedTuple):
+    """The record and log of an ended sandbox. Compressed, they take a seventh of the memory."""
 
     packed: bytes
     stored: bool
 
     @classmethod
-    def of(cls, record: SandboxRecord, log: list[LogEntry], stored: bool) -> "Ending":
+    def of(cls, record: SandboxRecord, log: list[LogEntry], stored: bool) -> "EndedSandbox":
         fields = record.model_dump(exclude_defaults=True, exclude={"settings"})
         fields["settings"] = {"template_id": record.settings.template_id}  # Without its bulk.
         return cls(zlib.compress(msgpack.packb([fields, log], unicode_errors="replace")), stored)
@@ -44,7 +44,7 @@ class Ending(NamedTuple):
 class SandboxRegistry:
     def __init__(self) -> None:
         self.sandboxes: dict[str, Sandbox] = {}
-        self.endings: OrderedDict[str, Ending] = OrderedDict()
+        self.ended: OrderedDict[str, EndedSandbox] = OrderedDict()
         # Whatever has a machine, or is about to. That is what the node's limit counts.
         self.admitted: set[str] = set()
         self.starting: set[str] = set()  # Those of them that have yet to take their memory.
@@ -53,16 +53,20 @@ class SandboxRegistry:
         self._positions: dict[str, Position] = {}
         self._by_start: SortedList[Position] = SortedList()
 
-    def note_change(self, sandbox: Sandbox) -> None:
+    def __contains__(self, sandbox_id: str) -> bool:
+        return sandbox_id in self.sandboxes or sandbox_id in self.ended
+
+    def update(self, sandbox: Sandbox) -> None:
+        """Bring the indexes up to date after a change of the sandbox."""
         record = sandbox.record
         if self.sandboxes.get(record.id) is not sandbox:
             return
         self.starting.discard(record.id)
         if record.state == "ended":
-            self.drop(record.id)
-            if not sandbox.is_elsewhere:
-                entries = list(sandbox.events.entries)[-LOG_ENTRIES_OF_AN_ENDING:]
-                self.remember(record, entries, stored=sandbox.claim.may_be_stored)
+            self.remove(record.id)
+            if not sandbox.state.lost:
+                entries = list(sandbox.events.entries)[-MAX_ENDED_LOG_ENTRIES:]
+                self.add_ended(record, entries, stored=sandbox.state.claim.may_be_stored)
             return
         if record.state == "paused":
             self.admitted.discard(record.id)
@@ -75,26 +79,26 @@ class SandboxRegistry:
             self._positions[record.id] = position
             self._by_start.add(position)
 
-    def drop(self, sandbox_id: str) -> None:
+    def remove(self, sandbox_id: str) -> None:
         self.sandboxes.pop(sandbox_id, None)
         self.unrecorded.pop(sandbox_id, None)
         self.admitted.discard(sandbox_id)
         self.starting.discard(sandbox_id)
         self._unlist(sandbox_id)
 
-    def remember(self, record: SandboxRecord, log: list[LogEntry], *, stored: bool) -> None:
-        self.endings[record.id] = Ending.of(record, log, stored)
+    def add_ended(self, record: SandboxRecord, log: list[LogEntry], *, stored: bool) -> None:
+        self.ended[record.id] = EndedSandbox.of(record, log, stored)
 
-    def overdue_ending(self) -> Ending | None:
-        """The oldest, if it is time to forget it."""
-        oldest = next(iter(self.endings.values()), None)
-        is_old = oldest and oldest.record.end_at < now() - ENDINGS_KEPT_FOR
-        return oldest if is_old or len(self.endings) > MAX_ENDINGS else None
+    def expired_ended(self) -> EndedSandbox | None:
+        """Return the oldest ended sandbox, if it is time to forget it."""
+        oldest = next(iter(self.ended.values()), None)
+        is_old = oldest and oldest.record.end_at < now() - ENDED_KEPT_FOR
+        return oldest if is_old or len(self.ended) > MAX_ENDED else None
 
     def listed(
         self, *, newest_first: bool = True, after: Position | None = None
     ) -> Iterator[Sandbox]:
-        """Running and paused sandboxes. Do not `await` in the middle."""
+        """Iterate over running and paused sandboxes. Do not `await` in the middle."""
         low, high = (None, after) if newest_first else (after, None)
         positions = self._by_start.irange(low, high, (False, False), reverse=newest_first)
         return (self.sandboxes[sandbox_id] for _, sandbox_id in positions)
@@ -103,12 +107,17 @@ class SandboxRegistry:
         ready = (self.sandboxes[each] for each in self.admitted if each in self._positions)
         return [sandbox for sandbox in ready if sandbox.record.state == "running"]
 
-    def at_stake(self) -> list[Sandbox]:
-        """Those that would be lost with the node."""
+    def active(self) -> list[Sandbox]:
+        """List running sandboxes, then starting ones, which may be waiting for an upload."""
+        names = sorted(self.admitted, key=lambda name: (name in self.starting, name))
+        return list(filter(None, map(self.sandboxes.get, names)))
+
+    def not_durable(self) -> list[Sandbox]:
+        """List the sandboxes that would be lost with the node."""
         return sorted([*self.running(), *self.unrecorded.values()], key=lambda each: each.id)
 
     def reachable(self) -> Iterator[Sandbox]:
-        """Those that traffic can get to: the running ones, then those that it would wake."""
+        """Iterate over running sandboxes, then over paused ones that traffic would resume."""
         yield from self.running()
         for sandbox in self.sandboxes.values():
             if sandbox.record.state == "paused" and sandbox.record.settings.auto_resume:

@@ -1,80 +1,232 @@
-"""One sandbox. Its task owns its machine, and carries out one order at a time."""
+"""What can be done to one sandbox: start, pause, resume, capture, roll back and end."""
 
-import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
-from functools import partial
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import replace
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import trio
 
-from aenv import logs
-from aenv.cluster.ownership import Claim, now
 from aenv.config import Durability
-from aenv.errors import AenvError, Damaged, GuestGone, GuestUnresponsive, SandboxEnded, Unavailable
+from aenv.errors import (
+    AenvError,
+    Conflict,
+    GuestError,
+    GuestGone,
+    GuestUnresponsive,
+    InvalidRequest,
+    SandboxEnded,
+    Unavailable,
+    VmmError,
+)
 from aenv.sandbox.command_queue import CommandQueue
-from aenv.sandbox.lifecycle import next_state
-from aenv.sandbox.machine import Machine
-from aenv.sandbox.operations import Operations
+from aenv.sandbox.event_log import EventLog
+from aenv.sandbox.hooks import Cause, Hooks, patch_params
+from aenv.sandbox.lifecycle import SandboxState, next_state, now
+from aenv.sandbox.machine import LaunchSpec, Machine, egress_of
+from aenv.sandbox.protocols import Claim
 from aenv.sandbox.reclaim import Reclaim
-from aenv.sandbox.size import Size
-from aenv.sandbox.snapshot import Snapshot
-from aenv.sandbox.surroundings import Surroundings
-from aenv.sandbox.timing import BACKGROUND_DELAY
-from aenv.storage.records import SandboxRecord
-from aenv.tasks import first_error, race
+from aenv.sandbox.snapshot import SAME_SIZE, Size, Snapshot
+from aenv.storage.pins import Pins
+from aenv.storage.records import EndReason, SandboxRecord
+from aenv.tasks import first_error, race, time_limit
 
-EXPIRY_RETRY = 15.0
-# A kill waits this long for the orders before it, and then ends the VMM under them.
-KILL_PATIENCE, ABORT_EVERY = 30.0, 0.1
+if TYPE_CHECKING:
+    from aenv.sandbox.manager import SandboxManager
 
-Work = Callable[[], Awaitable[None]]
+COMMIT_TIMEOUT = 900.0
+MIN_WAKE_TIMEOUT = 300
+# A kill waits this long for the commands before it, and then ends the VMM under them.
+KILL_TIMEOUT, ABORT_INTERVAL = 30.0, 0.1
 
-log = logging.getLogger(__name__)
+Method = TypeVar("Method", bound=Callable[..., Coroutine[Any, Any, Any]])
+
+
+def command(method: Method) -> Method:
+    """Make a method of `Sandbox` run on the sandbox's own task, after the commands before it."""
+
+    @wraps(method)
+    async def submit(self: "Sandbox", *arguments: object, **keywords: object) -> object:
+        return await self.commands.submit(partial(method, self, **keywords), *arguments)
+
+    return cast(Method, submit)
 
 
 class Sandbox:
-    def __init__(
-        self,
-        around: Surroundings,
-        record: SandboxRecord,
-        claim: Claim,
-        on_change: Callable[["Sandbox"], None],
-    ) -> None:
+    """A running or paused sandbox. Its task, in `supervisor`, owns its machine."""
+
+    def __init__(self, manager: "SandboxManager", record: SandboxRecord, claim: Claim) -> None:
         self.id = record.id
-        self.claim = claim
-        self._around = around
-        self._on_change = on_change
-        self._orders = CommandQueue()
-        self._do = Operations(around, record, claim, self._note_change, self._orders.post)
-        self._standing = self._do.standing
-        self.events = self._do.events
+        on_change = partial(manager.registry.update, self)
+        self.state = SandboxState(record, claim, on_change, self.close_machine)
+        self.commands = CommandQueue()
+        self.events = EventLog()
+        self.machine: Machine | None = None
+        self.is_changing_machine = False
+        # The snapshot of a `sealed` pause, while the store still says that it runs here.
+        self.sealed: Snapshot | None = None
+        self._sealed_pins = Pins()
+        self._manager = manager
+        self._snapshots = manager.snapshots
         self._reclaim = Reclaim()
-        self._next_sample = 0.0
-        self._waiting = trio.CancelScope()
+        self._restoring = trio.CancelScope()
+        self._captures = 0
+        self._recorded_capture = 0  # The record names this capture, or something later.
 
     @property
     def record(self) -> SandboxRecord:
-        return self._standing.record
-
-    @property
-    def is_elsewhere(self) -> bool:
-        """Another node has overtaken this one, and knows its state."""
-        return self._standing.overtaken is not None
+        return self.state.record
 
     @property
     def is_unrecorded(self) -> bool:
-        """It is paused, while the store may say otherwise."""
-        return self.record.state == "paused" and bool(self._do.sealed or self.claim.in_doubt)
+        """Whether it is paused while the store may say otherwise."""
+        return self.record.state == "paused" and bool(self.sealed or self.state.claim.in_doubt)
 
-    # What requests call.
+    @property
+    def running_machine(self) -> Machine:
+        assert self.machine is not None
+        return self.machine
 
-    async def connect(
-        self, timeout: int, *, reboot: bool = False, size: Size | None = None
-    ) -> bool:
-        """Make it run for at least `timeout` more seconds. Says whether it was paused."""
-        return await self._orders.give(partial(self._do.connect, timeout, reboot, size or Size()))
+    # Start and resume.
 
+    @command
+    async def start(self, origin: Snapshot) -> None:
+        began = trio.current_time()
+        machine = self.machine = await self._restore(origin, "start")
+        if origin.uploaded is not None:
+            # Until then, a snapshot of it would stand on layers that may never be stored.
+            ending = await race(origin.uploaded.wait, machine.wait_for_end)
+            if ending is not None:
+                raise Unavailable(f"sandbox {self.id} ended as it started: {ending[1]}")
+        self._report("start", f"started from snapshot {origin.id}", machine, began)
+        self.state.record = self._running_record(self.record.settings.timeout)
+
+    @command
+    async def connect(self, timeout: int, *, reboot: bool = False, size: Size = SAME_SIZE) -> bool:
+        """Make it run for at least `timeout` more seconds. Returns whether it was paused."""
+        next_state(self.record, "connect")
+        if self.record.state == "paused":
+            await self._resume(timeout, reboot, size)
+            return True
+        if not size.fits(self.record.cpus, self.record.memory):
+            raise InvalidRequest("a running sandbox cannot change its CPUs or memory")
+        self.state.update(self.record.replace(end_at=max(self.record.end_at, now() + timeout)))
+        return False
+
+    async def reach(self) -> Machine:
+        """Return its machine, for traffic to the guest. That may resume it."""
+        if self.machine is not None and not self.is_changing_machine:
+            return self.machine
+        with suppress(SandboxEnded):
+            if machine := await self._wake():
+                return machine
+        raise GuestGone("The sandbox was not found")
+
+    @command
+    async def _wake(self) -> Machine | None:
+        if self.record.state == "paused" and self.record.settings.auto_resume:
+            await self.connect(max(self.record.settings.timeout, MIN_WAKE_TIMEOUT))
+        return self.machine
+
+    @command
+    async def rollback(self, snapshot: Snapshot, /, timeout: int | None) -> None:
+        next_state(self.record, "rollback")
+        self.is_changing_machine, began = True, trio.current_time()
+        if self.record.state == "paused":
+            async with self._leaving_pause():
+                self.machine = await self._restore(snapshot, "rollback")
+            left: float = self.record.settings.timeout if timeout is None else timeout
+            record = self._running_record(left)
+        else:
+            # Restore first, so that a failure changes nothing.
+            machine = await self._restore(snapshot, "rollback")
+            await self.close_machine()
+            self.machine = machine
+            left = self.record.end_at - now() if timeout is None else timeout
+            record = self._running_record(left).replace(started_at=self.record.started_at)
+        message = f"rolled back to snapshot {snapshot.id}"
+        self._report("rollback", message, self.running_machine, began)
+        if snapshot.is_committed:
+            self._recorded_capture = self._captures
+            self.state.update(_with_snapshot(record, snapshot))
+        else:
+            self.state.update(record)
+            self._commit_in_background(snapshot.original or snapshot)
+
+    async def _resume(self, timeout: int, reboot: bool, size: Size) -> None:
+        began, record = trio.current_time(), self.record
+        with Pins() as pins:
+            snapshot = self.sealed or await self._snapshots.load(record.snapshot_id, pins)
+            if snapshot.memory and not reboot and not size.fits(record.cpus, record.memory):
+                raise InvalidRequest(
+                    "CPUs and memory can change only with a reboot (`memory: false`)"
+                )
+            async with self._leaving_pause():
+                if snapshot.memory is None or reboot:
+                    snapshot = size.cold_boot(await self._sync_disks(snapshot, pins))
+                machine = self.machine = await self._restore(snapshot, "resume")
+        self._snapshots.evict([snapshot.id])
+        message = "resumed" if snapshot.memory else "resumed by a cold boot"
+        self._report("resume", message, machine, began)
+        self.state.update(self._running_record(timeout))
+
+    async def _sync_disks(self, snapshot: Snapshot, pins: Pins) -> Snapshot:
+        """Run the guest once more before its RAM is dropped, to save its unwritten data."""
+        if snapshot.memory is None:
+            return snapshot
+        try:
+            async with aclosing(await self._restore(snapshot, "resume")) as machine:
+                synced = await machine.capture(pins, memory=False)
+            return replace(synced, id=snapshot.id, original=snapshot)
+        except (Conflict, GuestError, VmmError) as error:
+            self.events.add(f"reboots as after a power cut, because {error}", "warn")
+            return snapshot
+
+    @asynccontextmanager
+    async def _leaving_pause(self) -> AsyncIterator[None]:
+        """Record that it runs before it does, so that no other node can run it too."""
+        self._manager.admission.admit(self.id)
+        if self.sealed:
+            yield
+            self.set_sealed(None)
+            return
+        paused = self.record
+        running = paused.replace(state="running", epoch=paused.epoch + 1)
+        try:
+            running = await self.state.save(running)
+            yield
+        except Exception:
+            if not self.state.lost:
+                self.state.record = paused.replace(epoch=running.epoch)
+                await self.state.try_to_save(self.record)
+            raise
+        self.state.record = running
+
+    async def _restore(self, snapshot: Snapshot, cause: Cause) -> Machine:
+        settings = self.record.settings
+        identity = {
+            "E2B_SANDBOX": "true",
+            "E2B_SANDBOX_ID": self.id,
+            "E2B_TEMPLATE_ID": settings.template_id,
+        }
+        hooks = Hooks(self._manager.hook_client, cause, lambda: self.record)
+        spec = LaunchSpec(self.id, identity, settings.env, egress_of(settings.network), hooks)
+        with trio.CancelScope() as self._restoring:
+            machine = await Machine.restore(self._manager.host, snapshot, spec)
+            hooks.is_ready = True
+            return machine
+        raise Unavailable(f"sandbox {self.id} was killed as it started")
+
+    def _running_record(self, timeout: float) -> SandboxRecord:
+        """Return the record of a sandbox that has just become ready."""
+        guest, ready = self.running_machine.settings, now()
+        times = {"started_at": ready, "end_at": ready + timeout}
+        return self.record.replace(state="running", cpus=guest.cpus, memory=guest.memory, **times)
+
+    # Pause and capture.
+
+    @command
     async def pause(
         self,
         *,
@@ -83,195 +235,218 @@ class Sandbox:
         durability: Durability = "committed",
         expect_resume: bool = False,
     ) -> None:
-        order = partial(self._do.pause, memory, require_responsive, durability)
-        try:
-            snapshot = await self._orders.give(order)
-        except GuestUnresponsive as error:  # To the SDKs, a conflict here means "already paused".
-            raise Unavailable(str(error)) from error
-        host = self._around.host
-        if (
-            expect_resume
-            and self._around.snapshots.can_keep_more
-            and not host.memory_pressure.shortage()
-        ):
-            host.background.start_soon(_warm, snapshot)
-
-    async def kill(self) -> None:
-        async def lose_patience() -> None:
-            await trio.sleep(KILL_PATIENCE)
-            while True:  # The next order may start another machine.
-                self._do.abort()
-                await trio.sleep(ABORT_EVERY)
-
-        await race(partial(self._orders.give, partial(self._do.end, "killed")), lose_patience)
-
-    async def rollback(self, snapshot: Snapshot, timeout: int | None) -> None:
-        await self._orders.give(partial(self._do.rollback, snapshot, timeout))
-
-    async def configure(self, **settings: object) -> None:
-        await self._orders.give(partial(self._do.configure, **settings))
-
-    async def patch_extension_params(self, patch: dict[str, Any]) -> str:
-        return await self._orders.give(partial(self._do.patch_extension_params, patch))
-
-    async def confirm(self) -> None:
-        """If it is paused: have the store say so, or let go of it if another node has taken it."""
-        with suppress(AenvError):
-            await self._orders.give(self._do.confirm)
-
-    async def commit_pause(self) -> None:
-        """After a `sealed` pause: wait until another node could resume it."""
-        if sealed := self._do.sealed:
-            await self._around.snapshots.commit(sealed)
-            await self.confirm()
-
-    async def abandon(self) -> None:
-        with suppress(AenvError):
-            await self._orders.give(self._do.abandon)
-
-    async def set_timeout(self, seconds: float, *, only_later: bool = False) -> None:
-        if self._do.is_changing_machine:  # A pause has begun, which this could no longer prevent.
-            await self._orders.give(trio.lowlevel.checkpoint)
-        next_state(self.record, "set_timeout")
-        end_at = now() + seconds
-        if not only_later or end_at > self.record.end_at:
-            self._standing.become(self.record.replace(end_at=end_at))
-
-    async def capture(self, *, memory: bool = True) -> Snapshot:
-        """Returns once it runs again. The snapshot is committed behind."""
-        async with self.capturing(memory=memory) as snapshot:
-            return snapshot
+        next_state(self.record, "pause")
+        machine, began = self._machine_to_capture(), trio.current_time()
+        if require_responsive and not await machine.is_responsive():
+            raise GuestUnresponsive(f"the guest of sandbox {self.id} does not answer")
+        self.is_changing_machine = True
+        with Pins() as pins:
+            async with machine.hold(pins, memory=memory) as snapshot:
+                if durability == "sealed" and not self._snapshots.commit_queue.is_full:
+                    self.machine = None
+                    self.set_sealed(snapshot)
+                    self.state.update(self.record.replace(state="paused", end_at=now()))
+                    machine.close_in_background()
+                    self._commit_in_background(snapshot)
+                else:
+                    too_slow = f"the store took over {COMMIT_TIMEOUT:.0f} s for a pause"
+                    with time_limit(COMMIT_TIMEOUT, Unavailable(too_slow)):
+                        await self._snapshots.commit(snapshot)
+                    await self._record_pause(snapshot, now())
+                    await self.close_machine()
+            self._report("pause", f"paused as snapshot {snapshot.id}", machine, began)
+            if self.state.claim.in_doubt and not self.sealed:
+                raise Unavailable(
+                    f"sandbox {self.id} is paused, but the store has yet to record that"
+                )
+            host = self._manager.host
+            if expect_resume and self._snapshots.has_room and not host.memory_pressure.shortage():
+                host.prefetch_in_background(snapshot)
 
     @asynccontextmanager
     async def capturing(self, *, memory: bool = True) -> AsyncIterator[Snapshot]:
-        """The body begins as soon as the snapshot is sealed, while the source gets going again."""
+        """Capture it and let it go on. The body starts as soon as the snapshot is sealed.
+
+        The block ends only once the guest runs again. The commit goes on in the background.
+        """
         sender, sealed = trio.open_memory_channel[Snapshot](1)
-        with first_error():
+
+        def deliver(snapshot: Snapshot) -> None:
+            if not pins.is_closed:  # The caller may have hung up.
+                sender.send_nowait(pins.add(snapshot))
+
+        with Pins() as pins, first_error():
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._orders.give, partial(self._do.capture, memory, sender))
+                nursery.start_soon(self._capture, memory, deliver)
                 yield await sealed.receive()
 
-    async def reach(self) -> Machine:
-        """For traffic to the guest, which may wake it."""
-        if self._do.machine is not None and not self._do.is_changing_machine:
-            return self._do.machine
-        with suppress(SandboxEnded):
-            if machine := await self._orders.give(self._do.wake):
-                return machine
-        raise GuestGone("The sandbox was not found")
+    async def capture(self, pins: Pins, *, memory: bool = True) -> Snapshot:
+        async with self.capturing(memory=memory) as snapshot:
+            return pins.add(snapshot)
+
+    @command
+    async def _capture(self, memory: bool, deliver: Callable[[Snapshot], None]) -> None:
+        next_state(self.record, "capture")
+        machine, began = self._machine_to_capture(), trio.current_time()
+        with Pins() as pins:
+            async with machine.hold(pins, memory=memory) as snapshot:
+                deliver(snapshot)
+            self._commit_in_background(snapshot)
+        stall = machine.timing.seconds["stall"] * 1000
+        message = f"captured as snapshot {snapshot.id}; it stood still for {stall:.1f} ms"
+        self._report("capture", message, machine, began)
+
+    def _machine_to_capture(self) -> Machine:
+        machine, params = self.running_machine, self.record.settings.extension_params
+        machine.settings = machine.settings.replace(extension_params=params)
+        return machine
+
+    def set_sealed(self, snapshot: Snapshot | None) -> None:
+        self.sealed = snapshot
+        self._sealed_pins.replace(*filter(None, [snapshot]))
+
+    async def _record_pause(self, snapshot: Snapshot, paused_at: float) -> None:
+        paused = _with_snapshot(self.record, snapshot).replace(state="paused", end_at=paused_at)
+        with Pins(snapshot):
+            # No way back now: a write that seems to fail may land, and another node resume it.
+            await self.state.try_to_save(paused)
+            self.set_sealed(None)
+            self._recorded_capture = self._captures
+            if self.state.lost:
+                raise self.state.gone_error()
+            self.state.update(paused)
+            self._snapshots.keep(snapshot)
+
+    def _commit_in_background(self, snapshot: Snapshot) -> None:
+        number = self._captures = self._captures + 1
+
+        def is_newest() -> bool:
+            is_recorded = self._recorded_capture >= number
+            return self._captures == number and not is_recorded and self.record.state != "ended"
+
+        then = partial(self.commands.post, self._record_commit, snapshot, number)
+        self._snapshots.commit_in_background(snapshot, then, should_retry=is_newest)
+
+    async def _record_commit(self, snapshot: Snapshot, number: int) -> None:
+        if self.sealed is snapshot:
+            await self._record_pause(snapshot, self.record.end_at)
+        elif number > self._recorded_capture:
+            self._recorded_capture = number
+            self.state.update(_with_snapshot(self.record, snapshot))
+
+    async def commit_pause(self) -> None:
+        """Wait until another node could resume it, which a `sealed` pause does not."""
+        if self.sealed:
+            with Pins(self.sealed):
+                await self._snapshots.commit(self.sealed)
+            await self.confirm()
+
+    async def confirm(self) -> None:
+        """Make the store say that it is paused, if it is. Give it up if another node has it."""
+        with suppress(AenvError):
+            await self._confirm()
+
+    @command
+    async def _confirm(self) -> None:
+        if self.sealed and self.sealed.is_committed:
+            await self._record_pause(self.sealed, self.record.end_at)
+        elif self._is_only_in_store:
+            await self.state.confirm()
+
+    @property
+    def _is_only_in_store(self) -> bool:
+        """Whether another node could take it, so that every change must go to the store first."""
+        return self.machine is None and self.sealed is None
+
+    # Settings and metrics.
+
+    async def set_timeout(self, seconds: float, *, only_later: bool = False) -> None:
+        if self.is_changing_machine:  # A pause has begun, which this could no longer prevent.
+            await self.commands.submit(trio.lowlevel.checkpoint)
+        next_state(self.record, "set_timeout")
+        end_at = now() + seconds
+        if not only_later or end_at > self.record.end_at:
+            self.state.update(self.record.replace(end_at=end_at))
+
+    @command
+    async def configure(self, **changes: object) -> None:
+        next_state(self.record, "configure")
+        settings = self.record.settings.replace(**changes)
+        if self._is_only_in_store:
+            self.state.update(await self.state.save(self.record.replace(settings=settings)))
+            return
+        if self.machine:
+            await self.machine.set_egress(egress_of(settings.network))
+        self.state.update(self.record.replace(settings=settings))
+
+    @command
+    async def patch_extension_params(self, patch: dict[str, Any]) -> str:
+        next_state(self.record, "configure")
+        params = patch_params(self.record.settings.extension_params, patch)
+        if self.machine and self.machine.hooks:
+            settings = self.record.settings.replace(extension_params=params)
+            await self.machine.hooks.update(self.record.replace(settings=settings))
+        await self.configure(extension_params=params)
+        return params
 
     async def measure(self) -> None:
-        if (machine := self._do.machine) is None:
-            return
-        if sample := await self.events.sample(machine.guest, machine.settings.cpus):
-            is_short = self._around.host.memory_pressure.shortage()
-            patience = 0 if is_short else self._around.config.reclaim_after
-            await self._reclaim.consider(machine, sample, patience)
+        """Sample the guest's load, and reclaim its page cache if it has been idle."""
+        machine, manager = self.machine, self._manager
+        if machine and (sample := await self.events.sample(machine.guest, machine.settings.cpus)):
+            is_short = manager.host.memory_pressure.shortage()
+            idle_for = 0 if is_short else manager.config.reclaim_after
+            await self._reclaim.consider(machine, sample, idle_for)
 
-    # The task.
+    def _report(self, operation: str, message: str, machine: Machine, began: float) -> None:
+        self.events.add(message, **machine.timing.fields(operation))
+        self._manager.metrics.observe(operation, machine.timing, trio.current_time() - began)
 
-    async def run(
-        self, origin: Snapshot | None, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
-    ) -> None:
-        """A new sandbox starts from `origin`. A paused one has none."""
-        try:
-            if origin is not None:
-                with logs.about(sandbox=self.id):
-                    await self._do.start(origin)
-                del origin
-            self._standing.become(self.record)
-            task_status.started()
-            with logs.about(sandbox=self.id, request=None):
-                while self.record.state != "ended":
-                    await self._take_turn()
-        finally:
-            if self.record.state != "ended":
-                self._standing.record = self.record.replace(state="ended", end_reason="node_lost")
-            await self._do.close_machine()
-            self._do.sealed = None
-            self._orders.close(self._standing.refusal)
+    # End.
 
-    def _note_change(self) -> None:
-        self._waiting.deadline = self._standing.deadline
-        self._on_change(self)
+    async def kill(self) -> None:
+        async def abort_earlier_commands() -> None:
+            await trio.sleep(KILL_TIMEOUT)
+            while True:  # The next command may start another machine.
+                self._restoring.cancel()
+                if self.machine is not None:
+                    self.machine.abort()
+                await trio.sleep(ABORT_INTERVAL)
 
-    async def _take_turn(self) -> None:
-        try:
-            work = await self._next_work()
-            await work()
-        except Exception:  # One sandbox's trouble must not end the others.
-            log.exception("sandbox %s failed", self.id)
-            self._standing.record = self.record.replace(
-                state="ended", end_at=now(), end_reason="crashed"
-            )
-            await self._do.close_machine()
-            self.events.note("ended: crashed (by a fault of aenv's; see the node's log)", "error")
-            self._around.metrics.endings.labels("crashed").inc()
-            self._standing.become(self.record)
-        finally:
-            self._do.is_changing_machine = False
-            self._on_change(self)
+        await race(partial(self.end, "killed"), abort_earlier_commands)
 
-    async def _next_work(self) -> Work:
-        with trio.CancelScope(deadline=self._standing.deadline) as self._waiting:
-            await trio.lowlevel.checkpoint_if_cancelled()
-            if self._orders.any_waiting:
-                return self._orders.carry_out_next
-            if self._do.machine:
-                return await race(self._await_order, self._await_crash, self._sample_forever)
-            if self._do.sealed:
-                return await race(self._await_order, partial(self._await_loss, self._do.sealed))
-            return await self._await_order()
-        return self._expire
+    @command
+    async def abandon(self) -> None:
+        """End it if it runs, because this node's lease was revoked."""
+        if self._is_only_in_store:
+            await self.state.confirm()
+        else:
+            await self.end("node_lost", "its node was cut off from the others for too long")
 
-    async def _await_order(self) -> Work:
-        await self._orders.wait()
-        return self._orders.carry_out_next
+    @command
+    async def end(self, reason: EndReason, detail: str | None = None) -> None:
+        state = next_state(self.record, "end")
+        ended = self.record.replace(state=state, end_at=now(), end_reason=reason, end_detail=detail)
+        expected = reason in ("killed", "timeout")
+        if self._is_only_in_store:
+            ended = await self.state.save(ended)
+            self._snapshots.evict([ended.snapshot_id])
+        else:
+            self.state.record = ended
+            self.set_sealed(None)
+            await self.close_machine()
+            # After a crash, the record keeps its last snapshot from the garbage collector.
+            if self.state.claim.may_be_stored or not expected:
+                await self.state.try_to_save(ended)
+        message = f"ended: {reason}" + (f" ({detail})" if detail else "")
+        self.events.add(message, "info" if expected else "error")
+        self._manager.metrics.endings.labels(reason).inc()
+        self.state.update(ended)
 
-    async def _await_crash(self) -> Work:
-        return partial(self._do.end, *await self._do.running_machine.wait_for_end())
-
-    async def _await_loss(self, sealed: Snapshot) -> Work:
-        await sealed.disk.client.ended.wait()
-        return partial(self._do.end, "crashed", "the block server ended before its pause's commit")
-
-    async def _sample_forever(self) -> Work:
-        interval = self._around.config.metrics_interval
-        just_started = trio.current_time() + self.record.started_at - now() + interval
-        self._next_sample = max(self._next_sample, just_started)
-        while True:
-            await trio.sleep_until(self._next_sample)
-            self._next_sample = trio.current_time() + interval
-            await self.measure()
-
-    async def _expire(self) -> None:
-        if trio.current_time() < self._standing.deadline:
-            return  # It was extended at the last moment.
-        action = self.record.settings.on_timeout
-        try:
-            if self.record.state == "paused":
-                await self._do.end("timeout", "it stayed paused for longer than its retention")
-            elif action == "kill":
-                await self._do.end("timeout")
-            else:
-                await self._pause_somehow(memory=action == "pause")
-        except AenvError as error:
-            self.events.note(f"is past its deadline, and stays for now: {error}", "warn")
-            self._standing.deadline = trio.current_time() + EXPIRY_RETRY
-
-    async def _pause_somehow(self, *, memory: bool) -> None:
-        """Nothing that the guest does may keep it running past its deadline."""
-        try:
-            await self._do.pause(memory, require_responsive=False, durability="committed")
-        except GuestUnresponsive as error:
-            self.events.note(f"is paused with its memory, because {error}", "warn")
-            await self._pause_somehow(memory=True)
-        except Damaged as error:
-            await self._do.end("crashed", str(error))
+    async def close_machine(self) -> None:
+        machine, self.machine = self.machine, None
+        if machine is not None:
+            await machine.aclose()
 
 
-async def _warm(snapshot: Snapshot) -> None:
-    """Its RAM is a new file, whose pages a resume would otherwise have to wait for."""
-    await trio.sleep(BACKGROUND_DELAY)
-    with suppress(AenvError):
-        await snapshot.prefetch()
+def _with_snapshot(record: SandboxRecord, snapshot: Snapshot) -> SandboxRecord:
+    return record.replace(snapshot_id=snapshot.id, has_memory=snapshot.memory is not None)

@@ -1,8 +1,9 @@
-"""A snapshot as a node holds it, and as a manifest."""
+"""A snapshot that is open on this node, and its conversion to and from a manifest."""
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 
 import trio
 import zstandard
@@ -10,6 +11,7 @@ import zstandard
 from aenv.ids import new_id
 from aenv.storage.blocks.client import StackFile
 from aenv.storage.layers.runs import Run
+from aenv.storage.pins import Pinnable, Pins
 from aenv.storage.records import (
     DriveMount,
     DriveRecord,
@@ -31,15 +33,15 @@ class Memory:
 
 @dataclass(frozen=True)
 class Drive:
-    """A further disk. It is mounted at a cold boot."""
+    """A disk besides the root. It is mounted at a cold boot."""
 
     mount: DriveMount
     stack: StackFile
 
 
 @dataclass(eq=False, kw_only=True)
-class Snapshot:
-    """Usable on this node from the moment that it is sealed."""
+class Snapshot(Pinnable):
+    """The disks and memory of a machine. It is usable here from the moment that it is sealed."""
 
     guest: GuestSettings
     disk: StackFile
@@ -50,12 +52,20 @@ class Snapshot:
     id: str = field(default_factory=new_id)
     created_at: float = field(default_factory=time.time)
     committed: bool = False
-    # The snapshot that this is a view of, which stays open, and so pinned, with it.
+    # The snapshot that this is a view of. Pinning the view pins that too.
     original: "Snapshot | None" = None
     # The blocks of RAM that a restore is likely to touch. Until asked, the block server has them.
     working_set: tuple[Run, ...] | None = None
     # If it came as another node's preview: set once that node has committed it.
-    arrival: trio.Event | None = None
+    uploaded: trio.Event | None = None
+
+    def acquire(self, exits: ExitStack) -> None:
+        exits.enter_context(Pins(*self.stacks, *filter(None, [self.original])))
+
+    @property
+    def lost(self) -> trio.Event:
+        """Set when the block server ends, which takes every open snapshot with it."""
+        return self.disk.client.ended
 
     @property
     def is_committed(self) -> bool:
@@ -115,3 +125,23 @@ class Snapshot:
             memory=memory,
             working_set=saved.working_set if saved else (),
         )
+
+
+@dataclass(frozen=True)
+class Size:
+    """The CPUs and memory that a request asks for. None keeps what the snapshot has."""
+
+    cpus: int | None = None
+    memory: int | None = None
+
+    def fits(self, cpus: int, memory: int) -> bool:
+        return self.cpus in (None, cpus) and self.memory in (None, memory)
+
+    def cold_boot(self, snapshot: Snapshot) -> Snapshot:
+        """Return a view of the snapshot that boots from its disks at this size."""
+        cpus, memory = self.cpus or snapshot.guest.cpus, self.memory or snapshot.guest.memory
+        guest = snapshot.guest.replace(cpus=cpus, memory=memory)
+        return replace(snapshot, guest=guest, memory=None, original=snapshot)
+
+
+SAME_SIZE = Size()

@@ -1,11 +1,8 @@
-"""The snapshots that this node has open, and their way to and from the store."""
+"""Loads and commits snapshots, and tracks those that this node has open."""
 
-import gc
-from collections import OrderedDict
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
-from weakref import WeakSet, WeakValueDictionary
 
 import trio
 
@@ -13,28 +10,25 @@ from aenv.config import MIB
 from aenv.errors import Unavailable
 from aenv.sandbox.block_server import BlockServer
 from aenv.sandbox.commit_queue import CommitQueue
+from aenv.sandbox.protocols import LayerLocator
 from aenv.sandbox.snapshot import Snapshot
 from aenv.storage.manifests import Manifests
 from aenv.storage.node_state import layer_pin
-from aenv.storage.records import (
-    Manifest,
-    NodeState,
-    SandboxRecord,
-    Value,
-)
+from aenv.storage.pins import Pins
+from aenv.storage.records import Manifest, NodeState, SandboxRecord, Value
 from aenv.storage.stores.base import Store
-from aenv.tasks import first_error, gather
+from aenv.tasks import KeyedLock, first_error, gather
 
 # Snapshots stay open this long after their last start, so that the next finds their pages warm.
-KEPT_FOR = 600.0
+KEEP_FOR = 600.0
 MAX_KEPT = 64
-TIDY_EVERY = 10.0
+EXPIRY_INTERVAL = 10.0
 MAX_ANCESTORS = 1000
 MAX_PREVIEW_INDEXES = 16 * MIB
 
 
 class Preview(Value):
-    """A snapshot on its way to the store, from which another node can begin to start sandboxes."""
+    """A snapshot that is still uploading, from which another node can begin to restore."""
 
     manifest: Manifest
     indexes: dict[str, bytes]  # Of the layers that the store lacks.
@@ -42,61 +36,89 @@ class Preview(Value):
 
 class SnapshotStore:
     def __init__(
-        self, store: Store, blocks: BlockServer, write_pins: Callable[[], Awaitable[None]]
+        self,
+        store: Store,
+        blocks: BlockServer,
+        write_pins: Callable[[], Awaitable[None]],
+        locator: LayerLocator | None = None,
+        on_evict: Callable[[str], None] = lambda _: None,
     ) -> None:
-        self._manifests = Manifests(store)
-        # A cluster tells the block server here which peers hold the layers.
-        self.before_load: Callable[[Manifest], Awaitable[None]] = _do_nothing
-        self.on_let_go: Callable[[str], None] = lambda _: None
         self.commit_queue = CommitQueue()
+        self._manifests = Manifests(store)
         self._blocks = blocks
         self._write_pins = write_pins
-        self._open: WeakValueDictionary[str, Snapshot] = WeakValueDictionary()
-        self._pinned: WeakSet[Snapshot] = WeakSet()  # Several may have one id.
-        self._busy: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
-        self._kept: OrderedDict[str, tuple[Snapshot, float]] = OrderedDict()
-        self._of_sandboxes: set[str] = set()
+        self._locator = locator
+        self._on_evict = on_evict
+        self._open: dict[str, Snapshot] = {}
+        self._pinned: set[Snapshot] = set()  # Several may have one id.
+        self._locks = KeyedLock[str]()
+        self._kept: dict[str, tuple[Pins, float]] = {}  # With their deadlines, oldest first.
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as nursery:
             await nursery.start(self.commit_queue.run)
             task_status.started()
-            suspected: dict[str, float] = {}  # When to look for a cycle that holds each.
             while True:
-                await trio.sleep(TIDY_EVERY)
-                now = trio.current_time()
-                self._kept = OrderedDict(each for each in self._kept.items() if each[1][1] > now)
-                strays = {each.id for each in self._pinned} - self._kept.keys() - self._of_sandboxes
-                suspected = {each: suspected.get(each, now + TIDY_EVERY / 2) for each in strays}
-                if any(due < now for due in suspected.values()):
-                    _break_cycles()
-                    suspected = dict.fromkeys(suspected, now + KEPT_FOR)
+                await trio.sleep(EXPIRY_INTERVAL)
+                for snapshot_id, (_, deadline) in list(self._kept.items()):
+                    if deadline <= trio.current_time():
+                        self._unkeep(snapshot_id)
 
-    async def holdings(self, running: tuple[SandboxRecord, ...]) -> NodeState:
-        """Every snapshot and layer that anything on this node holds, or is about to."""
-        self._of_sandboxes = {x for s in running for x in (s.snapshot_id, s.parent_snapshot_id)}
-        pins = {*(snapshot.id for snapshot in self._pinned), *self._busy}
+    async def node_state(self, running: tuple[SandboxRecord, ...]) -> NodeState:
+        """List every snapshot and layer that this node has pinned, or is about to."""
+        snapshot_ids = {*(snapshot.id for snapshot in self._pinned), *self._locks.in_use}
         # Layers second, since they are opened under a snapshot's pin and may outlast it.
         layers = map(layer_pin, await self._blocks.held_layers())
-        return NodeState(pins=tuple(sorted(pins)), running=running, layers=tuple(layers))
+        return NodeState(pins=tuple(sorted(snapshot_ids)), running=running, layers=tuple(layers))
 
-    async def load(self, snapshot_id: str) -> Snapshot:
+    async def load(self, snapshot_id: str, pins: Pins) -> Snapshot:
         if snapshot := self._find_open(snapshot_id):
-            return snapshot
-        async with self._lock(snapshot_id):
+            return pins.add(snapshot)
+        async with self._locks.hold(snapshot_id):
             if snapshot := self._find_open(snapshot_id):
-                return snapshot
+                return pins.add(snapshot)
             await self._write_pins()  # Before the first read, or a collector could come between.
-            snapshot = await self._assemble(await self._manifests.claim(snapshot_id), {})
+            snapshot = await self._open_stacks(await self._manifests.claim(snapshot_id), {}, pins)
             snapshot.committed = True
-            self._hold(snapshot)
+            self._register(snapshot)
             return snapshot
+
+    async def commit(self, snapshot: Snapshot) -> None:
+        """Make a pinned snapshot durable. The manifest goes last, so that it is always whole."""
+        self._register(snapshot)
+        async with self._locks.hold(snapshot.id):
+            if not snapshot.committed:
+                stacks = await gather(stack.commit for stack in snapshot.stacks)
+                await self._manifests.put(snapshot.id, await snapshot.manifest(stacks))
+                await self.confirm(snapshot)
+                snapshot.committed = True
+
+    async def confirm(self, snapshot: Snapshot) -> None:
+        """Raise unless the snapshot's pins have held until now. Call it after referring to one.
+
+        They lapse when the node's lease is revoked, which the node may be the last to learn.
+        """
+        await self._write_pins()
+        if snapshot.lost.is_set():
+            raise Unavailable("the block server ended")
+
+    def commit_in_background(
+        self, snapshot: Snapshot, then: Callable[[], None], should_retry: Callable[[], bool]
+    ) -> None:
+        """Queue a commit. If it fails, its layers go with the next commit that stands on them."""
+
+        async def commit() -> None:
+            await self.commit(snapshot)
+            then()
+
+        self._register(snapshot)
+        self.commit_queue.add(f"snapshot {snapshot.id}", snapshot, commit, should_retry)
 
     async def preview(self, snapshot: Snapshot) -> Preview | None:
-        """Returns once peers can fetch its frames. None where only a commit will do."""
+        """Describe a snapshot once peers can fetch its frames. None if they must await a commit."""
         if snapshot.committed or snapshot.original:
             return None
-        self._hold(snapshot)
+        self._register(snapshot)
         stacks = [x for x in await gather(stack.preview for stack in snapshot.stacks) if x]
         indexes = {layer: index for _, of_stack in stacks for layer, index in of_stack.items()}
         is_too_large = sum(map(len, indexes.values())) > MAX_PREVIEW_INDEXES
@@ -107,94 +129,59 @@ class SnapshotStore:
 
     @asynccontextmanager
     async def load_early(
-        self, preview: Preview, commit: Callable[[], Awaitable[None]]
+        self, preview: Preview, commit: Callable[[], Awaitable[None]], pins: Pins
     ) -> AsyncIterator[Snapshot]:
-        """The body runs while `commit` does, and is cancelled if that fails.
+        """Open another node's snapshot during its `commit`. If that fails, the body is cancelled.
 
-        Nothing may refer to the snapshot before its `arrival`, and only then can others open it.
+        Nothing may refer to the snapshot until it is `uploaded`, and only then can others open it.
         """
-        manifest, opened = preview.manifest, trio.Event()
+        manifest, opened, uploaded = preview.manifest, trio.Event(), trio.Event()
 
-        async def arrive() -> None:
+        async def await_upload() -> None:
             await commit()
             await opened.wait()
             if (await self._manifests.claim(manifest.id)).stacks != manifest.stacks:
                 raise Unavailable(f"snapshot {manifest.id} was committed only at another try")
             snapshot.committed = True
-            self._hold(snapshot)
-            arrival.set()
+            self._register(snapshot)
+            uploaded.set()
 
-        async with self._lock(manifest.id):
+        async with self._locks.hold(manifest.id):
             if (found := self._find_open(manifest.id)) is None:
                 with first_error():
                     async with trio.open_nursery() as nursery:
-                        nursery.start_soon(arrive)
+                        nursery.start_soon(await_upload)
                         await self._write_pins()
-                        snapshot = await self._assemble(manifest, preview.indexes)
-                        arrival = snapshot.arrival = trio.Event()
+                        snapshot = await self._open_stacks(manifest, preview.indexes, pins)
+                        snapshot.uploaded = uploaded
                         opened.set()
                         yield snapshot
                         nursery.cancel_scope.cancel()
                 return
+            pins.add(found)
         yield found
 
     @property
-    def can_keep_more(self) -> bool:
+    def has_room(self) -> bool:
+        """Whether one more snapshot can be kept without dropping another."""
         return len(self._kept) < MAX_KEPT
 
     def keep(self, snapshot: Snapshot) -> None:
-        self._kept[snapshot.id] = snapshot, trio.current_time() + KEPT_FOR
-        self._kept.move_to_end(snapshot.id)
+        """Keep a snapshot open for a while, since it is likely to be started again."""
+        pins = Pins(snapshot)
+        self._unkeep(snapshot.id)
+        self._kept[snapshot.id] = pins, trio.current_time() + KEEP_FOR
         if len(self._kept) > MAX_KEPT:
-            self._kept.popitem(last=False)
+            self._unkeep(next(iter(self._kept)))
 
-    def evict(self, snapshot_id: str) -> None:
-        self._kept.pop(snapshot_id, None)
-        self.on_let_go(snapshot_id)
-
-    def release(self, snapshot_ids: Collection[str]) -> None:
-        """For a collector: unpin those of them that nothing here really uses."""
+    def evict(self, snapshot_ids: list[str]) -> None:
+        """Drop the pins that only keep these snapshots warm."""
         for snapshot_id in snapshot_ids:
-            self.evict(snapshot_id)
-        if not {snapshot.id for snapshot in self._pinned}.isdisjoint(snapshot_ids):
-            _break_cycles()
-
-    async def commit(self, snapshot: Snapshot) -> None:
-        """Layers first and the manifest last, so that a manifest is always whole."""
-        self._hold(snapshot)
-        async with self._lock(snapshot.id):
-            if not snapshot.committed:
-                stacks = await gather(stack.commit for stack in snapshot.stacks)
-                await self._manifests.put(snapshot.id, await snapshot.manifest(stacks))
-                await self.confirm(snapshot)
-                snapshot.committed = True
-
-    async def confirm(self, snapshot: Snapshot) -> None:
-        """After a write that refers to it: raise unless its pins have held until now.
-
-        They lapse when the node is given up for dead, which it may be the last to learn.
-        """
-        await self._write_pins()
-        if snapshot.disk.client.ended.is_set():
-            raise Unavailable("the block server ended")
-
-    def commit_in_background(
-        self, snapshot: Snapshot, then: Callable[[], None], insist: Callable[[], bool]
-    ) -> None:
-        """If this fails, its layers stay sealed and go with the next commit that stands on them."""
-
-        async def commit() -> None:
-            await self.commit(snapshot)
-            then()
-
-        self._hold(snapshot)
-        ended = snapshot.disk.client.ended
-        self.commit_queue.add(
-            f"snapshot {snapshot.id}", commit, lambda: insist() and not ended.is_set()
-        )
+            self._unkeep(snapshot_id)
+            self._on_evict(snapshot_id)
 
     async def descends_from(self, snapshot_id: str, ancestor_id: str) -> bool:
-        """As far back as the store still remembers."""
+        """Search a snapshot's ancestors, as far back as the store still has them."""
         current: str | None = snapshot_id
         for _ in range(MAX_ANCESTORS):
             if current is None or current == ancestor_id:
@@ -204,28 +191,31 @@ class SnapshotStore:
             current = found.parent if found else None
         return current == ancestor_id
 
-    def _hold(self, snapshot: Snapshot) -> None:
-        self._open[snapshot.id] = snapshot
-        self._pinned.add(snapshot)
+    def _unkeep(self, snapshot_id: str) -> None:
+        if snapshot_id in self._kept:
+            self._kept.pop(snapshot_id)[0].close()
 
-    def _lock(self, snapshot_id: str) -> trio.Lock:
-        return self._busy.setdefault(snapshot_id, trio.Lock())
+    def _register(self, snapshot: Snapshot) -> None:
+        """List it in the node's state, and let `load` find it, for as long as it is pinned."""
+        if snapshot not in self._pinned:
+            snapshot.on_release(partial(self._unregister, snapshot))
+        self._pinned.add(snapshot)
+        self._open[snapshot.id] = snapshot
+
+    def _unregister(self, snapshot: Snapshot) -> None:
+        self._pinned.remove(snapshot)
+        if self._open.get(snapshot.id) is snapshot:
+            del self._open[snapshot.id]
 
     def _find_open(self, snapshot_id: str) -> Snapshot | None:
         snapshot = self._open.get(snapshot_id)
-        return snapshot if snapshot and not snapshot.disk.client.ended.is_set() else None
+        return snapshot if snapshot and not snapshot.lost.is_set() else None
 
-    async def _assemble(self, manifest: Manifest, indexes: Mapping[str, bytes]) -> Snapshot:
+    async def _open_stacks(
+        self, manifest: Manifest, indexes: Mapping[str, bytes], pins: Pins
+    ) -> Snapshot:
         blocks = await self._blocks.client()
-        await self.before_load(manifest)
-        stacks = await gather(partial(blocks.load, record, indexes) for record in manifest.stacks)
-        return Snapshot.from_manifest(manifest, stacks)
-
-
-def _break_cycles() -> None:
-    """A traceback can leave an ended machine in a cycle, which an idle Python never looks for."""
-    gc.collect()
-
-
-async def _do_nothing(_: Manifest) -> None:
-    await trio.lowlevel.checkpoint()
+        if self._locator and (hints := self._locator.locate_layers(manifest)):
+            await blocks.hint_peers(hints)
+        stacks = await gather(partial(blocks.load, x, pins, indexes) for x in manifest.stacks)
+        return pins.add(Snapshot.from_manifest(manifest, stacks))

@@ -1,4 +1,4 @@
-"""A machine up to the point where it would run: a network, disks, and a VMM that stands still."""
+"""Everything that a machine holds on the host."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
@@ -8,9 +8,10 @@ import trio
 
 from aenv.errors import Damaged, VmmError
 from aenv.sandbox.disks import Disks
+from aenv.sandbox.metrics import Timing
 from aenv.sandbox.snapshot import Snapshot
-from aenv.sandbox.timing import Timing
 from aenv.storage.blocks.client import StackFile
+from aenv.storage.pins import Pins
 from aenv.storage.records import StackRecord
 from aenv.vm.assets import Assets
 from aenv.vm.drivers.base import Driver, Hardware, Vm
@@ -18,21 +19,24 @@ from aenv.vm.network.slots import Slot, SlotPool
 
 
 class VmResources:
-    """None of it depends on who the machine is for, so it can be made ahead of need."""
+    """A VM's network slot, disks and VMM. They can be prepared before a sandbox needs them."""
 
     slot: Slot
     disks: Disks
     hardware: Hardware
     tools: StackFile
-    ram: StackFile  # What the VMM's RAM began as.
+    ram: StackFile  # The file that the VMM maps.
+    captured_ram: StackFile  # That file, under the pages of every capture since.
 
     def __init__(self, driver: Driver, slots: SlotPool, assets: Assets) -> None:
-        self.origin: Snapshot | None = None  # Holding it keeps it pinned.
+        self.origin: Snapshot | None = None
         self._driver = driver
         self._slots = slots
         self._assets = assets
         self._vm: Vm | None = None
-        self._resources = AsyncExitStack()
+        self._exits = AsyncExitStack()
+        self._pins = self._exits.enter_context(Pins())
+        self._ram_pins = self._exits.enter_context(Pins())
 
     @property
     def vm(self) -> Vm:
@@ -41,7 +45,7 @@ class VmResources:
 
     @property
     def is_intact(self) -> bool:
-        has_blocks = self.origin is None or not self.origin.disk.client.ended.is_set()
+        has_blocks = self.origin is None or not self.origin.lost.is_set()
         return has_blocks and not self.vm.process.ended.is_set()
 
     async def start_blank(self) -> None:
@@ -49,19 +53,25 @@ class VmResources:
         self._vm = await self._driver.start_blank(self.slot)
 
     async def load(self, snapshot: Snapshot, timing: Timing) -> None:
-        """Put fresh tops on the snapshot. One without memory will boot."""
-        self.origin, memory, blocks = snapshot, snapshot.memory, snapshot.disk.client
+        """Load a stopped VMM, on fresh overlays. A snapshot without memory will boot."""
+        self.origin, memory, blocks = (
+            self._pins.add(snapshot),
+            snapshot.memory,
+            snapshot.disk.client,
+        )
         await snapshot.prefetch()
         if self._vm is None:
             await self._take_slot()
         self.disks = Disks(snapshot)
-        self._resources.push_async_callback(self.disks.detach)
+        self._exits.push_async_callback(self.disks.detach)
         await self.disks.attach(self.slot.uid)
         if memory:
             self.ram, self.tools = memory.ram, memory.tools
         else:
-            self.ram = await blocks.load(StackRecord(size=snapshot.guest.memory, layers=()))
+            empty = StackRecord(size=snapshot.guest.memory, layers=())
+            self.ram = await blocks.load(empty, self._pins)
             self.tools = await blocks.share_image(self._assets.tools)
+        self.captured_ram = self.ram
         self.hardware = Hardware(
             slot=self.slot,
             cpus=snapshot.guest.cpus,
@@ -83,12 +93,20 @@ class VmResources:
             raise
 
     def before_closing(self, work: Callable[[], Awaitable[None]]) -> None:
-        """It runs once the guest has been ended, while the network is still there."""
-        self._resources.push_async_callback(work)
+        """Run this once the guest has ended, while its network still exists."""
+        self._exits.push_async_callback(work)
 
-    def replace_vm(self, vm: Vm, ram: StackFile) -> None:
-        """The caller closes the old one."""
-        self._vm, self.ram = vm, ram
+    async def seal_ram(self) -> None:
+        """Add the pages that the VMM has just saved to `captured_ram`."""
+        with Pins() as pins:
+            self.captured_ram = await self.captured_ram.extend(self.vm.changed_pages, pins)
+            self._ram_pins.replace(self.ram, self.captured_ram)
+        self.vm.changed_pages.unlink()
+
+    def replace_vm(self, vm: Vm) -> None:
+        """Switch to a VMM that maps `captured_ram`. The caller closes the old one."""
+        self._vm, self.ram = vm, self.captured_ram
+        self._ram_pins.replace(self.ram)
 
     async def read_fault(self) -> str | None:
         return await self.ram.fault() or await self.disks.fault()
@@ -103,12 +121,12 @@ class VmResources:
     async def aclose(self) -> None:
         self.abort()
         with trio.CancelScope(shield=True):
-            await self._resources.aclose()
+            await self._exits.aclose()
 
     async def _take_slot(self) -> None:
-        self.slot = await self._resources.enter_async_context(self._slots.take())
+        self.slot = await self._exits.enter_async_context(self._slots.take())
         # After the disks are detached, since a VMM that waits for its disk cannot die.
-        self._resources.push_async_callback(self._close_vm)
+        self._exits.push_async_callback(self._close_vm)
 
     async def _close_vm(self) -> None:
         if self._vm is not None:

@@ -1,24 +1,25 @@
-"""VMM processes started ahead of need.
+"""VMM processes that are started before a sandbox needs them.
 
 Firecracker starts blank, so its spares serve any start. QEMU takes its files at launch, so its
-spares are loaded from the snapshots that the last creates asked for.
+spares are loaded from the snapshots of the latest creates.
 """
 
 import logging
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 
 import trio
 
 from aenv.errors import AenvError
+from aenv.sandbox.metrics import Timing
 from aenv.sandbox.snapshot import Snapshot
-from aenv.sandbox.snapshot_store import KEPT_FOR
-from aenv.sandbox.timing import Timing
+from aenv.sandbox.snapshot_store import KEEP_FOR
 from aenv.sandbox.vm_resources import VmResources
+from aenv.storage.pins import Pins
 from aenv.vm.network.slots import REFILL_DELAY
 
-LOOK_EVERY = 10.0
-MAKE_LIMIT = 60.0
+REFILL_INTERVAL = 10.0
+SPARE_START_TIMEOUT = 60.0
 
 log = logging.getLogger(__name__)
 
@@ -37,14 +38,15 @@ class WarmPool:
         self._has_room = has_room
         self._are_blank = blank
         self._ready: list[VmResources] = []
-        self._creates: deque[tuple[Snapshot, float]] = deque(maxlen=size + 1)
+        self._creates: list[tuple[Snapshot, float]] = []
+        self._pins = Pins()
         self._changed = trio.Event()
 
     def __len__(self) -> int:
         return len(self._ready)
 
     def take(self, snapshot: Snapshot) -> VmResources:
-        """As far along as there is one. It is the caller's to close."""
+        """Return a spare that suits the snapshot, or else new resources. The caller closes it."""
         for resources in self._ready:
             if resources.origin in (None, snapshot) and resources.is_intact:
                 self._ready.remove(resources)
@@ -52,15 +54,15 @@ class WarmPool:
                 return resources
         return self._new()
 
-    def note_create(self, snapshot: Snapshot) -> None:
+    def record_create(self, snapshot: Snapshot) -> None:
         if snapshot.memory and not self._are_blank:
-            self._creates.append((snapshot, trio.current_time()))
+            self._set_creates([*self._creates, (snapshot, trio.current_time())])
             self._changed.set()
 
     def forget(self, snapshot_id: str) -> None:
-        """So that no spare keeps it pinned."""
-        for create in [each for each in self._creates if each[0].id == snapshot_id]:
-            self._creates.remove(create)
+        """Drop a snapshot's spares, which would keep it pinned."""
+        if any(snapshot.id == snapshot_id for snapshot, _ in self._creates):
+            self._set_creates([each for each in self._creates if each[0].id != snapshot_id])
             self._changed.set()
 
     async def refill_forever(self) -> None:
@@ -73,21 +75,25 @@ class WarmPool:
                 # Python raises RuntimeError when it may start no more threads.
                 except (AenvError, OSError, RuntimeError, trio.TooSlowError) as error:
                     log.warning("cannot start a spare VMM: %r", error)
-                with trio.move_on_after(LOOK_EVERY):
+                with trio.move_on_after(REFILL_INTERVAL):
                     await self._changed.wait()
                 await trio.sleep(REFILL_DELAY)
         finally:
+            self._set_creates([])
             while self._ready:
                 await self._ready.pop().aclose()
+
+    def _set_creates(self, creates: list[tuple[Snapshot, float]]) -> None:
+        self._creates = creates[-self._size - 1 :]
+        self._pins.replace(*(snapshot for snapshot, _ in self._creates))
 
     def _wanted(self) -> Counter[Snapshot | None]:
         if not self._has_room():
             return Counter()
         if self._are_blank:
             return Counter({None: self._size})
-        for snapshot, created_at in list(self._creates):
-            if created_at < trio.current_time() - KEPT_FOR or snapshot.disk.client.ended.is_set():
-                self._creates.remove((snapshot, created_at))
+        oldest = trio.current_time() - KEEP_FOR
+        self._set_creates([x for x in self._creates if x[1] >= oldest and not x[0].lost.is_set()])
         asked = Counter[Snapshot | None](snapshot for snapshot, _ in self._creates)
         return asked - Counter(set(asked))  # One create says nothing of a second.
 
@@ -108,7 +114,7 @@ class WarmPool:
         ):
             snapshot, resources = next(iter(missing)), self._new()
             try:
-                with trio.fail_after(MAKE_LIMIT):
+                with trio.fail_after(SPARE_START_TIMEOUT):
                     await (
                         resources.load(snapshot, Timing()) if snapshot else resources.start_blank()
                     )

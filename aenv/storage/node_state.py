@@ -8,7 +8,6 @@ import trio
 
 from aenv.errors import AenvError, Conflict, Damaged, Unavailable
 from aenv.storage.records import NodeState
-from aenv.storage.salvage import version_of_damaged
 from aenv.storage.stores.base import Store, Version
 from aenv.storage.table import Table
 
@@ -59,7 +58,6 @@ class NodeStateWriter:
         gather: Callable[[], Awaitable[NodeState]],
         on_lapse: Callable[[], None] = lambda: None,
     ) -> None:
-        self._store = store
         self._table = Table(store, NodeState)
         self._name = name
         self._gather = gather
@@ -113,7 +111,7 @@ class NodeStateWriter:
             row = await self._table.get(copy.name)
         except Damaged as error:
             # Should a number be used twice, a collector only waits for one write more.
-            copy.version = await version_of_damaged(self._store, NodeState.folder, copy.name)
+            copy.version = await self._table.version_of_damaged(copy.name)
             log.warning("%s, and is written again", error)
         else:
             if row:

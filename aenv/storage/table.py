@@ -87,6 +87,19 @@ class Table(Generic[R]):
             return new
         raise Unavailable(f"too many others are changing {self._key(name)}")
 
+    async def version_of_damaged(self, name: str) -> Version:
+        """Return the version to swap a damaged record against, for those a node can make again.
+
+        It is read afresh, since a whole record must never be taken for damaged.
+        """
+        key = self._key(name)
+        if stored := await self._store.get(key):
+            try:
+                unwrap(self._kind.folder, stored.content, name=key)
+            except Damaged:
+                return stored.version
+        raise Unavailable(f"{key} was damaged a moment ago")
+
     async def delete(self, name: str) -> None:
         await self._store.delete(self._key(name))
 

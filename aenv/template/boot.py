@@ -6,23 +6,20 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
-from weakref import WeakValueDictionary
-
-import trio
 
 from aenv.config import MIB, Config
 from aenv.errors import Damaged, GuestGone, InvalidRequest, NotFound
 from aenv.ids import derived_id
+from aenv.sandbox.admission import Admission
+from aenv.sandbox.host import Host
 from aenv.sandbox.machine import LaunchSpec, Machine
-from aenv.sandbox.manager import SandboxManager
-from aenv.sandbox.size import Size
-from aenv.sandbox.snapshot import Snapshot
+from aenv.sandbox.snapshot import Size, Snapshot
+from aenv.storage.pins import Pins
 from aenv.storage.records import GuestSettings, Startup
-from aenv.tasks import race
+from aenv.tasks import KeyedLock, race
 from aenv.template.catalog import Catalog
 from aenv.template.guest_commands import Log, start_up
-from aenv.template.names import Reference
-from aenv.template.resolved import ResolvedTemplate
+from aenv.template.names import Reference, ResolvedTemplate
 from aenv.template.snapshot_cache import SnapshotCache
 from aenv.vm.guest import Guest
 from aenv.vm.network.rules import EVERYWHERE, Egress
@@ -38,17 +35,23 @@ log = logging.getLogger(__name__)
 
 class Booter:
     def __init__(
-        self, config: Config, manager: SandboxManager, catalog: Catalog, cache: SnapshotCache
+        self,
+        config: Config,
+        host: Host,
+        admission: Admission,
+        catalog: Catalog,
+        cache: SnapshotCache,
     ) -> None:
         self._config = config
-        self._manager = manager
+        self._host = host
+        self._admission = admission
         self._catalog = catalog
         self._cache = cache
-        self._booting: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
+        self._booting = KeyedLock[str]()
 
     async def ensure_base(self) -> None:
         """Make it again for other recipes, another size or newer assets, but not for each host."""
-        host = self._manager.host
+        host = self._host
         guest = GuestSettings(cpus=self._config.base_cpus, memory=self._config.base_memory)
         recipe = derived_id(host.assets.revision, guest.cpus, guest.memory)
         try:
@@ -60,38 +63,40 @@ class Booter:
             return
         else:
             build = present.build
-            with suppress(NotFound, Damaged):
+            with suppress(NotFound, Damaged), Pins() as pins:
                 if build.recipe is None:  # It is the user's own.
-                    await self._catalog.open(build.snapshot_id)
+                    await self._catalog.open(build.snapshot_id, pins)
                     return
                 if build.recipe == recipe and build.created_at >= host.assets.made_at:
-                    await self.open_at_size(present, Size())  # Another VMM or CPU boots it now.
+                    # A node with another VMM or CPU boots it now.
+                    await self.open_at_size(present, Size(), pins)
                     return
         log.info("making the template `base`, which happens once: one boot and one capture")
-        disk = await (await host.blocks.client()).import_image(host.assets.base)
-        snapshot = await self.boot(Snapshot(guest=guest, disk=disk, memory=None))
-        await self._catalog.publish(snapshot, Reference(BASE), recipe=recipe, startup=NO_COMMANDS)
+        with Pins() as pins:
+            disk = await (await host.blocks.client()).import_image(host.assets.base, pins)
+            booted = await self.boot(Snapshot(guest=guest, disk=disk, memory=None), pins)
+            await self._catalog.publish(booted, Reference(BASE), recipe=recipe, startup=NO_COMMANDS)
 
-    async def open_at_size(self, template: ResolvedTemplate, size: Size) -> Snapshot:
+    async def open_at_size(self, template: ResolvedTemplate, size: Size, pins: Pins) -> Snapshot:
         """Booted again, once for the whole store, if its RAM is of no use here or at that size."""
-        snapshot = await self._catalog.open(template.build.snapshot_id)
+        snapshot = await self._catalog.open(template.build.snapshot_id, pins)
         startup = template.build.startup
         start = self.starting_point(snapshot, startup, size)
         if start is snapshot or startup is None:
             return start
-        key = repr(("boot", snapshot.id, start.guest, startup, self._manager.host.platform))
-        async with self._booting.setdefault(key, trio.Lock()):
-            if known := await self._cache.get(key):
+        key = repr(("boot", snapshot.id, start.guest, startup, self._host.platform))
+        async with self._booting.hold(key):
+            if known := await self._cache.get(key, pins):
                 return known
-            booted = await self.boot(start, startup)
+            booted = await self.boot(start, pins, startup)
             booted.parent = snapshot.id
-            return await self._cache.put(key, booted)
+            return await self._cache.put(key, booted, pins)
 
     def starting_point(self, snapshot: Snapshot, startup: Startup | None, size: Size) -> Snapshot:
         """The snapshot as it is if that will do, and else its disk in a machine of that size."""
         guest, memory = snapshot.guest, snapshot.memory
         if size.fits(guest.cpus, guest.memory):
-            is_foreign = memory and self._manager.host.cannot_restore(memory.platform)
+            is_foreign = memory and self._host.cannot_restore(memory.platform)
             if not (is_foreign and startup):
                 return snapshot
         elif memory and startup is None:
@@ -103,39 +108,40 @@ class Booter:
 
     @asynccontextmanager
     async def machine(self, snapshot: Snapshot) -> AsyncIterator[Machine]:
-        async with (
-            self._manager.room(),
-            aclosing(await Machine.restore(self._manager.host, snapshot, LaunchSpec())) as machine,
-        ):
-            yield machine
+        with self._admission.reserve():
+            async with aclosing(
+                await Machine.restore(self._host, snapshot, LaunchSpec())
+            ) as machine:
+                yield machine
 
     async def boot(
-        self, cold: Snapshot, startup: Startup = NO_COMMANDS, output: Log | None = None
+        self, cold: Snapshot, pins: Pins, startup: Startup = NO_COMMANDS, output: Log | None = None
     ) -> Snapshot:
         async with self.machine(cold) as machine:
-            return await self.finish(machine, startup, output)
+            return await self.finish(machine, pins, startup, output)
 
-    async def finish(self, machine: Machine, startup: Startup, output: Log | None) -> Snapshot:
+    async def finish(
+        self, machine: Machine, pins: Pins, startup: Startup, output: Log | None
+    ) -> Snapshot:
         """Run the start command, wait until it is ready, and capture. That ends the machine."""
         guest, settings, limit = machine.guest, machine.settings, self._config.ready_timeout
         await supervise(machine, partial(start_up, guest, settings, startup, limit, output))
         await supervise(machine, partial(warm_up, guest, settings.user))
-        async with machine.hold() as snapshot:
-            await machine.aclose()
-        snapshot.parent = None
-        return await self._rehearse(snapshot)
+        with Pins() as briefly:
+            async with machine.hold(briefly) as snapshot:
+                await machine.aclose()
+            snapshot.parent = None
+            return await self._record_working_set(snapshot, pins)
 
-    async def _rehearse(self, snapshot: Snapshot) -> Snapshot:
+    async def _record_working_set(self, snapshot: Snapshot, pins: Pins) -> Snapshot:
         """Restore it once, to learn what of its RAM a start touches."""
         assert snapshot.memory is not None
-        unread = await snapshot.memory.ram.grown(snapshot.memory.ram.size)
-        snapshot = replace(snapshot, memory=replace(snapshot.memory, ram=unread))
+        unread = await snapshot.memory.ram.grown(snapshot.memory.ram.size, pins)
+        snapshot = pins.add(replace(snapshot, memory=replace(snapshot.memory, ram=unread)))
         cut_off = LaunchSpec(
             egress=Egress(deny=(EVERYWHERE,))
         )  # Its servers are not to be seen yet.
-        async with aclosing(
-            await Machine.restore(self._manager.host, snapshot, cut_off)
-        ) as machine:
+        async with aclosing(await Machine.restore(self._host, snapshot, cut_off)) as machine:
             command = partial(machine.guest.run, FIRST_COMMAND, user=machine.settings.user)
             await supervise(machine, command)
         snapshot.working_set = await unread.working_set()

@@ -10,12 +10,12 @@ from aenv.errors import InvalidRequest, NotFound
 from aenv.ids import is_id
 from aenv.sandbox.snapshot import Snapshot
 from aenv.sandbox.snapshot_store import SnapshotStore
+from aenv.storage.pins import Pins
 from aenv.storage.records import Build, Startup, TemplateRecord
 from aenv.storage.stores.base import Store
 from aenv.storage.table import Table
-from aenv.template.names import DEFAULT_TAG, Reference, is_build_id
+from aenv.template.names import DEFAULT_TAG, Reference, ResolvedTemplate, is_build_id
 from aenv.template.pending import PendingNames
-from aenv.template.resolved import ResolvedTemplate
 
 MAX_TAGS = 1000
 
@@ -37,13 +37,13 @@ class Catalog:
             return ResolvedTemplate(record.id, record.name, tag, build)
         # Pauses and forks leave snapshots that have an id and no template.
         if record is None and is_id(reference.name) and tag == DEFAULT_TAG:
-            with suppress(NotFound):
-                snapshot = await self._snapshots.load(reference.name)
+            with suppress(NotFound), Pins() as pins:
+                snapshot = await self._snapshots.load(reference.name, pins)
                 return ResolvedTemplate(snapshot.id, None, tag, _build_of(snapshot))
         raise _missing(text)
 
-    async def open(self, snapshot_id: str) -> Snapshot:
-        snapshot = await self._snapshots.load(snapshot_id)
+    async def open(self, snapshot_id: str, pins: Pins) -> Snapshot:
+        snapshot = await self._snapshots.load(snapshot_id, pins)
         self._snapshots.keep(snapshot)
         return snapshot
 
@@ -133,8 +133,7 @@ class Catalog:
             if old is None:
                 raise _missing(text)
             doomed = [tag for tag in old.tags if tags is None or tag in tags]
-            for tag in doomed:
-                self._snapshots.evict(old.tags[tag].snapshot_id)
+            self._snapshots.evict([old.tags[tag].snapshot_id for tag in doomed])
             return old.replace(tags={tag: old.tags[tag] for tag in old.tags if tag not in doomed})
 
         return await self._templates.update((await self.get(text)).id, remove)

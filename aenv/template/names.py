@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from aenv.errors import InvalidRequest
 from aenv.ids import derived_id
+from aenv.storage.records import Build, TemplateRecord
 
 DEFAULT_TAG = "default"
 MAX_LENGTH = 128
@@ -41,6 +42,27 @@ class Reference(NamedTuple):
     def template_id(self) -> str:
         """A name's id follows from it, so that one object in the store serves for both."""
         return derived_id("template", self.name)
+
+
+class ResolvedTemplate(NamedTuple):
+    """One tag of one template."""
+
+    template_id: str
+    name: str | None
+    tag: str
+    build: Build
+
+    @classmethod
+    def all_of(cls, template: TemplateRecord) -> list["ResolvedTemplate"]:
+        return [cls(template.id, template.name, *each) for each in template.tags.items()]
+
+    @property
+    def reference(self) -> str:
+        return f"{self.name or self.template_id}:{self.tag}"
+
+    def matches(self, wanted: Reference) -> bool:
+        has_tag = wanted.tag in (None, self.tag, self.build.id)
+        return has_tag and wanted.name in (self.name, self.template_id)
 
 
 def is_build_id(text: str) -> bool:

@@ -9,7 +9,7 @@ from aenv.errors import Unavailable
 from aenv.sandbox.commit_queue import CommitQueue
 from aenv.sandbox.snapshot import Snapshot
 from aenv.tasks import time_limit
-from aenv.template.resolved import ResolvedTemplate
+from aenv.template.names import ResolvedTemplate
 
 PATIENCE = 60.0
 
@@ -35,8 +35,7 @@ class PendingNames:
             await write()
 
         what = f"snapshot {resolved.reference}"
-        ended = snapshot.disk.client.ended
-        done = self._commit_queue.add(what, write_in_turn, insist=lambda: not ended.is_set())
+        done = self._commit_queue.add(what, snapshot, write_in_turn)
         self._entries = [*self._of(None), _Entry(resolved, done)]
 
     def newest_first(self) -> list[ResolvedTemplate]:

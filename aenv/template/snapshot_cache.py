@@ -8,6 +8,7 @@ from blake3 import blake3
 from aenv.errors import Conflict, Damaged, NotFound, Unavailable
 from aenv.sandbox.snapshot import Snapshot
 from aenv.sandbox.snapshot_store import SnapshotStore
+from aenv.storage.pins import Pins
 from aenv.storage.records import CachedSnapshot
 from aenv.storage.stores.base import Store
 from aenv.storage.table import Table
@@ -20,10 +21,10 @@ class SnapshotCache:
         self._entries = Table(store, CachedSnapshot)
         self._snapshots = snapshots
 
-    async def get(self, key: str) -> Snapshot | None:
+    async def get(self, key: str, pins: Pins) -> Snapshot | None:
         with suppress(NotFound, Damaged):
             if row := await self._entries.get(_name(key)):
-                snapshot = await self._snapshots.load(row.record.snapshot_id)
+                snapshot = await self._snapshots.load(row.record.snapshot_id, pins)
                 self._snapshots.keep(snapshot)
                 if time.time() - row.record.used_at > NOTE_USE_EVERY:
                     with suppress(Conflict, Unavailable):
@@ -31,13 +32,15 @@ class SnapshotCache:
                 return snapshot
         return None
 
-    async def put(self, key: str, snapshot: Snapshot, *, replace: bool = False) -> Snapshot:
+    async def put(
+        self, key: str, snapshot: Snapshot, pins: Pins, *, replace: bool = False
+    ) -> Snapshot:
         """Commits it. Unless told to `replace`, whoever was first wins, and theirs is returned."""
-        await self._snapshots.commit(snapshot)
+        await self._snapshots.commit(pins.add(snapshot))
         if not replace:
             with suppress(Conflict):
                 await self._entries.swap(_name(key), None, _entry(snapshot))
-            if first := await self.get(key):
+            if first := await self.get(key, pins):
                 return first
         await self._entries.put(_name(key), _entry(snapshot))
         self._snapshots.keep(snapshot)

@@ -11,7 +11,7 @@ from aenv.storage.records import NodeState
 
 
 @dataclass
-class Story:
+class History:
     """Of one sandbox."""
 
     work: int  # The furthest that its guest has got.
@@ -28,7 +28,7 @@ class Checker:
         self.faults = []
         self.seen = Counter()
         self.machines = set()
-        self.stories = {}
+        self.histories = {}
         self.templates = {}  # The layers of each that was acknowledged, and not deleted.
         self._store = store
 
@@ -39,24 +39,24 @@ class Checker:
     def note_run(self, machine):
         """A guest starts, or goes on after a capture."""
         name = machine.sandbox_id
-        story = self.stories.setdefault(name, Story(machine.work))
+        history = self.histories.setdefault(name, History(machine.work))
         rivals = [each for each in self._live() if each.sandbox_id == name and each is not machine]
         self.require(all(each.is_still for each in rivals), f"{name} has two owners")
-        self.require(machine.work == story.work, f"{name} went back in time")
-        self.require(not story.is_killed, f"{name} runs after its kill")
-        story.work = machine.work = machine.work + 1
+        self.require(machine.work == history.work, f"{name} went back in time")
+        self.require(not history.is_killed, f"{name} runs after its kill")
+        history.work = machine.work = machine.work + 1
         self.machines.add(machine)
 
     def check_layers(self):
         needs = dict(self.templates)
-        for name, story in self.stories.items():
-            if not story.may_be_killed:
-                needs[name] = story.saved_layers
+        for name, history in self.histories.items():
+            if not history.may_be_killed:
+                needs[name] = history.saved_layers
         for machine in self._live():
             node = machine.node
             # What runs on a node that was given up for dead is lost already.
-            holder = node_state_name(node.id, node.manager.incarnation)
-            if (arrival := machine.origin.arrival) is not None and not arrival.is_set():
+            holder = node_state_name(node.id, node.members.incarnation)
+            if (uploaded := machine.origin.uploaded) is not None and not uploaded.is_set():
                 continue  # Nobody knows of it yet, and its layers may never be uploaded.
             if f"{NodeState.folder}/{holder}" in self._store.objects:
                 needs[f"the VM of {machine.sandbox_id}"] = stored_layers(machine.disk)

@@ -9,13 +9,14 @@ import trio
 
 from aenv.errors import AenvError, Unavailable, VmmError
 from aenv.p2p.wire import Unreachable
+from aenv.sandbox.metrics import Timing
 from aenv.sandbox.snapshot import Memory, Snapshot
-from aenv.sandbox.timing import Timing
+from aenv.storage.pins import Pins
 from aenv.storage.records import Platform
 
 PLATFORM = Platform(vmm="none", vmm_version="", cpu="", kernel="", agent_protocol=0)
 TIMEOUT = 3.0
-NO_SPARES = SimpleNamespace(note_create=lambda snapshot: None, forget=lambda snapshot_id: None)
+NO_WARM_POOL = SimpleNamespace(record_create=lambda snapshot: None, forget=lambda snapshot_id: None)
 
 
 class FakeMachine:
@@ -23,7 +24,8 @@ class FakeMachine:
 
     def __init__(self, node, origin, sandbox_id):
         self.node, self.sandbox_id = node, sandbox_id
-        self.origin = origin  # Holding it keeps it pinned.
+        self.origin = origin
+        self._pins = Pins(origin)
         self.settings, self.disk = origin.guest, origin.disk
         self.work = work_in(origin)
         self.timing = Timing()
@@ -32,22 +34,22 @@ class FakeMachine:
     @classmethod
     async def restore(cls, node, snapshot, spec):
         await node.delay()
-        if node.world.happens(node.world.loss) or node.is_dead:
+        if node.simulation.happens(node.simulation.loss) or node.is_dead:
             raise VmmError("the VMM did not start")
         machine = cls(node, snapshot, spec.sandbox_id)
-        node.world.judge.note_run(machine)
+        node.simulation.checker.note_run(machine)
         return machine
 
     @asynccontextmanager
-    async def hold(self, *, memory):
-        self.is_still, self.disk = True, self.disk.extended()
+    async def hold(self, pins, *, memory):
+        self.is_still, self.disk = True, self.disk.extended(self._pins)
         try:
             with self.timing.of("stall"):
-                yield make_snapshot(self.settings, self.disk, self.work)
+                yield pins.add(make_snapshot(self.settings, self.disk, self.work))
         finally:
             self.is_still = False
             if not (self._is_closed or self.node.is_dead):
-                self.node.world.judge.note_run(self)
+                self.node.simulation.checker.note_run(self)
 
     async def wait_for_end(self):
         await self.disk.client.ended.wait()
@@ -55,7 +57,8 @@ class FakeMachine:
 
     def close_in_background(self):
         self._is_closed = True
-        self.node.world.judge.machines.discard(self)
+        self._pins.close()
+        self.node.simulation.checker.machines.discard(self)
 
     async def aclose(self):
         self.close_in_background()
@@ -70,29 +73,29 @@ def work_in(snapshot):
     return int(snapshot.memory.vmm_state)
 
 
-class FarStore:
+class FaultyStore:
     """One node's way to the store. A request may be lost, land unanswered, or land much later."""
 
     def __init__(self, node):
         self._node = node
 
     def __getattr__(self, method):
-        return partial(self._request, getattr(self._node.world.store, method))
+        return partial(self._request, getattr(self._node.simulation.store, method))
 
     async def _request(self, method, *arguments, **options):
-        node, world = self._node, self._node.world
+        node, simulation = self._node, self._node.simulation
         carry_out = partial(method, *arguments, **options)
         await node.delay()
         if node.is_dead or not node.reaches_store:
-            await trio.sleep(world.random.uniform(0, TIMEOUT))
+            await trio.sleep(simulation.random.uniform(0, TIMEOUT))
             raise Unavailable("the store does not answer")
         # A late delete would be a late collector, which `delay` already makes.
-        if world.happens(world.loss) and method.__name__ != "delete":
-            world.tasks.start_soon(_land_late, carry_out, world.random.uniform(0, 10))
+        if simulation.happens(simulation.loss) and method.__name__ != "delete":
+            simulation.tasks.start_soon(_land_late, carry_out, simulation.random.uniform(0, 10))
             raise Unavailable("the request timed out")
         result = await carry_out()
         await node.delay()
-        if world.happens(world.loss) or not node.reaches_store:
+        if simulation.happens(simulation.loss) or not node.reaches_store:
             raise Unavailable("the reply was lost")
         return result
 
@@ -121,7 +124,7 @@ class FakeConnectionManager:
                 self._node.connections = None
 
     async def open(self, node_id, protocol, question=b""):
-        near, far = self._node, self._node.world.nodes[node_id]
+        near, far = self._node, self._node.simulation.nodes[node_id]
         await near.delay()
         if not (near.reaches(far) and far.connections):
             await trio.sleep(TIMEOUT)
@@ -152,7 +155,9 @@ class FakeStream(trio.abc.AsyncResource):
 
     async def send_all(self, data):
         await self.near.delay()
-        if self.near.world.happens(self.near.world.loss) or not self.near.reaches(self.far):
+        if self.near.simulation.happens(self.near.simulation.loss) or not self.near.reaches(
+            self.far
+        ):
             self.abort()
         try:
             self.other_end._deliver.send_nowait(data)

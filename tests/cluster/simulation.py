@@ -1,6 +1,5 @@
 """A cluster of real fleets, leases, gossip, routing and collectors, in virtual time."""
 
-import gc
 import random
 from contextlib import suppress
 from functools import partial
@@ -9,24 +8,29 @@ from types import SimpleNamespace
 
 import trio
 
+from aenv.cluster.failover import Failover
 from aenv.cluster.forwarding import Forwarder
 from aenv.cluster.membership import Membership
 from aenv.cluster.migration import Migrator
-from aenv.cluster.peers import Peers, describe
+from aenv.cluster.ownership import Ownership
+from aenv.cluster.peers import Peers
 from aenv.cluster.scheduler import Scheduler
 from aenv.config import Config
 from aenv.errors import AenvError, Damaged, NotFound, SandboxEnded, Unavailable
+from aenv.p2p.gossip.protocol import Gossip
 from aenv.p2p.mesh import Mesh
 from aenv.sandbox.manager import SandboxManager
-from aenv.sandbox.size import Size
+from aenv.sandbox.snapshot import Size
 from aenv.storage.gc.collector import Collector
 from aenv.storage.layers.format import LAYERS
+from aenv.storage.pins import Pins
 from aenv.storage.records import GuestSettings, SandboxRecord, SandboxSettings
 from aenv.tasks import first_error, gather, race
 from aenv.template.catalog import Catalog
 from aenv.template.names import Reference
 from tests.cluster.checker import Checker, stored_layers
-from tests.cluster.fakes import NO_SPARES, FarStore, make_snapshot, work_in
+from tests.cluster.fakes import NO_WARM_POOL, FaultyStore, make_snapshot, work_in
+from tests.storage.gc.small_node import names_in
 from tests.support.memory_blocks import MemoryBlocks, MemoryStack
 from tests.support.memory_store import MemoryStore
 
@@ -35,47 +39,53 @@ CONFIG = Config(max_sandboxes=4, metrics_interval="1d")
 FOR_EVER = 10**6
 SETTINGS = SandboxSettings(template_id="base", timeout=FOR_EVER)
 CLIENTS, CONTESTED = 6, 4
-STORMY_FOR, CALM_FOR = 240, 60
-CLIENT_PATIENCE = 10
+FAULTY_FOR, CALM_FOR = 240, 60
+CLIENT_TIMEOUT = 10
 LOSS = 0.02
 # "peers", "store" and "both" say what a node is cut off from.
-TROUBLES = "crash", "freeze", "peers", "store", "both", "drain"
+FAULTS = "crash", "freeze", "peers", "store", "both", "drain"
 
 
 class Node:
     """One life of one node. It stands for its own host and transport too."""
 
     memory_pressure = SimpleNamespace(shortage=lambda starting=0: None)
-    warm_pool = NO_SPARES
+    warm_pool = NO_WARM_POOL
 
-    def __init__(self, world, node_id, life):
-        self.world, self.id = world, node_id
+    def __init__(self, simulation, node_id, life):
+        self.simulation, self.id = simulation, node_id
         self.is_dead = self.is_ready = False
         self.reaches_store = self.reaches_peers = True
         self.frozen_until = 0
         self.connections = None
-        self._store = FarStore(self)
+        self._store = FaultyStore(self)
         self.blocks = MemoryBlocks(self._store, f"{node_id[0]}{life}x")
-        self.manager = SandboxManager(CONFIG, Membership(self._store, node_id), self, self._store)
-        self.catalog = Catalog(self._store, self.manager.snapshots)
-        self.collector = Collector(self._store, FOR_EVER, self.manager.snapshots.release)
 
     async def run(self):
         with suppress(Unavailable), first_error():  # Which a start without the store ends in.
             async with trio.open_nursery() as self.tasks:
-                await self.tasks.start(self.manager.members.hold_lease)
-                mesh = Mesh(self, self.manager.members, partial(describe, self.manager))
-                peers = Peers(self.manager, mesh)
-                self.scheduler = Scheduler(self.manager, peers, peer_frames=True)
-                self.migrator = Migrator(self.manager, peers, self.tasks)
-                self.forwarder = Forwarder(mesh, peers, self.migrator)
-                self.drain = partial(peers.call, self.id, "drain")
-                await self.tasks.start(mesh.run)
-                await self.tasks.start(self.manager.run)
+                await self._start()
                 self.is_ready = True
                 while True:  # Clients skip the HTTP, and call the owner's fleet.
                     (await self.forwarder.accept()).close()
         self.crash()
+
+    async def _start(self):
+        store, gossip = self._store, Gossip(self.id)
+        self.members = members = Membership(store, self.id, None, gossip)
+        self.peers = peers = Peers(members, mesh := Mesh(self, members, gossip))
+        self.ownership = ownership = Ownership(store, members, peers, self.tasks)
+        self.manager = manager = SandboxManager(CONFIG, self, store, members, ownership, peers)
+        self.scheduler = Scheduler(manager, peers)
+        self.migrator = Migrator(manager, ownership, peers, self.scheduler)
+        self.forwarder = Forwarder(mesh, manager, ownership, peers, self.migrator)
+        self.catalog = Catalog(store, manager.snapshots)
+        self.collector = Collector(store, FOR_EVER, manager.snapshots.evict)
+        self.drain = partial(peers.call, self.id, "drain")
+        await self.tasks.start(members.hold_lease, manager.abandon_all)
+        await self.tasks.start(mesh.run, self.scheduler.advert)
+        await self.tasks.start(manager.run)
+        await self.tasks.start(Failover(manager, members, ownership, peers).run)
 
     def crash(self):
         self.is_dead, self.is_ready = True, False
@@ -86,8 +96,8 @@ class Node:
 
     async def delay(self):
         """Before and after all that the node does to the world."""
-        if self.world.happens(0.1):
-            await trio.sleep(self.world.random.expovariate(5))
+        if self.simulation.happens(0.1):
+            await trio.sleep(self.simulation.random.expovariate(5))
         if trio.current_time() < self.frozen_until:
             await trio.sleep_until(self.frozen_until)
 
@@ -121,11 +131,11 @@ class Node:
         return await (stream.far if stream else self).perform(find_and_work)
 
 
-class World:
+class Simulation:
     def __init__(self, seed, store=None):
         self.random = random.Random(seed)
         self.store = store or MemoryStore()
-        self.judge = Checker(self.store)
+        self.checker = Checker(self.store)
         self.nodes = {}
         self.loss = 0
         self._known = []  # The sandboxes that a client has been given.
@@ -135,25 +145,25 @@ class World:
     def happens(self, chance):
         return self.random.random() < chance
 
-    async def run(self, plot):
+    async def run(self, scenario):
         async with trio.open_nursery() as self.tasks:
             for node_id in NODE_IDS:
                 self.tasks.start_soon(self._keep_running, node_id)
-            self.tasks.start_soon(_keep_freeing_cycles)
             await trio.sleep(10)
             await self._any_node().perform(self._make_base)
-            await plot(self)
+            await scenario(self)
             await trio.sleep(CALM_FOR)
             await self._any_node().perform(lambda node: node.collector.collect())
             await self._audit()
+            await self._check_pins()
             self.tasks.cancel_scope.cancel()
-        return self.judge
+        return self.checker
 
-    async def storm(self):
+    async def run_with_faults(self):
         self.loss = LOSS
-        with trio.move_on_after(STORMY_FOR):
-            troubles = [self._make_trouble] * 2
-            await race(*troubles, self._keep_collecting, *[self._be_a_client] * CLIENTS)
+        with trio.move_on_after(FAULTY_FOR):
+            faults = [self._inject_faults] * 2
+            await race(*faults, self._keep_collecting, *[self._run_client] * CLIENTS)
         self.loss = 0
 
     async def _keep_running(self, node_id):
@@ -171,18 +181,18 @@ class World:
         async def delete(key):
             await remove(key)
             if key.startswith(LAYERS):
-                self.judge.seen["deleted layer"] += 1
-                self.judge.check_layers()
+                self.checker.seen["deleted layer"] += 1
+                self.checker.check_layers()
 
         self.store.delete = delete
 
     # Trouble.
 
-    async def _make_trouble(self):
-        for kind in cycle(self.random.sample(TROUBLES, len(TROUBLES))):
+    async def _inject_faults(self):
+        for kind in cycle(self.random.sample(FAULTS, len(FAULTS))):
             await trio.sleep(self.random.uniform(0, 30))
             node, seconds = self._any_node(), self.random.uniform(1, 45)
-            self.judge.seen[kind] += 1
+            self.checker.seen[kind] += 1
             if kind == "crash":
                 node.crash()
             elif kind == "freeze":
@@ -200,10 +210,10 @@ class World:
         try:
             with suppress(AenvError):
                 report = await node.perform(lambda node: node.drain(drained=True))
-                self.judge.seen["moved"] += len(report["moved"])
+                self.checker.seen["moved"] += len(report["moved"])
             await trio.sleep(seconds)
         finally:
-            node.manager.draining = False
+            node.manager.admission.is_drained = False
 
     async def _keep_collecting(self):
         async def collect():
@@ -216,7 +226,7 @@ class World:
 
     # Clients.
 
-    async def _be_a_client(self):
+    async def _run_client(self):
         orders = [self.pause, self.connect] * 8 + [self.fork, self.publish, self.kill]
         orders += [self.pause_sealed] * 3
         while True:
@@ -232,47 +242,53 @@ class World:
             await gather(partial(self._ask, partial(order, node)) for node in nodes)
 
     async def _ask(self, request):
-        with trio.move_on_after(CLIENT_PATIENCE):
+        with trio.move_on_after(CLIENT_TIMEOUT):
             try:
                 await request()
             except AenvError as error:
-                self.judge.require(not isinstance(error, Damaged), error)
+                self.checker.require(not isinstance(error, Damaged), error)
 
     async def _order(self, order, name, node):
         try:
             await node.on_owner(name, order)
-            self.judge.seen[order.__name__] += 1
+            self.checker.seen[order.__name__] += 1
             is_left_alone = self.happens(0.03)
         except NotFound:
             is_left_alone = True
         if is_left_alone and name in self._contested:
             self._contested.remove(name)
 
-    def _welcome(self, record):
+    def _track(self, record):
         self._known.append(record.id)
         self._contested.append(record.id)
 
     async def _make_base(self, node):
-        disk = MemoryStack(await node.blocks.client()).extended()
-        snapshot = make_snapshot(GuestSettings(cpus=1, memory=1), disk, 0)
-        await node.catalog.publish(snapshot, Reference("base"))
-        self.judge.templates["base"] = stored_layers(disk)
+        with Pins() as pins:
+            disk = MemoryStack(await node.blocks.client()).extended(pins)
+            snapshot = pins.add(make_snapshot(GuestSettings(cpus=1, memory=1), disk, 0))
+            await node.catalog.publish(snapshot, Reference("base"))
+        self.checker.templates["base"] = stored_layers(disk)
 
-    async def _open(self, node, template):
-        return await node.catalog.open((await node.catalog.resolve(template)).build.snapshot_id)
+    async def _open(self, node, template, pins):
+        resolved = await node.catalog.resolve(template)
+        return await node.catalog.open(resolved.build.snapshot_id, pins)
 
     async def create(self, node):
-        template = self.random.choice(list(self.judge.templates))
-        record = await node.scheduler.create(await self._open(node, template), SETTINGS)
-        self._welcome(record)
+        template = self.random.choice(list(self.checker.templates))
+        with Pins() as pins:
+            record = await node.scheduler.create(await self._open(node, template, pins), SETTINGS)
+        self._track(record)
         return record.id
 
     async def pause(self, node, sandbox):
         await sandbox.pause()
-        story = self.judge.stories[sandbox.id]
-        snapshot = await node.manager.snapshots.load(sandbox.record.snapshot_id)
-        if work_in(snapshot) > (story.saved_work or 0):
-            story.saved_work, story.saved_layers = work_in(snapshot), stored_layers(snapshot.disk)
+        history = self.checker.histories[sandbox.id]
+        snapshot = await _read_snapshot(node, sandbox.record.snapshot_id)
+        if work_in(snapshot) > (history.saved_work or 0):
+            history.saved_work, history.saved_layers = (
+                work_in(snapshot),
+                stored_layers(snapshot.disk),
+            )
 
     async def pause_sealed(self, node, sandbox):
         """It may be lost with its node, but may never go back in time."""
@@ -284,62 +300,75 @@ class World:
     async def fork(self, node, sandbox):
         for child in await node.scheduler.fork(sandbox, 2, FOR_EVER, spread=True):
             if isinstance(child, SandboxRecord):
-                self._welcome(child)
+                self._track(child)
 
     async def publish(self, node, sandbox):
         """And delete an earlier template, which others may stand on."""
-        snapshot, templates = await sandbox.capture(), self.judge.templates
-        await node.catalog.publish(snapshot, Reference(f"t-{snapshot.id}"))
+        with Pins() as pins:
+            snapshot, templates = await sandbox.capture(pins), self.checker.templates
+            await node.catalog.publish(snapshot, Reference(f"t-{snapshot.id}"))
         templates[f"t-{snapshot.id}"] = stored_layers(snapshot.disk)
         if len(templates) > 2:
             del templates[doomed := list(templates)[1]]
             await node.catalog.delete(doomed)
 
     async def kill(self, node, sandbox):
-        story = self.judge.stories[sandbox.id]
-        story.may_be_killed = True
+        history = self.checker.histories[sandbox.id]
+        history.may_be_killed = True
         await sandbox.kill()
-        story.is_killed = True
+        history.is_killed = True
 
     # Afterwards.
 
     async def _audit(self):
-        self.judge.check_layers()
-        for template in self.judge.templates:
-            await self._any_node().perform(partial(self._open, template=template))
+        self.checker.check_layers()
+        for template in self.checker.templates:
+            with Pins() as pins:
+                await self._any_node().perform(partial(self._open, template=template, pins=pins))
         for name in self._known:
-            story = self.judge.stories[name]
+            history = self.checker.histories[name]
             try:
-                await self._any_node().on_owner(name, partial(self._check_found, story))
+                await self._any_node().on_owner(name, partial(self._check_found, history))
             except SandboxEnded as ended:
-                if not story.may_be_killed:
+                if not history.may_be_killed:
                     await self._any_node().perform(partial(self._check_lost, name, ended))
             except NotFound:
-                is_excused = story.may_be_killed or story.saved_work is None
-                self.judge.require(is_excused, f"{name} vanished after a pause")
+                is_excused = history.may_be_killed or history.saved_work is None
+                self.checker.require(is_excused, f"{name} vanished after a pause")
 
-    async def _check_found(self, story, node, sandbox):
-        self.judge.require(not story.is_killed, f"{sandbox.id} outlived its kill")
+    async def _check_pins(self):
+        """Once no sandbox is left, no node may hold a stack, whatever was cancelled or failed."""
+        for node in self.nodes.values():
+            for sandbox in list(node.manager.registry.sandboxes.values()):
+                with suppress(AenvError):
+                    await self.kill(node, sandbox)
+        await trio.sleep(CALM_FOR)
+        for node in self.nodes.values():
+            node.manager.snapshots.evict(list(names_in(self.store, "snapshots")))
+            self.checker.require(not node.blocks.current.stacks, f"node {node.id} leaked a pin")
+
+    async def _check_found(self, history, node, sandbox):
+        self.checker.require(not history.is_killed, f"{sandbox.id} outlived its kill")
         if sandbox.record.state == "paused":
-            snapshot = await node.manager.snapshots.load(sandbox.record.snapshot_id)
-            self.judge.require(work_in(snapshot) == story.work, f"{sandbox.id} lost work")
+            snapshot = await _read_snapshot(node, sandbox.record.snapshot_id)
+            self.checker.require(work_in(snapshot) == history.work, f"{sandbox.id} lost work")
         else:
-            is_running = any(each.sandbox_id == sandbox.id for each in self.judge.machines)
-            self.judge.require(is_running, f"{sandbox.id} is said to run, and does not")
+            is_running = any(each.sandbox_id == sandbox.id for each in self.checker.machines)
+            self.checker.require(is_running, f"{sandbox.id} is said to run, and does not")
 
     async def _check_lost(self, name, ended, node):
-        self.judge.seen[ended.reason] += 1
-        if (saved := self.judge.stories[name].saved_work) is not None:
-            snapshot = await node.manager.snapshots.load(ended.last_snapshot_id)
-            self.judge.require(work_in(snapshot) >= saved, f"{name} lost an acknowledged snapshot")
+        self.checker.seen[ended.reason] += 1
+        if (saved := self.checker.histories[name].saved_work) is not None:
+            snapshot = await _read_snapshot(node, ended.last_snapshot_id)
+            self.checker.require(
+                work_in(snapshot) >= saved, f"{name} lost an acknowledged snapshot"
+            )
+
+
+async def _read_snapshot(node, snapshot_id):
+    with Pins() as pins:
+        return await node.manager.snapshots.load(snapshot_id, pins)
 
 
 def _running_on(node):
     return len(node.manager.registry.running()) if node.is_ready else 0
-
-
-async def _keep_freeing_cycles():
-    """Pins last as long as Python's objects do, so those must go at repeatable times."""
-    while True:
-        await trio.sleep(5)
-        gc.collect(0)

@@ -1,6 +1,5 @@
 """Seeded storms of lost replies, pauses, crashes and partitions. AENV_SEEDS=1000 runs more."""
 
-import gc
 import math
 import os
 import random
@@ -15,15 +14,17 @@ import trio.testing
 
 from aenv import ids
 from aenv.api.control.routes import listing
-from aenv.cluster import membership, ownership
+from aenv.cluster import membership
 from aenv.cluster.peers import Peers
 from aenv.errors import NewerFormat, SandboxEnded, Unavailable
 from aenv.p2p import mesh
-from aenv.sandbox import operations
+from aenv.sandbox import lifecycle
+from aenv.sandbox import sandbox as sandbox_module
 from aenv.storage.layers.format import LAYERS
+from aenv.storage.pins import Pins
 from aenv.storage.records import SandboxRecord
 from tests.cluster.fakes import FakeConnectionManager, FakeMachine
-from tests.cluster.simulation import FOR_EVER, TROUBLES, World
+from tests.cluster.simulation import FAULTS, FOR_EVER, Simulation
 from tests.support.memory_store import MemoryStore
 
 SEEDS = range(int(os.environ.get("AENV_SEEDS", 4)))
@@ -34,35 +35,33 @@ def simulate(monkeypatch, caplog):
     chance = SimpleNamespace(choice=random.choice, token_hex=lambda n: random.randbytes(n).hex())
     monkeypatch.setattr(ids, "secrets", chance)
     monkeypatch.setattr(membership, "secrets", chance)
-    monkeypatch.setattr(ownership, "time", SimpleNamespace(time=trio.current_time))
-    monkeypatch.setattr(operations, "Machine", FakeMachine)
+    monkeypatch.setattr(lifecycle, "time", SimpleNamespace(time=trio.current_time))
+    monkeypatch.setattr(sandbox_module, "Machine", FakeMachine)
     monkeypatch.setattr(mesh, "ConnectionManager", FakeConnectionManager)
     # Trio shuffles its tasks, and has these two for those who need that repeatable.
     monkeypatch.setattr(trio._core._run, "_ALLOW_DETERMINISTIC_SCHEDULING", True)
     monkeypatch.setattr(trio._core._run, "_r", random)
 
-    def simulate(seed, store=None, plot=World.storm):
+    def simulate(seed, store=None, scenario=Simulation.run_with_faults):
         random.seed(seed)
         caplog.clear()
         clock = trio.testing.MockClock(autojump_threshold=0)
-        judge = trio.run(World(seed, store).run, plot, clock=clock)
-        judge.faults += [caplog.handler.format(each) for each in caplog.records if each.exc_info]
-        return judge
+        checker = trio.run(Simulation(seed, store).run, scenario, clock=clock)
+        checker.faults += [caplog.handler.format(each) for each in caplog.records if each.exc_info]
+        return checker
 
-    gc.disable()
     yield simulate
-    gc.enable()
     random.seed()
 
 
 def test_one_owner_no_snapshot_lost_and_no_needed_layer_deleted(simulate):
     orders = "pause", "connect", "fork", "publish", "kill"
-    unseen = {*TROUBLES, *orders, "moved", "node_lost", "deleted layer"}
+    unseen = {*FAULTS, *orders, "moved", "node_lost", "deleted layer"}
     for seed in range(max(len(SEEDS), 20)):  # Not every storm lets a drain succeed.
         if seed in SEEDS or unseen:
-            judge = simulate(seed)
-            assert not judge.faults, f"seed {seed}"
-            unseen -= set(+judge.seen)
+            checker = simulate(seed)
+            assert not checker.faults, f"seed {seed}"
+            unseen -= set(+checker.seen)
     assert not unseen
 
 
@@ -76,84 +75,86 @@ class StoreThatOverwritesSandboxes(MemoryStore):
 
 def test_without_the_compare_and_swap_a_sandbox_gets_two_owners(simulate):
     runs = (simulate(seed, StoreThatOverwritesSandboxes()) for seed in range(20))
-    assert any("has two owners" in fault for judge in runs for fault in judge.faults)
+    assert any("has two owners" in fault for checker in runs for fault in checker.faults)
 
 
-async def lose_the_store_behind(world, node, name, order):
+async def lose_the_store_behind(simulation, node, name, order):
     """The order's write of the record lands, and the node hears nothing more."""
     key = f"{SandboxRecord.folder}/{name}"
-    write = world.store._write
+    write = simulation.store._write
 
     def write_and_cut_off(written, content):
         if written == key:
             node.reaches_store = node.reaches_peers = False
-            world.store._write = write
+            simulation.store._write = write
         return write(written, content)
 
-    world.store._write = write_and_cut_off
+    simulation.store._write = write_and_cut_off
     with pytest.raises(Unavailable):
         await node.on_owner(name, order)
 
 
 def test_a_guest_whose_pause_is_in_doubt_does_not_run_beside_its_successor(simulate):
-    async def plot(world):
-        first, second, _ = world.nodes.values()
-        name = await first.perform(world.create)
-        await lose_the_store_behind(world, first, name, world.pause)
-        await second.on_owner(name, world.connect)
+    async def scenario(simulation):
+        first, second, _ = simulation.nodes.values()
+        name = await first.perform(simulation.create)
+        await lose_the_store_behind(simulation, first, name, simulation.pause)
+        await second.on_owner(name, simulation.connect)
         first.reaches_store = first.reaches_peers = True
         await trio.sleep(10)
-        assert [machine.node for machine in world.judge.machines] == [second]
-        assert not first.manager.knows(name)
+        assert [machine.node for machine in simulation.checker.machines] == [second]
+        assert name not in first.manager.registry
 
-    assert not simulate(0, plot=plot).faults
+    assert not simulate(0, scenario=scenario).faults
 
 
 @pytest.mark.parametrize("failed_uploads", [0, 1, math.inf])
 def test_children_on_other_nodes_restore_early_and_exist_only_once_committed(
     simulate, failed_uploads
 ):
-    async def plot(world):
-        name = await world.nodes["aaaaaa"].perform(world.create)
-        (home,) = (node for node in world.nodes.values() if node.manager.knows(name))
-        others = [node for node in world.nodes.values() if node is not home]
-        put, seen = world.store.put, []
+    async def scenario(simulation):
+        name = await simulation.nodes["aaaaaa"].perform(simulation.create)
+        (home,) = (node for node in simulation.nodes.values() if name in node.manager.registry)
+        others = [node for node in simulation.nodes.values() if node is not home]
+        put, seen = simulation.store.put, []
 
         async def put_slowly(key, chunks):
             if key.startswith(LAYERS):
                 await trio.sleep(20)
                 running = sum(len(node.manager.registry.running()) for node in others)
-                seen.append((sum(x.node in others for x in world.judge.machines), running))
+                seen.append((sum(x.node in others for x in simulation.checker.machines), running))
                 if len(seen) <= failed_uploads:
                     raise Unavailable("the upload failed")
             await put(key, chunks)
 
         await trio.sleep(5)  # For gossip to tell of the load.
-        world.store.put = put_slowly
+        simulation.store.put = put_slowly
         children = await home.on_owner(
             name, lambda node, source: node.scheduler.fork(source, 2, FOR_EVER, spread=True)
         )
-        world.store.put = put
+        simulation.store.put = put
         assert seen[0] == (2, 0)
         owners = [home] * 2 if failed_uploads == math.inf else others
         assert sorted(child.owner for child in children) == [node.id for node in owners]
-        assert Counter(machine.node for machine in world.judge.machines) == Counter([home, *owners])
+        assert Counter(machine.node for machine in simulation.checker.machines) == Counter(
+            [home, *owners]
+        )
 
-    assert not simulate(0, plot=plot).faults
+    assert not simulate(0, scenario=scenario).faults
 
 
 @pytest.mark.parametrize("who", ["children", "source"])
 def test_a_death_during_the_upload_leaves_no_early_child_behind(simulate, who):
-    async def plot(world):
-        name = await world.nodes["aaaaaa"].perform(world.create)
-        (home,) = (node for node in world.nodes.values() if node.manager.knows(name))
-        put, early = world.store.put, []
+    async def scenario(simulation):
+        name = await simulation.nodes["aaaaaa"].perform(simulation.create)
+        (home,) = (node for node in simulation.nodes.values() if name in node.manager.registry)
+        put, early = simulation.store.put, []
 
         async def strike_and_put(key, chunks):
             if key.startswith(LAYERS):
-                world.store.put = put
+                simulation.store.put = put
                 await trio.sleep(5)
-                early.extend(x for x in world.judge.machines if x.node is not home)
+                early.extend(x for x in simulation.checker.machines if x.node is not home)
                 if who == "source":
                     home.crash()
                 else:
@@ -163,7 +164,7 @@ def test_a_death_during_the_upload_leaves_no_early_child_behind(simulate, who):
             await put(key, chunks)
 
         await trio.sleep(5)  # For gossip to tell of the load.
-        world.store.put = strike_and_put
+        simulation.store.put = strike_and_put
         fork = partial(
             home.on_owner, name, lambda node, x: node.scheduler.fork(x, 2, FOR_EVER, spread=True)
         )
@@ -175,43 +176,43 @@ def test_a_death_during_the_upload_leaves_no_early_child_behind(simulate, who):
         await trio.sleep(15)
         assert len(early) == 2
         for machine in early:
-            assert machine not in world.judge.machines
+            assert machine not in simulation.checker.machines
             assert not machine.node.manager.registry.running()
 
-    assert not simulate(0, plot=plot).faults
+    assert not simulate(0, scenario=scenario).faults
 
 
 def test_a_kill_that_seemed_to_fail_is_not_undone_once_others_have_seen_it(simulate):
-    async def plot(world):
-        first, second, _ = world.nodes.values()
-        name = await first.perform(world.create)
-        await first.on_owner(name, world.pause)
-        await lose_the_store_behind(world, first, name, world.kill)
+    async def scenario(simulation):
+        first, second, _ = simulation.nodes.values()
+        name = await first.perform(simulation.create)
+        await first.on_owner(name, simulation.pause)
+        await lose_the_store_behind(simulation, first, name, simulation.kill)
         for node in second, first:
             with pytest.raises(SandboxEnded):
-                await node.on_owner(name, world.connect)
+                await node.on_owner(name, simulation.connect)
             first.reaches_store = first.reaches_peers = True
 
-    assert not simulate(0, plot=plot).faults
+    assert not simulate(0, scenario=scenario).faults
 
 
 def test_a_later_releases_node_does_not_keep_the_dead_from_being_settled(simulate):
-    async def plot(world):
-        first, second, _ = world.nodes.values()
-        name = await first.perform(world.create)
+    async def scenario(simulation):
+        first, second, _ = simulation.nodes.values()
+        name = await first.perform(simulation.create)
         await trio.sleep(5)
         # Several, so that each node is the heir of one.
         newer = {f"holdings/00000{n}-1": msgpack.packb(["holdings", 99]) for n in range(10)}
-        world.store.objects |= newer
-        life = f"holdings/{first.id}-{first.manager.incarnation}"
+        simulation.store.objects |= newer
+        life = f"holdings/{first.id}-{first.members.incarnation}"
         first.reaches_store = first.reaches_peers = False
         await trio.sleep(90)
-        assert life not in world.store.objects
-        assert (await second.manager.ownership.records.get(name)).record.end_reason == "node_lost"
-        assert {key: world.store.objects.pop(key) for key in newer} == newer
+        assert life not in simulation.store.objects
+        assert (await second.ownership.records.get(name)).record.end_reason == "node_lost"
+        assert {key: simulation.store.objects.pop(key) for key in newer} == newer
         first.reaches_store = first.reaches_peers = True
 
-    assert not simulate(0, plot=plot).faults
+    assert not simulate(0, scenario=scenario).faults
 
 
 def fail_once(monkeypatch, owner, name):
@@ -226,60 +227,61 @@ def fail_once(monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, fail)
 
 
-def is_one_logged_fault(judge):
-    return ["ZeroDivisionError" in fault for fault in judge.faults] == [True]
+def is_one_logged_fault(checker):
+    return ["ZeroDivisionError" in fault for fault in checker.faults] == [True]
 
 
-@pytest.mark.parametrize("task", ["lease", "holdings", "sweep", "backlog", "collector", "discard"])
+@pytest.mark.parametrize("task", ["lease", "node state", "sweep", "commit", "collector", "discard"])
 def test_a_fault_in_the_background_is_logged_and_the_node_goes_on(simulate, monkeypatch, task):
-    async def plot(world):
-        node = world.nodes["aaaaaa"]
-        name, other = await node.perform(world.create), await node.perform(world.create)
+    async def scenario(simulation):
+        node = simulation.nodes["aaaaaa"]
+        name, other = await node.perform(simulation.create), await node.perform(simulation.create)
         manager, sandbox = node.manager, await node.manager.find(name)
         if task == "lease":
-            fail_once(monkeypatch, manager.members, "_renew")
-        elif task == "holdings":
-            fail_once(monkeypatch, manager.snapshots, "holdings")
+            fail_once(monkeypatch, node.members, "_renew")
+        elif task == "node state":
+            fail_once(monkeypatch, manager.snapshots, "node_state")
         elif task == "sweep":
-            fail_once(monkeypatch, manager.ownership, "holders")
-        elif task == "backlog":
+            fail_once(monkeypatch, node.ownership, "node_state_names")
+        elif task == "commit":
             fail_once(monkeypatch, manager.snapshots, "commit")
-            await sandbox.capture()
+            with Pins() as pins:
+                await sandbox.capture(pins)
         elif task == "collector":
             fail_once(monkeypatch, node.collector, "collect")
             node.tasks.start_soon(node.collector.run, 10)
         else:
-            fail_once(monkeypatch, sandbox._do, "end")
+            fail_once(monkeypatch, sandbox, "end")
             node.tasks.start_soon(manager.discard, name)
         await trio.sleep(30)
         assert not node.is_dead
-        await node.on_owner(other, world.pause)
+        await node.on_owner(other, simulation.pause)
 
-    assert is_one_logged_fault(simulate(0, plot=plot))
+    assert is_one_logged_fault(simulate(0, scenario=scenario))
 
 
 def test_a_fault_in_one_pause_does_not_cost_a_stopping_node_the_others(simulate, monkeypatch):
-    async def plot(world):
-        node = world.nodes["aaaaaa"]
-        for each in world.nodes.values():
-            each.manager.draining = each is not node
+    async def scenario(simulation):
+        node = simulation.nodes["aaaaaa"]
+        for each in simulation.nodes.values():
+            each.manager.admission.is_drained = each is not node
         await trio.sleep(5)
-        name, other = await node.perform(world.create), await node.perform(world.create)
-        fail_once(monkeypatch, (await node.manager.find(name))._do, "_record_pause")
+        name, other = await node.perform(simulation.create), await node.perform(simulation.create)
+        fail_once(monkeypatch, (await node.manager.find(name)).state, "try_to_save")
         assert await node.manager.pause_all() == [name]
         assert (await node.manager.find(other)).record.state == "paused"
 
-    assert is_one_logged_fault(simulate(0, plot=plot))
+    assert is_one_logged_fault(simulate(0, scenario=scenario))
 
 
 def test_a_later_releases_reply_is_named_as_that(simulate, monkeypatch):
-    async def plot(world):
-        first, second, _ = world.nodes.values()
-        paused = await first.perform(world.create)
-        await first.on_owner(paused, world.pause)
-        running = await first.perform(world.create)
-        for node in world.nodes.values():
-            node.manager.draining = node is not second
+    async def scenario(simulation):
+        first, second, _ = simulation.nodes.values()
+        paused = await first.perform(simulation.create)
+        await first.on_owner(paused, simulation.pause)
+        running = await first.perform(simulation.create)
+        for node in simulation.nodes.values():
+            node.manager.admission.is_drained = node is not second
         await trio.sleep(5)
         call = Peers.call
 
@@ -295,15 +297,15 @@ def test_a_later_releases_reply_is_named_as_that(simulate, monkeypatch):
             newer = partial(pytest.raises, NewerFormat, match="reply of node .*'state'; upgrade")
             before = second.manager.registry.running()
             with newer():
-                await first.perform(world.create)
+                await first.perform(simulation.create)
             assert second.manager.registry.running() == before
             with newer():
                 await second.migrator.record_of(running)
             with newer():
-                await first.on_owner(paused, world.connect)
-            services = SimpleNamespace(manager=first.manager, peers=first.migrator._peers)
+                await first.on_owner(paused, simulation.connect)
+            services = SimpleNamespace(manager=first.manager, peers=first.peers)
             listing.register_peer_calls(services)
             with newer():
                 await listing.list_running(services, listing.Filter())
 
-    assert not simulate(0, plot=plot).faults
+    assert not simulate(0, scenario=scenario).faults

@@ -12,8 +12,8 @@ from aenv.storage.stores.base import Store, Stored
 from aenv.storage.stores.directory import DirectoryStore
 
 SOCKET_VARIABLE = "FAULTS_SOCKET"
-# These tasks run by the clock or by Python's collector, so their calls are no step of a request.
-BACKGROUND = (".hold_lease", "HoldingsWriter.run", "Fleet.run", "_stale_pages", ".release")
+# These tasks run by the clock, or clean up behind a request, so their calls are no step of it.
+BACKGROUND = (".hold_lease", "SandboxManager.run", "Failover.run", "_stale_pages", ".release")
 
 
 def install(*, is_node):

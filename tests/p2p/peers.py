@@ -8,6 +8,7 @@ import trio
 
 from aenv.cluster.membership import Membership
 from aenv.config import Address
+from aenv.p2p.gossip.protocol import Gossip
 from aenv.p2p.mesh import Advert, Load, Mesh
 from aenv.p2p.transport.endpoint import Transport, open_transport
 from aenv.storage.records import Lease
@@ -48,11 +49,11 @@ async def member(store, node_id, *, address=ANY_PORT, layers=(), leased=True):
         if leased:
             await write_lease(store, node_id, transport.contact)
         node = Member(transport, Advert(IDLE, layers))
-        node.mesh = Mesh(transport, Membership(store, node_id, transport.contact), node.describe)
+        node.mesh = Mesh(transport, Membership(store, node_id, transport.contact), Gossip(node_id))
         node.mesh.serve("echo", echo)
         with first_error():
             async with trio.open_nursery() as nursery:
-                await nursery.start(node.mesh.run)
+                await nursery.start(node.mesh.run, node.describe)
                 yield node
                 nursery.cancel_scope.cancel()
 

@@ -5,16 +5,20 @@ from types import SimpleNamespace
 import pytest
 import trio
 
+from aenv.cluster.failover import Failover
 from aenv.cluster.membership import Membership
-from aenv.cluster.ownership import Claim, Ownership, OwnershipLost, now
+from aenv.cluster.ownership import Claim, Ownership
+from aenv.cluster.peers import Peers
 from aenv.config import Config
 from aenv.errors import SandboxEnded, Unavailable
+from aenv.sandbox.lifecycle import now
 from aenv.sandbox.machine import Machine
 from aenv.sandbox.manager import SandboxManager
-from aenv.sandbox.sandbox import KILL_PATIENCE
+from aenv.sandbox.protocols import OwnershipLost
+from aenv.sandbox.sandbox import KILL_TIMEOUT
 from aenv.storage.records import SandboxRecord, SandboxSettings
 from aenv.storage.table import Table
-from tests.cluster.fakes import NO_SPARES
+from tests.cluster.fakes import NO_WARM_POOL
 from tests.support.memory_blocks import MemoryBlocks
 from tests.support.memory_store import MemoryStore
 
@@ -41,15 +45,21 @@ def paused_record(retention=None):
 
 
 def claim_of(store, node_id, version=None):
-    return Claim(Ownership(store, Membership(store, node_id)), version)
+    return Claim(Table(store, SandboxRecord), Membership(store, node_id), version)
 
 
-async def fleet_with(record, store, nursery):
+async def manager_with(record, store, nursery):
     await Table(store, SandboxRecord).put(ID, record)
-    host = SimpleNamespace(blocks=MemoryBlocks(store), warm_pool=NO_SPARES)
-    manager = SandboxManager(Config(), Membership(store, "one"), host, store)
-    await nursery.start(manager.members.hold_lease)
+    memory = SimpleNamespace(shortage=lambda _: None)
+    host = SimpleNamespace(
+        blocks=MemoryBlocks(store), warm_pool=NO_WARM_POOL, memory_pressure=memory
+    )
+    peers = Peers(members := Membership(store, "one"), None)
+    ownership = Ownership(store, members, peers, nursery)
+    manager = SandboxManager(Config(), host, store, members, ownership, peers)
+    await nursery.start(members.hold_lease, manager.abandon_all)
     await nursery.start(manager.run)
+    await nursery.start(Failover(manager, members, ownership, peers).run)
     return manager
 
 
@@ -57,7 +67,7 @@ async def test_retention_ends_a_paused_sandbox_once_the_store_can_record_it(
     autojump_clock, nursery
 ):
     store = MemoryStore()
-    manager = await fleet_with(paused_record(retention=3600), store, nursery)
+    manager = await manager_with(paused_record(retention=3600), store, nursery)
     await trio.sleep(3590)
     store.is_down = True
     await trio.sleep(100)
@@ -70,7 +80,7 @@ async def test_retention_ends_a_paused_sandbox_once_the_store_can_record_it(
 
 async def test_a_kill_that_the_store_did_not_take_is_not_acknowledged(autojump_clock, nursery):
     store = MemoryStore()
-    sandbox = await (await fleet_with(paused_record(), store, nursery)).find(ID)
+    sandbox = await (await manager_with(paused_record(), store, nursery)).find(ID)
     store.is_down = True
     with pytest.raises(Unavailable):
         await sandbox.kill()
@@ -104,11 +114,10 @@ async def test_a_kill_does_not_wait_out_resumes_that_hang(autojump_clock, nurser
     async def hang(*_):
         await trio.sleep_forever()
 
-    async def load(_):
+    async def load(*_):
         return SimpleNamespace(memory=True)
 
-    manager = await fleet_with(paused_record(), MemoryStore(), nursery)
-    manager.host.memory_pressure = SimpleNamespace(shortage=lambda _: None)
+    manager = await manager_with(paused_record(), MemoryStore(), nursery)
     monkeypatch.setattr(manager.snapshots, "load", load)
     monkeypatch.setattr(Machine, "restore", hang)
     sandbox = await manager.find(ID)
@@ -121,6 +130,6 @@ async def test_a_kill_does_not_wait_out_resumes_that_hang(autojump_clock, nurser
         for _ in range(3):
             requests.start_soon(resume)
         await trio.sleep(1)
-        with trio.fail_after(KILL_PATIENCE + 1):
+        with trio.fail_after(KILL_TIMEOUT + 1):
             await sandbox.kill()
     assert sandbox.record.end_reason == "killed"

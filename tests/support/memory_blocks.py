@@ -1,13 +1,13 @@
 """A block server without threads or bytes, for tests in virtual time. It holds what a real one
-would: every layer of every stack that anyone still has."""
+would: every layer of every stack that is pinned."""
 
 import itertools
-from weakref import WeakSet
 
 import trio
 
 from aenv.errors import Damaged, Unavailable
 from aenv.storage.layers.format import layer_key
+from aenv.storage.pins import Pinnable
 from aenv.storage.records import StackRecord
 
 
@@ -22,7 +22,7 @@ class MemoryBlocks:
 
     async def held_layers(self):
         await trio.lowlevel.checkpoint()
-        return sorted({layer.id for layer in self.current.layers if layer.id})
+        return sorted({x.id for stack in self.current.stacks for x in stack.layers if x.id})
 
     async def restart(self):
         self.current.ended.set()
@@ -35,7 +35,6 @@ class _Layer:
         self.is_stored = layer_id is not None
         self.committing = trio.Lock()
         self._new_ids = client.blocks.layer_ids
-        client.layers.add(self)
 
     def pack(self):
         self.id = self.id or next(self._new_ids)
@@ -45,29 +44,37 @@ class _Layer:
 class _Client:
     def __init__(self, blocks):
         self.blocks = blocks
-        self.layers = WeakSet()
+        self.stacks = set()
         self.ended = trio.Event()
 
     async def hint_peers(self, peers_by_layer):
         await trio.lowlevel.checkpoint()
 
-    async def load(self, record, indexes):
+    async def load(self, record, pins, indexes):
         for layer_id in record.layers:
             if layer_id not in indexes and await self.blocks.store.get(layer_key(layer_id)) is None:
                 raise Damaged(f"layer {layer_id} is missing from the store")
-        return MemoryStack(self, [_Layer(self, layer_id) for layer_id in record.layers])
+        return pins.add(MemoryStack(self, [_Layer(self, layer_id) for layer_id in record.layers]))
 
 
-class MemoryStack:
+class MemoryStack(Pinnable):
     size = 0
     record = None
+    is_released = False
 
     def __init__(self, client, layers=()):
         self.client = client
         self.layers = layers
 
-    def extended(self):
-        return MemoryStack(self.client, [*self.layers, _Layer(self.client)])
+    def acquire(self, exits):
+        assert not self.is_released, "this stack was released"
+        self.client.stacks.add(self)
+        exits.callback(self.client.stacks.remove, self)
+        exits.callback(setattr, self, "is_released", True)
+
+    def extended(self, pins):
+        assert not self.is_released, "this stack was released"
+        return pins.add(MemoryStack(self.client, [*self.layers, _Layer(self.client)]))
 
     async def preview(self):
         await trio.lowlevel.checkpoint()
@@ -75,6 +82,7 @@ class MemoryStack:
         return StackRecord(size=0, layers=[layer.id for layer in self.layers]), missing
 
     async def commit(self):
+        assert not self.is_released, "this stack was released"
         blocks = self.client.blocks
         for layer in self.layers:
             async with layer.committing:

@@ -8,6 +8,7 @@ import pytest
 from aenv.config import MIB
 from aenv.errors import Damaged
 from aenv.sandbox.snapshot import Snapshot
+from aenv.storage.pins import Pinnable
 from aenv.template.boot import BASE, Booter
 from aenv.template.catalog import Catalog
 from aenv.template.names import Reference
@@ -17,6 +18,10 @@ from tests.support.memory_store import MemoryStore
 FAR_AHEAD = 1e11
 
 
+class Stack(Pinnable):
+    size = MIB
+
+
 class Cluster:
     """Real records in a store, and boots that are only counted."""
 
@@ -24,16 +29,16 @@ class Cluster:
         self.store = MemoryStore()
         self.made = {}
         snapshots = Mock(commit=AsyncMock(), confirm=AsyncMock())
-        snapshots.load = AsyncMock(side_effect=self.made.__getitem__)
+        snapshots.load = AsyncMock(side_effect=lambda name, pins: self.made[name])
         self.catalog = Catalog(self.store, snapshots)
         self.cache = SnapshotCache(self.store, snapshots)
 
     async def start_node(self, *, revision="1", made_at=0, cpus=2, platform="this CPU"):
         """Gives the number of boots that it took."""
 
-        async def boot(cold, startup=None):
-            memory = SimpleNamespace(platform=platform)
-            snapshot = Snapshot(guest=cold.guest, disk=SimpleNamespace(size=MIB), memory=memory)
+        async def boot(cold, pins, startup=None):
+            memory = SimpleNamespace(platform=platform, ram=Stack(), tools=Stack())
+            snapshot = Snapshot(guest=cold.guest, disk=Stack(), memory=memory)
             self.made[snapshot.id] = snapshot
             return snapshot
 
@@ -44,7 +49,7 @@ class Cluster:
             cannot_restore=lambda made_on: made_on != platform,
         )
         config = SimpleNamespace(base_cpus=cpus, base_memory=512 * MIB)
-        booter = Booter(config, SimpleNamespace(host=host), self.catalog, self.cache)
+        booter = Booter(config, host, None, self.catalog, self.cache)
         booter.boot, before = boot, len(self.made)
         await booter.ensure_base()
         return len(self.made) - before

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, RootModel, model_va
 from aenv.api.control.routing import Body, Headers
 from aenv.config import KIB, MIB, Durability
 from aenv.errors import Unsupported
-from aenv.sandbox.size import Size
+from aenv.sandbox.snapshot import Size
 from aenv.storage.records import NetworkSettings
 
 YEAR = 365 * 86400

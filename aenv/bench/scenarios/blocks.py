@@ -19,6 +19,7 @@ from aenv.config import MIB
 from aenv.errors import HostError
 from aenv.storage.blocks.client import BlockClient
 from aenv.storage.layers.runs import BLOCK_SIZE
+from aenv.storage.pins import Pins
 from aenv.storage.records import StackRecord
 
 # Several times what the block server keeps decoded, and what the kernel lets it have dirty.
@@ -50,10 +51,12 @@ async def throughput(bench: Bench) -> list[Row]:
     if shutil.which("fio") is None:
         log.warning("the scenario blocks gives no rows without fio; run `apt-get install fio`")
         return []
-    return await measure(await bench.host.blocks.client(), bench.host.blocks.home, bench.few_rounds)
+    blocks = bench.host.blocks
+    with Pins() as pins:
+        return await measure(await blocks.client(), blocks.home, bench.few_rounds, pins)
 
 
-async def measure(blocks: BlockClient, home: Path, rounds: int) -> list[Row]:
+async def measure(blocks: BlockClient, home: Path, rounds: int, pins: Pins) -> list[Row]:
     """`home` is the block server's, so that the plain files lie on the same disk as its own."""
     jobs = _COLD_READ, _WARM_READ, *_WRITES
     series = {job: (Series("aenv"), Series("plain file")) for job in jobs}
@@ -64,7 +67,7 @@ async def measure(blocks: BlockClient, home: Path, rounds: int) -> list[Row]:
 
     async with _plain_file(home) as image:
         await trio.to_thread.run_sync(_fill, image)
-        stack = await blocks.import_image(image)
+        stack = await blocks.import_image(image, pins)
         await stack.commit()
         for _ in range(rounds):
             await trio.to_thread.run_sync(_evict, home / "cache")
@@ -72,7 +75,7 @@ async def measure(blocks: BlockClient, home: Path, rounds: int) -> list[Row]:
                 async with stack.attach(os.getuid()) as volume:
                     await compare(job, volume.path, image)
 
-    empty = await blocks.load(StackRecord(size=SIZE, layers=()))
+    empty = await blocks.load(StackRecord(size=SIZE, layers=()), pins)
     for _ in range(rounds):
         for job in _WRITES:
             async with empty.attach(os.getuid()) as volume, _plain_file(home) as plain:

@@ -10,14 +10,14 @@ import trio.testing
 from aenv.api.credentials import REREAD_EVERY
 from aenv.bench.context import Bench
 from aenv.bench.rows import Row, Series
-from aenv.cluster.membership import RENEW_EVERY
+from aenv.cluster.failover import SWEEP_INTERVAL
+from aenv.cluster.membership import RENEW_INTERVAL
 from aenv.config import KIB
 from aenv.ids import NODE_LENGTH
 from aenv.p2p.gossip.partners import LIST_EVERY, Partners
 from aenv.p2p.gossip.protocol import ANSWER, DIGEST, NEWS, Advert, Gossip, Load
 from aenv.p2p.mesh import ROUND
-from aenv.p2p.transport.address_book import Directory
-from aenv.sandbox.manager import SWEEP_EVERY
+from aenv.p2p.transport.address_book import AddressBook
 from aenv.storage.node_state import REWRITE_EVERY
 from aenv.storage.records import Contact
 
@@ -26,7 +26,7 @@ ADVERTISERS = 10
 MAX_ROUNDS = 60
 KEYS_PER_PAGE = 1000
 # Beside gossip's, an idle node writes its lease and its holdings, lists those, and reads the keys.
-STEADY_REQUESTS = RENEW_EVERY, REWRITE_EVERY, SWEEP_EVERY, REREAD_EVERY
+STEADY_REQUESTS = RENEW_INTERVAL, REWRITE_EVERY, SWEEP_INTERVAL, REREAD_EVERY
 LOAD = Load(running=200, capacity=1000, cpus=64, accepting=True)
 
 
@@ -36,7 +36,7 @@ class SimulatedNode:
         self.gossip.advertise(Advert(LOAD, [node_id]))
         self.partners = Partners(node_id)
         self.partners.note_leases(leases)
-        self.directory = Directory(self._read_lease)
+        self.directory = AddressBook(self._read_lease)
         self.sent_bytes = 0
         self.store_requests = 0.0
 

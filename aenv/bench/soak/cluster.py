@@ -13,16 +13,16 @@ import trio
 
 from aenv.bench.node import Subject, run_subject
 from aenv.bench.soak.report import SoakReport
-from aenv.cluster.membership import SILENCE
+from aenv.cluster.membership import REVOKE_AFTER
 from aenv.tasks import gather
 
 NODES = 3
 CALM = 5.0, 25.0  # The least and the most seconds between a node's return and the next kill.
 # Mostly a node is back before its peers revoke its lease, and sometimes well after.
-DOWNTIMES = 0.0, 0.0, 3.0, 2 * SILENCE
+DOWNTIMES = 0.0, 0.0, 3.0, 2 * REVOKE_AFTER
 CACHE_LOSS_CHANCE = 0.25
 # For how long after a node's return its peers may still trip over its former self.
-AFTERMATH = SILENCE
+AFTERMATH = REVOKE_AFTER
 QUOTED_LOG = 8000  # From its end, where a node that has crashed says why.
 
 log = logging.getLogger(__name__)

@@ -18,6 +18,7 @@ from aenv.sandbox.block_server import BlockServer
 from aenv.sandbox.host import Host, check_requirements, open_host
 from aenv.sandbox.machine import LaunchSpec, Machine
 from aenv.sandbox.snapshot import Snapshot
+from aenv.storage.pins import Pins
 from aenv.storage.records import GuestSettings
 from aenv.tasks import first_error
 from aenv.template.boot import supervise, warm_up
@@ -124,8 +125,9 @@ async def _fuse(config: Config) -> str:
             async with trio.open_nursery() as nursery:
                 blocks = BlockServer(launcher, config, 0o400)
                 await nursery.start(blocks.run)
-                stack = await (await blocks.client()).import_image(image)
-                read = await trio.Path(stack.path).read_bytes()
+                with Pins() as pins:
+                    stack = await (await blocks.client()).import_image(image, pins)
+                    read = await trio.Path(stack.path).read_bytes()
                 nursery.cancel_scope.cancel()
     if read != written:
         raise HostError("a file read back wrong; set `home` to a folder on ext4 or XFS")
@@ -136,7 +138,8 @@ async def _guest(config: Config) -> str:
     async with open_host(config, bounded=False) as host:
         vmm = f"{host.driver.name} {host.driver.version}"
         try:
-            await _boot_and_restore(host, config)
+            with Pins() as pins:
+                await _boot_and_restore(host, config, pins)
         except (VmmError, GuestError) as error:
             raise HostError(
                 f"{vmm} cannot run a guest: {error}; delete {config.assets} and run `aenv setup`, "
@@ -147,13 +150,13 @@ async def _guest(config: Config) -> str:
     return f"{vmm} booted, captured and restored a guest"
 
 
-async def _boot_and_restore(host: Host, config: Config) -> None:
-    disk = await (await host.blocks.client()).import_image(host.assets.base)
+async def _boot_and_restore(host: Host, config: Config, pins: Pins) -> None:
+    disk = await (await host.blocks.client()).import_image(host.assets.base, pins)
     guest = GuestSettings(cpus=config.base_cpus, memory=config.base_memory)
     cold = Snapshot(guest=guest, disk=disk, memory=None)
     async with (
         aclosing(await Machine.restore(host, cold, LaunchSpec())) as machine,
-        machine.hold() as captured,
+        machine.hold(pins) as captured,
     ):
         await machine.aclose()
     async with aclosing(await Machine.restore(host, captured, LaunchSpec())) as machine:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from aenv.cluster.membership import RENEW_EVERY
+from aenv.cluster.membership import RENEW_INTERVAL
 from aenv.config import Address, Config, parse_address
 from aenv.errors import HostError
 from aenv.p2p.wire import ALPN
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from aenv.p2p.transport.endpoint import Transport
 
 # Long enough for a live node to renew its lease, which tells a firewall from a dead node.
-PATIENCE = 2 * RENEW_EVERY
+PATIENCE = 2 * RENEW_INTERVAL
 DIALS_AT_ONCE = 128
 
 Dial = Callable[[], Awaitable[None]]

@@ -58,7 +58,7 @@ class _Index(Document):
 
 class _SavedImage(Document):
     Config: str
-    LayerStore: list[str] | None = None
+    Layers: list[str] | None = None
     RepoTags: list[str] | None = None
 
 
@@ -163,7 +163,7 @@ def _read_layout(opener: Opener, name: str) -> LocalImage:
 def _read_saved(opener: Opener, name: str) -> LocalImage:
     images = _parse(opener, "manifest.json", _SavedImages).root
     image = images[_choose([image.RepoTags or [] for image in images], name)]
-    layers = [_LayerFile(path, None) for path in image.LayerStore or ()]
+    layers = [_LayerFile(path, None) for path in image.Layers or ()]
     return LocalImage(opener, _read(opener, image.Config), layers)
 
 

@@ -97,6 +97,9 @@ class Gossip:
         for node_id in [each for each, made_in in self._made_in.items() if made_in < oldest]:
             del self._reports[node_id], self._made_in[node_id]
 
+    def is_heard(self, node_id: str) -> bool:
+        return self.report_of(node_id) is not None
+
     def heard(self) -> dict[str, Peer]:
         """The other nodes whose reports are recent."""
         oldest = self._oldest_recent_round()

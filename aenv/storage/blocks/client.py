@@ -2,13 +2,11 @@
 
 import itertools
 import math
-import weakref
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
 
 import trio
 
@@ -18,6 +16,7 @@ from aenv.storage.blocks import page_cache
 from aenv.storage.blocks.channel import Channel
 from aenv.storage.layers.runs import Run
 from aenv.storage.layers.working_set import clamp
+from aenv.storage.pins import Pinnable, Pins
 from aenv.storage.records import StackRecord
 
 # By then the cache or the kernel may have dropped some of it, or a store that was away be back.
@@ -34,9 +33,9 @@ class BlockClient:
         self._channel = channel
         self._numbers = itertools.count()
         self._pending: dict[int, tuple[str, trio.MemorySendChannel[tuple[str | None, Any]]]] = {}
-        self._by_record: WeakValueDictionary[StackRecord, StackFile] = WeakValueDictionary()
+        self._by_record: dict[StackRecord, StackFile] = {}
         self._shared: dict[Path, StackFile] = {}
-        self._token = trio.lowlevel.current_trio_token()
+        self._shared_pins = Pins()
         self._advisers = trio.CapacityLimiter(MAX_ADVISERS)
         self._tasks: trio.Nursery
 
@@ -63,21 +62,26 @@ class BlockClient:
                 self._tasks.cancel_scope.cancel()
 
     async def load(
-        self, record: StackRecord, indexes: Mapping[str, bytes] | None = None
+        self, record: StackRecord, pins: Pins, indexes: Mapping[str, bytes] | None = None
     ) -> "StackFile":
-        """Equal stacks are one file, so that they share one page cache."""
+        """Open a committed stack. Equal stacks are one file, so that they share one page cache."""
         if stack := self._by_record.get(record):
-            return stack
+            return pins.add(stack)
         name = await self.call("load", record.size, record.layers, indexes or {})
-        return self.remember(StackFile(self, name, record.size), record)
+        with Pins(stack := StackFile(self, name, record.size)):
+            return pins.add(self.share(stack, record))
 
-    def remember(self, stack: "StackFile", record: StackRecord) -> "StackFile":
+    def share(self, stack: "StackFile", record: StackRecord) -> "StackFile":
+        """Let `load` find a committed stack. Returns an equal one if that was first."""
         stack.record = record
+        if record not in self._by_record:
+            stack.on_release(partial(self._by_record.pop, record))
         return self._by_record.setdefault(record, stack)
 
-    async def import_image(self, path: Path) -> "StackFile":
-        size = (await trio.Path(path).stat()).st_size
-        return await (await self.load(StackRecord(size=size, layers=()))).extend(path)
+    async def import_image(self, path: Path, pins: Pins) -> "StackFile":
+        record = StackRecord(size=(await trio.Path(path).stat()).st_size, layers=())
+        with Pins() as briefly:
+            return await (await self.load(record, briefly)).extend(path, pins)
 
     async def hint_peers(self, peers_by_layer: Mapping[str, Sequence[str]]) -> None:
         """Which nodes to ask for the frames of each layer, best first."""
@@ -86,7 +90,9 @@ class BlockClient:
     async def share_image(self, path: Path) -> "StackFile":
         """Of a file that never changes. It is imported, and so stored, only once."""
         if path not in self._shared:
-            self._shared.setdefault(path, await self.import_image(path))
+            with Pins() as pins:
+                stack = await self.import_image(path, pins)
+                self._shared_pins.add(self._shared.setdefault(path, stack))
         return self._shared[path]
 
     async def held_layers(self) -> list[str]:
@@ -149,15 +155,11 @@ class BlockClient:
                         drop = partial(page_cache.drop, self.mount / name)
                         await trio.to_thread.run_sync(drop, abandon_on_cancel=True)
 
-    def release_from_finalizer(self, name: str) -> None:
-        with suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(self._release_soon, name)
-
     def _discard_reply(self, method: str, error: str | None, result: Any) -> None:
         if method in _MAKE_A_FILE and error is None:
-            self._release_soon(result)
+            self.release_soon(result)
 
-    def _release_soon(self, name: str) -> None:
+    def release_soon(self, name: str) -> None:
         if not self.ended.is_set():
             self._tasks.start_soon(self.release, name)
 
@@ -179,15 +181,20 @@ class _File:
         return tuple((start, end) for start, end in runs)
 
 
-class StackFile(_File):
-    """A stack as a read-only file. It is an immutable value, which lasts while anyone holds it."""
+class StackFile(_File, Pinnable):
+    """A stack as a read-only file. The block server keeps it, and its layers, while pinned."""
 
     def __init__(self, client: BlockClient, name: str, size: int) -> None:
         super().__init__(client, name, size)
         self.record: StackRecord | None = None  # Set once it is committed.
         self._prefetched: tuple[Sequence[Run], bool] = (), False
         self._prefetched_at = -math.inf
-        weakref.finalize(self, client.release_from_finalizer, name).atexit = False
+        self._is_new = True
+
+    def acquire(self, exits: ExitStack) -> None:
+        assert self._is_new, "this stack was released"
+        self._is_new = False
+        exits.callback(self.client.release_soon, self.path.name)
 
     async def prefetch(self, runs: Sequence[Run], *, map_in: bool) -> None:
         """Start to bring these blocks into the cache, and with `map_in` into the file's pages."""
@@ -199,17 +206,18 @@ class StackFile(_File):
             self._prefetched, self._prefetched_at = (runs, map_in), now
             self.client.prefetch_soon(self.path.name, usable, map_in=map_in)
 
-    async def extend(self, sparse_file: Path) -> "StackFile":
+    async def extend(self, sparse_file: Path, pins: Pins) -> "StackFile":
         """This stack under a new sealed layer, whose blocks join its working set.
 
         The file may be unlinked, but never changed.
         """
         name = await self.client.call("extend", self.path.name, str(sparse_file))
-        return StackFile(self.client, name, self.size)
+        return pins.add(StackFile(self.client, name, self.size))
 
-    async def grown(self, size: int) -> "StackFile":
+    async def grown(self, size: int, pins: Pins) -> "StackFile":
         """The same content, with zeros after it."""
-        return StackFile(self.client, await self.client.call("grow", self.path.name, size), size)
+        name = await self.client.call("grow", self.path.name, size)
+        return pins.add(StackFile(self.client, name, size))
 
     async def preview(self) -> tuple[StackRecord, dict[str, bytes]] | None:
         """What `commit` will give, if that is known, and the indexes that the store lacks."""
@@ -226,7 +234,7 @@ class StackFile(_File):
         record = StackRecord(
             size=self.size, layers=await self.client.call("commit", self.path.name)
         )
-        self.client.remember(self, record)
+        self.client.share(self, record)
         return record
 
     @asynccontextmanager
@@ -250,10 +258,11 @@ class CowDiskFile(_File):
         except OSError as error:
             raise Unavailable(f"cannot flush a disk: {error.strerror}") from error
 
-    async def seal(self) -> StackFile:
+    async def seal(self, pins: Pins) -> StackFile:
         """The writer must be standing still."""
         await self.flush()
-        return StackFile(self.client, await self.client.call("seal", self.path.name), self.size)
+        name = await self.client.call("seal", self.path.name)
+        return pins.add(StackFile(self.client, name, self.size))
 
     async def detach(self) -> None:
         """Drop the top, and fail every read and write from now on."""

@@ -9,8 +9,8 @@ from typing import Literal, NoReturn
 
 import trio
 
+from aenv.cluster.membership import Membership
 from aenv.errors import Conflict, Damaged, NotFound, Unavailable
-from aenv.sandbox.manager import SandboxManager
 from aenv.storage.records import BuildRecord, LogLine, LogPage
 from aenv.storage.stores.base import Store, Version
 from aenv.storage.table import READ_AT_ONCE, Row, Table
@@ -30,11 +30,11 @@ log = logging.getLogger(__name__)
 
 
 class BuildStore:
-    def __init__(self, store: Store, manager: SandboxManager, catalog: Catalog) -> None:
+    def __init__(self, store: Store, members: Membership, catalog: Catalog) -> None:
         self._store = store
         self._builds = Table(store, BuildRecord)
         self._pages = Table(store, LogPage)
-        self._manager = manager
+        self._members = members
         self._catalog = catalog
 
     async def add(self, build: BuildRecord) -> None:
@@ -46,7 +46,7 @@ class BuildStore:
         """Make this node the one that carries out a waiting build."""
         build, version = await self._row(template_id, build_id)
         if (await self._settled(build)).status == "waiting":
-            owner = {"node_id": self._manager.node_id, "incarnation": self._manager.incarnation}
+            owner = {"node_id": self._members.node_id, "incarnation": self._members.incarnation}
             claimed = build.replace(status="building", updated_at=time.time(), **owner)
             with suppress(Conflict):
                 await self._swap_or_learn(version, claimed)
@@ -118,7 +118,7 @@ class BuildStore:
         """What has become of a build that nobody is left to end."""
         if build.status == "waiting" and time.time() > build.created_at + MAX_WAIT_FOR_START:
             return build.replace(status="error", failure="the client never started this build")
-        if build.status != "building" or await self._manager.is_alive(
+        if build.status != "building" or await self._members.is_alive(
             build.node_id, build.incarnation
         ):
             return build

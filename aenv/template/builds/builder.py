@@ -3,14 +3,14 @@
 import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
-from weakref import WeakValueDictionary
 
 import trio
 
 from aenv.errors import AenvError, Busy, Conflict, Unavailable
 from aenv.ids import derived_id
+from aenv.storage.pins import Pins
 from aenv.storage.records import BuildRecord
-from aenv.tasks import race, time_limit
+from aenv.tasks import KeyedLock, race, time_limit
 from aenv.template.builds.build_store import STORE_RETRY, BuildLog, BuildStore
 from aenv.template.builds.job import BuildContext, Job
 from aenv.template.builds.recipe import Recipe
@@ -28,7 +28,7 @@ class Builder:
         self.uploads = context.uploads
         self._context = context
         self._turns = trio.CapacityLimiter(context.config.max_builds)
-        self._alike: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
+        self._alike = KeyedLock[str]()
         self._tasks: trio.Nursery
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -63,24 +63,26 @@ class Builder:
         self, build: BuildRecord, recipe: Recipe, build_log: BuildLog
     ) -> BuildRecord:
         try:
-            return await race(
-                partial(self._build, build, recipe, build_log), build_log.keep_writing
-            )
+            with Pins() as pins:
+                run = partial(self._build, build, recipe, build_log, pins)
+                return await race(run, build_log.keep_writing)
         except AenvError as error:
             return _failed(build, build_log, str(error))
         except Exception:  # A fault in one build must not end the node and its sandboxes.
             log.exception("build %s failed", build.id)
             return _failed(build, build_log, "an internal error; the node's log has the details")
 
-    async def _build(self, build: BuildRecord, recipe: Recipe, build_log: BuildLog) -> BuildRecord:
+    async def _build(
+        self, build: BuildRecord, recipe: Recipe, build_log: BuildLog, pins: Pins
+    ) -> BuildRecord:
         # Trainers start the same build once per trial. All but the first then find it cached.
-        alike = self._alike.setdefault(derived_id(recipe, build.cpus, build.memory), trio.Lock())
-        if alike.locked() or not self._turns.available_tokens:
+        key = derived_id(recipe, build.cpus, build.memory)
+        if key in self._alike.in_use or not self._turns.available_tokens:
             build_log.say("Waiting for other builds")
         limit = self._context.config.build_timeout
-        async with alike, self._turns:
+        async with self._alike.hold(key), self._turns:
             with time_limit(limit, AenvError(f"it took over {limit} s (build_timeout)")):
-                snapshot, startup = await Job(self._context, build, recipe, build_log).run()
+                snapshot, startup = await Job(self._context, build, recipe, build_log, pins).run()
         build_log.step = "finalize"
         if (await self.build_store.get(build.template_id, build.id)).status != "building":
             raise Conflict(f"node {build.node_id} was given up for dead during the build")

@@ -10,8 +10,8 @@ from functools import partial
 from aenv.config import MIB, Config
 from aenv.errors import AenvError, InvalidRequest
 from aenv.sandbox.host import Host
-from aenv.sandbox.size import Size
-from aenv.sandbox.snapshot import Snapshot
+from aenv.sandbox.snapshot import Size, Snapshot
+from aenv.storage.pins import Pins
 from aenv.storage.records import BuildRecord, Startup
 from aenv.template.boot import BASE, Booter, supervise
 from aenv.template.builds.build_store import BuildLog
@@ -48,12 +48,13 @@ class Job:
     _size: Size
 
     def __init__(
-        self, context: BuildContext, build: BuildRecord, recipe: Recipe, log: BuildLog
+        self, context: BuildContext, build: BuildRecord, recipe: Recipe, log: BuildLog, pins: Pins
     ) -> None:
         self._context = context
         self._build = build
         self._recipe = recipe
         self._log = log
+        self._pins = pins
         self._template = recipe.template
         if recipe.image and _SDK_DEFAULT_IMAGE.fullmatch(recipe.image):
             self._template = BASE
@@ -77,7 +78,7 @@ class Job:
         if self._template:
             resolved = (await context.catalog.resolve(self._template)).build
             base, self._inherited = (
-                await context.catalog.open(resolved.snapshot_id),
+                await context.catalog.open(resolved.snapshot_id, self._pins),
                 resolved.startup,
             )
             if build.disk_size not in (None, base.disk.size):
@@ -86,6 +87,7 @@ class Job:
         else:
             base = await context.images.open(
                 recipe.image or "",
+                self._pins,
                 login=recipe.login,
                 disk_size=build.disk_size,
                 free_space=build.free_space,
@@ -107,9 +109,11 @@ class Job:
         machine = (await self._perform(stage)).machine
         with self._at(str(stage[-1].number), stage[-1].place):
             # Without memory it is small, and serves machines of any size and kind.
-            made = await supervise(machine, partial(machine.capture, memory=False))
+            made = await supervise(machine, partial(machine.capture, self._pins, memory=False))
             # If another build was first, later stages go under its id, where a rebuild will look.
-            self._latest = await self._context.cache.put(key, made, replace=self._is_forced(stage))
+            self._latest = await self._context.cache.put(
+                key, made, self._pins, replace=self._is_forced(stage)
+            )
 
     async def _finalize(self, stage: Sequence[Step]) -> Snapshot:
         context, recipe = self._context, self._recipe
@@ -129,12 +133,12 @@ class Job:
                 if command:
                     self._log.say(f"{kind} command: {quote(command)}")
             if usage.memory_cached > MAX_LEFTOVERS_IN_RAM:
-                disk = await supervise(machine, partial(machine.capture, memory=False))
+                disk = await supervise(machine, partial(machine.capture, self._pins, memory=False))
                 await self._running.aclose()
-                final = await context.booter.boot(disk, startup, self._log.output)
+                final = await context.booter.boot(disk, self._pins, startup, self._log.output)
             else:
-                final = await context.booter.finish(machine, startup, self._log.output)
-            return await context.cache.put(key, final, replace=self._is_forced(stage))
+                final = await context.booter.finish(machine, self._pins, startup, self._log.output)
+            return await context.cache.put(key, final, self._pins, replace=self._is_forced(stage))
 
     def _key(self, stage: Sequence[Step], *more: object) -> str:
         """By the snapshot before, not by the steps before: a forced step outdates all after it."""
@@ -146,7 +150,7 @@ class Job:
     async def _look_up(self, key: str, stage: Sequence[Step]) -> Snapshot | None:
         if self._steps or self._is_forced(stage):
             return None
-        if cached := await self._context.cache.get(key):
+        if cached := await self._context.cache.get(key, self._pins):
             for step in stage:
                 self._announce(step, "CACHED ")
         return cached

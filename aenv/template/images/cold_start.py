@@ -8,8 +8,8 @@ import trio
 
 from aenv.errors import InvalidRequest, Unauthenticated
 from aenv.sandbox.host import Host
-from aenv.sandbox.size import Size
-from aenv.sandbox.snapshot import Drive, Snapshot
+from aenv.sandbox.snapshot import Drive, Size, Snapshot
+from aenv.storage.pins import Pins
 from aenv.storage.records import DriveMount, Startup
 from aenv.tasks import gather
 from aenv.template.boot import Booter, supervise
@@ -53,7 +53,7 @@ class ColdStarts:
         self._tasks = tasks
         self._attempts: dict[ImageSpec, _Attempt] = {}
 
-    async def open(self, spec: ImageSpec) -> Snapshot:
+    async def open(self, spec: ImageSpec, pins: Pins) -> Snapshot:
         """Equal wishes share one attempt, which goes on for as long as any of them waits."""
         if (attempt := self._attempts.get(spec)) is None:
             attempt = self._attempts[spec] = _Attempt()
@@ -61,31 +61,32 @@ class ColdStarts:
         attempt.waiters += 1
         try:
             await attempt.done.wait()
+            if isinstance(attempt.result, Exception):
+                raise attempt.result
+            return pins.add(attempt.result)
         finally:
             attempt.waiters -= 1
             if not attempt.waiters:
                 attempt.scope.cancel()
                 self._forget(spec, attempt)
-        if isinstance(attempt.result, Exception):
-            raise attempt.result
-        return attempt.result
 
     async def _run(self, spec: ImageSpec, attempt: _Attempt) -> None:
-        with attempt.scope:
+        with attempt.scope, Pins() as pins:
             try:
-                attempt.result = await self._prepare(spec)
+                attempt.result = await self._prepare(spec, pins)
             except Exception as error:  # It is for those who wait, and must not end the node.
                 attempt.result = error
             self._forget(spec, attempt)
             attempt.done.set()
+            await trio.sleep_forever()  # Keeps the result pinned until every waiter has it.
 
     def _forget(self, spec: ImageSpec, attempt: _Attempt) -> None:
         if self._attempts.get(spec) is attempt:
             del self._attempts[spec]
 
-    async def _prepare(self, spec: ImageSpec) -> Snapshot:
+    async def _prepare(self, spec: ImageSpec, pins: Pins) -> Snapshot:
         root, *others = opened = await gather(
-            partial(self._images.open, disk.image, disk_size=disk.size)
+            partial(self._images.open, disk.image, pins, disk_size=disk.size)
             for disk in [spec.root, *(disk for _, disk in spec.drives)]
         )
         mounts = [mount for mount, _ in spec.drives]
@@ -93,16 +94,16 @@ class ColdStarts:
         cold = replace(spec.size.cold_boot(root), drives=drives)
         made_of = [snapshot.id for snapshot in opened], cold.guest, mounts
         key = f"booted {made_of!r} {self._host.platform!r} {self._host.assets.revision}"
-        if known := await self._cache.get(key):
+        if known := await self._cache.get(key, pins):
             return known
         try:
-            return await self._cache.put(key, await self._boot(cold))
+            return await self._cache.put(key, await self._boot(cold, pins), pins)
         except Unauthenticated:
             raise InvalidRequest(
                 f"image {spec.root.image}: its USER, {root.guest.user!r}, has no account in it"
             ) from None
 
-    async def _boot(self, cold: Snapshot) -> Snapshot:
+    async def _boot(self, cold: Snapshot, pins: Pins) -> Snapshot:
         async with self._booter.machine(cold) as machine:
             await supervise(machine, partial(run_script, machine.guest, "adapt-image.sh"))
-            return await self._booter.finish(machine, Startup(), None)
+            return await self._booter.finish(machine, pins, Startup(), None)

@@ -5,7 +5,6 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Iterator, Sequen
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import accumulate
-from weakref import WeakValueDictionary
 
 import trio
 
@@ -14,8 +13,10 @@ from aenv.errors import AenvError, InvalidRequest, TooLarge, Unavailable
 from aenv.sandbox.block_server import BlockServer
 from aenv.sandbox.snapshot import Snapshot
 from aenv.storage.blocks.client import StackFile
+from aenv.storage.pins import Pins
 from aenv.storage.records import GuestSettings, StackRecord
 from aenv.storage.stores.base import Store
+from aenv.tasks import KeyedLock
 from aenv.template.images.formats import Descriptor, Image, Layer, digest_of
 from aenv.template.images.references import DIGEST, UPLOADED, Login, Name
 from aenv.template.images.registry import open_registry_image
@@ -55,11 +56,12 @@ class ImageConverter:
         self._unpacker = Unpacker(launcher, config)
         self._open = trio.CapacityLimiter(MAX_OPEN)
         self._uploads = trio.CapacityLimiter(MAX_UPLOADS)
-        self._making: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
+        self._making = KeyedLock[str]()
 
     async def open(
         self,
         reference: str,
+        pins: Pins,
         *,
         login: Login | None = None,
         disk_size: int | None = None,
@@ -73,13 +75,14 @@ class ImageConverter:
         if max(disk_size or 0, free_space or 0) > (limit := self._config.max_image_size):
             raise TooLarge(f"a disk can have at most {limit // MIB} MiB (see max_image_size)")
         connect = self._connector(reference, login)
-        with _blaming(f"image {reference.strip()}"):
-            image, layers = await self._pull(connect, log)
-            return await self._finish(image, layers.disk, disk_size, free_space)
+        with _blaming(f"image {reference.strip()}"), Pins() as briefly:
+            image, layers = await self._pull(connect, log, briefly)
+            return await self._finish(image, layers.disk, disk_size, free_space, pins)
 
     async def count_converted(self, diff_ids: Sequence[str]) -> int:
         """How many of these layers, from the lowest up, need not be sent."""
-        count, _ = await self._find_converted(_chain_keys(diff_ids))
+        with Pins() as pins:
+            count, _ = await self._find_converted(_chain_keys(diff_ids), pins)
         return count
 
     async def upload(self, blob: Descriptor, chunks: AsyncIterable[bytes]) -> None:
@@ -95,7 +98,7 @@ class ImageConverter:
         return partial(open_registry_image, self._launcher, self._config, name, login)
 
     async def _pull(
-        self, connect: Callable[[], AbstractAsyncContextManager[Source]], log: Log
+        self, connect: Callable[[], AbstractAsyncContextManager[Source]], log: Log, pins: Pins
     ) -> tuple[Image, Snapshot]:
         """Another try loses only the layer that was under way."""
         delays = iter(RETRY_DELAYS)
@@ -103,17 +106,19 @@ class ImageConverter:
             try:
                 async with self._open, connect() as source:
                     image = await source.describe()
-                    return image, await self._convert(source, image.layers, log)
+                    return image, await self._convert(source, image.layers, log, pins)
             except Interrupted as error:
                 if (delay := next(delays, None)) is None:
                     raise Unavailable(f"{error}, in {len(RETRY_DELAYS) + 1} tries") from None
                 log(f"trying again in {delay} s: {error}")
             await trio.sleep(delay)
 
-    async def _convert(self, source: Source, layers: Sequence[Layer], log: Log) -> Snapshot:
+    async def _convert(
+        self, source: Source, layers: Sequence[Layer], log: Log, pins: Pins
+    ) -> Snapshot:
         keys = _chain_keys([layer.diff_id for layer in layers])
-        converted, chain = await self._find_converted(keys)
-        chain = chain or await self._once(EMPTY_CHAIN, self._guest, self._make_empty)
+        converted, chain = await self._find_converted(keys, pins)
+        chain = chain or await self._once(EMPTY_CHAIN, self._guest, self._make_empty, pins)
         for number, layer in enumerate(layers, start=1):
             title = f"layer {number}/{len(layers)}"
             if number <= converted:
@@ -122,31 +127,36 @@ class ImageConverter:
             with _blaming(f"{title} ({layer.blob.digest[:19]})"):
                 progress = _Progress(title, layer.blob.size, log)
                 make = partial(self._apply, source, layer, chain.disk, progress)
-                chain = await self._once(keys[number], self._guest, make)
+                chain = await self._once(keys[number], self._guest, make, pins)
             log(f"{title}: converted")
         return chain
 
-    async def _find_converted(self, keys: Sequence[str]) -> tuple[int, Snapshot | None]:
+    async def _find_converted(self, keys: Sequence[str], pins: Pins) -> tuple[int, Snapshot | None]:
         for count in reversed(range(len(keys))):
-            if chain := await self._cache.get(keys[count]):
+            if chain := await self._cache.get(keys[count], pins):
                 return count, chain
         return 0, None
 
-    async def _make_empty(self) -> StackFile:
-        nothing = await (await self._blocks.client()).load(StackRecord(size=0, layers=()))
-        return await self._unpacker.run(nothing)
+    async def _make_empty(self, pins: Pins) -> StackFile:
+        nothing = await (await self._blocks.client()).load(StackRecord(size=0, layers=()), pins)
+        return await self._unpacker.run(nothing, pins)
 
     async def _apply(
-        self, source: Source, layer: Layer, base: StackFile, progress: Callable[[int], None]
+        self,
+        source: Source,
+        layer: Layer,
+        base: StackFile,
+        progress: Callable[[int], None],
+        pins: Pins,
     ) -> StackFile:
         progress(0)
         async with source.stream(layer.blob) as pipe:
             return await self._unpacker.run(
-                base, pipe=pipe, on_progress=progress, diff_id=layer.diff_id
+                base, pins, pipe=pipe, on_progress=progress, diff_id=layer.diff_id
             )
 
     async def _finish(
-        self, image: Image, disk: StackFile, size: int | None, free: int | None
+        self, image: Image, disk: StackFile, size: int | None, free: int | None, pins: Pins
     ) -> Snapshot:
         """Layers are shared on the smallest disk that holds them. Each use grows its own."""
         if size is None:
@@ -160,18 +170,23 @@ class ImageConverter:
             self._unpacker.run, disk, min_size=size, min_free=free or 0, workdir=image.workdir
         )
         chain = _chain_keys([layer.diff_id for layer in image.layers])[-1]
-        return await self._once(f"image {chain} {size} {free} {guest!r}", guest, grow)
+        return await self._once(f"image {chain} {size} {free} {guest!r}", guest, grow, pins)
 
     async def _once(
-        self, key: str, guest: GuestSettings, make: Callable[[], Awaitable[StackFile]]
+        self,
+        key: str,
+        guest: GuestSettings,
+        make: Callable[[Pins], Awaitable[StackFile]],
+        pins: Pins,
     ) -> Snapshot:
         """Whoever wants the same waits, and takes over if the first is cancelled or fails."""
-        async with self._making.setdefault(key, trio.Lock()):
-            if known := await self._cache.get(key):
+        async with self._making.hold(key):
+            if known := await self._cache.get(key, pins):
                 return known
-            async with self._unpacker.turns:
-                disk = await make()
-            return await self._cache.put(key, Snapshot(guest=guest, disk=disk, memory=None))
+            with Pins() as briefly:
+                async with self._unpacker.turns:
+                    snapshot = Snapshot(guest=guest, disk=await make(briefly), memory=None)
+                return await self._cache.put(key, snapshot, pins)
 
 
 class _Progress:

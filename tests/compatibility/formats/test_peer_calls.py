@@ -5,6 +5,8 @@ from pathlib import Path
 
 import aenv
 from aenv import errors
+from aenv.p2p.rpc import describe_error, rebuild_error
+from aenv.sandbox.protocols import OwnershipLost
 
 ARGUMENTS = {
     "commit": "snapshot_id",
@@ -52,3 +54,9 @@ def test_methods_keep_their_names_and_arguments():
 
 def test_errors_keep_their_names():
     assert set(ERRORS.split()) <= vars(errors).keys()
+
+
+def test_a_renamed_error_keeps_its_name_between_nodes():
+    failure = describe_error(OwnershipLost("s", None))
+    assert failure.kinds == ["Overtaken", "Unavailable", "AenvError"]
+    assert type(rebuild_error(failure)) is OwnershipLost

@@ -10,6 +10,7 @@ import trio
 from aenv.config import MIB, Config
 from aenv.sandbox.block_server import BlockServer
 from aenv.storage.layers.runs import BLOCK_SIZE
+from aenv.storage.pins import Pins
 from aenv.tasks import first_error
 from aenv.vm.isolation.launcher import open_launcher
 
@@ -34,7 +35,9 @@ async def commit_and_forget(home):
     """Leaves CONTENT in the store only."""
     async with open_blocks(home) as server:
         (home / "image").write_bytes(CONTENT)
-        record = await (await (await server.client()).import_image(home / "image")).commit()
+        with Pins() as pins:
+            stack = await (await server.client()).import_image(home / "image", pins)
+            record = await stack.commit()
     shutil.rmtree(home / "cache")
     return record
 

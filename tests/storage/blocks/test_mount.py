@@ -55,7 +55,7 @@ def find_top(pid):
     return next(each for each in descriptors if "/scratch/" in str(each.readlink()))
 
 
-async def test_no_write_is_lost_while_pages_are_dropped(tmp_path):
+async def test_no_write_is_lost_while_pages_are_dropped(tmp_path, pins):
     record, rng, model = await commit_and_forget(tmp_path), random.Random(0), bytearray(CONTENT)
 
     async def keep_dropping(path):
@@ -63,13 +63,13 @@ async def test_no_write_is_lost_while_pages_are_dropped(tmp_path):
             await trio.to_thread.run_sync(page_cache.drop, path)
 
     async with open_blocks(tmp_path) as server:
-        stack, sealed = await (await server.client()).load(record), []
+        stack, sealed = await (await server.client()).load(record, pins), []
         async with stack.attach(0) as volume:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(keep_dropping, volume.path)
                 for _ in range(3):
                     await in_thread(scribble, volume.path, model, rng, 40)
-                    sealed.append((await volume.seal(), bytes(model)))
+                    sealed.append((await volume.seal(pins), bytes(model)))
                 nursery.cancel_scope.cancel()
             for file, content in [(stack, CONTENT), *sealed, (volume, model)]:
                 assert await in_thread(file.path.read_bytes) == content
@@ -78,10 +78,10 @@ async def test_no_write_is_lost_while_pages_are_dropped(tmp_path):
                 assert found == model[offset : offset + length]
 
 
-async def test_files_cannot_be_listed_made_or_reshaped(tmp_path):
+async def test_files_cannot_be_listed_made_or_reshaped(tmp_path, pins):
     async with open_blocks(tmp_path) as server:
         client = await server.client()
-        stack = await client.load(StackRecord(size=MIB, layers=()))
+        stack = await client.load(StackRecord(size=MIB, layers=()), pins)
         async with stack.attach(1234) as volume:
             path = volume.path
             for refused in [
@@ -103,7 +103,7 @@ async def test_files_cannot_be_listed_made_or_reshaped(tmp_path):
 
 
 @pytest.mark.parametrize("end", ["detach", "kill"])
-async def test_a_read_that_waits_for_the_store_ends_with_its_file(tmp_path, end):
+async def test_a_read_that_waits_for_the_store_ends_with_its_file(tmp_path, end, pins):
     record = await commit_and_forget(tmp_path)
 
     async def fail_to_read(volume):
@@ -113,7 +113,7 @@ async def test_a_read_that_waits_for_the_store_ends_with_its_file(tmp_path, end)
 
     async with open_blocks(tmp_path) as server:
         client = await server.client()
-        stack = await client.load(record)
+        stack = await client.load(record, pins)
         async with stack.attach(0) as volume, trio.open_nursery() as nursery:
             (tmp_path / "store").rename(tmp_path / "away")
             nursery.start_soon(fail_to_read, volume)
@@ -125,15 +125,15 @@ async def test_a_read_that_waits_for_the_store_ends_with_its_file(tmp_path, end)
                 await client.ended.wait()
                 with pytest.raises(Unavailable):
                     await stack.working_set()
-        empty = await (await server.client()).load(StackRecord(size=MIB, layers=()))
+        empty = await (await server.client()).load(StackRecord(size=MIB, layers=()), pins)
         assert await read(empty, 0, 1) == bytes(BLOCK_SIZE)
 
 
-async def test_memory_comes_back_from_volumes_but_not_from_stacks(tmp_path):
+async def test_memory_comes_back_from_volumes_but_not_from_stacks(tmp_path, pins):
     record, model = await commit_and_forget(tmp_path), bytearray(CONTENT)
     async with open_blocks(tmp_path) as server:
         client = await server.client()
-        stack = await client.load(record)
+        stack = await client.load(record, pins)
         async with stack.attach(0) as volume:
             assert await read(stack, 0, BLOCKS) == await read(volume, 0, BLOCKS) == CONTENT
             await in_thread(scribble, volume.path, model, random.Random(0), 10)

@@ -87,10 +87,10 @@ async def test_a_small_cache_gets_only_the_first_of_a_working_set(cold):
     assert layers.frames.fetched_bytes <= MIB // 2
 
 
-async def test_prefetched_pages_are_mapped_in_and_handed_down(tmp_path):
+async def test_prefetched_pages_are_mapped_in_and_handed_down(tmp_path, pins):
     record = await commit_and_forget(tmp_path)
     async with open_blocks(tmp_path) as server:
-        stack = await (await server.client()).load(record)
+        stack = await (await server.client()).load(record, pins)
         last = len(CONTENT) // BLOCK_SIZE
         bad = (9, 9), (30, 20), (-5, 2), (last - 1, 1 << 70), (last + 5, last + 9)
         await stack.prefetch(((1000, 1100), *bad, (1050, 1060)), map_in=True)
@@ -106,18 +106,18 @@ async def test_prefetched_pages_are_mapped_in_and_handed_down(tmp_path):
         with (tmp_path / "changes").open("wb") as changes:
             changes.seek(700 * BLOCK_SIZE)
             changes.write(b"x" * BLOCK_SIZE)
-        extended = await stack.extend(tmp_path / "changes")
+        extended = await stack.extend(tmp_path / "changes", pins)
         assert await extended.working_set() == (*expected, (500, 503), (700, 701))
         async with extended.attach(0) as volume:
             await read(volume, 7, 9)
             assert await volume.working_set() == ((7, 9),)
 
 
-async def test_a_prefetch_that_fails_leaves_no_trace(tmp_path):
+async def test_a_prefetch_that_fails_leaves_no_trace(tmp_path, pins):
     record = await commit_and_forget(tmp_path)
     async with open_blocks(tmp_path) as server:
         client = await server.client()
-        stack = await client.load(record)
+        stack = await client.load(record, pins)
         (tmp_path / "store").rename(tmp_path / "away")
         runs = await client.call("prefetch", stack.path.name, [(0, 100)])
         await trio.to_thread.run_sync(page_cache.fill, stack.path, runs)

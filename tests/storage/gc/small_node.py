@@ -11,6 +11,7 @@ from aenv.storage.envelope import unwrap
 from aenv.storage.gc.collector import Collector
 from aenv.storage.gc.expiry import DAY
 from aenv.storage.node_state import NodeStateWriter
+from aenv.storage.pins import Pins
 from aenv.storage.records import GuestSettings, SandboxRecord, SandboxSettings
 from aenv.template.catalog import Catalog
 from aenv.template.snapshot_cache import SnapshotCache
@@ -25,14 +26,15 @@ class SmallNode:
     def __init__(self, store, name):
         self.store, self.name = store, name
         self.held, self.running = [], []
+        self._pins = Pins()
         self.blocks = MemoryBlocks(store, name)
         self.writer = NodeStateWriter(
-            store, lambda: name, lambda: self.snapshots.holdings(tuple(self.running))
+            store, lambda: name, lambda: self.snapshots.node_state(tuple(self.running))
         )
         self.snapshots = SnapshotStore(store, self.blocks, self.writer.flush)
         self.catalog = Catalog(store, self.snapshots)
         self.cache = SnapshotCache(store, self.snapshots)
-        self.collector = Collector(store, RETENTION, self._let_go)
+        self.collector = Collector(store, RETENTION, self.snapshots.evict)
         self._numbers = itertools.count()
 
     async def run(self, task_status=trio.TASK_STATUS_IGNORED):
@@ -42,21 +44,30 @@ class SmallNode:
             nursery.start_soon(self.writer.run)
             task_status.started()
 
-    def _let_go(self, snapshot_ids):
-        """Without the search for cycles, which would take most of a simulation's time."""
-        for snapshot_id in snapshot_ids:
-            self.snapshots.evict(snapshot_id)
+    def hold(self, thing):
+        self.held.append(thing)
+        self._pins.replace(*self.held)
+
+    def take_back(self, position, pins):
+        thing = pins.add(self.held.pop(position))
+        self._pins.replace(*self.held)
+        return thing
 
     def new_name(self):
         return f"{self.name}.{next(self._numbers)}"
 
-    async def commit(self, below=None):
+    async def commit(self, pins, below=None):
         """A snapshot with one layer more than the stack `below`."""
-        disk = (below or MemoryStack(self.blocks.current)).extended()
+        disk = (below or MemoryStack(self.blocks.current)).extended(pins)
         guest = GuestSettings(cpus=1, memory=1)
-        snapshot = Snapshot(id=self.new_name(), guest=guest, disk=disk, memory=None)
+        snapshot = pins.add(Snapshot(id=self.new_name(), guest=guest, disk=disk, memory=None))
         await self.snapshots.commit(snapshot)
         return snapshot
+
+    async def garbage(self, below=None):
+        """Gives the id of a new snapshot that nothing pins."""
+        with Pins() as pins:
+            return (await self.commit(pins, below)).id
 
     def sandbox(self, snapshot_id, state, parent=None, end_reason=None):
         return SandboxRecord(

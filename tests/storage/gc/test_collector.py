@@ -1,6 +1,5 @@
 """The collector's rules one by one, in virtual time."""
 
-import gc
 from contextlib import suppress
 
 import msgpack
@@ -8,9 +7,10 @@ import pytest
 import trio
 
 from aenv.errors import Conflict, Damaged, NewerFormat, NotFound, Unavailable
-from aenv.sandbox.snapshot_store import TIDY_EVERY
+from aenv.sandbox.snapshot_store import EXPIRY_INTERVAL, KEEP_FOR
 from aenv.storage.gc.collector import Sweep
 from aenv.storage.gc.expiry import DAY
+from aenv.storage.pins import Pins
 from aenv.storage.records import BuildRecord, Lease, SandboxRecord
 from aenv.storage.table import Table
 from aenv.template.names import Reference
@@ -44,10 +44,12 @@ def lasting(store):
 async def test_a_dry_run_changes_nothing_and_counts_what_a_real_one_deletes(
     store, node, autojump_clock
 ):
-    base = await node.commit()
-    await node.catalog.publish(base, Reference("kept"))
-    await node.catalog.publish(await node.commit(base.disk), Reference("moved"))
-    await node.catalog.publish(base, Reference("moved"))  # The node still keeps the old one warm.
+    with Pins() as pins:
+        base = await node.commit(pins)
+        await node.catalog.publish(base, Reference("kept"))
+        await node.catalog.publish(await node.commit(pins, base.disk), Reference("moved"))
+        # The node still keeps the old one warm.
+        await node.catalog.publish(base, Reference("moved"))
     before = lasting(store)
     counted = await node.collector.collect(dry_run=True)
     assert lasting(store) == before
@@ -69,23 +71,23 @@ async def test_a_dry_run_changes_nothing_and_counts_what_a_real_one_deletes(
     ],
 )
 async def test_what_a_sandbox_keeps(store, node, state, reason, kept, autojump_clock):
-    ids = [(await node.commit()).id for _ in range(2)]
+    ids = [await node.garbage() for _ in range(2)]
     await Table(store, SandboxRecord).put("s", node.sandbox(ids[0], state, ids[1], reason))
     await node.collector.collect()
     assert names_in(store, "snapshots") == set(ids[:kept])
 
 
-async def test_a_collected_snapshot_is_not_found(node, autojump_clock):
-    snapshot_id = (await node.commit()).id
+async def test_a_collected_snapshot_is_not_found(node, pins, autojump_clock):
+    snapshot_id = await node.garbage()
     await node.collector.collect()
     with pytest.raises(NotFound):
-        await node.snapshots.load(snapshot_id)
+        await node.snapshots.load(snapshot_id, pins)
 
 
 @pytest.mark.parametrize("folder", ["templates", "sandboxes", "cached", "holdings"])
 @pytest.mark.parametrize("error", [Damaged, NewerFormat])
 async def test_an_unreadable_root_stops_all_deletion(store, node, folder, error, autojump_clock):
-    await node.commit()
+    await node.garbage()
     store.objects[f"{folder}/x"] = msgpack.packb([folder, 99]) if error is NewerFormat else b"junk"
     store.modified[f"{folder}/x"] = trio.current_time()
     before = lasting(store).keys()
@@ -97,10 +99,9 @@ async def test_an_unreadable_root_stops_all_deletion(store, node, folder, error,
 async def test_a_damaged_manifest_keeps_all_layers_until_nothing_refers_to_it(
     store, node, autojump_clock
 ):
-    snapshot_id = (
-        await node.catalog.publish(await node.commit(), Reference("t"))
-    ).build.snapshot_id
-    node.snapshots.evict(snapshot_id)
+    with Pins() as pins:
+        published = await node.catalog.publish(await node.commit(pins), Reference("t"))
+    node.snapshots.evict([snapshot_id := published.build.snapshot_id])
     store.objects[f"snapshots/{snapshot_id}"] = b"junk"
     with pytest.raises(Damaged, match=snapshot_id):
         await node.collector.collect()
@@ -111,7 +112,7 @@ async def test_a_damaged_manifest_keeps_all_layers_until_nothing_refers_to_it(
 
 
 async def test_a_silent_node_stops_a_collection_and_is_named(store, node, autojump_clock):
-    await node.commit()
+    await node.garbage()
     await SmallNode(store, "silent-1").writer.flush()
     with pytest.raises(Unavailable, match="node silent has not said"):
         await node.collector.collect()
@@ -119,15 +120,15 @@ async def test_a_silent_node_stops_a_collection_and_is_named(store, node, autoju
 
 
 async def test_a_node_given_up_for_dead_acknowledges_no_snapshot(
-    store, node, other, autojump_clock
+    store, node, other, pins, autojump_clock
 ):
-    snapshot = await other.commit()
+    snapshot = await other.commit(pins)
     await store.delete(f"holdings/{other.name}")
     await node.collector.collect()
     with pytest.raises(Unavailable, match="given up for dead"):
         await other.catalog.publish(snapshot, None)
     with pytest.raises(Unavailable, match="given up for dead"):
-        await other.commit(snapshot.disk)
+        await other.commit(pins, snapshot.disk)
 
 
 async def test_a_stalled_collector_yields_to_a_later_one(
@@ -136,17 +137,20 @@ async def test_a_stalled_collector_yields_to_a_later_one(
     """It saw no pin on a layer, and will see no manifest, since the later one has removed it."""
     find_unused_layers = Sweep.find_unused_layers
     snapshot_ids = []
-    other.held.append((await other.commit()).disk)
+    with Pins() as pins:
+        other.hold((await other.commit(pins)).disk)
     look_again = Sweep.look_again
 
     async def hand_the_layer_to_a_manifest(self):
         monkeypatch.setattr(Sweep, "look_again", look_again)
-        snapshot_ids.append((await other.commit(other.held.pop())).id)
+        with Pins() as pins:
+            snapshot_ids.append(await other.garbage(other.take_back(0, pins)))
         return await look_again(self)
 
     async def stall(self, pinned):
         monkeypatch.setattr(Sweep, "find_unused_layers", find_unused_layers)
-        other.held.append((await other.snapshots.load(*snapshot_ids)).disk)
+        with Pins() as pins:
+            other.hold((await other.snapshots.load(*snapshot_ids, pins)).disk)
         await other.collector.collect()
         return await find_unused_layers(self, pinned)
 
@@ -171,7 +175,8 @@ async def test_what_goes_by_age(store, node, autojump_clock):
         await Table(store, BuildRecord).put(build.key, build)
         await store.put(f"build-logs/{name}.0", [b"log"])
     await store.put("uploads/old", [b"x"])
-    await node.cache.put("step", await node.commit())
+    with Pins() as pins:
+        await node.cache.put("step", await node.commit(pins), pins)
 
     def grow_older(seconds):
         store.modified = {key: at - seconds for key, at in store.modified.items()}
@@ -208,19 +213,16 @@ async def test_about_one_node_collects_in_each_interval(store, nursery, autojump
 
 
 @pytest.mark.parametrize("how", ["asked", "in time"])
-async def test_a_reference_cycle_does_not_keep_a_pin(node, how, autojump_clock, request):
-    gc.disable()
-    request.addfinalizer(gc.enable)
-    cycle = [await node.commit()]
-    snapshot_id = cycle[0].id
-    cycle.append(cycle)
-    del cycle
-    assert (await node.snapshots.holdings(())).pins == (snapshot_id,)
+async def test_a_reference_does_not_keep_a_pin(node, how, autojump_clock):
+    with Pins() as pins:
+        node.snapshots.keep(snapshot := await node.commit(pins))
+    assert (await node.snapshots.node_state(())).pins == (snapshot.id,)
     if how == "asked":
-        node.snapshots.release([snapshot_id])
+        node.snapshots.evict([snapshot.id])
     else:
-        await trio.sleep(2 * TIDY_EVERY + 1)
-    assert (await node.snapshots.holdings(())).pins == ()
+        await trio.sleep(KEEP_FOR + EXPIRY_INTERVAL + 1)
+    state = await node.snapshots.node_state(())
+    assert state.pins == state.layers == ()
 
 
 @pytest.mark.parametrize("folder", ["cached", "build-logs", "builds"])
@@ -237,7 +239,7 @@ async def test_a_store_that_a_later_release_has_collected_is_left_to_it(
     store, node, dry_run, autojump_clock
 ):
     """It may keep references in folders that this release has never heard of."""
-    await node.commit()
+    await node.garbage()
     store.objects["collection/turn"] = newer = msgpack.packb(["collection", 99])
     before = lasting(store)
     with pytest.raises(NewerFormat, match="collection/turn"):

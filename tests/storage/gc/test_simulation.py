@@ -13,6 +13,7 @@ from aenv.sandbox.snapshot import Snapshot
 from aenv.storage.gc.collector import Sweep
 from aenv.storage.gc.roots import Roots
 from aenv.storage.manifests import Manifests
+from aenv.storage.pins import Pins
 from aenv.storage.records import NodeState, SandboxRecord
 from aenv.storage.table import Table
 from aenv.template.names import Reference
@@ -129,20 +130,22 @@ class World:
             await self._attempt(self.rng.choice(actions), node)
 
     async def _capture(self, node):
-        below = self.rng.choice([None, *node.held])
-        await self._use(node, await node.commit(getattr(below, "disk", below)))
+        with Pins() as pins:
+            below = self.rng.choice([None, *node.held])
+            await self._use(node, await node.commit(pins, getattr(below, "disk", below)), pins)
 
     async def _load(self, node):
         """Any snapshot, even one that is garbage, as a user who kept its id may."""
         if known := sorted(names_in(self.store, "snapshots")):
-            await self._use(node, await node.snapshots.load(self.rng.choice(known)))
+            with Pins() as pins:
+                await self._use(node, await node.snapshots.load(self.rng.choice(known), pins), pins)
 
-    async def _use(self, node, snapshot):
+    async def _use(self, node, snapshot, pins):
         match self.rng.choice(["hold", "stack", "run", "publish", "pause", "cache", "drop"]):
             case "hold":
-                node.held.append(snapshot)
+                node.hold(snapshot)
             case "stack":
-                node.held.append(snapshot.disk)
+                node.hold(snapshot.disk)
             case "run":
                 node.running.append(node.sandbox(snapshot.id, "running"))
             case "publish":
@@ -151,15 +154,19 @@ class World:
                 sandbox = node.sandbox(snapshot.id, "paused")
                 await Table(node.store, SandboxRecord).put(sandbox.id, sandbox)
             case "cache":
-                await node.cache.put(self.rng.choice(NAMES), snapshot, replace=True)
-        node.snapshots.evict(snapshot.id)
+                await node.cache.put(self.rng.choice(NAMES), snapshot, pins, replace=True)
+        node.snapshots.evict([snapshot.id])
         self.check()
 
     async def _let_go(self, node):
         if things := self.rng.choice([node.held, node.running]):
-            thing = things.pop(self.rng.randrange(len(things)))
-            if isinstance(thing, Snapshot):  # From one kind of reference to another.
-                await self._use(node, thing)
+            position = self.rng.randrange(len(things))
+            if things is node.running:
+                del things[position]
+                return
+            with Pins() as pins:
+                if isinstance(thing := node.take_back(position, pins), Snapshot):
+                    await self._use(node, thing, pins)  # From one kind of reference to another.
 
     async def _delete(self, node):
         if rows := await self._sandboxes.scan():

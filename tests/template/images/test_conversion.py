@@ -129,10 +129,10 @@ def unpack_with_umoci(reference, work):
     return work / "umoci/rootfs"
 
 
-async def test_the_tree_equals_what_umoci_unpacks(images, registry, mounted, tmp_path):
+async def test_the_tree_equals_what_umoci_unpacks(images, registry, mounted, tmp_path, pins):
     name = registry.push("tricky", busybox_layer(), *tricky_layers())
     expected = describe(unpack_with_umoci(name, tmp_path))
-    with mounted(await images.open(name)) as root:
+    with mounted(await images.open(name, pins)) as root:
         found = describe(root)
         assert found == expected
         assert [path.name for path in (root / "opaque").iterdir()] == ["new"]
@@ -145,10 +145,10 @@ async def test_the_tree_equals_what_umoci_unpacks(images, registry, mounted, tmp
     assert f"odd/{NOT_UTF8}" in found
 
 
-async def test_missing_folders_and_end_markers_are_no_fault(images, registry, mounted):
+async def test_missing_folders_and_end_markers_are_no_fault(images, registry, mounted, pins):
     tar = layer(entry("a/b/c", b"content"))[:1024]
     name = registry.push("sloppy", tar, config={"WorkingDir": "work/here"})
-    snapshot = await images.open(name)
+    snapshot = await images.open(name, pins)
     with mounted(snapshot) as root:
         assert (root / "a/b/c").read_bytes() == b"content"
         assert stat.filemode((root / "a/b").stat().st_mode) == "drwxr-xr-x"
@@ -156,7 +156,7 @@ async def test_missing_folders_and_end_markers_are_no_fault(images, registry, mo
     assert (snapshot.guest.user, snapshot.guest.workdir) == ("root", "/work/here")
 
 
-async def test_an_archive_stays_inside_its_image(images, registry, mounted, tmp_path):
+async def test_an_archive_stays_inside_its_image(images, registry, mounted, tmp_path, pins):
     (outside := tmp_path / "outside").mkdir()
     (outside / "precious").write_text("untouched")
     upwards = "../" * 20 + str(outside)
@@ -171,12 +171,12 @@ async def test_an_archive_stays_inside_its_image(images, registry, mounted, tmp_
         entry("relative/.wh..wh..opq"),
         entry("file", b"overwritten"),
     )
-    with mounted(await images.open(registry.push("escapes", escapes))) as root:
+    with mounted(await images.open(registry.push("escapes", escapes), pins)) as root:
         inside = root / outside.relative_to("/")
         assert {path.name for path in inside.iterdir()} == {"by-dots", "by-root", "by-link"}
     with pytest.raises(InvalidRequest, match="cannot unpack 'stolen': No such file"):
         await images.open(
-            registry.push("steals", layer(hard_link("stolen", f"{upwards}/precious")))
+            registry.push("steals", layer(hard_link("stolen", f"{upwards}/precious"))), pins
         )
     assert [path.read_text() for path in outside.iterdir()] == ["untouched"]
 
@@ -187,7 +187,7 @@ def with_bad_second_header():
     return bytes(tar)
 
 
-async def test_impossible_archives_are_refused_with_their_cause(images, registry):
+async def test_impossible_archives_are_refused_with_their_cause(images, registry, pins):
     cases = {
         "whiteout that names no file": layer(entry("a/.wh...")),
         "root must be a directory": layer(symlink(".", "/etc")),
@@ -201,45 +201,45 @@ async def test_impossible_archives_are_refused_with_their_cause(images, registry
     }
     for cause, tar in cases.items():
         with pytest.raises(InvalidRequest, match=f"layer 1/1 .*({cause})"):
-            await images.open(registry.push("impossible", tar))
+            await images.open(registry.push("impossible", tar), pins)
 
 
-async def test_a_layer_cannot_pose_as_another(images, registry, mounted):
+async def test_a_layer_cannot_pose_as_another(images, registry, mounted, pins):
     true, false = layer(entry("file", b"true")), layer(entry("file", b"false"))
     with pytest.raises(InvalidRequest, match="damaged: its digest is"):
-        await images.open(registry.push("poses", false, diff_ids=[digest(true)]))
-    with mounted(await images.open(registry.push("honest", true))) as root:
+        await images.open(registry.push("poses", false, diff_ids=[digest(true)]), pins)
+    with mounted(await images.open(registry.push("honest", true), pins)) as root:
         assert (root / "file").read_bytes() == b"true"
 
 
-async def test_an_archive_cannot_fill_the_host(open_images, registry):
+async def test_an_archive_cannot_fill_the_host(open_images, registry, pins):
     claims_much = entry("huge", size=1 << 40)[0].tobuf()
     endless_padding = layer(entry("small")) + bytes(257 * MIB)
     async with open_images(max_image_size="256MiB") as images:
         for tar in (claims_much, endless_padding):
             with pytest.raises(TooLarge, match=r"over 256 MiB \(see max_image_size\)"):
-                await images.open(registry.push("bomb", tar))
+                await images.open(registry.push("bomb", tar), pins)
 
 
-async def test_the_disk_grows_for_bytes_and_for_inodes(images, registry, mounted):
+async def test_the_disk_grows_for_bytes_and_for_inodes(images, registry, mounted, pins):
     many = layer(*(entry(f"many/{number}") for number in range(17_000)))
     large = layer(entry("large", bytes(400 * MIB) + b"end"), hard_link("link", "many/0"))
     name = registry.push("grows", many, large)
-    with mounted(await images.open(name)) as root:
+    with mounted(await images.open(name, pins)) as root:
         assert len(list((root / "many").iterdir())) == 17_000
         assert (root / "large").stat().st_size == 400 * MIB + 3
     with pytest.raises(InvalidRequest, match=r"needs a disk of at least \d+ MiB"):
-        await images.open(name, disk_size=300 * MIB)
+        await images.open(name, pins, disk_size=300 * MIB)
 
 
-async def test_sizes(images, registry, mounted):
+async def test_sizes(images, registry, mounted, pins):
     name = registry.push("sizes", layer(entry("file")))
-    assert (await images.open(name)).disk.size == 10 * GIB
-    exact = await images.open(name, disk_size=777 * MIB)
+    assert (await images.open(name, pins)).disk.size == 10 * GIB
+    exact = await images.open(name, pins, disk_size=777 * MIB)
     assert exact.disk.size == 777 * MIB
     with mounted(exact) as root:
         assert 740 * MIB < os.statvfs(root).f_blocks * 4096 < 777 * MIB
-    with mounted(await images.open(name, free_space=30 * GIB)) as root:
+    with mounted(await images.open(name, pins, free_space=30 * GIB)) as root:
         assert 30 * GIB <= os.statvfs(root).f_bavail * 4096 < 32 * GIB
     with pytest.raises(TooLarge, match="max_image_size"):
-        await images.open(name, disk_size=1000 * GIB)
+        await images.open(name, pins, disk_size=1000 * GIB)

@@ -36,56 +36,58 @@ def in_two_zstd_frames(tar):
 
 
 @pytest.mark.parametrize("compress", [gzipped, in_two_zstd_frames, bytes])
-async def test_compressions(images, registry, mounted, compress):
-    with mounted(await images.open(registry.push("packed", SMALL, compress=compress))) as root:
+async def test_compressions(images, registry, mounted, compress, pins):
+    with mounted(
+        await images.open(registry.push("packed", SMALL, compress=compress), pins)
+    ) as root:
         assert (root / "file").read_bytes() == b"small"
 
 
 @pytest.mark.parametrize("flavour", ["oci", "docker"])
-async def test_platforms(images, registry, mounted, flavour):
+async def test_platforms(images, registry, mounted, flavour, pins):
     arm = [layer(entry("file", b"arm"))]
     both = registry.push_index(f"both-{flavour}", {"arm64": arm, "amd64": [SMALL]}, flavour)
-    with mounted(await images.open(both)) as root:
+    with mounted(await images.open(both, pins)) as root:
         assert (root / "file").read_bytes() == b"small"
     with pytest.raises(InvalidRequest, match="no version for the platform linux/amd64"):
-        await images.open(registry.push_index(f"arm-{flavour}", {"arm64": arm}, flavour))
+        await images.open(registry.push_index(f"arm-{flavour}", {"arm64": arm}, flavour), pins)
     with pytest.raises(InvalidRequest, match="its platform is linux/arm64"):
-        await images.open(f"{both}:arm64")
+        await images.open(f"{both}:arm64", pins)
 
 
-async def test_settings_tags_and_digests(images, registry, gate):
+async def test_settings_tags_and_digests(images, registry, gate, pins):
     config = {"Env": ["A=b=c", "EMPTY=", "BARE"], "User": "1000:50", "WorkingDir": "/srv"}
-    first = await images.open(name := registry.push("moves:v1", SMALL, config=config))
+    first = await images.open(name := registry.push("moves:v1", SMALL, config=config), pins)
     assert (first.guest.env, first.guest.user) == ({"A": "b=c", "EMPTY": ""}, "1000:50")
     assert first.committed and first.memory is None
-    assert (await images.open(name)).id == first.id
+    assert (await images.open(name, pins)).id == first.id
     accept = {"Accept": "application/vnd.oci.image.manifest.v1+json"}
     pinned = digest(gate.upstream.get("/v2/moves/manifests/v1", headers=accept).content)
 
-    assert (await images.open(registry.push("moves:v1", SMALL))).guest.env == {}
-    assert (await images.open(f"{name}@{pinned}")).id == first.id
+    assert (await images.open(registry.push("moves:v1", SMALL), pins)).guest.env == {}
+    assert (await images.open(f"{name}@{pinned}", pins)).id == first.id
 
 
-async def test_what_is_not_there(images, registry):
+async def test_what_is_not_there(images, registry, pins):
     registry.push("there", SMALL)
     for name in ("there:denied-500", "unauthorized/timeout"):
         with pytest.raises(NotFound, match=f"image {registry.address}/{name}: it was not found"):
-            await images.open(f"{registry.address}/{name}")
+            await images.open(f"{registry.address}/{name}", pins)
     with pytest.raises(Unavailable, match=r"cannot be reached.*connection refused"):
-        await images.open(f"127.0.0.1:{free_port()}/there")
+        await images.open(f"127.0.0.1:{free_port()}/there", pins)
 
 
 @pytest.mark.parametrize("scheme", ["basic", "token"])
 async def test_every_use_needs_the_credentials(
-    images, registry, private_registry, gate, tmp_path, scheme
+    images, registry, private_registry, gate, tmp_path, scheme, pins
 ):
     registry.push("private", SMALL)
     gate.wants_token = True
     name = f"{private_registry if scheme == 'basic' else gate.address}/private"
-    assert (await images.open(name, login=READER)).committed
+    assert (await images.open(name, pins, login=READER)).committed
     for login in (None, Login(USERNAME, "not-the-password")):
         with pytest.raises(Forbidden, match="credentials are wrong or missing") as refusal:
-            await images.open(name, login=login)
+            await images.open(name, pins, login=login)
         assert "not-the-password" not in str(refusal.value)
     stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert PASSWORD.encode() not in stored and PASSWORD not in repr(READER)
@@ -93,7 +95,7 @@ async def test_every_use_needs_the_credentials(
 
 @pytest.mark.parametrize("named_by", ["setting", "DOCKER_CONFIG"])
 async def test_dockers_credentials_file(
-    open_images, registry, private_registry, tmp_path, monkeypatch, named_by
+    open_images, registry, private_registry, tmp_path, monkeypatch, named_by, pins
 ):
     registry.push("private", SMALL)
     auth = base64.b64encode(f"{USERNAME}:{PASSWORD}".encode()).decode()
@@ -103,65 +105,67 @@ async def test_dockers_credentials_file(
     if named_by == "DOCKER_CONFIG":
         monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
     async with open_images(registry_credentials=file if named_by == "setting" else None) as images:
-        assert (await images.open(f"{private_registry}/private")).committed
+        assert (await images.open(f"{private_registry}/private", pins)).committed
         file.unlink()
         with pytest.raises(HostError if named_by == "setting" else Forbidden, match="credentials"):
-            await images.open(f"{private_registry}/private")
+            await images.open(f"{private_registry}/private", pins)
 
 
-async def test_short_names_and_mirrors(open_images, registry):
+async def test_short_names_and_mirrors(open_images, registry, pins):
     for name in ("library/short", "someone/tool:1", "cache/tool"):
         registry.push(name, SMALL, config={"Env": [f"NAME={name}"]})
     down = f"127.0.0.1:{free_port()}"
     mirrors = [down, registry.address, f"{down}={registry.address}/cache"]
     async with open_images(registry_mirrors=mirrors) as images:
-        assert (await images.open("short")).guest.env["NAME"] == "library/short"
-        assert (await images.open("someone/tool:1")).guest.env["NAME"] == "someone/tool:1"
-        assert (await images.open(f"{down}/tool")).guest.env["NAME"] == "cache/tool"
+        assert (await images.open("short", pins)).guest.env["NAME"] == "library/short"
+        assert (await images.open("someone/tool:1", pins)).guest.env["NAME"] == "someone/tool:1"
+        assert (await images.open(f"{down}/tool", pins)).guest.env["NAME"] == "cache/tool"
 
 
 @pytest.mark.parametrize("compress", [gzipped, bytes])
-async def test_a_damaged_layer_is_named_and_not_kept(images, registry, compress):
+async def test_a_damaged_layer_is_named_and_not_kept(images, registry, compress, pins):
     tar = random_layer(MIB)
     name = registry.push("damaged", SMALL, tar, compress=compress)
     file = registry.file_of(whole := compress(tar))
     file.write_bytes(whole[:5000] + b"oops" + whole[5004:])
     with pytest.raises(InvalidRequest, match=rf"layer 2/2 \({digest(whole)[:19]}\): it is damaged"):
-        await images.open(name)
+        await images.open(name, pins)
     file.write_bytes(whole)
-    await images.open(name, log=(lines := []).append)
+    await images.open(name, pins, log=(lines := []).append)
     assert (lines[0], lines[-1]) == ("layer 1/2: already converted", "layer 2/2: converted")
 
 
-async def test_retries(images, registry, gate):
+async def test_retries(images, registry, gate, pins):
     tar = random_layer(MIB)
     registry.push("flaky", SMALL, tar)
     gate.faults = {"/manifests/": [429, 503], digest(gzipped(tar)): [502, "cut"]}
-    assert (await images.open(f"{gate.address}/flaky")).committed
+    assert (await images.open(f"{gate.address}/flaky", pins)).committed
     assert not any(gate.faults.values())
     assert gate.count(digest(gzipped(SMALL))) == 1
 
     gate.faults = {"/manifests/": [500] * 100}
     with pytest.raises(Unavailable, match=r"the registry failed.*500.*in 5 tries"):
-        await images.open(f"{gate.address}/flaky")
+        await images.open(f"{gate.address}/flaky", pins)
 
 
-async def test_images_on_one_base_share_its_conversion(images, registry, gate, tmp_path):
+async def test_images_on_one_base_share_its_conversion(images, registry, gate, tmp_path, pins):
     base = random_layer(8 * MIB)
     names = [f"task-{number}" for number in range(4)]
     for name in names:
         registry.push(name, base, random_layer(MIB))
-    opened = await gather(partial(images.open, f"{gate.address}/{name}") for name in names * 2)
+    opened = await gather(
+        partial(images.open, f"{gate.address}/{name}", pins) for name in names * 2
+    )
     assert len({snapshot.id for snapshot in opened}) == 4
     assert gate.count(digest(gzipped(base))) == 1
     assert size_of(tmp_path / "store") < (8 + 4 * 1.25) * MIB
 
     recompressed = registry.push("again", base, compress=zstandard.compress)
-    await images.open(recompressed, log=(lines := []).append)
+    await images.open(recompressed, pins, log=(lines := []).append)
     assert lines == ["layer 1/1: already converted"]
 
 
-async def test_a_password_is_on_no_command_line(images, registry, gate):
+async def test_a_password_is_on_no_command_line(images, registry, gate, pins):
     registry.push("slow", SMALL)
     gate.wants_token, gate.faults = True, {digest(gzipped(SMALL)): ["hang"]}
 
@@ -170,7 +174,7 @@ async def test_a_password_is_on_no_command_line(images, registry, gate):
         listed = subprocess.check_output(["ps", "--ppid", str(os.getpid()), "-wwo", "args"])
         return next(line for line in listed.splitlines() if b"image-proxy" in line)
 
-    pull = partial(images.open, f"{gate.address}/slow", login=READER)
+    pull = partial(images.open, f"{gate.address}/slow", pins, login=READER)
     line = await race(pull, partial(trio.to_thread.run_sync, look_at_skopeo))
     assert PASSWORD[:5].encode() not in line
     assert (await pull()).committed  # The cancelled one is in nobody's way.

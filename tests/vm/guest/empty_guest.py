@@ -10,6 +10,7 @@ from aenv.config import MIB, Config
 from aenv.sandbox.host import open_host
 from aenv.sandbox.machine import LaunchSpec, Machine
 from aenv.sandbox.snapshot import Snapshot
+from aenv.storage.pins import Pins
 from aenv.storage.records import GuestSettings
 
 TOOLS = {"PATH": "/.aenv/bin"}
@@ -20,8 +21,9 @@ async def booted(home: Path) -> AsyncIterator[Machine]:
     image = home / "empty.ext4"
     await trio.run_process(["/sbin/mkfs.ext4", "-q", image, "16M"])
     async with open_host(Config(home=home)) as host:
-        disk = await (await host.blocks.client()).import_image(image)
-        cold = Snapshot(guest=GuestSettings(cpus=1, memory=256 * MIB), disk=disk, memory=None)
-        occupant = LaunchSpec(identity={"E2B_SANDBOX": "true"})
-        async with aclosing(await Machine.restore(host, cold, occupant)) as machine:
-            yield machine
+        with Pins() as pins:
+            disk = await (await host.blocks.client()).import_image(image, pins)
+            cold = Snapshot(guest=GuestSettings(cpus=1, memory=256 * MIB), disk=disk, memory=None)
+            spec = LaunchSpec(identity={"E2B_SANDBOX": "true"})
+            async with aclosing(await Machine.restore(host, cold, spec)) as machine:
+                yield machine

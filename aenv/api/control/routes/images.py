@@ -15,6 +15,7 @@ from aenv.api.credentials import given_key
 from aenv.api.envd.exchange import Exchange, open_exchange
 from aenv.config import MIB
 from aenv.errors import AenvError, InvalidRequest
+from aenv.storage.pins import Pins
 from aenv.tasks import time_limit
 from aenv.template.images.formats import MAX_LAYERS, Descriptor, Digest
 from aenv.template.images.references import DIGEST
@@ -37,7 +38,8 @@ class ConvertedImage(TypedDict):
 @routes.route("POST", "/images", 200)
 async def convert(services: Services, body: Conversion) -> ConvertedImage:
     """Convert an image ahead of need, without booting it."""
-    snapshot = await services.images.open(body.image)
+    with Pins() as pins:
+        snapshot = await services.images.open(body.image, pins)
     return {"snapshotID": snapshot.id, "diskSizeMB": snapshot.disk.size // MIB}
 
 

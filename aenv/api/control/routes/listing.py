@@ -105,7 +105,7 @@ async def kill_matching(services: Services, query: Filter) -> Reply[Killed]:
     if not query.pairs():
         raise InvalidRequest("a bulk kill needs a metadata filter, like ?metadata=run%3D42")
     killed, silent = await services.peers.ask_all(
-        "kill_matching", patience=KILL_PATIENCE, query=query.model_dump_json()
+        "kill_matching", timeout=KILL_PATIENCE, query=query.model_dump_json()
     )
     return noting_silence(Reply(Killed(sandboxIDs=list(chain(*killed.values())))), silent)
 

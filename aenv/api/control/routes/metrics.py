@@ -52,10 +52,10 @@ class _Present:
         states = {"starting": admitted - running, "running": running}
         states["paused"] = len(registry.sandboxes) - admitted
         yield _by("state", states, Gauge, "sandboxes", "Sandboxes of this node.")
-        yield Gauge("aenv_max_sandboxes", "How many may run at once.", manager.capacity)
+        yield Gauge("aenv_max_sandboxes", "How many may run at once.", manager.admission.capacity)
         yield Gauge("aenv_spare_vmms", "VMMs started ahead of need.", len(manager.host.warm_pool))
         yield Gauge("aenv_peers", "Other nodes that it hears.", len(self.services.peers.heard()))
-        yield Gauge("aenv_drained", "1 while it is drained.", manager.draining)
+        yield Gauge("aenv_drained", "1 while it is drained.", manager.admission.is_drained)
 
     def _memory(self) -> Iterator[Metric]:
         manager = self.services.manager

@@ -46,7 +46,7 @@ class Drained(TypedDict):
 @routes.route("GET", "/health", 204, key=False)
 async def health(services: Services) -> None:
     """Answer 204 while sandboxes can start."""
-    if services.manager.closing:
+    if services.manager.admission.is_stopping:
         raise Unavailable("the node is stopping")
 
 
@@ -88,8 +88,8 @@ def noting_silence(reply: Reply[T], silent: list[str]) -> Reply[T]:
 
 
 async def _ask(services: Services, node_id: str, method: str, **arguments: object) -> object:
-    manager = services.manager
-    known = {manager.node_id, *manager.other_holders, *(x.node_id for x in services.peers.heard())}
+    peers = services.peers
+    known = {peers.node_id, *peers.in_store, *(each.node_id for each in peers.heard())}
     if node_id not in known:
         raise NotFound(f"node {node_id!r} was not found")
     return await services.peers.call(node_id, method, **arguments)
@@ -117,5 +117,5 @@ async def _describe(services: Services) -> NodeInfo:
         fetchedBytes=blocks["fetched_bytes"],
         peerBytes=blocks["peer_bytes"],
         storedBytes=blocks["stored_bytes"],
-        drained=manager.draining,
+        drained=manager.admission.is_drained,
     )

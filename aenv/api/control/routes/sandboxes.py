@@ -10,10 +10,11 @@ from aenv.api.control.routing import Reply, Routes
 from aenv.api.control.services import Services
 from aenv.api.statuses import error_body
 from aenv.config import Config
-from aenv.errors import AenvError, Conflict, InvalidRequest
+from aenv.errors import AenvError, Conflict, GuestUnresponsive, InvalidRequest, Unavailable
 from aenv.ids import derived_id
-from aenv.sandbox import extension_params
-from aenv.sandbox.size import Size
+from aenv.sandbox.hooks import encode_params
+from aenv.sandbox.snapshot import Size
+from aenv.storage.pins import Pins
 from aenv.storage.records import SandboxRecord, SandboxSettings
 from aenv.template.boot import BASE
 from aenv.template.images.cold_start import ImageDisk, ImageSpec
@@ -67,18 +68,20 @@ async def _start(services: Services, body: requests.Create) -> SandboxRecord:
     settings = _settings(services.config, body)
     template = await services.catalog.resolve(body.templateID)
     settings = settings.replace(template_id=template.template_id, alias=template.name)
-    snapshot = await services.booter.open_at_size(template, body.size)
-    if body.customExtensionParams is None:
-        settings = settings.replace(extension_params=snapshot.guest.extension_params)
-    return await services.scheduler.create(snapshot, settings)
+    with Pins() as pins:
+        snapshot = await services.booter.open_at_size(template, body.size, pins)
+        if body.customExtensionParams is None:
+            settings = settings.replace(extension_params=snapshot.guest.extension_params)
+        return await services.scheduler.create(snapshot, settings)
 
 
 async def start_from_images(
     services: Services, body: requests.NewSandbox, spec: ImageSpec
 ) -> SandboxRecord:
     settings = _settings(services.config, body)
-    snapshot = await services.cold_starts.open(spec)
-    return await services.scheduler.create(snapshot, settings.replace(template_id=snapshot.id))
+    with Pins() as pins:
+        snapshot = await services.cold_starts.open(spec, pins)
+        return await services.scheduler.create(snapshot, settings.replace(template_id=snapshot.id))
 
 
 def _settings(config: Config, body: requests.NewSandbox) -> SandboxSettings:
@@ -100,7 +103,7 @@ def _settings(config: Config, body: requests.NewSandbox) -> SandboxSettings:
         auto_resume=auto_resume,
         timeout=DEFAULT_TIMEOUT if body.timeout is None else body.timeout,
         paused_retention=body.pausedRetentionSeconds if has_retention else config.paused_retention,
-        extension_params=extension_params.encode(body.customExtensionParams or {}),
+        extension_params=encode_params(body.customExtensionParams or {}),
     )
 
 
@@ -146,12 +149,15 @@ async def resume(services: Services, sandbox_id: str, body: requests.Resume) -> 
 async def pause(services: Services, sandbox_id: str, body: requests.Pause) -> None:
     """Commit a sandbox to the store, and free its process and its RAM."""
     sandbox = await services.manager.find(sandbox_id)
-    await sandbox.pause(
-        memory=body.memory is not False,
-        require_responsive=bool(body.requireHealthyGuest),
-        durability=body.durability or services.config.durability,
-        expect_resume=True,
-    )
+    try:
+        await sandbox.pause(
+            memory=body.memory is not False,
+            require_responsive=bool(body.requireHealthyGuest),
+            durability=body.durability or services.config.durability,
+            expect_resume=True,
+        )
+    except GuestUnresponsive as error:  # To the SDKs, a conflict here means "already paused".
+        raise Unavailable(str(error)) from error
 
 
 @routes.route("POST", "/sandboxes/{sandbox_id}/fork", 201)
@@ -180,16 +186,17 @@ async def rollback(
     snapshot_id = origin_id = sandbox.record.parent_snapshot_id
     if body.snapshotID is not None:
         snapshot_id = (await services.catalog.resolve(body.snapshotID)).build.snapshot_id
-    snapshot = await services.catalog.open(snapshot_id)
-    if snapshot.sandbox_id != sandbox.id and not await snapshots.descends_from(
-        origin_id, snapshot_id
-    ):
-        raise InvalidRequest(
-            f"snapshot {body.snapshotID} is neither of sandbox {sandbox.id} nor among its ancestors"
-        )
-    if snapshot.memory is None:
-        snapshot = Size(sandbox.record.cpus, sandbox.record.memory).cold_boot(snapshot)
-    await sandbox.rollback(snapshot, body.timeout)
+    with Pins() as pins:
+        snapshot = await services.catalog.open(snapshot_id, pins)
+        is_own = snapshot.sandbox_id == sandbox.id
+        if not is_own and not await snapshots.descends_from(origin_id, snapshot_id):
+            raise InvalidRequest(
+                f"snapshot {body.snapshotID} is neither of sandbox {sandbox.id} "
+                "nor among its ancestors"
+            )
+        if snapshot.memory is None:
+            snapshot = Size(sandbox.record.cpus, sandbox.record.memory).cold_boot(snapshot)
+        await sandbox.rollback(snapshot, body.timeout)
     return replies.connection(services, sandbox.record)
 
 

@@ -15,8 +15,8 @@ from aenv.api.control.routing import Reply, Routes
 from aenv.api.control.services import Services
 from aenv.sandbox.registry import Position
 from aenv.storage import lineage
-from aenv.template.names import Reference
-from aenv.template.resolved import ResolvedTemplate
+from aenv.storage.pins import Pins
+from aenv.template.names import Reference, ResolvedTemplate
 
 DEFAULT_LINEAGE, MAX_LINEAGE = 1000, 10_000
 
@@ -65,10 +65,11 @@ async def take(services: Services, sandbox_id: str, body: requests.TakeSnapshot)
     """Commit a snapshot of a running sandbox, which goes on. A name that exists moves to it."""
     name = None if body.name is None else Reference.parse(body.name)
     sandbox = await services.manager.find(sandbox_id)
-    snapshot = await sandbox.capture(memory=body.memory is not False)
-    if (body.durability or services.config.durability) == "sealed":
-        return _describe(await services.catalog.publish_sealed(snapshot, name))
-    return _describe(await services.catalog.publish(snapshot, name))
+    with Pins() as pins:
+        snapshot = await sandbox.capture(pins, memory=body.memory is not False)
+        if (body.durability or services.config.durability) == "sealed":
+            return _describe(await services.catalog.publish_sealed(snapshot, name))
+        return _describe(await services.catalog.publish(snapshot, name))
 
 
 @routes.route("GET", "/snapshots", 200)

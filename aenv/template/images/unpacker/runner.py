@@ -14,6 +14,7 @@ from aenv.config import Config
 from aenv.errors import Damaged, HostError, TooLarge
 from aenv.storage.blocks.client import StackFile
 from aenv.storage.layers.runs import BLOCK_SIZE
+from aenv.storage.pins import Pins
 from aenv.tasks import time_limit
 from aenv.template.images.unpacker.request import Interrupted, Order
 from aenv.vm.isolation.launcher import Child, Launcher
@@ -34,13 +35,14 @@ class Unpacker:
     async def run(
         self,
         base: StackFile,
+        pins: Pins,
         *,
         pipe: int = subprocess.DEVNULL,
         on_progress: Callable[[int], None] = lambda read: None,
         **wishes: Any,
     ) -> StackFile:
         """`wishes` are fields of `Order`. A `base` of no size gets a new file system."""
-        roomy = await base.grown(max(self._max_size, base.size))
+        roomy = await base.grown(max(self._max_size, base.size), pins)
         async with roomy.attach(owner=0) as volume:
             order = Order(str(volume.path), base.size, roomy.size, self._scratch, **wishes)
             module = "aenv.template.images.unpacker"
@@ -55,10 +57,10 @@ class Unpacker:
                 raise
             if fault := await volume.fault():
                 raise Damaged(fault)
-            sealed = await volume.seal()
+            sealed = await volume.seal(pins)
         size = _outcome(child)
         # Nothing was written past the end of the file system, so the disk can end there too.
-        return await base.client.load((await sealed.commit()).replace(size=size))
+        return await base.client.load((await sealed.commit()).replace(size=size), pins)
 
 
 async def _follow(child: Child, on_progress: Callable[[int], None]) -> None:

@@ -1,0 +1,128 @@
+"""The task of one sandbox. It runs commands, and watches for a crash and for the deadline."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+import trio
+
+from aenv import logs
+from aenv.errors import AenvError, Damaged, GuestUnresponsive
+from aenv.sandbox.lifecycle import now
+from aenv.sandbox.sandbox import Sandbox
+from aenv.sandbox.snapshot import Snapshot
+from aenv.tasks import race
+
+if TYPE_CHECKING:
+    from aenv.sandbox.manager import SandboxManager
+
+EXPIRY_RETRY_DELAY = 15.0
+
+Work = Callable[[], Awaitable[None]]
+
+log = logging.getLogger(__name__)
+
+
+class Supervisor:
+    def __init__(self, manager: "SandboxManager", sandbox: Sandbox) -> None:
+        self._manager = manager
+        self._sandbox = sandbox
+        self._next_sample = 0.0
+
+    async def run(
+        self, origin: Snapshot | None, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
+    ) -> None:
+        """Own the sandbox until it ends. A new one starts from `origin`; a paused one has none."""
+        sandbox, state = self._sandbox, self._sandbox.state
+        sandbox.commands.task = trio.lowlevel.current_task()
+        try:
+            if origin is not None:
+                with logs.about(sandbox=sandbox.id):
+                    await sandbox.start(origin)
+            state.update(state.record)
+            task_status.started()
+            with logs.about(sandbox=sandbox.id, request=None):
+                while state.record.state != "ended":
+                    await self._step()
+        finally:
+            if state.record.state != "ended":
+                state.record = state.record.replace(state="ended", end_reason="node_lost")
+            await sandbox.close_machine()
+            sandbox.set_sealed(None)
+            sandbox.commands.close(state.gone_error)
+
+    async def _step(self) -> None:
+        sandbox, state = self._sandbox, self._sandbox.state
+        try:
+            work = await self._next_work()
+            await work()
+        except Exception:  # One sandbox's trouble must not end the others.
+            log.exception("sandbox %s failed", sandbox.id)
+            state.record = state.record.replace(state="ended", end_at=now(), end_reason="crashed")
+            await sandbox.close_machine()
+            sandbox.events.add("ended: crashed (by a fault of aenv's; see the node's log)", "error")
+            self._manager.metrics.endings.labels("crashed").inc()
+            state.update(state.record)
+        finally:
+            sandbox.is_changing_machine = False
+            self._manager.registry.update(sandbox)
+
+    async def _next_work(self) -> Work:
+        sandbox = self._sandbox
+        with trio.CancelScope(deadline=sandbox.state.deadline) as sandbox.state.timer:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            if sandbox.commands:
+                return sandbox.commands.run_next
+            if sandbox.machine:
+                return await race(self._await_command, self._await_crash, self._sample_forever)
+            if sandbox.sealed:
+                return await race(self._await_command, partial(self._await_loss, sandbox.sealed))
+            return await self._await_command()
+        return self._expire
+
+    async def _await_command(self) -> Work:
+        await self._sandbox.commands.wait()
+        return self._sandbox.commands.run_next
+
+    async def _await_crash(self) -> Work:
+        return partial(self._sandbox.end, *await self._sandbox.running_machine.wait_for_end())
+
+    async def _await_loss(self, sealed: Snapshot) -> Work:
+        await sealed.lost.wait()
+        detail = "the block server ended before its pause's commit"
+        return partial(self._sandbox.end, "crashed", detail)
+
+    async def _sample_forever(self) -> Work:
+        interval = self._manager.config.metrics_interval
+        after_start = trio.current_time() + self._sandbox.record.started_at - now() + interval
+        self._next_sample = max(self._next_sample, after_start)
+        while True:
+            await trio.sleep_until(self._next_sample)
+            self._next_sample = trio.current_time() + interval
+            await self._sandbox.measure()
+
+    async def _expire(self) -> None:
+        sandbox, action = self._sandbox, self._sandbox.record.settings.on_timeout
+        if trio.current_time() < sandbox.state.deadline:
+            return  # It was extended at the last moment.
+        try:
+            if sandbox.record.state == "paused":
+                await sandbox.end("timeout", "it stayed paused for longer than its retention")
+            elif action == "kill":
+                await sandbox.end("timeout")
+            else:
+                await self._force_pause(memory=action == "pause")
+        except AenvError as error:
+            sandbox.events.add(f"is past its deadline, and stays for now: {error}", "warn")
+            sandbox.state.deadline = trio.current_time() + EXPIRY_RETRY_DELAY
+
+    async def _force_pause(self, *, memory: bool) -> None:
+        """Pause whatever the guest does, so that it cannot keep running past its deadline."""
+        try:
+            await self._sandbox.pause(memory=memory)
+        except GuestUnresponsive as error:
+            self._sandbox.events.add(f"is paused with its memory, because {error}", "warn")
+            await self._force_pause(memory=True)
+        except Damaged as error:
+            await self._sandbox.end("crashed", str(error))

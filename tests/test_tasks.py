@@ -1,0 +1,23 @@
+"""The additions to Trio."""
+
+import trio
+
+from aenv.tasks import KeyedLock
+
+
+async def test_a_keyed_lock_excludes_by_key_and_forgets_unused_keys(autojump_clock):
+    locks, entered = KeyedLock(), []
+
+    async def use(key, seconds):
+        with trio.move_on_after(seconds):
+            async with locks.hold(key):
+                entered.append((key, trio.current_time()))
+                await trio.sleep_forever()
+
+    async with trio.open_nursery() as nursery:
+        for key, seconds in ("a", 10), ("b", 10), ("a", 1), ("a", 20):
+            nursery.start_soon(use, key, seconds)
+            await trio.sleep(1)
+        assert set(locks.in_use) == {"a", "b"}
+    assert entered == [("a", 0), ("b", 1), ("a", 10)]
+    assert not locks.in_use
