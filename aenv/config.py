@@ -99,7 +99,7 @@ AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().abs
 
 
 class Config(BaseModel):
-    """docs/configuration.md explains each key."""
+    """docs/reference/configuration.md explains each key."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 

@@ -1,4 +1,4 @@
-# Three nodes and an S3 server on one host. docs/deployment.md has the commands.
+# Three nodes and an S3 server on one host. docs/reference/deployment.md has the commands.
 name: aenv
 
 x-environment: &environment

@@ -156,5 +156,5 @@ def test_no_secret_is_shown_or_quoted(file, key, url):
 
 
 def test_the_manual_explains_every_key():
-    manual = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
+    manual = (Path(__file__).parents[1] / "docs/reference/configuration.md").read_text()
     assert [key for key in Config.model_fields if f"`{key}`" not in manual] == []

@@ -1,4 +1,4 @@
-"""The files in deploy/ agree with the node. docs/deployment.md says how they were run for real."""
+"""The files in deploy/ agree with the node."""
 
 import configparser
 import os

@@ -1,4 +1,4 @@
-"""What all protocols between nodes share. docs/gossip.md describes them."""
+"""What all protocols between nodes share. docs/internals/p2p.md describes them."""
 
 import struct
 from typing import Annotated, Any, Generic, TypeVar

@@ -1,4 +1,4 @@
-"""Everything in the store but layers. docs/storage.md describes the format.
+"""Everything in the store but layers. docs/internals/storage.md describes the format.
 
 No snapshot holds a path or an address of a host. Times are Unix seconds.
 """

@@ -1,4 +1,4 @@
-# Set the image and the store here or in an overlay. docs/deployment.md has the commands.
+# Set the image and the store here or in an overlay. docs/reference/deployment.md has the commands.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: aenv

@@ -96,7 +96,7 @@ def test_each_machine_is_announced_with_its_network(node, events):
 
 def test_an_extension_can_put_a_proxy_in_a_guests_way(node, events, tidy):
     sandbox = node.create()
-    manual = (Path(__file__).parents[2] / "docs/hooks.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/hooks.md").read_text()
     rules = manual[manual.index("table ip mine") :].partition("```")[0].replace("3128", str(PORT))
     with open(events[0]["networkNamespace"]) as namespace, linux.inside("net", namespace.fileno()):
         subprocess.run(["nft", "-f", "-"], input=rules, text=True, check=True)

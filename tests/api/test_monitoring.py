@@ -58,7 +58,7 @@ def test_metrics_and_the_log_follow_what_a_node_does(start_node):
     names = {name for name, *_ in now if name.startswith("aenv_")}
     for file in (ROOT / "deploy/monitoring").iterdir():
         assert set(re.findall(r"aenv_\w+", file.read_text())) <= names, file
-    manual = (ROOT / "docs/monitoring.md").read_text()
+    manual = (ROOT / "docs/reference/monitoring.md").read_text()
     families = {re.sub("_(bucket|count|sum)$", "", name) for name in names}
     assert [name for name in families if f"`{name}`" not in manual] == []
 

@@ -1,4 +1,4 @@
-"""What survives which failure, as the table in docs/cluster.md has it."""
+"""What survives which failure, as the table in docs/reference/cluster.md has it."""
 
 import os
 import signal

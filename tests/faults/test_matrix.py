@@ -1,4 +1,7 @@
-"""Every operation under every fault at every step, or a seeded sample. See docs/faults.md."""
+"""Every operation under every fault at every step, or a seeded sample.
+
+See docs/internals/fault-testing.md.
+"""
 
 import itertools
 import os

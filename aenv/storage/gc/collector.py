@@ -1,8 +1,8 @@
 """Garbage collection, beside commits, readers and other collectors, with no clocks compared.
 
 A collector condemns the manifests that no record refers to, waits for every node to say afresh
-what it holds, looks at the records again, and only then deletes. docs/storage.md says why that
-is safe. The order of the reads is the proof, so keep it.
+what it holds, looks at the records again, and only then deletes. The order of the reads is the
+proof, so keep it. docs/internals/storage.md says why that is safe.
 """
 
 import logging

@@ -1,4 +1,4 @@
-"""OCI images as disks. docs/images.md describes the whole way.
+"""OCI images as disks. docs/reference/images.md describes the whole way.
 
 Nothing is imported here, since clients use `local` and lack a node's libraries.
 """

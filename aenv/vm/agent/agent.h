@@ -1,4 +1,5 @@
-/* What the agent's modules share: its state, a connection, and the calls. See docs/agent.md. */
+/* What the agent's modules share: its state, a connection, and the calls.
+ * See docs/internals/agent.md. */
 #pragma once
 #define _GNU_SOURCE
 

@@ -1,4 +1,4 @@
-"""The node's side of the guest agent. docs/agent.md describes the protocol."""
+"""The node's side of the guest agent. docs/internals/agent.md describes the protocol."""
 
 from aenv.vm.guest.guest import Completed, Guest
 from aenv.vm.guest.usage import Usage

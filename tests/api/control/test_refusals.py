@@ -3,7 +3,7 @@
 import socket
 
 import pytest
-from e2b import Volume, SandboxException, Secret
+from e2b import SandboxException, Secret, Volume
 
 from aenv.api.control import app, requests
 from aenv.api.control.paging import MAX_PAGE
@@ -40,7 +40,7 @@ def test_options_that_are_not_supported(create):
 
 def test_routes_that_are_not_supported(node):
     for feature, calls in {
-        "volumes": [lambda: Volume.create("name"), CowDisk.list, lambda: CowDisk.connect("id")],
+        "volumes": [lambda: Volume.create("name"), Volume.list, lambda: Volume.connect("id")],
         "secrets": [lambda: Secret.create("name", "value"), lambda: Secret.list().next_items()],
     }.items():
         for call in calls:

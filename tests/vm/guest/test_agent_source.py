@@ -20,7 +20,7 @@ def test_it_agrees_with_the_node() -> None:
 
 
 def test_every_call_is_documented() -> None:
-    page = (Path(__file__).parents[3] / "docs" / "agent.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/internals/agent.md").read_text()
     calls = re.findall(r"CALL\((\w+)\),", (SOURCE / "calls.c").read_text())
     assert calls
     assert [name for name in calls if f"`{name}`" not in page] == []
