@@ -71,7 +71,7 @@ def pins():
 
 
 @pytest.fixture(scope="session")
-def _shared_node(tmp_path_factory, pytestconfig):
+def shared_node(tmp_path_factory, pytestconfig):
     folder = tmp_path_factory.mktemp("shared")
     node = Node(folder / "home").start()
     _copy_store(node.store, folder / "pristine")
@@ -87,12 +87,12 @@ def _shared_node(tmp_path_factory, pytestconfig):
 
 
 @pytest.fixture(scope="session")
-def node(_shared_node):
+def node(shared_node):
     """The node that most tests share. The SDKs' variables point at it."""
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in _shared_node.variables.items():
+        for name, value in shared_node.variables.items():
             patch.setenv(name, value)
-        yield _shared_node
+        yield shared_node
 
 
 @pytest.fixture
@@ -110,14 +110,14 @@ def sandbox(node, tidy):
 
 
 @pytest.fixture
-def start_node(_shared_node, tmp_path):
+def start_node(shared_node, tmp_path):
     """Starts a node of the test's own, with any settings, on a store that already holds `base`."""
     nodes = []
 
     def start(**settings):
         node = Node(tmp_path / f"node{len(nodes)}", **settings)
         if not (node.store / "templates").exists():
-            _copy_store(_shared_node.home.with_name("pristine"), node.store)
+            _copy_store(shared_node.home.with_name("pristine"), node.store)
         nodes.append(node)
         return node.start()
 

@@ -52,7 +52,7 @@ class BlockServer:
                 "fetches": config.peer_frames,
             }
         self._client: BlockClient
-        self._child: Child
+        self.process: Child
         self._restarted = trio.Event()
 
     async def held_layers(self) -> list[str]:
@@ -61,7 +61,7 @@ class BlockServer:
     async def restart(self) -> None:
         """Kill the block server, which ends every stack and every machine."""
         client = await self.client()
-        await self._child.kill()
+        await self.process.kill()
         await client.ended.wait()
 
     async def client(self) -> BlockClient:
@@ -88,10 +88,10 @@ class BlockServer:
                 linux.mount_inert(Path("aenv"), MOUNT, "fuse", options)
                 exits.callback(linux.unmount, MOUNT)
                 command = [sys.executable, "-P", "-m", self._module]
-                self._child = await self._launcher.spawn(
+                self.process = await self._launcher.spawn(
                     command, stdin=theirs.fileno(), pass_fds=[device], keep_output=False
                 )
-                exits.push_async_callback(self._child.kill)
+                exits.push_async_callback(self.process.kill)
             channel = Channel(trio.SocketStream(ours))
             await channel.send(self._settings | {"device": device})
             replies = channel.messages()

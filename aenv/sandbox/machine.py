@@ -70,7 +70,7 @@ class Machine:
         self.hooks = spec.hooks
         self.timing = Timing()  # Of its start, or of its last capture.
         self.guest = Guest(lambda: resources.slot.new_socket())
-        resources = self._resources = host.warm_pool.take(origin)
+        resources = self.resources = host.warm_pool.take(origin)
         self._host = host
         self._origin = origin
         self._platform = origin.memory.platform if origin.memory else host.platform
@@ -102,7 +102,7 @@ class Machine:
         return self._vm.process.bytes_moved
 
     async def set_egress(self, egress: Egress) -> None:
-        await self._resources.slot.set_egress(egress)
+        await self.resources.slot.set_egress(egress)
 
     async def capture(self, pins: Pins, *, memory: bool = True) -> Snapshot:
         async with self.hold(pins, memory=memory) as snapshot:
@@ -119,7 +119,7 @@ class Machine:
                 with self.timing.of("guest"):
                     await race(partial(self._freeze, frozen), partial(self._fail_at_end, "froze"))
             with time_limit(CAPTURE_TIMEOUT, too_slow):
-                await self._resources.disks.flush()  # Most of it now, while the guest still runs.
+                await self.resources.disks.flush()  # Most of it now, while the guest still runs.
             snapshot, stopped_at = None, trio.current_time()
             try:
                 with time_limit(CAPTURE_TIMEOUT, too_slow), self.timing.of("stall"):
@@ -144,22 +144,22 @@ class Machine:
 
     async def wait_for_end(self) -> tuple[EndReason, str]:
         """Wait until the machine ends by itself, and return the reason and the evidence."""
-        await race(self._vm.wait_for_end, self._resources.ram.client.ended.wait)
+        await race(self._vm.wait_for_end, self.resources.ram.client.ended.wait)
         try:
-            fault = await self._resources.read_fault()
+            fault = await self.resources.read_fault()
         except Unavailable as error:
             fault = str(error)
         return ("crashed", fault) if fault else self._vm.explain_end()
 
     def abort(self) -> None:
         """Kill the VMM from another task, so that whatever waits on it fails now."""
-        self._resources.abort()
+        self.resources.abort()
 
     def close_in_background(self) -> None:
         """Close it without waiting for the kernel to tear its process down."""
 
         async def close_soon() -> None:
-            async with aclosing(self._resources):
+            async with aclosing(self.resources):
                 await trio.sleep(BACKGROUND_DELAY)
 
         self._closed = True
@@ -170,28 +170,28 @@ class Machine:
         self._closed = True
         self.guest.close()
         with self.timing.of("vmm"):
-            await self._resources.aclose()
+            await self.resources.aclose()
 
     @property
     def _vm(self) -> Vm:
-        return self._resources.vm
+        return self.resources.vm
 
     async def _start(self) -> None:
-        if self._resources.origin is None:
-            await self._resources.load(self._origin, self.timing)
+        if self.resources.origin is None:
+            await self.resources.load(self._origin, self.timing)
         await self.set_egress(self._spec.egress)
         self._vm.set_sandbox_id(self._spec.sandbox_id or "")
         if self.hooks:
             # Even if the start hook fails, since the extension may have done half of its work.
-            self._resources.before_closing(self.hooks.stop)
-            await self.hooks.start(self._resources.slot.namespace)
+            self.resources.before_closing(self.hooks.stop)
+            await self.hooks.start(self.resources.slot.namespace)
         try:
             with self.timing.of("vmm"):
                 await self._vm.resume()
             with self.timing.of("guest"):
                 await race(self._initialize_guest, partial(self._fail_at_end, "started"))
         except (VmmError, GuestError) as error:
-            if fault := await self._resources.read_fault():
+            if fault := await self.resources.read_fault():
                 raise Damaged(fault) from error
             raise
 
@@ -199,7 +199,7 @@ class Machine:
         if self._origin.memory is None:
             await self.guest.wait_booted()
             await self.guest.prepare()
-            await self._resources.disks.mount_drives(self.guest)
+            await self.resources.disks.mount_drives(self.guest)
         # For servers that began in the template, and so never saw the sandbox's variables.
         environ = "".join(f"{name}={value}\0" for name, value in self._spec.env.items())
         published = {"environ": environ} if environ else {}
@@ -211,14 +211,14 @@ class Machine:
 
     async def _require_no_waiting_reads(self) -> None:
         """Refuse a capture during a read: the VMM cannot stop then, and does not recover."""
-        if await self._resources.waits_for_reads():
+        if await self.resources.waits_for_reads():
             raise Unavailable("the guest is waiting for the store, and cannot be captured now")
 
     async def _freeze(self, until: AsyncExitStack) -> None:
         """Freeze the guest's file systems, so that its disks are whole without its RAM."""
         try:
             with time_limit(FREEZE_TIMEOUT, GuestError("it did not answer")):
-                for path in self._resources.disks.writable_mounts():
+                for path in self.resources.disks.writable_mounts():
                     await until.enter_async_context(self.guest.frozen(path))
         except AenvError as error:
             raise GuestUnresponsive(f"the guest cannot write out its disk: {error}") from error
@@ -230,12 +230,12 @@ class Machine:
         with first_error():
             async with trio.open_nursery() as nursery:
                 if memory:
-                    nursery.start_soon(self._resources.seal_ram)
-                disk, drives = await self._resources.disks.seal(pins)
+                    nursery.start_soon(self.resources.seal_ram)
+                disk, drives = await self.resources.disks.seal(pins)
         saved = None
         if state is not None:
             platform = self._platform.replace(vmm_version=self._host.driver.version)
-            saved = Memory(platform, self._resources.captured_ram, self._resources.tools, state)
+            saved = Memory(platform, self.resources.captured_ram, self.resources.tools, state)
         snapshot = Snapshot(
             guest=self.settings,
             disk=disk,
@@ -269,7 +269,7 @@ class Machine:
             except (VmmError, OSError):
                 if self._vm.process.ended.is_set():
                     raise
-                if await self._resources.waits_for_reads():
+                if await self.resources.waits_for_reads():
                     await trio.sleep(1)
                 elif await self.is_responsive():
                     return None  # The VMM's answer was late, or was to an earlier request.
@@ -279,11 +279,11 @@ class Machine:
 
     async def _move_to_new_vmm(self, memory: Memory) -> None:
         """Restart the VMM, so that the next capture holds only new changes. Taps and disks stay."""
-        hardware = replace(self._resources.hardware, ram=memory.ram.path)
+        hardware = replace(self.resources.hardware, ram=memory.ram.path)
         try:
             with time_limit(VMM_REPLY_TIMEOUT, VmmError("the new VMM does not answer")):
                 vm = await self._host.driver.restore(hardware, memory.vmm_state)
-            self._resources.replace_vm(vm)
+            self.resources.replace_vm(vm)
             vm.set_sandbox_id(self._spec.sandbox_id or "")
         except (VmmError, OSError) as error:
             log.warning("a guest stays in its VMM, so its next capture will be larger: %s", error)

@@ -47,13 +47,13 @@ def create(sdk, node):
 
 
 @pytest.fixture(scope="module")
-def start_module_node(_shared_node, tmp_path_factory):
+def start_module_node(shared_node, tmp_path_factory):
     """As `start_node`, for all the tests of a module."""
     nodes = []
 
     def start(**settings):
         nodes.append(node := Node(tmp_path_factory.mktemp("module") / "home", **settings))
-        shutil.copytree(_shared_node.home.with_name("pristine"), node.store)
+        shutil.copytree(shared_node.home.with_name("pristine"), node.store)
         return node.start()
 
     yield start
@@ -65,7 +65,7 @@ def start_module_node(_shared_node, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def name_server(_shared_node, tmp_path_factory):
+def name_server(shared_node, tmp_path_factory):
     """The only one of this mount namespace, and of the nodes that start after it."""
     with NameServer() as server:
         settings = tmp_path_factory.mktemp("dns") / "resolv.conf"

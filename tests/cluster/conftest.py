@@ -6,14 +6,14 @@ from tests.cluster.hosts import Cluster
 
 
 @pytest.fixture(scope="module")
-def cluster(_shared_node, tmp_path_factory):
+def cluster(shared_node, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
     cluster = Cluster(folder)
     try:
         with pytest.MonkeyPatch.context() as patch:
             for name, value in cluster.minio.variables.items():
                 patch.setenv(name, value)
-            cluster.start(_shared_node)
+            cluster.start(shared_node)
             yield cluster
     finally:
         cluster.remove()

@@ -4,8 +4,8 @@ from tests.faults.rig import Rig
 
 
 @pytest.fixture(scope="package")
-def _rig(_shared_node, tmp_path_factory):
-    rig = Rig(tmp_path_factory.mktemp("faults"), _shared_node.home.with_name("pristine"))
+def _rig(shared_node, tmp_path_factory):
+    rig = Rig(tmp_path_factory.mktemp("faults"), shared_node.home.with_name("pristine"))
     try:
         yield rig
         rig.audit()

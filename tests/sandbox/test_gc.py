@@ -30,10 +30,10 @@ def aenv_gc(node, *flags):
 
 
 @pytest.fixture
-def start_on_minio(_shared_node, minio, tmp_path):
+def start_on_minio(shared_node, minio, tmp_path):
     """Each call starts an empty node on the same store, which holds `base`."""
     prefix, nodes = secrets.token_hex(8), []
-    minio.copy_in(_shared_node.home.with_name("pristine"), prefix)
+    minio.copy_in(shared_node.home.with_name("pristine"), prefix)
 
     def start():
         nodes.append(Node(tmp_path / f"node{len(nodes)}", store=minio.url(prefix)))

@@ -121,7 +121,7 @@ async def test_a_read_that_waits_for_the_store_ends_with_its_file(tmp_path, end,
             if end == "detach":
                 await volume.detach()
             else:
-                server._child.signal(signal.SIGKILL)
+                server.process.signal(signal.SIGKILL)
                 await client.ended.wait()
                 with pytest.raises(Unavailable):
                     await stack.working_set()
@@ -137,7 +137,7 @@ async def test_memory_comes_back_from_volumes_but_not_from_stacks(tmp_path, pins
         async with stack.attach(0) as volume:
             assert await read(stack, 0, BLOCKS) == await read(volume, 0, BLOCKS) == CONTENT
             await in_thread(scribble, volume.path, model, random.Random(0), 10)
-            top = find_top(server._child.pid)
+            top = find_top(server.process.pid)
 
             async def has_settled():
                 decoded = (await client.statistics())["decoded_bytes"]

@@ -27,7 +27,7 @@ async def shell(guest: Guest, script: str) -> str:
 
 async def check_recording(machine: Machine) -> None:
     """The agent still answers the recorded requests as it did. This needs a guest that is new."""
-    exchanges = await record(machine._resources.slot.new_socket)
+    exchanges = await record(machine.resources.slot.new_socket)
     assert comparable(exchanges) == comparable(load(RECORDING))
     await machine.guest.reset({})  # The recording ends the connections that are older than it.
 
@@ -95,7 +95,7 @@ async def test_an_empty_image(tmp_path: Path) -> None:
     """One test, since a boot is slow."""
     async with booted(tmp_path) as machine:
         await check_recording(machine)
-        other = Link(machine._resources.slot.new_socket)
+        other = Link(machine.resources.slot.new_socket)
         await check_commands(machine.guest)
         await check_reset(machine.guest)
         await check_freezing(machine.guest, other)
