@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import typer
 from typer.core import TyperCommand, TyperGroup
 
+from aenv.client.login import can_host
 from aenv.errors import HostError
 
 # Whatever follows the sandbox's id belongs to the guest's command, even if it looks like an option.
@@ -67,11 +68,6 @@ PANELS = {
         "bench": Command("node.bench", "bench"),
     },
 }
-
-
-def can_host() -> bool:
-    """As the markers in pyproject.toml have it, which leave a node's libraries out elsewhere."""
-    return (sys.platform, platform.machine()) == ("linux", "x86_64")
 
 
 class LazyCommands(TyperGroup):

@@ -3,8 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 
-from aenv.cli.output import Json
-from aenv.client.api import PAGE_SIZE, connect
+from aenv.client.api import PAGE_SIZE, Json, connect
 from aenv.errors import AenvError
 
 PATIENCE = 3.0

@@ -9,19 +9,20 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+from aenv.client.api import Client, Json
 
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.table import Table
 
+    from aenv.client.builds import ByteCounter
+
 MAX_CELL = 200
 NARROWEST_LAST_COLUMN = 12
 STATE_STYLES = {"running": "green", "paused": "yellow"}
 LEVEL_STYLES = {"debug": "dim", "warn": "yellow", "error": "red"}
-
-Json = dict[str, Any]
-Counter = Callable[[Iterator[bytes]], Iterator[bytes]]
 
 
 def printable(text: str) -> str:
@@ -37,6 +38,11 @@ def say(message: str) -> None:
 
 def complain(error: Exception) -> None:
     say(f"aenv: {error}")
+
+
+def warn_if_incomplete(client: Client) -> None:
+    if client.unreachable_nodes:
+        say(f"Warning: this leaves out nodes that did not answer: {client.unreachable_nodes}")
 
 
 def console(*, stderr: bool = False) -> "Console":
@@ -121,7 +127,7 @@ def waiting(title: str) -> Iterator[None]:
 
 
 @contextmanager
-def transferring(title: str, measure: Callable[[], int | None]) -> Iterator[Counter]:
+def transferring(title: str, measure: Callable[[], int | None]) -> Iterator["ByteCounter"]:
     """A bar of bytes, on a terminal. Gives a filter that moves it on with what passes."""
     if not sys.stderr.isatty():
         yield lambda chunks: chunks

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+from aenv.client.envd import signal_exit_code
+
 ENDING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 
 
@@ -24,11 +26,6 @@ def handling(handler: Callable[[signal.Signals], object], *names: str) -> Iterat
             signal.signal(each, old)
 
 
-def exit_code(number: int) -> int:
-    """As a shell reports a death by that signal."""
-    return 128 + number
-
-
 def unwinding() -> AbstractContextManager[None]:
     """A signal that would end the process on the spot raises `SystemExit`."""
-    return handling(lambda number: sys.exit(exit_code(number)), *ENDING)
+    return handling(lambda number: sys.exit(signal_exit_code(number)), *ENDING)

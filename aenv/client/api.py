@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from aenv.cli.output import Json, say
 from aenv.client.login import Login, find_login
 from aenv.errors import AenvError, HostError, InvalidRequest, Unavailable
 
@@ -18,6 +17,8 @@ if TYPE_CHECKING:
 
 CONNECT_LIMIT, REPLY_LIMIT = 10.0, 900.0
 PAGE_SIZE, MAX_LISTED = 1000, 100_000
+
+Json = dict[str, Any]
 
 # What to do about a refusal, by the node's words for it. `\1` is the sandbox.
 _ADVICE = {
@@ -78,10 +79,6 @@ class Client:
                 return found
             query["nextToken"] = token
         raise AenvError(f"the list has over {MAX_LISTED:,} entries; narrow it with a filter")
-
-    def warn_if_incomplete(self) -> None:
-        if self.unreachable_nodes:
-            say(f"Warning: this leaves out nodes that did not answer: {self.unreachable_nodes}")
 
     @contextmanager
     def reaching(self) -> Iterator[None]:

@@ -8,9 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from aenv.cli.output import Json
-from aenv.cli.signals import exit_code
-from aenv.client.api import CONNECT_LIMIT, Client, Refusal
+from aenv.client.api import CONNECT_LIMIT, Client, Json, Refusal
 from aenv.errors import AenvError, GuestGone, Unavailable
 
 TOOLS = "/.aenv/bin"  # Every guest has busybox there, whatever its image.
@@ -239,8 +237,13 @@ def in_background(work: Callable[[], object], on_error: Callable[[Exception], ob
     threading.Thread(target=run, daemon=True).start()
 
 
+def signal_exit_code(number: int) -> int:
+    """The exit code that a shell reports for a death by that signal."""
+    return 128 + number
+
+
 def _exit_code(end: Json) -> int:
     if end["exited"]:
         return int(end["exitCode"])
     name = end["status"].removeprefix("signal: ").removesuffix(" (core dumped)")
-    return exit_code(_SIGNALS.index(name) + 1) if name in _SIGNALS else _OTHER_SIGNAL
+    return signal_exit_code(_SIGNALS.index(name) + 1) if name in _SIGNALS else _OTHER_SIGNAL

@@ -2,11 +2,12 @@
 
 import json
 import os
+import platform
+import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from aenv.cli.commands import can_host
 from aenv.errors import HostError
 
 HOW_TO_LOG_IN = "Name a node with `aenv auth URL`, or set E2B_API_URL and E2B_API_KEY."
@@ -18,6 +19,11 @@ class Login(NamedTuple):
     url_origin: str  # Where each came from, for the user to know what to change.
     key_origin: str
     authority: str | None = None  # Certificates to trust, in PEM.
+
+
+def can_host() -> bool:
+    """Whether a node can run here. The markers in pyproject.toml omit its libraries elsewhere."""
+    return (sys.platform, platform.machine()) == ("linux", "x86_64")
 
 
 def login_file() -> Path:

@@ -60,7 +60,7 @@ def test_client_commands_need_neither_root_nor_a_nodes_code(node):
     assert done.returncode == 0, done.stderr
     loaded = json.loads(done.stdout.splitlines()[-1])
     ours = {name.split(".")[1] for name in loaded if name.startswith("aenv.")}
-    assert ours <= {"cli", "config", "errors"}
+    assert ours <= {"cli", "client", "config", "errors"}
 
 
 def test_a_hosts_commands_say_why_they_cannot_run_elsewhere(monkeypatch):

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 import typer
 
 from aenv.cli.options import ConfigOption, HomeOption, JsonOption, StoreOption
-from aenv.cli.output import Json, complain, counted, print_json, printable, wants_json
+from aenv.cli.output import complain, counted, print_json, printable, wants_json
+from aenv.client.api import Json
 from aenv.config import load_config
 from aenv.errors import AenvError, HostError
 

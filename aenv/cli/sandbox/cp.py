@@ -91,7 +91,12 @@ def _landing(
 def _upload(guest: Guest, source: Place, target: Place, *, is_one_of_many: bool) -> None:
     is_folder = guest.run(_script('test -d "$path"', target.path)).code == 0
     folder, name = _landing(source, target, is_folder, is_one_of_many)
-    packer = Packer(Path(*source.split()), name, is_contents=source.split()[1] == CONTENTS)
+    packer = Packer(
+        Path(*source.split()),
+        name,
+        is_contents=source.split()[1] == CONTENTS,
+        on_skip=lambda path: say(f"Warning: left out {path}, which is no file, folder or link"),
+    )
     with transferring(source.path, packer.measure) as count:
         # For any user but root, busybox applies the umask.
         extract = _script(_ENTER + "umask 0; exec tar -x -o -f -", folder)

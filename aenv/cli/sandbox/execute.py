@@ -11,9 +11,8 @@ from aenv.cli.output import complain
 from aenv.cli.sandbox.lookup import find_sandbox
 from aenv.cli.sandbox.relay import Relay
 from aenv.cli.sandbox.terminal import STDERR, STDOUT, read_input, write_all
-from aenv.cli.signals import exit_code
 from aenv.client.api import connect
-from aenv.client.envd import INPUT_SIZE, Guest, Process, in_background
+from aenv.client.envd import INPUT_SIZE, Guest, Process, in_background, signal_exit_code
 from aenv.errors import AenvError, HostError
 
 # As in Docker, so that a script can tell it from the command's own failure.
@@ -82,10 +81,10 @@ def _follow(process: Process) -> int:
             else:
                 return process.code
         process.signal("SIGKILL")
-        return exit_code(caught)
+        return signal_exit_code(caught)
     except BrokenPipeError:
         process.signal("SIGPIPE")
-        return exit_code(SIGPIPE)
+        return signal_exit_code(SIGPIPE)
     except OSError as error:
         process.signal("SIGKILL")
         raise HostError(f"cannot write the command's output: {error.strerror}") from None

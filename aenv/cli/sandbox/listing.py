@@ -10,15 +10,15 @@ from aenv.cli import completion, options
 from aenv.cli.output import (
     STATE_STYLES,
     Column,
-    Json,
     age,
     mebibytes,
     seconds_until,
     show_list,
     size,
     span,
+    warn_if_incomplete,
 )
-from aenv.client.api import connect
+from aenv.client.api import Json, connect
 
 
 class State(StrEnum):
@@ -93,7 +93,7 @@ def ls(
         is_filtered = state or template or wanted
         if_none = "No sandbox matches." if is_filtered else "No sandboxes. `aenv start` makes one."
         show_list(found, SANDBOX_COLUMNS, as_json=as_json, if_none=if_none)
-    client.warn_if_incomplete()
+    warn_if_incomplete(client)
 
 
 def nodes(as_json: options.JsonOption = False) -> None:
@@ -101,4 +101,4 @@ def nodes(as_json: options.JsonOption = False) -> None:
     with connect() as client:
         found = client.collect("/nodes", paged=False)
     show_list(found, NODE_COLUMNS, as_json=as_json, if_none="No node answers.")
-    client.warn_if_incomplete()
+    warn_if_incomplete(client)

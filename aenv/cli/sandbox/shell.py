@@ -11,13 +11,12 @@ from typing import Annotated
 import typer
 
 from aenv.cli import options
-from aenv.cli.output import Json, say, seconds_until, span, waiting
+from aenv.cli.output import say, seconds_until, span, waiting
 from aenv.cli.sandbox.lookup import find_sandbox
 from aenv.cli.sandbox.relay import Relay
 from aenv.cli.sandbox.terminal import is_interactive, raw_screen, read_input, terminal_size
-from aenv.cli.signals import exit_code
-from aenv.client.api import Client, connect
-from aenv.client.envd import Guest, Process, in_background
+from aenv.client.api import Client, Json, connect
+from aenv.client.envd import Guest, Process, in_background, signal_exit_code
 from aenv.errors import AenvError, HostError
 
 KEYS_AT_ONCE, MAX_READS_AHEAD = 4096, 1024
@@ -68,7 +67,7 @@ def attach(
     with guest.start(argv, env=variables, cwd=workdir, terminal=size) as process, guest.held():
         if ended_by := _converse(process, size):
             process.signal("SIGHUP")
-            return exit_code(ended_by)
+            return signal_exit_code(ended_by)
     if argv is SHELL:
         _say_what_is_next(client, guest.id)
     return process.code

@@ -8,11 +8,20 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from aenv.cli import options
-from aenv.cli.output import Column, Json, console, print_json, printable, size, table, wants_json
+from aenv.cli.output import (
+    Column,
+    console,
+    print_json,
+    printable,
+    size,
+    table,
+    wants_json,
+    warn_if_incomplete,
+)
 from aenv.cli.sandbox.listing import NODE_COLUMNS, metadata_of, template_of, time_left
 from aenv.cli.sandbox.terminal import single_keys
 from aenv.cli.signals import unwinding
-from aenv.client.api import CONNECT_LIMIT, Client, connect
+from aenv.client.api import CONNECT_LIMIT, Client, Json, connect
 from aenv.errors import AenvError
 
 if TYPE_CHECKING:
@@ -56,7 +65,7 @@ def top(
         load = _look(client, wanted)
         if wants_json(as_json):
             print_json(load)
-            client.warn_if_incomplete()
+            warn_if_incomplete(client)
         else:
             with unwinding():
                 _watch(client, wanted, load, interval)

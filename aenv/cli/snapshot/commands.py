@@ -8,7 +8,7 @@ import typer
 from aenv.cli import completion, options
 from aenv.cli.completion import short_name
 from aenv.cli.options import given
-from aenv.cli.output import Column, Json, age, print_json, show_list, waiting
+from aenv.cli.output import Column, age, print_json, show_list, waiting
 from aenv.cli.sandbox.lookup import (
     complete,
     find_sandbox,
@@ -16,7 +16,7 @@ from aenv.cli.sandbox.lookup import (
     for_each,
     may_begin_a_snapshot_id,
 )
-from aenv.client.api import connect, segment
+from aenv.client.api import Json, connect, segment
 from aenv.errors import NotFound
 
 app = typer.Typer(help="Take, list and delete snapshots.", no_args_is_help=True)

@@ -12,7 +12,6 @@ from aenv.cli.options import given
 from aenv.cli.output import (
     MAX_CELL,
     STATE_STYLES,
-    Json,
     console,
     counted,
     print_json,
@@ -21,10 +20,11 @@ from aenv.cli.output import (
     size,
     waiting,
     wants_json,
+    warn_if_incomplete,
 )
 from aenv.cli.sandbox.listing import metadata_of
 from aenv.cli.sandbox.lookup import complete
-from aenv.client.api import connect
+from aenv.client.api import Json, connect
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -68,7 +68,7 @@ def tree(
         screen.print(f"{alive}, and {stored} in {counted(len(snapshots), 'snapshot')}", style="dim")
     if lineage["truncated"]:
         say("Warning: there is more. Narrow it with --metadata, or raise --limit.")
-    client.warn_if_incomplete()
+    warn_if_incomplete(client)
 
 
 class Family:

@@ -1,19 +1,26 @@
 """`aenv build` and `aenv build-interpreter`."""
 
+import re
 import tempfile
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from aenv.cli.options import CpusOption, DiskOption, MemoryOption, TemplateNameOption, given, pairs
-from aenv.cli.output import say
+from aenv.cli.output import LEVEL_STYLES, console, printable, say, transferring
 from aenv.client.api import connect
+from aenv.client.builds import Build
 from aenv.errors import InvalidRequest
 
 INTERPRETER = "code-interpreter-v1"
 INTERPRETER_MEMORY_MIB = 1024
+
+_COLOURS = re.compile(r"\x1b\[[0-9;]*[mK]")
+_STEP_TITLE = re.compile(r"\[(\d+)/(\d+)\] ")
+_DOWNLOAD = re.compile(r"(layer \d+/\d+): (\d+\.\d) of (\d+\.\d) MiB")
 
 NoCacheOption = Annotated[bool, typer.Option("--no-cache", help="Run every step again.")]
 
@@ -79,7 +86,6 @@ def _build(
     sizes: Mapping[str, int | None],
     options: Mapping[str, object],
 ) -> None:
-    from aenv.client.builds import follow_build, request_build, start_build, upload
     from aenv.client.dockerfile.context import Context
     from aenv.client.dockerfile.parser import decode, parse_dockerfile
 
@@ -96,16 +102,39 @@ def _build(
         say(f"Warning: {warning}")
 
     with connect() as client:
-        requested = request_build(client, name, **sizes)
+        created = Build(client, name, **sizes)
         steps = []
         for step, selection, digest in zip(dockerfile.steps, selections, digests, strict=True):
             args = step.args
             if selection and digest:
-                upload(client, requested, digest, selection.write, f"Files for line {step.line}")
+                progress = partial(transferring, f"Files for line {step.line}")
+                created.upload(digest, selection.write, progress)
                 args = [selection.source, *args]
             steps.append({"type": step.kind, "args": args, "filesHash": digest, "line": step.line})
         recipe = {"fromImage": dockerfile.image, "dockerfileEscape": dockerfile.escape}
         commands = {"startCmd": dockerfile.start_command, **options}
-        start_build(client, requested, {**recipe, "steps": steps, **commands})
-        follow_build(client, requested)
-    print(name)
+        run_build(created, {**recipe, "steps": steps, **commands})
+
+
+def run_build(build: Build, recipe: Mapping[str, object]) -> None:
+    """Start a build, show its log and progress until it ends, and print the template's name."""
+    from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    build.start(recipe)
+    screen = console(stderr=True)
+    description = TextColumn("{task.description}", markup=False)
+    columns = SpinnerColumn(), description, BarColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal) as bar:
+        steps, download = bar.add_task(build.name, total=None), bar.add_task("", visible=False)
+        for entry in build.follow():
+            if screen.is_terminal and (read := _DOWNLOAD.fullmatch(entry["message"])):
+                done, total = float(read[2]), float(read[3])
+                bar.update(download, completed=done, total=total, description=read[0], visible=True)
+                continue
+            bar.update(download, visible=False)
+            if entry["level"] != "error":  # The build's error repeats it.
+                line = printable(_COLOURS.sub("", entry["message"]).expandtabs())
+                screen.print(line, style=LEVEL_STYLES.get(entry["level"]), soft_wrap=True)
+            if (title := _STEP_TITLE.match(entry["message"])) and title[1] == entry.get("step"):
+                bar.update(steps, completed=int(title[1]), total=int(title[2]) + 1)
+    print(build.name)

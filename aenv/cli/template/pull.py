@@ -8,7 +8,9 @@ import typer
 
 from aenv.cli.options import CpusOption, DiskOption, MemoryOption, TemplateNameOption
 from aenv.cli.output import console
+from aenv.cli.template.build import run_build
 from aenv.client.api import Client, connect
+from aenv.client.builds import Build
 from aenv.errors import InvalidRequest
 
 LOCAL_TRANSPORTS = ("oci:", "oci-archive:", "docker-archive:")
@@ -27,8 +29,6 @@ def pull(
     ] = None,
 ) -> None:
     """Make a template of an image."""
-    from aenv.client.builds import follow_build, request_build, start_build
-
     is_local = image.startswith(LOCAL_TRANSPORTS)
     recipe: dict[str, object] = {"steps": []}
     if username is not None:
@@ -38,10 +38,7 @@ def pull(
         recipe["fromImageRegistry"] = login
     with connect() as client:
         recipe["fromImage"] = _upload(client, image) if is_local else image
-        build = request_build(client, name, cpuCount=cpus, memoryMB=memory, diskSizeMB=disk)
-        start_build(client, build, recipe)
-        follow_build(client, build)
-    print(name)
+        run_build(Build(client, name, cpuCount=cpus, memoryMB=memory, diskSizeMB=disk), recipe)
 
 
 def _read_password() -> str:

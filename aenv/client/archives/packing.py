@@ -4,18 +4,22 @@ import io
 import stat
 import tarfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from aenv.cli.output import say
 from aenv.client.envd import INPUT_SIZE
 from aenv.errors import InvalidRequest
 
 
 class Packer:
-    def __init__(self, source: Path, name: str, *, is_contents: bool) -> None:
-        """`name` is the source's in the archive. With `is_contents`, a link to it is followed."""
+    def __init__(
+        self, source: Path, name: str, *, is_contents: bool, on_skip: Callable[[Path], None]
+    ) -> None:
+        """`name` is the source's name in the archive. With `is_contents`, a link to it is followed.
+
+        `on_skip` is called for each special file, which is left out.
+        """
         with _reading():
             self._source = source.resolve(strict=True) if is_contents else source
             mode = self._source.lstat().st_mode
@@ -24,6 +28,7 @@ class Packer:
         if not _is_copied(mode):
             raise InvalidRequest(f"{source} is no file, folder or link\nPipe it into `aenv exec`.")
         self._name = name
+        self._on_skip = on_skip
         # By mode. They are sent open, since nothing could be put into them otherwise.
         self.locked_folders: dict[int, list[str]] = defaultdict(list)
 
@@ -40,7 +45,7 @@ class Packer:
         with tarfile.open(fileobj=io.BytesIO(), mode="w") as describer:
             for path, name in self._walk():
                 if not _is_copied(path.lstat().st_mode):
-                    say(f"Warning: left out {path}, which is no file, folder or link")
+                    self._on_skip(path)
                 elif name != ".":  # The folder that takes the contents stays as it is.
                     yield from self._entry(path, describer.gettarinfo(path, name))
         yield bytes(2 * tarfile.BLOCKSIZE)
