@@ -18,7 +18,7 @@ from aenv.bench.node import Timing
 from aenv.bench.report import Report
 from aenv.bench.rows import Breakdown, Row, Series, markdown
 from aenv.bench.scenarios.capture import allowance
-from aenv.bench.settling import settled
+from aenv.bench.waiting import settled
 from aenv.cli import app
 from aenv.config import MIB
 

@@ -1,1 +1,1 @@
-"""A package, so that its node ends with its last test."""
+"""Fault injection on a real node. It is a package so that the node stops after its last test."""

@@ -1,105 +1,120 @@
-"""One operation with one fault at one step, and all that must be true afterwards."""
+"""Runs a case, which is one operation with one fault at one step, and checks what it leaves."""
+
+from typing import NamedTuple
 
 from e2b import SandboxException
 
 from aenv.bench.soak import guest_probe
-from tests.faults.caller import Unacknowledged
-from tests.faults.director import directing
+from tests.faults.client import Unacknowledged
 from tests.faults.faults import FAULTS
+from tests.faults.injector import run_injector
 from tests.faults.operations import OPERATIONS
 from tests.support.harness import eventually
 
 RETENTION = 86_400
 
 
-def discover(rig, operation_name):
-    """The steps that an operation takes when nothing goes wrong."""
-    if operation_name not in rig.discovered:
-        rig.case = f"{operation_name}, without a fault"
-        operation = OPERATIONS[operation_name](rig)
-        with directing(rig.socket) as director:
+class CaseResult(NamedTuple):
+    name: str  # OPERATION/FAULT/STEP
+    fired: bool
+    outcome: str
+
+
+def discover_steps(harness, operation_name):
+    """Return the steps that an operation takes without a fault."""
+    if operation_name not in harness.steps_by_operation:
+        harness.case = f"{operation_name}, without a fault"
+        operation = OPERATIONS[operation_name](harness)
+        with run_injector(harness.socket) as injector:
             operation.perform()
-        _judge(rig, operation, None)
+        _check(harness, operation, None)
         # What this run has fetched, the next would find in the cache.
-        fetches = () if operation.empties_the_cache else ("store.get_range.",)
-        rig.discovered[operation_name] = [x for x in director.steps if not x.startswith(fetches)]
-    return rig.discovered[operation_name]
+        fetches = () if operation.starts_cold else ("store.get_range.",)
+        harness.steps_by_operation[operation_name] = [
+            x for x in injector.steps if not x.startswith(fetches)
+        ]
+    return harness.steps_by_operation[operation_name]
 
 
-def run_case(rig, operation_name, fault_name, step):
-    """Says how it went. No two runs take quite the same steps, so this one may never come."""
-    rig.case = f"{operation_name}/{fault_name}/{step}"
-    operation = OPERATIONS[operation_name](rig)
-    fault = FAULTS[fault_name](rig, operation.caller)
+def run_case(harness, operation_name, fault_name, step):
+    """Run a case and make every check, whether or not its fault fires.
+
+    No two runs take quite the same steps, so this one may never be reached.
+    """
+    harness.case = f"{operation_name}/{fault_name}/{step}"
+    operation = OPERATIONS[operation_name](harness)
+    fault = FAULTS[fault_name](harness, operation.client)
     try:
-        with directing(rig.socket, step, fault) as director:
+        with run_injector(harness.socket, step, fault) as injector:
             try:
                 operation.perform()
                 outcome = "acknowledged"
             except Unacknowledged as error:
-                assert director.has_struck, error
+                assert injector.reached_target, error
                 outcome = f"not acknowledged: {error}"
     finally:
-        fault.heal()
-    end_reason = fault.end_reason if director.has_struck else None
+        fault.clean_up()
+    end_reason = fault.end_reason if fault.fired else None
     if end_reason == "node_lost":
-        rig.revive()
-    assert rig.node.process.poll() is None, rig.unjudged_log
-    _judge(rig, operation, end_reason)
-    return outcome if director.has_struck else "the step did not come"
+        harness.ensure_running()
+    assert harness.node.process.poll() is None, harness.unchecked_log
+    _check(harness, operation, end_reason)
+    if not fault.fired:
+        outcome = "it had no effect" if injector.reached_target else "the step was not reached"
+    return CaseResult(harness.case, fault.fired, outcome)
 
 
-def _judge(rig, operation, end_reason):
+def _check(harness, operation, end_reason):
     operation.check()
-    _judge_sandbox(rig, operation, end_reason)
+    _check_sandbox(harness, operation, end_reason)
     for sandbox_id in operation.started:
-        if _state_of(rig, sandbox_id, operation.newborn) != "running":
-            _require_end(rig, sandbox_id, end_reason)
-        rig.kill(sandbox_id)
-    # The node goes on. This also uses up the network slot that it starts with.
-    assert rig.node.create(rig.template).kill()
+        if _verified_state(harness, sandbox_id, operation.new_contents) != "running":
+            _require_end(harness, sandbox_id, end_reason)
+        harness.kill(sandbox_id)
+    # The node still works. This also uses up the network slot that it starts with.
+    assert harness.node.create(harness.template).kill()
 
-    def kill_strays():
-        for sandbox_id in rig.running():
-            _state_of(rig, sandbox_id, operation.newborn)
-            rig.kill(sandbox_id)
-        return not rig.node.occupants()
+    def kill_remaining():
+        for sandbox_id in harness.running():
+            _verified_state(harness, sandbox_id, operation.new_contents)
+            harness.kill(sandbox_id)
+        return not harness.node.occupants()
 
-    eventually(kill_strays, "every VMM to end")
-    rig.require_no_leaks()
-    rig.require_clean_log()
+    eventually(kill_remaining, "every VMM to end")
+    harness.require_no_leaks()
+    harness.require_clean_log()
 
 
-def _judge_sandbox(rig, operation, end_reason):
+def _check_sandbox(harness, operation, end_reason):
     sandbox_id, contents = operation.sandbox_id, operation.contents
-    # This waits its turn behind an order whose client has hung up.
-    rig.node.api.put(
+    # This queues behind any command whose client has hung up.
+    harness.node.api.put(
         f"{operation.path}/paused-retention", json={"pausedRetentionSeconds": RETENTION}
     )
-    state = _state_of(rig, sandbox_id, {contents})
+    state = _verified_state(harness, sandbox_id, {contents})
     if state is None:
         assert "running" in operation.states, "a paused sandbox has ended"
-        if snapshot_id := _require_end(rig, sandbox_id, end_reason):
-            assert rig.contents_of(snapshot_id) in operation.last_snapshots
+        if snapshot_id := _require_end(harness, sandbox_id, end_reason):
+            assert harness.contents_of(snapshot_id) in operation.last_snapshots
         return
     assert state in operation.states
     if state == "running":  # Whatever became of the last capture, the next is complete.
-        sandbox = rig.node.connect(sandbox_id)
-        contents = rig.change(sandbox, contents, guest_probe.FILES[1])
+        sandbox = harness.node.connect(sandbox_id)
+        contents = harness.change(sandbox, contents, guest_probe.FILES[1])
         assert sandbox.pause()
-    rig.promise("sandbox", sandbox_id, contents)
+    harness.expect_restorable("sandbox", sandbox_id, contents)
 
 
-def _state_of(rig, sandbox_id, possible):
-    """None if it has ended. One that is listed as running must answer, and rightly."""
+def _verified_state(harness, sandbox_id, possible):
+    """Return a sandbox's state, or None if it has ended. A running one must hold the right data."""
 
     def observe():
-        reply = rig.node.api.get(f"/sandboxes/{sandbox_id}")
+        reply = harness.node.api.get(f"/sandboxes/{sandbox_id}")
         if reply.status_code == 404:
             return [None]
         if (state := reply.raise_for_status().json()["state"]) == "running":
             try:
-                assert guest_probe.read(rig.node.connect(sandbox_id)) in possible
+                assert guest_probe.read(harness.node.connect(sandbox_id)) in possible
             except SandboxException:  # It may be ending.
                 return None
         return [state]
@@ -107,9 +122,12 @@ def _state_of(rig, sandbox_id, possible):
     return eventually(observe, f"sandbox {sandbox_id} to answer or end")[0]
 
 
-def _require_end(rig, sandbox_id, end_reason):
-    """Gives its last snapshot. One that was born just before its node died leaves no record."""
-    notice = rig.node.api.get(f"/sandboxes/{sandbox_id}").json()
+def _require_end(harness, sandbox_id, end_reason):
+    """Check why a sandbox ended, and return its last snapshot.
+
+    One that started just before its node died leaves no record.
+    """
+    notice = harness.node.api.get(f"/sandboxes/{sandbox_id}").json()
     assert end_reason is not None, notice
     assert notice.get("endReason", "node_lost") == end_reason, notice
     return notice.get("lastSnapshotID")

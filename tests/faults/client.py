@@ -1,4 +1,4 @@
-"""A client that another thread can make hang up."""
+"""An HTTP client whose request another thread can cut off."""
 
 import http.client
 import json
@@ -12,10 +12,11 @@ class Unacknowledged(Exception):
     """The request was refused or cut off. It may have taken effect."""
 
 
-class Caller:
+class Client:
     def __init__(self, node):
         self._node = node
         self._socket = None
+        self.was_cut_off = False  # Whether a connection ended before its reply came.
 
     def post(self, path, **body):
         connection = http.client.HTTPConnection("127.0.0.1", self._node.port, timeout=PATIENCE)
@@ -27,11 +28,13 @@ class Caller:
                 reply = connection.getresponse()
                 content = reply.read()
         except (ConnectionError, http.client.HTTPException) as error:  # A timeout fails the test.
+            self.was_cut_off = True
             raise Unacknowledged(repr(error)) from error
         if reply.status >= 300:
             raise Unacknowledged(json.loads(content)["message"])
         return json.loads(content) if content else None
 
     def hang_up(self):
-        with suppress(OSError):  # It has had its answer.
-            self._socket.shutdown(socket.SHUT_RDWR)
+        if self._socket is not None:
+            with suppress(OSError):  # The reply has come already.
+                self._socket.shutdown(socket.SHUT_RDWR)

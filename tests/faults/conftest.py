@@ -1,22 +1,24 @@
 import pytest
 
-from tests.faults.rig import Rig
+from tests.faults.harness import FaultHarness
 
 
 @pytest.fixture(scope="package")
-def _rig(shared_node, tmp_path_factory):
-    rig = Rig(tmp_path_factory.mktemp("faults"), shared_node.home.with_name("pristine"))
+def shared_harness(shared_node, tmp_path_factory):
+    harness = FaultHarness(
+        tmp_path_factory.mktemp("faults"), shared_node.home.with_name("pristine")
+    )
     try:
-        yield rig
-        rig.audit()
+        yield harness
+        harness.verify_restorable()
     finally:
-        rig.close()
+        harness.close()
 
 
 @pytest.fixture
-def rig(_rig, request):
-    """One node serves all tests. What a failed one leaves must not fail the next."""
+def harness(shared_harness, request):
+    """The node that all tests share. It is reset after a failure, which must not spread."""
     failures = request.session.testsfailed
-    yield _rig
+    yield shared_harness
     if request.session.testsfailed > failures:
-        _rig.start_over()
+        shared_harness.reset()

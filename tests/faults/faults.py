@@ -1,4 +1,4 @@
-"""What can go wrong at a step. `strike` runs while that step waits, and may give it a verdict."""
+"""The faults that can be injected at a step."""
 
 import os
 import shutil
@@ -7,105 +7,148 @@ import time
 from contextlib import suppress
 
 from aenv.storage.blocks.server import SLOW_READ
+from tests.faults.interceptors import effect_marker
 from tests.support.harness import eventually, is_alive
 
 READS = ("store.get.", "store.get_range.")
 WRITES = ("store.put.", "store.put_if_absent.", "store.compare_and_swap.", "store.delete.")
-NOTICE = 0.2  # For a node to see that its client is gone. If it is slower, a later step is hit.
+# For a node to see that its client is gone. If it is slower, a later step is hit.
+HANG_UP_DELAY = 0.2
 OUTAGE = 2.0
 
 
 class Fault:
-    steps = ("",)  # How the names of those begin that it can strike at.
-    end_reason = None  # What may become of a running sandbox.
+    step_prefixes = ("",)  # Of the steps that it applies to.
+    end_reason = None  # How it may end a running sandbox.
 
-    def __init__(self, rig, caller):
-        self.rig, self.node, self.caller = rig, rig.node, caller
+    def __init__(self, harness, client):
+        self.harness, self.node, self.client = harness, harness.node, client
+        self._marker = effect_marker(harness.socket)
+        self._marker.unlink(missing_ok=True)
 
-    def strike(self):
+    @classmethod
+    def applicable_steps(cls, steps):
+        return [step for step in steps if step.startswith(cls.step_prefixes)]
+
+    @classmethod
+    def promising_steps(cls, operation, steps):
+        """The applicable steps at which it is likely to take effect. `steps` is in time order."""
+        return cls.applicable_steps(steps)
+
+    @property
+    def fired(self):
+        """Whether it took effect, which reaching its step does not prove."""
+        return self._marker.exists()
+
+    def inject(self):
+        """Run while the step waits. May return an action for the step's interceptor."""
         raise NotImplementedError
 
-    def linger(self, label):
-        """The verdict on a later step."""
+    def action_for_later_step(self, label):
+        return None
 
-    def heal(self):
-        """Undo what would not pass by itself."""
+    def clean_up(self):
+        """Undo whatever would not pass by itself."""
 
-
-def kill(pid):
-    with suppress(ProcessLookupError):
-        os.kill(pid, signal.SIGKILL)
-    eventually(lambda: not is_alive(pid), f"process {pid} to die")
+    def _kill(self, *pids):
+        for pid in filter(is_alive, pids):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+                self._marker.touch()
+            eventually(lambda pid=pid: not is_alive(pid), f"process {pid} to die")
 
 
 class KillNode(Fault):
     end_reason = "node_lost"
 
-    def strike(self):
-        self.rig.kill_node()
+    def inject(self):
+        self._marker.touch()
+        self.harness.kill_node()
 
 
 class KillBlockServer(Fault):
     end_reason = "crashed"
 
-    def strike(self):
-        kill(self.node.block_server())
+    def inject(self):
+        self._kill(self.node.block_server())
 
 
 class KillVmm(Fault):
-    """That of the sandbox which ran before the request."""
+    """Kills the VMM that was running before the request."""
 
     end_reason = "crashed"
 
-    def __init__(self, rig, caller):
-        super().__init__(rig, caller)
+    def __init__(self, harness, client):
+        super().__init__(harness, client)
         self.earlier = self.node.vmms()
 
-    def strike(self):
-        for pid in self.earlier & self.node.vmms():
-            kill(pid)
+    @classmethod
+    def promising_steps(cls, operation, steps):
+        return [] if operation.starts_cold else steps
+
+    def inject(self):
+        self._kill(*self.earlier & self.node.vmms())
 
 
 class KillNewVmm(KillVmm):
-    """Those that the request has started."""
+    """Kills the VMMs that the request has started."""
 
-    def strike(self):
-        for pid in self.node.occupants().keys() - self.earlier:
-            kill(pid)
+    @classmethod
+    def promising_steps(cls, operation, steps):
+        spawned = steps.index("vmm.spawn.1") if "vmm.spawn.1" in steps else len(steps)
+        return steps[spawned + 1 :]
 
-
-class HangUpBefore(Fault):
-    def strike(self):
-        self.caller.hang_up()
-        time.sleep(NOTICE)
+    def inject(self):
+        self._kill(*self.node.occupants().keys() - self.earlier)
 
 
 class HangUpDuring(Fault):
-    def strike(self):
-        self.caller.hang_up()
+    @property
+    def fired(self):
+        return self.client.was_cut_off
+
+    def inject(self):
+        self.client.hang_up()
+
+
+class HangUpBefore(HangUpDuring):
+    def inject(self):
+        super().inject()
+        time.sleep(HANG_UP_DELAY)
 
 
 class FullStore(Fault):
-    steps = WRITES
+    """Fills the store's file system. It has fired once a write has failed for lack of space."""
+
+    step_prefixes = WRITES
+
+    @classmethod
+    def promising_steps(cls, operation, steps):
+        return [x for x in cls.applicable_steps(steps) if not x.startswith("store.delete.")]
 
     @property
     def filler(self):
         return self.node.store / ".filler"
 
-    def strike(self):
+    def inject(self):
         with self.filler.open("ab") as file:
             while free := shutil.disk_usage(self.filler).free:
                 with suppress(OSError):  # The node took some of it meanwhile.
                     os.posix_fallocate(file.fileno(), self.filler.stat().st_size, free)
 
-    def heal(self):
+    def clean_up(self):
         self.filler.unlink(missing_ok=True)
 
 
 class FullCache(FullStore):
-    """The tops of disks are on that file system too."""
+    """Fills the file system of the node's home, which holds the disks' overlays too."""
 
-    steps = ("",)
+    step_prefixes = ("",)
+
+    @classmethod
+    def promising_steps(cls, operation, steps):
+        """Those that come just before frames are written to the cache."""
+        return [x for x in steps if x.startswith(("store.get_range.", "blocks.call.commit."))]
 
     @property
     def filler(self):
@@ -113,44 +156,45 @@ class FullCache(FullStore):
 
 
 class SlowStore(Fault):
-    steps = ("store.",)
+    step_prefixes = ("store.",)
 
-    def strike(self):
+    def inject(self):
+        self._marker.touch()
         time.sleep(SLOW_READ * 1.25)
 
 
 class FailingStore(Fault):
-    """Every request fails for a while."""
+    """Fails every request to the store for a while."""
 
-    steps = ("store.",)
+    step_prefixes = ("store.",)
     until = float("inf")
 
-    def strike(self):
+    def inject(self):
         self.until = time.monotonic() + OUTAGE
         return "fail"
 
-    def linger(self, label):
+    def action_for_later_step(self, label):
         return "fail" if label.startswith("store.") and time.monotonic() < self.until else None
 
 
 class LostReply(Fault):
-    steps = WRITES
+    step_prefixes = WRITES
 
-    def strike(self):
+    def inject(self):
         return "lose"
 
 
 class TruncatedRead(Fault):
-    steps = READS
+    step_prefixes = READS
 
-    def strike(self):
+    def inject(self):
         return "truncate"
 
 
 class FlippedRead(Fault):
-    steps = READS
+    step_prefixes = READS
 
-    def strike(self):
+    def inject(self):
         return "flip"
 
 

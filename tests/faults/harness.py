@@ -1,4 +1,4 @@
-"""A node to break, and the account of what it has promised."""
+"""The node that faults are injected into, and a list of what it must be able to restore."""
 
 import itertools
 import shutil
@@ -10,24 +10,24 @@ from aenv.bench.procfs import descendants
 from aenv.bench.soak import guest_probe
 from aenv.vm import linux
 from tests.faults import leaks
-from tests.faults.seams import SOCKET_VARIABLE
+from tests.faults.interceptors import SOCKET_VARIABLE
 from tests.support.harness import Node, eventually, is_alive
 
 HERE = Path(__file__).parent
 DISK_SIZE = "1g"  # Of the store and of the home, each a file system that a fault can fill.
-MAX_UNAUDITED = 24
+MAX_UNVERIFIED = 24
 
 
-class Rig:
+class FaultHarness:
     def __init__(self, folder, pristine_store):
         self.socket = folder / "steps"
-        self.discovered = {}  # The steps of each operation.
+        self.steps_by_operation = {}
         self.case = "the start"
-        self._judged = 0  # How much of the node's log has been read.
+        self._checked = 0  # How much of the node's log has been read.
         self._cgroup = None  # That of all its VMMs, as of the last sandbox.
         self._seeds = itertools.count(1)
         self._disks = folder / "home", folder / "store"
-        self._promised = []  # The case, the kind of thing, its id, and what it may hold.
+        self._expected = []  # The case, the kind of thing, its id, and what it may hold.
         for disk in self._disks:
             disk.mkdir()
             linux.mount_tmpfs(disk, f"size={DISK_SIZE},mode=0700")
@@ -38,7 +38,7 @@ class Rig:
             folder / "home",
             ["env", path, f"{SOCKET_VARIABLE}={self.socket}"],
             store=str(folder / "store"),
-            # Without spares and samples, every step belongs to the request under test.
+            # Without a warm pool and metrics, every step belongs to the request under test.
             pool_size=0,
             metrics_interval="1h",
         )
@@ -47,7 +47,7 @@ class Rig:
         self.template_contents = guest_probe.install(first)
         self.template = first.create_snapshot().snapshot_id
         first.kill()
-        self._idle_holdings = leaks.held_by(self.node, self._cgroup)
+        self._idle_resources = leaks.count_resources(self.node, self._cgroup)
 
     def close(self):
         if self.node.process.poll() is None:
@@ -56,16 +56,16 @@ class Rig:
             linux.unmount(disk)
 
     @property
-    def unjudged_log(self):
-        return self.node.log[self._judged :]
+    def unchecked_log(self):
+        return self.node.log[self._checked :]
 
     def new_seed(self):
         return next(self._seeds)
 
     def new_sandbox(self):
-        """With memory and a file that no snapshot has yet. Gives its id and its contents."""
+        """Create a sandbox with memory and a file that no snapshot has. Return id and contents."""
         sandbox, contents = self.node.create(self.template), self.template_contents
-        self._cgroup = leaks.cgroup_above(self.node.vmm_of(sandbox))
+        self._cgroup = leaks.parent_cgroup(self.node.vmm_of(sandbox))
         for part in guest_probe.MEMORY, guest_probe.FILES[0]:
             contents = self.change(sandbox, contents, part)
         return sandbox.sandbox_id, contents
@@ -79,27 +79,30 @@ class Rig:
         )
 
     def kill_node(self):
-        family = descendants(self.node.pid)
+        children = descendants(self.node.pid)
         self.node.stop(signal.SIGKILL)
-        eventually(lambda: not any(map(is_alive, family)), "its children to die with the node")
-        eventually(lambda: not leaks.on_the_host() & self._on_host, "its link and table to go")
+        eventually(lambda: not any(map(is_alive, children)), "its children to die with the node")
+        eventually(
+            lambda: not leaks.host_network_objects() & self._network_objects,
+            "its link and table to go",
+        )
         eventually(lambda: not (self._cgroup and self._cgroup.exists()), "its cgroups to go")
 
-    def revive(self, *, cache=True):
+    def ensure_running(self, *, cache=True):
         if self.node.process.poll() is not None:
             if not cache:
                 self.node.lose_cache()
             self._start_node()
 
     def restart(self, *, cache=True):
-        """So that it has nothing open, and must read the store."""
+        """Kill and start the node, so that it has nothing open and must read the store."""
         self.kill_node()
-        self.revive(cache=cache)
+        self.ensure_running(cache=cache)
 
-    def start_over(self):
-        self.revive()
+    def reset(self):
+        self.ensure_running()
         self.restart()
-        self._judged = len(self.node.log)
+        self._checked = len(self.node.log)
 
     def running(self):
         return [each["sandboxID"] for each in self.node.api.get("/sandboxes").json()]
@@ -113,20 +116,20 @@ class Rig:
         sandbox.kill()
         return contents
 
-    def promise(self, kind, name, *possible):
-        """A paused `sandbox` or a `snapshot`, which the next audit restores."""
-        self._promised.append((self.case, kind, name, possible))
+    def expect_restorable(self, kind, name, *possible):
+        """Record a paused `sandbox` or a `snapshot`, for `verify_restorable` to check."""
+        self._expected.append((self.case, kind, name, possible))
 
-    def audit_if_due(self):
-        if len(self._promised) >= MAX_UNAUDITED:
-            self.audit()
+    def verify_if_due(self):
+        if len(self._expected) >= MAX_UNVERIFIED:
+            self.verify_restorable()
 
-    def audit(self):
-        """From the store alone, after a collection has taken all that it thinks is garbage."""
-        promised, self._promised = self._promised, []
+    def verify_restorable(self):
+        """Restore all that is expected from the store alone, after a garbage collection."""
+        expected, self._expected = self._expected, []
         self.restart(cache=False)
         self.node.api.post("/gc").raise_for_status()
-        for case, kind, name, possible in promised:
+        for case, kind, name, possible in expected:
             try:
                 if kind == "sandbox":
                     assert self.node.api.get(f"/sandboxes/{name}").json()["state"] == "paused"
@@ -140,12 +143,12 @@ class Rig:
                 raise
 
     def require_no_leaks(self):
-        """Nothing may be running."""
+        """Check that the node holds no more than when it was idle. No sandbox may be running."""
         excess = None
 
         def is_clean():
             nonlocal excess
-            excess = leaks.held_by(self.node, self._cgroup) - self._idle_holdings
+            excess = leaks.count_resources(self.node, self._cgroup) - self._idle_resources
             return not excess
 
         with suppress(AssertionError):
@@ -153,12 +156,12 @@ class Rig:
         assert not excess, f"leaked: {dict(excess)}"
 
     def require_clean_log(self):
-        """Each line is judged once."""
-        log = self.unjudged_log
-        self._judged += len(log)
+        """Check that the node has logged no traceback since the last check."""
+        log = self.unchecked_log
+        self._checked += len(log)
         assert "Traceback" not in log, log
 
     def _start_node(self):
-        before = leaks.on_the_host()
+        before = leaks.host_network_objects()
         self.node.start()
-        self._on_host = leaks.on_the_host() - before
+        self._network_objects = leaks.host_network_objects() - before

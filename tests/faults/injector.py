@@ -1,52 +1,57 @@
-"""The test's end of the seams: it names each step, and lets a fault strike at one of them."""
+"""The test's side of the interceptors: it names each step, and injects a fault at one of them."""
 
 import socketserver
 import threading
 from collections import Counter
 from contextlib import contextmanager, suppress
 
+from tests.faults.interceptors import BACKGROUND
 
-class Director(socketserver.ThreadingUnixStreamServer):
+
+class Injector(socketserver.ThreadingUnixStreamServer):
     request_queue_size = 1024
 
     def __init__(self, path, target, fault):
-        super().__init__(str(path), _Step)
+        super().__init__(str(path), _Handler)
         self.steps = []
-        self.has_struck = False
+        self.reached_target = False
         self._counts = Counter()
         self._target, self._fault = target, fault
         self._lock = threading.Lock()
 
-    def judge(self, label):
-        """Steps go by what they do and how often that has been done, not by their order."""
+    def action_for(self, label):
+        """Record a call, and return what its interceptor should do.
+
+        A step is named by its label and how often that has occurred, since the order varies.
+        """
         with self._lock:
             self._counts[label] += 1
             step = f"{label}.{self._counts[label]}"
-            if not label.startswith("background "):
+            if not label.startswith(BACKGROUND):
                 self.steps.append(step)
             if step == self._target:
-                self.has_struck = True
-            elif not self.has_struck:
+                self.reached_target = True
+            elif not self.reached_target:
                 return None
         if step == self._target:
-            return self._fault.strike()
-        return self._fault.linger(label.removeprefix("background "))
+            return self._fault.inject()
+        return self._fault.action_for_later_step(label.removeprefix(BACKGROUND))
 
 
-class _Step(socketserver.BaseRequestHandler):
+class _Handler(socketserver.BaseRequestHandler):
     def handle(self):
-        with suppress(ConnectionError):  # The fault may have killed whoever asked.
-            verdict = self.server.judge(self.request.recv(1024).decode())
-            self.request.sendall((verdict or "").encode())
+        with suppress(ConnectionError):  # The fault may have killed the process that asked.
+            action = self.server.action_for(self.request.recv(1024).decode())
+            self.request.sendall((action or "").encode())
 
 
 @contextmanager
-def directing(path, target=None, fault=None):
-    """A node asks only while the socket is there."""
-    with Director(path, target, fault) as director:
-        threading.Thread(target=director.serve_forever, args=[0.02]).start()
+def run_injector(path, target=None, fault=None):
+    """Listen for steps. The interceptors pass calls straight on while the socket is absent."""
+    with Injector(path, target, fault) as injector:
+        threading.Thread(target=injector.serve_forever, args=[0.02]).start()
         try:
-            yield director
+            yield injector
         finally:
             path.unlink()
-            director.shutdown()
+            injector.shutdown()

@@ -1,9 +1,16 @@
-"""Runs inside the node and its block server, which ask the test before each call across a seam."""
+"""Wraps calls to the store, the block server, VMMs and guests, inside the node under test.
 
+Each call first asks the test's `Injector` what to do. When a fault takes effect in here, a marker
+file tells the test so.
+"""
+
+import errno
 import inspect
 import os
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import wraps
+from pathlib import Path
 
 import trio
 
@@ -12,17 +19,33 @@ from aenv.storage.stores.base import Store, Stored
 from aenv.storage.stores.directory import DirectoryStore
 
 SOCKET_VARIABLE = "FAULTS_SOCKET"
-# These tasks run by the clock, or clean up behind a request, so their calls are no step of it.
-BACKGROUND = (".hold_lease", "SandboxManager.run", "Failover.run", "_stale_pages", ".release")
+# The prefix of a call that is periodic, or cleans up after a request, and so is no step of it.
+BACKGROUND = "background "
+
+_background_tasks = set()  # The code of their functions.
+_in_background = ContextVar("in_background", default=False)
+
+
+def effect_marker(socket_path):
+    return Path(f"{socket_path}.effect")
 
 
 def install(*, is_node):
     for method, _ in inspect.getmembers(Store, inspect.iscoroutinefunction):
-        _watch(
+        intercept(
             DirectoryStore, method, "store", lambda key: str(key).split("/")[0].strip("0123456789.")
         )
-    if not is_node:
-        return
+    # Overlays and the frame cache are written with these, and may survive a full disk silently.
+    os.pwrite = reporting_full_disk()(os.pwrite)
+    Path.write_bytes = reporting_full_disk()(Path.write_bytes)
+    if is_node:
+        _install_in_node()
+
+
+def _install_in_node():
+    from aenv.cluster.failover import Failover
+    from aenv.cluster.membership import Membership
+    from aenv.sandbox.manager import SandboxManager
     from aenv.storage.blocks.client import BlockClient
     from aenv.vm.drivers import (
         base,
@@ -31,40 +54,72 @@ def install(*, is_node):
     from aenv.vm.guest.link import Connection
     from aenv.vm.isolation.launcher import Launcher
 
-    _watch(BlockClient, "call", "blocks", str)
-    _watch(Connection, "send", "guest", lambda call: call[0])
-    _watch(Launcher, "spawn", "vmm")
+    for function in Membership.hold_lease, SandboxManager.run, Failover.run, BlockClient.release:
+        _background_tasks.add(function.__code__)
+    BlockClient.run = _with_background_children(BlockClient.run)
+
+    intercept(BlockClient, "call", "blocks", str)
+    intercept(Connection, "send", "guest", lambda call: call[0])
+    intercept(Launcher, "spawn", "vmm")
     for interface in base.Vm, base.Driver:
         for method in interface.__abstractmethods__:
             if inspect.iscoroutinefunction(getattr(interface, method)):
-                for kind in interface.__subclasses__():
-                    _watch(kind, method, "vmm")
+                for subclass in interface.__subclasses__():
+                    intercept(subclass, method, "vmm")
 
 
-def _watch(kind, method, seam, describe=None):
-    """`describe` says what a call is about, from its first argument."""
-    real = getattr(kind, method)
+def _with_background_children(function):
+    """Mark the tasks that `function` itself starts. One that a request starts is not marked."""
+
+    @wraps(function)
+    async def marked(*arguments, **keywords):
+        _in_background.set(True)
+        return await function(*arguments, **keywords)
+
+    return marked
+
+
+def intercept(cls, method, component, describe=None):
+    """Make each call of a method a step. `describe` labels it by its first argument."""
+    real = getattr(cls, method)
 
     @wraps(real)
-    async def watched(self, *arguments, **keywords):
+    async def intercepted(self, *arguments, **keywords):
         about = describe(arguments[0]) if describe and arguments else ""
-        verdict = await _ask(".".join(filter(None, [seam, method.lstrip("_"), about])))
-        if verdict == "fail":
+        action = await _ask(".".join(filter(None, [component, method.lstrip("_"), about])))
+        if action == "fail":
+            _report_effect()
             raise Unavailable("the store failed: injected")
-        result = await real(self, *arguments, **keywords)
-        if verdict == "lose":
+        with reporting_full_disk():
+            result = await real(self, *arguments, **keywords)
+        if action == "lose":
+            _report_effect()
             raise Unavailable("the store's reply was lost: injected")
-        return _spoil(result, verdict) if verdict in ("truncate", "flip") else result
+        return _corrupt(result, action) if action in ("truncate", "flip") else result
 
-    setattr(kind, method, watched)
+    setattr(cls, method, intercepted)
+
+
+@contextmanager
+def reporting_full_disk():
+    try:
+        yield
+    except (OSError, Unavailable) as error:
+        if errno.ENOSPC in (getattr(each, "errno", None) for each in (error, error.__cause__)):
+            _report_effect()
+        raise
+
+
+def _report_effect():
+    effect_marker(os.environ[SOCKET_VARIABLE]).touch()
 
 
 async def _ask(label):
     path = os.environ[SOCKET_VARIABLE]
     if not os.path.exists(path):  # noqa: ASYNC240, PTH110
         return ""
-    if trio.lowlevel.current_task().name.endswith(BACKGROUND):
-        label = f"background {label}"
+    if _in_background.get() or trio.lowlevel.current_task().coro.cr_code in _background_tasks:
+        label = BACKGROUND + label
     # Shielded, so that a cancellation meets the product's code and not this.
     with trio.CancelScope(shield=True), suppress(OSError, trio.BrokenResourceError):
         async with await trio.open_unix_socket(path) as test:
@@ -73,11 +128,12 @@ async def _ask(label):
     return ""
 
 
-def _spoil(result, how):
+def _corrupt(result, how):
     if isinstance(result, Stored):
-        return result._replace(content=_spoil(result.content, how))
+        return result._replace(content=_corrupt(result.content, how))
     if not result:
         return result
+    _report_effect()
     middle = len(result) // 2
     rest = b"" if how == "truncate" else bytes([result[middle] ^ 1]) + result[middle + 1 :]
     return result[:middle] + rest

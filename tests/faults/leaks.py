@@ -1,4 +1,4 @@
-"""What a node holds on the host, counted by kind."""
+"""Counts the host resources that a node holds, to find leaks."""
 
 import os
 import re
@@ -14,8 +14,8 @@ from aenv.vm.isolation.launcher import RUN_FOLDER
 from tests.support.harness import cgroups_of, descriptors
 
 
-def held_by(node, cgroup):
-    """Without its clients' connections, which come and go."""
+def count_resources(node, cgroup):
+    """Count by kind, leaving out clients' connections, which come and go."""
     proc = Path(f"/proc/{node.pid}")
     held = Counter(processes=len(descendants(node.pid)))
     held["mounts"] = len((proc / "mounts").read_text().splitlines())
@@ -34,14 +34,14 @@ def held_by(node, cgroup):
     return held
 
 
-def cgroup_above(vmm):
-    """None on a host that has no cgroups for it."""
+def parent_cgroup(vmm):
+    """The cgroup of all of a node's VMMs, or None on a host that has no cgroups for them."""
     parent = cgroups_of(vmm)["pids"].parent
     return parent if parent.name.startswith("aenv-") else None
 
 
-def on_the_host():
-    """What a node adds to the network that it was started in."""
+def host_network_objects():
+    """The nftables tables and the links of this network namespace, which a node adds to."""
     tables = subprocess.check_output(["nft", "list", "tables"], text=True).splitlines()
     return {*tables, *(name for _, name in socket.if_nameindex())}
 

@@ -1,41 +1,43 @@
-"""The requests that faults strike, and what each must leave behind."""
+"""The requests that faults are injected into, and what each must leave behind."""
 
 from aenv.bench.soak import guest_probe
 from aenv.storage.envelope import unwrap
-from tests.faults.caller import Caller, Unacknowledged
+from tests.faults.client import Client, Unacknowledged
 from tests.support.harness import eventually
 
 LIFETIME = 3600
 
 
 class Operation:
-    """Each has a sandbox: its subject, or a bystander."""
+    """A request under test. Each has a sandbox, which it either acts on or must leave alone."""
 
-    empties_the_cache = False
+    starts_cold = False  # With an empty cache and no VMM.
 
-    def __init__(self, rig):
-        self.rig, self.node, self.caller = rig, rig.node, Caller(rig.node)
+    def __init__(self, harness):
+        self.harness, self.node, self.client = harness, harness.node, Client(harness.node)
         self.prepare()
         self.path = f"/sandboxes/{self.sandbox_id}"
         self.states = {"running"}  # That the sandbox may be in.
-        self.last_snapshots = {rig.template_contents}  # What its last snapshot may hold.
+        self.last_snapshots = {harness.template_contents}  # What its last snapshot may hold.
         self.started = []  # New sandboxes that were acknowledged.
-        self.newborn = {self.contents}  # What a new one may hold.
+        self.new_contents = {self.contents}  # What a new one may hold.
 
     def prepare(self):
-        self.sandbox_id, self.contents = self.rig.new_sandbox()
+        self.sandbox_id, self.contents = self.harness.new_sandbox()
 
     def perform(self):
         raise NotImplementedError
 
     def check(self):
-        """What else must hold once the fault has passed."""
+        """Make any further checks, once the fault has passed."""
 
 
 class Create(Operation):
     def perform(self):
-        self.newborn = {self.rig.template_contents}
-        reply = self.caller.post("/v2/sandboxes", templateID=self.rig.template, timeout=LIFETIME)
+        self.new_contents = {self.harness.template_contents}
+        reply = self.client.post(
+            "/v2/sandboxes", templateID=self.harness.template, timeout=LIFETIME
+        )
         self.started.append(reply["sandboxID"])
 
 
@@ -43,24 +45,24 @@ class Pause(Operation):
     def perform(self):
         self.states.add("paused")
         self.last_snapshots.add(self.contents)
-        self.caller.post(f"{self.path}/pause")
+        self.client.post(f"{self.path}/pause")
         self.states = {"paused"}
 
 
 class Resume(Operation):
-    """On a node that has neither the snapshot open nor its frames."""
+    """Resumes on a node that has neither the snapshot open nor its frames."""
 
-    empties_the_cache = True
+    starts_cold = True
 
     def prepare(self):
         super().prepare()
-        self.caller.post(f"/sandboxes/{self.sandbox_id}/pause")
-        self.rig.restart(cache=False)
+        self.client.post(f"/sandboxes/{self.sandbox_id}/pause")
+        self.harness.restart(cache=False)
 
     def perform(self):
         self.states.add("paused")
         self.last_snapshots = {self.contents}
-        self.caller.post(f"{self.path}/connect", timeout=LIFETIME)
+        self.client.post(f"{self.path}/connect", timeout=LIFETIME)
         self.states = {"running"}
 
 
@@ -68,29 +70,29 @@ class Snapshot(Operation):
     is_acknowledged = False
 
     def perform(self):
-        self.name = f"snapshot-{self.rig.new_seed()}"
+        self.name = f"snapshot-{self.harness.new_seed()}"
         self.last_snapshots.add(self.contents)
-        self.caller.post(f"{self.path}/snapshots", name=self.name)
+        self.client.post(f"{self.path}/snapshots", name=self.name)
         self.is_acknowledged = True
 
     def check(self):
-        """A name that appears is whole, acknowledged or not."""
+        """A snapshot that is visible must be complete, acknowledged or not."""
         if self.is_acknowledged or self.node.api.get(f"/snapshots/{self.name}").is_success:
-            self.rig.promise("snapshot", self.name, self.contents)
+            self.harness.expect_restorable("snapshot", self.name, self.contents)
 
 
 class Fork(Operation):
     def perform(self):
         self.last_snapshots.add(self.contents)
-        children = self.caller.post(f"{self.path}/fork", count=2, timeout=LIFETIME)
+        children = self.client.post(f"{self.path}/fork", count=2, timeout=LIFETIME)
         self.started += [each["sandbox"]["sandboxID"] for each in children if "sandbox" in each]
-        eventually(self._is_committed, "the commit behind the fork")
+        eventually(self._is_committed, "the fork's background commit")
         if errors := [each["error"] for each in children if "error" in each]:
             raise Unacknowledged(errors)
 
     def _is_committed(self):
-        """Or given up for now. Asking the node would add steps."""
-        has_failed = "cannot commit" in self.rig.unjudged_log
+        """Whether the commit has ended, or failed for now. Asking the node would add steps."""
+        has_failed = "cannot commit" in self.harness.unchecked_log
         manifests = (self.node.store / "snapshots").iterdir()
         is_there = any(path not in self.manifests for path in manifests)
         return is_there or has_failed or self.node.process.poll() is not None
@@ -104,14 +106,17 @@ class Build(Operation):
     build = None
 
     def perform(self):
-        seed, part = self.rig.new_seed(), guest_probe.FILES[-1]
+        seed, part = self.harness.new_seed(), guest_probe.FILES[-1]
         self.name = f"build-{seed}"
-        self.built = (*self.rig.template_contents[:part], guest_probe.digest(f"{seed}\n".encode()))
-        build = self.caller.post("/v3/templates", name=self.name)
+        self.built = (
+            *self.harness.template_contents[:part],
+            guest_probe.digest(f"{seed}\n".encode()),
+        )
+        build = self.client.post("/v3/templates", name=self.name)
         self.build = build["templateID"], build["buildID"]
-        self.caller.post(
+        self.client.post(
             "/v2/templates/{}/builds/{}".format(*self.build),
-            fromTemplate=self.rig.template,
+            fromTemplate=self.harness.template,
             steps=[{"type": "RUN", "args": [f"echo {seed} > {guest_probe.FOLDER}/part{part}"]}],
             startCmd=guest_probe.START,
             readyCmd=guest_probe.ASK.format(seed=""),
@@ -127,11 +132,11 @@ class Build(Operation):
         eventually(lambda: self.node.api.get(path).json()["status"] != "building", "an outcome")
         is_ready = self.node.api.get(path).json()["status"] == "ready"
         if is_ready or self.node.api.get(f"/snapshots/{self.name}").is_success:
-            self.rig.promise("snapshot", self.name, self.built)
+            self.harness.expect_restorable("snapshot", self.name, self.built)
 
     def _has_ended(self):
-        """Or cannot say so. Asking the node would add steps."""
-        is_stuck = "cannot record the end" in self.rig.unjudged_log
+        """Whether the build has ended, or cannot record its end. Asking the node adds steps."""
+        is_stuck = "cannot record the end" in self.harness.unchecked_log
         is_dead = self.node.process.poll() is not None
         return is_stuck or is_dead or self._recorded_status() != "building"
 
@@ -140,23 +145,25 @@ class Build(Operation):
         return unwrap("builds", content, name="the build")["status"]
 
 
-class Collect(Operation):
-    """Of a store where the layers of a deleted snapshot lie under one that is kept."""
+class Gc(Operation):
+    """Collects a store where a deleted snapshot's layers lie under one that is kept."""
 
     def prepare(self):
         super().prepare()
         take = f"/sandboxes/{self.sandbox_id}/snapshots"
-        self.node.api.delete(f"/templates/{self.caller.post(take)['snapshotID']}")
+        self.node.api.delete(f"/templates/{self.client.post(take)['snapshotID']}")
         sandbox = self.node.connect(self.sandbox_id)
-        self.contents = self.rig.change(sandbox, self.contents, guest_probe.MEMORY)
-        self.rig.promise("snapshot", self.caller.post(take)["snapshotID"], self.contents)
-        garbage = self.node.create(self.rig.template)
+        self.contents = self.harness.change(sandbox, self.contents, guest_probe.MEMORY)
+        self.harness.expect_restorable(
+            "snapshot", self.client.post(take)["snapshotID"], self.contents
+        )
+        garbage = self.node.create(self.harness.template)
         garbage.pause()
         garbage.kill()
 
     def perform(self):
         self.last_snapshots = {self.contents}
-        self.caller.post("/gc")
+        self.client.post("/gc")
 
 
 OPERATIONS = {
@@ -166,5 +173,5 @@ OPERATIONS = {
     "snapshot": Snapshot,
     "fork": Fork,
     "build": Build,
-    "gc": Collect,
+    "gc": Gc,
 }

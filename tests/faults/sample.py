@@ -1,5 +1,54 @@
-"""What chooses the sample of faults."""
+"""Chooses which cases run, and turns their results into a test's outcome."""
 
 import os
+import random
+from collections import Counter
+
+import pytest
+
+from tests.faults.faults import FAULTS
+from tests.faults.operations import OPERATIONS
 
 SEED = os.environ.get("AENV_FAULT_SEED", "8")
+
+
+def default_sample(seed):
+    """For each operation, the faults in order of preference. The first choices all differ."""
+    cheap = [name for name in OPERATIONS if name != "build"]  # It takes as long as all of those.
+    faults = random.Random(seed).sample(list(FAULTS), len(FAULTS))
+    return {name: faults[index :: len(cheap)] + faults for index, name in enumerate(cheap)}
+
+
+def choose_fault(operation, faults, steps):
+    """The first fault that is likely to fire in this operation, or else the first of all."""
+    likely = (x for x in faults if FAULTS[x].promising_steps(OPERATIONS[operation], steps))
+    return next(likely, faults[0])
+
+
+def order_steps(operation, fault, steps, seed):
+    """Shuffle the steps that a fault applies to, with those first where it is likely to fire.
+
+    One of each kind comes before a second of any, or reads of layers would fill a sample.
+    """
+    applicable = sorted(FAULTS[fault].applicable_steps(steps))
+    promising = set(FAULTS[fault].promising_steps(OPERATIONS[operation], steps))
+    seen = Counter()
+
+    def rank(step):
+        is_unlikely = step not in promising
+        seen[kind := (is_unlikely, step.rpartition(".")[0])] += 1
+        return is_unlikely, seen[kind]
+
+    random.Random(f"{seed} {operation} {fault}").shuffle(applicable)
+    return sorted(applicable, key=rank)
+
+
+def skip_unless_all_fired(results):
+    """Report a test as not run if a fault never fired, since its checks then prove nothing."""
+    if missed := [f"{each.name} ({each.outcome})" for each in results if not each.fired]:
+        others = f"; {len(results) - len(missed)} of {len(results)} cases fired and passed"
+        pytest.skip(f"not run, since the fault never fired: {', '.join(missed)}{others}")
+
+
+def require_any_fired(results):
+    assert any(each.fired for each in results), f"no fault of the sample fired: {results}"

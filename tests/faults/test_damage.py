@@ -1,4 +1,4 @@
-"""Flipped bits at rest, in the cache and in the store."""
+"""A node detects bits that were flipped at rest, in the cache and in the store."""
 
 import random
 
@@ -9,107 +9,107 @@ from e2b import SandboxException
 from aenv.bench.soak import guest_probe
 from aenv.errors import Damaged
 from aenv.storage.envelope import unwrap
-from tests.faults.seed import SEED
+from tests.faults.sample import SEED
 from tests.support.harness import eventually
 
 pytestmark = pytest.mark.vm
 
 
 @pytest.fixture
-def chance(rig, request):
-    rig.case = request.node.name
-    return random.Random(f"{SEED} {rig.case}")
+def rng(harness, request):
+    harness.case = request.node.name
+    return random.Random(f"{SEED} {harness.case}")
 
 
-def flip(path, chance):
+def flip(path, rng):
     content = bytearray(path.read_bytes())
-    content[chance.randrange(len(content))] ^= 1 << chance.randrange(8)
+    content[rng.randrange(len(content))] ^= 1 << rng.randrange(8)
     path.write_bytes(content)
 
 
-def test_a_damaged_cache_heals_itself(rig, chance):
-    sandbox_id, contents = rig.new_sandbox()
-    rig.node.connect(sandbox_id).pause()
-    rig.kill_node()
-    frames = sorted((rig.node.home / "cache").glob("*/*"))
+def test_a_damaged_cache_is_fetched_again(harness, rng):
+    sandbox_id, contents = harness.new_sandbox()
+    harness.node.connect(sandbox_id).pause()
+    harness.kill_node()
+    frames = sorted((harness.node.home / "cache").glob("*/*"))
     for frame in frames:
-        if chance.random() < 0.2:  # As after a power cut.
+        if rng.random() < 0.2:  # As after a power cut.
             frame.write_bytes(frame.read_bytes()[:10])
         else:
-            flip(frame, chance)
-    rig.revive()
-    assert guest_probe.read(rig.node.connect(sandbox_id)) == contents
-    rig.kill(sandbox_id)
+            flip(frame, rng)
+    harness.ensure_running()
+    assert guest_probe.read(harness.node.connect(sandbox_id)) == contents
+    harness.kill(sandbox_id)
     assert any(x.exists() and blake3(x.read_bytes()).hexdigest() == x.name for x in frames)
-    rig.require_clean_log()
+    harness.require_clean_log()
 
 
-def test_a_damaged_object_is_named_and_never_reaches_a_guest(rig, chance):
-    """One sandbox for each kind of object that a pause writes, and one that is left whole."""
-    store, victims, originals = rig.node.store, {}, {}
+def test_a_damaged_object_is_named_and_never_reaches_a_guest(harness, rng):
+    """Uses one sandbox for each kind of object that a pause writes, and one that is left intact."""
+    store, cases, originals = harness.node.store, {}, {}
     for folder in "layers", "snapshots", "sandboxes", None:
-        sandbox_id, contents = rig.new_sandbox()
+        sandbox_id, contents = harness.new_sandbox()
         before = set(store.glob(f"{folder}/*"))
-        rig.node.connect(sandbox_id).pause()
-        victims[sandbox_id] = contents, sorted(set(store.glob(f"{folder}/*")) - before)
-    rig.kill_node()
-    for _, paths in victims.values():
+        harness.node.connect(sandbox_id).pause()
+        cases[sandbox_id] = contents, sorted(set(store.glob(f"{folder}/*")) - before)
+    harness.kill_node()
+    for _, paths in cases.values():
         for path in paths:
             originals[path] = path.read_bytes()
-            flip(path, chance)
-    rig.revive(cache=False)
+            flip(path, rng)
+    harness.ensure_running(cache=False)
 
     refused = []
-    for sandbox_id, (contents, paths) in victims.items():
+    for sandbox_id, (contents, paths) in cases.items():
         try:
-            found = guest_probe.read(rig.node.connect(sandbox_id))
+            found = guest_probe.read(harness.node.connect(sandbox_id))
         except SandboxException as error:
-            report = str(error) + rig.unjudged_log
+            report = str(error) + harness.unchecked_log
             assert any(path.name in report for path in paths), report
             refused.append(sandbox_id)
         else:  # A layer's bit may lie where the guest does not read. A disk says EIO.
-            is_named = any(path.name in rig.unjudged_log for path in paths)
+            is_named = any(path.name in harness.unchecked_log for path in paths)
             assert found == contents or (found == guest_probe.UNREADABLE and is_named)
-            rig.kill(sandbox_id)
+            harness.kill(sandbox_id)
     assert len(refused) >= 2
 
     for path, content in originals.items():
         path.write_bytes(content)
     for sandbox_id in refused:
-        info = rig.node.api.get(f"/sandboxes/{sandbox_id}").json()
+        info = harness.node.api.get(f"/sandboxes/{sandbox_id}").json()
         if info.get("state") == "paused":
-            rig.promise("sandbox", sandbox_id, victims[sandbox_id][0])
+            harness.expect_restorable("sandbox", sandbox_id, cases[sandbox_id][0])
         else:  # It had begun to run.
-            rig.kill(sandbox_id)
-            rig.promise("snapshot", info["lastSnapshotID"], victims[sandbox_id][0])
-    rig.require_clean_log()
+            harness.kill(sandbox_id)
+            harness.expect_restorable("snapshot", info["lastSnapshotID"], cases[sandbox_id][0])
+    harness.require_clean_log()
 
 
-def test_a_damaged_lease_and_holdings_are_written_again(rig, chance):
-    node = rig.node
-    sandbox_id, contents = rig.new_sandbox()
+def test_a_damaged_lease_and_node_state_are_written_again(harness, rng):
+    node = harness.node
+    sandbox_id, contents = harness.new_sandbox()
 
     def damage():
         paths = [*node.store.glob("leases/*"), *node.store.glob("holdings/*")]
         for path in paths:
             content = path.read_bytes()
-            path.write_bytes(content[:-1] + bytes([content[-1] ^ 1 << chance.randrange(8)]))
+            path.write_bytes(content[:-1] + bytes([content[-1] ^ 1 << rng.randrange(8)]))
         return paths
 
-    def is_whole(path):
+    def is_valid(path):
         try:
             return unwrap(path.parent.name, path.read_bytes(), name=path.name)
         except Damaged:
             return False
 
     paths = damage()
-    eventually(lambda: all(map(is_whole, paths)), "the node to write them again")
+    eventually(lambda: all(map(is_valid, paths)), "the node to write them again")
     assert guest_probe.read(sandbox := node.connect(sandbox_id)) == contents
     assert sandbox.pause()
-    rig.promise("sandbox", sandbox_id, contents)
+    harness.expect_restorable("sandbox", sandbox_id, contents)
 
-    rig.kill_node()
+    harness.kill_node()
     damage()
-    rig.revive()
+    harness.ensure_running()
     assert node.info(sandbox)["state"] == "paused"
-    rig.require_clean_log()
+    harness.require_clean_log()

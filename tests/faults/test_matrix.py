@@ -5,54 +5,60 @@ See docs/internals/fault-testing.md.
 
 import itertools
 import os
-import random
-from collections import Counter
 from fnmatch import fnmatch
 
 import pytest
 
-from tests.faults.cases import discover, run_case
+from tests.faults import sample
+from tests.faults.cases import CaseResult, discover_steps, run_case
 from tests.faults.faults import FAULTS
 from tests.faults.operations import OPERATIONS
-from tests.faults.seed import SEED
 
 pytestmark = pytest.mark.vm
 
-WANTED = os.environ.get("AENV_FAULTS")
-MOST_STEPS = int(os.environ.get("AENV_FAULT_STEPS", 1 << 30 if WANTED else 1))
-OPERATION, FAULT, STEP, *_ = [*(WANTED or "*").split("/"), "*", "*"]
+PATTERN = os.environ.get("AENV_FAULTS")
+MAX_STEPS = int(os.environ.get("AENV_FAULT_STEPS", 1 << 30 if PATTERN else 1))
+OPERATION, FAULT, STEP, *_ = [*(PATTERN or "*").split("/"), "*", "*"]
 
 
-def pairs():
-    if WANTED:
-        every = itertools.product(OPERATIONS, FAULTS)
-        return [pair for pair in every if all(map(fnmatch, pair, [OPERATION, FAULT]))]
-    cheap = [name for name in OPERATIONS if name != "build"]  # It takes as long as all of those.
-    return list(zip(cheap, random.Random(SEED).sample(list(FAULTS), len(cheap)), strict=True))
+def parameters():
+    """An operation, and the faults of which one is injected into it."""
+    if not PATTERN:
+        return [pytest.param(*x, id=x[0]) for x in sample.default_sample(sample.SEED).items()]
+    return [
+        pytest.param(operation, [fault], id=f"{operation}-{fault}")
+        for operation, fault in itertools.product(OPERATIONS, FAULTS)
+        if fnmatch(operation, OPERATION) and fnmatch(fault, FAULT)
+    ]
 
 
-def in_seeded_order(steps, seed):
-    """One of each kind comes before a second of any, or reads of layers would fill a sample."""
-    seen = Counter()
-
-    def repeats(step):
-        seen[kind := step.rpartition(".")[0]] += 1
-        return seen[kind]
-
-    return sorted(random.Random(seed).sample(sorted(steps), len(steps)), key=repeats)
+@pytest.fixture(scope="module")
+def all_results():
+    return []
 
 
-@pytest.mark.timeout(0)  # It grows with the steps, and each of its waits has a limit.
-@pytest.mark.parametrize(("operation", "fault"), pairs())
-def test_nothing_acknowledged_is_lost_and_nothing_leaks(rig, operation, fault):
-    suitable = (step for step in discover(rig, operation) if step.startswith(FAULTS[fault].steps))
-    if not (steps := [step for step in suitable if fnmatch(step, STEP)]):
-        pytest.skip(f"{operation} has no such step for {fault}")
-    for step in in_seeded_order(steps, f"{SEED} {operation} {fault}")[:MOST_STEPS]:
+@pytest.mark.timeout(0)  # It grows with the steps, and each of its waits has a timeout.
+@pytest.mark.parametrize(("operation", "faults"), parameters())
+def test_nothing_acknowledged_is_lost_and_nothing_leaks(harness, all_results, operation, faults):
+    all_steps = discover_steps(harness, operation)
+    fault = sample.choose_fault(operation, faults, all_steps)
+    ordered = sample.order_steps(operation, fault, all_steps, sample.SEED)
+    steps = [step for step in ordered if fnmatch(step, STEP)]
+    results = [] if steps else [CaseResult(f"{operation}/{fault}/{STEP}", False, "no such step")]
+    for step in steps[:MAX_STEPS]:
         try:
-            outcome = run_case(rig, operation, fault, step)
+            results.append(run_case(harness, operation, fault, step))
         except Exception as error:
-            error.add_note(f"To run it again: AENV_FAULTS={rig.case}\n{rig.unjudged_log}")
+            error.add_note(f"To run it again: AENV_FAULTS={harness.case}\n{harness.unchecked_log}")
             raise
-        print(f"\n{rig.case} (one of {len(steps)}): {outcome}")
-        rig.audit_if_due()
+        print(f"\n{harness.case} (one of {len(steps)}): {results[-1].outcome}")
+        harness.verify_if_due()
+    all_results += results
+    sample.skip_unless_all_fired(results)
+
+
+@pytest.mark.skipif(bool(PATTERN), reason="AENV_FAULTS replaces the default sample")
+def test_the_default_sample_fired_a_fault(all_results):
+    if not all_results:
+        pytest.skip("no case of the sample ran to its end")
+    sample.require_any_fired(all_results)

@@ -8,7 +8,7 @@ from e2b import Sandbox
 from aenv.bench.baseline import BareMachine, Image
 from aenv.bench.context import Bench
 from aenv.bench.rows import Row, Series
-from aenv.bench.settling import quiet
+from aenv.bench.waiting import quiet
 from aenv.config import Config
 from aenv.tasks import gather
 

@@ -10,7 +10,7 @@ from aenv.bench import workloads
 from aenv.bench.baseline import BareMachine
 from aenv.bench.context import Bench
 from aenv.bench.rows import Row, Series, drop_warm_up
-from aenv.bench.settling import quiet
+from aenv.bench.waiting import quiet
 from aenv.config import MIB
 from aenv.vm.drivers.base import STATE
 from aenv.vm.drivers.firecracker import FirecrackerVm

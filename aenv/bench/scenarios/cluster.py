@@ -17,7 +17,7 @@ from aenv.bench.context import Bench
 from aenv.bench.minio import LOOPBACK, find_minio, run_minio, store_url, throttled
 from aenv.bench.node import PATIENCE, Subject, run_subject
 from aenv.bench.rows import Row, Series
-from aenv.bench.settling import quiet
+from aenv.bench.waiting import quiet
 from aenv.errors import GuestError
 from aenv.tasks import gather
 

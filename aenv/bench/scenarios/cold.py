@@ -13,7 +13,7 @@ from aenv.bench.minio import find_minio, run_minio, store_url, throttled
 from aenv.bench.node import Subject
 from aenv.bench.rows import Row, Series
 from aenv.bench.scenarios.cluster import SLOW_RATE, SLOW_ROUND_TRIP
-from aenv.bench.settling import quiet
+from aenv.bench.waiting import quiet
 from aenv.config import MIB
 
 # A node opens `base` as it starts. Another size has a RAM of its own, which no node has seen.

@@ -16,7 +16,7 @@ from aenv.bench.context import Bench
 from aenv.bench.node import Subject
 from aenv.bench.procfs import programs_mib
 from aenv.bench.rows import Row, Series
-from aenv.bench.settling import settled
+from aenv.bench.waiting import settled
 from aenv.config import Config
 from aenv.tasks import gather
 

@@ -7,7 +7,7 @@ from e2b import Sandbox
 from aenv.bench.context import Bench
 from aenv.bench.node import Subject
 from aenv.bench.rows import Row, Series, drop_warm_up
-from aenv.bench.settling import quiet
+from aenv.bench.waiting import quiet
 from aenv.config import KIB
 
 DEPTH = 200

@@ -12,7 +12,7 @@ from aenv.bench import health_probe
 from aenv.bench.context import Bench
 from aenv.bench.node import PATIENCE, Subject
 from aenv.bench.rows import Row, Series
-from aenv.bench.settling import quiet
+from aenv.bench.waiting import quiet
 from aenv.errors import HostError
 from aenv.tasks import gather
 

@@ -9,7 +9,7 @@ from aenv.bench.breakdown import Stopwatch
 from aenv.bench.context import Bench
 from aenv.bench.node import Subject
 from aenv.bench.rows import Row, Series, drop_warm_up
-from aenv.bench.settling import quiet
+from aenv.bench.waiting import quiet
 from aenv.tasks import gather
 
 FORKS = 16

@@ -12,7 +12,7 @@ from aenv.bench.context import Bench
 from aenv.bench.node import Subject
 from aenv.bench.procfs import status_mib
 from aenv.bench.rows import Row, Series
-from aenv.bench.settling import quiet
+from aenv.bench.waiting import quiet
 from aenv.config import KIB
 from aenv.tasks import gather
 from aenv.vm import linux

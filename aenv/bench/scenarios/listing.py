@@ -13,7 +13,7 @@ from e2b import Sandbox
 from aenv.bench.context import Bench
 from aenv.bench.node import Subject, run_subject
 from aenv.bench.rows import Row, Series, drop_warm_up
-from aenv.bench.settling import quiet
+from aenv.bench.waiting import quiet
 from aenv.errors import HostError
 from aenv.ids import new_sandbox_id
 from aenv.storage.records import SandboxRecord

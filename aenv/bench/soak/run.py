@@ -11,12 +11,12 @@ from e2b import Sandbox
 
 from aenv.bench.runner import describe_hardware, enter_own_namespaces, node_environment
 from aenv.bench.soak import guest_probe
-from aenv.bench.soak.actor import Actor
 from aenv.bench.soak.checker import PATIENCE, attempt
 from aenv.bench.soak.client import Client
 from aenv.bench.soak.cluster import Cluster
 from aenv.bench.soak.model import Saved
 from aenv.bench.soak.report import SoakReport
+from aenv.bench.soak.user import Actor
 from aenv.config import Config
 from aenv.tasks import first_error, gather
 

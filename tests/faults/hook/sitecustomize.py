@@ -1,8 +1,8 @@
-"""Python runs this at its start, in a node that has this folder on its path and in its children."""
+"""Installs the interceptors as Python starts, in a node that has this folder on PYTHONPATH."""
 
 import sys
 
 if "serve" in sys.orig_argv or sys.orig_argv[-1].endswith("blocks.server"):
-    from tests.faults import seams
+    from tests.faults import interceptors
 
-    seams.install(is_node="serve" in sys.orig_argv)
+    interceptors.install(is_node="serve" in sys.orig_argv)
