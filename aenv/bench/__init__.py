@@ -1,1 +1,4 @@
-"""`aenv bench`: a real node through the real SDK, in turns with the bare VMM doing the same."""
+"""`aenv bench`: measures a real node through the E2B SDK, against a bare VMM doing the same.
+
+It may import any package but `cli`, and only `cli` imports it.
+"""

@@ -27,7 +27,7 @@ COPY_BLOCKS = 4 * MIB // BLOCK_SIZE
 
 
 @dataclass(frozen=True)
-class Image:
+class BareSnapshot:
     """A snapshot as plain files."""
 
     cpus: int
@@ -35,137 +35,133 @@ class Image:
     disk: Path
     state: bytes | None
 
+    def delete(self) -> None:
+        self.ram.unlink()
+        self.disk.unlink()
 
-class BareMachine:
-    def __init__(self, bare: "Bare", hardware: Hardware, state: bytes | None) -> None:
+
+class BareVm:
+    def __init__(self, driver: Driver, hardware: Hardware, state: bytes | None) -> None:
         self.hardware = hardware
-        self._bare = bare
-        self._state = state
+        self.state = state
         self.vm: Vm
         self.guest: Guest
+        self._driver = driver
 
     async def start(self) -> None:
-        driver, self.guest = self._bare.driver, Guest(self.hardware.slot.new_socket)
-        if self._state is None:
-            self.vm = await driver.boot(self.hardware)
+        self.guest = Guest(self.hardware.slot.new_socket)
+        if self.state is None:
+            self.vm = await self._driver.boot(self.hardware)
             await self.vm.resume()
             await self.guest.wait_booted()
             await self.guest.prepare()
         else:
-            self.vm = await driver.restore(self.hardware, self._state)
+            self.vm = await self._driver.restore(self.hardware, self.state)
             await self.vm.resume()
         await self.guest.reset({"E2B_SANDBOX": "true"})
 
     async def run(self, command: str) -> None:
-        """As the SDK runs it."""
+        """Run a command as the SDK would."""
         result = await self.guest.run(["/bin/bash", "-l", "-c", command], user=USER)
         if result.exit_code:
             raise GuestError(f"`{command}` failed on the bare VMM: {result.stderr!r}")
 
-    async def start_and_answer(self) -> None:
+    async def start_and_run(self) -> None:
         await self.start()
         await self.run("true")
 
     async def save(self) -> None:
-        """An incremental capture, which leaves the guest stopped."""
+        """Make an incremental capture, which leaves the guest stopped."""
         await self.vm.stop()
-        self._state = await self.vm.save()
+        self.state = await self.vm.save()
 
-    async def save_and_proceed(self) -> None:
+    async def save_and_resume(self) -> None:
         await self.save()
         await self.vm.resume()
 
-    async def save_and_end(self) -> None:
-        await self.save()
-        await self.vm.process.kill()
-
-    async def image(self) -> Image:
-        """What `save` saved. The guest must not have run since."""
-        ram = await self._bare.copy(self.hardware.ram, self.vm.changed_pages)
-        return Image(
-            self.hardware.cpus, ram, await self._bare.copy(self.hardware.disk), self._state
-        )
+    async def aclose(self) -> None:
+        if hasattr(self, "vm"):
+            self.guest.close()
+            await self.vm.aclose()
 
 
-class Bare:
+class BareVmm:
     def __init__(self, driver: Driver, slots: SlotPool, folder: Path, tools: Path) -> None:
-        self.driver = driver
+        self._driver = driver
         self._slots = slots
         self._folder = folder
         self._tools = tools
 
-    async def make_template(self, base: Path, cpus: int, memory: int) -> Image:
+    async def make_template(self, base: Path, cpus: int, memory: int) -> BareSnapshot:
         async with self.boot(base, cpus, memory) as machine:
             await warm_up(machine.guest, USER)
-            await machine.save_and_end()
-            return await machine.image()
+            return await self._capture(machine)
 
     @asynccontextmanager
-    async def boot(self, disk: Path, cpus: int, memory: int) -> AsyncIterator[BareMachine]:
+    async def boot(self, disk: Path, cpus: int, memory: int) -> AsyncIterator[BareVm]:
         with (blank := self._new_file()).open("wb") as file:
             file.truncate(memory)
-        async with self.prepare(Image(cpus, blank, disk, None)) as machine:
+        async with self.prepare(BareSnapshot(cpus, blank, disk, None)) as machine:
             await machine.start()
             yield machine
         blank.unlink()
 
     @asynccontextmanager
-    async def prepare(self, image: Image) -> AsyncIterator[BareMachine]:
-        """A machine that only has to be started."""
-        async with self.prepare_many(image, 1) as (machine,):
+    async def prepare(self, snapshot: BareSnapshot) -> AsyncIterator[BareVm]:
+        """Prepare a VM that only has to be started."""
+        async with self.prepare_many(snapshot, 1) as (machine,):
             yield machine
 
     @asynccontextmanager
-    async def prepare_many(self, image: Image, count: int) -> AsyncIterator[list[BareMachine]]:
-        """They share one copy of the disk, so of several none may be told to write to it.
+    async def prepare_many(self, snapshot: BareSnapshot, count: int) -> AsyncIterator[list[BareVm]]:
+        """Prepare VMs that share one copy of the disk. Of several, none may write to it.
 
         A copy for each would not fit a small host's page cache, and cold files would slow them.
         """
         async with AsyncExitStack() as stack:
-            disk = await self.copy(image.disk)
+            disk = await self.copy(snapshot.disk)
             stack.callback(disk.unlink)
             disk.chmod(0o666)
-            yield [await stack.enter_async_context(self._on(disk, image)) for _ in range(count)]
+            machines, memory = [], snapshot.ram.stat().st_size
+            for _ in range(count):
+                slot = await stack.enter_async_context(self._slots.take())
+                hardware = Hardware(slot, snapshot.cpus, memory, snapshot.ram, disk, self._tools)
+                machines.append(BareVm(self._driver, hardware, snapshot.state))
+                stack.push_async_callback(machines[-1].aclose)
+            yield machines
 
-    @asynccontextmanager
-    async def _on(self, disk: Path, image: Image) -> AsyncIterator[BareMachine]:
-        async with self._slots.take() as slot:
-            memory = image.ram.stat().st_size
-            hardware = Hardware(slot, image.cpus, memory, image.ram, disk, self._tools)
-            machine = BareMachine(self, hardware, image.state)
-            try:
-                yield machine
-            finally:
-                if hasattr(machine, "vm"):
-                    machine.guest.close()
-                    await machine.vm.aclose()
-
-    async def capture_of(self, image: Image, command: str = "true") -> Image:
-        """Of a machine that has run one command."""
-        async with self.prepare(image) as machine:
+    async def capture_of(self, snapshot: BareSnapshot, command: str = "true") -> BareSnapshot:
+        """Restore a snapshot, run one command, and capture the result."""
+        async with self.prepare(snapshot) as machine:
             await machine.start()
             await machine.run(command)
-            await machine.save_and_end()
-            return await machine.image()
+            return await self._capture(machine)
+
+    async def _capture(self, machine: BareVm) -> BareSnapshot:
+        await machine.save()
+        await machine.vm.process.kill()
+        return await self.export(machine)
+
+    async def export(self, machine: BareVm) -> BareSnapshot:
+        """Copy what the VM's `save` saved to new files. The guest must not have run since."""
+        ram = await self.copy(machine.hardware.ram, machine.vm.changed_pages)
+        disk = await self.copy(machine.hardware.disk)
+        return BareSnapshot(machine.hardware.cpus, ram, disk, machine.state)
 
     async def copy(self, *sources: Path) -> Path:
-        """A new sparse file of the first, with the blocks of the others written over it."""
+        """Copy the first file to a new sparse one, and write the others' blocks over it."""
         target = self._new_file()
-        await trio.to_thread.run_sync(_overlay, sources, target)
+        await trio.to_thread.run_sync(_merge_files, sources, target)
         return target
-
-    def discard(self, image: Image) -> None:
-        image.ram.unlink()
-        image.disk.unlink()
 
     def _new_file(self) -> Path:
         path = self._folder / secrets.token_hex(8)
         path.touch()
-        path.chmod(self.driver.shared_file_mode | 0o200)
+        path.chmod(self._driver.shared_file_mode | 0o200)
         return path
 
 
-def _overlay(sources: tuple[Path, ...], target: Path) -> None:
+def _merge_files(sources: tuple[Path, ...], target: Path) -> None:
     with target.open("r+b", buffering=0) as copy:
         copy.truncate(sources[0].stat().st_size)
         for source in map(SparseFile.open, sources):

@@ -1,4 +1,4 @@
-"""A memory cgroup around a node, which tells its memory from whatever else the host runs."""
+"""A memory cgroup around a node, which separates its memory from whatever else the host runs."""
 
 import errno
 import os
@@ -15,20 +15,20 @@ from aenv.errors import HostError
 from aenv.vm.isolation.cgroups import own_folders
 
 ROOT = Path("/sys/fs/cgroup")
-EMPTY_LIMIT = 30.0
+REMOVE_TIMEOUT = 30.0
 
 
 @dataclass(frozen=True)
-class MemoryGroup:
+class MemoryCgroup:
     folder: Path
 
     @property
     def prefix(self) -> list[str]:
-        """For a command that is to be in the group from its first page on."""
+        """A command prefix that joins the cgroup before the command allocates anything."""
         return ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(self.folder / "cgroup.procs")]
 
     def used_mib(self) -> float:
-        """With the page cache, tmpfs and the kernel's own memory, and what is swapped out."""
+        """All memory in use, including the page cache, tmpfs, kernel memory and swap."""
         if self._is_v1:
             return self._read("memory.memsw.usage_in_bytes") or self._read("memory.usage_in_bytes")
         return self._read("memory.current") + self._read("memory.swap.current")
@@ -42,27 +42,27 @@ class MemoryGroup:
         return not (self.folder / "memory.current").exists()
 
     def _read(self, name: str) -> float:
-        """A kernel may not account for swap."""
+        """Read a counter in MiB. A missing one is 0, since a kernel may not account for swap."""
         path = self.folder / name
         return int(path.read_text()) / MIB if path.exists() else 0
 
 
 @asynccontextmanager
-async def memory_group() -> AsyncIterator[MemoryGroup]:
+async def memory_cgroup() -> AsyncIterator[MemoryCgroup]:
     try:
         folder = _parent() / f"aenv-bench-{os.urandom(4).hex()}"
         folder.mkdir()
     except OSError as error:
         raise HostError(f"cannot make a memory cgroup: {error}") from error
     try:
-        yield MemoryGroup(folder)
+        yield MemoryCgroup(folder)
     finally:
         with trio.CancelScope(shield=True):
             await trio.to_thread.run_sync(_remove, folder)
 
 
 def _parent() -> Path:
-    """As near to our own group as can be, so that the limits on that go on holding."""
+    """Find a parent as near to our own cgroup as possible, so that its limits still apply."""
     own = own_folders()
     if "memory" in own:
         return own["memory"]
@@ -77,8 +77,8 @@ def _parent() -> Path:
 
 
 def _remove(folder: Path) -> None:
-    """The children of a killed node take a moment to end."""
-    deadline = time.monotonic() + EMPTY_LIMIT
+    """Remove a cgroup tree, waiting for a killed node's children to end."""
+    deadline = time.monotonic() + REMOVE_TIMEOUT
     while True:
         try:
             for path, _, _ in os.walk(folder, topdown=False):

@@ -7,18 +7,18 @@ from dataclasses import dataclass
 
 import trio
 
-from aenv.bench.baseline import Bare, Image
-from aenv.bench.node import Subject, run_subject
+from aenv.bench.baseline import BareSnapshot, BareVmm
+from aenv.bench.node import BenchNode, run_node
 from aenv.sandbox.host import Host
 
 FULL_ROUNDS = 9
 
 
 @dataclass(frozen=True)
-class Bench:
-    node: Subject
-    bare: Bare
-    bare_base: Image  # The bare VMM's counterpart of the template `base`.
+class BenchContext:
+    node: BenchNode
+    bare: BareVmm
+    bare_base: BareSnapshot  # The bare VMM's counterpart of the template `base`.
     rounds: int
     environment: Mapping[str, str]  # The node's, for scenarios that start another.
     host: Host  # The benchmark's own, which the bare VMM runs on.
@@ -29,18 +29,18 @@ class Bench:
         return max(1, self.rounds // 3)
 
     def scaled(self, count: int) -> int:
-        """A count that a target names. A run with few rounds makes do with part of it."""
+        """Scale down a count that a target names, in a run with few rounds."""
         return max(2, count * min(self.rounds, FULL_ROUNDS) // FULL_ROUNDS)
 
     @asynccontextmanager
     async def second_node(
         self, name: str, prefix: Sequence[str] = (), **settings: str
-    ) -> AsyncIterator[Subject]:
-        """With an empty cache, and on the same store unless the settings name another."""
+    ) -> AsyncIterator[BenchNode]:
+        """Run a node with an empty cache, on the same store unless the settings name another."""
         home = self.node.home.with_name(name)
         environment = {**self.environment, "AENV_STORE": str(self.node.home / "store"), **settings}
         try:
-            async with run_subject(home, environment, prefix) as node:
+            async with run_node(home, environment, prefix) as node:
                 yield node
         finally:
             await trio.to_thread.run_sync(shutil.rmtree, home, True)

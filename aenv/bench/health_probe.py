@@ -10,15 +10,15 @@ import sys
 import time
 from http.client import HTTPConnection
 
-EVERY_MS = 10
+INTERVAL_MS = 10
 
 
 def waits(took: float) -> list[float]:
-    """Those who would have asked during a slow answer would have waited for the rest of it.
+    """Return the latencies of a request and of the probes that it held up.
 
-    Without them, a node that stood still for most of the time would show one slow answer.
+    Without those, a node that stalled for most of the time would show one slow answer.
     """
-    return [took - EVERY_MS * missed for missed in range(math.ceil(took / EVERY_MS))]
+    return [took - INTERVAL_MS * missed for missed in range(math.ceil(took / INTERVAL_MS))]
 
 
 def main(address: str) -> None:
@@ -37,7 +37,7 @@ def main(address: str) -> None:
     samples: list[float] = []
     while True:
         samples += waits(took := ask())
-        if select.select([sys.stdin], [], [], -took % EVERY_MS / 1000)[0]:
+        if select.select([sys.stdin], [], [], -took % INTERVAL_MS / 1000)[0]:
             break
     json.dump(samples, sys.stdout)
 

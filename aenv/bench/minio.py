@@ -1,5 +1,6 @@
-"""An S3 store for the benchmark: MinIO on loopback, and a relay that makes it seem far away."""
+"""An S3 store for the benchmark: MinIO on loopback, and a relay that simulates a slow link."""
 
+import logging
 import math
 import os
 import secrets
@@ -8,9 +9,9 @@ import socket
 import sys
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import boto3
 import trio
@@ -24,21 +25,24 @@ from aenv.tasks import first_error, gather
 LOOPBACK = "127.0.0.1"
 BUCKET = "bench"
 CHUNK = 64 * KIB
-START_LIMIT = 300.0
+START_TIMEOUT = 300.0
+SLOW_RATE, SLOW_ROUND_TRIP = 20e6, 0.030
+SLOW_LINK = f"{SLOW_RATE / 1e6:.0f} MB/s and {SLOW_ROUND_TRIP * 1e3:.0f} ms"
+
+log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Minio:
+class Minio(NamedTuple):
     port: int
-    variables: dict[str, str]
-
-    def environment(self, others: Mapping[str, str]) -> dict[str, str]:
-        """For a node, which no setting of the operator's may lead to a real bucket."""
-        return {k: v for k, v in others.items() if not k.startswith("AWS_")} | self.variables
+    slow_port: int  # The same server, through the relay.
+    environment: dict[str, str]  # For a node.
 
 
 def find_minio() -> str | None:
-    return shutil.which("minio") or shutil.which(Path(sys.prefix, "sdks/minio/bin/minio"))
+    program = shutil.which("minio") or shutil.which(Path(sys.prefix, "sdks/minio/bin/minio"))
+    if program is None:
+        log.warning("not run: it needs `minio` on PATH, or from scripts/install-sdks")
+    return program
 
 
 def store_url(port: int, prefix: str = "aenv") -> str:
@@ -46,7 +50,7 @@ def store_url(port: int, prefix: str = "aenv") -> str:
 
 
 @asynccontextmanager
-async def run_minio(program: str, folder: Path) -> AsyncIterator[Minio]:
+async def run_minio(program: str, folder: Path, base: Mapping[str, str]) -> AsyncIterator[Minio]:
     with socket.create_server((LOOPBACK, 0)) as probe:
         port = probe.getsockname()[1]
     user, password = "bench", secrets.token_hex(16)
@@ -57,13 +61,13 @@ async def run_minio(program: str, folder: Path) -> AsyncIterator[Minio]:
     client = boto3.Session(user, password, region_name=DEFAULT_REGION).client(
         "s3", endpoint_url=f"http://{LOOPBACK}:{port}", config=Config(proxies={})
     )
-    log = folder.with_suffix(".log")
-    with log.open("w") as output:
+    log_file = folder.with_suffix(".log")
+    with log_file.open("w") as output:
         process = await trio.lowlevel.open_process(
             command, env=settings, stdout=output, stderr=output
         )
     try:
-        deadline = trio.current_time() + START_LIMIT
+        deadline = trio.current_time() + START_TIMEOUT
         while True:
             try:
                 await trio.to_thread.run_sync(partial(client.create_bucket, Bucket=BUCKET))
@@ -73,9 +77,12 @@ async def run_minio(program: str, folder: Path) -> AsyncIterator[Minio]:
                     raise HostError(f"MinIO makes no bucket: {error}") from error
             with trio.move_on_after(0.1):
                 await process.wait()
-                raise HostError(f"MinIO did not start:\n{log.read_text()}")
-        keys = {"AWS_ACCESS_KEY_ID": user, "AWS_SECRET_ACCESS_KEY": password}
-        yield Minio(port, keys | {"AWS_EC2_METADATA_DISABLED": "true"})
+                raise HostError(f"MinIO did not start:\n{log_file.read_text()}")
+        # No setting of the operator's may lead a node to a real bucket.
+        variables = {k: v for k, v in base.items() if not k.startswith("AWS_")}
+        variables |= {"AWS_ACCESS_KEY_ID": user, "AWS_SECRET_ACCESS_KEY": password}
+        async with _run_relay(port) as slow_port:
+            yield Minio(port, slow_port, variables | {"AWS_EC2_METADATA_DISABLED": "true"})
     finally:
         process.kill()
         with trio.CancelScope(shield=True):
@@ -83,44 +90,40 @@ async def run_minio(program: str, folder: Path) -> AsyncIterator[Minio]:
 
 
 class _Link:
-    """One direction of a wire that all connections share."""
+    """One direction of a slow network link that all connections share."""
 
-    def __init__(self, bytes_per_second: float, delay: float) -> None:
-        self._rate = bytes_per_second
-        self._delay = delay
-        self._free_at = -math.inf
+    _free_at = -math.inf
 
-    async def carry(self, source: trio.SocketStream, target: trio.SocketStream) -> None:
+    async def forward(self, source: trio.SocketStream, target: trio.SocketStream) -> None:
         # Room for more than is ever in flight, or the delay would throttle as well.
         sender, in_flight = trio.open_memory_channel[tuple[float, bytes]](32)
 
-        async def take_in() -> None:
+        async def receive() -> None:
             with sender:
                 while chunk := await source.receive_some(CHUNK):
                     start = max(self._free_at, trio.current_time())
-                    self._free_at = start + len(chunk) / self._rate
-                    await sender.send((self._free_at + self._delay, chunk))
+                    self._free_at = start + len(chunk) / SLOW_RATE
+                    await sender.send((self._free_at + SLOW_ROUND_TRIP / 2, chunk))
 
-        async def hand_out() -> None:
+        async def deliver() -> None:
             async for due, chunk in in_flight:
                 await trio.sleep_until(due)
                 await target.send_all(chunk)
             await target.send_eof()
 
-        await gather([take_in, hand_out])
+        await gather([receive, deliver])
 
 
 @asynccontextmanager
-async def throttled(port: int, bytes_per_second: float, round_trip: float) -> AsyncIterator[int]:
-    """Gives another port to the same server."""
-    up, down = (_Link(bytes_per_second, round_trip / 2) for _ in range(2))
+async def _run_relay(port: int) -> AsyncIterator[int]:
+    """Provide another port, which reaches the same server over a slow link."""
+    up, down = _Link(), _Link()
 
     async def relay(client: trio.SocketStream) -> None:
         with suppress(trio.BrokenResourceError):
             async with await trio.open_tcp_stream(LOOPBACK, port) as server:
-                await gather(
-                    [partial(up.carry, client, server), partial(down.carry, server, client)]
-                )
+                upload = partial(up.forward, client, server)
+                await gather([upload, partial(down.forward, server, client)])
 
     listeners = await trio.open_tcp_listeners(0, host=LOOPBACK)
     with first_error():

@@ -1,7 +1,6 @@
 """The node under test: a real `aenv serve`, and the official SDK pointed at it."""
 
 import re
-import signal
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -19,7 +18,7 @@ from aenv.config import MIB
 from aenv.errors import HostError
 from aenv.home import read_client_variables
 
-PATIENCE = 1800
+SDK_TIMEOUT = 1800
 SDK_THREADS = 128
 
 P = ParamSpec("P")
@@ -36,51 +35,50 @@ class Timing(NamedTuple):
     stall: float
 
 
-class Subject:
+class BenchNode:
     def __init__(self, process: trio.Process, home: Path) -> None:
         variables = read_client_variables(home)
         url, key = variables["E2B_API_URL"], variables["E2B_API_KEY"]
-        self.pid = process.pid
+        self.process, self.pid = process, process.pid
         self.home = home
-        self.api = httpx.AsyncClient(base_url=url, headers={"X-API-Key": key}, timeout=PATIENCE)
+        self.api = httpx.AsyncClient(base_url=url, headers={"X-API-Key": key}, timeout=SDK_TIMEOUT)
         self.options: dict[str, Any] = {"api_url": url, "sandbox_url": url, "api_key": key}
-        self.options["request_timeout"] = PATIENCE
-        self._process = process
+        self.options["request_timeout"] = SDK_TIMEOUT
         self._threads = trio.CapacityLimiter(SDK_THREADS)
 
     async def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """The SDK blocks."""
+        """Call the SDK in a thread, since it blocks."""
         work = partial(function, *args, **kwargs)
         return await trio.to_thread.run_sync(work, limiter=self._threads, abandon_on_cancel=True)
 
     async def create(self, template: str | None = None, **options: Any) -> Sandbox:
         return await self.call(Sandbox.create, template, timeout=7200, **self.options, **options)
 
+    async def output(self, sandbox: Sandbox, command: str) -> str:
+        return await self.call(lambda: sandbox.commands.run(command, timeout=SDK_TIMEOUT).stdout)
+
     async def run(self, sandbox: Sandbox, command: str = "true") -> Sandbox:
-        await self.call(lambda: sandbox.commands.run(command, timeout=PATIENCE))
+        await self.output(sandbox, command)
         return sandbox
+
+    async def create_and_run(self, template: str | None = None, **options: Any) -> Sandbox:
+        return await self.run(await self.create(template, **options))
 
     @asynccontextmanager
     async def sandbox(self, template: str | None = None, **options: Any) -> AsyncIterator[Sandbox]:
-        """One that has run a command."""
-        sandbox = await self.run(await self.create(template, **options))
-        yield sandbox
+        """Provide a sandbox that has run a command, and kill it afterwards."""
+        yield (sandbox := await self.create_and_run(template, **options))
         await self.call(sandbox.kill)
 
     async def fork(self, source: Sandbox, count: int) -> list[Sandbox]:
-        children = []
-        for child in await self.call(lambda: source.fork(timeout=7200, count=count)):
-            if isinstance(child, Exception):
-                raise child
-            children.append(child)
-        return children
+        return require_all(await self.call(lambda: source.fork(timeout=7200, count=count)))
 
     async def kill(self, *sandboxes: Sandbox) -> None:
         for sandbox in sandboxes:
             await self.call(sandbox.kill)
 
     async def timing(self, sandbox: Sandbox, operation: Operation) -> Timing:
-        """From the newest such entry of its log."""
+        """Read the timing of a sandbox's latest such operation from its log."""
         reply = await self.api.get(f"/v2/sandboxes/{sandbox.sandbox_id}/logs")
         for entry in reversed(reply.raise_for_status().json()["logs"]):
             if (fields := entry["fields"]).get("operation") == operation:
@@ -90,14 +88,19 @@ class Subject:
         raise HostError(f"the log of sandbox {sandbox.sandbox_id} times no {operation}")
 
     async def stall(self, sandbox: Sandbox) -> float:
-        """Take a snapshot. For how many milliseconds did the node keep the guest still?"""
+        """Take a snapshot, and return for how many milliseconds the guest was stopped."""
         await self.call(sandbox.create_snapshot)
         return (await self.timing(sandbox, "capture")).stall
 
     async def stop(self) -> None:
-        """In good order, so that it gives up its lease."""
-        self._process.terminate()
-        await self._process.wait()
+        """Shut the node down cleanly, so that it releases its lease."""
+        self.process.terminate()
+        await self.process.wait()
+
+    async def fetched_bytes(self) -> tuple[int, int]:
+        """How much all nodes of its cluster have fetched: in total, and from peers."""
+        nodes = (await self.api.get("/nodes")).json()
+        return sum(x["fetchedBytes"] for x in nodes), sum(x["peerBytes"] for x in nodes)
 
     def stored_mib(self) -> float:
         files = (self.home / "store").glob("[!.]*/*")
@@ -111,7 +114,7 @@ class Subject:
         return [pid for pid in lines if re.search(r"aenv\.\S*block", lines[pid])]
 
     def vmms(self) -> dict[int, str]:
-        """The sandbox that each runs, by its pid. Spares run none, and are left out."""
+        """Map each VMM's pid to its sandbox's id. Those of the warm pool are left out."""
         found = {}
         for pid in descendants(self.pid):
             with suppress(OSError):
@@ -119,22 +122,21 @@ class Subject:
         return found
 
 
+def require_all(children: Sequence[Sandbox | Exception]) -> list[Sandbox]:
+    """Return the children of a fork, or raise the error of the first that failed."""
+    for child in children:
+        if isinstance(child, Exception):
+            raise child
+    return [child for child in children if isinstance(child, Sandbox)]
+
+
 @asynccontextmanager
-async def run_subject(
+async def run_node(
     home: Path, settings: Mapping[str, str], prefix: Sequence[str] = ()
-) -> AsyncIterator[Subject]:
-    """`settings` is the node's whole environment. A `prefix` must `exec` the command after it."""
-    command = [
-        *prefix,
-        sys.executable,
-        "-m",
-        "aenv",
-        "serve",
-        "--home",
-        str(home),
-        "--listen",
-        "127.0.0.1:0",
-    ]
+) -> AsyncIterator[BenchNode]:
+    """Run a node whose whole environment is `settings`. A `prefix` must `exec` what follows it."""
+    options = "--home", str(home), "--listen", "127.0.0.1:0"
+    command = [*prefix, sys.executable, "-m", "aenv", "serve", *options]
     log = home.with_suffix(".log")
     with log.open("w") as output:
         process = await trio.lowlevel.open_process(command, env=settings, stderr=output)
@@ -143,10 +145,10 @@ async def run_subject(
             with trio.move_on_after(0.1):
                 await process.wait()
                 raise HostError(f"the node did not start:\n{log.read_text()}")
-        subject = Subject(process, home)
-        async with subject.api:
-            yield subject
+        node = BenchNode(process, home)
+        async with node.api:
+            yield node
     finally:
-        process.send_signal(signal.SIGKILL)
+        process.kill()
         with trio.CancelScope(shield=True):
             await process.wait()

@@ -1,10 +1,13 @@
-"""What the kernel tells of other processes."""
+"""Measures other processes, and drops files from the page cache."""
 
+import os
 import re
 import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from aenv.config import KIB, MIB
 
@@ -12,42 +15,35 @@ _SCHEDULER_CLOCK = 2
 
 
 def descendants(ancestor: int) -> dict[int, str]:
-    """The command line of each, by its pid."""
-    children: dict[int, list[Path]] = {}
-    for path in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            parent = int((path / "stat").read_text().rpartition(")")[2].split()[1])
-            children.setdefault(parent, []).append(path)
-    found, parents = {}, [ancestor]
-    for parent in parents:
-        for path in children.get(parent, ()):
-            with suppress(OSError):
-                found[int(path.name)] = (path / "cmdline").read_text()
-                parents.append(int(path.name))
+    """Map the pid of each descendant to its command line."""
+    found = {}
+    with suppress(psutil.NoSuchProcess):
+        for process in psutil.Process(ancestor).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                found[process.pid] = " ".join(process.as_dict(["cmdline"])["cmdline"] or ())
     return found
 
 
 def cpu_ms(pids: Iterable[int]) -> float:
-    """The sum of schedstat over their threads, even those that have ended, in one call each."""
+    """Total CPU time, including threads that have ended. psutil's would be in 10 ms ticks."""
     # That is how clock_getcpuclockid, which Python lacks, names the clock of a process.
     return sum(time.clock_gettime(~pid << 3 | _SCHEDULER_CLOCK) for pid in pids) * 1000
 
 
 def status_mib(pid: int, field: str) -> float:
-    """A line of /proc/PID/status."""
+    """Read a size from /proc/PID/status, which has fields that psutil lacks."""
     found = re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
     return int(found[1]) * KIB / MIB if found else 0
 
 
 def private_guest_mib(vmm: int) -> float:
     """The pages that a VMM has copied out of its file of RAM."""
-    smaps = Path(f"/proc/{vmm}/smaps").read_text()
-    sizes = re.findall(r" /vm/ram\n(?:.*\n)*?Anonymous:\s+(\d+) kB", smaps)
-    return sum(map(int, sizes)) * KIB / MIB
+    mappings = psutil.Process(vmm).memory_maps()
+    return sum(each.anonymous for each in mappings if each.path == "/vm/ram") / MIB
 
 
 def programs_mib(pids: Iterable[int]) -> float:
-    """What is resident of the programs and libraries that they map, each counted once."""
+    """The resident size of the programs and libraries that processes map, each counted once."""
     resident: dict[tuple[str, str], int] = {}
     for pid in pids:
         with suppress(OSError):
@@ -58,3 +54,9 @@ def programs_mib(pids: Iterable[int]) -> float:
             for offset, path, size in mappings:
                 resident[path, offset] = max(int(size), resident.get((path, offset), 0))
     return sum(resident.values()) * KIB / MIB
+
+
+def drop_page_cache(folder: Path) -> None:
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError, IsADirectoryError), path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -25,13 +25,13 @@ class Layer(NamedTuple):
 
 
 class Registry(NamedTuple):
-    """To a client that only pulls, a folder behind a web server is a registry."""
+    """A folder behind a web server, which is enough of a registry for a client that only pulls."""
 
     repository: str
     folder: Path
 
     def add_layer(self, mib: int) -> Layer:
-        """Files of random bytes, which no compression can flatter."""
+        """Add a layer of files of random bytes, which do not compress."""
         hashes, path = {}, self.folder / "unnamed"
         with tarfile.open(path, "w") as archive:
             for _ in range(mib):
@@ -61,10 +61,10 @@ class Registry(NamedTuple):
 
 class _Handler(SimpleHTTPRequestHandler):
     def guess_type(self, path: object) -> str:
-        return f"{_OCI}.manifest.v1+json"  # Nobody asks for that of a blob.
+        return f"{_OCI}.manifest.v1+json"  # No client checks a blob's type.
 
     def log_message(self, format: str, *arguments: object) -> None:
-        """Quietly."""
+        """Do not log requests."""
 
 
 @contextmanager

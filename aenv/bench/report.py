@@ -16,7 +16,7 @@ class Report:
     emulated: bool
     hardware: str
     rows: list[Row] = field(default_factory=list)
-    failures: dict[str, str] = field(default_factory=dict)  # Why, by scenario.
+    failures: dict[str, str] = field(default_factory=dict)  # The error, by scenario.
 
     async def measure(self, name: str, scenario: Callable[[], Awaitable[list[Row]]]) -> None:
         log.info("measuring: %s", name)
@@ -24,7 +24,7 @@ class Report:
         try:
             rows = await scenario()
             table = markdown(rows)  # This fails on a row without samples.
-        except Exception as error:  # One scenario's trouble must not cost the others' rows.
+        except Exception as error:  # One scenario's failure must not cost the others' rows.
             log.exception("the scenario %s failed", name)
             self.failures[name] = f"{type(error).__name__}: {error}"
         else:

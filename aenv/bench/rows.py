@@ -1,11 +1,11 @@
-"""What the benchmark reports."""
+"""The benchmark's samples and result rows, and their tables."""
 
 import math
 import statistics
 import time
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 T = TypeVar("T")
 Unit = Literal["ms", "KiB", "MiB", "MB/s", "%", "count"]
@@ -25,7 +25,7 @@ class Series:
         return sorted(self.samples)[math.ceil(0.95 * len(self.samples)) - 1]
 
     async def time(self, work: Awaitable[T]) -> T:
-        """Add how many milliseconds the work takes."""
+        """Await the work, and add its duration in milliseconds as a sample."""
         start = time.perf_counter()
         result = await work
         self.samples.append((time.perf_counter() - start) * 1000)
@@ -35,21 +35,20 @@ class Series:
         return {"label": self.label, "p50": self.p50, "p95": self.p95, "count": len(self.samples)}
 
 
-@dataclass(frozen=True)
-class Breakdown:
+class Breakdown(NamedTuple):
     """Where the time of an operation went. breakdown.py says what counts as whose."""
 
-    aenv: Series = field(default_factory=lambda: Series("aenv"))
-    vmm: Series = field(default_factory=lambda: Series("VMM"))
-    guest: Series = field(default_factory=lambda: Series("guest"))
+    aenv: Series
+    vmm: Series
+    guest: Series
 
     def as_json(self) -> dict[str, object]:
-        return {name: series.as_json() for name, series in vars(self).items()}
+        return {name: series.as_json() for name, series in self._asdict().items()}
 
 
 @dataclass(frozen=True)
 class Row:
-    """The target bounds the ratio of the medians, or without a baseline the median itself."""
+    """One result. Its target bounds the ratio of the medians, or with no baseline the median."""
 
     name: str
     unit: Unit
@@ -84,26 +83,24 @@ class Row:
 
 
 def markdown(rows: Sequence[Row]) -> str:
-    """A table that reads well in a terminal and in the docs."""
-    lines: list[tuple[str, ...]] = [
-        ("Row", "p50", "p95", "n", "Beside", "p50", "p95", "Ratio", "Target")
-    ]
+    """Format a table that reads well in a terminal and in the docs."""
+    lines = [["Row", "p50", "p95", "n", "Beside", "p50", "p95", "Ratio", "Target"]]
     for row in rows:
-        ours, base = row.measured, row.baseline
-        beside = (base.label, *_spread(base, row.unit), f"{row.figure:.2f}") if base else ("",) * 4
-        lines.append(
-            (row.name, *_spread(ours, row.unit), str(len(ours.samples)), *beside, _verdict(row))
-        )
+        ours = [*_percentiles(row.measured, row.unit), str(len(row.measured.samples))]
+        beside = [""] * 4
+        if base := row.baseline:
+            beside = [base.label, *_percentiles(base, row.unit), f"{row.figure:.2f}"]
+        lines.append([row.name, *ours, *beside, _target_text(row)])
     return _table(lines)
 
 
 def breakdown_markdown(rows: Sequence[Row]) -> str:
-    """Of the rows that have a breakdown."""
-    lines: list[tuple[str, ...]] = [("Medians of", "Whole", "aenv", "VMM", "Guest")]
+    """Format a table of the rows that have a breakdown."""
+    lines = [["Medians of", "Whole", "aenv", "VMM", "Guest"]]
     for row in rows:
-        if parts := row.breakdown:
-            columns = row.measured, parts.aenv, parts.vmm, parts.guest
-            lines.append((row.name, *(_amount(series.p50, row.unit) for series in columns)))
+        if row.breakdown:
+            medians = (_format(series.p50, row.unit) for series in (row.measured, *row.breakdown))
+            lines.append([row.name, *medians])
     return _table(lines)
 
 
@@ -112,25 +109,25 @@ def drop_warm_up(*all_series: Series) -> None:
         del series.samples[0]
 
 
-def _table(lines: Sequence[tuple[str, ...]]) -> str:
+def _table(lines: Sequence[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     cells = [list(map(str.ljust, line, widths)) for line in lines]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(line)} |" for line in cells)
 
 
-def _spread(series: Series, unit: Unit) -> tuple[str, str]:
-    return _amount(series.p50, unit), _amount(series.p95, unit)
+def _percentiles(series: Series, unit: Unit) -> tuple[str, str]:
+    return _format(series.p50, unit), _format(series.p95, unit)
 
 
-def _amount(value: float, unit: Unit) -> str:
+def _format(value: float, unit: Unit) -> str:
     number = f"{value:.0f}" if abs(value) >= 100 or value % 1 == 0 else f"{value:.1f}"
     return number if unit == "count" else f"{number} {unit}"
 
 
-def _verdict(row: Row) -> str:
+def _target_text(row: Row) -> str:
     sign, bound = ("≤", row.at_most) if row.at_most is not None else ("≥", row.at_least)
     if bound is None:
         return ""
-    amount = f"{bound:g}" if row.baseline else _amount(bound, row.unit)
+    amount = f"{bound:g}" if row.baseline else _format(bound, row.unit)
     return f"{sign} {amount}: {'met' if row.met else 'MISSED'}"

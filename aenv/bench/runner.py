@@ -1,4 +1,4 @@
-"""Sets the stage in namespaces of the benchmark's own, and runs the scenarios."""
+"""Starts a node and the bare VMM in namespaces of their own, and runs the scenarios."""
 
 import logging
 import os
@@ -11,22 +11,19 @@ from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 
+import psutil
 import trio
 
-from aenv.bench.baseline import Bare
-from aenv.bench.context import Bench
-from aenv.bench.node import Subject, run_subject
+from aenv.bench.baseline import BareVmm
+from aenv.bench.context import BenchContext
+from aenv.bench.node import BenchNode, run_node
 from aenv.bench.report import Report
 from aenv.bench.rows import Row
 from aenv.bench.scenarios import (
     blocks,
-    builds,
-    burst,
     capture,
     cluster,
     cold,
-    density,
-    depth,
     gossip,
     health,
     images,
@@ -41,9 +38,9 @@ from aenv.sandbox.host import open_host
 from aenv.vm import linux
 from aenv.vm.isolation.launcher import enter_private_mounts
 
-SCENARIOS: dict[str, Callable[[Bench], Awaitable[list[Row]]]] = {
+SCENARIOS: dict[str, Callable[[BenchContext], Awaitable[list[Row]]]] = {
     "create": latency.create,
-    "burst": burst.burst,
+    "burst": latency.burst,
     "cold": cold.empty_cache,
     "pause": latency.pause_and_resume,
     "fork": latency.fork,
@@ -51,24 +48,24 @@ SCENARIOS: dict[str, Callable[[Bench], Awaitable[list[Row]]]] = {
     "stall-in-use": capture.stall_when_in_use,
     "stall-dirty": capture.stall_when_dirty,
     "stall-large": capture.stall_when_large,
-    "depth": depth.depth,
+    "depth": capture.depth,
     "stored": capture.stored_size,
     "idle": memory.idle_children,
-    "page-cache": density.shared_reads,
-    "density": density.overcommit,
+    "page-cache": memory.shared_reads,
+    "density": memory.overcommit,
     "health": health.health,
     "list": listing.listing,
     "leaks": leaks.leaks,
     "transfers": memory.transfers,
     "blocks": blocks.throughput,
-    "rebuild": builds.rebuild,
+    "rebuild": images.rebuild,
     "sharing": images.sharing,
     "on-demand": images.on_demand,
     "eviction": images.eviction,
     "cluster": cluster.cluster,
     "gossip": gossip.scaling,
 }
-QUOTED_LINES = 20
+LOG_TAIL_LINES = 20
 
 log = logging.getLogger(__name__)
 
@@ -89,45 +86,43 @@ def enter_own_namespaces() -> None:
 
 
 async def _run(config: Config, folder: Path, names: Sequence[str], rounds: int) -> Report:
-    config = config.model_copy(update={"home": folder, "store": None, "cluster": None})
-    config = config.model_copy(update={"max_disk_rate": None, "max_network_rate": None})
+    unset = dict.fromkeys(["store", "cluster", "max_disk_rate", "max_network_rate"])
+    config = config.model_copy(update={"home": folder, **unset})
     async with open_host(config, bounded=False) as host:
         log.info("booting the node's template and the bare VMM's")
         await trio.Path(folder / "plain").mkdir()
-        bare = Bare(host.driver, host.slots, folder / "plain", host.assets.tools)
+        bare = BareVmm(host.driver, host.slots, folder / "plain", host.assets.tools)
         base = await bare.make_template(host.assets.base, config.base_cpus, config.base_memory)
         in_outer_vm = "AENV_OUTER_VM" in os.environ
         vmm = f"{host.driver.name} {host.driver.version}" + " in an outer VM" * in_outer_vm
         report = Report(vmm, in_outer_vm or host.driver.name == "qemu", describe_hardware())
         environment = node_environment(config, host.driver.name)
-        node: Subject | None = None
+        node: BenchNode | None = None
 
         async def run_scenario(name: str) -> list[Row]:
             nonlocal node
-            node = node or await stack.enter_async_context(
-                run_subject(folder / "node", environment)
-            )
-            return await SCENARIOS[name](Bench(node, bare, base, rounds, environment, host))
+            node = node or await stack.enter_async_context(run_node(folder / "node", environment))
+            return await SCENARIOS[name](BenchContext(node, bare, base, rounds, environment, host))
 
         async with AsyncExitStack() as stack:
             for name in names:
                 await report.measure(name, partial(run_scenario, name))
                 if name in report.failures:  # Whatever it left running ends with the node.
-                    await trio.to_thread.run_sync(_quote_logs, folder)
+                    await trio.to_thread.run_sync(_print_log_tails, folder)
                     await stack.aclose()
                     node = None
         return report
 
 
-def _quote_logs(folder: Path) -> None:
-    """They go with the folder, and only they know why a sandbox ended."""
+def _print_log_tails(folder: Path) -> None:
+    """Print the end of each log before it is deleted. Only they say why a sandbox ended."""
     for path in sorted(folder.rglob("*.log")):
-        lines = path.read_text(errors="replace").splitlines()[-QUOTED_LINES:]
+        lines = path.read_text(errors="replace").splitlines()[-LOG_TAIL_LINES:]
         log.error("%s ends:\n%s", path.relative_to(folder), "\n".join(lines))
 
 
 def node_environment(config: Config, vmm: str) -> dict[str, str]:
-    """The node gets the operator's machine settings, and never their store, address or TLS."""
+    """A node's environment: the operator's VM settings, but never their store, address or TLS."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("AENV_")}
     if "AENV_FIRECRACKER" in os.environ:
         kept["AENV_FIRECRACKER"] = os.environ["AENV_FIRECRACKER"]
@@ -142,6 +137,6 @@ def node_environment(config: Config, vmm: str) -> dict[str, str]:
 
 def describe_hardware() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / GIB
+    ram = psutil.virtual_memory().total / GIB
     cpus = f"{len(os.sched_getaffinity(0))} CPUs ({model[1] if model else platform.machine()})"
     return f"{cpus}, {ram:.0f} GiB, Linux {platform.release().split('-')[0]}"

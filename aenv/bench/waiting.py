@@ -1,53 +1,49 @@
-"""Waiting until background work has ended, and until a figure has come to rest."""
+"""Waits for background work to end, or for a reading to become stable."""
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 
 import trio
 
-from aenv.bench.node import Subject
+from aenv.bench.node import BenchNode
 from aenv.bench.procfs import cpu_ms
 
 # Longer than the pools wait before they refill.
-SETTLE = 0.6
-QUIET_WINDOW, QUIET_LOAD, QUIET_LIMIT = 0.1, 0.1, 15.0
-SAMPLE_EVERY = 2.0
+REFILL_DELAY = 0.6
+IDLE_WINDOW, MAX_IDLE_LOAD, IDLE_TIMEOUT = 0.1, 0.1, 15.0
+SAMPLE_INTERVAL = 2.0
 TOLERANCE = 0.01
 
 log = logging.getLogger(__name__)
 
 
-async def quiet(*nodes: Subject) -> None:
-    """Before a clock starts, so that neither side pays for the other's background work."""
-    await trio.sleep(SETTLE)
-    with trio.move_on_after(QUIET_LIMIT):
+async def wait_until_idle(*nodes: BenchNode) -> None:
+    """Wait before a measurement, so that neither side pays for the other's background work."""
+    await trio.sleep(REFILL_DELAY)
+    with trio.move_on_after(IDLE_TIMEOUT):
         while True:
             # A guest is never quite idle.
             pids = {pid for node in nodes for pid in node.processes() - node.vmms().keys()}
             pids.add(os.getpid())
             with suppress(OSError):  # One of them has ended, which is work too.
                 before = cpu_ms(pids)
-                await trio.sleep(QUIET_WINDOW)
-                if cpu_ms(pids) - before < QUIET_LOAD * QUIET_WINDOW * 1000:
+                await trio.sleep(IDLE_WINDOW)
+                if cpu_ms(pids) - before < MAX_IDLE_LOAD * IDLE_WINDOW * 1000:
                     return
-    log.warning("the nodes were still busy after %.0f s, and the clock starts anyway", QUIET_LIMIT)
+    log.warning("the nodes were still busy after %.0f s, and the clock starts anyway", IDLE_TIMEOUT)
 
 
-async def settled(read: Callable[[], float], *, still_for: float, limit: float) -> float:
-    """The figure once it has stood still for some seconds, or as it is at the limit."""
-    samples: list[float] = []
-    with trio.move_on_after(limit):
+async def read_when_stable(read: Callable[[], float], stable_for: float, timeout: float) -> float:
+    """Return a reading once it has been stable for some seconds, or as it is at the timeout."""
+    last: deque[float] = deque(maxlen=round(stable_for / SAMPLE_INTERVAL) + 1)
+    with trio.move_on_after(timeout):
         while True:
-            samples.append(read())
-            if _is_still(samples, round(still_for / SAMPLE_EVERY) + 1):
-                return samples[-1]
-            await trio.sleep(SAMPLE_EVERY)
-    log.warning("a figure had not settled after %.0f s, and is taken as it is", limit)
+            last.append(read())
+            if len(last) == last.maxlen and max(last) - min(last) <= TOLERANCE * max(last):
+                return last[-1]
+            await trio.sleep(SAMPLE_INTERVAL)
+    log.warning("a figure had not settled after %.0f s, and is taken as it is", timeout)
     return read()
-
-
-def _is_still(samples: Sequence[float], count: int) -> bool:
-    last = samples[-count:]
-    return len(last) == count and max(last) - min(last) <= TOLERANCE * max(last)

@@ -7,7 +7,7 @@ READ_NOISE = ": > ask; read sum < answer; echo $sum"
 
 
 def write_directly(mib: int) -> str:
-    """To the disk, past the guest's page cache. Not zeros, for which there are short cuts."""
+    """Write to the disk, past the guest's page cache. Zeros would take a short cut."""
     return _python(f"""
 import mmap, os
 block = mmap.mmap(-1, 1 << 20)
@@ -19,23 +19,23 @@ for _ in range({mib}):
 
 
 def hold_memory(mib: int) -> str:
-    """Leaves a process asleep on it, or the balloon could take it back before a capture."""
+    """Fill memory in a process that stays, or the balloon could reclaim it before a capture."""
     return _python(f"""
 import os, signal
-filled, tell = os.pipe()
+filled, done = os.pipe()
 if os.fork():
-    os.close(tell)
+    os.close(done)
     os._exit(0 if os.read(filled, 1) else 1)
 os.setsid()
 os.closerange(0, 3)
 held = os.urandom(4096) * ({mib} << 8)
-os.write(tell, b".")
+os.write(done, b".")
 signal.pause()
 """)
 
 
 def serve_noise(mib: int) -> str:
-    """Leaves a process that holds random bytes, for `READ_NOISE` to ask."""
+    """Start a process that holds random bytes, which `READ_NOISE` reads."""
     return "mkfifo ask answer && " + _python(f"""
 import os, zlib
 held = os.urandom({mib} << 20)
@@ -55,7 +55,7 @@ def fill_and_free(mib: int) -> str:
 
 
 def run_test_suite() -> str:
-    """Writes a small project and tests it, with the imports and the files that tests have."""
+    """Write a small project and test it, with the imports and the files that tests have."""
     return (
         f"mkdir suite && cd suite && cat > test_all.py <<'END' && python3 -m unittest\n{_SUITE}END"
     )

@@ -1,4 +1,4 @@
-"""The benchmark's arithmetic and verdicts. Nothing here runs a guest or depends on a clock."""
+"""The benchmark's arithmetic and targets. Nothing here runs a guest or depends on a clock."""
 
 import json
 import logging
@@ -11,14 +11,14 @@ from typer.testing import CliRunner
 
 from aenv.bench import runner
 from aenv.bench.breakdown import Clocks, split
-from aenv.bench.cgroup import MemoryGroup
-from aenv.bench.context import Bench
+from aenv.bench.cgroup import MemoryCgroup
+from aenv.bench.context import BenchContext
 from aenv.bench.health_probe import waits
 from aenv.bench.node import Timing
 from aenv.bench.report import Report
 from aenv.bench.rows import Breakdown, Row, Series, markdown
 from aenv.bench.scenarios.capture import allowance
-from aenv.bench.waiting import settled
+from aenv.bench.waiting import read_when_stable
 from aenv.cli import app
 from aenv.config import MIB
 
@@ -71,7 +71,7 @@ def test_waits_that_exceed_the_call_earn_aenv_nothing():
     assert own == 4
 
 
-def test_a_long_silence_counts_for_every_probe_that_it_held_up():
+def test_a_slow_reply_counts_for_every_probe_that_it_held_up():
     assert waits(2) == [2]
     assert waits(35) == [35, 25, 15, 5]
     assert series(*[1] * 50, *waits(500)).p95 > 400
@@ -79,18 +79,18 @@ def test_a_long_silence_counts_for_every_probe_that_it_held_up():
 
 @pytest.mark.parametrize(("rounds", "expected"), [(1, 22), (3, 66), (9, 200), (90, 200)])
 def test_few_rounds_shrink_a_count_and_many_leave_it(rounds, expected):
-    assert Bench(None, None, None, rounds, {}, None).scaled(200) == expected
+    assert BenchContext(None, None, None, rounds, {}, None).scaled(200) == expected
 
 
-async def test_a_figure_settles_only_once_it_has_stood_still(autojump_clock):
+async def test_a_figure_is_read_only_once_it_is_stable(autojump_clock):
     readings = chain([900, 900, 900, 600], repeat(300))
-    assert await settled(lambda: next(readings), still_for=10, limit=60) == 300
+    assert await read_when_stable(lambda: next(readings), stable_for=10, timeout=60) == 300
     assert trio.current_time() == 18
 
 
-async def test_a_figure_that_never_settles_is_taken_at_the_limit(autojump_clock):
+async def test_a_figure_that_is_never_stable_is_read_at_the_timeout(autojump_clock):
     readings = count(1)
-    await settled(lambda: next(readings), still_for=10, limit=61)
+    await read_when_stable(lambda: next(readings), stable_for=10, timeout=61)
     assert trio.current_time() == 61
 
 
@@ -105,7 +105,7 @@ async def test_a_figure_that_never_settles_is_taken_at_the_limit(autojump_clock)
 def test_both_kinds_of_cgroup_count_swap(tmp_path, files):
     for name, content in files.items():
         (tmp_path / f"memory.{name}").write_text(f"{content}\n")
-    assert (MemoryGroup(tmp_path).used_mib(), MemoryGroup(tmp_path).page_cache_mib()) == (7, 2)
+    assert (MemoryCgroup(tmp_path).used_mib(), MemoryCgroup(tmp_path).page_cache_mib()) == (7, 2)
 
 
 async def test_a_failed_scenario_costs_no_other_its_rows(caplog):
@@ -130,7 +130,7 @@ async def test_a_failed_scenario_costs_no_other_its_rows(caplog):
 
 @pytest.fixture
 def bench(monkeypatch):
-    """Runs the command on a report that is ready."""
+    """Run `aenv bench` on a prepared report."""
     monkeypatch.setenv("AENV_CONFIG", "/dev/null")
 
     def run(rows, *options, **failures):

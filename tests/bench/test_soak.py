@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from aenv.bench.soak import run
-from aenv.bench.soak.model import Loss, Model, Saved, check_fallback
+from aenv.bench.soak.model import Loss, Model, SavedSnapshot, check_fallback
 from aenv.bench.soak.report import SoakReport
 from aenv.cli import app
 
@@ -21,12 +21,12 @@ def deaths():
 
 @pytest.fixture
 def model(deaths):
-    """With the sandbox `s`, which runs on the node `here` and holds SECOND."""
+    """A model with the sandbox `s`, which runs on the node `here` and holds SECOND."""
     model = Model(deaths)
-    model.snapshots["template"] = Saved(None, FIRST)
+    model.snapshots["template"] = SavedSnapshot(None, FIRST)
     with model.creating("template") as started:
         started.append("s")
-    model.see_state("s", "running", "here", 0)
+    model.observe_state("s", "running", "here", 0)
     acknowledge(model.changing("s", 0, "b"))
     return model
 
@@ -49,41 +49,41 @@ def snapshot(model):
 def test_going_back_in_time_is_a_loss_unless_it_was_asked_for(model):
     snapshot(model)
     acknowledge(model.changing("s", 0, "c"))
-    model.see_contents("s", THIRD)
+    model.observe_contents("s", THIRD)
     with pytest.raises(Loss, match="holds"):
-        model.see_contents("s", SECOND)
+        model.observe_contents("s", SECOND)
     acknowledge(model.rolling_back("s", "saved"))
-    model.see_contents("s", SECOND)
+    model.observe_contents("s", SECOND)
     with pytest.raises(Loss):
-        model.see_contents("s", THIRD)
+        model.observe_contents("s", THIRD)
 
 
 def test_what_was_cut_off_may_or_may_not_have_happened(model):
     cut_off(model.changing("s", 0, "c"))
     cut_off(model.pausing("s"))
     for contents, state in (SECOND, "running"), (THIRD, "paused"):
-        model.see_contents("s", contents)
-        model.see_state("s", state, "here", 0)
+        model.observe_contents("s", contents)
+        model.observe_state("s", state, "here", 0)
     with pytest.raises(Loss):
-        model.see_contents("s", FIRST)
+        model.observe_contents("s", FIRST)
 
 
-def test_a_child_begins_as_its_source_and_then_goes_its_own_way(model):
+def test_a_child_begins_as_its_source_and_then_diverges(model):
     with model.forking("s") as started:
         started.append("child")
     acknowledge(model.changing("s", 0, "c"))
-    model.see_contents("child", SECOND)
+    model.observe_contents("child", SECOND)
     with pytest.raises(Loss):
-        model.see_contents("child", THIRD)
+        model.observe_contents("child", THIRD)
 
 
 def test_a_paused_sandbox_neither_runs_nor_ends_with_its_node(model, deaths):
     acknowledge(model.pausing("s"))
     deaths.append("here")
     with pytest.raises(Loss, match="is running, not paused"):
-        model.see_state("s", "running", "here", 1)
+        model.observe_state("s", "running", "here", 1)
     with pytest.raises(Loss, match="was paused"):
-        model.see_end("s", "node_lost")
+        model.observe_end("s", "node_lost")
 
 
 @pytest.mark.parametrize(
@@ -93,14 +93,14 @@ def test_a_running_sandbox_ends_only_with_its_node_and_says_so(model, deaths, di
     snapshot(model)
     deaths.append(died)
     with pytest.raises(Loss, match="is gone"):
-        model.see_end("s", reason)
+        model.observe_end("s", reason)
 
 
 def test_a_death_that_it_is_known_to_have_survived_explains_nothing(model, deaths):
     deaths.append("here")
-    model.see_state("s", "running", "here", 1)
+    model.observe_state("s", "running", "here", 1)
     with pytest.raises(Loss):
-        model.see_end("s", "node_lost")
+        model.observe_end("s", "node_lost")
 
 
 def test_a_lost_sandbox_leaves_its_last_acknowledged_snapshot_or_a_later_one(model, deaths):
@@ -108,7 +108,7 @@ def test_a_lost_sandbox_leaves_its_last_acknowledged_snapshot_or_a_later_one(mod
     acknowledge(model.changing("s", 0, "c"))
     cut_off(model.pausing("s"))
     deaths.append("here")
-    lost = model.see_end("s", "node_lost")
+    lost = model.observe_end("s", "node_lost")
     for contents in SECOND, THIRD:
         check_fallback("s", lost, contents)
     for contents in FIRST, None:
@@ -117,10 +117,10 @@ def test_a_lost_sandbox_leaves_its_last_acknowledged_snapshot_or_a_later_one(mod
 
 
 def test_a_killed_sandbox_never_comes_back(model):
-    model.see_listed("s")
+    model.observe_listed("s")
     acknowledge(model.killing("s"))
     with pytest.raises(Loss, match="after it was killed"):
-        model.see_listed("s")
+        model.observe_listed("s")
 
 
 @pytest.mark.parametrize("losses", [[], ["sandbox s is gone"]])

@@ -1,4 +1,4 @@
-"""A disk as the host's VMM sees it, through the block server, beside a plain file."""
+"""Throughput of a disk through the block server, as a VMM sees it, against a plain file."""
 
 import json
 import logging
@@ -6,18 +6,18 @@ import os
 import random
 import shutil
 import tempfile
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import trio
 
-from aenv.bench.context import Bench
+from aenv.bench.context import BenchContext
+from aenv.bench.procfs import drop_page_cache
 from aenv.bench.rows import Row, Series
 from aenv.config import MIB
 from aenv.errors import HostError
-from aenv.storage.blocks.client import BlockClient
 from aenv.storage.layers.runs import BLOCK_SIZE
 from aenv.storage.pins import Pins
 from aenv.storage.records import StackRecord
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Job:
-    """Both sides get the same options of fio. Writes are buffered, as a VMM's are."""
+    """A fio job, which both sides run. Writes are buffered, as a VMM's are."""
 
     name: str
     options: str
@@ -47,17 +47,12 @@ _WRITES = (
 )
 
 
-async def throughput(bench: Bench) -> list[Row]:
+async def throughput(bench: BenchContext) -> list[Row]:
     if shutil.which("fio") is None:
         log.warning("the scenario blocks gives no rows without fio; run `apt-get install fio`")
         return []
-    blocks = bench.host.blocks
-    with Pins() as pins:
-        return await measure(await blocks.client(), blocks.home, bench.few_rounds, pins)
-
-
-async def measure(blocks: BlockClient, home: Path, rounds: int, pins: Pins) -> list[Row]:
-    """`home` is the block server's, so that the plain files lie on the same disk as its own."""
+    # The plain files lie in the block server's home, on the same disk as its own.
+    blocks, home = await bench.host.blocks.client(), bench.host.blocks.home
     jobs = _COLD_READ, _WARM_READ, *_WRITES
     series = {job: (Series("aenv"), Series("plain file")) for job in jobs}
 
@@ -65,47 +60,42 @@ async def measure(blocks: BlockClient, home: Path, rounds: int, pins: Pins) -> l
         for side, file in zip(series[job], files, strict=True):
             side.samples.append(await _run_fio(job, file))
 
-    async with _plain_file(home) as image:
-        await trio.to_thread.run_sync(_fill, image)
-        stack = await blocks.import_image(image, pins)
-        await stack.commit()
-        for _ in range(rounds):
-            await trio.to_thread.run_sync(_evict, home / "cache")
-            for job in _COLD_READ, _WARM_READ:  # The first warms the frames and the plain file.
-                async with stack.attach(os.getuid()) as volume:
-                    await compare(job, volume.path, image)
+    with Pins() as pins:
+        with _plain_file(home) as image:
+            await trio.to_thread.run_sync(_fill, image)
+            stack = await blocks.import_image(image, pins)
+            await stack.commit()
+            for _ in range(bench.few_rounds):
+                await trio.to_thread.run_sync(os.sync)
+                await trio.to_thread.run_sync(drop_page_cache, home / "cache")
+                for job in _COLD_READ, _WARM_READ:  # The first warms the frames and the plain file.
+                    async with stack.attach(os.getuid()) as disk:
+                        await compare(job, disk.path, image)
 
-    empty = await blocks.load(StackRecord(size=SIZE, layers=()), pins)
-    for _ in range(rounds):
-        for job in _WRITES:
-            async with empty.attach(os.getuid()) as volume, _plain_file(home) as plain:
-                await compare(job, volume.path, plain)
+        empty = await blocks.load(StackRecord(size=SIZE, layers=()), pins)
+        for job in _WRITES * bench.few_rounds:
+            async with empty.attach(os.getuid()) as disk:
+                with _plain_file(home) as plain:
+                    await compare(job, disk.path, plain)
     return [Row(job.name, "MB/s", *series[job], at_least=job.at_least) for job in jobs]
 
 
-@asynccontextmanager
-async def _plain_file(folder: Path) -> AsyncIterator[Path]:
-    """Sparse, as a top is."""
+@contextmanager
+def _plain_file(folder: Path) -> Iterator[Path]:
+    """Provide a temporary file, which is sparse like an overlay."""
     with tempfile.NamedTemporaryFile(dir=folder) as file:
         file.truncate(SIZE)
         yield Path(file.name)
 
 
 def _fill(path: Path) -> None:
-    """Half of each block is random, so it compresses about as a root file system does."""
+    """Make half of each block random, so that it compresses about as a root file system does."""
     half = BLOCK_SIZE // 2
     with path.open("r+b") as file:
         for _ in range(SIZE // BLOCK_SIZE):
             file.write(random.randbytes(half) + b"aenv" * (half // 4))
         file.flush()
         os.fdatasync(file.fileno())
-
-
-def _evict(cache: Path) -> None:
-    os.sync()
-    for path in cache.glob("*/*"):
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 async def _run_fio(job: Job, file: Path) -> float:

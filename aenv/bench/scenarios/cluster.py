@@ -1,9 +1,6 @@
 """Three nodes on one host: what peers save a fork that fans out, and what forwarding costs."""
 
-import logging
-import os
 import shutil
-import signal
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -13,55 +10,45 @@ import trio
 from e2b import Sandbox
 
 from aenv.bench import workloads
-from aenv.bench.context import Bench
-from aenv.bench.minio import LOOPBACK, find_minio, run_minio, store_url, throttled
-from aenv.bench.node import PATIENCE, Subject, run_subject
+from aenv.bench.context import BenchContext
+from aenv.bench.minio import LOOPBACK, SLOW_LINK, find_minio, run_minio, store_url
+from aenv.bench.node import BenchNode, run_node
 from aenv.bench.rows import Row, Series
-from aenv.bench.waiting import quiet
+from aenv.bench.waiting import wait_until_idle
 from aenv.errors import GuestError
 from aenv.tasks import gather
 
 NODES, CHILDREN = 3, 5
 FRESH_MIB = 32
-SLOW_RATE, SLOW_ROUND_TRIP = 20e6, 0.030
 COMMANDS_PER_ROUND = 5
-SETTLE = 2.0  # For gossip to tell of the load, and for a node to stop.
-
-log = logging.getLogger(__name__)
+SETTLE_DELAY = 2.0  # For gossip to spread the load figures, and for a node to stop.
 
 
-async def cluster(bench: Bench) -> list[Row]:
+async def cluster(bench: BenchContext) -> list[Row]:
     if (program := find_minio()) is None:
-        log.warning("not run: it needs `minio` on PATH, or from scripts/install-sdks")
         return []
     folder = bench.node.home.with_name("cluster")
     await trio.Path(folder).mkdir()
     forwarded, direct = Series("aenv"), Series("through its owner")
     near, far = _FanOuts(), _FanOuts()
-    async with (
-        run_minio(program, folder / "minio") as minio,
-        throttled(minio.port, SLOW_RATE, SLOW_ROUND_TRIP) as slow_port,
-    ):
-        start = partial(_run_nodes, folder, minio.environment(bench.environment))
-        for port, fan_outs in (minio.port, near), (slow_port, far):
+    async with run_minio(program, folder / "minio", bench.environment) as minio:
+        start = partial(_run_nodes, folder, minio.environment)
+        for port, fan_outs in (minio.port, near), (minio.slow_port, far):
             async with (
                 start(port, peer_frames=True) as ours,
                 start(port, peer_frames=False) as alone,
             ):
-                await fan_outs.play(ours, alone, bench.rounds)
+                await fan_outs.run_rounds(ours, alone, bench.rounds)
                 if fan_outs is near:
                     await _commands(ours, forwarded, direct, COMMANDS_PER_ROUND * bench.rounds)
     await trio.to_thread.run_sync(shutil.rmtree, folder)
     fan_out = f"fork of {CHILDREN} over {NODES} nodes, until all have read {FRESH_MIB} new MiB"
-    slow = (
-        f"the same, with the store at {SLOW_RATE / 1e6:.0f} MB/s and {SLOW_ROUND_TRIP * 1e3:.0f} ms"
-    )
+    share = "share of a fan-out's fetched bytes that come from peers"
+    slow = f"the same, with the store at {SLOW_LINK}"
     return [
         Row(fan_out, "ms", near.with_peers, near.alone, at_most=1),
         Row(slow, "ms", far.with_peers, far.alone, at_most=0.5),
-        Row(
-            "share of a fan-out's fetched bytes that come from peers", "%", near.share, at_least=90
-        ),
+        Row(share, "%", near.share, at_least=90),
         Row("command through another node", "ms", forwarded, direct, at_most=1.2),
     ]
 
@@ -69,8 +56,8 @@ async def cluster(bench: Bench) -> list[Row]:
 @asynccontextmanager
 async def _run_nodes(
     folder: Path, environment: Mapping[str, str], store_port: int, *, peer_frames: bool
-) -> AsyncIterator[list[Subject]]:
-    """The first has made `base`. The others begin with empty caches."""
+) -> AsyncIterator[list[BenchNode]]:
+    """Run a cluster. The first node makes `base`, and the others begin with empty caches."""
     name = "peers" if peer_frames else "alone"
     settings = {
         **environment,
@@ -83,37 +70,33 @@ async def _run_nodes(
     for home in homes[1:]:
         shutil.rmtree(home / "cache", ignore_errors=True)
     async with AsyncExitStack() as stack:
-        first, *others = (
-            partial(stack.enter_async_context, run_subject(x, settings)) for x in homes
-        )
-        nodes = [await first(), *await gather(others)]
+        starts = [partial(stack.enter_async_context, run_node(home, settings)) for home in homes]
+        nodes = [await starts[0](), *await gather(starts[1:])]
         yield nodes
-        for node in nodes:  # Or the next ones would call on its lease.
-            os.kill(node.pid, signal.SIGTERM)
-        await trio.sleep(SETTLE)
+        for node in nodes:  # Or the next nodes would dial the address in its lease.
+            node.process.terminate()
+        await trio.sleep(SETTLE_DELAY)
 
 
 class _FanOuts:
-    """On two clusters in turn, of which one reads from its store alone."""
+    """Times fan-outs alternately on two clusters, of which one reads only from its store."""
 
     def __init__(self) -> None:
         self.with_peers, self.alone = Series("aenv"), Series("peer_frames = false")
         self.share = Series("aenv")
 
-    async def play(self, ours: list[Subject], alone: list[Subject], rounds: int) -> None:
+    async def run_rounds(self, ours: list[BenchNode], alone: list[BenchNode], rounds: int) -> None:
         for _ in range(rounds):
-            fetched_before, from_peers_before = await _fetched(ours[0])
+            fetched_before, from_peers_before = await ours[0].fetched_bytes()
             await _fan_out(ours[0], self.with_peers, ours + alone)
-            fetched, from_peers = await _fetched(ours[0])
+            fetched, from_peers = await ours[0].fetched_bytes()
             share = (from_peers - from_peers_before) / (fetched - fetched_before)
             self.share.samples.append(100 * share)
             await _fan_out(alone[0], self.alone, ours + alone)
 
 
-async def _fan_out(home: Subject, times: Series, all_nodes: list[Subject]) -> None:
-    async def read(sandbox: Sandbox) -> str:
-        run = partial(sandbox.commands.run, workloads.READ_NOISE, timeout=PATIENCE)
-        return str((await home.call(run)).stdout)
+async def _fan_out(home: BenchNode, times: Series, all_nodes: list[BenchNode]) -> None:
+    read = partial(home.output, command=workloads.READ_NOISE)
 
     async def fork_and_read(source: Sandbox) -> list[Sandbox]:
         children = await home.fork(source, CHILDREN)
@@ -123,21 +106,15 @@ async def _fan_out(home: Subject, times: Series, all_nodes: list[Subject]) -> No
 
     async with home.sandbox() as source:
         expected = await read(await home.run(source, workloads.serve_noise(FRESH_MIB)))
-        await trio.sleep(SETTLE)
-        await quiet(*all_nodes)
+        await trio.sleep(SETTLE_DELAY)
+        await wait_until_idle(*all_nodes)
         await home.kill(*await times.time(fork_and_read(source)))
 
 
-async def _fetched(node: Subject) -> tuple[int, int]:
-    """By all nodes: in all, and from peers."""
-    nodes = (await node.api.get("/nodes")).json()
-    return sum(each["fetchedBytes"] for each in nodes), sum(each["peerBytes"] for each in nodes)
-
-
-async def _commands(nodes: list[Subject], forwarded: Series, direct: Series, count: int) -> None:
+async def _commands(nodes: list[BenchNode], forwarded: Series, direct: Series, count: int) -> None:
     owner, other, *_ = nodes
     async with owner.sandbox() as sandbox:
-        afar = await other.call(lambda: Sandbox.connect(sandbox.sandbox_id, **other.options))
+        remote = await other.call(lambda: Sandbox.connect(sandbox.sandbox_id, **other.options))
         for _ in range(count):
             await direct.time(owner.run(sandbox))
-            await forwarded.time(other.run(afar))
+            await forwarded.time(other.run(remote))

@@ -1,4 +1,4 @@
-"""Gossip at sizes that no host could run: its real code, with messages passed in memory."""
+"""Simulates gossip at sizes that no host could run, with its real code and messages in memory."""
 
 import math
 import random
@@ -8,7 +8,7 @@ import trio
 import trio.testing
 
 from aenv.api.credentials import REREAD_EVERY
-from aenv.bench.context import Bench
+from aenv.bench.context import BenchContext
 from aenv.bench.rows import Row, Series
 from aenv.cluster.failover import SWEEP_INTERVAL
 from aenv.cluster.membership import RENEW_INTERVAL
@@ -25,7 +25,7 @@ SIZES = 10, 100, 1000
 ADVERTISERS = 10
 MAX_ROUNDS = 60
 KEYS_PER_PAGE = 1000
-# Beside gossip's, an idle node writes its lease and its holdings, lists those, and reads the keys.
+# Beside gossip's, an idle node writes its lease and node state, lists those, and reads the keys.
 STEADY_REQUESTS = RENEW_INTERVAL, REWRITE_EVERY, SWEEP_INTERVAL, REREAD_EVERY
 LOAD = Load(running=200, capacity=1000, cpus=64, accepting=True)
 
@@ -36,7 +36,7 @@ class SimulatedNode:
         self.gossip.advertise(Advert(LOAD, [node_id]))
         self.partners = Partners(node_id)
         self.partners.note_leases(leases)
-        self.directory = AddressBook(self._read_lease)
+        self.address_book = AddressBook(self._read_lease)
         self.sent_bytes = 0
         self.store_requests = 0.0
 
@@ -46,7 +46,7 @@ class SimulatedNode:
 
 
 class Simulation:
-    """In a round the nodes take turns, as their unaligned timers would have them do."""
+    """A cluster whose nodes gossip one after another, as their unaligned timers would make them."""
 
     def __init__(self, size: int, seed: int = 0) -> None:
         self.random = random.Random(seed)
@@ -79,16 +79,16 @@ class Simulation:
         return sum(each.holds(layer_id) for each in reports if each) / len(self.nodes)
 
     async def count_store_requests(self) -> None:
-        """Of a settled cluster, from one listing of the leases to the next. Needs a mock clock."""
+        """Count in a stable cluster, between two listings of the leases. Needs a mock clock."""
         heard = {node_id: frozenset(node.gossip.heard()) for node_id, node in self.nodes.items()}
         for _ in range(LIST_EVERY):
             await trio.sleep(ROUND)
             for node_id, node in self.nodes.items():
                 for other in node.partners.next_round(heard[node_id]):
-                    await node.directory.find(other)
-                    await self.nodes[other].directory.is_authorized(node_id, node_id)
+                    await node.address_book.find(other)
+                    await self.nodes[other].address_book.is_authorized(node_id, node_id)
                 pages = math.ceil(len(self.ids) / KEYS_PER_PAGE) * node.partners.needs_listing
-                node.store_requests += pages + sum(ROUND / every for every in STEADY_REQUESTS)
+                node.store_requests += pages + sum(ROUND / interval for interval in STEADY_REQUESTS)
 
     def _exchange(self, caller_id: str, callee_id: str) -> None:
         caller, callee = self.nodes[caller_id], self.nodes[callee_id]
@@ -135,5 +135,5 @@ def simulate(size: int) -> list[Row]:
     ]
 
 
-async def scaling(bench: Bench) -> list[Row]:
+async def scaling(bench: BenchContext) -> list[Row]:
     return [row for size in SIZES for row in await trio.to_thread.run_sync(simulate, size)]

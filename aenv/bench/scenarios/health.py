@@ -9,10 +9,10 @@ from functools import partial
 import trio
 
 from aenv.bench import health_probe
-from aenv.bench.context import Bench
-from aenv.bench.node import PATIENCE, Subject
+from aenv.bench.context import BenchContext
+from aenv.bench.node import SDK_TIMEOUT, BenchNode
 from aenv.bench.rows import Row, Series
-from aenv.bench.waiting import quiet
+from aenv.bench.waiting import wait_until_idle
 from aenv.errors import HostError
 from aenv.tasks import gather
 
@@ -20,7 +20,7 @@ FORKS, COMMITTED_MIB = 32, 64
 _DIRTY = f"head -c {COMMITTED_MIB}M /dev/urandom > /dev/shm/new"
 
 
-async def health(bench: Bench) -> list[Row]:
+async def health(bench: BenchContext) -> list[Row]:
     count, ours, bare = bench.scaled(FORKS), Series("aenv"), Series("beside the bare VMM")
     image = await bench.bare.capture_of(bench.bare_base)
     for _ in range(bench.few_rounds):
@@ -31,23 +31,23 @@ async def health(bench: Bench) -> list[Row]:
         ):
 
             async def commit() -> None:
-                await other.save_and_proceed()
+                await other.save_and_resume()
                 (await bench.bare.copy(other.vm.changed_pages)).unlink()
 
             await other.start()
             await other.run(_DIRTY)
             bare.samples.append(await _p95(bench.node, [commit, *(x.start for x in children)]))
-    bench.bare.discard(image)
+    image.delete()
     title = f"p95 of /health during a fork of {count} and a commit of {COMMITTED_MIB} MiB"
     return [Row(title, "ms", ours, bare, at_most=5)]
 
 
-async def _under_own_load(node: Subject, count: int) -> float:
+async def _under_own_load(node: BenchNode, count: int) -> float:
     children: list[str] = []
 
     async def fork() -> None:
-        """Without the SDK, which forks at most 20 ways."""
-        body = {"count": count, "timeout": PATIENCE}
+        """Fork without the SDK, which allows at most 20 children."""
+        body = {"count": count, "timeout": SDK_TIMEOUT}
         reply = await node.api.post(f"/sandboxes/{source.sandbox_id}/fork", json=body)
         for child in reply.raise_for_status().json():
             if "error" in child:
@@ -62,8 +62,8 @@ async def _under_own_load(node: Subject, count: int) -> float:
     return p95
 
 
-async def _p95(node: Subject, load: Sequence[Callable[[], Awaitable[object]]]) -> float:
-    await quiet(node)
+async def _p95(node: BenchNode, load: Sequence[Callable[[], Awaitable[object]]]) -> float:
+    await wait_until_idle(node)
     process = await trio.lowlevel.open_process(
         [sys.executable, "-m", health_probe.__name__, node.api.base_url.netloc.decode()],
         stdin=subprocess.PIPE,

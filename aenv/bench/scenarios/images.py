@@ -1,13 +1,16 @@
-"""What images cost: in the store, on a node that has never seen them, and in its cache."""
+"""What images and templates cost: in the store, on a new node, in its cache, and to rebuild."""
 
+import os
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from e2b import Sandbox
+import trio
+from e2b import Sandbox, Template, wait_for_port
 
-from aenv.bench.context import Bench
-from aenv.bench.node import PATIENCE, Subject
+from aenv.bench.context import BenchContext
+from aenv.bench.node import BenchNode
 from aenv.bench.registry import run_registry
 from aenv.bench.rows import Row, Series
 from aenv.config import MIB
@@ -19,7 +22,7 @@ CACHE_MIB, IMAGES_OVER_CACHE = 32, 10
 _MD5SUM = "/.aenv/bin/md5sum"
 
 
-async def sharing(bench: Bench) -> list[Row]:
+async def sharing(bench: BenchContext) -> list[Row]:
     node = bench.node
     with run_registry(bench.node.home.parent) as registry:
         base = registry.add_layer(BASE_MIB)
@@ -39,20 +42,20 @@ async def sharing(bench: Bench) -> list[Row]:
     ]
 
 
-async def on_demand(bench: Bench) -> list[Row]:
+async def on_demand(bench: BenchContext) -> list[Row]:
     with run_registry(bench.node.home.parent) as registry:
         layer = registry.add_layer(LARGE_MIB)
         image = registry.add_image(layer)
         await bench.node.kill(await _start_cold(bench.node, image=image))
         async with bench.second_node("empty") as node:
             await node.run(await _start_cold(node, image=image), f"{_MD5SUM} {min(layer.hashes)}")
-            (info,) = (await node.api.get("/nodes")).json()
-    fetched = Series("aenv", [100 * info["fetchedBytes"] / (LARGE_MIB * MIB)])
+            fetched_bytes, _ = await node.fetched_bytes()
+    fetched = Series("aenv", [100 * fetched_bytes / (LARGE_MIB * MIB)])
     title = f"fetched for a first command on a {LARGE_MIB >> 10} GiB image, with an empty cache"
     return [Row(title, "%", fetched, at_most=5)]
 
 
-async def eviction(bench: Bench) -> list[Row]:
+async def eviction(bench: BenchContext) -> list[Row]:
     wrong, held = 0, []
     with run_registry(bench.node.home.parent) as registry:
         layers = [registry.add_layer(CACHE_MIB) for _ in range(IMAGES_OVER_CACHE)]
@@ -63,7 +66,7 @@ async def eviction(bench: Bench) -> list[Row]:
             sandbox = await _start_cold(node, image=root, attachedDrives=drives)
             for layer, folder in zip(layers, folders, strict=True):
                 command = f"cd {folder} && {_MD5SUM} {' '.join(layer.hashes)}"
-                result = await node.call(partial(_output, sandbox, command))
+                result = await node.output(sandbox, command)
                 read = {line.split()[1]: line.split()[0] for line in result.splitlines()}
                 wrong += sum(read.get(name) != md5 for name, md5 in layer.hashes.items())
                 frames = (node.home / "cache").glob("*/*")
@@ -76,15 +79,31 @@ async def eviction(bench: Bench) -> list[Row]:
     ]
 
 
-async def _post(node: Subject, path: str, **body: object) -> Any:
+async def _post(node: BenchNode, path: str, **body: object) -> Any:
     return (await node.api.post(path, json=body)).raise_for_status().json()
 
 
-async def _start_cold(node: Subject, **body: object) -> Sandbox:
+async def _start_cold(node: BenchNode, **body: object) -> Sandbox:
     started = await _post(node, "/sandboxes-cold", timeout=7200, **body)
     connect: Callable[..., Sandbox] = Sandbox.connect
     return await node.call(connect, started["sandboxID"], 7200, **node.options)
 
 
-def _output(sandbox: Sandbox, command: str) -> str:
-    return sandbox.commands.run(command, timeout=PATIENCE).stdout
+async def rebuild(bench: BenchContext) -> list[Row]:
+    """What the cache of build steps saves."""
+    node, first, again = bench.node, Series("first build"), Series("aenv")
+    with tempfile.TemporaryDirectory() as context:
+        for _ in range(bench.few_rounds):
+            # New bytes, so that each round's first build finds nothing cached.
+            await trio.Path(context, "data").write_bytes(os.urandom(10 * MIB))
+            template = (
+                Template(file_context_path=context)
+                .from_base_image()
+                .copy("data", "data")
+                .run_cmd("sha256sum data > sum && sleep 5")  # The wait stands for a download.
+                .set_start_cmd("python3 -m http.server 8000", wait_for_port(8000))
+            )
+            build = partial(Template.build, template, "rebuilt", **node.options)
+            await first.time(node.call(build))
+            await again.time(node.call(build))
+    return [Row("unchanged rebuild of a template", "ms", again, first, at_most=0.1)]

@@ -8,31 +8,31 @@ from typing import NamedTuple
 
 import trio
 
-from aenv.bench.context import Bench
-from aenv.bench.node import Subject
+from aenv.bench.context import BenchContext
+from aenv.bench.node import BenchNode
 from aenv.bench.procfs import status_mib
 from aenv.bench.rows import Row, Series
-from aenv.bench.waiting import quiet
+from aenv.bench.waiting import wait_until_idle
 from aenv.config import KIB
 from aenv.tasks import gather
 from aenv.vm import linux
 from aenv.vm.isolation.launcher import RUN_FOLDER
 
-ROUNDS, WARM_UP, AT_ONCE = 1000, 300, 2
+ROUNDS, WARM_UP, MAX_CONCURRENT_ROUNDS = 1000, 300, 2
 # For the pools to fill, idle threads to end, and the kernel to remove links.
-REST = 12.0
+CLEANUP_DELAY = 12.0
 # One arena of Python's allocator. The other counts are exact.
 MEMORY_NOISE_MIB = 1
 
 
-class Holdings(NamedTuple):
+class ResourceUsage(NamedTuple):
     memory_mib: float
     descriptors: int
     links: int
     disk_kib: float
 
 
-async def leaks(bench: Bench) -> list[Row]:
+async def leaks(bench: BenchContext) -> list[Row]:
     count = bench.scaled(ROUNDS)
     # On a node and a store of its own, where nothing left by other scenarios can shrink meanwhile.
     async with bench.second_node("churned", AENV_STORE="") as node:
@@ -50,15 +50,15 @@ async def leaks(bench: Bench) -> list[Row]:
     ]
 
 
-async def _churn(node: Subject, rounds: int) -> Holdings:
-    async def play_round() -> None:
-        await node.kill(await node.run(await node.create()))
+async def _churn(node: BenchNode, rounds: int) -> ResourceUsage:
+    async def run_round() -> None:
+        await node.kill(await node.create_and_run())
 
-    await gather([play_round] * rounds, at_once=AT_ONCE)
-    await trio.sleep(REST)
-    await quiet(node)
+    await gather([run_round] * rounds, at_once=MAX_CONCURRENT_ROUNDS)
+    await trio.sleep(CLEANUP_DELAY)
+    await wait_until_idle(node)
     own = [node.pid, *node.block_server()]
-    return Holdings(
+    return ResourceUsage(
         memory_mib=sum(status_mib(pid, kind) for pid in own for kind in ("RssAnon", "VmSwap")),
         descriptors=sum(len(_descriptors(pid)) for pid in node.processes()),
         links=_count_links(node.pid),
@@ -67,7 +67,7 @@ async def _churn(node: Subject, rounds: int) -> Holdings:
 
 
 def _descriptors(pid: int) -> dict[Path, str]:
-    """What each refers to."""
+    """Map each descriptor of a process to what it refers to."""
     found = {}
     for path in Path(f"/proc/{pid}/fd").iterdir():
         with suppress(FileNotFoundError):
@@ -76,7 +76,7 @@ def _descriptors(pid: int) -> dict[Path, str]:
 
 
 def _count_links(pid: int) -> int:
-    """In the node's network namespace, and in every other that it holds."""
+    """Count the links in the node's network namespace, and in every other that it holds."""
     count = len(socket.if_nameindex())
     held = {name: path for path, name in _descriptors(pid).items() if name.startswith("net:")}
     for path in held.values():
@@ -85,8 +85,8 @@ def _count_links(pid: int) -> int:
     return count
 
 
-def _disk_bytes(node: Subject) -> int:
-    """Its home and store, its files that have no name, and its tmpfs."""
+def _disk_bytes(node: BenchNode) -> int:
+    """The space used by a node's home and store, its unlinked files, and its tmpfs."""
     paths = list(node.home.rglob("*"))
     for pid in node.pid, *node.block_server():
         paths += (path for path, name in _descriptors(pid).items() if name.endswith("(deleted)"))

@@ -1,35 +1,53 @@
-"""How much of the host's memory sandboxes and transfers take."""
+"""How much of the host's memory sandboxes and transfers take, with everything counted."""
 
 import io
+import logging
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
 from typing import IO, cast
 
 import trio
 from e2b import Sandbox
 
-from aenv.bench.context import Bench
-from aenv.bench.node import PATIENCE
-from aenv.bench.procfs import private_guest_mib, status_mib
+from aenv.bench import workloads
+from aenv.bench.cgroup import MemoryCgroup, memory_cgroup
+from aenv.bench.context import BenchContext
+from aenv.bench.node import SDK_TIMEOUT, BenchNode
+from aenv.bench.procfs import drop_page_cache, private_guest_mib, programs_mib, status_mib
 from aenv.bench.rows import Row, Series
-from aenv.config import GIB, MIB
+from aenv.bench.waiting import read_when_stable
+from aenv.config import GIB, MIB, Config
 from aenv.errors import GuestError
+from aenv.tasks import gather
 
 IDLE_CHILDREN = 4
 IDLE_SECONDS = 10
+SANDBOXES, GUEST_MIB, FILLED_MIB = 32, 2048, 256
+READERS, SHARED_MIB = 16, 200
+# Longer than the block server keeps a disk's pages.
+STABLE_FOR = 14.0
+# The second is short, since some hosts drop any page that lies unused for a minute.
+MEMORY_TIMEOUT, PAGE_CACHE_TIMEOUT = 180.0, 40.0
+
+log = logging.getLogger(__name__)
 
 
-async def idle_children(bench: Bench) -> list[Row]:
+async def idle_children(bench: BenchContext) -> list[Row]:
     node = bench.node
     async with node.sandbox() as source:
         children = await node.fork(source, IDLE_CHILDREN)
     await trio.sleep(IDLE_SECONDS)
-    vmm_of = {occupant: pid for pid, occupant in node.vmms().items()}
+    vmm_of = {sandbox_id: pid for pid, sandbox_id in node.vmms().items()}
     private = Series("aenv", [private_guest_mib(vmm_of[each.sandbox_id]) for each in children])
     await node.kill(*children)
     return [Row("private guest RAM of an idle child", "MiB", private, at_most=8)]
 
 
-async def transfers(bench: Bench) -> list[Row]:
-    """Each on a new node, whose heap no earlier one has grown."""
+async def transfers(bench: BenchContext) -> list[Row]:
+    """Measure each transfer on a new node, whose heap no earlier one has grown."""
     rows = []
     for name, transfer in ("upload", _upload), ("download", _download), ("output", _output):
         async with bench.second_node(name) as node, node.sandbox() as sandbox:
@@ -66,4 +84,67 @@ def _download(sandbox: Sandbox) -> int:
 
 
 def _output(sandbox: Sandbox) -> int:
-    return len(sandbox.commands.run("cat big", timeout=PATIENCE).stdout)
+    return len(sandbox.commands.run("cat big", timeout=SDK_TIMEOUT).stdout)
+
+
+async def overcommit(bench: BenchContext) -> list[Row]:
+    count = bench.scaled(SANDBOXES)
+    await bench.node.kill(await bench.node.create(memory_mb=GUEST_MIB))  # It boots the template.
+    async with _metered_node(bench) as (node, group):
+
+        async def work() -> Sandbox:
+            sandbox = await node.create(memory_mb=GUEST_MIB)
+            await node.run(sandbox, workloads.run_test_suite())
+            return await node.run(sandbox, workloads.fill_and_free(FILLED_MIB))
+
+        sandboxes = await gather([work] * count, at_once=len(os.sched_getaffinity(0)))
+        await trio.sleep(Config().reclaim_after)  # Until then it could be stable, and fall later.
+        used = await read_when_stable(group.used_mib, STABLE_FOR, MEMORY_TIMEOUT)
+        page_cache = Series("aenv", [group.page_cache_mib()])
+        # Whoever first read a program was charged for it, and that was seldom this node.
+        used += programs_mib(node.processes())
+        for sandbox in sandboxes:  # One that had died would have cost nothing.
+            await node.kill(await node.run(sandbox))
+    promised, host = Series("promised", [count * GUEST_MIB]), Series("all host memory", [used])
+    title = f"RAM promised to {count} sandboxes of {GUEST_MIB >> 10} GiB that have done some work"
+    return [
+        Row(title, "MiB", promised, host, at_least=12),
+        Row("page cache in that host memory", "MiB", page_cache),
+    ]
+
+
+async def shared_reads(bench: BenchContext) -> list[Row]:
+    count = bench.scaled(READERS)
+    async with bench.node.sandbox() as source:
+        # Past the guest's page cache, so that the children have to go to their disks.
+        options = f"bs=1M count={SHARED_MIB} iflag=fullblock oflag=direct conv=fsync"
+        await bench.node.run(source, f"dd if=/dev/urandom of=shared {options}")
+        snapshot = await bench.node.call(source.create_snapshot)
+    async with _metered_node(bench) as (node, group):
+        children = [await node.create_and_run(snapshot.snapshot_id) for _ in range(count)]
+        before = await read_when_stable(group.page_cache_mib, STABLE_FOR, PAGE_CACHE_TIMEOUT)
+        await gather(partial(node.run, child, "cat shared > /dev/null") for child in children)
+        after = await read_when_stable(group.page_cache_mib, STABLE_FOR, PAGE_CACHE_TIMEOUT)
+        await node.kill(*children)
+    rise, read = Series("aenv", [after - before]), Series("read by each", [SHARED_MIB])
+    title = f"rise of the host's page cache once {count} children have read the same file"
+    return [
+        Row(title, "MiB", rise, read, at_most=1.5),
+        Row("all of the node's page cache by then", "MiB", Series("aenv", [after])),
+    ]
+
+
+@asynccontextmanager
+async def _metered_node(bench: BenchContext) -> AsyncIterator[tuple[BenchNode, MemoryCgroup]]:
+    """Run a new node in a cgroup, which is charged for every page that it reads from the store."""
+    if _host_pages_out_early():
+        log.warning("this host runs DAMON, which may drop unused page cache and flatter this row")
+    await trio.to_thread.run_sync(drop_page_cache, bench.node.home / "store")
+    async with memory_cgroup() as group, bench.second_node("metered", group.prefix) as node:
+        yield node, group
+        await node.stop()
+
+
+def _host_pages_out_early() -> bool:
+    watchers = Path("/sys/kernel/mm/damon/admin/kdamonds").glob("*/state")
+    return any(state.read_text().strip() == "on" for state in watchers)

@@ -1,1 +1,1 @@
-"""Random operations on a cluster whose nodes are killed, judged by a model."""
+"""`aenv bench --soak`: random operations while nodes are killed, checked against a model."""

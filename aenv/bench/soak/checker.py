@@ -1,4 +1,4 @@
-"""Asks the cluster what has become of sandboxes and snapshots, and holds that against the model."""
+"""Compares the cluster's sandboxes and snapshots with the model."""
 
 import logging
 from collections.abc import Awaitable, Callable, Iterator
@@ -13,28 +13,25 @@ from aenv.bench.soak import guest_probe
 from aenv.bench.soak.client import Client
 from aenv.bench.soak.cluster import Cluster
 from aenv.bench.soak.model import Contents, Loss, Model, check_fallback
-from aenv.bench.soak.report import SoakReport
 
 # Far longer than it takes to revoke a lease. What has no answer by then is lost.
-PATIENCE = 180.0
-ASK_AGAIN_AFTER = 0.5
+RETRY_TIMEOUT = 180.0
+RETRY_DELAY = 0.5
 
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
 
-async def attempt(
-    kind: str, operation: Callable[[], Awaitable[object]], cluster: Cluster, report: SoakReport
-) -> bool:
-    """Whether it was acknowledged. It may fail only around the death of a node."""
-    began = trio.current_time()
+async def attempt(kind: str, operation: Callable[[], Awaitable[object]], cluster: Cluster) -> bool:
+    """Return whether an operation was acknowledged. It may fail only around a node's death."""
+    began, report = trio.current_time(), cluster.report
     try:
         await operation()
     except Exception as error:  # The SDK has errors of many unrelated kinds.
         log.info("%s failed: %r", kind, error)
-        if isinstance(error, Loss) or cluster.was_calm_since(began):
-            report.note_loss(f"{kind} failed for no good reason: {error!r}")
+        if isinstance(error, Loss) or cluster.was_healthy_since(began):
+            report.record_loss(f"{kind} failed for no good reason: {error!r}")
         report.cut_off[kind] += 1
         return False
     report.acknowledged[kind] += 1
@@ -42,85 +39,85 @@ async def attempt(
 
 
 class Checker:
-    def __init__(self, model: Model, client: Client, cluster: Cluster, report: SoakReport) -> None:
+    def __init__(self, model: Model, client: Client, cluster: Cluster) -> None:
         self._model = model
         self._client = client
         self._cluster = cluster
-        self._report = report
+        self._report = cluster.report
 
-    async def glance(self, sandbox_id: str) -> str | None:
-        """Its state, unless it has ended or its node is away."""
-        with self._judging(sandbox_id):
+    async def poll_state(self, sandbox_id: str) -> str | None:
+        """Return a sandbox's state, or None if it has ended or its node is unavailable."""
+        with self._recording_losses(sandbox_id):
             try:
-                return await self._look(sandbox_id)
+                return await self._get_state(sandbox_id)
             except Loss:
                 raise
-            except Exception as error:  # `retire` will insist on an answer.
+            except Exception as error:  # `check_and_kill` will retry until it answers.
                 log.debug("sandbox %s is out of sight: %r", sandbox_id, error)
-                await trio.sleep(ASK_AGAIN_AFTER)
+                await trio.sleep(RETRY_DELAY)
         return None
 
     async def compare(self, sandbox_id: str) -> None:
-        """Its memory and its disk. This resumes it."""
-        with self._judging(sandbox_id):
-            await _insist(f"sandbox {sandbox_id}", partial(self._compare, sandbox_id))
+        """Compare a sandbox's memory and disk with the model. This resumes it."""
+        with self._recording_losses(sandbox_id):
+            await _retry(f"sandbox {sandbox_id}", partial(self._compare, sandbox_id))
 
-    async def retire(self, sandbox_id: str) -> None:
+    async def check_and_kill(self, sandbox_id: str) -> None:
         await self.compare(sandbox_id)
         if sandbox_id in self._model.sandboxes:
-            with self._judging(sandbox_id), self._model.killing(sandbox_id):
+            with self._recording_losses(sandbox_id), self._model.killing(sandbox_id):
                 await self._kill(sandbox_id)
 
-    async def retire_snapshot(self, snapshot_id: str) -> None:
-        """So every acknowledged snapshot is restored at least once."""
-        with self._judging(None):
+    async def check_and_delete_snapshot(self, snapshot_id: str) -> None:
+        """Restore a snapshot before deleting it, so that every acknowledged one is checked."""
+        with self._recording_losses(None):
             expected = self._model.snapshots[snapshot_id].contents
             self._model.forget_snapshot(snapshot_id)
             if (found := await self._contents_of(snapshot_id)) != expected:
                 raise Loss(f"snapshot {snapshot_id} holds {found}, not {expected}")
             delete = partial(self._client.sdk, Sandbox.delete_snapshot, snapshot_id)
-            await _insist(f"the deletion of snapshot {snapshot_id}", delete)
+            await _retry(f"the deletion of snapshot {snapshot_id}", delete)
 
-    async def retire_strays(self) -> None:
-        """Those whose create or fork was cut off, and took effect."""
-        with self._judging(None):
-            for sandbox_id in await _insist("the list", self._client.own_sandboxes):
+    async def kill_untracked(self) -> None:
+        """Kill the sandboxes whose create or fork was cut off, but took effect."""
+        with self._recording_losses(None):
+            for sandbox_id in await _retry("the list", self._client.own_sandboxes):
                 if sandbox_id not in self._model.sandboxes:
                     await self._kill(sandbox_id)
-                    self._model.see_listed(sandbox_id)
+                    self._model.observe_listed(sandbox_id)
 
     @contextmanager
-    def _judging(self, sandbox_id: str | None) -> Iterator[None]:
-        """The soak goes on after a loss, without that sandbox."""
+    def _recording_losses(self, sandbox_id: str | None) -> Iterator[None]:
+        """Report a `Loss`, and let the soak go on without that sandbox."""
         try:
             yield
         except Loss as loss:
-            self._report.note_loss(loss)
+            self._report.record_loss(loss)
             self._model.sandboxes.pop(sandbox_id or "", None)
 
     async def _compare(self, sandbox_id: str) -> None:
-        if sandbox_id not in self._model.sandboxes or not await self._look(sandbox_id):
+        if sandbox_id not in self._model.sandboxes or not await self._get_state(sandbox_id):
             return
         with self._model.resuming(sandbox_id):
-            contents = await self._client.inside(sandbox_id, guest_probe.read)
+            contents = await self._client.connect(sandbox_id, guest_probe.read)
         self._report.comparisons += 1
-        self._model.see_contents(sandbox_id, contents)
+        self._model.observe_contents(sandbox_id, contents)
         if sum(sandbox_id in node.vmms().values() for node in self._cluster.nodes) > 1:
             raise Loss(f"sandbox {sandbox_id} runs on two nodes")
 
-    async def _look(self, sandbox_id: str) -> str | None:
+    async def _get_state(self, sandbox_id: str) -> str | None:
         deaths_before = len(self._cluster.deaths)
         reply = await self._client.http("GET", f"/sandboxes/{sandbox_id}")
         if reply.status_code == 404:
-            await self._see_end(sandbox_id, reply.json())
+            await self._check_end(sandbox_id, reply.json())
             return None
         found = reply.raise_for_status().json()
-        self._model.see_state(sandbox_id, found["state"], found["nodeID"], deaths_before)
+        self._model.observe_state(sandbox_id, found["state"], found["nodeID"], deaths_before)
         return str(found["state"])
 
-    async def _see_end(self, sandbox_id: str, notice: dict[str, Any]) -> None:
+    async def _check_end(self, sandbox_id: str, notice: dict[str, Any]) -> None:
         log.info("%s", notice["message"])
-        lost = self._model.see_end(sandbox_id, notice.get("endReason"))
+        lost = self._model.observe_end(sandbox_id, notice.get("endReason"))
         if "killed" in lost.states:
             return
         self._report.ended_with_node += 1
@@ -130,26 +127,26 @@ class Checker:
             self._report.last_snapshots_restored += contents is not None
 
     async def _contents_of(self, snapshot_id: str) -> Contents | None:
-        """None if there is no such snapshot."""
+        """Restore a snapshot and read it. Returns None if there is no such snapshot."""
 
         async def restore() -> Contents | None:
             if (await self._client.http("GET", f"/snapshots/{snapshot_id}")).status_code == 404:
                 return None
             sandbox_id = await self._client.create(snapshot_id)
-            contents = await self._client.inside(sandbox_id, guest_probe.read)
+            contents = await self._client.connect(sandbox_id, guest_probe.read)
             await self._kill(sandbox_id)
             self._report.comparisons += 1
             return contents
 
-        return await _insist(f"snapshot {snapshot_id}", restore)
+        return await _retry(f"snapshot {snapshot_id}", restore)
 
     async def _kill(self, sandbox_id: str) -> None:
         kill = partial(self._client.sdk, Sandbox.kill, sandbox_id)
-        await _insist(f"the kill of sandbox {sandbox_id}", kill)
+        await _retry(f"the kill of sandbox {sandbox_id}", kill)
 
 
-async def _insist(subject: str, ask: Callable[[], Awaitable[T]]) -> T:
-    deadline = trio.current_time() + PATIENCE
+async def _retry(subject: str, ask: Callable[[], Awaitable[T]]) -> T:
+    deadline = trio.current_time() + RETRY_TIMEOUT
     while True:
         try:
             return await ask()
@@ -157,6 +154,6 @@ async def _insist(subject: str, ask: Callable[[], Awaitable[T]]) -> T:
             raise
         except Exception as error:  # The SDK has errors of many unrelated kinds.
             if trio.current_time() > deadline:
-                raise Loss(f"{subject} failed for {PATIENCE:.0f} s: {error!r}") from error
+                raise Loss(f"{subject} failed for {RETRY_TIMEOUT:.0f} s: {error!r}") from error
             log.debug("%s failed, and is tried again: %r", subject, error)
-        await trio.sleep(ASK_AGAIN_AFTER)
+        await trio.sleep(RETRY_DELAY)

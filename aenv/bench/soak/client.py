@@ -2,27 +2,28 @@
 
 import random
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import TypeVar
 
 import httpx
 from e2b import Sandbox
 
-from aenv.bench.node import Subject
+from aenv.bench.node import BenchNode, require_all
 from aenv.bench.soak.cluster import Cluster
 
 LIFETIME = 86_400
-REQUEST_LIMIT = 120.0
+REQUEST_TIMEOUT = 120.0
 
 T = TypeVar("T")
 
 
 class Client:
-    """Its sandboxes carry its name, so that it can find those whose ids it never learned."""
+    """Tags its sandboxes with its name, so that it can find those whose ids it never learned."""
 
-    def __init__(self, cluster: Cluster, name: str, chance: random.Random) -> None:
+    def __init__(self, cluster: Cluster, name: str, rng: random.Random) -> None:
         self._cluster = cluster
         self._name = name
-        self._chance = chance
+        self._rng = rng
 
     async def create(self, template: str | None) -> str:
         tag = {"client": self._name}
@@ -31,18 +32,12 @@ class Client:
 
     async def fork(self, sandbox_id: str, count: int) -> list[str]:
         children = await self.sdk(Sandbox.fork, sandbox_id, count=count, timeout=LIFETIME)
-        for child in children:
-            if isinstance(child, Exception):
-                raise child
-        return [child.sandbox_id for child in children if isinstance(child, Sandbox)]
+        return [child.sandbox_id for child in require_all(children)]
 
-    async def inside(self, sandbox_id: str, work: Callable[[Sandbox], T]) -> T:
-        """This resumes a paused sandbox."""
-
-        def connect_and_work(**options: Any) -> T:
-            return work(Sandbox.connect(sandbox_id, timeout=LIFETIME, **options))
-
-        return await self.sdk(connect_and_work)
+    async def connect(self, sandbox_id: str, work: Callable[[Sandbox], T]) -> T:
+        """Connect to a sandbox, which resumes it if it is paused, and call `work` on it."""
+        connect = partial(Sandbox.connect, sandbox_id, timeout=LIFETIME)
+        return await self.sdk(lambda **options: work(connect(**options)))
 
     async def own_sandboxes(self) -> list[str]:
         reply = await self.http("GET", f"/v2/sandboxes?metadata=client%3D{self._name}")
@@ -51,13 +46,13 @@ class Client:
     async def sdk(self, function: Callable[..., T], *args: object, **keywords: object) -> T:
         node = self._any_node()
         # The SDK's retries would hide failures from the model.
-        options = node.options | {"request_timeout": REQUEST_LIMIT, "retries": 0}
+        options = node.options | {"request_timeout": REQUEST_TIMEOUT, "retries": 0}
         return await node.call(function, *args, **keywords, **options)
 
     async def http(self, method: str, path: str, **body: object) -> httpx.Response:
-        """For what the SDK does not have, or does not tell."""
+        """Make a plain request, for a route or a field that the SDK lacks."""
         api = self._any_node().api
-        return await api.request(method, path, json=body or None, timeout=REQUEST_LIMIT)
+        return await api.request(method, path, json=body or None, timeout=REQUEST_TIMEOUT)
 
-    def _any_node(self) -> Subject:
-        return self._chance.choice(self._cluster.nodes)
+    def _any_node(self) -> BenchNode:
+        return self._rng.choice(self._cluster.nodes)

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import random
 import shutil
 from collections.abc import Mapping
@@ -11,103 +10,91 @@ from pathlib import Path
 
 import trio
 
-from aenv.bench.node import Subject, run_subject
+from aenv.bench.node import BenchNode, run_node
 from aenv.bench.soak.report import SoakReport
 from aenv.cluster.membership import REVOKE_AFTER
 from aenv.tasks import gather
 
 NODES = 3
-CALM = 5.0, 25.0  # The least and the most seconds between a node's return and the next kill.
+KILL_INTERVAL_RANGE = 5.0, 25.0  # Seconds between a node's return and the next kill.
 # Mostly a node is back before its peers revoke its lease, and sometimes well after.
 DOWNTIMES = 0.0, 0.0, 3.0, 2 * REVOKE_AFTER
 CACHE_LOSS_CHANCE = 0.25
-# For how long after a node's return its peers may still trip over its former self.
-AFTERMATH = REVOKE_AFTER
-QUOTED_LOG = 8000  # From its end, where a node that has crashed says why.
+# For how long after a node's return its peers may still fail on its old incarnation.
+RECOVERY_TIME = REVOKE_AFTER
+LOG_TAIL_SIZE = 8000  # A node that has crashed says why at the end.
 
 log = logging.getLogger(__name__)
 
 
 class Cluster:
     def __init__(
-        self,
-        folder: Path,
-        environment: Mapping[str, str],
-        report: SoakReport,
-        tasks: trio.Nursery,
+        self, folder: Path, variables: Mapping[str, str], report: SoakReport, nursery: trio.Nursery
     ) -> None:
         self.deaths: list[str] = []  # The id of each node that was killed.
         self._homes = [folder / f"node{number}" for number in range(NODES)]
         self._environment = {
-            **environment,
+            **variables,
             "AENV_STORE": str(folder / "store"),
             "AENV_CLUSTER": "127.0.0.1:0",
             "AENV_SPREAD_FORKS": "true",
             "AENV_POOL_SIZE": "1",
         }
-        self._report = report
-        self._tasks = tasks
-        self._up: dict[Path, tuple[Subject, trio.CancelScope]] = {}
-        self._troubled_until = -math.inf
+        self.report = report
+        self._nursery = nursery
+        self._up: dict[Path, tuple[BenchNode, trio.CancelScope]] = {}
+        self._recovering_until = -math.inf
 
     @property
-    def nodes(self) -> list[Subject]:
-        """Those that are up."""
+    def nodes(self) -> list[BenchNode]:
+        """The nodes that are up."""
         return [self._up[home][0] for home in self._homes if home in self._up]
 
-    def was_calm_since(self, moment: float) -> bool:
-        return len(self._up) == NODES and self._troubled_until < moment
+    def was_healthy_since(self, moment: float) -> bool:
+        return len(self._up) == NODES and self._recovering_until < moment
 
     async def start(self) -> None:
-        first, *others = (partial(self._tasks.start, self._live, home) for home in self._homes)
-        await first()  # It makes `base`.
-        await gather(others)
+        start = partial(self._nursery.start, self._run_node)
+        await start(self._homes[0])  # It makes `base`.
+        await gather(partial(start, home) for home in self._homes[1:])
 
-    async def keep_killing(self, chance: random.Random, until: float) -> None:
-        while (due := trio.current_time() + chance.uniform(*CALM)) < until:
+    async def kill_nodes_until(self, rng: random.Random, until: float) -> None:
+        while (due := trio.current_time() + rng.uniform(*KILL_INTERVAL_RANGE)) < until:
             await trio.sleep_until(due)
-            home, downtime = chance.choice(sorted(self._up)), chance.choice(DOWNTIMES)
-            self._note_death(home).cancel()
+            home, downtime = rng.choice(sorted(self._up)), rng.choice(DOWNTIMES)
+            self._record_death(home).cancel()
             log.info("killing node %s for %.0f s", self.deaths[-1], downtime)
-            self._report.faults["nodes killed"] += 1
+            self.report.faults["nodes killed"] += 1
             await trio.sleep(1 + downtime)
-            if chance.random() < CACHE_LOSS_CHANCE:
-                self._report.faults["caches deleted"] += 1
+            if rng.random() < CACHE_LOSS_CHANCE:
+                self.report.faults["caches deleted"] += 1
                 await trio.to_thread.run_sync(shutil.rmtree, home / "cache", True)
-            await self._start_again(home)
+            await self._restart(home)
 
-    def _note_death(self, home: Path) -> trio.CancelScope:
+    def _record_death(self, home: Path) -> trio.CancelScope:
         self.deaths.append((home / "node-id").read_text().strip())
         return self._up.pop(home)[1]
 
-    async def _start_again(self, home: Path) -> None:
-        await self._tasks.start(self._live, home)
-        self._troubled_until = trio.current_time() + AFTERMATH
+    async def _restart(self, home: Path) -> None:
+        await self._nursery.start(self._run_node, home)
+        self._recovering_until = trio.current_time() + RECOVERY_TIME
 
-    async def _live(self, home: Path, task_status: trio.TaskStatus[None]) -> None:
-        """One life of a node. Cancelling it is SIGKILL."""
-        with trio.CancelScope() as life:
-            async with run_subject(home, self._environment) as node:
-                self._up[home] = node, life
+    async def _run_node(self, home: Path, task_status: trio.TaskStatus[None]) -> None:
+        """Run a node until its scope is cancelled, which sends SIGKILL."""
+        with trio.CancelScope() as scope:
+            async with run_node(home, self._environment) as node:
+                self._up[home] = node, scope
                 task_status.started()
                 try:
-                    await _wait_for_end(node.pid)
+                    await node.process.wait()
                 finally:
-                    self._read_log(home)
-            last_words = home.with_suffix(".log").read_text()[-QUOTED_LOG:]
-            self._report.note_loss(f"{home.name} ended by itself: {last_words}")
-            self._note_death(home)
-            await self._start_again(home)
+                    self._check_log(home)
+            log_tail = home.with_suffix(".log").read_text()[-LOG_TAIL_SIZE:]
+            self.report.record_loss(f"{home.name} ended by itself: {log_tail}")
+            self._record_death(home)
+            await self._restart(home)
 
-    def _read_log(self, home: Path) -> None:
+    def _check_log(self, home: Path) -> None:
         _, found, rest = home.with_suffix(".log").read_text().partition("Traceback")
         if found:
-            self._report.note_loss(f"{home.name} logged: {found} ... {rest[-QUOTED_LOG:]}")
-
-
-async def _wait_for_end(pid: int) -> None:
-    handle = os.pidfd_open(pid)
-    try:
-        await trio.lowlevel.wait_readable(handle)
-    finally:
-        os.close(handle)
+            self.report.record_loss(f"{home.name} logged: {found} ... {rest[-LOG_TAIL_SIZE:]}")

@@ -1,4 +1,4 @@
-"""A process in the guest that holds bytes in its memory, and tells what that and the disk hold."""
+"""A process in the guest that holds bytes in memory, and reports digests of them and of files."""
 
 import hashlib
 
@@ -9,11 +9,11 @@ from aenv.config import KIB
 
 PART_SIZE = 256 * KIB
 MEMORY, FILES = 0, (1, 2, 3)  # The parts.
-PATIENCE = 120
-UNREADABLE: Contents = ()  # What it tells if the disk gives an error.
+COMMAND_TIMEOUT = 120
+UNREADABLE: Contents = ()  # What it reports if the disk gives an error.
 
 FOLDER = "/home/user"
-START = f"python3 {FOLDER}/witness.py"
+START = f"python3 {FOLDER}/probe.py"
 # Bash alone, since starting a program is slow in an emulated guest.
 ASK = "exec 3<>/dev/tcp/127.0.0.1/7007 && echo {seed} >&3 && read -r answer <&3 && echo $answer"
 
@@ -55,8 +55,8 @@ def pattern(seed: int) -> bytes:
 
 
 def install(sandbox: Sandbox) -> Contents:
-    """Every part begins empty."""
-    sandbox.files.write(f"{FOLDER}/witness.py", _PROGRAM)
+    """Start the probe, and return its contents. Every part begins empty."""
+    sandbox.files.write(f"{FOLDER}/probe.py", _PROGRAM)
     handle = sandbox.commands.run(START, background=True, timeout=0)
     next(iter(handle))
     handle.disconnect()
@@ -66,11 +66,11 @@ def install(sandbox: Sandbox) -> Contents:
 def change(sandbox: Sandbox, part: int, seed: int) -> None:
     """Make the part hold `pattern(seed)`, wholly or not at all. Nothing is synced."""
     if part == MEMORY:
-        sandbox.commands.run(ASK.format(seed=seed), timeout=PATIENCE)
+        sandbox.commands.run(ASK.format(seed=seed), timeout=COMMAND_TIMEOUT)
     else:
         sandbox.files.write(f"{FOLDER}/incoming", pattern(seed))
         sandbox.files.rename(f"{FOLDER}/incoming", f"{FOLDER}/part{part}")
 
 
 def read(sandbox: Sandbox) -> Contents:
-    return tuple(sandbox.commands.run(ASK.format(seed=""), timeout=PATIENCE).stdout.split())
+    return tuple(sandbox.commands.run(ASK.format(seed=""), timeout=COMMAND_TIMEOUT).stdout.split())

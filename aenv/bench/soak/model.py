@@ -20,13 +20,13 @@ class Loss(Exception):
     """A broken promise."""
 
 
-class Saved(NamedTuple):
+class SavedSnapshot(NamedTuple):
     sandbox_id: str | None
     contents: Contents
 
 
 @dataclass
-class Expected:
+class SandboxModel:
     contents: set[Contents]
     # What its last snapshot may hold. None stands for one that nobody was promised.
     fallbacks: set[Contents | None]
@@ -38,9 +38,9 @@ class Expected:
 
 class Model:
     def __init__(self, deaths: Sequence[str]) -> None:
-        """`deaths` names each node that was killed, and grows."""
-        self.sandboxes: dict[str, Expected] = {}
-        self.snapshots: dict[str, Saved] = {}
+        """Start empty. `deaths` names each node that was killed, and grows as the soak runs."""
+        self.sandboxes: dict[str, SandboxModel] = {}
+        self.snapshots: dict[str, SavedSnapshot] = {}
         self._deaths = deaths
         self._killed: deque[str] = deque(maxlen=REMEMBERED_KILLS)
 
@@ -48,14 +48,14 @@ class Model:
 
     @contextmanager
     def creating(self, snapshot_id: str) -> Iterator[list[str]]:
-        """The body adds the new sandbox's id."""
+        """Expect a new sandbox, whose id the body adds to the list."""
         contents = self.snapshots[snapshot_id].contents
         with self._starting({contents}, {contents}) as started:
             yield started
 
     @contextmanager
     def forking(self, sandbox_id: str) -> Iterator[list[str]]:
-        """A fork's snapshot is committed behind it, if at all."""
+        """Expect children. A fork's snapshot is committed in the background, if at all."""
         source = self.sandboxes[sandbox_id]
         source.fallbacks |= source.contents
         with self._starting(source.contents, {None, *source.contents}) as started:
@@ -88,18 +88,18 @@ class Model:
 
     @contextmanager
     def snapshotting(self, sandbox_id: str) -> Iterator[list[str]]:
-        """The body adds the snapshot's id."""
+        """Expect a new snapshot, whose id the body adds to the list."""
         expected, taken = self.sandboxes[sandbox_id], list[str]()
         with self._committing(expected):
             yield taken
         (contents,) = expected.contents
-        self.snapshots |= dict.fromkeys(taken, Saved(sandbox_id, contents))
+        self.snapshots |= dict.fromkeys(taken, SavedSnapshot(sandbox_id, contents))
 
     @contextmanager
     def rolling_back(self, sandbox_id: str, snapshot_id: str) -> Iterator[None]:
         expected, contents = self.sandboxes[sandbox_id], self.snapshots[snapshot_id].contents
         expected.contents.add(contents)
-        expected.fallbacks.add(contents)  # The store hears of it with the node's next batch.
+        expected.fallbacks.add(contents)  # The store learns of it with the node's next batch.
         with self.resuming(sandbox_id):
             yield
         expected.contents = {contents}
@@ -112,39 +112,39 @@ class Model:
         self._killed.append(sandbox_id)
 
     def forget_snapshot(self, snapshot_id: str) -> None:
-        """Before it is deleted."""
+        """Drop a snapshot from the model, before it is deleted."""
         contents = self.snapshots.pop(snapshot_id).contents
         for expected in self.sandboxes.values():
             if contents in expected.fallbacks:
                 expected.fallbacks.add(None)
 
-    # Observations. Each raises `Loss` if it cannot be.
+    # Observations. Each raises `Loss` if the model rules it out.
 
-    def see_state(self, sandbox_id: str, state: str, node_id: str, deaths_before: int) -> None:
-        """`deaths_before` was counted before the question was asked."""
+    def observe_state(self, sandbox_id: str, state: str, node_id: str, deaths_before: int) -> None:
+        """Check a sandbox's state. `deaths_before` must be counted before the request."""
         expected = self.sandboxes[sandbox_id]
         if state not in expected.states:
             raise Loss(f"sandbox {sandbox_id} is {state}, not {_either(expected.states)}")
         if len(expected.states) == 1:  # Otherwise a request may still be under way.
             expected.node_id, expected.deaths_before = node_id, deaths_before
 
-    def see_contents(self, sandbox_id: str, contents: Contents) -> None:
+    def observe_contents(self, sandbox_id: str, contents: Contents) -> None:
         if contents not in (possible := self.sandboxes[sandbox_id].contents):
             raise Loss(f"sandbox {sandbox_id} holds {contents}, not {_either(possible)}")
 
-    def see_listed(self, sandbox_id: str) -> None:
+    def observe_listed(self, sandbox_id: str) -> None:
         if sandbox_id in self._killed:
             raise Loss(f"sandbox {sandbox_id} is listed after it was killed")
 
-    def see_end(self, sandbox_id: str, reason: str | None) -> Expected:
-        """Without a reason, it was simply not found. The model forgets it."""
+    def observe_end(self, sandbox_id: str, reason: str | None) -> SandboxModel:
+        """Check that a sandbox may have ended, and drop it. No reason means it was not found."""
         expected = self.sandboxes.pop(sandbox_id)
         if "killed" in expected.states and reason in ("killed", None):
             return expected
         died = self._deaths[expected.deaths_before :]
         was_hit = expected.node_id in died if expected.node_id else bool(died)
-        is_told = reason == "node_lost" or (reason is None and not expected.is_recorded)
-        if not ("running" in expected.states and was_hit and is_told):
+        is_explained = reason == "node_lost" or (reason is None and not expected.is_recorded)
+        if not ("running" in expected.states and was_hit and is_explained):
             raise Loss(
                 f"sandbox {sandbox_id} was {_either(expected.states)} on a node that "
                 f"{'was' if was_hit else 'was not'} killed, and is gone: {reason or 'not found'}"
@@ -158,17 +158,17 @@ class Model:
         deaths_before, started = len(self._deaths), list[str]()
         yield started
         for sandbox_id in started:
-            self.sandboxes[sandbox_id] = Expected(set(contents), set(fallbacks), deaths_before)
+            self.sandboxes[sandbox_id] = SandboxModel(set(contents), set(fallbacks), deaths_before)
 
     @contextmanager
-    def _committing(self, expected: Expected) -> Iterator[None]:
+    def _committing(self, expected: SandboxModel) -> Iterator[None]:
         expected.fallbacks |= expected.contents
         yield
         expected.fallbacks, expected.is_recorded = set(expected.contents), True
 
 
-def check_fallback(sandbox_id: str, lost: Expected, contents: Contents | None) -> None:
-    """`contents` is what the last snapshot of a lost sandbox holds, or None if there is none."""
+def check_fallback(sandbox_id: str, lost: SandboxModel, contents: Contents | None) -> None:
+    """Check what a lost sandbox's last snapshot holds. `contents` is None if it has none."""
     if contents not in lost.fallbacks:
         raise Loss(
             f"the last snapshot of sandbox {sandbox_id} holds {contents}, "

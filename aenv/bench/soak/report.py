@@ -27,7 +27,7 @@ class SoakReport:
     def is_full(self) -> bool:
         return len(self.losses) >= MAX_LOSSES
 
-    def note_loss(self, what: object) -> None:
+    def record_loss(self, what: object) -> None:
         log.error("LOSS: %s", what)
         if not self.is_full:
             self.losses.append(str(what))

@@ -1,4 +1,4 @@
-"""One user of the cluster, who does one thing at a time to sandboxes that are theirs alone."""
+"""A simulated user, who does one random operation at a time on sandboxes of their own."""
 
 import random
 from collections.abc import Awaitable, Callable
@@ -11,56 +11,52 @@ from aenv.bench.soak import guest_probe
 from aenv.bench.soak.checker import Checker, attempt
 from aenv.bench.soak.client import Client
 from aenv.bench.soak.cluster import Cluster
-from aenv.bench.soak.model import Loss, Model, Saved
-from aenv.bench.soak.report import SoakReport
+from aenv.bench.soak.model import Loss, Model, SavedSnapshot
 from aenv.errors import NotFound
 
-FEWEST_SANDBOXES, MOST_SANDBOXES = 2, 5
-MOST_SNAPSHOTS = 4
-MOST_CHILDREN = 2
+MIN_SANDBOXES, MAX_SANDBOXES = 2, 5
+MAX_SNAPSHOTS = 4
+MAX_CHILDREN = 2
 
 Operation = Callable[[], Awaitable[None]]
 
 
-class Actor:
-    def __init__(
-        self, name: str, cluster: Cluster, report: SoakReport, template: str, saved: Saved
-    ) -> None:
-        self._chance = random.Random(f"{report.seed} {name}")
+class User:
+    def __init__(self, name: str, cluster: Cluster, template: str, saved: SavedSnapshot) -> None:
+        self._rng = random.Random(f"{cluster.report.seed} {name}")
         self._cluster = cluster
-        self._report = report
         self._template = template
-        self._client = Client(cluster, name, random.Random(self._chance.random()))
+        self._client = Client(cluster, name, random.Random(self._rng.random()))
         self._model = Model(cluster.deaths)
         self._model.snapshots[template] = saved
-        self._judge = Checker(self._model, self._client, cluster, report)
+        self._checker = Checker(self._model, self._client, cluster)
 
     async def run(self, until: float) -> None:
-        """At the end, all that is left is compared with the model and removed."""
-        while trio.current_time() < until and not self._report.is_full:
-            await self._take_turn()
+        """Work until a deadline, then compare all that is left with the model and remove it."""
+        while trio.current_time() < until and not self._cluster.report.is_full:
+            await self._step()
         for sandbox_id in list(self._model.sandboxes):
-            await self._judge.retire(sandbox_id)
+            await self._checker.check_and_kill(sandbox_id)
         for snapshot_id in self._own_snapshots():
-            await self._judge.retire_snapshot(snapshot_id)
-        await self._judge.retire_strays()
+            await self._checker.check_and_delete_snapshot(snapshot_id)
+        await self._checker.kill_untracked()
 
-    async def _take_turn(self) -> None:
-        model, judge = self._model, self._judge
-        if len(snapshots := self._own_snapshots()) > MOST_SNAPSHOTS:
-            return await judge.retire_snapshot(snapshots[0])
-        if len(model.sandboxes) < FEWEST_SANDBOXES:
+    async def _step(self) -> None:
+        model, checker = self._model, self._checker
+        if len(snapshots := self._own_snapshots()) > MAX_SNAPSHOTS:
+            return await checker.check_and_delete_snapshot(snapshots[0])
+        if len(model.sandboxes) < MIN_SANDBOXES:
             return await self._perform("create", self._create, None)
-        sandbox_id = self._chance.choice(list(model.sandboxes))
-        if state := await judge.glance(sandbox_id):
+        sandbox_id = self._rng.choice(list(model.sandboxes))
+        if state := await checker.poll_state(sandbox_id):
             choices = self._choices(sandbox_id, state)
-            (chosen,) = self._chance.choices(choices, [weight for _, weight, _ in choices])
+            (chosen,) = self._rng.choices(choices, [weight for _, weight, _ in choices])
             await self._perform(chosen[0], chosen[2], sandbox_id)
         return None
 
     def _choices(self, sandbox_id: str, state: str) -> list[tuple[str, int, Operation]]:
-        """Each with its kind and its weight."""
-        has_room = len(self._model.sandboxes) < MOST_SANDBOXES
+        """The operations that are possible in this state, each with its kind and weight."""
+        has_room = len(self._model.sandboxes) < MAX_SANDBOXES
         own = [x for x, saved in self._model.snapshots.items() if saved.sandbox_id == sandbox_id]
         always: list[tuple[str, int, Operation]] = [
             ("create", has_room, self._create),
@@ -69,7 +65,7 @@ class Actor:
         ]
         if state == "paused":
             return [*always, ("resume", 8, partial(self._resume, sandbox_id))]
-        file = self._chance.choice(guest_probe.FILES)
+        file = self._rng.choice(guest_probe.FILES)
         return [
             *always,
             ("write a file", 4, partial(self._change, sandbox_id, file)),
@@ -79,32 +75,32 @@ class Actor:
             ("fork", 2 * has_room, partial(self._fork, sandbox_id)),
         ]
 
-    async def _perform(self, kind: str, operation: Operation, subject: str | None) -> None:
+    async def _perform(self, kind: str, operation: Operation, target: str | None) -> None:
         before = set(self._model.sandboxes)
-        is_acknowledged = await attempt(kind, operation, self._cluster, self._report)
-        if not is_acknowledged:
+        if not await attempt(kind, operation, self._cluster):
             # The request may yet take effect, so nothing more could be expected of its sandbox.
-            if subject and kind != "create":
-                await self._judge.retire(subject)
-            await self._judge.retire_strays()
-        elif subject and kind in ("resume", "rollback", "snapshot", "fork"):
-            await self._judge.compare(subject)
+            if target and kind != "create":
+                await self._checker.check_and_kill(target)
+            await self._checker.kill_untracked()
+        elif target and kind in ("resume", "rollback", "snapshot", "fork"):
+            await self._checker.compare(target)
         for sandbox_id in [each for each in self._model.sandboxes if each not in before]:
-            await self._judge.compare(sandbox_id)
+            await self._checker.compare(sandbox_id)
 
     def _own_snapshots(self) -> list[str]:
-        """Oldest first."""
+        """The snapshots that this user took, oldest first."""
         return [each for each in self._model.snapshots if each != self._template]
 
     async def _create(self) -> None:
-        snapshot_id = self._chance.choice(list(self._model.snapshots))
+        snapshot_id = self._rng.choice(list(self._model.snapshots))
         with self._model.creating(snapshot_id) as started:
             started.append(await self._client.create(snapshot_id))
 
     async def _change(self, sandbox_id: str, part: int) -> None:
-        seed = self._chance.getrandbits(48)
+        seed = self._rng.getrandbits(48)
+        change = partial(guest_probe.change, part=part, seed=seed)
         with self._model.changing(sandbox_id, part, guest_probe.digest(guest_probe.pattern(seed))):
-            await self._client.inside(sandbox_id, partial(guest_probe.change, part=part, seed=seed))
+            await self._client.connect(sandbox_id, change)
 
     async def _pause(self, sandbox_id: str) -> None:
         with self._model.pausing(sandbox_id):
@@ -113,7 +109,7 @@ class Actor:
 
     async def _resume(self, sandbox_id: str) -> None:
         with self._model.resuming(sandbox_id):
-            await self._client.inside(sandbox_id, lambda _: None)
+            await self._client.connect(sandbox_id, lambda _: None)
 
     async def _snapshot(self, sandbox_id: str) -> None:
         with self._model.snapshotting(sandbox_id) as taken:
@@ -121,10 +117,10 @@ class Actor:
 
     async def _fork(self, sandbox_id: str) -> None:
         with self._model.forking(sandbox_id) as started:
-            started += await self._client.fork(sandbox_id, self._chance.randint(1, MOST_CHILDREN))
+            started += await self._client.fork(sandbox_id, self._rng.randint(1, MAX_CHILDREN))
 
     async def _roll_back(self, sandbox_id: str, snapshot_ids: list[str]) -> None:
-        snapshot_id, path = self._chance.choice(snapshot_ids), f"/sandboxes/{sandbox_id}/rollback"
+        snapshot_id, path = self._rng.choice(snapshot_ids), f"/sandboxes/{sandbox_id}/rollback"
         with self._model.rolling_back(sandbox_id, snapshot_id):
             (await self._client.http("POST", path, snapshotID=snapshot_id)).raise_for_status()
 
