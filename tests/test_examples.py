@@ -16,15 +16,15 @@ pytestmark = pytest.mark.vm
 
 @pytest.fixture
 def output_of(node, tidy):
-    def held():
+    def object_ids():
         snapshots = node.api.get("/snapshots", params={"limit": 1000}).json()
         return node.sandbox_ids() | {each["snapshotID"] for each in snapshots}
 
     def run(*command):
-        before = held()
+        before = object_ids()
         ended = subprocess.run(command, env=node.variables, capture_output=True, text=True)
         assert (ended.returncode, ended.stderr) == (0, "")
-        assert held() - before == set()
+        assert object_ids() - before == set()
         return [" ".join(line.split()) for line in ended.stdout.splitlines()]
 
     return run

@@ -8,7 +8,8 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from aenv.bench.procfs import descendants
+import psutil
+
 from aenv.vm import linux
 from aenv.vm.isolation.launcher import RUN_FOLDER
 from tests.support.harness import cgroups_of, descriptors
@@ -17,7 +18,7 @@ from tests.support.harness import cgroups_of, descriptors
 def count_resources(node, cgroup):
     """Count by kind, leaving out clients' connections, which come and go."""
     proc = Path(f"/proc/{node.pid}")
-    held = Counter(processes=len(descendants(node.pid)))
+    held = Counter(processes=len(psutil.Process(node.pid).children(recursive=True)))
     held["mounts"] = len((proc / "mounts").read_text().splitlines())
     held["run files"] = len(os.listdir(f"{proc}/root{RUN_FOLDER}"))  # noqa: PTH208
     held["scratch files"] = len(list((node.home / "scratch").iterdir()))

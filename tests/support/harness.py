@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import httpx
+import psutil
 from e2b import Sandbox
 
 # Inside the outer VM everything is emulated twice over.
@@ -82,7 +83,7 @@ class Node:
         self.api = httpx.Client(
             base_url=self.url, headers={"X-API-Key": self.key}, timeout=PATIENCE
         )
-        # What points one call of the SDK at this node.
+        # Options that point one call of the SDK at this node.
         self.sdk = {"api_url": self.url, "sandbox_url": self.url, "api_key": self.key}
         self.sdk["request_timeout"] = PATIENCE
         return self
@@ -92,14 +93,14 @@ class Node:
         return self.process.wait(PATIENCE)
 
     def lose_cache(self):
-        """In one step, since a node that runs may be writing there."""
+        """Delete the cache, renaming it first, since a running node may be writing there."""
         shutil.rmtree((self.home / "cache").rename(self.home / "lost-cache"))
 
     def create(self, template=None, timeout=3600, **options):
         return Sandbox.create(template, timeout=timeout, **self.sdk, **options)
 
     def connect(self, sandbox):
-        """As seen through this node."""
+        """Connect to a sandbox through this node."""
         return Sandbox.connect(getattr(sandbox, "sandbox_id", sandbox), timeout=3600, **self.sdk)
 
     def describe(self):
@@ -113,16 +114,16 @@ class Node:
         return {each["sandboxID"] for each in listed}
 
     def children(self):
-        """The command line of each child process, by its pid."""
+        """Map the pid of each child process to its command line."""
         found = {}
-        for path in Path("/proc").glob("[0-9]*"):
-            with suppress(OSError):
-                if int((path / "stat").read_text().rpartition(")")[2].split()[1]) == self.pid:
-                    found[int(path.name)] = (path / "cmdline").read_text().replace("\0", " ")
+        with suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(self.pid).children():
+                with suppress(psutil.NoSuchProcess):  # A zombie has no command line.
+                    found[child.pid] = " ".join(child.as_dict(["cmdline"])["cmdline"] or ())
         return found
 
     def occupants(self):
-        """The sandbox that each VMM runs, by its pid. None for a spare."""
+        """Map each VMM's pid to its sandbox's id, or to None if it is in the warm pool."""
         found = {}
         for pid, line in self.children().items():
             if "qemu-system" in line or "--api-sock" in line:  # Firecracker may have any name.
@@ -149,6 +150,7 @@ class Node:
 
 
 def descriptors(pid):
+    """What each descriptor of a process refers to. psutil would list only regular files."""
     targets = []
     for path in Path(f"/proc/{pid}/fd").iterdir():
         with suppress(FileNotFoundError):
@@ -157,7 +159,7 @@ def descriptors(pid):
 
 
 def cgroups_of(pid):
-    """Its folder for each of the controllers that bound a VMM."""
+    """A process's cgroup folder, for each of the controllers that limit a VMM."""
     lines = Path(f"/proc/{pid}/cgroup").read_text().split()
     groups = {names: own for _, names, own in (line.split(":", 2) for line in lines)}
     found = {}
@@ -169,8 +171,8 @@ def cgroups_of(pid):
 
 def is_alive(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
         return False
 
 

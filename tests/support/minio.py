@@ -42,7 +42,7 @@ class Minio:
         )
 
     def url(self, prefix="store", endpoint=None):
-        """For `--store`. Each prefix is a store of its own."""
+        """The URL for `--store`. Each prefix is a store of its own."""
         return f"s3://{BUCKET}/{prefix}?region=us-east-1&endpoint={endpoint or self.endpoint}"
 
     def start(self):
@@ -68,14 +68,14 @@ class Minio:
         self.process.wait(PATIENCE)
 
     def copy_in(self, directory_store, prefix="store"):
-        """Everything but what belongs to the nodes that ran on it."""
+        """Upload a directory store, without the leases and node state of the nodes that used it."""
         for path in directory_store.rglob("*"):
             key = path.relative_to(directory_store).as_posix()
             if path.is_file() and not key.startswith((".", "leases/", "holdings/")):
                 self.client.put_object(Bucket=BUCKET, Key=f"{prefix}/{key}", Body=path.read_bytes())
 
     def sizes(self, prefix="store"):
-        """Of every object, by its key below the prefix."""
+        """The size of every object, by its key below the prefix."""
         pages = self.client.get_paginator("list_objects_v2").paginate(
             Bucket=BUCKET, Prefix=f"{prefix}/"
         )
@@ -92,7 +92,7 @@ class Minio:
 
 
 @pytest.fixture(scope="session")
-def _shared_minio(tmp_path_factory):
+def shared_minio(tmp_path_factory):
     server = Minio(tmp_path_factory.mktemp("minio")).start()
     yield server
     server.stop()
@@ -100,10 +100,10 @@ def _shared_minio(tmp_path_factory):
 
 
 @pytest.fixture
-def minio(_shared_minio, monkeypatch):
+def minio(shared_minio, monkeypatch):
     """The server that tests share, each under its own prefix. The AWS variables are set for it."""
-    for name, value in _shared_minio.variables.items():
+    for name, value in shared_minio.variables.items():
         monkeypatch.setenv(name, value)
-    if _shared_minio.process.poll() is not None:
-        _shared_minio.start()
-    return _shared_minio
+    if shared_minio.process.poll() is not None:
+        shared_minio.start()
+    return shared_minio
