@@ -44,7 +44,7 @@ def step(what: str) -> Iterator[None]:
     print(f"{(time.perf_counter() - start) * 1000:7.0f} ms  {what}", flush=True)
 
 
-def note(what: str) -> None:
+def report(what: str) -> None:
     print(f"{'':12}{what}", flush=True)
 
 
@@ -78,7 +78,7 @@ def score(sandbox: Sandbox) -> float:
 
 
 def fork(source: Sandbox, ways: int, exits: ExitStack) -> list[Sandbox]:
-    """Each child succeeds or fails by itself, so those that did start must be killed either way."""
+    """Fork a sandbox. Each child may fail by itself, and those that started are always killed."""
     results = source.fork(count=ways)
     children = [exits.enter_context(each) for each in results if isinstance(each, Sandbox)]
     for each in results:
@@ -94,7 +94,7 @@ def main() -> None:
         with step("add a repository with a failing test, and start a counter in memory"):
             add_repository(source)
             start_counter(source)
-        note(f"the source scores {score(source):.2f}; its counter says {count(source)}")
+        report(f"the source scores {score(source):.2f}; its counter says {count(source)}")
 
         with step(f"fork it {len(FIXES)} ways, each with that counter still running"):
             children = dict(zip(FIXES, fork(source, len(FIXES), exits), strict=True))
@@ -104,7 +104,7 @@ def main() -> None:
                 patch(child, FIXES[name])
                 scores[name] = score(child)
         for name, child in children.items():
-            note(f"{name:18}scores {scores[name]:.2f}; its counter says {count(child)}")
+            report(f"{name:18}scores {scores[name]:.2f}; its counter says {count(child)}")
 
         winner = children[max(scores, key=lambda name: scores[name])]
         with step("pause the winner, which then holds no process and no RAM"):
@@ -112,7 +112,9 @@ def main() -> None:
         with step("resume it"):
             winner.connect()
         for name, sandbox in ("winner", winner), ("source", source):
-            note(f"the {name} still scores {score(sandbox):.2f}; its counter says {count(sandbox)}")
+            report(
+                f"the {name} still scores {score(sandbox):.2f}; its counter says {count(sandbox)}"
+            )
 
         with step("kill them all"):
             exits.close()

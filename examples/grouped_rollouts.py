@@ -11,7 +11,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 
 from e2b import AsyncSandbox
 
-# The task is to mend `median`, which a live server uses.
+# The task is to fix `median`, which a live server uses.
 BUGGY = "def median(v): return v[len(v) // 2]"
 SERVER = """
 import json, socket
@@ -78,10 +78,10 @@ async def set_up(sandbox: AsyncSandbox) -> None:
 
 
 async def score(sandbox: AsyncSandbox) -> float:
-    async with forks(sandbox, 1) as (judge,):
-        await judge.files.write("tests.sh", HIDDEN_TESTS)
-        verdicts = await judge.commands.run("bash tests.sh")
-    return statistics.mean(map(int, verdicts.stdout.split()))
+    async with forks(sandbox, 1) as (grader,):
+        await grader.files.write("tests.sh", HIDDEN_TESTS)
+        results = await grader.commands.run("bash tests.sh")
+    return statistics.mean(map(int, results.stdout.split()))
 
 
 async def rollout(sandbox: AsyncSandbox, sample: str) -> float:

@@ -11,7 +11,7 @@ from typing import Any
 
 import httpx
 from e2b import Sandbox
-from fork_rollouts import count, note, start_counter, step
+from fork_rollouts import count, report, start_counter, step
 
 api = httpx.Client(
     base_url=os.environ["E2B_API_URL"], headers={"X-API-Key": os.environ["E2B_API_KEY"]}, timeout=60
@@ -27,29 +27,29 @@ def main() -> None:
     with step("create a sandbox, and start a counter in its memory"):
         source = Sandbox.create(metadata={"demo": "node-loss"})
         start_counter(source)
-    note(f"on node {describe(source)['nodeID']}; its counter says {count(source)}")
+    report(f"on node {describe(source)['nodeID']}; its counter says {count(source)}")
 
     with step("fork it 5 ways"):
         children = source.fork(count=5)
     on_node: dict[str, list[Sandbox]] = {}
     for child in children:
         on_node.setdefault(node := describe(child)["nodeID"], []).append(child)
-        note(f"{child.sandbox_id} on node {node}; its counter says {count(child)}")
+        report(f"{child.sandbox_id} on node {node}; its counter says {count(child)}")
 
-    doomed = max(pids, key=lambda node: len(on_node.get(node, ())))
-    paused, running, *_ = on_node[doomed]
-    with step(f"pause {paused.sandbox_id}, then kill -9 its node {doomed}"):
+    target = max(pids, key=lambda node: len(on_node.get(node, ())))
+    paused, running, *_ = on_node[target]
+    with step(f"pause {paused.sandbox_id}, then kill -9 its node {target}"):
         paused.pause()
-        os.kill(int(pids[doomed]), signal.SIGKILL)
+        os.kill(int(pids[target]), signal.SIGKILL)
     with step("resume it"):
         paused.connect()
-    note(f"now on node {describe(paused)['nodeID']}; its counter says {count(paused)}")
+    report(f"now on node {describe(paused)['nodeID']}; its counter says {count(paused)}")
 
     with step(f"wait until {running.sandbox_id}, which was running there, is reported"):
-        while doomed in api.get("/nodes").headers.get("X-Unreachable-Nodes", ""):
+        while target in api.get("/nodes").headers.get("X-Unreachable-Nodes", ""):
             time.sleep(1)
-    report = describe(running)
-    note(f"{report['endReason']}; its last snapshot is {report['lastSnapshotID']}")
+    info = describe(running)
+    report(f"{info['endReason']}; its last snapshot is {info['lastSnapshotID']}")
 
     with step("kill the rest"):
         api.delete("/sandboxes", params={"metadata": "demo=node-loss"}).raise_for_status()

@@ -35,13 +35,13 @@ def play(sandbox: Sandbox, move: str) -> int:
 
 
 def roll_back(sandbox: Sandbox, snapshot_id: str) -> None:
-    """aenv's own call. The sandbox keeps its id, so the SDK's object goes on working."""
+    """Roll back through aenv's own route. The id stays, so the SDK's object still works."""
     path = f"/sandboxes/{sandbox.sandbox_id}/rollback"
     api.post(path, json={"snapshotID": snapshot_id}).raise_for_status()
 
 
 def search(sandbox: Sandbox, save: Callable[[], str]) -> list[str]:
-    """Best first: always go on from the state that is nearest to the goal."""
+    """Search best first: always go on from the state that is nearest to the goal."""
     frontier = [(GOAL, [], save())]
     while frontier:
         _, path, snapshot_id = heapq.heappop(frontier)

@@ -10,7 +10,7 @@ _CHECKSUM, _MAGIC = slice(148, 156), 257
 
 
 def choose(options: Sequence[T], data: bytes) -> tuple[T, bytes]:
-    """The first byte chooses. Add options at the end, so that the corpus keeps its meaning."""
+    """Pick an option by the first byte. Add options last, so the corpus keeps its meaning."""
     return options[int.from_bytes(data[:1]) % len(options)], data[1:]
 
 
@@ -19,7 +19,7 @@ def in_pieces(data: bytes, size: int) -> list[bytes]:
 
 
 def with_tar_checksums(data: bytes) -> bytes:
-    """Mends the headers of a tar archive, or hardly any change to one would get past the sum."""
+    """Fix a tar archive's header checksums, or hardly any mutation would get past them."""
     blocks = [bytearray(block) for block in in_pieces(data, BLOCKSIZE)]
     for block in blocks:
         if block.startswith(b"ustar", _MAGIC):

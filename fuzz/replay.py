@@ -10,7 +10,7 @@ from fuzz.sanitized import compile_decoder
 
 
 def replay(target: str) -> int:
-    """Gives the number of inputs."""
+    """Run a target's corpus, and return the number of inputs."""
     inputs = sorted((CORPUS / target).iterdir())
     if target == C_TARGET:
         with tempfile.TemporaryDirectory() as scratch:

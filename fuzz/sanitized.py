@@ -13,7 +13,7 @@ SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 
 def compile_decoder(program: Path, *, with_libfuzzer: bool) -> None:
-    """Without libFuzzer, the program checks each file that it is given, and any compiler does."""
+    """Compile the C target. Without libFuzzer, any compiler does, and it replays given files."""
     compiler = ["clang", "-fsanitize=fuzzer"] if with_libfuzzer else ["cc", HERE / "replay.c"]
     decoder = [AGENT / name for name in ("unpack.c", "pack.c", "spawn.c")]
     flags = [*FLAGS, *SANITIZERS, *shlex.split(os.environ.get("CFLAGS", ""))]

@@ -1,4 +1,4 @@
-"""Write the sound inputs that each search begins from: python -m fuzz.seeds"""
+"""Write the valid inputs that each search begins from: python -m fuzz.seeds"""
 
 import gzip
 import json
@@ -21,7 +21,7 @@ from fuzz.targets import agent_replies, peer_messages, short_texts
 
 Seeds = dict[str, bytes]
 
-FIXTURE_STORE = HERE.parent / "tests" / "formats" / "store"
+FIXTURE_STORE = HERE.parent / "tests" / "compatibility" / "formats" / "store"
 DOCKERFILE = rb"""# escape=\
 ARG BASE=debian A
 FROM --platform=$TARGETPLATFORM ${BASE:-x}:12 AS one
@@ -49,7 +49,7 @@ CMD it
 
 
 def _chosen(options: Iterable[str], seeds: Seeds) -> Seeds:
-    """Each behind the byte that chooses the option of its name."""
+    """Prefix each seed with the byte that chooses the option of its name."""
     return {name: bytes([number]) + seeds[name] for number, name in enumerate(options)}
 
 
@@ -164,7 +164,7 @@ def _peer_messages() -> Seeds:
 
 
 def _archives() -> Seeds:
-    """For layers and for COPY steps alike."""
+    """Tar archives, which serve as layers and for COPY steps alike."""
     folder = _entry("src", type=tarfile.DIRTYPE) + _entry("src/a", b"text", mode=0o4755)
     links = _entry("src/s", type=tarfile.SYMTYPE, linkname="../src")
     links += _entry("src/s/h", type=tarfile.LNKTYPE, linkname="src/a")

@@ -1,4 +1,4 @@
-"""Each module has `check(data)`, which raises if that input shows a fault.
+"""Each module has `check(data)`, which raises if that input shows a bug.
 
-To refuse an input with the error that the parser's callers expect is no fault.
+Refusing an input with the error that the parser's callers expect is not a bug.
 """

@@ -20,7 +20,7 @@ ACCOUNTS = Accounts(b"", b"")
 
 
 class _Socket:
-    """Says its piece, whatever it is asked, and then hangs up."""
+    """A fake socket that returns the input, whatever is sent, and then ends."""
 
     def __init__(self, data: bytes) -> None:
         self._pieces = iter(in_pieces(data, PIECE_SIZE))

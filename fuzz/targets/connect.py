@@ -22,24 +22,24 @@ KINDS: list[type[messages.Message]] = [
 ]
 
 
-def _unwrap(pieces: list[bytes]) -> tuple[list[bytes], bool]:
-    """The messages, and whether the stream was sound to its end."""
-    unwrapper, found = EnvelopeDecoder(), []
+def _decode(pieces: list[bytes]) -> tuple[list[bytes], bool]:
+    """Return the messages, and whether the stream was valid to its end."""
+    decoder, found = EnvelopeDecoder(), []
     with suppress(InvalidRequest, TooLarge, Unsupported):
         for piece in pieces:
-            unwrapper.feed(piece)
-            while (message := unwrapper.next_message()) is not None:
+            decoder.feed(piece)
+            while (message := decoder.next_message()) is not None:
                 found.append(bytes(message))
-        unwrapper.check_complete()
+        decoder.check_complete()
         return found, True
     return found, False
 
 
 def check(data: bytes) -> None:
     kind, body = choose(KINDS, data)
-    found, is_sound = _unwrap([body])
-    assert (found, is_sound) == _unwrap(in_pieces(body, 3))
-    assert is_sound == (b"".join(map(encode_envelope, found)) == body)
+    found, is_valid = _decode([body])
+    assert (found, is_valid) == _decode(in_pieces(body, 3))
+    assert is_valid == (b"".join(map(encode_envelope, found)) == body)
     for encoded in found or [body]:  # A unary call has no frames.
         try:
             message = messages.parse(kind, encoded)

@@ -23,7 +23,7 @@ def _expand(body: bytes) -> None:
 
 
 async def _read_form(data: bytes, is_gzip: bool) -> None:
-    """The first line is the request's Content-Type."""
+    """Parse a form. The input's first line is the request's Content-Type."""
     content_type, _, body = data.partition(b"\n")
     pieces = iter(in_pieces(gzip.compress(body, 1) if is_gzip else body, PIECE_SIZE))
 

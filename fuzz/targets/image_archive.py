@@ -10,7 +10,7 @@ from fuzz.inputs import with_tar_checksums
 
 
 def _node(method: str, path: str, **options: Any) -> dict[str, int]:
-    """One that lacks every layer."""
+    """Answer as a node that lacks every layer."""
     if method == "PUT":
         content = options["content"]
         size = len(content) if isinstance(content, bytes) else sum(map(len, content))

@@ -45,14 +45,14 @@ def _exchange(caller: Gossip, callee: Gossip) -> None:
 
 def check(data: bytes) -> None:
     receive, message = choose([*RECEIVERS.values()], data)
-    node, bystander = Gossip("a"), Gossip("c")
+    node, other = Gossip("a"), Gossip("c")
     node.learn(Gossip("b").answer("a", {}).news)
     with suppress(BadMessage):
         receive(node, message)
-    # Whatever it was told, the node must go on making sense to the others.
+    # Whatever it received, the node must still send valid messages.
     for _ in range(2):
-        _exchange(node, bystander)
+        _exchange(node, other)
         node.next_round()
-    assert "a" in bystander.heard()
+    assert "a" in other.heard()
     for peer in node.heard().values():
         peer.holds("layer")

@@ -10,7 +10,7 @@ from aenv.storage.table import decode, encode
 
 
 def check(data: bytes) -> None:
-    """The first line names the folder."""
+    """Decode a record, whose folder the input's first line names."""
     folder, _, body = data.partition(b"\n")
     if (kind := KINDS.get(folder.decode("latin-1"))) is None:
         return

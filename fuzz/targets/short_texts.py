@@ -18,7 +18,7 @@ FILE_SIZE = 1000
 
 
 def _accounts(text: str) -> None:
-    """A user, /etc/passwd and /etc/group, with a form feed between them."""
+    """Parse a user, /etc/passwd and /etc/group, with a form feed between them."""
     spec, passwd, group, *_ = [*text.split("\f"), "", ""]
     accounts = Accounts(passwd.encode("latin-1"), group.encode("latin-1"))
     user = accounts.user(spec)

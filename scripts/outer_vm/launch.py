@@ -59,9 +59,11 @@ def run_in_outer_vm(command: list[str], assets: Assets) -> int:
     }
     arrays = "".join(f"{name}=({shlex.join(map(str, words))})\n" for name, words in job.items())
     # When this process ends, however it ends, the namespaces take everything else with them.
-    tied = ["setpriv", "--pdeathsig=KILL"]
+    dies_with_parent = ["setpriv", "--pdeathsig=KILL"]
     isolated = ["unshare", "--mount", "--net", "--pid", "--mount-proc", "--kill-child"]
-    return subprocess.call([*tied, *isolated, HERE / "boot"], env={**os.environ, "JOB": arrays})
+    return subprocess.call(
+        [*dies_with_parent, *isolated, HERE / "boot"], env={**os.environ, "JOB": arrays}
+    )
 
 
 def is_in_tmp(word: str) -> bool:
