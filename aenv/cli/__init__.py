@@ -1,14 +1,115 @@
-"""The `aenv` command. It loads only the module of the command that runs, so that it starts fast."""
+"""The `aenv` command: its entry point, the table of commands, and a folder for each noun.
+
+Only the module of the command that runs is loaded, so that it starts fast. Commands import
+`client`; only those for a node's host may import the server.
+"""
 
 import os
+import platform
 import sys
-from typing import Annotated
+from importlib import import_module
+from typing import Annotated, Any, NamedTuple
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
-from aenv.cli.commands import LazyCommands
 from aenv.cli.output import complain
-from aenv.errors import AenvError
+from aenv.client.login import can_host
+from aenv.errors import AenvError, HostError
+
+# Whatever follows the sandbox's id belongs to the guest's command, even if it looks like an option.
+_TAKES_A_COMMAND = {"allow_interspersed_args": False}
+
+
+class Command(NamedTuple):
+    module: str
+    attribute: str  # A function, or a `Typer` with commands of its own.
+    settings: dict[str, bool] | None = None
+
+
+# These do not talk to a node, but need what it needs. All others are clients.
+HOST_PANEL = "This host"
+PANELS = {
+    "Sandboxes": {
+        "start": Command("sandbox.lifecycle", "start"),
+        "ls": Command("sandbox.listing", "ls"),
+        "pause": Command("sandbox.lifecycle", "pause"),
+        "resume": Command("sandbox.lifecycle", "resume"),
+        "timeout": Command("sandbox.lifecycle", "timeout"),
+        "rm": Command("sandbox.lifecycle", "rm"),
+        "logs": Command("sandbox.logs", "logs"),
+        "top": Command("sandbox.top", "top"),
+    },
+    "Inside a sandbox": {
+        "connect": Command("sandbox.shell", "open_shell", _TAKES_A_COMMAND),
+        "exec": Command("sandbox.execute", "execute", _TAKES_A_COMMAND),
+        "cp": Command("sandbox.cp", "cp"),
+    },
+    "Forks and snapshots": {
+        "fork": Command("sandbox.lifecycle", "fork"),
+        "snapshot": Command("snapshot.commands", "app"),
+        "rollback": Command("snapshot.commands", "rollback"),
+        "tree": Command("snapshot.tree", "tree"),
+    },
+    "Templates": {
+        "pull": Command("template.pull", "pull"),
+        "build": Command("template.build", "build"),
+        "build-interpreter": Command("template.build", "build_interpreter"),
+        "template": Command("template.commands", "app"),
+    },
+    "Nodes": {
+        "auth": Command("node.auth", "auth"),
+        "nodes": Command("node.commands", "nodes"),
+        "drain": Command("node.commands", "drain"),
+        "gc": Command("node.commands", "gc"),
+        "rotate-key": Command("node.auth", "rotate_key"),
+    },
+    HOST_PANEL: {
+        "setup": Command("node.setup", "setup"),
+        "doctor": Command("doctor.command", "doctor"),
+        "config": Command("node.serve", "show_config"),
+        "serve": Command("node.serve", "serve"),
+        "env": Command("node.serve", "env"),
+        "verify": Command("node.verify", "verify"),
+        "bench": Command("node.bench", "bench"),
+    },
+}
+
+
+class LazyCommands(TyperGroup):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._unloaded = {name: panel for panel, names in PANELS.items() for name in names}
+        # Typer lists these names, and looks among them for the one that a typo meant.
+        self.commands = {name: TyperCommand(name) for name in self._unloaded}
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if panel := self._unloaded.pop(cmd_name, None):
+            self.commands[cmd_name] = _load(cmd_name, panel)
+        return self.commands.get(cmd_name)
+
+
+def _load(name: str, panel: str) -> Any:
+    module, attribute, settings = PANELS[panel][name]
+    holder = typer.Typer()
+    if panel == HOST_PANEL and not can_host():
+        anything = {"allow_extra_args": True, "ignore_unknown_options": True}
+        holder.command(name, context_settings=anything, rich_help_panel=panel)(_refuse)
+    elif isinstance(code := getattr(import_module(f"aenv.cli.{module}"), attribute), typer.Typer):
+        holder.add_typer(code, name=name, rich_help_panel=panel)
+    else:
+        holder.command(name, context_settings=settings, rich_help_panel=panel)(code)
+    return typer.main.get_group(holder).commands[name]
+
+
+def _refuse(context: typer.Context) -> None:
+    """Needs Linux on x86_64."""
+    raise HostError(
+        f"`aenv {context.info_name}` is for a node's host, which needs Linux on x86_64; "
+        f"on {sys.platform} {platform.machine()} aenv is only a client\n"
+        "Run it on such a host, and point this client there with `aenv auth URL`."
+    )
+
 
 app = typer.Typer(
     cls=LazyCommands,

@@ -61,7 +61,7 @@ def find_snapshot(client: Client, text: str) -> str:
     try:
         client.call("GET", f"/snapshots/{segment(text)}")
     except Refusal as refusal:
-        if refusal.status != 404 or not may_begin_a_snapshot_id(text):
+        if refusal.status != 404 or not is_id_prefix(text):
             raise
         ids = [each["immutableID"] for each in client.collect("/snapshots")]
         if not any(each.startswith(text) for each in ids):  # Pauses and forks make some too.
@@ -72,7 +72,7 @@ def find_snapshot(client: Client, text: str) -> str:
     return text
 
 
-def may_begin_a_snapshot_id(text: str) -> bool:
+def is_id_prefix(text: str) -> bool:
     return re.fullmatch(f"[a-z0-9]{{{SHORTEST_SNAPSHOT_PREFIX},{ID_LENGTH}}}", text) is not None
 
 

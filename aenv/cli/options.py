@@ -1,5 +1,7 @@
-"""Options that several commands share."""
+"""Options that several commands share, with their parsers and shell completions."""
 
+import re
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -7,7 +9,14 @@ from urllib.parse import quote, urlencode
 
 import typer
 
-from aenv.cli import completion
+from aenv.cli.output import short_name
+from aenv.client.api import PAGE_SIZE, Json, connect
+from aenv.errors import AenvError
+
+COMPLETION_TIMEOUT = 3.0
+
+# Some shells evaluate the completions that they are offered.
+_SAFE_COMPLETION = re.compile(r"[\w./:-]+", re.ASCII)
 
 
 def parse_seconds(text: str) -> int:
@@ -56,6 +65,32 @@ def given(**fields: object) -> dict[str, object]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
+def _completer(path: str, names_of: Callable[[Json], list[str]]) -> Callable[[str], list[str]]:
+    """Complete from one of the node's lists. Without a prompt answer, offer nothing."""
+
+    def complete(incomplete: str) -> list[str]:
+        query = {} if path == "/nodes" else {"limit": PAGE_SIZE}
+        try:
+            with connect(patience=COMPLETION_TIMEOUT) as client:
+                page = client.call("GET", path, params=query)
+        except AenvError:
+            return []
+        names = (name for each in page for name in names_of(each) if name.startswith(incomplete))
+        return list(filter(_SAFE_COMPLETION.fullmatch, names))
+
+    return complete
+
+
+complete_sandboxes = _completer("/v2/sandboxes", lambda each: [each["sandboxID"]])
+complete_snapshots = _completer("/snapshots", lambda each: [short_name(each["snapshotID"])])
+complete_templates = _completer("/v2/templates", lambda each: each["names"])
+complete_nodes = _completer("/nodes", lambda each: [each["nodeID"]])
+
+
+def complete_origins(incomplete: str) -> list[str]:
+    return complete_templates(incomplete) + complete_snapshots(incomplete)
+
+
 ConfigOption = Annotated[
     Path | None,
     typer.Option("--config", metavar="FILE", help="TOML settings file.", show_default=False),
@@ -68,11 +103,11 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, as in a pi
 WholeReplyOption = Annotated[bool, typer.Option("--json", help="Print JSON, not only the id.")]
 QuietOption = Annotated[bool, typer.Option("--quiet", "-q", help="Print only ids, one a line.")]
 SandboxArgument = Annotated[
-    str, typer.Argument(metavar="ID", help="A sandbox.", autocompletion=completion.sandboxes)
+    str, typer.Argument(metavar="ID", help="A sandbox.", autocompletion=complete_sandboxes)
 ]
 SandboxesArgument = Annotated[
     list[str],
-    typer.Argument(metavar="ID", help="Sandboxes.", autocompletion=completion.sandboxes),
+    typer.Argument(metavar="ID", help="Sandboxes.", autocompletion=complete_sandboxes),
 ]
 TimeoutOption = Annotated[
     int | None,

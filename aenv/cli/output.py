@@ -36,13 +36,17 @@ def say(message: str) -> None:
     print("\n".join(map(printable, message.expandtabs().split("\n"))), file=sys.stderr)
 
 
+def warn(message: str) -> None:
+    say(f"Warning: {message}")
+
+
 def complain(error: Exception) -> None:
     say(f"aenv: {error}")
 
 
 def warn_if_incomplete(client: Client) -> None:
     if client.unreachable_nodes:
-        say(f"Warning: this leaves out nodes that did not answer: {client.unreachable_nodes}")
+        warn(f"this leaves out nodes that did not answer: {client.unreachable_nodes}")
 
 
 def console(*, stderr: bool = False) -> "Console":
@@ -180,3 +184,7 @@ def age(timestamp: str) -> str:
 
 def counted(count: int, one: str, many: str | None = None) -> str:
     return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
+def short_name(reference: str) -> str:
+    return reference.removesuffix(":default")

@@ -111,7 +111,7 @@ class Guest:
                     self._refresh(HOLD_FOR)
                 done.wait(HOLD_EVERY)
 
-        in_background(hold, lambda _: None)
+        in_background(hold)
         try:
             yield
         finally:
@@ -224,7 +224,9 @@ class Process:
         self._guest.call(method, timeout, process={"pid": self.pid}, **message)
 
 
-def in_background(work: Callable[[], object], on_error: Callable[[Exception], object]) -> None:
+def in_background(
+    work: Callable[[], object], on_error: Callable[[Exception], object] = lambda _: None
+) -> None:
     """The thread may be stuck in a read for good, so the process does not wait for it."""
 
     def run() -> None:

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.cli.user import Terminal
-from tests.template.images.registry import registry  # noqa: F401
+from tests.cli.helpers import Terminal
+from tests.template.images.registry import private_registry, registry  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

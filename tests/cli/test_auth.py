@@ -6,7 +6,7 @@ import stat
 import pytest
 
 from aenv.client.login import login_file
-from tests.cli.user import aenv, as_json, refusal
+from tests.cli.helpers import aenv, as_json, refusal
 from tests.support.harness import eventually, free_port
 
 pytestmark = pytest.mark.vm

@@ -12,7 +12,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tests.cli.user import aenv, refusal
+from tests.cli.helpers import aenv, refusal
 
 ROOT = Path(__file__).parents[2]
 

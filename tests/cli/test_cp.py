@@ -5,7 +5,7 @@ import stat
 
 import pytest
 
-from tests.cli.user import aenv, attempt, refusal
+from tests.cli.helpers import aenv, attempt, refusal
 from tests.support.harness import run
 from tests.template.images.registry import entry, layer
 

@@ -9,7 +9,7 @@ import pytest
 from aenv.cli.output import seconds_until
 from aenv.client.api import connect
 from aenv.client.envd import HOLD_FOR, Guest
-from tests.cli.user import aenv, attempt, refusal, spawn
+from tests.cli.helpers import aenv, attempt, refusal, spawn
 from tests.support.harness import AENV, PATIENCE, eventually, run
 
 pytestmark = pytest.mark.vm

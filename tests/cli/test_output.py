@@ -3,10 +3,10 @@
 import pytest
 from rich.console import Console
 
+from aenv.cli.lookup import complete
 from aenv.cli.node.verify import _as_text
 from aenv.cli.output import complain, table
 from aenv.cli.sandbox.listing import SANDBOX_COLUMNS
-from aenv.cli.sandbox.lookup import complete
 from aenv.cli.snapshot.tree import Family
 from aenv.errors import AenvError, InvalidRequest, NotFound
 from aenv.storage.verification import Problem, Report

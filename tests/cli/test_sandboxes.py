@@ -6,7 +6,7 @@ import re
 import pytest
 
 from aenv.cli.output import seconds_until
-from tests.cli.user import aenv, as_json, attempt, refusal, spawn
+from tests.cli.helpers import aenv, as_json, attempt, refusal, spawn
 from tests.support.harness import PATIENCE, eventually, size_of
 
 pytestmark = pytest.mark.vm

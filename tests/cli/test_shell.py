@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from aenv.cli.sandbox.shell import until_escape
-from tests.cli.user import aenv, refusal
+from tests.cli.helpers import aenv, refusal
 from tests.support.harness import eventually, run
 
 # It switches to the alternate screen and hides the cursor, as an editor does.

@@ -5,12 +5,12 @@ import sys
 import httpx
 import pytest
 
-from aenv.cli.sandbox.lookup import find_sandbox
+from aenv.cli.lookup import find_sandbox
 from aenv.client.api import CONNECT_LIMIT, Client, connect
 from aenv.client.login import Login
 from aenv.errors import AenvError
 from aenv.home import CLIENT_VARIABLES
-from tests.cli.user import aenv, refusal
+from tests.cli.helpers import aenv, refusal
 
 LOGIN = Login("http://127.0.0.1:1", "key", "the URL", "the key")
 

@@ -9,14 +9,9 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from aenv.cli.options import (
-    ClusterOption,
-    ConfigOption,
-    HomeOption,
-    JsonOption,
-    StoreOption,
-)
+from aenv.cli.options import ClusterOption, ConfigOption, HomeOption, JsonOption, StoreOption
 from aenv.cli.output import print_json, printable, wants_json
+from aenv.config import load_config
 
 if TYPE_CHECKING:
     from aenv.cli.doctor.findings import Finding
@@ -37,7 +32,6 @@ def doctor(
     It boots a real guest, and is safe beside a running node. Exits with 1 if a check fails.
     """
     from aenv.cli.doctor.checks import check_up
-    from aenv.config import load_config
 
     settings = load_config(config, home=home, store=store, cluster=cluster)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it tidies up then too.

@@ -3,7 +3,6 @@
 import logging
 import platform
 import re
-import shutil
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing
 from functools import partial
@@ -12,7 +11,7 @@ from pathlib import Path
 import trio
 
 from aenv.cli.doctor.findings import Finding, examine, logged_warnings, skip
-from aenv.config import GIB, KIB, Config
+from aenv.config import KIB, Config
 from aenv.errors import GuestError, HostError, VmmError
 from aenv.sandbox.block_server import BlockServer
 from aenv.sandbox.host import Host, check_requirements, open_host
@@ -35,10 +34,6 @@ Check = Callable[[Config], Awaitable[str]]
 OLDEST_KERNEL = 5, 12
 
 log = logging.getLogger(__name__)
-
-
-def describe_home(home: Path, scratch: Path) -> str:
-    return f"{home} has {shutil.disk_usage(scratch).free / GIB:.0f} GiB free"
 
 
 def examine_all(config: Config, scratch: Path | None) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""`aenv auth`."""
+"""`aenv auth` and `aenv rotate-key`."""
 
 import os
 import re
@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
-from aenv.cli.options import JsonOption
-from aenv.cli.output import counted, print_json, printable, say, wants_json
+from aenv.cli.options import JsonOption, parse_seconds
+from aenv.cli.output import counted, print_json, printable, say, wants_json, warn
 from aenv.client.api import CONNECT_LIMIT, connect
-from aenv.client.login import Login, find_login, login_file, read_authority, save
+from aenv.client.login import Login, find_login, login_file, read_authority, read_saved, save
 from aenv.errors import HostError, InvalidRequest
 
 MAX_INPUT = 64 << 10
@@ -43,7 +43,7 @@ def auth(
         save(login)
         login = login._replace(url_origin=str(login_file()), key_origin=str(login_file()))
         if names := [name for name in ("E2B_API_URL", "E2B_API_KEY") if os.environ.get(name)]:
-            say(f"Warning: variables win over what is saved; run `unset {' '.join(names)}`")
+            warn(f"variables win over what is saved; run `unset {' '.join(names)}`")
     if wants_json(as_json):
         origins = {"urlFrom": login.url_origin, "keyFrom": login.key_origin}
         return print_json({"url": login.url, **origins, "nodeCount": len(nodes)})
@@ -79,3 +79,19 @@ def _forget() -> None:
         say("Nothing was saved.")
     except OSError as error:
         raise HostError(f"cannot delete {login_file()}: {error.strerror}") from None
+
+
+def rotate_key(
+    grace: Annotated[
+        int | None,
+        typer.Option(
+            metavar="DURATION", parser=parse_seconds, help="How long the old key still works."
+        ),
+    ] = None,
+) -> None:
+    """Replace the API key on every node: eval "$(aenv rotate-key)"."""
+    with connect() as client:
+        key = client.call("POST", "/api-key", json={"graceSeconds": grace or 0})["apiKey"]
+    print(f"export E2B_API_KEY={key}", flush=True)
+    if (saved := read_saved()) and saved.key == client.login.key:
+        save(saved._replace(key=key))

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from aenv.cli.options import ConfigOption
-from aenv.config import Config, load_config
+from aenv.config import load_config
 from aenv.errors import HostError, InvalidRequest
 
 DEFAULT_ROUNDS = 9
@@ -50,22 +50,15 @@ def bench(
     if soak is not None:
         if only or check or rounds != DEFAULT_ROUNDS:
             raise InvalidRequest("--soak cannot go with --only, --check or --rounds")
-        return _soak(load_config(config), soak, seed, as_json)
+        from aenv.bench.soak.run import run_soak
+
+        soaked = run_soak(load_config(config), soak, secrets.randbits(32) if seed is None else seed)
+        print(json.dumps(soaked.as_json(), indent=2) if as_json else soaked.as_text())
+        raise typer.Exit(1 if soaked.losses else 0)
     if seed is not None:
         raise InvalidRequest("--seed needs --soak")
     from aenv.bench.runner import run_bench
 
     report = run_bench(load_config(config), only or (), rounds)
     print(json.dumps(report.as_json(), indent=2) if as_json else report.as_text())
-    if report.failures or (check and report.misses_a_target):
-        raise typer.Exit(1)
-    return None
-
-
-def _soak(config: Config, minutes: float, seed: int | None, as_json: bool) -> None:
-    from aenv.bench.soak.run import run_soak
-
-    report = run_soak(config, minutes, secrets.randbits(32) if seed is None else seed)
-    print(json.dumps(report.as_json(), indent=2) if as_json else report.as_text())
-    if report.losses:
-        raise typer.Exit(1)
+    raise typer.Exit(1 if report.failures or (check and report.misses_a_target) else 0)

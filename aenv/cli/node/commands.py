@@ -1,17 +1,52 @@
-"""`aenv drain`."""
+"""`aenv nodes`, `aenv drain` and `aenv gc`."""
 
+from operator import itemgetter
 from typing import Annotated
 
 import typer
 
-from aenv.cli import completion
-from aenv.cli.options import JsonOption
-from aenv.cli.output import counted, print_json, printable, waiting, wants_json
-from aenv.cli.sandbox.lookup import complete
-from aenv.client.api import connect, segment
+from aenv.cli import options, output
+from aenv.cli.lookup import complete
+from aenv.cli.output import (
+    Column,
+    counted,
+    mebibytes,
+    printable,
+    size,
+)
+from aenv.client.api import Json, connect, segment
 from aenv.errors import AenvError
 
 NODE_ID_LENGTH = 6
+
+
+def _free_memory(node: Json) -> str:
+    return f"{mebibytes(node['availableMemoryMB'])} of {mebibytes(node['memoryMB'])}"
+
+
+NODE_COLUMNS = (
+    Column("NODE", itemgetter("nodeID")),
+    Column(
+        "STATE",
+        lambda each: "drained" if each["drained"] else "ready",
+        {"ready": "green", "drained": "yellow"},
+    ),
+    Column("RUNNING", itemgetter("sandboxCount"), is_number=True),
+    Column("CPUS", lambda each: f"{each['allocatedCPU']} on {each['cpuCount']}", is_number=True),
+    Column("GIVEN", lambda each: mebibytes(each["allocatedMemoryMB"]), is_number=True, rank=1),
+    Column("FREE", _free_memory, is_number=True),
+    Column("CACHE", lambda each: size(each["cacheBytes"]), is_number=True, rank=2),
+    Column("AENV", itemgetter("version"), rank=3),
+    Column("VMM", lambda each: f"{each['vmm']} {each['vmmVersion']}"),
+)
+
+
+def nodes(as_json: options.JsonOption = False) -> None:
+    """List the nodes and their load."""
+    with connect() as client:
+        found = client.collect("/nodes", paged=False)
+    output.show_list(found, NODE_COLUMNS, as_json=as_json, if_none="No node answers.")
+    output.warn_if_incomplete(client)
 
 
 def drain(
@@ -20,23 +55,23 @@ def drain(
         typer.Argument(
             metavar="NODE",
             help="By default the node that is asked.",
-            autocompletion=completion.nodes,
+            autocompletion=options.complete_nodes,
         ),
     ] = None,
     undo: Annotated[bool, typer.Option("--undo", help="Have it take sandboxes again.")] = False,
-    as_json: JsonOption = False,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Move a node's running sandboxes to the others, and have it start no more."""
     with connect(patience=None) as client:
         if node is None or len(node) < NODE_ID_LENGTH:
             ids = [each["nodeID"] for each in client.collect("/nodes", paged=False)]
             node = ids[0] if node is None else complete(node, ids, "node", "aenv nodes")
-        with waiting(f"{'Opening' if undo else 'Draining'} node {node}"):
+        with output.waiting(f"{'Opening' if undo else 'Draining'} node {node}"):
             path = f"/nodes/{segment(node)}/drain"
             reply = client.call("DELETE" if undo else "POST", path)
     report = reply or {"moved": {}, "stayed": {}}
-    if wants_json(as_json):
-        print_json({"nodeID": node, "drained": not undo, **report})
+    if output.wants_json(as_json):
+        output.print_json({"nodeID": node, "drained": not undo, **report})
     elif undo:
         print(f"Node {node} takes sandboxes again.")
     else:
@@ -51,3 +86,23 @@ def drain(
             f"node {node} still runs {counted(len(report['stayed']), 'sandbox', 'sandboxes')}\n"
             "Make room on another node and try again, or stop it, which pauses them."
         )
+
+
+def gc(
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Count, and delete nothing.")] = False,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Delete from the store what nothing refers to."""
+    # A large store takes as long as it takes.
+    with connect(patience=None) as client, output.waiting("Looking for garbage"):
+        report = client.call("POST", "/gc", json={"dryRun": dry_run})
+    if output.wants_json(as_json):
+        return output.print_json(report)
+    for folder, amount in report["folders"].items():
+        if amount["objects"]:
+            print(f"{folder + ':':<12}{_describe(amount)}")
+    return print(f"{'would delete' if dry_run else 'deleted'} {_describe(report)}")
+
+
+def _describe(amount: dict[str, int]) -> str:
+    return f"{counted(amount['objects'], 'object')}, {size(amount['bytes'])}"

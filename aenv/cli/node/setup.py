@@ -5,7 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from rich.console import Console
+from rich.text import Text
+
 from aenv.cli.options import ConfigOption
+from aenv.config import load_config
 
 if TYPE_CHECKING:
     from rich.status import Status
@@ -16,7 +20,6 @@ HEARTBEAT_SECONDS = 10
 
 def setup(config: ConfigOption = None) -> None:
     """Prepare the guest kernel, the base root file system and the VMM, once per host."""
-    from aenv.config import load_config
     from aenv.vm.assets.prepare import prepare_assets
 
     progress = ConsoleProgress()
@@ -30,8 +33,6 @@ class ConsoleProgress:
     """A spinner with the latest line of output on a terminal, and plain lines anywhere else."""
 
     def __init__(self) -> None:
-        from rich.console import Console
-
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
         self._spinner: Status | None = None
         self._title = ""
@@ -50,8 +51,6 @@ class ConsoleProgress:
         self.say(f"{title}: done in {time.monotonic() - started:.0f} s")
 
     def detail(self, line: str) -> None:
-        from rich.text import Text
-
         if self._spinner is not None:
             text = Text.assemble(f"{self._title}  ", (line, "dim"))
             text.truncate(self._console.width - 4, overflow="ellipsis")

@@ -11,12 +11,10 @@ from typing import Annotated, NamedTuple
 import typer
 
 from aenv.cli import options
-from aenv.cli.output import say, transferring
-from aenv.cli.sandbox.lookup import ID_LENGTH, find_sandbox
-from aenv.cli.signals import unwinding
+from aenv.cli.lookup import ID_LENGTH, find_sandbox
+from aenv.cli.output import transferring, warn
+from aenv.cli.sandbox.signals import exit_on_signal
 from aenv.client.api import connect
-from aenv.client.archives.packing import Packer, in_pieces
-from aenv.client.archives.unpacking import unpack
 from aenv.client.envd import MAX_KEPT_OUTPUT, TOOLS, Finished, Guest
 from aenv.errors import GuestError, HostError, InvalidRequest
 
@@ -68,7 +66,7 @@ def cp(
             "one side must be in a sandbox and the other here\n"
             "Write `aenv cp FILE ID:PATH` or `aenv cp ID:PATH FILE`, and ./FILE if it has a colon."
         )
-    with unwinding(), connect() as client:
+    with exit_on_signal(), connect() as client:
         for origin in origins:
             sandbox_id = find_sandbox(client, origin.sandbox or destination.sandbox or "")
             guest = Guest(client, client.call("GET", f"/sandboxes/{sandbox_id}"), user)
@@ -89,13 +87,15 @@ def _landing(
 
 
 def _upload(guest: Guest, source: Place, target: Place, *, is_one_of_many: bool) -> None:
+    from aenv.client.archives.packing import Packer, in_pieces
+
     is_folder = guest.run(_script('test -d "$path"', target.path)).code == 0
     folder, name = _landing(source, target, is_folder, is_one_of_many)
     packer = Packer(
         Path(*source.split()),
         name,
         is_contents=source.split()[1] == CONTENTS,
-        on_skip=lambda path: say(f"Warning: left out {path}, which is no file, folder or link"),
+        on_skip=lambda path: warn(f"left out {path}, which is no file, folder or link"),
     )
     with transferring(source.path, packer.measure) as count:
         # For any user but root, busybox applies the umask.
@@ -108,6 +108,8 @@ def _upload(guest: Guest, source: Place, target: Place, *, is_one_of_many: bool)
 
 
 def _download(guest: Guest, source: Place, target: Place, *, is_one_of_many: bool) -> None:
+    from aenv.client.archives.unpacking import unpack
+
     if sys.platform == "win32":
         raise HostError("to copy out of a sandbox safely needs WSL on Windows")
     # An earlier copy from a guest may have left that link, to lead this one astray.
@@ -140,7 +142,7 @@ def _download(guest: Guest, source: Place, target: Place, *, is_one_of_many: boo
 
         skipped = unpack(count(archive()), name, Path(local_folder), local_name)
     if skipped:
-        say(f"Warning: devices and pipes are not copied; left out {skipped:,}")
+        warn(f"devices and pipes are not copied; left out {skipped:,}")
 
 
 def _script(text: str, *arguments: str) -> list[str]:

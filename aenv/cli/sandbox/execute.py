@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from aenv.cli import options
+from aenv.cli.lookup import find_sandbox
 from aenv.cli.output import complain
-from aenv.cli.sandbox.lookup import find_sandbox
-from aenv.cli.sandbox.relay import Relay
+from aenv.cli.sandbox.signals import Relay, catch_signals
 from aenv.cli.sandbox.terminal import STDERR, STDOUT, read_input, write_all
 from aenv.client.api import connect
 from aenv.client.envd import INPUT_SIZE, Guest, Process, in_background, signal_exit_code
@@ -72,11 +72,11 @@ def _follow(process: Process) -> int:
 
     relay, was_told = Relay(), False
     try:
-        with relay.catching():
+        with catch_signals(relay.interrupt):
             for caught in relay.run(process, write):
                 if was_told:
                     break
-                in_background(partial(process.signal, caught.name), lambda _: None)
+                in_background(partial(process.signal, caught.name))
                 was_told = True
             else:
                 return process.code

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from aenv.cli import completion, options
+from aenv.cli import options
+from aenv.cli.lookup import Sandboxes, find_sandbox, find_snapshot, for_each
 from aenv.cli.options import given, pairs
 from aenv.cli.output import counted, print_json, say, waiting
-from aenv.cli.sandbox.lookup import Sandboxes, find_sandbox, find_snapshot, for_each
 from aenv.cli.sandbox.shell import attach
 from aenv.cli.sandbox.terminal import is_interactive
 from aenv.client.api import Client, Refusal, connect
@@ -22,7 +22,7 @@ def start(
         typer.Argument(
             metavar="TEMPLATE",
             help="A template or a snapshot; by default `base`.",
-            autocompletion=completion.origins,
+            autocompletion=options.complete_origins,
         ),
     ] = None,
     cold: Annotated[
@@ -122,7 +122,7 @@ def timeout(
 def rm(
     ids: Annotated[
         list[str] | None,
-        typer.Argument(metavar="ID", help="Sandboxes.", autocompletion=completion.sandboxes),
+        typer.Argument(metavar="ID", help="Sandboxes.", autocompletion=options.complete_sandboxes),
     ] = None,
     metadata: options.FilterOption = None,
 ) -> None:

@@ -1,4 +1,4 @@
-"""`aenv ls` and `aenv nodes`."""
+"""`aenv ls`, and the cells that other views of sandboxes share."""
 
 from enum import StrEnum
 from operator import itemgetter
@@ -6,18 +6,8 @@ from typing import Annotated
 
 import typer
 
-from aenv.cli import completion, options
-from aenv.cli.output import (
-    STATE_STYLES,
-    Column,
-    age,
-    mebibytes,
-    seconds_until,
-    show_list,
-    size,
-    span,
-    warn_if_incomplete,
-)
+from aenv.cli import options, output
+from aenv.cli.output import STATE_STYLES, Column, age, mebibytes, seconds_until, span
 from aenv.client.api import Json, connect
 
 
@@ -40,10 +30,6 @@ def time_left(sandbox: Json) -> str:
     return span(seconds_until(end)) if end else "-"
 
 
-def _free_memory(node: Json) -> str:
-    return f"{mebibytes(node['availableMemoryMB'])} of {mebibytes(node['memoryMB'])}"
-
-
 SANDBOX_COLUMNS = (
     Column("ID", itemgetter("sandboxID")),
     Column("STATE", itemgetter("state"), STATE_STYLES),
@@ -55,28 +41,13 @@ SANDBOX_COLUMNS = (
     Column("NODE", itemgetter("nodeID"), rank=5),
     Column("METADATA", metadata_of),
 )
-NODE_COLUMNS = (
-    Column("NODE", itemgetter("nodeID")),
-    Column(
-        "STATE",
-        lambda each: "drained" if each["drained"] else "ready",
-        {"ready": "green", "drained": "yellow"},
-    ),
-    Column("RUNNING", itemgetter("sandboxCount"), is_number=True),
-    Column("CPUS", lambda each: f"{each['allocatedCPU']} on {each['cpuCount']}", is_number=True),
-    Column("GIVEN", lambda each: mebibytes(each["allocatedMemoryMB"]), is_number=True, rank=1),
-    Column("FREE", _free_memory, is_number=True),
-    Column("CACHE", lambda each: size(each["cacheBytes"]), is_number=True, rank=2),
-    Column("AENV", itemgetter("version"), rank=3),
-    Column("VMM", lambda each: f"{each['vmm']} {each['vmmVersion']}"),
-)
 
 
 def ls(
     state: Annotated[State | None, typer.Option("--state", "-s", help="Only in this.")] = None,
     template: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Only of this.", autocompletion=completion.origins),
+        typer.Option(metavar="NAME", help="Only of this.", autocompletion=options.complete_origins),
     ] = None,
     metadata: options.FilterOption = None,
     quiet: options.QuietOption = False,
@@ -92,13 +63,5 @@ def ls(
     else:
         is_filtered = state or template or wanted
         if_none = "No sandbox matches." if is_filtered else "No sandboxes. `aenv start` makes one."
-        show_list(found, SANDBOX_COLUMNS, as_json=as_json, if_none=if_none)
-    warn_if_incomplete(client)
-
-
-def nodes(as_json: options.JsonOption = False) -> None:
-    """List the nodes and their load."""
-    with connect() as client:
-        found = client.collect("/nodes", paged=False)
-    show_list(found, NODE_COLUMNS, as_json=as_json, if_none="No node answers.")
-    warn_if_incomplete(client)
+        output.show_list(found, SANDBOX_COLUMNS, as_json=as_json, if_none=if_none)
+    output.warn_if_incomplete(client)

@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from aenv.cli import options
+from aenv.cli.lookup import find_sandbox
 from aenv.cli.output import LEVEL_STYLES, console, printable, wants_json
-from aenv.cli.sandbox.lookup import find_sandbox
 from aenv.client.api import Client, Json, Refusal, connect
 from aenv.errors import NotFound
 

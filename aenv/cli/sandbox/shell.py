@@ -11,9 +11,9 @@ from typing import Annotated
 import typer
 
 from aenv.cli import options
+from aenv.cli.lookup import find_sandbox
 from aenv.cli.output import say, seconds_until, span, waiting
-from aenv.cli.sandbox.lookup import find_sandbox
-from aenv.cli.sandbox.relay import Relay
+from aenv.cli.sandbox.signals import Relay, catch_signals
 from aenv.cli.sandbox.terminal import is_interactive, raw_screen, read_input, terminal_size
 from aenv.client.api import Client, Json, connect
 from aenv.client.envd import Guest, Process, in_background, signal_exit_code
@@ -82,7 +82,7 @@ def _converse(process: Process, size: Mapping[str, int]) -> signal.Signals | Non
             yield from until_escape(read_input(KEYS_AT_ONCE))
         relay.interrupt(signal.SIGHUP)
 
-    with relay.catching("SIGWINCH"), raw_screen() as screen:
+    with catch_signals(relay.interrupt, "SIGWINCH"), raw_screen() as screen:
         if terminal_size() != size:
             relay.interrupt(signal.SIGWINCH)
         process.feed(_read_ahead(keys()))
@@ -123,7 +123,7 @@ def _read_ahead(chunks: Iterator[bytes]) -> Iterator[bytes]:
         for chunk in chunks:
             pending.put(chunk)
 
-    in_background(read, lambda _: None)
+    in_background(read)
     while True:
         piled = [pending.get()]
         while not pending.empty():

@@ -89,18 +89,14 @@ def raw_screen() -> Iterator[Screen]:
 
 
 @contextmanager
-def single_keys() -> Iterator[Callable[[float], str]]:
+def single_keys() -> Iterator[Callable[[float], str | None]]:
     """Gives a function that waits that many seconds for a key, and returns it or nothing."""
-
-    def no_key(seconds: float) -> str:
-        time.sleep(seconds)
-        return ""
 
     def next_key(seconds: float) -> str:
         return (os.read(STDIN, 1) or b"q").decode("latin-1") if _has_input(seconds) else ""
 
     if not is_interactive():
-        yield no_key
+        yield time.sleep
         return
     import tty
 

@@ -7,20 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from aenv.cli import options
-from aenv.cli.output import (
-    Column,
-    console,
-    print_json,
-    printable,
-    size,
-    table,
-    wants_json,
-    warn_if_incomplete,
-)
-from aenv.cli.sandbox.listing import NODE_COLUMNS, metadata_of, template_of, time_left
+from aenv.cli import options, output
+from aenv.cli.node.commands import NODE_COLUMNS
+from aenv.cli.output import Column, console, printable, size, table
+from aenv.cli.sandbox.listing import metadata_of, template_of, time_left
+from aenv.cli.sandbox.signals import exit_on_signal
 from aenv.cli.sandbox.terminal import single_keys
-from aenv.cli.signals import unwinding
 from aenv.client.api import CONNECT_LIMIT, Client, Json, connect
 from aenv.errors import AenvError
 
@@ -63,11 +55,11 @@ def top(
     wanted = options.metadata_filter(metadata)
     with connect(patience=CONNECT_LIMIT) as client:
         load = _look(client, wanted)
-        if wants_json(as_json):
-            print_json(load)
-            warn_if_incomplete(client)
+        if output.wants_json(as_json):
+            output.print_json(load)
+            output.warn_if_incomplete(client)
         else:
-            with unwinding():
+            with exit_on_signal():
                 _watch(client, wanted, load, interval)
 
 
@@ -97,7 +89,7 @@ def _watch(client: Client, metadata: str | None, load: Json, interval: float) ->
             key = next_key(REDRAW_EVERY)
             if key == "q":
                 return
-            order = _ORDERS.get(key, order)
+            order = _ORDERS.get(key or "", order)
             if time.monotonic() >= due:
                 try:
                     load = _look(client, metadata)

@@ -5,17 +5,10 @@ from typing import Annotated
 
 import typer
 
-from aenv.cli import completion, options
-from aenv.cli.completion import short_name
+from aenv.cli import options
+from aenv.cli.lookup import complete, find_sandbox, find_snapshot, for_each, is_id_prefix
 from aenv.cli.options import given
-from aenv.cli.output import Column, age, print_json, show_list, waiting
-from aenv.cli.sandbox.lookup import (
-    complete,
-    find_sandbox,
-    find_snapshot,
-    for_each,
-    may_begin_a_snapshot_id,
-)
+from aenv.cli.output import Column, age, print_json, short_name, show_list, waiting
 from aenv.client.api import Json, connect, segment
 from aenv.errors import NotFound
 
@@ -54,7 +47,9 @@ def create(
 def ls(
     sandbox: Annotated[
         str | None,
-        typer.Argument(metavar="ID", help="Only this one's.", autocompletion=completion.sandboxes),
+        typer.Argument(
+            metavar="ID", help="Only this one's.", autocompletion=options.complete_sandboxes
+        ),
     ] = None,
     quiet: options.QuietOption = False,
     as_json: options.JsonOption = False,
@@ -76,7 +71,7 @@ def rm(
     snapshots: Annotated[
         list[str],
         typer.Argument(
-            metavar="SNAPSHOT", help="Names or ids.", autocompletion=completion.snapshots
+            metavar="SNAPSHOT", help="Names or ids.", autocompletion=options.complete_snapshots
         ),
     ],
 ) -> None:
@@ -96,7 +91,7 @@ def rm(
 def _meant(text: str, listed: list[Json]) -> list[Json]:
     if named := [each for each in listed if each["snapshotID"] in (text, f"{text}:default")]:
         return named
-    if not may_begin_a_snapshot_id(text):
+    if not is_id_prefix(text):
         raise NotFound(f"no snapshot is named {text!r}\n`aenv snapshot ls` lists them.")
     found = complete(text, [each["immutableID"] for each in listed], "snapshot", "aenv snapshot ls")
     return [each for each in listed if each["immutableID"] == found]
@@ -109,7 +104,7 @@ def rollback(
         typer.Argument(
             metavar="SNAPSHOT",
             help="By default the one that it began as.",
-            autocompletion=completion.snapshots,
+            autocompletion=options.complete_snapshots,
         ),
     ] = None,
     timeout: options.TimeoutOption = None,

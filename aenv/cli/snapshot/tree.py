@@ -6,24 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from aenv.cli import completion, options
-from aenv.cli.completion import short_name
+from aenv.cli import options, output
+from aenv.cli.lookup import complete
 from aenv.cli.options import given
-from aenv.cli.output import (
-    MAX_CELL,
-    STATE_STYLES,
-    console,
-    counted,
-    print_json,
-    printable,
-    say,
-    size,
-    waiting,
-    wants_json,
-    warn_if_incomplete,
-)
+from aenv.cli.output import MAX_CELL, STATE_STYLES, counted, printable, short_name, size
 from aenv.cli.sandbox.listing import metadata_of
-from aenv.cli.sandbox.lookup import complete
 from aenv.client.api import Json, connect
 
 if TYPE_CHECKING:
@@ -38,7 +25,7 @@ def tree(
         typer.Argument(
             metavar="ID",
             help="Only this sandbox or snapshot, its ancestors and its descendants.",
-            autocompletion=completion.sandboxes,
+            autocompletion=options.complete_sandboxes,
         ),
     ] = None,
     metadata: options.FilterOption = None,
@@ -49,7 +36,7 @@ def tree(
 ) -> None:
     """Show what was forked from what, and what each snapshot stores."""
     query = given(metadata=options.metadata_filter(metadata), limit=limit)
-    with connect() as client, waiting("Reading the snapshots"):
+    with connect() as client, output.waiting("Reading the snapshots"):
         lineage = client.call("GET", "/lineage", params=query)
     is_whole = not (metadata or lineage["truncated"] or client.unreachable_nodes)
     family = Family(lineage, is_whole=is_whole)
@@ -57,18 +44,18 @@ def tree(
         family.narrow_to(family.find(focus))
     snapshots = [each for each in lineage["snapshots"] if each["immutableID"] in family.parents]
     sandboxes = [each for each in lineage["sandboxes"] if each["sandboxID"] in family.parents]
-    if wants_json(as_json):
-        print_json({**lineage, "sandboxes": sandboxes, "snapshots": snapshots})
+    if output.wants_json(as_json):
+        output.print_json({**lineage, "sandboxes": sandboxes, "snapshots": snapshots})
     else:
-        screen = console()
+        screen = output.console()
         for line in family.lines():
             screen.print(line, no_wrap=True, overflow="ellipsis")
         stored = size(sum(each["addedBytes"] or 0 for each in snapshots))
         alive = counted(len(sandboxes), "sandbox", "sandboxes")
         screen.print(f"{alive}, and {stored} in {counted(len(snapshots), 'snapshot')}", style="dim")
     if lineage["truncated"]:
-        say("Warning: there is more. Narrow it with --metadata, or raise --limit.")
-    warn_if_incomplete(client)
+        output.warn("there is more. Narrow it with --metadata, or raise --limit.")
+    output.warn_if_incomplete(client)
 
 
 class Family:

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from aenv.cli.options import CpusOption, DiskOption, MemoryOption, TemplateNameOption, given, pairs
-from aenv.cli.output import LEVEL_STYLES, console, printable, say, transferring
+from aenv.cli.output import LEVEL_STYLES, console, printable, transferring, warn
 from aenv.client.api import connect
 from aenv.client.builds import Build
 from aenv.errors import InvalidRequest
@@ -99,7 +99,7 @@ def _build(
     except OSError as error:
         raise InvalidRequest(f"cannot read {error.filename}: {error.strerror}") from None
     for warning in dockerfile.warnings:
-        say(f"Warning: {warning}")
+        warn(warning)
 
     with connect() as client:
         created = Build(client, name, **sizes)

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from aenv.cli import completion, options
+from aenv.cli import options
+from aenv.cli.lookup import for_each
 from aenv.cli.output import Column, age, mebibytes, printable, show_list
-from aenv.cli.sandbox.lookup import for_each
 from aenv.client.api import connect, segment
 
 app = typer.Typer(
@@ -15,7 +15,8 @@ app = typer.Typer(
 )
 
 NameArgument = Annotated[
-    str, typer.Argument(metavar="NAME", help="A template.", autocompletion=completion.templates)
+    str,
+    typer.Argument(metavar="NAME", help="A template.", autocompletion=options.complete_templates),
 ]
 
 _SIZES = (
@@ -67,7 +68,9 @@ def builds(name: NameArgument, as_json: options.JsonOption = False) -> None:
 def tag(
     name: Annotated[
         str,
-        typer.Argument(metavar="NAME[:TAG]", help="A build.", autocompletion=completion.templates),
+        typer.Argument(
+            metavar="NAME[:TAG]", help="A build.", autocompletion=options.complete_templates
+        ),
     ],
     tags: Annotated[list[str], typer.Argument(metavar="TAG", help="One that exists moves.")],
 ) -> None:
@@ -85,7 +88,7 @@ def rm(
         typer.Argument(
             metavar="NAME[:TAG]",
             help="With a tag, only that.",
-            autocompletion=completion.templates,
+            autocompletion=options.complete_templates,
         ),
     ],
 ) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple
 
 from pydantic import ConfigDict, RootModel
 
@@ -31,7 +31,6 @@ from aenv.template.images.unpacker.headers import StrictEntry
 
 MAX_INDEX_DEPTH = 4
 
-D = TypeVar("D", bound=Document)
 Opener = Callable[[str], IO[bytes]]
 # Given a title, a blob and its content, returns the same content. For progress bars.
 Watcher = Callable[[str, Descriptor, Iterator[bytes]], Iterator[bytes]]
@@ -119,10 +118,10 @@ def open_local(reference: str) -> Iterator[LocalImage]:
     path = Path(text).expanduser()
     try:
         with ExitStack() as resources:
-            opener: Opener = partial(_open_in_folder, path)
+            archive = None
             if not path.is_dir():
                 archive = resources.enter_context(tarfile.open(path, tarinfo=StrictEntry))
-                opener = partial(_open_in_archive, archive)
+            opener = partial(_open_member, path, archive)
             yield (_read_saved if transport == "docker-archive" else _read_layout)(opener, name)
     except OSError as error:
         reason = f"{error.filename}: {error.strerror}" if error.filename else error
@@ -131,11 +130,9 @@ def open_local(reference: str) -> Iterator[LocalImage]:
         raise InvalidRequest(f"{path} is damaged, or not a tar archive") from None
 
 
-def _open_in_folder(folder: Path, name: str) -> IO[bytes]:
-    return (folder / name).open("rb")
-
-
-def _open_in_archive(archive: tarfile.TarFile, name: str) -> IO[bytes]:
+def _open_member(path: Path, archive: tarfile.TarFile | None, name: str) -> IO[bytes]:
+    if archive is None:
+        return (path / name).open("rb")
     for spelling in (name, f"./{name}"):
         with suppress(KeyError, RecursionError):
             if file := archive.extractfile(spelling):
@@ -144,7 +141,7 @@ def _open_in_archive(archive: tarfile.TarFile, name: str) -> IO[bytes]:
 
 
 def _read_layout(opener: Opener, name: str) -> LocalImage:
-    entries = _parse(opener, "index.json", _Index).manifests
+    entries = _Index.parse(_read(opener, "index.json"), "index.json").manifests
     if name or any(entry.platform is None for entry in entries):
         entries = [entries[_choose([entry.names for entry in entries], name)]]
     for _ in range(MAX_INDEX_DEPTH):
@@ -161,7 +158,7 @@ def _read_layout(opener: Opener, name: str) -> LocalImage:
 
 
 def _read_saved(opener: Opener, name: str) -> LocalImage:
-    images = _parse(opener, "manifest.json", _SavedImages).root
+    images = _SavedImages.parse(_read(opener, "manifest.json"), "manifest.json").root
     image = images[_choose([image.RepoTags or [] for image in images], name)]
     layers = [_LayerFile(path, None) for path in image.Layers or ()]
     return LocalImage(opener, _read(opener, image.Config), layers)
@@ -176,10 +173,6 @@ def _choose(names_of_each: Sequence[Sequence[str]], wanted: str) -> int:
     held = ", ".join(name for names in names_of_each for name in names) or "none with a name"
     problem = f"no image is named {wanted!r}" if wanted else "add :NAME to choose an image"
     raise NotFound(f"{problem}; there are: {held}")
-
-
-def _parse(opener: Opener, name: str, kind: type[D]) -> D:
-    return kind.parse(_read(opener, name), name)
 
 
 def _read(opener: Opener, name: str) -> bytes:

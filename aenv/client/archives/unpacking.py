@@ -9,7 +9,7 @@ import os
 import secrets
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tarfile import TarInfo
 
@@ -30,15 +30,15 @@ def unpack(chunks: Iterator[bytes], name: str, folder: Path, new_name: str) -> i
     """
     stream, where = TarStream(chunks), folder
     try:
-        with _closing(os.open(folder, os.O_RDONLY | os.O_DIRECTORY)) as root:
+        with ExitStack() as exits:
+            root = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            exits.callback(os.close, root)
             tree = _Tree(root, name, new_name)
-            try:
-                for entry in stream.entries():
-                    parts = tree.place(entry.name)
-                    where = folder.joinpath(*parts)
-                    tree.add(parts, entry, stream)
-            finally:  # What did arrive is of use, if only one file could not be read.
-                tree.finish()
+            exits.callback(tree.finish)  # After a failure too: what did arrive is still of use.
+            for entry in stream.entries():
+                parts = tree.place(entry.name)
+                where = folder.joinpath(*parts)
+                tree.add(parts, entry, stream)
     except OSError as error:
         raise HostError(f"cannot write {where}: {error.strerror}") from None
     return tree.skipped
@@ -154,11 +154,3 @@ def _identity(folder: int, name: str) -> tuple[int, int]:
 
 def _split(name: str) -> Parts:
     return tuple(part for part in name.split("/") if part not in ("", "."))
-
-
-@contextmanager
-def _closing(descriptor: int) -> Iterator[int]:
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
