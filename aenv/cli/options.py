@@ -91,6 +91,10 @@ def complete_origins(incomplete: str) -> list[str]:
     return complete_templates(incomplete) + complete_snapshots(incomplete)
 
 
+sandbox_argument = partial(typer.Argument, metavar="ID", autocompletion=complete_sandboxes)
+snapshot_argument = partial(typer.Argument, metavar="SNAPSHOT", autocompletion=complete_snapshots)
+template_argument = partial(typer.Argument, metavar="NAME[:TAG]", autocompletion=complete_templates)
+
 ConfigOption = Annotated[
     Path | None,
     typer.Option("--config", metavar="FILE", help="TOML settings file.", show_default=False),
@@ -102,13 +106,8 @@ HomeOption = Annotated[
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, as in a pipe.")]
 WholeReplyOption = Annotated[bool, typer.Option("--json", help="Print JSON, not only the id.")]
 QuietOption = Annotated[bool, typer.Option("--quiet", "-q", help="Print only ids, one a line.")]
-SandboxArgument = Annotated[
-    str, typer.Argument(metavar="ID", help="A sandbox.", autocompletion=complete_sandboxes)
-]
-SandboxesArgument = Annotated[
-    list[str],
-    typer.Argument(metavar="ID", help="Sandboxes.", autocompletion=complete_sandboxes),
-]
+SandboxArgument = Annotated[str, sandbox_argument(help="A sandbox.")]
+SandboxesArgument = Annotated[list[str], sandbox_argument(help="Sandboxes.")]
 TimeoutOption = Annotated[
     int | None,
     typer.Option(

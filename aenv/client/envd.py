@@ -18,6 +18,7 @@ MAX_KEPT_OUTPUT = 8 << 10
 KEEPALIVE_EVERY, SILENCE_LIMIT = 30, 120
 HOLD_EVERY, HOLD_FOR = 10, 30
 
+_SERVICE = "/process.Process"
 _HEAD = struct.Struct(">BI")
 _LAST_MESSAGE = 2
 # The protocol gives a signal by Linux's description of it. These are numbers 1 to 15.
@@ -64,11 +65,7 @@ class Guest:
             headers["Authorization"] = f"Basic {login.decode()}"
         http, content = self._client.http, _HEAD.pack(0, len(request)) + request
         prepared = http.build_request(
-            "POST",
-            "/process.Process/Start",
-            content=content,
-            headers=headers,
-            timeout=SILENCE_LIMIT,
+            "POST", f"{_SERVICE}/Start", content=content, headers=headers, timeout=SILENCE_LIMIT
         )
         with self._client.reaching():
             reply = http.send(prepared, stream=True)
@@ -91,14 +88,11 @@ class Guest:
         return Finished(process.code, **kept)
 
     def call(self, method: str, timeout: float | None = CONNECT_LIMIT, **message: object) -> None:
-        path = f"/process.Process/{method}"
+        path = f"{_SERVICE}/{method}"
         self._client.request("POST", path, json=message, headers=self._headers, timeout=timeout)
 
-    def signal_group(self, pid: int, name: str) -> None:
-        """The protocol has only SIGTERM and SIGKILL, and neither reaches a command's children."""
-        with suppress(AenvError):
-            as_root = Guest(self._client, self._sandbox, "root")
-            as_root.run([f"{TOOLS}/kill", f"-{name.removeprefix('SIG')}", f"-{pid}"])
+    def as_root(self) -> "Guest":
+        return Guest(self._client, self._sandbox, "root")
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -204,7 +198,10 @@ class Process:
             self._call("Update", pty={"size": size})
 
     def signal(self, name: str) -> None:
-        self._guest.signal_group(self.pid, name)
+        """Signal its process group. envd has only SIGTERM and SIGKILL, and for the leader alone."""
+        command = [f"{TOOLS}/kill", f"-{name.removeprefix('SIG')}", f"-{self.pid}"]
+        with suppress(AenvError):
+            self._guest.as_root().run(command)
 
     def kill(self) -> None:
         with suppress(AenvError):

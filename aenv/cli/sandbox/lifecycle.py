@@ -15,6 +15,8 @@ from aenv.cli.sandbox.terminal import is_interactive
 from aenv.client.api import Client, Refusal, connect
 from aenv.errors import AenvError, InvalidRequest
 
+Action = Callable[[Client, str], object]  # Takes the path of a sandbox.
+
 
 def start(
     template: Annotated[
@@ -96,9 +98,7 @@ def resume(
     body = given(timeout=timeout, memory=False if reboot else None)
     # Connecting leaves a running sandbox as it is, which would be no reboot.
     route = "resume" if reboot else "connect"
-    _each_sandbox(
-        ids, "Resuming", lambda client, at: client.call("POST", f"{at}/{route}", json=body)
-    )
+    _each_sandbox(ids, "Resuming", _post(route, body))
 
 
 def timeout(
@@ -111,19 +111,11 @@ def timeout(
     ],
 ) -> None:
     """Set how much longer a sandbox runs."""
-    body = {"timeout": duration}
-    _each_sandbox(
-        [sandbox],
-        "Setting the deadline of",
-        lambda client, at: client.call("POST", f"{at}/timeout", json=body),
-    )
+    _each_sandbox([sandbox], "Setting the deadline of", _post("timeout", {"timeout": duration}))
 
 
 def rm(
-    ids: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="ID", help="Sandboxes.", autocompletion=options.complete_sandboxes),
-    ] = None,
+    ids: Annotated[list[str] | None, options.sandbox_argument(help="Sandboxes.")] = None,
     metadata: options.FilterOption = None,
 ) -> None:
     """End sandboxes for good, running or paused."""
@@ -167,13 +159,17 @@ def fork(
         raise typer.Exit(1)
 
 
-def _each_sandbox(texts: list[str], doing: str, act: Callable[[Client, str], object]) -> None:
+def _post(route: str, body: object) -> Action:
+    return lambda client, path: client.call("POST", f"{path}/{route}", json=body)
+
+
+def _each_sandbox(texts: list[str], title: str, act: Action) -> None:
     with connect() as client:
         sandboxes = Sandboxes(client)
 
         def one(text: str) -> None:
             sandbox_id = sandboxes.find(text)
-            with waiting(f"{doing} {sandbox_id}"):
+            with waiting(f"{title} {sandbox_id}"):
                 act(client, f"/sandboxes/{sandbox_id}")
             print(sandbox_id, flush=True)
 

@@ -45,12 +45,7 @@ def create(
 
 @app.command()
 def ls(
-    sandbox: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="ID", help="Only this one's.", autocompletion=options.complete_sandboxes
-        ),
-    ] = None,
+    sandbox: Annotated[str | None, options.sandbox_argument(help="Only this one's.")] = None,
     quiet: options.QuietOption = False,
     as_json: options.JsonOption = False,
 ) -> None:
@@ -68,12 +63,7 @@ def ls(
 
 @app.command()
 def rm(
-    snapshots: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="SNAPSHOT", help="Names or ids.", autocompletion=options.complete_snapshots
-        ),
-    ],
+    snapshots: Annotated[list[str], options.snapshot_argument(help="Names or ids.")],
 ) -> None:
     """Delete snapshots. Sandboxes that began as them go on."""
     with connect() as client:
@@ -100,12 +90,7 @@ def _meant(text: str, listed: list[Json]) -> list[Json]:
 def rollback(
     sandbox: options.SandboxArgument,
     snapshot: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="SNAPSHOT",
-            help="By default the one that it began as.",
-            autocompletion=options.complete_snapshots,
-        ),
+        str | None, options.snapshot_argument(help="By default the one that it began as.")
     ] = None,
     timeout: options.TimeoutOption = None,
 ) -> None:

@@ -22,10 +22,8 @@ MAX_INDENT = 12
 def tree(
     focus: Annotated[
         str | None,
-        typer.Argument(
-            metavar="ID",
-            help="Only this sandbox or snapshot, its ancestors and its descendants.",
-            autocompletion=options.complete_sandboxes,
+        options.sandbox_argument(
+            help="Only this sandbox or snapshot, its ancestors and its descendants."
         ),
     ] = None,
     metadata: options.FilterOption = None,

@@ -14,11 +14,6 @@ app = typer.Typer(
     help="List, tag and delete templates, and see their builds.", no_args_is_help=True
 )
 
-NameArgument = Annotated[
-    str,
-    typer.Argument(metavar="NAME", help="A template.", autocompletion=options.complete_templates),
-]
-
 _SIZES = (
     Column("CPUS", itemgetter("cpuCount"), is_number=True, rank=1),
     Column("MEMORY", lambda each: mebibytes(each["memoryMB"]), is_number=True, rank=1),
@@ -57,7 +52,10 @@ def ls(
 
 
 @app.command()
-def builds(name: NameArgument, as_json: options.JsonOption = False) -> None:
+def builds(
+    name: Annotated[str, options.template_argument(metavar="NAME", help="A template.")],
+    as_json: options.JsonOption = False,
+) -> None:
     """List a template's builds and their tags, newest first."""
     with connect() as client:
         found = client.collect(f"/templates/{segment(name)}/builds")
@@ -66,12 +64,7 @@ def builds(name: NameArgument, as_json: options.JsonOption = False) -> None:
 
 @app.command()
 def tag(
-    name: Annotated[
-        str,
-        typer.Argument(
-            metavar="NAME[:TAG]", help="A build.", autocompletion=options.complete_templates
-        ),
-    ],
+    name: Annotated[str, options.template_argument(help="A build.")],
     tags: Annotated[list[str], typer.Argument(metavar="TAG", help="One that exists moves.")],
 ) -> None:
     """Give a build further tags."""
@@ -83,14 +76,7 @@ def tag(
 
 @app.command()
 def rm(
-    names: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="NAME[:TAG]",
-            help="With a tag, only that.",
-            autocompletion=options.complete_templates,
-        ),
-    ],
+    names: Annotated[list[str], options.template_argument(help="With a tag, only that.")],
 ) -> None:
     """Delete templates or tags. Their sandboxes go on."""
     with connect() as client:

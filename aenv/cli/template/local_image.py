@@ -32,8 +32,8 @@ from aenv.template.images.unpacker.headers import StrictEntry
 MAX_INDEX_DEPTH = 4
 
 Opener = Callable[[str], IO[bytes]]
-# Given a title, a blob and its content, returns the same content. For progress bars.
-Watcher = Callable[[str, Descriptor, Iterator[bytes]], Iterator[bytes]]
+# Takes a layer's title, size and content, and passes the content on. For progress bars.
+Watcher = Callable[[str, int, Iterator[bytes]], Iterator[bytes]]
 
 
 class _IndexEntry(Descriptor):
@@ -97,7 +97,7 @@ class LocalImage(NamedTuple):
                 if file.seek(0, 2) != blob.size:
                     raise InvalidRequest(f"{title} is damaged: it should have {blob.size} bytes")
                 file.seek(0)
-                put(blob, watch(title, blob, iter(partial(file.read, MIB), b"")))
+                put(blob, watch(title, blob.size, iter(partial(file.read, MIB), b"")))
         put(manifest.config, self.configuration)
         encoded = json.dumps(manifest.model_dump()).encode()
         return UPLOADED + put(_describe(encoded), encoded).digest

@@ -51,13 +51,12 @@ def _upload(client: Client, reference: str) -> str:
     from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
     from aenv.cli.template.local_image import open_local
-    from aenv.template.images.formats import Descriptor
 
     columns = "{task.description}", BarColumn(), DownloadColumn(True), TransferSpeedColumn()
     with open_local(reference) as image, Progress(*columns, console=console(stderr=True)) as bars:
 
-        def watch(title: str, blob: Descriptor, chunks: Iterator[bytes]) -> Iterator[bytes]:
-            bar = bars.add_task(f"uploading {title}", total=blob.size)
+        def watch(title: str, size: int, chunks: Iterator[bytes]) -> Iterator[bytes]:
+            bar = bars.add_task(f"uploading {title}", total=size)
             for chunk in chunks:
                 yield chunk
                 bars.advance(bar, len(chunk))
