@@ -32,10 +32,10 @@ _BYTES = {"B": 1, "KiB": KIB, "MiB": MIB, "GiB": GIB, "TiB": 1 << 40}
 _BYTES |= {"kB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
-NEAR_MISS = 0.75
+TYPO_SIMILARITY = 0.75
 _OTHER_VARIABLES = "AENV_CONFIG", "AENV_FIRECRACKER"
-# Those of the tests, and those that Kubernetes gives every pod beside a Service named aenv.
-_NOT_OURS = re.compile(r"AENV_(TEST_\w+|FAULT\w+|SEEDS|OUTER_VM|\w*SERVICE_\w+|\w*PORT_\d\w+)")
+# The tests' variables, and those that Kubernetes gives every pod beside a Service named aenv.
+_IGNORED = re.compile(r"AENV_(TEST_\w+|FAULT\w+|SEEDS|OUTER_VM|\w*SERVICE_\w+|\w*PORT_\d\w+)")
 
 log = logging.getLogger(__name__)
 
@@ -53,14 +53,14 @@ def _with_unit(units: Mapping[str, int], example: str) -> Callable[[object], int
 
 
 def _in_largest_unit(units: Mapping[str, int]) -> PlainSerializer:
-    def spell(amount: int) -> str:
+    def serialize(amount: int) -> str:
         exact = (
             unit for unit in units if amount % units[unit] == 0 and units[unit] <= max(amount, 1)
         )
         unit = max(exact, key=units.__getitem__)
         return f"{amount // units[unit]}{unit}"
 
-    return PlainSerializer(spell, when_used="json")
+    return PlainSerializer(serialize, when_used="json")
 
 
 parse_size, parse_duration = _with_unit(_BYTES, "512MiB"), _with_unit(_SECONDS, "12h")
@@ -82,7 +82,7 @@ def parse_address(value: object) -> Address:
 
 
 def _split_commas(value: object) -> object:
-    """An environment variable cannot hold a list."""
+    """Split a string into a list, since an environment variable cannot hold one."""
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
@@ -99,7 +99,7 @@ AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().abs
 
 
 class Config(BaseModel):
-    """docs/reference/configuration.md explains each key."""
+    """A node's validated settings. docs/reference/configuration.md explains each key."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -166,33 +166,33 @@ class Config(BaseModel):
         return self.store if "://" in self.store else str(Path(self.store).expanduser().absolute())
 
 
-class Given(NamedTuple):
+class Setting(NamedTuple):
     value: object
     origin: str  # A file, a variable or a flag.
 
 
 def load_config(path: Path | None = None, **flags: object) -> Config:
-    """Flags that are None were not given."""
+    """Read and validate the settings. Flags that are None were not given."""
     return validate(gather_settings(path, **flags))
 
 
-def gather_settings(path: Path | None = None, **flags: object) -> dict[str, Given]:
+def gather_settings(path: Path | None = None, **flags: object) -> dict[str, Setting]:
     if path is None and (named := os.environ.get("AENV_CONFIG", "").strip()):
         path = Path(named)
     if path is None and DEFAULT_FILE.exists():
         path = DEFAULT_FILE
 
-    settings: dict[str, Given] = {}
+    settings: dict[str, Setting] = {}
     if path is not None:
-        settings |= {key: Given(value, str(path)) for key, value in _read_file(path).items()}
+        settings |= {key: Setting(value, str(path)) for key, value in _read_file(path).items()}
     settings |= _read_variables()
-    settings |= {key: Given(flag, f"--{key}") for key, flag in flags.items() if flag is not None}
+    settings |= {key: Setting(flag, f"--{key}") for key, flag in flags.items() if flag is not None}
     return settings
 
 
-def validate(settings: Mapping[str, Given]) -> Config:
+def validate(settings: Mapping[str, Setting]) -> Config:
     try:
-        return Config.model_validate({key: given.value for key, given in settings.items()})
+        return Config.model_validate({key: setting.value for key, setting in settings.items()})
     except ValidationError as invalid:
         problem = invalid.errors()[0]
     key = str(problem["loc"][0])
@@ -207,35 +207,35 @@ def validate(settings: Mapping[str, Given]) -> Config:
 
 
 def may_hold_secret(value: object) -> bool:
-    """No setting is a secret, but a URL can carry one: as a login, or in its query."""
+    """Detect a URL with a login or an unknown query parameter. No other setting is secret."""
     text = unquote(str(value))
     if "://" not in text:
         return False
     return "@" in text or bool(re.search(r"[?&](?!region=|endpoint=)", text))
 
 
-def _read_variables() -> dict[str, Given]:
+def _read_variables() -> dict[str, Setting]:
     keys = {f"AENV_{key.upper()}": key for key in Config.model_fields}
     settings = {}
     for variable, value in sorted(os.environ.items()):
         if variable in keys:
             if value := value.strip():  # A file of variables with CRLF leaves the CR in each.
-                settings[keys[variable]] = Given(value, variable)
-        elif variable.upper().startswith("AENV_") and not _is_no_setting(variable, value):
+                settings[keys[variable]] = Setting(value, variable)
+        elif variable.upper().startswith("AENV_") and not _is_ignored(variable, value):
             _report_unknown(variable, [*keys, *_OTHER_VARIABLES])
     return settings
 
 
-def _is_no_setting(variable: str, value: str) -> bool:
+def _is_ignored(variable: str, value: str) -> bool:
     is_kubernetes_link = variable == "AENV_PORT" and "://" in value
-    return variable in _OTHER_VARIABLES or is_kubernetes_link or bool(_NOT_OURS.fullmatch(variable))
+    return variable in _OTHER_VARIABLES or is_kubernetes_link or bool(_IGNORED.fullmatch(variable))
 
 
 def _report_unknown(variable: str, known: Iterable[str]) -> None:
-    """The environment is shared with other programs, so only a near miss is an error."""
+    """Refuse a likely typo, and only warn otherwise: other programs share the environment."""
     name, names = variable.upper().removeprefix("AENV_"), [x.removeprefix("AENV_") for x in known]
     nearest = _nearest(name, names)
-    if difflib.SequenceMatcher(None, name, nearest).ratio() >= NEAR_MISS:
+    if difflib.SequenceMatcher(None, name, nearest).ratio() >= TYPO_SIMILARITY:
         raise HostError(f"unknown variable {variable}; did you mean AENV_{nearest}?")
     log.warning(
         "the variable %s is no setting, and is ignored; the nearest is AENV_%s", variable, nearest

@@ -25,7 +25,7 @@ class NotFound(AenvError):
 
 
 class SandboxEnded(NotFound):
-    """The sandbox existed not long ago."""
+    """The sandbox ended recently."""
 
     def __init__(self, message: str, *, reason: str, last_snapshot_id: str) -> None:
         super().__init__(message)
@@ -50,7 +50,7 @@ class TooLarge(AenvError):
 
 
 class Busy(AenvError):
-    """A stated count is used up. A later try may succeed."""
+    """A stated limit on a count is reached. A retry may succeed."""
 
 
 class Unsupported(AenvError):
@@ -84,7 +84,7 @@ class PortClosed(BadGateway):
 
 
 class HostError(AenvError):
-    """The host lacks something, or the configuration is wrong. The message gives the mend."""
+    """The host lacks something, or the configuration is wrong. The message gives the fix."""
 
 
 class Unavailable(AenvError):
@@ -100,4 +100,4 @@ class NewerFormat(AenvError):
 
 
 class VmmError(AenvError):
-    """The VMM failed or refused an order."""
+    """The VMM failed or refused a command."""

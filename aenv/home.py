@@ -15,7 +15,7 @@ CLIENT_VARIABLES = "client.json"
 
 @contextmanager
 def lock(home: Path) -> Iterator[str]:
-    """Gives the node's id, and keeps other nodes out."""
+    """Lock the home against other nodes, and yield the node's id."""
     try:
         home.parent.mkdir(parents=True, exist_ok=True)
         home.mkdir(mode=0o700, exist_ok=True)

@@ -17,7 +17,7 @@ def new_id(length: int = LENGTH) -> str:
 
 
 def new_sandbox_id(node_id: str) -> str:
-    """It ends with its birth node, so that short prefixes still tell sandboxes apart."""
+    """Make an id that names its origin node: at the end, so that short prefixes stay unique."""
     return new_id(LENGTH - NODE_LENGTH) + node_id
 
 
@@ -26,7 +26,7 @@ def origin_node(sandbox_id: str) -> str:
 
 
 def derived_id(*parts: object) -> str:
-    """The same for the same parts, on every node."""
+    """Hash the parts into an id that is the same on every node."""
     return blake3(repr(parts).encode()).hexdigest(LENGTH // 2)
 
 

@@ -12,34 +12,34 @@ from typing import Any
 from aenv.config import LogFormat
 
 # A task inherits these from the one that starts it.
-_subject: ContextVar[Mapping[str, str]] = ContextVar("subject", default=MappingProxyType({}))
-# Messages quote guests, which must not be able to forge a line or steer a terminal.
+_context: ContextVar[Mapping[str, str]] = ContextVar("context", default=MappingProxyType({}))
+# Messages quote guests, which must not be able to forge a line or control a terminal.
 _ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(0x20), *range(0x7F, 0xA0))}
 
 
-def configure(form: LogFormat, level: str) -> None:
+def configure(log_format: LogFormat, level: str) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Json() if form == "json" else _Text())
+    handler.setFormatter(_Json() if log_format == "json" else _Text())
     logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("aenv").setLevel(level.upper())
 
 
 @contextmanager
 def about(**ids: str | None) -> Iterator[None]:
-    """For all that the block logs. None takes an id away."""
-    token = _subject.set({key: x for key, x in {**_subject.get(), **ids}.items() if x is not None})
+    """Add these ids to all that the block logs. None removes an id."""
+    token = _context.set({key: x for key, x in {**_context.get(), **ids}.items() if x is not None})
     try:
         yield
     finally:
-        _subject.reset(token)
+        _context.reset(token)
 
 
 def current_request() -> str | None:
-    return _subject.get().get("request")
+    return _context.get().get("request")
 
 
 def _fields(record: logging.LogRecord) -> dict[str, str]:
-    return {**_subject.get(), **getattr(record, "fields", {})}
+    return {**_context.get(), **getattr(record, "fields", {})}
 
 
 def _time(record: logging.LogRecord) -> str:

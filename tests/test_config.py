@@ -1,3 +1,5 @@
+"""The sources of a node's settings, their errors, and `aenv config`."""
+
 import os
 import re
 from pathlib import Path
@@ -150,9 +152,9 @@ def test_no_secret_is_shown_or_quoted(file, key, url):
     file.write_text(f'{key} = "{url}"')
     assert f"# {key} is hidden" in (text := shown("--config", file))
     file.write_text(f'hook_url = "x{url}"')
-    with pytest.raises(HostError, match="hook_url") as refusal:
+    with pytest.raises(HostError, match="hook_url") as error:
         load_config(file)
-    assert "hunter2" not in text + str(refusal.value)
+    assert "hunter2" not in text + str(error.value)
 
 
 def test_the_manual_explains_every_key():

@@ -13,7 +13,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from aenv.cli.output import complain
+from aenv.cli.output import print_error
 from aenv.client.login import can_host
 from aenv.errors import AenvError, HostError
 
@@ -27,7 +27,7 @@ class Command(NamedTuple):
     settings: dict[str, bool] | None = None
 
 
-# These do not talk to a node, but need what it needs. All others are clients.
+# These commands need a node's host and libraries. All others are clients.
 HOST_PANEL = "This host"
 PANELS = {
     "Sandboxes": {
@@ -77,6 +77,8 @@ PANELS = {
 
 
 class LazyCommands(TyperGroup):
+    """The top-level group, which imports a command when it is first asked for."""
+
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
         self._unloaded = {name: panel for panel, names in PANELS.items() for name in names}
@@ -91,18 +93,18 @@ class LazyCommands(TyperGroup):
 
 def _load(name: str, panel: str) -> Any:
     module, attribute, settings = PANELS[panel][name]
-    holder = typer.Typer()
+    parent = typer.Typer()
     if panel == HOST_PANEL and not can_host():
         anything = {"allow_extra_args": True, "ignore_unknown_options": True}
-        holder.command(name, context_settings=anything, rich_help_panel=panel)(_refuse)
+        parent.command(name, context_settings=anything, rich_help_panel=panel)(_unsupported_host)
     elif isinstance(code := getattr(import_module(f"aenv.cli.{module}"), attribute), typer.Typer):
-        holder.add_typer(code, name=name, rich_help_panel=panel)
+        parent.add_typer(code, name=name, rich_help_panel=panel)
     else:
-        holder.command(name, context_settings=settings, rich_help_panel=panel)(code)
-    return typer.main.get_group(holder).commands[name]
+        parent.command(name, context_settings=settings, rich_help_panel=panel)(code)
+    return typer.main.get_group(parent).commands[name]
 
 
-def _refuse(context: typer.Context) -> None:
+def _unsupported_host(context: typer.Context) -> None:
     """Needs Linux on x86_64."""
     raise HostError(
         f"`aenv {context.info_name}` is for a node's host, which needs Linux on x86_64; "
@@ -136,11 +138,11 @@ def _common_options(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """The callbacks of the options do all that there is to do."""
+    """Declare the global options. Their callbacks do the work."""
 
 
 def _fill_closed_streams() -> None:
-    """Or the connection to the node would take such a descriptor, and be read or written as one."""
+    """Open closed standard streams on /dev/null, or the node's socket would take their place."""
     for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
@@ -153,5 +155,5 @@ def main() -> None:
     try:
         app(prog_name="aenv", windows_expand_args=False)
     except AenvError as error:
-        complain(error)
+        print_error(error)
         sys.exit(1)

@@ -1,4 +1,4 @@
-"""From what the user typed, such as the first letters of an id, to what it names."""
+"""Resolves what the user typed, such as a prefix of an id, to a sandbox or a snapshot."""
 
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -6,30 +6,30 @@ from functools import cached_property
 
 import typer
 
-from aenv.cli.output import complain
-from aenv.client.api import Client, Refusal, segment
+from aenv.cli.output import print_error
+from aenv.client.api import ApiError, Client, segment
 from aenv.errors import AenvError, InvalidRequest, NotFound
 
 ID_LENGTH = 20
 # A snapshot may go by a name, and a short one that is mistyped must not pass for an id.
-SHORTEST_SNAPSHOT_PREFIX = 4
-MATCHES_SHOWN = 5
+MIN_SNAPSHOT_PREFIX = 4
+MAX_MATCHES = 5
 
 
-def complete(prefix: str, ids: Collection[str], kind: str, lister: str) -> str:
+def expand_prefix(prefix: str, ids: Collection[str], kind: str, command: str) -> str:
     if not prefix:
         raise InvalidRequest(f"the id of the {kind} is empty")
     matches = sorted({each for each in ids if each.startswith(prefix)})
     if not matches:
-        raise NotFound(f"no {kind} has an id that begins with {prefix!r}\n`{lister}` lists them.")
+        raise NotFound(f"no {kind} has an id that begins with {prefix!r}\n`{command}` lists them.")
     if len(matches) > 1:
-        shown = ", ".join(matches[:MATCHES_SHOWN]) + ", ..." * (len(matches) > MATCHES_SHOWN)
+        shown = ", ".join(matches[:MAX_MATCHES]) + ", ..." * (len(matches) > MAX_MATCHES)
         raise InvalidRequest(f"{prefix!r} fits more than one {kind}: {shown}\nGive more of the id.")
     return matches[0]
 
 
-class Sandboxes:
-    """Lists them once at most, however many prefixes there are."""
+class SandboxFinder:
+    """Resolves prefixes of sandbox ids, with at most one listing for all of them."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
@@ -37,53 +37,54 @@ class Sandboxes:
     def find(self, text: str) -> str:
         if re.fullmatch(f"[a-z0-9]{{{ID_LENGTH}}}", text):
             return text
-        return complete(text, self._ids, "sandbox", "aenv ls")
+        return expand_prefix(text, self._ids, "sandbox", "aenv ls")
 
     @cached_property
     def _ids(self) -> list[str]:
-        listed = self._client.collect("/v2/sandboxes")
-        if silent := self._client.unreachable_nodes:
+        listed = self._client.list_all("/v2/sandboxes")
+        if unreachable := self._client.unreachable_nodes:
             raise AenvError(
-                f"a prefix could mean a sandbox of a node that does not answer ({silent})\n"
+                f"a prefix could mean a sandbox of a node that does not answer ({unreachable})\n"
                 "Give the whole id."
             )
         return [each["sandboxID"] for each in listed]
 
 
 def find_sandbox(client: Client, text: str) -> str:
-    return Sandboxes(client).find(text)
+    return SandboxFinder(client).find(text)
 
 
 def find_snapshot(client: Client, text: str) -> str:
-    """A template's or a snapshot's name or id, as the node will understand it."""
+    """Resolve a template's or a snapshot's name, id or prefix to what the node accepts."""
     if not text.strip():
         raise InvalidRequest("the name of the template or snapshot is empty")
     try:
         client.call("GET", f"/snapshots/{segment(text)}")
-    except Refusal as refusal:
-        if refusal.status != 404 or not is_id_prefix(text):
+    except ApiError as error:
+        if error.status != 404 or not is_id_prefix(text):
             raise
-        ids = [each["immutableID"] for each in client.collect("/snapshots")]
+        ids = [each["immutableID"] for each in client.list_all("/snapshots")]
         if not any(each.startswith(text) for each in ids):  # Pauses and forks make some too.
             ids = [each["immutableID"] for each in client.call("GET", "/lineage")["snapshots"]]
         if not any(each.startswith(text) for each in ids):
             raise
-        return complete(text, ids, "snapshot", "aenv tree")
+        return expand_prefix(text, ids, "snapshot", "aenv tree")
     return text
 
 
 def is_id_prefix(text: str) -> bool:
-    return re.fullmatch(f"[a-z0-9]{{{SHORTEST_SNAPSHOT_PREFIX},{ID_LENGTH}}}", text) is not None
+    """Whether this could be the start of a snapshot's id."""
+    return re.fullmatch(f"[a-z0-9]{{{MIN_SNAPSHOT_PREFIX},{ID_LENGTH}}}", text) is not None
 
 
 def for_each(texts: Iterable[str], act: Callable[[str], object]) -> None:
-    """One that fails does not keep the others from their turn."""
+    """Act on each argument even if some fail, and then exit with 1 if any did."""
     failed = False
     for text in dict.fromkeys(texts):
         try:
             act(text)
-        except (Refusal, NotFound, InvalidRequest) as error:
-            complain(error)
+        except (ApiError, NotFound, InvalidRequest) as error:
+            print_error(error)
             failed = True
     if failed:
         raise typer.Exit(1)

@@ -20,7 +20,7 @@ _SAFE_COMPLETION = re.compile(r"[\w./:-]+", re.ASCII)
 
 
 def parse_seconds(text: str) -> int:
-    """A duration. As in the API, a bare number counts seconds."""
+    """Parse a duration. As in the API, a bare number counts seconds."""
     from aenv.config import parse_duration
 
     try:
@@ -30,7 +30,7 @@ def parse_seconds(text: str) -> int:
 
 
 def _parse_mebibytes(text: str) -> int:
-    """A size. As in the API, a bare number counts MiB."""
+    """Parse a size. As in the API, a bare number counts MiB."""
     from aenv.config import MIB, parse_size
 
     try:
@@ -39,7 +39,7 @@ def _parse_mebibytes(text: str) -> int:
         raise typer.BadParameter(str(error)) from None
 
 
-def pairs(texts: list[str] | None, option: str) -> dict[str, str]:
+def parse_pairs(texts: list[str] | None, option: str) -> dict[str, str]:
     for each in texts or ():
         if "=" not in each[1:]:
             raise typer.BadParameter(f"{each!r} should read NAME=VALUE", param_hint=option)
@@ -47,8 +47,8 @@ def pairs(texts: list[str] | None, option: str) -> dict[str, str]:
 
 
 def metadata_filter(texts: list[str] | None) -> str | None:
-    """Escaped twice inside the query's own escaping, as the SDKs do it."""
-    wanted = pairs(texts, "--metadata").items()
+    """Encode `--metadata` for a query. As in the SDKs, it is escaped twice before the URL's own."""
+    wanted = parse_pairs(texts, "--metadata").items()
     escape = partial(quote, errors="surrogateescape")
     return urlencode({escape(key): escape(value) for key, value in wanted}) or None
 
@@ -61,7 +61,7 @@ def guest_command(words: list[str] | None) -> list[str]:
     return words or []
 
 
-def given(**fields: object) -> dict[str, object]:
+def omit_none(**fields: object) -> dict[str, object]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -71,7 +71,7 @@ def _completer(path: str, names_of: Callable[[Json], list[str]]) -> Callable[[st
     def complete(incomplete: str) -> list[str]:
         query = {} if path == "/nodes" else {"limit": PAGE_SIZE}
         try:
-            with connect(patience=COMPLETION_TIMEOUT) as client:
+            with connect(timeout=COMPLETION_TIMEOUT) as client:
                 page = client.call("GET", path, params=query)
         except AenvError:
             return []
@@ -96,15 +96,13 @@ snapshot_argument = partial(typer.Argument, metavar="SNAPSHOT", autocompletion=c
 template_argument = partial(typer.Argument, metavar="NAME[:TAG]", autocompletion=complete_templates)
 
 ConfigOption = Annotated[
-    Path | None,
-    typer.Option("--config", metavar="FILE", help="TOML settings file.", show_default=False),
+    Path | None, typer.Option("--config", metavar="FILE", help="TOML settings file.")
 ]
 HomeOption = Annotated[
-    Path | None,
-    typer.Option("--home", metavar="DIR", help="The node's own folder.", show_default=False),
+    Path | None, typer.Option("--home", metavar="DIR", help="The node's own folder.")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, as in a pipe.")]
-WholeReplyOption = Annotated[bool, typer.Option("--json", help="Print JSON, not only the id.")]
+FullReplyOption = Annotated[bool, typer.Option("--json", help="Print JSON, not only the id.")]
 QuietOption = Annotated[bool, typer.Option("--quiet", "-q", help="Print only ids, one a line.")]
 SandboxArgument = Annotated[str, sandbox_argument(help="A sandbox.")]
 SandboxesArgument = Annotated[list[str], sandbox_argument(help="Sandboxes.")]

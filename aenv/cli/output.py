@@ -20,28 +20,28 @@ if TYPE_CHECKING:
     from aenv.client.builds import ByteCounter
 
 MAX_CELL = 200
-NARROWEST_LAST_COLUMN = 12
+MIN_LAST_COLUMN_WIDTH = 12
 STATE_STYLES = {"running": "green", "paused": "yellow"}
 LEVEL_STYLES = {"debug": "dim", "warn": "yellow", "error": "red"}
 
 
 def printable(text: str) -> str:
-    """With every character that a terminal would obey, and not show, written as its escape."""
+    """Escape every character that a terminal would interpret rather than show."""
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def say(message: str) -> None:
+def print_status(message: str) -> None:
     print("\n".join(map(printable, message.expandtabs().split("\n"))), file=sys.stderr)
 
 
 def warn(message: str) -> None:
-    say(f"Warning: {message}")
+    print_status(f"Warning: {message}")
 
 
-def complain(error: Exception) -> None:
-    say(f"aenv: {error}")
+def print_error(error: Exception) -> None:
+    print_status(f"aenv: {error}")
 
 
 def warn_if_incomplete(client: Client) -> None:
@@ -73,7 +73,7 @@ class Column(NamedTuple):
 
 
 def table(columns: Sequence[Column], rows: Iterable[Json], width: int) -> "Table":
-    """One line a row. Only the last column is ever cut, so that ids can be copied."""
+    """Lay out one line per row. Only the last column is ever cut, so that ids can be copied."""
     from rich.cells import cell_len
     from rich.table import Table
     from rich.text import Text
@@ -87,7 +87,7 @@ def table(columns: Sequence[Column], rows: Iterable[Json], width: int) -> "Table
         return width - sum(widths[index] + 2 for index in shown if index != last)
 
     for index in sorted(shown, key=lambda index: -columns[index].rank):
-        if columns[index].rank and room_for_last() < min(widths[last], NARROWEST_LAST_COLUMN):
+        if columns[index].rank and room_for_last() < min(widths[last], MIN_LAST_COLUMN_WIDTH):
             shown.remove(index)
     widths[last] = min(widths[last], max(1, room_for_last()))
 
@@ -113,12 +113,12 @@ def show_list(rows: list[Json], columns: Sequence[Column], *, as_json: bool, if_
         screen = console()
         screen.print(table(columns, rows, screen.width))
     else:
-        say(if_none)
+        print_status(if_none)
 
 
 @contextmanager
-def waiting(title: str) -> Iterator[None]:
-    """A spinner, on a terminal."""
+def spinner(title: str) -> Iterator[None]:
+    """Show a spinner during the block, if standard error is a terminal."""
     if not sys.stderr.isatty():
         yield
         return
@@ -131,8 +131,8 @@ def waiting(title: str) -> Iterator[None]:
 
 
 @contextmanager
-def transferring(title: str, measure: Callable[[], int | None]) -> Iterator["ByteCounter"]:
-    """A bar of bytes, on a terminal. Gives a filter that moves it on with what passes."""
+def transfer_bar(title: str, measure: Callable[[], int | None]) -> Iterator["ByteCounter"]:
+    """Show a bar of bytes on a terminal. Yields a filter that advances it as chunks pass."""
     if not sys.stderr.isatty():
         yield lambda chunks: chunks
         return
@@ -168,7 +168,7 @@ def mebibytes(count: int) -> str:
     return size(count << 20)
 
 
-def span(seconds: float) -> str:
+def duration(seconds: float) -> str:
     scales = (("d", 86400), ("h", 3600), ("m", 60))
     unit, scale = next((each for each in scales if seconds >= 2 * each[1]), ("s", 1))
     return f"{max(0, round(seconds / scale))}{unit}"
@@ -179,10 +179,10 @@ def seconds_until(timestamp: str) -> float:
 
 
 def age(timestamp: str) -> str:
-    return span(-seconds_until(timestamp))
+    return duration(-seconds_until(timestamp))
 
 
-def counted(count: int, one: str, many: str | None = None) -> str:
+def plural(count: int, one: str, many: str | None = None) -> str:
     return f"{count:,} {one if count == 1 else many or one + 's'}"
 
 

@@ -1,4 +1,4 @@
 """What talks to a node, and the Dockerfile front end.
 
-It prints nothing, and imports neither the server, typer nor rich; only `config`, `errors`, `home`.
+It prints nothing and uses neither typer nor rich. It may import `config`, `errors` and `home`.
 """

@@ -1,4 +1,4 @@
-"""The command line's connection to a node. httpx is slow to load, so it waits for its first use."""
+"""The HTTP client of a node's API. httpx is slow to load, so it is imported at its first use."""
 
 import os
 import re
@@ -15,13 +15,13 @@ if TYPE_CHECKING:
 
     import httpx
 
-CONNECT_LIMIT, REPLY_LIMIT = 10.0, 900.0
+CONNECT_TIMEOUT, REPLY_TIMEOUT = 10.0, 900.0
 PAGE_SIZE, MAX_LISTED = 1000, 100_000
 
 Json = dict[str, Any]
 
-# What to do about a refusal, by the node's words for it. `\1` is the sandbox.
-_ADVICE = {
+# What to do about an error, by the node's message. `\1` is the sandbox.
+_HINTS = {
     r"sandbox (\w+) is paused": r"Resume it with `aenv resume \1`.",
     r"sandbox (\w+) was not found: it has ended": r"`aenv logs \1` tells what happened.",
     r"^sandbox .* was not found": "`aenv ls` lists the sandboxes.",
@@ -32,8 +32,8 @@ _ADVICE = {
 }
 
 
-class Refusal(AenvError):
-    """The node answered, with an error."""
+class ApiError(AenvError):
+    """An error reply from the node."""
 
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
@@ -48,27 +48,27 @@ class Client:
 
     @property
     def unreachable_nodes(self) -> str:
-        """Those that any reply so far had to do without."""
+        """The nodes that were missing from any reply so far, separated by commas."""
         return ",".join(sorted(self._unreachable))
 
     def forget_unreachable_nodes(self) -> None:
         self._unreachable.clear()
 
     def call(self, method: str, path: str, **options: Any) -> Any:
-        """The JSON of the reply, if it has any. `options` are those of httpx."""
+        """Make a request, and return the reply's JSON if any. `options` are those of httpx."""
         return self._json(self.request(method, path, **options))
 
     def request(self, method: str, path: str, **options: Any) -> "httpx.Response":
-        """A refusal is raised in the node's own words."""
-        with self.reaching():
+        """Make a request. An error reply is raised with the node's own message."""
+        with self.translating_errors():
             reply = self.http.request(method, path, **options)
-        self.check(reply)
-        if silent := reply.headers.get("X-Unreachable-Nodes"):
-            self._unreachable.update(silent.split(","))
+        self.raise_for_status(reply)
+        if unreachable := reply.headers.get("X-Unreachable-Nodes"):
+            self._unreachable.update(unreachable.split(","))
         return reply
 
-    def collect(self, path: str, *, paged: bool = True, **query: object) -> list[Json]:
-        """Every page. A parameter that is None is left out."""
+    def list_all(self, path: str, *, paged: bool = True, **query: object) -> list[Json]:
+        """Fetch every page of a list. A parameter that is None is left out."""
         query = {name: value for name, value in query.items() if value is not None}
         query |= {"limit": PAGE_SIZE} if paged else {}
         found: list[Json] = []
@@ -81,7 +81,7 @@ class Client:
         raise AenvError(f"the list has over {MAX_LISTED:,} entries; narrow it with a filter")
 
     @contextmanager
-    def reaching(self) -> Iterator[None]:
+    def translating_errors(self) -> Iterator[None]:
         import httpx
 
         try:
@@ -89,39 +89,39 @@ class Client:
         except UnicodeEncodeError:
             raise InvalidRequest("names, labels and a sandbox's variables must be UTF-8") from None
         except httpx.RequestError as error:
-            advice = "Start it with `aenv serve`, or name another with `aenv auth URL`."
+            hint = "Start it with `aenv serve`, or name another with `aenv auth URL`."
             if self.login.url_origin == "E2B_API_URL":
-                advice = "Start it with `aenv serve`, or set E2B_API_URL to another."
+                hint = "Start it with `aenv serve`, or set E2B_API_URL to another."
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                advice = "Trust its authority with `aenv auth URL --ca-file FILE` or SSL_CERT_FILE."
+                hint = "Trust its authority with `aenv auth URL --ca-file FILE` or SSL_CERT_FILE."
             raise Unavailable(
-                f"cannot reach the node at {self.login.url}: {error}\n{advice}"
+                f"cannot reach the node at {self.login.url}: {error}\n{hint}"
             ) from None
 
-    def check(self, reply: "httpx.Response") -> None:
+    def raise_for_status(self, reply: "httpx.Response") -> None:
         if reply.is_success:
             return
         try:
             message = str(reply.json()["message"]).removesuffix("; connect to it first")
         except (ValueError, KeyError, TypeError):
-            raise self._not_a_node(reply) from None
+            raise self._unexpected_reply(reply) from None
         if reply.status_code == 401 and "E2b-Sandbox-Id" not in reply.request.headers:
             message = (
                 f"{self.login.url} refuses the key from {self.login.key_origin}\n"
                 "`sudo aenv env` on the node's host prints the right one."
             )
-        for pattern, advice in _ADVICE.items():
+        for pattern, hint in _HINTS.items():
             if found := re.search(pattern, message):
-                raise Refusal(f"{message}\n{found.expand(advice)}", reply.status_code)
-        raise Refusal(message, reply.status_code)
+                raise ApiError(f"{message}\n{found.expand(hint)}", reply.status_code)
+        raise ApiError(message, reply.status_code)
 
     def _json(self, reply: "httpx.Response") -> Any:
         try:
             return reply.json() if reply.content else None
         except ValueError:
-            raise self._not_a_node(reply) from None
+            raise self._unexpected_reply(reply) from None
 
-    def _not_a_node(self, reply: "httpx.Response") -> AenvError:
+    def _unexpected_reply(self, reply: "httpx.Response") -> AenvError:
         return AenvError(
             f"{self.login.url} answered {reply.status_code} {reply.reason_phrase}, "
             f"and not as a node does; check {self.login.url_origin}"
@@ -129,13 +129,13 @@ class Client:
 
 
 def segment(text: str) -> str:
-    """As one part of a path, whatever it holds. Bare dots would lead to another route."""
+    """Quote any text as one segment of a path. Bare dots would lead to another route."""
     return quote(text, safe="", errors="replace").replace(".", "%2E")
 
 
 @contextmanager
-def connect(login: Login | None = None, patience: float | None = REPLY_LIMIT) -> Iterator[Client]:
-    """With a `patience` of None, only connecting has a limit."""
+def connect(login: Login | None = None, timeout: float | None = REPLY_TIMEOUT) -> Iterator[Client]:
+    """Open a client. With a `timeout` of None, only connecting can time out."""
     import httpx
 
     login = login or find_login()
@@ -149,7 +149,9 @@ def connect(login: Login | None = None, patience: float | None = REPLY_LIMIT) ->
         http = httpx.Client(
             base_url=login.url,
             headers={"X-API-Key": login.key},
-            timeout=httpx.Timeout(patience, connect=min(patience or CONNECT_LIMIT, CONNECT_LIMIT)),
+            timeout=httpx.Timeout(
+                timeout, connect=min(timeout or CONNECT_TIMEOUT, CONNECT_TIMEOUT)
+            ),
             verify=_tls_context(login),
         )
     except httpx.InvalidURL as error:
@@ -173,8 +175,8 @@ def _tls_context(login: Login) -> "ssl.SSLContext":
     except OSError as error:
         raise HostError(f"cannot read SSL_CERT_FILE: {error}") from None
     try:
-        if login.authority is not None:
-            context.load_verify_locations(cadata=login.authority)
+        if login.ca_pem is not None:
+            context.load_verify_locations(cadata=login.ca_pem)
     except (ssl.SSLError, ValueError):
         raise HostError("--ca-file needs certificates in PEM, such as a node's ca.pem") from None
     return context

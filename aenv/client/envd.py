@@ -1,4 +1,4 @@
-"""Commands in a sandbox, through E2B's envd protocol. Input and output each have a thread."""
+"""Runs commands in a sandbox, through E2B's envd protocol. Input is sent from a thread."""
 
 import base64
 import json
@@ -8,19 +8,19 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from aenv.client.api import CONNECT_LIMIT, Client, Json, Refusal
+from aenv.client.api import CONNECT_TIMEOUT, ApiError, Client, Json
 from aenv.errors import AenvError, GuestGone, Unavailable
 
-TOOLS = "/.aenv/bin"  # Every guest has busybox there, whatever its image.
-INPUT_SIZE = 1 << 20
+TOOLS_DIR = "/.aenv/bin"  # Every guest has busybox there, whatever its image.
+CHUNK_SIZE = 1 << 20
 MAX_MESSAGE_SIZE = 32 << 20
 MAX_KEPT_OUTPUT = 8 << 10
-KEEPALIVE_EVERY, SILENCE_LIMIT = 30, 120
-HOLD_EVERY, HOLD_FOR = 10, 30
+PING_INTERVAL, IDLE_TIMEOUT = 30, 120
+REFRESH_INTERVAL, REFRESH_DURATION = 10, 30
 
 _SERVICE = "/process.Process"
-_HEAD = struct.Struct(">BI")
-_LAST_MESSAGE = 2
+_HEADER = struct.Struct(">BI")
+_END_STREAM = 2
 # The protocol gives a signal by Linux's description of it. These are numbers 1 to 15.
 _SIGNALS = (
     *("hangup", "interrupt", "quit", "illegal instruction", "trace/breakpoint trap", "aborted"),
@@ -30,9 +30,9 @@ _SIGNALS = (
 _OTHER_SIGNAL = 255
 
 
-class Finished(NamedTuple):
+class CommandResult(NamedTuple):
     code: int
-    stdout: bytes  # The beginning of each.
+    stdout: bytes  # Both are cut to MAX_KEPT_OUTPUT.
     stderr: bytes
 
 
@@ -54,40 +54,40 @@ class Guest:
         stdin: bool = False,
         terminal: Mapping[str, int] | None = None,
     ) -> Iterator["Process"]:
-        """Leaving early does not end the process."""
+        """Start a process. Leaving the block early does not end it."""
         command = {"cmd": argv[0], "args": argv[1:], "envs": env, "cwd": cwd}
         pty = {"size": terminal} if terminal else None
         request = json.dumps({"process": command, "stdin": stdin, "pty": pty}).encode()
         headers = self._headers | {"Content-Type": "application/connect+json"}
-        headers["Keepalive-Ping-Interval"] = str(KEEPALIVE_EVERY)
+        headers["Keepalive-Ping-Interval"] = str(PING_INTERVAL)
         if self._user is not None:
             login = base64.b64encode(f"{self._user}:".encode(errors="surrogateescape"))
             headers["Authorization"] = f"Basic {login.decode()}"
-        http, content = self._client.http, _HEAD.pack(0, len(request)) + request
+        http, content = self._client.http, _HEADER.pack(0, len(request)) + request
         prepared = http.build_request(
-            "POST", f"{_SERVICE}/Start", content=content, headers=headers, timeout=SILENCE_LIMIT
+            "POST", f"{_SERVICE}/Start", content=content, headers=headers, timeout=IDLE_TIMEOUT
         )
-        with self._client.reaching():
+        with self._client.translating_errors():
             reply = http.send(prepared, stream=True)
         try:
             if not reply.is_success:
-                with self._explaining_loss():
+                with self._diagnosing_disconnects():
                     reply.read()
-                    self._client.check(reply)
+                    self._client.raise_for_status(reply)
             yield Process(self, self._events(reply.iter_bytes()), has_terminal=bool(terminal))
         finally:
             reply.close()
 
-    def run(self, argv: Sequence[str], stdin: Iterable[bytes] | None = None) -> Finished:
+    def run(self, argv: Sequence[str], stdin: Iterable[bytes] | None = None) -> CommandResult:
         kept = {"stdout": b"", "stderr": b""}
         with self.start(argv, stdin=stdin is not None) as process, process.killed_on_error():
             if stdin is not None:
                 process.feed(stdin)
             for channel, data in process.output():
                 kept[channel] = (kept[channel] + data)[:MAX_KEPT_OUTPUT]
-        return Finished(process.code, **kept)
+        return CommandResult(process.code, **kept)
 
-    def call(self, method: str, timeout: float | None = CONNECT_LIMIT, **message: object) -> None:
+    def call(self, method: str, timeout: float | None, **message: object) -> None:
         path = f"{_SERVICE}/{method}"
         self._client.request("POST", path, json=message, headers=self._headers, timeout=timeout)
 
@@ -95,17 +95,17 @@ class Guest:
         return Guest(self._client, self._sandbox, "root")
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        """The sandbox does not reach its deadline during the block."""
+    def keep_alive(self) -> Iterator[None]:
+        """Keep extending the sandbox's deadline during the block."""
         done = threading.Event()
 
-        def hold() -> None:
+        def refresh() -> None:
             while not done.is_set():
-                with suppress(AenvError):  # Whoever reads from the guest will hear of it.
-                    self._refresh(HOLD_FOR)
-                done.wait(HOLD_EVERY)
+                with suppress(AenvError):  # The reader of the output reports it.
+                    self._refresh(REFRESH_DURATION)
+                done.wait(REFRESH_INTERVAL)
 
-        in_background(hold)
+        in_background(refresh)
         try:
             yield
         finally:
@@ -116,30 +116,30 @@ class Guest:
 
     def _events(self, chunks: Iterator[bytes]) -> Iterator[Json]:
         buffer = bytearray()
-        with self._explaining_loss():
+        with self._diagnosing_disconnects():
             for chunk in chunks:
                 buffer += chunk
-                while len(buffer) >= _HEAD.size:
-                    flags, size = _HEAD.unpack_from(buffer)
+                while len(buffer) >= _HEADER.size:
+                    flags, size = _HEADER.unpack_from(buffer)
                     if size > MAX_MESSAGE_SIZE:
                         raise AenvError(f"a message of the node is over {MAX_MESSAGE_SIZE} bytes")
-                    if len(buffer) < (end := _HEAD.size + size):
+                    if len(buffer) < (end := _HEADER.size + size):
                         break
-                    message = json.loads(buffer[_HEAD.size : end])
+                    message = json.loads(buffer[_HEADER.size : end])
                     del buffer[:end]
-                    if flags != _LAST_MESSAGE:
+                    if flags != _END_STREAM:
                         yield message["event"]
                     elif "error" in message:
                         raise AenvError(message["error"]["message"])
             raise Unavailable("the stream has ended before the command")
 
     @contextmanager
-    def _explaining_loss(self) -> Iterator[None]:
+    def _diagnosing_disconnects(self) -> Iterator[None]:
         try:
-            with self._client.reaching():
+            with self._client.translating_errors():
                 yield
-        except (Unavailable, Refusal) as error:
-            if isinstance(error, Refusal) and error.status != 502:
+        except (Unavailable, ApiError) as error:
+            if isinstance(error, ApiError) and error.status != 502:
                 raise
             try:
                 self._refresh(0)  # It waits out a pause that is under way, and names the state.
@@ -154,14 +154,14 @@ class Guest:
 class Process:
     def __init__(self, guest: Guest, events: Iterator[Json], *, has_terminal: bool) -> None:
         self.pid: int = next(events)["start"]["pid"]
-        self.code: int  # Once `output` has ended.
+        self.code: int  # Set once `output` has ended.
         self._guest = guest
         self._events = events
         self._has_terminal = has_terminal
         self._input_failure: Exception | None = None
 
     def output(self) -> Iterator[tuple[str, bytes]]:
-        """Pieces of `stdout`, `stderr` or `pty`, until it ends."""
+        """Yield each chunk with its channel (`stdout`, `stderr` or `pty`), until it exits."""
         for event in self._events:
             for channel, data in event.get("data", {}).items():
                 yield channel, base64.b64decode(data)
@@ -172,7 +172,7 @@ class Process:
             raise self._input_failure
 
     def feed(self, chunks: Iterable[bytes]) -> None:
-        """In the background. If that fails, the process is killed and `output` raises why."""
+        """Send input in the background. A failure kills the process, and `output` raises it."""
 
         def send_all() -> None:
             try:
@@ -182,16 +182,16 @@ class Process:
                     self._call("SendInput", timeout=None, input=message)
                 if not self._has_terminal:
                     self._call("CloseStdin")
-            except Refusal as refusal:
-                # Any other means that it wants no more, or that `output` has worse to tell.
-                if refusal.status in (429, 503):
+            except ApiError as error:
+                # Otherwise it has closed its input, or `output` reports a worse error.
+                if error.status in (429, 503):
                     raise
 
-        def give_up(error: Exception) -> None:
+        def abort(error: Exception) -> None:
             self._input_failure = error
-            self.kill()  # To close its input would pass off a part as the whole.
+            self.kill()  # Closing its input would make partial input look complete.
 
-        in_background(send_all, give_up)
+        in_background(send_all, abort)
 
     def resize(self, size: Mapping[str, int]) -> None:
         with suppress(AenvError):
@@ -199,7 +199,7 @@ class Process:
 
     def signal(self, name: str) -> None:
         """Signal its process group. envd has only SIGTERM and SIGKILL, and for the leader alone."""
-        command = [f"{TOOLS}/kill", f"-{name.removeprefix('SIG')}", f"-{self.pid}"]
+        command = [f"{TOOLS_DIR}/kill", f"-{name.removeprefix('SIG')}", f"-{self.pid}"]
         with suppress(AenvError):
             self._guest.as_root().run(command)
 
@@ -217,14 +217,14 @@ class Process:
             self.kill()
             raise
 
-    def _call(self, method: str, timeout: float | None = CONNECT_LIMIT, **message: object) -> None:
-        self._guest.call(method, timeout, process={"pid": self.pid}, **message)
+    def _call(self, method: str, timeout: float | None = CONNECT_TIMEOUT, **fields: object) -> None:
+        self._guest.call(method, timeout, process={"pid": self.pid}, **fields)
 
 
 def in_background(
     work: Callable[[], object], on_error: Callable[[Exception], object] = lambda _: None
 ) -> None:
-    """The thread may be stuck in a read for good, so the process does not wait for it."""
+    """Run `work` in a daemon thread, since it may block in a read forever."""
 
     def run() -> None:
         try:

@@ -16,22 +16,22 @@ from aenv.errors import AenvError
 from tests.support.harness import AENV, PATIENCE, eventually
 
 
-class Done(NamedTuple):
+class Result(NamedTuple):
     code: int
     out: str
     err: str
 
 
-def attempt(*words, stdin=None):
+def invoke(*words, stdin=None):
     result = CliRunner().invoke(app, list(map(str, words)), input=stdin)
     if not isinstance(result.exception, AenvError | SystemExit | None):
         raise result.exception
     raised = str(result.exception) if isinstance(result.exception, AenvError) else ""
-    return Done(result.exit_code, result.stdout, result.stderr + raised)
+    return Result(result.exit_code, result.stdout, result.stderr + raised)
 
 
 def aenv(*words, **options):
-    done = attempt(*words, **options)
+    done = invoke(*words, **options)
     assert done.code == 0, done.err
     return done.out.strip()
 
@@ -40,8 +40,8 @@ def as_json(*words, **options):
     return json.loads(aenv(*words, **options))
 
 
-def refusal(*words, **options):
-    done = attempt(*words, **options)
+def error_of(*words, **options):
+    done = invoke(*words, **options)
     assert done.code != 0, done.out
     return done.err
 

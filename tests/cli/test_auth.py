@@ -6,7 +6,7 @@ import stat
 import pytest
 
 from aenv.client.login import login_file
-from tests.cli.helpers import aenv, as_json, refusal
+from tests.cli.helpers import aenv, as_json, error_of
 from tests.support.harness import eventually, free_port
 
 pytestmark = pytest.mark.vm
@@ -20,10 +20,10 @@ def _no_variables(node, tmp_path, monkeypatch):
 
 
 def test_it_saves_only_what_works_and_only_for_its_owner(node):
-    assert "aenv auth URL" in refusal("ls")
-    assert "refuses the key" in refusal("auth", node.url, stdin="e2b_wrong")
-    assert "cannot reach" in refusal("auth", f"http://127.0.0.1:{free_port()}", stdin=node.key)
-    assert "http://" in refusal("auth", "localhost:8000", stdin=node.key)
+    assert "aenv auth URL" in error_of("ls")
+    assert "refuses the key" in error_of("auth", node.url, stdin="e2b_wrong")
+    assert "cannot reach" in error_of("auth", f"http://127.0.0.1:{free_port()}", stdin=node.key)
+    assert "http://" in error_of("auth", "localhost:8000", stdin=node.key)
     assert not login_file().exists()
 
     assert node.key not in aenv("auth", node.url + "/", stdin=f"\ufeff{node.key}\r\n")
@@ -31,18 +31,18 @@ def test_it_saves_only_what_works_and_only_for_its_owner(node):
     assert stat.S_IMODE(login_file().parent.stat().st_mode) == 0o700
     assert as_json("auth")["keyFrom"] == str(login_file())
     aenv("auth", "--forget")
-    assert "aenv auth URL" in refusal("auth")
+    assert "aenv auth URL" in error_of("auth")
 
 
 def test_variables_win_and_the_saved_key_goes_to_no_other_node(node, monkeypatch):
     aenv("auth", "-", stdin=aenv("env", "--home", node.home))
     monkeypatch.setenv("E2B_API_URL", node.url.replace("127.0.0.1", "localhost"))
-    assert "E2B_API_KEY holds no key" in refusal("nodes")
+    assert "E2B_API_KEY holds no key" in error_of("nodes")
     monkeypatch.setenv("E2B_API_KEY", node.key)
     assert as_json("auth")["url"].startswith("http://localhost")
     monkeypatch.delenv("E2B_API_URL")
     monkeypatch.setenv("E2B_API_KEY", "e2b_wrong")
-    assert f"{node.url} refuses the key from E2B_API_KEY" in refusal("nodes")
+    assert f"{node.url} refuses the key from E2B_API_KEY" in error_of("nodes")
 
 
 def test_the_key_is_not_shown_as_it_is_typed(node, terminal):
@@ -58,7 +58,7 @@ def test_the_key_is_not_shown_as_it_is_typed(node, terminal):
 def test_a_damaged_file_is_named_and_can_be_replaced(node, content):
     login_file().parent.mkdir()
     login_file().write_text(content)
-    assert f"{login_file()} is damaged" in refusal("ls")
+    assert f"{login_file()} is damaged" in error_of("ls")
     aenv("auth", node.url, stdin=node.key)
     assert as_json("nodes")
 

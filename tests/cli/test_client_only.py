@@ -12,7 +12,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tests.cli.helpers import aenv, refusal
+from tests.cli.helpers import aenv, error_of
 
 ROOT = Path(__file__).parents[2]
 
@@ -65,7 +65,7 @@ def test_client_commands_need_neither_root_nor_a_nodes_code(node):
 
 def test_a_hosts_commands_say_why_they_cannot_run_elsewhere(monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: "arm64")
-    assert "needs Linux on x86_64" in refusal("serve", "--listen", "127.0.0.1:0")
+    assert "needs Linux on x86_64" in error_of("serve", "--listen", "127.0.0.1:0")
     assert "Needs Linux" in aenv("--help")
 
 

@@ -1,26 +1,26 @@
-"""`aenv cp` against a real guest. test_unpacking.py has the hostile archives."""
+"""`aenv cp` against a real guest. tests/client/test_unpacking.py has the hostile archives."""
 
 import os
 import stat
 
 import pytest
 
-from tests.cli.helpers import aenv, attempt, refusal
+from tests.cli.helpers import aenv, error_of, invoke
 from tests.support.harness import run
 from tests.template.images.registry import entry, layer
 
 pytestmark = pytest.mark.vm
 
 
-def described(top):
+def described(root):
     def describe(path):
         found = path.lstat()
         if path.is_symlink():
-            return os.readlink(path)  # noqa: PTH115, since a Path would tidy it.
+            return os.readlink(path)  # noqa: PTH115, since a Path would normalize it.
         content = path.is_file() and (path.read_bytes(), int(found.st_mtime), found.st_nlink)
         return stat.filemode(found.st_mode), content
 
-    return {str(path.relative_to(top)): describe(path) for path in [top, *top.rglob("*")]}
+    return {str(path.relative_to(root)): describe(path) for path in [root, *root.rglob("*")]}
 
 
 def test_a_tree_comes_back_as_it_went(node, box, tmp_path):
@@ -39,8 +39,8 @@ def test_a_tree_comes_back_as_it_went(node, box, tmp_path):
         (tree / name).symlink_to(target)
 
     aenv("cp", tree, f"{box[:8]}:~/renamed")
-    told = run(node.connect(box), "stat -c '%U %a %s' renamed/large")
-    assert told == "user 751 1200001"
+    output = run(node.connect(box), "stat -c '%U %a %s' renamed/large")
+    assert output == "user 751 1200001"
     aenv("cp", f"{box}:renamed", tmp_path / "back")
     assert described(tmp_path / "back") == described(tree)
 
@@ -60,24 +60,24 @@ def test_where_a_copy_lands(node, box, tmp_path, monkeypatch):
     assert (tmp_path / "a").read_text() == "folder/b"
 
 
-def test_refusals_say_what_to_do(box, tmp_path):
+def test_errors_say_what_to_do(box, tmp_path):
     (file := tmp_path / "file").write_text("kept")
-    assert "--user root" in refusal("cp", file, f"{box}:/etc")
-    assert "No such file" in refusal("cp", f"{box}:missing", file)
-    assert "no folder" in refusal("cp", f"{box}:a", f"{tmp_path}/missing/")
-    assert "one side" in refusal("cp", file, tmp_path)
-    assert "one side" in refusal("cp", f"{box}:a", f"{box}:b")
-    assert "neither" in refusal("cp", ":a", tmp_path)
+    assert "--user root" in error_of("cp", file, f"{box}:/etc")
+    assert "No such file" in error_of("cp", f"{box}:missing", file)
+    assert "no folder" in error_of("cp", f"{box}:a", f"{tmp_path}/missing/")
+    assert "one side" in error_of("cp", file, tmp_path)
+    assert "one side" in error_of("cp", f"{box}:a", f"{box}:b")
+    assert "neither" in error_of("cp", ":a", tmp_path)
     assert os.listdir(tmp_path) == ["file"] and file.read_text() == "kept"  # noqa: PTH208
 
 
-def test_a_link_from_one_copy_does_not_lead_the_next_astray(node, box, tmp_path):
+def test_a_link_from_one_copy_does_not_redirect_the_next(node, box, tmp_path):
     (tmp_path / "outside").mkdir()
     run(node.connect(box), f"ln -s {tmp_path}/outside bait; mkdir -p odd; mkfifo odd/pipe")
     aenv("cp", f"{box}:bait", tmp_path / "got")
-    assert "is a link" in refusal("cp", f"{box}:odd", tmp_path / "got")
+    assert "is a link" in error_of("cp", f"{box}:odd", tmp_path / "got")
     assert not list((tmp_path / "outside").iterdir())
-    done = attempt("cp", f"{box}:odd", f"{tmp_path}/got/")
+    done = invoke("cp", f"{box}:odd", f"{tmp_path}/got/")
     assert done.code == 0 and "left out 1" in done.err
     assert list((tmp_path / "outside").rglob("*")) == [tmp_path / "outside/odd"]
 

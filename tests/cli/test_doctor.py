@@ -1,4 +1,4 @@
-"""`aenv doctor` on hosts that are sound, and on hosts that are broken in a known way."""
+"""`aenv doctor` on hosts that are healthy, and on hosts that are broken in a known way."""
 
 import json
 import os
@@ -12,8 +12,8 @@ import pytest
 import trio
 
 from aenv.cli.doctor import checks, firewall, host, peers
-from aenv.cli.doctor.command import _show
-from aenv.cli.doctor.findings import Finding, examine
+from aenv.cli.doctor.command import print_findings
+from aenv.cli.doctor.findings import Finding, run_check
 from aenv.config import Address, Config
 from aenv.p2p.frames.tls_port import listen
 from aenv.p2p.transport.endpoint import open_transport
@@ -37,7 +37,7 @@ def doctor(*flags, before=(), **variables):
     return findings
 
 
-def having(status, findings):
+def with_status(status, findings):
     return {name for name, finding in findings.items() if finding.status == status}
 
 
@@ -65,23 +65,23 @@ def test_it_runs_a_guest_beside_a_node_and_changes_nothing(node, sandbox):
     info = node.describe()
     assert findings["kvm"].message.startswith(f"{info['vmm']} {info['vmmVersion']} booted")
     emulated = {"kvm"} if info["vmm"] == "qemu" else set()
-    assert having("ok", findings) == findings.keys() - emulated
-    assert having("warning", findings) == emulated
+    assert with_status("ok", findings) == findings.keys() - emulated
+    assert with_status("warning", findings) == emulated
     assert ("no security boundary" in findings["kvm"].message) == bool(emulated)
 
 
-def test_each_fault_is_named_with_its_mend_and_the_rest_is_still_checked(tmp_path):
+def test_each_fault_is_named_with_its_fix_and_the_rest_is_still_checked(tmp_path):
     findings = doctor(
         *("--home", tmp_path / "new/home"),
         before=hiding("/dev/net", "/sys/fs/cgroup"),
         AENV_ASSETS=str(tmp_path / "nothing"),
     )
-    assert having("failed", findings) == {"programs", "assets"}
+    assert with_status("failed", findings) == {"programs", "assets"}
     assert "`modprobe tun`" in findings["programs"].message
     assert "`aenv setup`" in findings["assets"].message
-    assert having("warning", findings) == {"cgroups"}
+    assert with_status("warning", findings) == {"cgroups"}
     assert "`Delegate=yes`" in findings["cgroups"].message
-    assert having("skipped", findings) == {"nftables", "fuse", "kvm"}
+    assert with_status("skipped", findings) == {"nftables", "fuse", "kvm"}
     assert findings["fuse"].message == "mend programs first"
     assert list(tmp_path.iterdir()) == []
 
@@ -90,8 +90,8 @@ def test_without_privileges_or_a_usable_folder(tmp_path):
     (tmp_path / "file").touch()
     unprivileged = ["setpriv", "--bounding-set=-sys_admin,-net_admin"]
     findings = doctor("--home", tmp_path / "file/home", before=unprivileged)
-    assert having("failed", findings) == {"home", "privileges", "forwarding", "store"}
-    assert having("ok", findings) == {"assets"}
+    assert with_status("failed", findings) == {"home", "privileges", "forwarding", "store"}
+    assert with_status("ok", findings) == {"assets"}
     assert "`sudo`" in findings["privileges"].message
     assert "set `store` to another folder" in findings["store"].message
 
@@ -118,59 +118,59 @@ def test_stopped_halfway_it_leaves_nothing(tmp_path):
 
 def test_an_old_kernel_is_refused(monkeypatch):
     monkeypatch.setattr("platform.release", lambda: "5.10.0-30-amd64")
-    finding = examine("kernel", partial(host._kernel, Config()))
+    finding = run_check("kernel", partial(host.check_kernel, Config()))
     assert finding[1:] == ("failed", "Linux 5.10.0-30-amd64 is too old; boot 5.12 or later")
 
 
 @pytest.mark.parametrize(
-    ("chain", "first_mend"),
+    ("chain", "first_fix"),
     [
         ("inet firewall through", "nft 'insert rule inet firewall through iifname"),
         ("ip filter FORWARD", "iptables -I FORWARD -i 'aenv+' -j ACCEPT"),
     ],
 )
-def test_a_forward_policy_of_drop_fails_until_it_is_mended(chain, first_mend):
+def test_a_forward_policy_of_drop_fails_until_it_is_fixed(chain, first_fix):
     table = chain.rpartition(" ")[0]
     with linux.inside("net"):
         shell(f"""
             nft add table {table}
             nft 'add chain {chain} {{ type filter hook forward priority 0; policy drop; }}'
         """)
-        finding = examine("forwarding", firewall.check)
-        problem, *mends = finding.message.split("\n  ")
+        finding = run_check("forwarding", firewall.check)
+        problem, *fixes = finding.message.split("\n  ")
         assert finding.status == "failed"
         assert f"dropped in `{chain}`" in problem
-        assert mends[0].startswith(first_mend)
+        assert fixes[0].startswith(first_fix)
 
         if table == "ip filter":  # What iptables would add.
             rule = f"nft 'insert rule {chain} %s \"aenv*\" counter accept'"
-            mends = [rule % "iifname", rule % "oifname"]
-        shell(mends[0])
-        assert examine("forwarding", firewall.check).message.count("\n  ") == 1
-        shell(mends[1])
-        assert examine("forwarding", firewall.check).status == "ok"
+            fixes = [rule % "iifname", rule % "oifname"]
+        shell(fixes[0])
+        assert run_check("forwarding", firewall.check).message.count("\n  ") == 1
+        shell(fixes[1])
+        assert run_check("forwarding", firewall.check).status == "ok"
 
 
 def test_a_bucket_is_tried_and_left_empty(minio, monkeypatch):
     check = partial(checks.check_store, Config(store=minio.url("doctor")))
-    assert examine("store", check).status == "ok"
+    assert run_check("store", check).status == "ok"
     assert minio.sizes("doctor") == {}
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
-    finding = examine("store", check)
+    finding = run_check("store", check)
     assert finding.status == "failed"
     assert "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY" in finding.message
 
 
-def examine_peers(folder, cluster="127.0.0.1:7000", *, renews=True, **changes):
+def check_peers(folder, cluster="127.0.0.1:7000", *, renews=True, **changes):
     """With one peer, which has real endpoints. `changes` are to the contact in its lease."""
     leases = Table(DirectoryStore(folder / "store"), Lease)
 
     async def answer(transport):
         connections = []  # One that is dropped would close.
         while True:
-            shake_hands = await transport.next_caller()
+            handshake = await transport.next_caller()
             with suppress(trio.BrokenResourceError):
-                connections.append(await shake_hands())
+                connections.append(await handshake())
 
     async def renew(lease):
         while renews:
@@ -196,31 +196,31 @@ def examine_peers(folder, cluster="127.0.0.1:7000", *, renews=True, **changes):
                     nursery.cancel_scope.cancel()
         return seen
 
-    return examine("peers", check)
+    return run_check("peers", check)
 
 
 def test_a_peer_is_dialled_at_both_ports(tmp_path):
-    assert examine_peers(tmp_path)[1:] == ("ok", "1 of 1 peers answered at both ports")
+    assert check_peers(tmp_path)[1:] == ("ok", "1 of 1 peers answered at both ports")
 
 
-def test_a_blocked_port_is_told_from_a_dead_node(tmp_path, monkeypatch):
-    monkeypatch.setattr(peers, "PATIENCE", 2)
+def test_a_blocked_port_is_distinguished_from_a_dead_node(tmp_path, monkeypatch):
+    monkeypatch.setattr(peers, "DIAL_TIMEOUT", 2)
     closed = f"127.0.0.1:{free_port()}"
-    blocked = examine_peers(tmp_path, address=closed, frames_address=closed)
+    blocked = check_peers(tmp_path, address=closed, frames_address=closed)
     assert blocked.status == "failed"
     assert f"silent at UDP {closed} and TCP {closed}\nlet traffic through" in blocked.message
 
-    monkeypatch.setattr(peers, "PATIENCE", 0.1)
-    dead = examine_peers(tmp_path, renews=False, address=closed, frames_address=closed)
+    monkeypatch.setattr(peers, "DIAL_TIMEOUT", 0.1)
+    dead = check_peers(tmp_path, renews=False, address=closed, frames_address=closed)
     assert dead.status == "warning"
     assert "node peer is down" in dead.message
 
 
 def test_a_missing_or_wrong_cluster_address(tmp_path):
-    alone = examine_peers(tmp_path, cluster=None)
+    alone = check_peers(tmp_path, cluster=None)
     assert alone.status == "warning"
     assert "other nodes use the store (peer); to join them, set `cluster`" in alone.message
-    wildcard = examine_peers(tmp_path, cluster="0.0.0.0:7000")
+    wildcard = check_peers(tmp_path, cluster="0.0.0.0:7000")
     assert wildcard.status == "failed"
     assert "is a wildcard" in wildcard.message
 
@@ -228,7 +228,7 @@ def test_a_missing_or_wrong_cluster_address(tmp_path):
 def test_on_a_terminal_prose_wraps_and_commands_do_not(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "60")
     command = "  nft" + " word" * 20
-    _show(iter([Finding("forwarding", "failed", f"{'prose ' * 9}\n{command}")]))
+    print_findings(iter([Finding("forwarding", "failed", f"{'prose ' * 9}\n{command}")]))
     assert capsys.readouterr().out.splitlines() == [
         "failed   forwarding  prose prose prose prose prose prose",
         "                     prose prose prose",

@@ -8,8 +8,8 @@ import pytest
 
 from aenv.cli.output import seconds_until
 from aenv.client.api import connect
-from aenv.client.envd import HOLD_FOR, Guest
-from tests.cli.helpers import aenv, attempt, refusal, spawn
+from aenv.client.envd import REFRESH_DURATION, Guest
+from tests.cli.helpers import aenv, error_of, invoke, spawn
 from tests.support.harness import AENV, PATIENCE, eventually, run
 
 pytestmark = pytest.mark.vm
@@ -48,11 +48,11 @@ def test_a_reader_that_leaves_ends_the_command(node, box):
 
 
 def test_failures_of_the_command_and_of_aenv_differ(box):
-    assert attempt("exec", "-n", box, "sh", "-c", "kill -SEGV $$").code == 128 + signal.SIGSEGV
-    assert attempt("exec", "-n", box, "no-such-program").code == 127
-    done = attempt("exec", "-n", "-u", "nobody-here", box, "true")
+    assert invoke("exec", "-n", box, "sh", "-c", "kill -SEGV $$").code == 128 + signal.SIGSEGV
+    assert invoke("exec", "-n", box, "no-such-program").code == 127
+    done = invoke("exec", "-n", "-u", "nobody-here", box, "true")
     assert done.code == 125 and "invalid username" in done.err
-    assert "before the sandbox's id" in refusal("exec", box, "-u", "root", "id")
+    assert "before the sandbox's id" in error_of("exec", box, "-u", "root", "id")
 
 
 def test_closed_streams_are_not_confused_with_the_connection(box):
@@ -74,11 +74,11 @@ def guest(box):
 
 def test_a_command_that_wants_no_more_input_still_ends_well(guest):
     endless = iter(lambda: b"y\n" * 50_000, None)
-    finished = guest.run(["sh", "-c", "head -n1; exec <&-; sleep .3; echo end"], endless)
-    assert finished == (0, b"y\nend\n", b"")
+    result = guest.run(["sh", "-c", "head -n1; exec <&-; sleep .3; echo end"], endless)
+    assert result == (0, b"y\nend\n", b"")
 
 
-def test_input_that_fails_is_not_passed_off_as_whole(node, box, guest):
+def test_input_that_fails_is_not_taken_for_complete(node, box, guest):
     def failing():
         yield b"half"
         raise LookupError("the disk broke")
@@ -89,6 +89,6 @@ def test_input_that_fails_is_not_passed_off_as_whole(node, box, guest):
 
 
 def test_a_sandbox_in_use_is_kept_from_its_deadline(node, box, guest, monkeypatch):
-    monkeypatch.setattr("aenv.client.envd.HOLD_FOR", HOLD_FOR + 86400)
-    with guest.held():
+    monkeypatch.setattr("aenv.client.envd.REFRESH_DURATION", REFRESH_DURATION + 86400)
+    with guest.keep_alive():
         eventually(lambda: seconds_until(node.api.get(f"/sandboxes/{box}").json()["endAt"]) > 7200)

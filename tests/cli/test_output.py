@@ -3,11 +3,11 @@
 import pytest
 from rich.console import Console
 
-from aenv.cli.lookup import complete
-from aenv.cli.node.verify import _as_text
-from aenv.cli.output import complain, table
+from aenv.cli.lookup import expand_prefix
+from aenv.cli.node.verify import format_report
+from aenv.cli.output import print_error, table
 from aenv.cli.sandbox.listing import SANDBOX_COLUMNS
-from aenv.cli.snapshot.tree import Family
+from aenv.cli.snapshot.tree import LineageTree
 from aenv.errors import AenvError, InvalidRequest, NotFound
 from aenv.storage.verification import Problem, Report
 
@@ -42,8 +42,8 @@ def snapshot(name, parent=None, source=None):
     }
 
 
-def drawn(family):
-    return [line.plain for line in family.lines()]
+def drawn(graph):
+    return [line.plain for line in graph.lines()]
 
 
 @pytest.mark.parametrize("width", [50, 80, 200])
@@ -56,14 +56,14 @@ def test_a_table_fits_and_keeps_ids_whole(width):
     assert line.startswith("a" * 20 + "  running") and "key=値" in line
 
 
-def test_an_error_cannot_drive_the_terminal(capsys):
-    complain(AenvError("tar: \x1b[2J\rx\nnext"))
+def test_an_error_cannot_control_the_terminal(capsys):
+    print_error(AenvError("tar: \x1b[2J\rx\nnext"))
     assert capsys.readouterr().err == "aenv: tar: \\x1b[2J\\rx\nnext\n"
 
 
-def test_a_damaged_store_cannot_drive_the_terminal():
+def test_a_damaged_store_cannot_control_the_terminal():
     problem = Problem("layers/x", "damaged", "layers/\x1b[2J is damaged", [])
-    assert _as_text(Report({"layers": 2}, 0, [problem])).splitlines() == [
+    assert format_report(Report({"layers": 2}, 0, [problem])).splitlines() == [
         "layers/\\x1b[2J is damaged",
         "1 problem in 2 objects",
     ]
@@ -71,15 +71,15 @@ def test_a_damaged_store_cannot_drive_the_terminal():
 
 def test_a_prefix_must_fit_one_id():
     ids = ["abc", "abd", "abd"]
-    assert complete("abd", ids, "sandbox", "aenv ls") == "abd"
+    assert expand_prefix("abd", ids, "sandbox", "aenv ls") == "abd"
     with pytest.raises(InvalidRequest, match="abc, abd"):
-        complete("ab", ids, "sandbox", "aenv ls")
+        expand_prefix("ab", ids, "sandbox", "aenv ls")
     with pytest.raises(NotFound, match="aenv ls"):
-        complete("b", ids, "sandbox", "aenv ls")
+        expand_prefix("b", ids, "sandbox", "aenv ls")
 
 
 def test_a_tree_bridges_what_has_ended_or_is_not_committed():
-    family = Family(
+    graph = LineageTree(
         {
             "snapshots": [snapshot("base"), snapshot("fork", "base", "gone")],
             "sandboxes": [
@@ -97,12 +97,12 @@ def test_a_tree_bridges_what_has_ended_or_is_not_committed():
         "│     └─ child running",
         "│        └─ grandchild running",
     ]
-    assert drawn(family) == [*line, "└─ cousin running", "orphan running"]
-    family.narrow_to(family.find("ch"))
-    assert drawn(family) == [each.replace("├", "└").replace("│", " ") for each in line]
+    assert drawn(graph) == [*line, "└─ cousin running", "orphan running"]
+    graph.narrow_to(graph.find("ch"))
+    assert drawn(graph) == [each.replace("├", "└").replace("│", " ") for each in line]
 
 
 def test_a_long_chain_of_forks_stays_on_the_screen():
     chain = [snapshot(f"s{n}", f"s{n - 1}", f"b{n}") for n in range(600)]
-    lines = drawn(Family({"snapshots": chain, "sandboxes": []}))
+    lines = drawn(LineageTree({"snapshots": chain, "sandboxes": []}))
     assert len(lines) == 1200 and max(map(len, lines)) < 80

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from aenv.cli.output import seconds_until
-from tests.cli.helpers import aenv, as_json, attempt, refusal, spawn
+from tests.cli.helpers import aenv, as_json, error_of, invoke, spawn
 from tests.support.harness import PATIENCE, eventually, size_of
 
 pytestmark = pytest.mark.vm
@@ -15,7 +15,7 @@ HOSTILE = "[bold]:smile:\x1b]0;title\x07\x9b2J\u202e\n"
 HOSTILE_AS_SHOWN = re.escape(r"[bold]:smile:\x1b]0;title\x07\x9b2J\u202e\n")
 
 
-def test_the_life_of_a_family(node, tidy, terminal):
+def test_the_lifecycle_of_a_sandbox_and_its_fork(node, tidy, terminal):
     label = "run=a b&c=%41"
     source = aenv("start", "-m", label, "-t", "1h")  # In a pipe it opens no shell.
     files = node.connect(source).files
@@ -29,11 +29,11 @@ def test_the_life_of_a_family(node, tidy, terminal):
     assert node.connect(source).files.read("state") == "first"
     assert aenv("pause", child, child[:8]).split() == [child, child]
     assert [x["sandboxID"] for x in as_json("ls", "-s", "paused", "-m", label)] == [child]
-    assert f"aenv resume {child}" in refusal("fork", child)
+    assert f"aenv resume {child}" in error_of("fork", child)
     aenv("timeout", source, "10d")
     assert seconds_until(as_json("ls", "-s", "running", "-m", label)[0]["endAt"]) > 9 * 86400
 
-    def whole_tree():  # The fork's snapshot is committed behind.
+    def whole_tree():  # The fork's snapshot is committed in the background.
         tree = as_json("tree", source[:8])
         return [x["sandboxID"] for x in tree["snapshots"]][-3:] == [source, source, child] and tree
 
@@ -44,26 +44,26 @@ def test_the_life_of_a_family(node, tidy, terminal):
     assert step["totalBytes"] < size_of(node.store / "layers")
     drawn = terminal("tree", "cli-step")
     drawn.expect(rf"(?s)template .*base.*└─ .*{source}.*running.*└─ .*cli-step.* \+\d")
-    assert "there is more" in attempt("tree", "--limit", 1).err
+    assert "there is more" in invoke("tree", "--limit", 1).err
 
     assert [x["immutableID"] for x in as_json("snapshot", "ls", source[:8])] == [snapshot]
-    assert "aenv snapshot ls" in refusal("snapshot", "rm", "base")
+    assert "aenv snapshot ls" in error_of("snapshot", "rm", "base")
     assert aenv("snapshot", "rm", snapshot[:8]) == "cli-step"
     assert as_json("snapshot", "ls", source) == []
 
     with spawn("logs", "-f", source[:8]) as following:
         first = following.stdout.readline()
-        done = attempt("rm", "no-such", source[:8])
+        done = invoke("rm", "no-such", source[:8])
         lines = [first, *following.stdout]
         assert following.wait(PATIENCE) == 0
     assert (done.code, done.out) == (1, f"{source}\n") and "aenv ls" in done.err
     assert b"".join(lines).decode() == aenv("logs", source) + "\n"
     assert "killed" in json.loads(lines[-1])["message"]
     assert aenv("rm", "-m", label) == child
-    assert f"aenv logs {child}" in refusal("resume", child)
+    assert f"aenv logs {child}" in error_of("resume", child)
 
 
-def test_tables_show_a_strangers_text_as_text(node, tidy, terminal):
+def test_tables_show_untrusted_text_as_text(node, tidy, terminal):
     sandbox_id = node.create(metadata={"cli": "odd", "x": HOSTILE}).sandbox_id
     screens = [terminal(name, "-m", "cli=odd", columns=200) for name in ("ls", "tree", "top")]
     for screen in screens:
@@ -91,8 +91,8 @@ def test_templates_and_nodes(node):
     assert aenv("template", "tag", "base", "cli") == "base:cli"
     assert any("cli" in each["tags"] for each in as_json("template", "builds", "base"))
     aenv("template", "rm", "base:cli")
-    assert "aenv template ls" in refusal("start", "base:cli")
-    assert "was not found" in refusal("template", "rm", "..")
+    assert "aenv template ls" in error_of("start", "base:cli")
+    assert "was not found" in error_of("template", "rm", "..")
     assert [each["nodeID"] for each in as_json("nodes")] == [node.describe()["nodeID"]]
 
 
@@ -122,5 +122,5 @@ def test_a_list_has_every_page(node, monkeypatch):
         (["paus"], "Did you mean 'pause'"),
     ],
 )
-def test_a_slip_is_named(node, words, advice):
-    assert advice in " ".join(re.sub(r"\x1b\[.*?m|│", "", refusal(*words)).split())
+def test_a_usage_error_is_named(node, words, advice):
+    assert advice in " ".join(re.sub(r"\x1b\[.*?m|│", "", error_of(*words)).split())

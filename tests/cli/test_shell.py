@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from aenv.cli.sandbox.shell import until_escape
-from tests.cli.helpers import aenv, refusal
+from tests.cli.helpers import aenv, error_of
 from tests.support.harness import eventually, run
 
 # It switches to the alternate screen and hides the cursor, as an editor does.
@@ -66,7 +66,7 @@ def test_connect_resumes_and_says_why_it_was_cut(box, terminal):
 
 def test_a_shell_needs_a_terminal(monkeypatch):
     monkeypatch.setattr("os.isatty", lambda _: False)
-    assert "aenv exec abc COMMAND" in refusal("connect", "abc")
+    assert "aenv exec abc COMMAND" in error_of("connect", "abc")
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,11 @@ import httpx
 import pytest
 
 from aenv.cli.lookup import find_sandbox
-from aenv.client.api import CONNECT_LIMIT, Client, connect
+from aenv.client.api import CONNECT_TIMEOUT, Client, connect
 from aenv.client.login import Login
 from aenv.errors import AenvError
 from aenv.home import CLIENT_VARIABLES
-from tests.cli.helpers import aenv, refusal
+from tests.cli.helpers import aenv, error_of
 
 LOGIN = Login("http://127.0.0.1:1", "key", "the URL", "the key")
 
@@ -31,17 +31,17 @@ def test_a_node_that_is_missing_from_any_page_is_remembered():
 
 
 @pytest.mark.parametrize("words", [["drain", "node01"], ["gc"]])
-def test_long_work_has_no_limit_but_connecting_does(monkeypatch, words):
-    limits = []
+def test_long_work_has_no_timeout_but_connecting_does(monkeypatch, words):
+    timeouts = []
 
     def answer(_, request):
-        limits.append(request.extensions["timeout"])
+        timeouts.append(request.extensions["timeout"])
         return httpx.Response(200, json={"moved": {}, "stayed": {}})
 
     monkeypatch.setattr(httpx.HTTPTransport, "handle_request", answer)
     monkeypatch.setattr("aenv.client.api.find_login", lambda: LOGIN)
     aenv(*words)
-    assert [(each["connect"], each["read"]) for each in limits] == [(CONNECT_LIMIT, None)]
+    assert [(each["connect"], each["read"]) for each in timeouts] == [(CONNECT_TIMEOUT, None)]
 
 
 @pytest.mark.parametrize("scheme", ["socks5", "socks"])
@@ -55,5 +55,5 @@ def test_a_proxy_that_cannot_be_used_is_named(monkeypatch, scheme):
 
 def test_a_home_that_cannot_be_read_is_named(tmp_path):
     (file := tmp_path / CLIENT_VARIABLES).write_text("{")
-    assert f"{file} is damaged" in refusal("env", "--home", tmp_path)
-    assert "Not a directory" in refusal("env", "--home", file)
+    assert f"{file} is damaged" in error_of("env", "--home", tmp_path)
+    assert "Not a directory" in error_of("env", "--home", file)

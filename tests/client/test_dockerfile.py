@@ -1,4 +1,4 @@
-"""`aenv build`: how it reads a Dockerfile and its context, and what comes of them."""
+"""How a Dockerfile and its build context are read."""
 
 import tarfile
 
@@ -7,7 +7,6 @@ import pytest
 from aenv.client.dockerfile.context import Context
 from aenv.client.dockerfile.parser import decode, parse_dockerfile
 from aenv.errors import InvalidRequest
-from tests.support.harness import run
 
 CLEAN = 'FROM debian\nENV A="b c"\nRUN make && make install\nCOPY a b /c/\nCMD ["serve", "a b"]\n'
 
@@ -102,48 +101,6 @@ def test_the_context_keeps_to_its_folder_and_its_ignore_file(tmp_path):
             select(line)
     (folder / ".dockerignore").write_text("*\n!src/a.py\n")
     assert list(select("COPY src /app").files) == ["a.py"]
-
-
-@pytest.mark.vm
-def test_aenv_build(node, tidy, aenv, name, tmp_path):
-    (tmp_path / "src").mkdir()
-    (tmp_path / "src/run.sh").write_text("echo ran")
-    text = r"""from e2bdev/base
-arg WHO=nobody
-env GREETING="hello $WHO" \
-    PRICE='$5'
-workdir /app
-copy --chmod=755 src ./bin
-copy --chown=user <<END note
-for $WHO
-END
-run <<END
-echo "$WHO $(whoami)" > built
-echo live output
-END
-run <<END
-#!/usr/bin/env python3
-open("script", "w").write("python")
-END
-expose 80
-cmd touch started; sleep 999
-"""
-    (tmp_path / "Dockerfile").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    options = ["--name", name, "--build-arg", "WHO=it's me", "--ready-cmd", "test -e started"]
-    done = aenv("build", tmp_path, *options)
-    assert (done.returncode, done.stdout) == (0, f"{name}\n"), done.stderr
-    assert "live output\n" in done.stderr
-    assert "line 18: EXPOSE has no effect" in done.stderr
-
-    script = "printenv GREETING PRICE WHO; bin/run.sh; stat -c %U bin/* note; cat note built script"
-    assert run(node.create(name), script).split("\n") == [
-        *("hello it's me", "$5", "ran", "root", "user", "for it's me", "it's me root", "python")
-    ]
-
-    (tmp_path / "Dockerfile").write_text("FROM e2bdev/base\n\nRUN exit 4\n")
-    done = aenv("build", tmp_path / "Dockerfile", "--name", name)
-    assert done.returncode == 1
-    assert done.stderr.endswith("'exit 4': exit status 4 in step 1 (line 3)\n")
 
 
 def test_the_platform_arguments_are_predefined():

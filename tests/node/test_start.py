@@ -1,4 +1,4 @@
-"""A node that cannot start says what is missing, and how to mend it."""
+"""A node that cannot start says what is missing, and how to fix it."""
 
 import os
 import socket

@@ -1,1 +1,1 @@
-"""`aenv doctor`: try each part of a node by itself, with the node's own code."""
+"""`aenv doctor`: checks each part of a node by itself. It may import the node's own code."""

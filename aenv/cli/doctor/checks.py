@@ -1,4 +1,4 @@
-"""The order of the checks, and where each runs."""
+"""Runs the checks in order, the host's in a child process. Also checks the store."""
 
 import multiprocessing
 import os
@@ -11,26 +11,26 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from aenv.cli.doctor import firewall, host, peers
-from aenv.cli.doctor.findings import Finding, examine, skip
+from aenv.cli.doctor.findings import Finding, run_check, skip
 from aenv.config import GIB, Config
 from aenv.errors import HostError
 from aenv.storage.stores.conditional_writes import require_conditional_writes
 from aenv.storage.stores.locations import open_store
 
 
-def check_up(config: Config) -> Generator[Finding, None, None]:
-    """Call before any thread starts."""
-    yield from _examine_host(config)
-    yield examine("forwarding", firewall.check)
-    yield (of_store := examine("store", partial(check_store, config)))
-    if of_store.status == "failed":
+def run_checks(config: Config) -> Generator[Finding, None, None]:
+    """Yield the finding of each check. It forks, so call it before any thread starts."""
+    yield from _check_host(config)
+    yield run_check("forwarding", firewall.check)
+    yield (store := run_check("store", partial(check_store, config)))
+    if store.status == "failed":
         yield skip("peers", "store")
     else:
-        yield examine("peers", partial(peers.check, config))
+        yield run_check("peers", partial(peers.check, config))
 
 
-def _examine_host(config: Config) -> Iterator[Finding]:
-    """In a child, whose namespaces take all that it makes with them, however it ends."""
+def _check_host(config: Config) -> Iterator[Finding]:
+    """Run the host's checks in a child. However it ends, its namespaces clean up all it made."""
     with ExitStack() as exits:
         try:
             home = exits.enter_context(_scratch_folder(config.home, "home"))
@@ -40,8 +40,8 @@ def _examine_host(config: Config) -> Iterator[Finding]:
             home = None
             yield Finding("home", "failed", str(error))
         findings, sender = multiprocessing.Pipe(duplex=False)
-        examined = host.examine_all(config, home)
-        child = multiprocessing.get_context("fork").Process(target=_send, args=(examined, sender))
+        results = host.run_checks(config, home)
+        child = multiprocessing.get_context("fork").Process(target=_send, args=(results, sender))
         with sender:
             child.start()
         exits.callback(child.join)
@@ -73,15 +73,15 @@ async def check_store(config: Config) -> str:
 
 @contextmanager
 def _scratch_folder(wanted: Path, setting: str) -> Iterator[Path]:
-    """A new one in the folder that `setting` names, or in the nearest above that exists."""
+    """Make a temporary folder in `wanted`, or in its nearest parent so as not to create it."""
     with ExitStack() as exits:
         try:
             nearest = next(filter(Path.exists, [wanted, *wanted.parents]))
             name = exits.enter_context(tempfile.TemporaryDirectory(prefix=".doctor-", dir=nearest))
         except OSError as error:
-            mend = "use `sudo`, or " if isinstance(error, PermissionError) else ""
+            fix = "use `sudo`, or " if isinstance(error, PermissionError) else ""
             raise HostError(
                 f"cannot write in {wanted}: {error.strerror}; "
-                f"{mend}set `{setting}` to another folder"
+                f"{fix}set `{setting}` to another folder"
             ) from None
         yield Path(name)

@@ -1,4 +1,4 @@
-"""`aenv doctor`, and how its findings look."""
+"""`aenv doctor`, and the display of its findings."""
 
 import shutil
 import signal
@@ -31,23 +31,23 @@ def doctor(
 
     It boots a real guest, and is safe beside a running node. Exits with 1 if a check fails.
     """
-    from aenv.cli.doctor.checks import check_up
+    from aenv.cli.doctor.checks import run_checks
 
     settings = load_config(config, home=home, store=store, cluster=cluster)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it tidies up then too.
-    with closing(check_up(settings)) as coming:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it cleans up then too.
+    with closing(run_checks(settings)) as results:
         if wants_json(as_json):
-            findings = list(coming)
+            findings = list(results)
             print_json([finding._asdict() for finding in findings])
         else:
-            findings = _show(coming)
+            findings = print_findings(results)
     raise typer.Exit(1 if any(finding.status == "failed" for finding in findings) else 0)
 
 
-def _show(coming: "Iterator[Finding]") -> "list[Finding]":
-    """Each as it comes, since some take seconds."""
+def print_findings(results: "Iterator[Finding]") -> "list[Finding]":
+    """Print each finding as it comes, since some take seconds, and return them all."""
     findings = []
-    for finding in coming:
+    for finding in results:
         status = typer.style(f"{finding.status:9}", fg=_COLOURS[finding.status])
         typer.echo(f"{status}{finding.check:12}{_wrap(finding.message)}")
         findings.append(finding)
@@ -57,7 +57,7 @@ def _show(coming: "Iterator[Finding]") -> "list[Finding]":
 
 
 def _wrap(message: str) -> str:
-    """An indented line is a command, and stays whole so that it can be copied."""
+    """Wrap prose. An indented line is a command, and stays whole so that it can be copied."""
     width = max(shutil.get_terminal_size().columns - len(_MARGIN), 30)
     wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
     lines = []

@@ -1,4 +1,4 @@
-"""What a check found, and how a node's errors and warnings become that."""
+"""Runs one check, and turns its result, errors and logged warnings into a finding."""
 
 import logging
 from collections.abc import Awaitable, Callable, Iterator
@@ -10,23 +10,23 @@ import trio
 from aenv.errors import AenvError, Unavailable
 from aenv.tasks import time_limit
 
-Status = Literal["ok", "warning", "failed", "skipped"]
-
 # Longer than a guest may take to start, so that its own error comes first.
-CHECK_LIMIT = 400.0
+CHECK_TIMEOUT = 400.0
 
 
 class Finding(NamedTuple):
     check: str
-    status: Status
-    message: str  # Of a warning or a failure, it ends with the mend.
+    status: Literal["ok", "warning", "failed", "skipped"]
+    message: str  # For a warning or a failure, it ends with the fix.
 
 
-def examine(name: str, check: Callable[[], Awaitable[str]]) -> Finding:
-    """A check says what it saw. It fails by raising, and warns by logging, as a node does."""
+def run_check(name: str, check: Callable[[], Awaitable[str]]) -> Finding:
+    """Run a check. It returns what it saw, fails by raising and warns by logging, like a node."""
 
     async def bounded() -> str:
-        with time_limit(CHECK_LIMIT, Unavailable(f"it hung for {CHECK_LIMIT:.0f} s; see `dmesg`")):
+        with time_limit(
+            CHECK_TIMEOUT, Unavailable(f"it hung for {CHECK_TIMEOUT:.0f} s; see `dmesg`")
+        ):
             return await check()
 
     with logged_warnings() as warnings:

@@ -19,21 +19,21 @@ async def check() -> str:
         raise HostError("cannot read the firewall; run `apt-get install nftables`")
     if _output("nft", "list", "tables") is None:
         raise HostError("cannot read the firewall; use `sudo`, or run `modprobe nf_tables`")
-    mends = {chain: _nftables_mends(chain) for chain in chains_that_drop_forwarding()}
-    mends |= _legacy_mends()
-    if closed := [chain for chain in mends if mends[chain]]:
-        commands = "".join(f"\n  {command}" for chain in closed for command in mends[chain])
+    fixes = {chain: _nftables_fixes(chain) for chain in chains_that_drop_forwarding()}
+    fixes |= _legacy_fixes()
+    if closed := [chain for chain in fixes if fixes[chain]]:
+        commands = "".join(f"\n  {command}" for chain in closed for command in fixes[chain])
         raise HostError(
             f"forwarded packets are dropped in `{'` and `'.join(closed)}`, as Docker and ufw "
             "arrange, so guests reach no other host; run these, and add them to what sets up "
             f"your firewall:{commands}"
         )
-    if mends:
-        return f"the links aenv* are spared the policy of drop in `{'` and `'.join(mends)}`"
+    if fixes:
+        return f"the links aenv* are spared the policy of drop in `{'` and `'.join(fixes)}`"
     return "no chain drops forwarded packets by default"
 
 
-def _nftables_mends(chain: str) -> list[str]:
+def _nftables_fixes(chain: str) -> list[str]:
     family, table, name = chain.split(" ", 2)
     # The whole table, because Docker and ufw each have a chain of their own for such rules.
     listing = json.loads(_output("nft", "--json", "list", "table", family, table) or "{}")
@@ -50,7 +50,7 @@ def _accepting(key: str) -> list[dict[str, object]]:
     return [{"match": match}, {"accept": None}]
 
 
-def _legacy_mends() -> dict[str, list[str]]:
+def _legacy_fixes() -> dict[str, list[str]]:
     # Asking for the table would make it, so first see that it is there.
     if not _LEGACY_TABLES.exists() or "filter" not in _LEGACY_TABLES.read_text().split():
         return {}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import trio
 
-from aenv.cli.doctor.findings import Finding, examine, logged_warnings, skip
+from aenv.cli.doctor.findings import Finding, logged_warnings, run_check, skip
 from aenv.config import KIB, Config
 from aenv.errors import GuestError, HostError, VmmError
 from aenv.sandbox.block_server import BlockServer
@@ -31,64 +31,64 @@ from aenv.vm.network.slots import SlotPool
 Check = Callable[[Config], Awaitable[str]]
 
 # For mount_setattr, and nftables tables that end with their owner.
-OLDEST_KERNEL = 5, 12
+MIN_KERNEL = 5, 12
 
 log = logging.getLogger(__name__)
 
 
-def examine_all(config: Config, scratch: Path | None) -> Iterator[Finding]:
-    """`scratch` stands in for the home and the store. It is None if there can be none."""
+def run_checks(config: Config, scratch: Path | None) -> Iterator[Finding]:
+    """Run the checks, with `scratch` as home and store. It is None if it could not be made."""
     checks: list[tuple[str, Check, list[str]]] = [
-        ("privileges", _privileges, []),
-        ("kernel", _kernel, ["privileges"]),
-        ("programs", _programs, ["privileges"]),
-        ("assets", _assets, []),
-        ("cgroups", _cgroups, ["kernel"]),
-        ("nftables", _nftables, ["kernel", "programs"]),
-        ("fuse", _fuse, ["kernel", "programs", "home"]),
-        ("kvm", _guest, ["assets", "nftables", "fuse"]),
+        ("privileges", check_privileges, []),
+        ("kernel", check_kernel, ["privileges"]),
+        ("programs", check_programs, ["privileges"]),
+        ("assets", check_assets, []),
+        ("cgroups", check_cgroups, ["kernel"]),
+        ("nftables", check_nftables, ["kernel", "programs"]),
+        ("fuse", check_fuse, ["kernel", "programs", "home"]),
+        ("kvm", check_guest, ["assets", "nftables", "fuse"]),
     ]
-    alone = {"home": scratch, "store": None, "cluster": None, "pool_size": 0}
-    # For each check that did not pass, the one to mend.
-    culprits = {} if scratch else {"home": "home"}
+    overrides = {"home": scratch, "store": None, "cluster": None, "pool_size": 0}
+    # For each check that did not pass, the one to fix.
+    blockers = {} if scratch else {"home": "home"}
     for name, check, needs in checks:
-        if blocked := [culprits[each] for each in needs if each in culprits]:
-            culprits[name] = blocked[0]
+        if blocked := [blockers[each] for each in needs if each in blockers]:
+            blockers[name] = blocked[0]
             yield skip(name, blocked[0])
             continue
-        yield (finding := examine(name, partial(check, config.model_copy(update=alone))))
+        yield (finding := run_check(name, partial(check, config.model_copy(update=overrides))))
         if finding.status == "failed":
-            culprits[name] = name
+            blockers[name] = name
 
 
-async def _privileges(_: Config) -> str:
+async def check_privileges(_: Config) -> str:
     enter_private_mounts()
     linux.unshare("net")  # So that the host gains no link or table, and its forwarding stays.
     return "root, with every capability that a node needs"
 
 
-async def _kernel(_: Config) -> str:
+async def check_kernel(_: Config) -> str:
     release, machine = platform.release(), platform.machine()
     if machine != "x86_64":
         raise HostError(f"this host is {machine}; use an x86_64 one")
-    if tuple(map(int, re.findall(r"\d+", release)[:2])) < OLDEST_KERNEL:
-        oldest = ".".join(map(str, OLDEST_KERNEL))
+    if tuple(map(int, re.findall(r"\d+", release)[:2])) < MIN_KERNEL:
+        oldest = ".".join(map(str, MIN_KERNEL))
         raise HostError(f"Linux {release} is too old; boot {oldest} or later")
     async with open_launcher():
         return f"Linux {release}, with namespaces and small pages on tmpfs"
 
 
-async def _programs(_: Config) -> str:
+async def check_programs(_: Config) -> str:
     check_requirements()
     return "the programs and devices that a node needs are here"
 
 
-async def _assets(config: Config) -> str:
+async def check_assets(config: Config) -> str:
     assets = load_assets(config.assets)
     return f"{assets.folder}, with Linux {assets.kernel_release} for guests"
 
 
-async def _cgroups(config: Config) -> str:
+async def check_cgroups(config: Config) -> str:
     with logged_warnings() as missing:
         group = Cgroup.for_vmms()
     async with open_launcher(group.folders):
@@ -103,7 +103,7 @@ async def _cgroups(config: Config) -> str:
     return "a node runs, but one guest can starve the others"
 
 
-async def _nftables(config: Config) -> str:
+async def check_nftables(config: Config) -> str:
     async with (
         open_launcher() as launcher,
         open_hub(launcher, config.guests_may_reach) as hub,
@@ -112,7 +112,7 @@ async def _nftables(config: Config) -> str:
         return "made the links and rules of a node and of one guest"
 
 
-async def _fuse(config: Config) -> str:
+async def check_fuse(config: Config) -> str:
     written = bytes(range(256)) * KIB
     await trio.Path(image := config.home / "image").write_bytes(written)
     async with open_launcher() as launcher:
@@ -129,7 +129,7 @@ async def _fuse(config: Config) -> str:
     return "mounted the block server, and read a file through it"
 
 
-async def _guest(config: Config) -> str:
+async def check_guest(config: Config) -> str:
     async with open_host(config, bounded=False) as host:
         vmm = f"{host.driver.name} {host.driver.version}"
         try:

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from aenv.p2p.transport.endpoint import Transport
 
 # Long enough for a live node to renew its lease, which tells a firewall from a dead node.
-PATIENCE = 2 * RENEW_INTERVAL
-DIALS_AT_ONCE = 128
+DIAL_TIMEOUT = 2 * RENEW_INTERVAL
+MAX_CONCURRENT_DIALS = 128
 
 Dial = Callable[[], Awaitable[None]]
 
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 async def check(config: Config) -> str:
-    leases = await _held_leases(config.store_location)
+    leases = await _active_leases(config.store_location)
     address = config.cluster
     with suppress(FileNotFoundError):
         own = leases.pop((config.home / "node-id").read_text().strip(), None)
@@ -48,23 +48,23 @@ async def check(config: Config) -> str:
     for node_id in leases.keys() - contacts.keys():
         log.warning("node %s uses the store, but is in no cluster; set its `cluster`", node_id)
 
-    silent = await _silent_addresses(address, contacts)
-    later = await _held_leases(config.store_location) if silent else {}
+    unreachable = await _unreachable_addresses(address, contacts)
+    later = await _active_leases(config.store_location) if unreachable else {}
     blocked = []
-    for node_id, addresses in silent.items():
+    for node_id, addresses in unreachable.items():
         if later.get(node_id, leases[node_id]) == leases[node_id]:
             log.warning("node %s is down; start it, or the others will give it up", node_id)
         else:
             blocked.append(f"node {node_id} is alive, but silent at {' and '.join(addresses)}")
     if blocked:
-        mend = "let traffic through to those ports, and set `frames_port` to fix the TCP one"
-        raise HostError("\n".join([*blocked, mend]))
+        fix = "let traffic through to those ports, and set `frames_port` to fix the TCP one"
+        raise HostError("\n".join([*blocked, fix]))
     if not contacts:
         return f"peers can be met at {address.host}, and none runs yet"
-    return f"{len(contacts) - len(silent)} of {len(contacts)} peers answered at both ports"
+    return f"{len(contacts) - len(unreachable)} of {len(contacts)} peers answered at both ports"
 
 
-async def _held_leases(location: str) -> dict[str, Lease]:
+async def _active_leases(location: str) -> dict[str, Lease]:
     # Opening a directory would make a store of it.
     if "://" not in location and not await trio.Path(location, Lease.folder).exists():
         return {}
@@ -72,8 +72,10 @@ async def _held_leases(location: str) -> dict[str, Lease]:
     return {row.record.node_id: row.record for row in rows if not row.record.released}
 
 
-async def _silent_addresses(own: Address, contacts: dict[str, Contact]) -> dict[str, list[str]]:
-    """By node, for those that have any."""
+async def _unreachable_addresses(
+    own: Address, contacts: dict[str, Contact]
+) -> dict[str, list[str]]:
+    """Dial every peer, and return the addresses that did not answer, by node."""
     from aenv.p2p.transport.endpoint import open_transport  # A lone node never loads iroh.
 
     for node_id, contact in contacts.items():
@@ -83,30 +85,30 @@ async def _silent_addresses(own: Address, contacts: dict[str, Contact]) -> dict[
     async with open_transport(own._replace(port=0)) as transport:
         dials: dict[tuple[str, str], Dial] = {}
         for node_id, contact in contacts.items():
-            dials[node_id, f"UDP {contact.address}"] = partial(_shake_hands, transport, contact)
+            dials[node_id, f"UDP {contact.address}"] = partial(_handshake, transport, contact)
             if frames := contact.frames_address:
                 dials[node_id, f"TCP {frames}"] = partial(_connect, frames)
         tries = (partial(_answers, dial) for dial in dials.values())
-        answers = await gather(tries, at_once=DIALS_AT_ONCE)
-    silent: dict[str, list[str]] = {}
+        answers = await gather(tries, at_once=MAX_CONCURRENT_DIALS)
+    unreachable: dict[str, list[str]] = {}
     for (node_id, address), answered in zip(dials, answers, strict=True):
         if not answered:
-            silent.setdefault(node_id, []).append(address)
-    return silent
+            unreachable.setdefault(node_id, []).append(address)
+    return unreachable
 
 
-async def _shake_hands(transport: "Transport", contact: Contact) -> None:
-    """That alone proves that the holder of the lease's key is there."""
+async def _handshake(transport: "Transport", contact: Contact) -> None:
+    """Connect over QUIC. The handshake alone proves that the lease's key holder is there."""
     (await transport.connect(contact)).close("it was only the doctor")
 
 
 async def _connect(address: str) -> None:
-    """Without a lease, a caller gets no further with a block server."""
+    """Only open a TCP connection: without a lease, a block server allows no more."""
     await (await trio.open_tcp_stream(*parse_address(address))).aclose()
 
 
 async def _answers(dial: Dial) -> bool:
-    with trio.move_on_after(PATIENCE):
+    with trio.move_on_after(DIAL_TIMEOUT):
         with suppress(trio.BrokenResourceError, OSError):
             await dial()
             return True

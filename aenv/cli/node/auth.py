@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 
 from aenv.cli.options import JsonOption, parse_seconds
-from aenv.cli.output import counted, print_json, printable, say, wants_json, warn
-from aenv.client.api import CONNECT_LIMIT, connect
-from aenv.client.login import Login, find_login, login_file, read_authority, read_saved, save
+from aenv.cli.output import plural, print_json, print_status, printable, wants_json, warn
+from aenv.client.api import CONNECT_TIMEOUT, connect
+from aenv.client.login import Login, find_login, login_file, read_ca_file, read_saved, save
 from aenv.errors import HostError, InvalidRequest
 
 MAX_INPUT = 64 << 10
@@ -36,9 +36,9 @@ def auth(
         raise InvalidRequest("--ca-file needs a URL, and --forget takes none")
     if forget:
         return _forget()
-    login = _ask(url, ca_file) if url else find_login()
-    with connect(login, patience=CONNECT_LIMIT) as client:
-        nodes = client.collect("/nodes", paged=False)
+    login = _read_login(url, ca_file) if url else find_login()
+    with connect(login, timeout=CONNECT_TIMEOUT) as client:
+        nodes = client.list_all("/nodes", paged=False)
     if url:
         save(login)
         login = login._replace(url_origin=str(login_file()), key_origin=str(login_file()))
@@ -48,35 +48,35 @@ def auth(
         origins = {"urlFrom": login.url_origin, "keyFrom": login.key_origin}
         return print_json({"url": login.url, **origins, "nodeCount": len(nodes)})
     where = " and ".join(dict.fromkeys([login.url_origin, login.key_origin]))
-    print(printable(f"{login.url} accepts the key, and has {counted(len(nodes), 'node')}."))
+    print(printable(f"{login.url} accepts the key, and has {plural(len(nodes), 'node')}."))
     return print(printable(f"{'Saved in' if url else 'From'} {where}"))
 
 
-def _ask(url: str, ca_file: Path | None) -> Login:
+def _read_login(url: str, ca_file: Path | None) -> Login:
     if not sys.stdin.isatty():
-        given = sys.stdin.buffer.read(MAX_INPUT).decode("utf-8-sig", errors="replace")
+        text = sys.stdin.buffer.read(MAX_INPUT).decode("utf-8-sig", errors="replace")
     elif url != "-":
-        given = typer.prompt("API key", hide_input=True, err=True)
+        text = typer.prompt("API key", hide_input=True, err=True)
     else:
-        given = ""
-    exported = dict(re.findall(r"(E2B_API_URL|E2B_API_KEY)='?([^'\s]+)", given))
+        text = ""
+    exported = dict(re.findall(r"(E2B_API_URL|E2B_API_KEY)='?([^'\s]+)", text))
     if url == "-" and "E2B_API_URL" not in exported:
         raise InvalidRequest("standard input names no node; use `sudo aenv env | aenv auth -`")
     return Login(
         url=(exported["E2B_API_URL"] if url == "-" else url).strip().rstrip("/"),
-        key=exported.get("E2B_API_KEY", given).strip(),
+        key=exported.get("E2B_API_KEY", text).strip(),
         url_origin="the URL",
         key_origin="the input",
-        authority=read_authority(ca_file) if ca_file else None,
+        ca_pem=read_ca_file(ca_file) if ca_file else None,
     )
 
 
 def _forget() -> None:
     try:
         login_file().unlink()
-        say(f"Deleted {login_file()}")
+        print_status(f"Deleted {login_file()}")
     except FileNotFoundError:
-        say("Nothing was saved.")
+        print_status("Nothing was saved.")
     except OSError as error:
         raise HostError(f"cannot delete {login_file()}: {error.strerror}") from None
 

@@ -6,14 +6,8 @@ from typing import Annotated
 import typer
 
 from aenv.cli import options, output
-from aenv.cli.lookup import complete
-from aenv.cli.output import (
-    Column,
-    counted,
-    mebibytes,
-    printable,
-    size,
-)
+from aenv.cli.lookup import expand_prefix
+from aenv.cli.output import Column, mebibytes, plural, printable, size
 from aenv.client.api import Json, connect, segment
 from aenv.errors import AenvError
 
@@ -44,7 +38,7 @@ NODE_COLUMNS = (
 def nodes(as_json: options.JsonOption = False) -> None:
     """List the nodes and their load."""
     with connect() as client:
-        found = client.collect("/nodes", paged=False)
+        found = client.list_all("/nodes", paged=False)
     output.show_list(found, NODE_COLUMNS, as_json=as_json, if_none="No node answers.")
     output.warn_if_incomplete(client)
 
@@ -62,11 +56,11 @@ def drain(
     as_json: options.JsonOption = False,
 ) -> None:
     """Move a node's running sandboxes to the others, and have it start no more."""
-    with connect(patience=None) as client:
+    with connect(timeout=None) as client:
         if node is None or len(node) < NODE_ID_LENGTH:
-            ids = [each["nodeID"] for each in client.collect("/nodes", paged=False)]
-            node = ids[0] if node is None else complete(node, ids, "node", "aenv nodes")
-        with output.waiting(f"{'Opening' if undo else 'Draining'} node {node}"):
+            ids = [each["nodeID"] for each in client.list_all("/nodes", paged=False)]
+            node = ids[0] if node is None else expand_prefix(node, ids, "node", "aenv nodes")
+        with output.spinner(f"{'Opening' if undo else 'Draining'} node {node}"):
             path = f"/nodes/{segment(node)}/drain"
             reply = client.call("DELETE" if undo else "POST", path)
     report = reply or {"moved": {}, "stayed": {}}
@@ -83,7 +77,7 @@ def drain(
             print(f"Node {node} is drained, and can be stopped.")
     if report["stayed"]:
         raise AenvError(
-            f"node {node} still runs {counted(len(report['stayed']), 'sandbox', 'sandboxes')}\n"
+            f"node {node} still runs {plural(len(report['stayed']), 'sandbox', 'sandboxes')}\n"
             "Make room on another node and try again, or stop it, which pauses them."
         )
 
@@ -93,8 +87,8 @@ def gc(
     as_json: options.JsonOption = False,
 ) -> None:
     """Delete from the store what nothing refers to."""
-    # A large store takes as long as it takes.
-    with connect(patience=None) as client, output.waiting("Looking for garbage"):
+    # No timeout, since a large store may take very long.
+    with connect(timeout=None) as client, output.spinner("Looking for garbage"):
         report = client.call("POST", "/gc", json={"dryRun": dry_run})
     if output.wants_json(as_json):
         return output.print_json(report)
@@ -105,4 +99,4 @@ def gc(
 
 
 def _describe(amount: dict[str, int]) -> str:
-    return f"{counted(amount['objects'], 'object')}, {size(amount['bytes'])}"
+    return f"{plural(amount['objects'], 'object')}, {size(amount['bytes'])}"

@@ -39,8 +39,8 @@ def show_config(
     config: ConfigOption = None,
 ) -> None:
     """Print as TOML the settings that `aenv serve` would use, and where each comes from."""
-    given = gather_settings(config, home=home, listen=listen, store=store, cluster=cluster)
-    settings = validate(given)
+    sources = gather_settings(config, home=home, listen=listen, store=store, cluster=cluster)
+    settings = validate(sources)
     for key, value in settings.model_dump(mode="json").items():
         if key == "store" and value is not None:
             value = settings.store_location  # A relative path would mean another folder elsewhere.
@@ -50,5 +50,5 @@ def show_config(
             line = f"# {key} is hidden: it may hold a secret"
         else:
             line = f"{key} = {json.dumps(value, ensure_ascii=False)}"  # As TOML spells these too.
-        origin = given[key].origin if key in given else "default"
-        typer.secho(f"{line:{COMMENT_COLUMN}} # {origin}", bold=key in given)
+        origin = sources[key].origin if key in sources else "default"
+        typer.secho(f"{line:{COMMENT_COLUMN}} # {origin}", bold=key in sources)

@@ -1,4 +1,4 @@
-"""`aenv setup`, and how its progress looks."""
+"""`aenv setup`, and its progress display."""
 
 import time
 from collections.abc import Iterator
@@ -14,8 +14,8 @@ from aenv.config import load_config
 if TYPE_CHECKING:
     from rich.status import Status
 
-# How often a log that is not a terminal hears from a long step.
-HEARTBEAT_SECONDS = 10
+# Seconds between the lines that a long step prints when there is no terminal.
+LOG_INTERVAL = 10
 
 
 def setup(config: ConfigOption = None) -> None:
@@ -26,17 +26,17 @@ def setup(config: ConfigOption = None) -> None:
     assets = prepare_assets(load_config(config).assets, progress)
     if assets.firecracker is None and assets.qemu is None:
         progress.warn("this host has no VMM: run `apt-get install qemu-system-x86`")
-    progress.say(f"Assets are ready in {assets.folder} (Linux {assets.kernel_release}).")
+    progress.print_status(f"Assets are ready in {assets.folder} (Linux {assets.kernel_release}).")
 
 
 class ConsoleProgress:
-    """A spinner with the latest line of output on a terminal, and plain lines anywhere else."""
+    """Shows progress: a spinner with the latest output on a terminal, or else plain lines."""
 
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
         self._spinner: Status | None = None
         self._title = ""
-        self._last_heard = 0.0
+        self._last_printed = 0.0
 
     @contextmanager
     def step(self, title: str) -> Iterator[None]:
@@ -46,21 +46,21 @@ class ConsoleProgress:
             with self._console.status(title) as self._spinner:
                 yield
         else:
-            self.say(f"{title} ...")
+            self.print_status(f"{title} ...")
             yield
-        self.say(f"{title}: done in {time.monotonic() - started:.0f} s")
+        self.print_status(f"{title}: done in {time.monotonic() - started:.0f} s")
 
     def detail(self, line: str) -> None:
         if self._spinner is not None:
             text = Text.assemble(f"{self._title}  ", (line, "dim"))
             text.truncate(self._console.width - 4, overflow="ellipsis")
             self._spinner.update(text)
-        elif time.monotonic() - self._last_heard > HEARTBEAT_SECONDS:
-            self.say(f"  {line}")
+        elif time.monotonic() - self._last_printed > LOG_INTERVAL:
+            self.print_status(f"  {line}")
 
     def warn(self, message: str) -> None:
         self._console.print(f"Warning: {message}", style="yellow")
 
-    def say(self, message: str) -> None:
-        self._last_heard = time.monotonic()
+    def print_status(self, message: str) -> None:
+        self._last_printed = time.monotonic()
         self._console.print(message)

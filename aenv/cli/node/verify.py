@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from aenv.cli.options import ConfigOption, HomeOption, JsonOption, StoreOption
-from aenv.cli.output import complain, counted, print_json, printable, wants_json
+from aenv.cli.output import plural, print_error, print_json, printable, wants_json
 from aenv.client.api import Json
 from aenv.config import load_config
 from aenv.errors import AenvError, HostError
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from aenv.storage.verification import Report
 
 FOUND_PROBLEMS, COULD_NOT_CHECK = 1, 2
-DEPENDENTS_SHOWN = 20
+MAX_DEPENDENTS = 20
 
 
 def verify(
@@ -31,12 +31,12 @@ def verify(
     try:
         report = _check(load_config(config, home=home, store=store).store_location)
     except AenvError as error:
-        complain(error)
+        print_error(error)
         raise typer.Exit(COULD_NOT_CHECK) from None
     if wants_json(as_json):
         print_json(_as_json(report))
     else:
-        print(_as_text(report))
+        print(format_report(report))
     raise typer.Exit(FOUND_PROBLEMS if report.problems else 0)
 
 
@@ -47,7 +47,7 @@ def _check(location: str) -> "Report":
     from aenv.storage.records import KINDS
     from aenv.storage.stores.locations import open_store
 
-    # A mistyped place must neither be made into a store, nor pass for a sound one.
+    # A mistyped location must neither be made into a store, nor pass for a healthy one.
     no_store = HostError(f"{location} holds no store; name one with --store, --home or --config")
     try:
         if "://" not in location and KINDS.keys().isdisjoint(
@@ -70,15 +70,13 @@ def _as_json(report: "Report") -> Json:
     return {"objects": report.objects, "bytes": report.size, "problems": problems}
 
 
-def _as_text(report: "Report") -> str:
+def format_report(report: "Report") -> str:
     lines = []
     for problem in report.problems:
         lines.append(problem.message)
-        lines += [
-            f"  affects {kind} {name}" for kind, name in problem.dependents[:DEPENDENTS_SHOWN]
-        ]
-        if (more := len(problem.dependents) - DEPENDENTS_SHOWN) > 0:
+        lines += [f"  affects {kind} {name}" for kind, name in problem.dependents[:MAX_DEPENDENTS]]
+        if (more := len(problem.dependents) - MAX_DEPENDENTS) > 0:
             lines.append(f"  and {more:,} more, which --json lists")
-    verdict = counted(len(report.problems), "problem") if report.problems else "no problems"
+    verdict = plural(len(report.problems), "problem") if report.problems else "no problems"
     lines.append(f"{verdict} in {sum(report.objects.values()):,} objects")
     return "\n".join(map(printable, lines))

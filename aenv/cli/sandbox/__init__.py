@@ -1,0 +1,1 @@
+"""Commands that manage sandboxes, and that work inside one. They may import `client`."""

@@ -8,11 +8,11 @@ import typer
 
 from aenv.cli import options
 from aenv.cli.lookup import find_sandbox
-from aenv.cli.output import complain
+from aenv.cli.output import print_error
 from aenv.cli.sandbox.signals import Relay, catch_signals
 from aenv.cli.sandbox.terminal import STDERR, STDOUT, read_input, write_all
 from aenv.client.api import connect
-from aenv.client.envd import INPUT_SIZE, Guest, Process, in_background, signal_exit_code
+from aenv.client.envd import CHUNK_SIZE, Guest, Process, in_background, signal_exit_code
 from aenv.errors import AenvError, HostError
 
 # As in Docker, so that a script can tell it from the command's own failure.
@@ -36,7 +36,7 @@ def execute(
     ] = False,
 ) -> None:
     """Run a command, with its input, output and exit code."""
-    argv, variables = options.guest_command(command), options.pairs(env, "--env")
+    argv, variables = options.guest_command(command), options.parse_pairs(env, "--env")
     if not argv:
         raise typer.BadParameter("it is missing", param_hint="COMMAND")
     has_stdin = not (no_stdin or detach)
@@ -49,35 +49,35 @@ def execute(
                     return print(process.pid)
                 if has_stdin:
                     process.feed(_standard_input())
-                with guest.held():
+                with guest.keep_alive():
                     code = _follow(process)
     except AenvError as error:
-        complain(error)
+        print_error(error)
         code = COULD_NOT_RUN
     raise typer.Exit(code)
 
 
 def _standard_input() -> Iterator[bytes]:
     try:
-        yield from read_input(INPUT_SIZE)
+        yield from read_input(CHUNK_SIZE)
     except OSError as error:
         raise HostError(f"cannot read standard input: {error.strerror}; try --no-stdin") from None
 
 
 def _follow(process: Process) -> int:
-    """A first signal is passed on, and a second kills."""
+    """Copy its output, and return its exit code. A first signal is forwarded; a second kills."""
 
     def write(channel: str, data: bytes) -> None:
         write_all(STDERR if channel == "stderr" else STDOUT, data)
 
-    relay, was_told = Relay(), False
+    relay, was_forwarded = Relay(), False
     try:
         with catch_signals(relay.interrupt):
             for caught in relay.run(process, write):
-                if was_told:
+                if was_forwarded:
                     break
                 in_background(partial(process.signal, caught.name))
-                was_told = True
+                was_forwarded = True
             else:
                 return process.code
         process.signal("SIGKILL")

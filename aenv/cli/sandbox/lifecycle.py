@@ -7,12 +7,12 @@ from typing import Annotated
 import typer
 
 from aenv.cli import options
-from aenv.cli.lookup import Sandboxes, find_sandbox, find_snapshot, for_each
-from aenv.cli.options import given, pairs
-from aenv.cli.output import counted, print_json, say, waiting
+from aenv.cli.lookup import SandboxFinder, find_sandbox, find_snapshot, for_each
+from aenv.cli.options import omit_none, parse_pairs
+from aenv.cli.output import plural, print_json, print_status, spinner
 from aenv.cli.sandbox.shell import attach
 from aenv.cli.sandbox.terminal import is_interactive
-from aenv.client.api import Client, Refusal, connect
+from aenv.client.api import ApiError, Client, connect
 from aenv.errors import AenvError, InvalidRequest
 
 Action = Callable[[Client, str], object]  # Takes the path of a sandbox.
@@ -43,24 +43,24 @@ def start(
     memory: options.MemoryOption = None,
     disk: options.DiskOption = None,
     no_internet: Annotated[bool, typer.Option("--no-internet", help="Deny all egress.")] = False,
-    as_json: options.WholeReplyOption = False,
+    as_json: options.FullReplyOption = False,
 ) -> None:
     """Start a sandbox, and open a shell in it."""
     if cold is not None and template is not None:
         raise InvalidRequest("give a template or --cold IMAGE, not both")
     if disk and cold is None:
         raise InvalidRequest("--disk needs --cold; a template's disk is sized when it is built")
-    body = given(
+    body = omit_none(
         timeout=timeout,
-        metadata=pairs(metadata, "--metadata"),
-        envVars=pairs(env, "--env"),
+        metadata=parse_pairs(metadata, "--metadata"),
+        envVars=parse_pairs(env, "--env"),
         cpuCount=cpus,
         memoryMB=memory,
         diskSizeMB=disk,
         allowInternetAccess=False if no_internet else None,
     )
     with connect() as client:
-        with waiting(f"Starting {cold or template or 'base'}"):
+        with spinner(f"Starting {cold or template or 'base'}"):
             if cold is not None:
                 sandbox = client.call("POST", "/sandboxes-cold", json={**body, "image": cold})
             else:
@@ -80,8 +80,8 @@ def pause(ids: options.SandboxesArgument, disk_only: options.DiskOnlyOption = Fa
     def act(client: Client, path: str) -> None:
         try:
             client.call("POST", f"{path}/pause", json={"memory": not disk_only})
-        except Refusal as refusal:
-            if refusal.status != 409 or client.call("GET", path)["state"] != "paused":
+        except ApiError as error:
+            if error.status != 409 or client.call("GET", path)["state"] != "paused":
                 raise
 
     _each_sandbox(ids, "Pausing", act)
@@ -95,7 +95,7 @@ def resume(
     ] = False,
 ) -> None:
     """Let paused sandboxes go on where they were."""
-    body = given(timeout=timeout, memory=False if reboot else None)
+    body = omit_none(timeout=timeout, memory=False if reboot else None)
     # Connecting leaves a running sandbox as it is, which would be no reboot.
     route = "resume" if reboot else "connect"
     _each_sandbox(ids, "Resuming", _post(route, body))
@@ -124,12 +124,12 @@ def rm(
     if ids:
         return _each_sandbox(ids, "Ending", lambda client, path: client.call("DELETE", path))
     query = {"metadata": options.metadata_filter(metadata)}
-    with connect() as client, waiting("Ending all that match"):
+    with connect() as client, spinner("Ending all that match"):
         reply = client.call("DELETE", "/sandboxes", params=query)
     for sandbox_id in reply["sandboxIDs"]:
         print(sandbox_id)
-    if silent := client.unreachable_nodes:
-        raise AenvError(f"some nodes did not answer ({silent})\nTry again for their sandboxes.")
+    if nodes := client.unreachable_nodes:
+        raise AenvError(f"some nodes did not answer ({nodes})\nTry again for their sandboxes.")
     return None
 
 
@@ -138,13 +138,13 @@ def fork(
     count: Annotated[int, typer.Option("--count", "-n", metavar="N", min=1, help="Copies.")] = 1,
     timeout: options.TimeoutOption = None,
     spread: Annotated[bool, typer.Option("--spread", help="Share them among the nodes.")] = False,
-    as_json: options.WholeReplyOption = False,
+    as_json: options.FullReplyOption = False,
 ) -> None:
     """Start copies of a running sandbox, processes and all."""
-    body = given(count=count, timeout=timeout, spread=spread or None)
+    body = omit_none(count=count, timeout=timeout, spread=spread or None)
     with connect() as client:
         source = find_sandbox(client, sandbox)
-        with waiting(f"Forking {source}"):
+        with spinner(f"Forking {source}"):
             results = client.call("POST", f"/sandboxes/{source}/fork", json=body)
     children = [each["sandbox"] for each in results if "sandbox" in each]
     if as_json:
@@ -154,7 +154,7 @@ def fork(
             print(child["sandboxID"])
     failures = Counter(each["error"]["message"] for each in results if "error" in each)
     for message, times in failures.items():
-        say(f"aenv: {counted(times, 'fork')} of {count} failed: {message}")
+        print_status(f"aenv: {plural(times, 'fork')} of {count} failed: {message}")
     if failures:
         raise typer.Exit(1)
 
@@ -165,11 +165,11 @@ def _post(route: str, body: object) -> Action:
 
 def _each_sandbox(texts: list[str], title: str, act: Action) -> None:
     with connect() as client:
-        sandboxes = Sandboxes(client)
+        sandboxes = SandboxFinder(client)
 
         def one(text: str) -> None:
             sandbox_id = sandboxes.find(text)
-            with waiting(f"{title} {sandbox_id}"):
+            with spinner(f"{title} {sandbox_id}"):
                 act(client, f"/sandboxes/{sandbox_id}")
             print(sandbox_id, flush=True)
 

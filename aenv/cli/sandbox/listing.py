@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from aenv.cli import options, output
-from aenv.cli.output import STATE_STYLES, Column, age, mebibytes, seconds_until, span
+from aenv.cli.output import STATE_STYLES, Column, age, duration, mebibytes, seconds_until
 from aenv.client.api import Json, connect
 
 
@@ -25,9 +25,9 @@ def metadata_of(sandbox: Json) -> str:
 
 
 def time_left(sandbox: Json) -> str:
-    """Until its deadline, or while it is paused until it is deleted."""
+    """The time until its deadline or, while it is paused, until it is deleted."""
     end = sandbox["endAt" if sandbox["state"] == "running" else "expiresAt"]
-    return span(seconds_until(end)) if end else "-"
+    return duration(seconds_until(end)) if end else "-"
 
 
 SANDBOX_COLUMNS = (
@@ -56,7 +56,7 @@ def ls(
     """List sandboxes, newest first."""
     wanted = options.metadata_filter(metadata)
     with connect() as client:
-        found = client.collect("/v2/sandboxes", state=state, template=template, metadata=wanted)
+        found = client.list_all("/v2/sandboxes", state=state, template=template, metadata=wanted)
     if quiet:
         for each in found:
             print(each["sandboxID"])

@@ -11,10 +11,10 @@ import typer
 from aenv.cli import options
 from aenv.cli.lookup import find_sandbox
 from aenv.cli.output import LEVEL_STYLES, console, printable, wants_json
-from aenv.client.api import Client, Json, Refusal, connect
+from aenv.client.api import ApiError, Client, Json, connect
 from aenv.errors import NotFound
 
-POLL_EVERY = 1.0
+POLL_INTERVAL = 1.0
 
 
 def logs(
@@ -42,7 +42,7 @@ def _read(client: Client, sandbox_id: str) -> list[Json]:
 
 
 def _follow(client: Client, sandbox_id: str) -> Iterator[Json]:
-    # The log is short. A cursor would miss entries from a node whose clock is behind.
+    # The log is short. A cursor would miss entries from a node whose clock is slow.
     seen: set[str] = set()
     while True:
         has_ended = _has_ended(client, sandbox_id)  # First, so that its last entry is read too.
@@ -51,14 +51,14 @@ def _follow(client: Client, sandbox_id: str) -> Iterator[Json]:
         if has_ended:
             return
         seen = set(entries)
-        time.sleep(POLL_EVERY)
+        time.sleep(POLL_INTERVAL)
 
 
 def _has_ended(client: Client, sandbox_id: str) -> bool:
     try:
         client.call("GET", f"/sandboxes/{sandbox_id}")
-    except Refusal as refusal:
-        if refusal.status != 404:
+    except ApiError as error:
+        if error.status != 404:
             raise
         return True
     return False

@@ -12,14 +12,14 @@ import typer
 
 from aenv.cli import options
 from aenv.cli.lookup import find_sandbox
-from aenv.cli.output import say, seconds_until, span, waiting
+from aenv.cli.output import duration, print_status, seconds_until, spinner
 from aenv.cli.sandbox.signals import Relay, catch_signals
 from aenv.cli.sandbox.terminal import is_interactive, raw_screen, read_input, terminal_size
 from aenv.client.api import Client, Json, connect
 from aenv.client.envd import Guest, Process, in_background, signal_exit_code
 from aenv.errors import AenvError, HostError
 
-KEYS_AT_ONCE, MAX_READS_AHEAD = 4096, 1024
+READ_SIZE, MAX_READS_AHEAD = 4096, 1024
 SHELL = ("/bin/bash", "-i", "-l")  # For an image without bash, the node finds aenv's.
 # Few images describe any other terminal, and nearly every other understands xterm's sequences.
 _COMMON_TERMINALS = ("dumb", "linux", "vt100", "xterm", "screen", "screen-256color")
@@ -38,7 +38,7 @@ def open_shell(
 
     If it hangs, type Enter, ~ and a dot to leave.
     """
-    argv, variables = options.guest_command(command), options.pairs(env, "--env")
+    argv, variables = options.guest_command(command), options.parse_pairs(env, "--env")
     if not is_interactive():
         need = "WSL on Windows" if sys.platform == "win32" else "a terminal"
         raise HostError(f"a shell needs {need}\nUse `aenv exec {sandbox} COMMAND`.")
@@ -46,7 +46,7 @@ def open_shell(
         path = f"/sandboxes/{find_sandbox(client, sandbox)}"
         found = client.call("GET", path)
         if found["state"] == "paused":
-            with waiting(f"Resuming {found['sandboxID']}"):
+            with spinner(f"Resuming {found['sandboxID']}"):
                 client.call("POST", f"{path}/connect")
         raise typer.Exit(attach(client, found, argv or SHELL, user, workdir, variables))
 
@@ -59,27 +59,30 @@ def attach(
     workdir: str | None = None,
     env: Mapping[str, str] | None = None,
 ) -> int:
-    """Gives the exit code."""
+    """Run a command on a terminal in the sandbox, and return its exit code."""
     guest, ours = Guest(client, sandbox, user), os.environ.get("TERM")
     term = ours if ours in _COMMON_TERMINALS else "xterm-256color"
     variables = {"TERM": term, "LANG": "C.UTF-8", **(env or {})}
     size = terminal_size()
-    with guest.start(argv, env=variables, cwd=workdir, terminal=size) as process, guest.held():
-        if ended_by := _converse(process, size):
+    with (
+        guest.start(argv, env=variables, cwd=workdir, terminal=size) as process,
+        guest.keep_alive(),
+    ):
+        if ended_by := _interact(process, size):
             process.signal("SIGHUP")
             return signal_exit_code(ended_by)
     if argv is SHELL:
-        _say_what_is_next(client, guest.id)
+        _print_next_steps(client, guest.id)
     return process.code
 
 
-def _converse(process: Process, size: Mapping[str, int]) -> signal.Signals | None:
-    """Gives the signal that ended it on this side, if one did."""
+def _interact(process: Process, size: Mapping[str, int]) -> signal.Signals | None:
+    """Relay keys and output. Return the local signal that ended the session, if one did."""
     relay = Relay()
 
     def keys() -> Iterator[bytes]:
         with suppress(OSError):  # The terminal has gone.
-            yield from until_escape(read_input(KEYS_AT_ONCE))
+            yield from until_escape(read_input(READ_SIZE))
         relay.interrupt(signal.SIGHUP)
 
     with catch_signals(relay.interrupt, "SIGWINCH"), raw_screen() as screen:
@@ -97,7 +100,7 @@ def _converse(process: Process, size: Mapping[str, int]) -> signal.Signals | Non
 
 
 def until_escape(typed: Iterator[bytes]) -> Iterator[bytes]:
-    """As in ssh: at the start of a line, `~.` ends it and `~~` is one tilde."""
+    """Pass keys on until ssh's escape: at the start of a line, `~.` ends and `~~` is one tilde."""
     is_line_start, holds_tilde = True, False
     for chunk in typed:
         passed = bytearray()
@@ -116,7 +119,7 @@ def until_escape(typed: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def _read_ahead(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """So that the escape is seen even while the guest takes no keys."""
+    """Read keys in the background, so that the escape works while the guest takes none."""
     pending: Queue[bytes] = Queue(MAX_READS_AHEAD)
 
     def read() -> None:
@@ -125,17 +128,17 @@ def _read_ahead(chunks: Iterator[bytes]) -> Iterator[bytes]:
 
     in_background(read)
     while True:
-        piled = [pending.get()]
+        batch = [pending.get()]
         while not pending.empty():
-            piled.append(pending.get())
-        yield b"".join(piled)
+            batch.append(pending.get())
+        yield b"".join(batch)
 
 
-def _say_what_is_next(client: Client, sandbox_id: str) -> None:
+def _print_next_steps(client: Client, sandbox_id: str) -> None:
     with suppress(AenvError):
         sandbox = client.call("GET", f"/sandboxes/{sandbox_id}")
-        fate = "pauses" if sandbox["lifecycle"]["onTimeout"] == "pause" else "ends"
-        say(
-            f"Sandbox {sandbox_id} {fate} in {span(seconds_until(sandbox['endAt']))}.\n"
+        action = "pauses" if sandbox["lifecycle"]["onTimeout"] == "pause" else "ends"
+        print_status(
+            f"Sandbox {sandbox_id} {action} in {duration(seconds_until(sandbox['endAt']))}.\n"
             "`aenv connect` goes back in, and `aenv rm` ends it."
         )

@@ -53,12 +53,12 @@ class Relay:
     ) -> Iterator[signal.Signals]:
         """Yield each signal given to `interrupt`, until the process ends or its output fails."""
 
-        def pass_on() -> None:
+        def copy_output() -> None:
             for channel, data in process.output():
                 write(channel, data)
             self._events.put(None)
 
-        in_background(pass_on, self._events.put)
+        in_background(copy_output, self._events.put)
         while (event := self._next()) is not None:
             if isinstance(event, Exception):
                 raise event

@@ -1,4 +1,4 @@
-"""The user's terminal, and putting it back as it was."""
+"""The user's terminal: unbuffered input and output, raw mode, and restoring it afterwards."""
 
 import os
 import re
@@ -27,17 +27,17 @@ def terminal_size() -> dict[str, int]:
 
 
 def write_all(descriptor: int, data: bytes) -> None:
-    """With no buffer, whose lock a thread could still hold when the process exits."""
+    """Write unbuffered, since a thread could still hold a buffer's lock when the process exits."""
     rest = memoryview(data)
     while rest:
         try:
             rest = rest[os.write(descriptor, rest) :]
-        except BlockingIOError:  # Another program that shares it has made it so.
+        except BlockingIOError:  # Another program that shares it has made it non-blocking.
             select.select([], [descriptor], [])
 
 
 def read_input(limit: int) -> Iterator[bytes]:
-    """Standard input as it comes, each time with all that has piled up."""
+    """Yield standard input as it comes, each time with all that is available up to `limit`."""
     while True:
         data = bytearray()
         while not data or (len(data) < limit and _has_input(0)):
@@ -54,20 +54,20 @@ def read_input(limit: int) -> Iterator[bytes]:
 
 
 class Screen:
-    """Standard output, lent to a guest."""
+    """Shows a guest's output, and tracks what it takes to restore the terminal afterwards."""
 
     def __init__(self) -> None:
-        self._is_lent, self._is_alternate, self._tail = True, False, b""
+        self._is_attached, self._is_alternate, self._tail = True, False, b""
 
     def write(self, data: bytes) -> None:
         if switches := _SWITCH_SCREEN.findall(self._tail + data):
             self._is_alternate = switches[-1] == b"h"
         self._tail = (self._tail + data)[-len(_MAIN_SCREEN) :]
-        if self._is_lent:
+        if self._is_attached:
             write_all(STDOUT, data)
 
-    def take_back(self) -> None:
-        self._is_lent = False
+    def restore(self) -> None:
+        self._is_attached = False
         # To leave the alternate screen when not on it would move the cursor.
         ending = _MAIN_SCREEN if self._is_alternate else b""
         ending += b"" if self._tail.rstrip(b"\r")[-1:] in (b"", b"\n") else b"\r\n"
@@ -77,7 +77,7 @@ class Screen:
 
 @contextmanager
 def raw_screen() -> Iterator[Screen]:
-    """Every key goes to the guest, Ctrl-C too."""
+    """Put the terminal in raw mode, so that every key goes to the guest, Ctrl-C too."""
     import tty
 
     with _input_mode(tty.setraw):
@@ -85,12 +85,12 @@ def raw_screen() -> Iterator[Screen]:
         try:
             yield screen
         finally:
-            screen.take_back()
+            screen.restore()
 
 
 @contextmanager
 def single_keys() -> Iterator[Callable[[float], str | None]]:
-    """Gives a function that waits that many seconds for a key, and returns it or nothing."""
+    """Yield a function that waits some seconds for a key, and returns it if one was pressed."""
 
     def next_key(seconds: float) -> str:
         return (os.read(STDIN, 1) or b"q").decode("latin-1") if _has_input(seconds) else ""

@@ -13,15 +13,15 @@ from aenv.cli.output import Column, console, printable, size, table
 from aenv.cli.sandbox.listing import metadata_of, template_of, time_left
 from aenv.cli.sandbox.signals import exit_on_signal
 from aenv.cli.sandbox.terminal import single_keys
-from aenv.client.api import CONNECT_LIMIT, Client, Json, connect
+from aenv.client.api import CONNECT_TIMEOUT, Client, Json, connect
 from aenv.errors import AenvError
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-IDS_AT_ONCE = 1000  # They travel in the request's line.
-REDRAW_EVERY = 0.25
-_ORDERS = {"c": "cpuUsedPct", "m": "memUsed", "d": "diskUsed"}
+MAX_IDS_PER_REQUEST = 1000  # They go in the URL.
+REDRAW_INTERVAL = 0.25
+_SORT_KEYS = {"c": "cpuUsedPct", "m": "memUsed", "d": "diskUsed"}
 _KEYS = "q quits; c, m and d sort by CPU, memory and disk"
 
 
@@ -53,8 +53,8 @@ def top(
 ) -> None:
     """Watch the load of the nodes and of running sandboxes."""
     wanted = options.metadata_filter(metadata)
-    with connect(patience=CONNECT_LIMIT) as client:
-        load = _look(client, wanted)
+    with connect(timeout=CONNECT_TIMEOUT) as client:
+        load = _read_load(client, wanted)
         if output.wants_json(as_json):
             output.print_json(load)
             output.warn_if_incomplete(client)
@@ -63,13 +63,13 @@ def top(
                 _watch(client, wanted, load, interval)
 
 
-def _look(client: Client, metadata: str | None) -> Json:
+def _read_load(client: Client, metadata: str | None) -> Json:
     client.forget_unreachable_nodes()
-    nodes = client.collect("/nodes", paged=False)
-    running = client.collect("/v2/sandboxes", state="running", metadata=metadata)
+    nodes = client.list_all("/nodes", paged=False)
+    running = client.list_all("/v2/sandboxes", state="running", metadata=metadata)
     samples: Json = {}
-    for first in range(0, len(running), IDS_AT_ONCE):
-        ids = ",".join(each["sandboxID"] for each in running[first : first + IDS_AT_ONCE])
+    for first in range(0, len(running), MAX_IDS_PER_REQUEST):
+        ids = ",".join(each["sandboxID"] for each in running[first : first + MAX_IDS_PER_REQUEST])
         reply = client.call("GET", "/sandboxes/metrics", params={"sandbox_ids": ids})
         samples |= reply["sandboxes"]
     measured = [{**each, "metrics": samples.get(each["sandboxID"])} for each in running]
@@ -79,36 +79,36 @@ def _look(client: Client, metadata: str | None) -> Json:
 def _watch(client: Client, metadata: str | None, load: Json, interval: float) -> None:
     from rich.live import Live
 
-    screen, order, trouble = console(), _ORDERS["c"], ""
+    screen, sort_by, error_line = console(), _SORT_KEYS["c"], ""
     due, drawn = time.monotonic() + interval, None
     with single_keys() as next_key, Live(console=screen, screen=True, auto_refresh=False) as live:
         while True:
-            if (state := (due, order, screen.size)) != drawn:
-                live.update(_draw(load, order, trouble, *screen.size), refresh=True)
+            if (state := (due, sort_by, screen.size)) != drawn:
+                live.update(_draw(load, sort_by, error_line, *screen.size), refresh=True)
                 drawn = state
-            key = next_key(REDRAW_EVERY)
+            key = next_key(REDRAW_INTERVAL)
             if key == "q":
                 return
-            order = _ORDERS.get(key or "", order)
+            sort_by = _SORT_KEYS.get(key or "", sort_by)
             if time.monotonic() >= due:
                 try:
-                    load = _look(client, metadata)
-                    silent = client.unreachable_nodes
-                    trouble = silent and f"no answer from {silent}"
+                    load = _read_load(client, metadata)
+                    unreachable = client.unreachable_nodes
+                    error_line = unreachable and f"no answer from {unreachable}"
                 except AenvError as error:  # A node that restarts is worth waiting for.
-                    trouble = f"not current: {str(error).splitlines()[0]}"
+                    error_line = f"not current: {str(error).splitlines()[0]}"
                 due = time.monotonic() + interval
 
 
-def _draw(load: Json, order: str, trouble: str, width: int, height: int) -> "RenderableType":
+def _draw(load: Json, sort_by: str, error_line: str, width: int, height: int) -> "RenderableType":
     from rich.console import Group
     from rich.text import Text
 
     nodes = load["nodes"][: max(1, height // 3)]
     room = max(1, height - len(nodes) - 4)
-    busiest = sorted(load["sandboxes"], key=lambda each: -(each["metrics"] or {}).get(order, 0))
+    busiest = sorted(load["sandboxes"], key=lambda each: -(each["metrics"] or {}).get(sort_by, 0))
     summary = f"{len(busiest):,} running; {_KEYS}"
-    heading = Text(printable(trouble), "red") if trouble else Text(summary, "dim")
+    heading = Text(printable(error_line), "red") if error_line else Text(summary, "dim")
     heading.truncate(width, overflow="ellipsis")
     tables = table(NODE_COLUMNS, nodes, width), "", table(_COLUMNS, busiest[:room], width)
     return Group(heading, *tables)

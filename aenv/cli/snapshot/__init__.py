@@ -1,0 +1,1 @@
+"""Commands for snapshots and their lineage. They may import `client`."""

@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from aenv.cli import options
-from aenv.cli.lookup import complete, find_sandbox, find_snapshot, for_each, is_id_prefix
-from aenv.cli.options import given
-from aenv.cli.output import Column, age, print_json, short_name, show_list, waiting
+from aenv.cli.lookup import expand_prefix, find_sandbox, find_snapshot, for_each, is_id_prefix
+from aenv.cli.options import omit_none
+from aenv.cli.output import Column, age, print_json, short_name, show_list, spinner
 from aenv.client.api import Json, connect, segment
 from aenv.errors import NotFound
 
@@ -29,13 +29,13 @@ def create(
         str | None, typer.Argument(metavar="NAME", help="Or NAME:TAG. One that exists moves.")
     ] = None,
     disk_only: options.DiskOnlyOption = False,
-    as_json: options.WholeReplyOption = False,
+    as_json: options.FullReplyOption = False,
 ) -> None:
     """Save a running sandbox's state. It goes on."""
     with connect() as client:
         sandbox_id = find_sandbox(client, sandbox)
-        with waiting(f"Taking a snapshot of {sandbox_id}"):
-            body = given(name=name, memory=not disk_only)
+        with spinner(f"Taking a snapshot of {sandbox_id}"):
+            body = omit_none(name=name, memory=not disk_only)
             snapshot = client.call("POST", f"/sandboxes/{sandbox_id}/snapshots", json=body)
     if as_json:
         print_json(snapshot)
@@ -52,7 +52,7 @@ def ls(
     """List snapshots, newest first."""
     with connect() as client:
         sandbox_id = None if sandbox is None else find_sandbox(client, sandbox)
-        found = client.collect("/snapshots", sandboxID=sandbox_id)
+        found = client.list_all("/snapshots", sandboxID=sandbox_id)
     if quiet:
         for snapshot_id in dict.fromkeys(each["immutableID"] for each in found):
             print(snapshot_id)
@@ -62,28 +62,28 @@ def ls(
 
 
 @app.command()
-def rm(
-    snapshots: Annotated[list[str], options.snapshot_argument(help="Names or ids.")],
-) -> None:
+def rm(snapshots: Annotated[list[str], options.snapshot_argument(help="Names or ids.")]) -> None:
     """Delete snapshots. Sandboxes that began as them go on."""
     with connect() as client:
         # The route deletes templates too, so only what is listed as a snapshot is sent to it.
-        listed = client.collect("/snapshots")
+        listed = client.list_all("/snapshots")
 
         def delete(text: str) -> None:
-            for each in _meant(text, listed):
+            for each in _select(text, listed):
                 client.call("DELETE", f"/templates/{segment(each['snapshotID'])}")
                 print(short_name(each["snapshotID"]))
 
         for_each(snapshots, delete)
 
 
-def _meant(text: str, listed: list[Json]) -> list[Json]:
+def _select(text: str, listed: list[Json]) -> list[Json]:
     if named := [each for each in listed if each["snapshotID"] in (text, f"{text}:default")]:
         return named
     if not is_id_prefix(text):
         raise NotFound(f"no snapshot is named {text!r}\n`aenv snapshot ls` lists them.")
-    found = complete(text, [each["immutableID"] for each in listed], "snapshot", "aenv snapshot ls")
+    found = expand_prefix(
+        text, [each["immutableID"] for each in listed], "snapshot", "aenv snapshot ls"
+    )
     return [each for each in listed if each["immutableID"] == found]
 
 
@@ -98,7 +98,7 @@ def rollback(
     with connect() as client:
         sandbox_id = find_sandbox(client, sandbox)
         target = None if snapshot is None else find_snapshot(client, snapshot)
-        with waiting(f"Rolling {sandbox_id} back"):
-            body = given(snapshotID=target, timeout=timeout)
+        with spinner(f"Rolling {sandbox_id} back"):
+            body = omit_none(snapshotID=target, timeout=timeout)
             client.call("POST", f"/sandboxes/{sandbox_id}/rollback", json=body)
     print(sandbox_id)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from aenv.cli import options, output
-from aenv.cli.lookup import complete
-from aenv.cli.options import given
-from aenv.cli.output import MAX_CELL, STATE_STYLES, counted, printable, short_name, size
+from aenv.cli.lookup import expand_prefix
+from aenv.cli.options import omit_none
+from aenv.cli.output import MAX_CELL, STATE_STYLES, plural, printable, short_name, size
 from aenv.cli.sandbox.listing import metadata_of
 from aenv.client.api import Json, connect
 
@@ -33,40 +33,40 @@ def tree(
     as_json: options.JsonOption = False,
 ) -> None:
     """Show what was forked from what, and what each snapshot stores."""
-    query = given(metadata=options.metadata_filter(metadata), limit=limit)
-    with connect() as client, output.waiting("Reading the snapshots"):
+    query = omit_none(metadata=options.metadata_filter(metadata), limit=limit)
+    with connect() as client, output.spinner("Reading the snapshots"):
         lineage = client.call("GET", "/lineage", params=query)
-    is_whole = not (metadata or lineage["truncated"] or client.unreachable_nodes)
-    family = Family(lineage, is_whole=is_whole)
+    is_complete = not (metadata or lineage["truncated"] or client.unreachable_nodes)
+    graph = LineageTree(lineage, is_complete=is_complete)
     if focus is not None:
-        family.narrow_to(family.find(focus))
-    snapshots = [each for each in lineage["snapshots"] if each["immutableID"] in family.parents]
-    sandboxes = [each for each in lineage["sandboxes"] if each["sandboxID"] in family.parents]
+        graph.narrow_to(graph.find(focus))
+    snapshots = [each for each in lineage["snapshots"] if each["immutableID"] in graph.parents]
+    sandboxes = [each for each in lineage["sandboxes"] if each["sandboxID"] in graph.parents]
     if output.wants_json(as_json):
         output.print_json({**lineage, "sandboxes": sandboxes, "snapshots": snapshots})
     else:
         screen = output.console()
-        for line in family.lines():
+        for line in graph.lines():
             screen.print(line, no_wrap=True, overflow="ellipsis")
         stored = size(sum(each["addedBytes"] or 0 for each in snapshots))
-        alive = counted(len(sandboxes), "sandbox", "sandboxes")
-        screen.print(f"{alive}, and {stored} in {counted(len(snapshots), 'snapshot')}", style="dim")
+        alive = plural(len(sandboxes), "sandbox", "sandboxes")
+        screen.print(f"{alive}, and {stored} in {plural(len(snapshots), 'snapshot')}", style="dim")
     if lineage["truncated"]:
         output.warn("there is more. Narrow it with --metadata, or raise --limit.")
     output.warn_if_incomplete(client)
 
 
-class Family:
-    """A sandbox hangs under the snapshot that it began as, and a snapshot under its sandbox."""
+class LineageTree:
+    """The tree to draw. A sandbox's parent is its snapshot of origin; a snapshot's, its sandbox."""
 
-    def __init__(self, lineage: Json, *, is_whole: bool = True) -> None:
-        self._state_of_others = "ended" if is_whole else "not listed"
+    def __init__(self, lineage: Json, *, is_complete: bool = True) -> None:
+        self._missing_state = "ended" if is_complete else "not listed"
         self._snapshots = {each["immutableID"]: each for each in lineage["snapshots"]}
         self._sandboxes = {each["sandboxID"]: each for each in lineage["sandboxes"]}
         self.parents: dict[str, str | None] = {}  # Siblings are in order of age.
         for snapshot in sorted(lineage["snapshots"], key=lambda each: each["createdAt"]):
             source, before = snapshot["sandboxID"], self._known(snapshot["parentSnapshotID"])
-            if source:  # All that is known of one that has ended is what its snapshots tell.
+            if source:  # A sandbox that has ended is known only from its snapshots.
                 self.parents.setdefault(source, before)
             self.parents[snapshot["immutableID"]] = source or before
         for sandbox in sorted(lineage["sandboxes"], key=lambda each: each["startedAt"]):
@@ -80,7 +80,7 @@ class Family:
         for snapshot_id, snapshot in self._snapshots.items():
             if {text, f"{text}:default"}.intersection(snapshot["names"]):
                 return str(snapshot_id)
-        return complete(text, self.parents, "sandbox or snapshot", "aenv tree")
+        return expand_prefix(text, self.parents, "sandbox or snapshot", "aenv tree")
 
     def narrow_to(self, focus: str) -> None:
         kept = {focus, *(member for member, _ in self._walk(focus))}
@@ -103,13 +103,13 @@ class Family:
     def _known(self, snapshot_id: str | None) -> str | None:
         return snapshot_id if snapshot_id in self._snapshots else None
 
-    def _walk(self, top: str | None) -> Iterator[tuple[str, tuple[bool, ...]]]:
-        """Each descendant, and for each level down to it whether a sibling follows."""
+    def _walk(self, root: str | None) -> Iterator[tuple[str, tuple[bool, ...]]]:
+        """Yield each descendant, and for each level down to it whether a sibling follows."""
         children = defaultdict(list)
         for member, parent in self.parents.items():
             children[parent].append(member)
         # No recursion, since a chain of forks may be thousands deep.
-        pending: list[tuple[str | None, tuple[bool, ...]]] = [(top, ())]
+        pending: list[tuple[str | None, tuple[bool, ...]]] = [(root, ())]
         while pending:
             current, has_next = pending.pop()
             if current is not None and has_next:
@@ -122,15 +122,15 @@ class Family:
             names = " ".join(map(short_name, snapshot["names"]))[:MAX_CELL]
             added = "" if snapshot["addedBytes"] is None else f" +{size(snapshot['addedBytes'])}"
             kind = "snapshot" if snapshot["sandboxID"] else "template"
-            notes = "" if snapshot["hasMemory"] else " disk only"
+            suffix = "" if snapshot["hasMemory"] else " disk only"
             return [
                 (f"{kind} ", "cyan"),
                 (printable(names or member), "bold" if names else ""),
                 (added, "magenta"),
-                (notes, "dim"),
+                (suffix, "dim"),
             ]
         sandbox = self._sandboxes.get(member)
-        state = sandbox["state"] if sandbox else self._state_of_others
+        state = sandbox["state"] if sandbox else self._missing_state
         labels = printable(metadata_of(sandbox)[:MAX_CELL]) if sandbox else ""
         return [
             (f"{member} ", ""),

@@ -1,0 +1,1 @@
+"""Commands for templates. They may import `client`, and the node's parsers of image formats."""

@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
-from aenv.cli.options import CpusOption, DiskOption, MemoryOption, TemplateNameOption, given, pairs
-from aenv.cli.output import LEVEL_STYLES, console, printable, transferring, warn
+from aenv.cli import options
+from aenv.cli.output import LEVEL_STYLES, console, printable, transfer_bar, warn
 from aenv.client.api import connect
 from aenv.client.builds import Build
 from aenv.errors import InvalidRequest
@@ -27,7 +27,7 @@ NoCacheOption = Annotated[bool, typer.Option("--no-cache", help="Run every step 
 
 def build(
     dockerfile: Annotated[Path, typer.Argument(help="The file, or the folder that it is in.")],
-    name: TemplateNameOption,
+    name: options.TemplateNameOption,
     context: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where COPY reads; by default beside it.")
     ] = None,
@@ -36,9 +36,9 @@ def build(
     ] = None,
     start_cmd: Annotated[str | None, typer.Option(help="In place of CMD and ENTRYPOINT.")] = None,
     ready_cmd: Annotated[str | None, typer.Option(help="Succeeds once that has started.")] = None,
-    cpus: CpusOption = None,
-    memory: MemoryOption = None,
-    disk: DiskOption = None,
+    cpus: options.CpusOption = None,
+    memory: options.MemoryOption = None,
+    disk: options.DiskOption = None,
     no_cache: NoCacheOption = False,
 ) -> None:
     """Build a template from a Dockerfile."""
@@ -47,22 +47,22 @@ def build(
         dockerfile,
         context or dockerfile.parent,
         name,
-        arguments=pairs(build_arg, "--build-arg"),
+        arguments=options.parse_pairs(build_arg, "--build-arg"),
         sizes={"cpuCount": cpus, "memoryMB": memory, "diskSizeMB": disk},
-        options=given(startCmd=start_cmd, readyCmd=ready_cmd, force=no_cache),
+        overrides=options.omit_none(startCmd=start_cmd, readyCmd=ready_cmd, force=no_cache),
     )
 
 
 def build_interpreter(
-    name: TemplateNameOption = INTERPRETER,
+    name: options.TemplateNameOption = INTERPRETER,
     package: Annotated[
         list[str] | None, typer.Option(metavar="REQUIREMENT", help="One more; may be repeated.")
     ] = None,
     wheels: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Take packages from here, not an index.")
     ] = None,
-    cpus: CpusOption = None,
-    memory: MemoryOption = None,
+    cpus: options.CpusOption = None,
+    memory: options.MemoryOption = None,
     no_cache: NoCacheOption = False,
 ) -> None:
     """Build the template that e2b_code_interpreter's run_code needs."""
@@ -73,8 +73,8 @@ def build_interpreter(
     with tempfile.TemporaryDirectory(prefix="aenv-interpreter-") as folder:
         dockerfile = stage_interpreter(Path(folder), package or [], wheels)
         sizes = {"cpuCount": cpus, "memoryMB": memory or INTERPRETER_MEMORY_MIB}
-        options = {"readyCmd": READY_COMMAND, "force": no_cache}
-        _build(dockerfile, Path(folder), name, arguments={}, sizes=sizes, options=options)
+        overrides = {"readyCmd": READY_COMMAND, "force": no_cache}
+        _build(dockerfile, Path(folder), name, arguments={}, sizes=sizes, overrides=overrides)
 
 
 def _build(
@@ -84,7 +84,7 @@ def _build(
     *,
     arguments: Mapping[str, str],
     sizes: Mapping[str, int | None],
-    options: Mapping[str, object],
+    overrides: Mapping[str, object],
 ) -> None:
     from aenv.client.dockerfile.context import Context
     from aenv.client.dockerfile.parser import decode, parse_dockerfile
@@ -107,12 +107,12 @@ def _build(
         for step, selection, digest in zip(dockerfile.steps, selections, digests, strict=True):
             args = step.args
             if selection and digest:
-                progress = partial(transferring, f"Files for line {step.line}")
+                progress = partial(transfer_bar, f"Files for line {step.line}")
                 created.upload(digest, selection.write, progress)
                 args = [selection.source, *args]
             steps.append({"type": step.kind, "args": args, "filesHash": digest, "line": step.line})
         recipe = {"fromImage": dockerfile.image, "dockerfileEscape": dockerfile.escape}
-        commands = {"startCmd": dockerfile.start_command, **options}
+        commands = {"startCmd": dockerfile.start_command, **overrides}
         run_build(created, {**recipe, "steps": steps, **commands})
 
 

@@ -42,7 +42,7 @@ def ls(
 ) -> None:
     """List templates, newest first."""
     with connect() as client:
-        found = client.collect("/v2/templates")
+        found = client.list_all("/v2/templates")
     if quiet:
         for each in found:
             print((each["names"] or [each["templateID"]])[0])
@@ -58,7 +58,7 @@ def builds(
 ) -> None:
     """List a template's builds and their tags, newest first."""
     with connect() as client:
-        found = client.collect(f"/templates/{segment(name)}/builds")
+        found = client.list_all(f"/templates/{segment(name)}/builds")
     show_list(found, _BUILD_COLUMNS, as_json=as_json, if_none="No builds.")
 
 

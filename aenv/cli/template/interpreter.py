@@ -13,19 +13,19 @@ from aenv.errors import HostError
 
 SOURCE = Path(__file__).parents[2] / "template/interpreter"
 READY_COMMAND = "curl -fsS http://127.0.0.1:49999/contexts"
-# What `base` has.
+# The Python and the platforms of the template `base`.
 GUEST_PYTHON = "3.11"
 GUEST_PLATFORMS = ("manylinux2014_x86_64", *(f"manylinux_2_{n}_x86_64" for n in range(18, 37)))
 GUEST_PACKAGES = f"/usr/local/lib/python{GUEST_PYTHON}/dist-packages"
 
 # Scripts that name the host's Python, and half of all the files: tests, and stubs for completion.
-_LEFT_OUT = ("bin", "pandas/tests", "matplotlib/tests", "jedi/third_party")
+_EXCLUDED = ("bin", "pandas/tests", "matplotlib/tests", "jedi/third_party")
 # Large, and hardly ever imported.
-_NOT_WORTH_COMPILING = re.compile(r"/(tests?|fontTools|pygments/lexers)/")
+_NOT_COMPILED = re.compile(r"/(tests?|fontTools|pygments/lexers)/")
 
 
 def stage_interpreter(folder: Path, more: Sequence[str], wheels: Path | None) -> Path:
-    """Fill the folder as the context of a build, and give its Dockerfile."""
+    """Fill the folder as the context of a build, and return its Dockerfile."""
     packages = folder / "packages"
     print("Installing IPython, matplotlib and pandas for the guest", file=sys.stderr)
     command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile"]
@@ -37,14 +37,14 @@ def stage_interpreter(folder: Path, more: Sequence[str], wheels: Path | None) ->
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", umask=0o022)
     if done.returncode:
         raise HostError(f"pip cannot get the interpreter's packages:\n{done.stderr.strip()}")
-    for name in _LEFT_OUT:
+    for name in _EXCLUDED:
         shutil.rmtree(packages / name, ignore_errors=True)
 
     if sys.version.startswith(f"{GUEST_PYTHON}."):  # Else the guest compiles what it imports.
         compileall.compile_dir(
             packages,
             ddir=GUEST_PACKAGES,
-            rx=_NOT_WORTH_COMPILING,
+            rx=_NOT_COMPILED,
             quiet=2,
             invalidation_mode=PycInvalidationMode.CHECKED_HASH,  # The same bytes at every build.
         )

@@ -1,4 +1,4 @@
-"""Images on a client's own disk, and their way to a node. A node never runs this."""
+"""Reads an image from the client's disk, and uploads it to a node. A node never runs this."""
 
 import hashlib
 import json
@@ -33,7 +33,7 @@ MAX_INDEX_DEPTH = 4
 
 Opener = Callable[[str], IO[bytes]]
 # Takes a layer's title, size and content, and passes the content on. For progress bars.
-Watcher = Callable[[str, int, Iterator[bytes]], Iterator[bytes]]
+ProgressHook = Callable[[str, int, Iterator[bytes]], Iterator[bytes]]
 
 
 class _IndexEntry(Descriptor):
@@ -75,7 +75,9 @@ class LocalImage(NamedTuple):
     configuration: bytes
     layers: Sequence[_LayerFile]
 
-    def push(self, call: Callable[..., Any], watch: Watcher = lambda _, __, chunks: chunks) -> str:
+    def push(
+        self, call: Callable[..., Any], progress: ProgressHook = lambda _, __, chunks: chunks
+    ) -> str:
         """Send what the store lacks, and return the image's name there.
 
         `call` makes a request with the options of httpx, and returns its JSON.
@@ -97,7 +99,7 @@ class LocalImage(NamedTuple):
                 if file.seek(0, 2) != blob.size:
                     raise InvalidRequest(f"{title} is damaged: it should have {blob.size} bytes")
                 file.seek(0)
-                put(blob, watch(title, blob.size, iter(partial(file.read, MIB), b"")))
+                put(blob, progress(title, blob.size, iter(partial(file.read, MIB), b"")))
         put(manifest.config, self.configuration)
         encoded = json.dumps(manifest.model_dump()).encode()
         return UPLOADED + put(_describe(encoded), encoded).digest
@@ -112,7 +114,7 @@ class LocalImage(NamedTuple):
 
 @contextmanager
 def open_local(reference: str) -> Iterator[LocalImage]:
-    """`TRANSPORT:PATH`, with `:NAME` after it if the path holds several images."""
+    """Open `TRANSPORT:PATH`, with `:NAME` after it if the path holds several images."""
     transport, _, rest = reference.partition(":")
     text, _, name = (rest, "", "") if Path(rest).exists() else rest.partition(":")
     path = Path(text).expanduser()
@@ -170,9 +172,9 @@ def _choose(names_of_each: Sequence[Sequence[str]], wanted: str) -> int:
     for position, names in enumerate(names_of_each):
         if wanted and any(f"/{name}".endswith(f"/{wanted}") for name in names):
             return position
-    held = ", ".join(name for names in names_of_each for name in names) or "none with a name"
+    available = ", ".join(name for names in names_of_each for name in names) or "none with a name"
     problem = f"no image is named {wanted!r}" if wanted else "add :NAME to choose an image"
-    raise NotFound(f"{problem}; there are: {held}")
+    raise NotFound(f"{problem}; there are: {available}")
 
 
 def _read(opener: Opener, name: str) -> bytes:

@@ -55,10 +55,10 @@ def _upload(client: Client, reference: str) -> str:
     columns = "{task.description}", BarColumn(), DownloadColumn(True), TransferSpeedColumn()
     with open_local(reference) as image, Progress(*columns, console=console(stderr=True)) as bars:
 
-        def watch(title: str, size: int, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        def progress(title: str, size: int, chunks: Iterator[bytes]) -> Iterator[bytes]:
             bar = bars.add_task(f"uploading {title}", total=size)
             for chunk in chunks:
                 yield chunk
                 bars.advance(bar, len(chunk))
 
-        return image.push(client.call, watch)
+        return image.push(client.call, progress)

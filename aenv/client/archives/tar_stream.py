@@ -1,4 +1,4 @@
-"""The entries of a tar stream from a guest, in the plain form that busybox writes.
+"""Reads an untrusted tar stream from a guest, in the plain form that busybox writes.
 
 `tarfile` parses each header. Left to read the stream, it would hold a long name of any size in
 memory, expand sparse files, and take a stream that is cut short for a whole one.
@@ -19,7 +19,7 @@ _PLAIN = (tarfile.REGTYPE, tarfile.AREGTYPE, tarfile.DIRTYPE, tarfile.SYMTYPE, t
 _SPECIAL = (tarfile.CHRTYPE, tarfile.BLKTYPE, tarfile.FIFOTYPE)
 
 
-def refusal(reason: str) -> GuestError:
+def invalid_archive(reason: str) -> GuestError:
     return GuestError(f"refused the sandbox's archive: {reason}")
 
 
@@ -29,12 +29,12 @@ class TarStream:
         self._pending = memoryview(b"")
 
     def entries(self) -> Iterator[tarfile.TarInfo]:
-        """After a regular file, take all of its `content` before the next."""
+        """Yield each entry. A regular file's `content` must be consumed before the next."""
         for _ in range(MAX_ENTRIES + 1):
             if (entry := self._next_entry()) is None:
                 return self._drain()
             yield entry
-        raise refusal(f"it has over {MAX_ENTRIES:,} entries")
+        raise invalid_archive(f"it has over {MAX_ENTRIES:,} entries")
 
     def content(self, size: int) -> Iterator[memoryview]:
         yield from self._take(size)
@@ -46,17 +46,17 @@ class TarStream:
             try:
                 entry = tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
             except (tarfile.HeaderError, ValueError):
-                raise refusal("a header is malformed") from None
+                raise invalid_archive("a header is malformed") from None
             field = _LONG.get(entry.type)
             if field and field not in long and 0 < entry.size <= MAX_NAME:
                 long[field] = os.fsdecode(b"".join(self.content(entry.size)).partition(b"\0")[0])
                 continue
             if field:
-                raise refusal(f"a name is over {MAX_NAME} bytes, or given twice")
+                raise invalid_archive(f"a name is over {MAX_NAME} bytes, or given twice")
             if entry.type not in _PLAIN + _SPECIAL:
-                raise refusal(f"it has an entry of the unknown type {entry.type!r}")
+                raise invalid_archive(f"it has an entry of the unknown type {entry.type!r}")
             if entry.size < 0 or (entry.size and not entry.isreg()):
-                raise refusal("an entry has an impossible size")
+                raise invalid_archive("an entry has an impossible size")
             entry.name = long.get("name", entry.name)
             entry.linkname = long.get("linkname", entry.linkname)
             return entry
@@ -66,15 +66,15 @@ class TarStream:
         while count:
             while not self._pending:
                 if (chunk := next(self._chunks, None)) is None:
-                    raise refusal("it is cut short")
+                    raise invalid_archive("it is cut short")
                 self._pending = memoryview(chunk)
             piece, self._pending = self._pending[:count], self._pending[count:]
             count -= len(piece)
             yield piece
 
     def _drain(self) -> None:
-        """To its very end, where its maker may yet report a failure."""
+        """Read to the very end, where the sender may still report a failure."""
         size = 0
         for chunk in self._chunks:
             if (size := size + len(chunk)) > MAX_TRAILER:
-                raise refusal("it goes on after its end")
+                raise invalid_archive("it goes on after its end")

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tarfile import TarInfo
 
-from aenv.client.archives.tar_stream import TarStream, refusal
+from aenv.client.archives.tar_stream import TarStream, invalid_archive
 from aenv.errors import HostError
 
 # A guest must not leave a program that runs with the rights of whoever copied it.
@@ -24,9 +24,9 @@ Parts = tuple[str, ...]
 
 
 def unpack(chunks: Iterator[bytes], name: str, folder: Path, new_name: str) -> int:
-    """The archive may hold only `name` and what is below it, which becomes `folder/new_name`.
+    """Unpack `name` and what is below it as `folder/new_name`. Any other entry is refused.
 
-    Either name may be ".", for a folder's contents. Gives the number of special files left out.
+    Either name may be ".", for a folder's contents. Returns the number of special files left out.
     """
     stream, where = TarStream(chunks), folder
     try:
@@ -36,7 +36,7 @@ def unpack(chunks: Iterator[bytes], name: str, folder: Path, new_name: str) -> i
             tree = _Tree(root, name, new_name)
             exits.callback(tree.finish)  # After a failure too: what did arrive is still of use.
             for entry in stream.entries():
-                parts = tree.place(entry.name)
+                parts = tree.resolve(entry.name)
                 where = folder.joinpath(*parts)
                 tree.add(parts, entry, stream)
     except OSError as error:
@@ -48,20 +48,20 @@ class _Tree:
     def __init__(self, root: int, name: str, new_name: str) -> None:
         self.skipped = 0
         self._root = root
-        self._top, self._new_top = _split(name), _split(new_name)
-        self._made: set[tuple[int, int]] = set()  # Devices and inodes.
+        self._prefix, self._new_prefix = _split(name), _split(new_name)
+        self._created: set[tuple[int, int]] = set()  # Devices and inodes.
         self._folders: list[tuple[str, int, float]] = []
         self._folder_names_size = 0
 
-    def place(self, name: str) -> Parts:
+    def resolve(self, name: str) -> Parts:
         parts = _split(name)
-        if name.startswith("/") or ".." in parts or parts[: len(self._top)] != self._top:
-            raise refusal(f"{name[:200]!r} is not a part of what was asked for")
-        return self._new_top + parts[len(self._top) :]
+        if name.startswith("/") or ".." in parts or parts[: len(self._prefix)] != self._prefix:
+            raise invalid_archive(f"{name[:200]!r} is not a part of what was asked for")
+        return self._new_prefix + parts[len(self._prefix) :]
 
     def add(self, parts: Parts, entry: TarInfo, stream: TarStream) -> None:
-        if not entry.isdir() and not self._top and parts == self._new_top:
-            raise refusal("it has no folder where one was asked for")
+        if not entry.isdir() and not self._prefix and parts == self._new_prefix:
+            raise invalid_archive("it has no folder where one was asked for")
         if entry.isdev():
             self.skipped += 1
         elif parts:  # The folder that takes the contents stays as it is.
@@ -72,10 +72,10 @@ class _Tree:
                     self._add_file(parent, parts[-1], entry, stream)
 
     def finish(self) -> None:
-        """Only now, since a folder's mode may forbid writing, and writing changes its time."""
+        """Set folders' modes and times last: a mode may forbid writing, which changes the time."""
         for name, mode, time in sorted(self._folders, reverse=True):
             with self._open(_split(name)) as folder:
-                _stamp(folder, mode, time)
+                _set_attributes(folder, mode, time)
 
     def _add_folder(self, parent: int, parts: Parts, entry: TarInfo) -> None:
         with suppress(FileExistsError):
@@ -86,7 +86,9 @@ class _Tree:
         self._folders.append((name := "/".join(parts), entry.mode, entry.mtime))
         self._folder_names_size += len(name)
         if self._folder_names_size > MAX_FOLDER_NAMES_SIZE:
-            raise refusal(f"the paths of its folders are over {MAX_FOLDER_NAMES_SIZE >> 20} MiB")
+            raise invalid_archive(
+                f"the paths of its folders are over {MAX_FOLDER_NAMES_SIZE >> 20} MiB"
+            )
 
     def _add_file(self, parent: int, name: str, entry: TarInfo, stream: TarStream) -> None:
         scratch = f".aenv-{secrets.token_hex(8)}"
@@ -97,17 +99,17 @@ class _Tree:
                 self._link(entry.linkname, parent, scratch)
             else:
                 _write(parent, scratch, entry, stream)
-            self._made.add(_identity(parent, scratch))
+            self._created.add(_identity(parent, scratch))
             os.rename(scratch, name, src_dir_fd=parent, dst_dir_fd=parent)
         finally:
             with suppress(FileNotFoundError):
                 os.unlink(scratch, dir_fd=parent)
 
     def _link(self, original: str, parent: int, name: str) -> None:
-        parts = self.place(original)
+        parts = self.resolve(original)
         with self._open(parts[:-1]) as folder:
-            if not parts or _identity(folder, parts[-1]) not in self._made:
-                raise refusal(f"it links to {original[:200]!r}, which it did not bring")
+            if not parts or _identity(folder, parts[-1]) not in self._created:
+                raise invalid_archive(f"it links to {original[:200]!r}, which it did not bring")
             os.link(parts[-1], name, src_dir_fd=folder, dst_dir_fd=parent, follow_symlinks=False)
 
     @contextmanager
@@ -138,10 +140,10 @@ def _write(parent: int, name: str, entry: TarInfo, stream: TarStream) -> None:
     with open(os.open(name, flags, 0o600, dir_fd=parent), "wb") as file:
         file.writelines(stream.content(entry.size))
         file.flush()
-        _stamp(file.fileno(), entry.mode, entry.mtime)
+        _set_attributes(file.fileno(), entry.mode, entry.mtime)
 
 
-def _stamp(descriptor: int, mode: int, time: float) -> None:
+def _set_attributes(descriptor: int, mode: int, time: float) -> None:
     os.fchmod(descriptor, mode & KEPT_MODE_BITS)
     with suppress(OverflowError):
         os.utime(descriptor, (time, time))

@@ -1,0 +1,1 @@
+"""The Dockerfile front end: parsing, and the build context. It imports only `errors`."""

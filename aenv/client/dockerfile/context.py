@@ -1,4 +1,4 @@
-"""The files that a Dockerfile's COPY names, as the archive that the node unpacks at its target."""
+"""The build context: selects the files that a COPY names, and archives them for the node."""
 
 import glob
 import hashlib
@@ -13,17 +13,17 @@ from typing import IO
 
 from e2b_dockerfile_utils import PatternMatcher
 
-from aenv.client.dockerfile.parser import Inline, Step, decode
+from aenv.client.dockerfile.parser import InlineFile, Step, decode
 from aenv.errors import InvalidRequest
 
 
 @dataclass(frozen=True)
 class Selection:
     source: str  # The name of the one file, or "." for all that goes into a directory.
-    files: dict[str, Path | Inline]  # By their names in the archive.
+    files: dict[str, Path | InlineFile]  # By their names in the archive.
 
     def digest(self) -> str:
-        """As in Docker, times and owners do not count."""
+        """Hash the files for the build cache. As in Docker, times and owners do not count."""
         whole = hashlib.sha256()
         for name, file in self.files.items():
             whole.update(repr((name, _fingerprint(file))).encode())
@@ -53,10 +53,10 @@ class Context:
             raise InvalidRequest(f"{found}: {error}") from None
 
     def select(self, step: Step) -> Selection:
-        files: dict[str, Path | Inline] = {}
+        files: dict[str, Path | InlineFile] = {}
         has_directory = False
         for source in step.sources:
-            if isinstance(source, Inline):
+            if isinstance(source, InlineFile):
                 files[source.name] = source
                 continue
             for match in self._matches(source, step.line):
@@ -77,12 +77,12 @@ class Context:
     def _matches(self, pattern: str, line: int) -> list[Path]:
         relative = os.path.normpath(pattern.lstrip("/"))
         names = glob.glob(relative, root_dir=self._folder, include_hidden=True)  # noqa: PTH207
-        if kept := list(filter(self._has_anything_kept, names)):
+        if kept := list(filter(self._includes_anything, names)):
             return [self._folder / name for name in sorted(kept)]
         reason = "is excluded by .dockerignore" if names else f"is not in {self._folder}"
         raise InvalidRequest(f"line {line}: {pattern} {reason}")
 
-    def _has_anything_kept(self, name: str) -> bool:
+    def _includes_anything(self, name: str) -> bool:
         if name == "." or not self._ignored.matches(name):
             return True
         return (self._folder / name).is_dir() and any(self._walk(self._folder / name))
@@ -97,8 +97,8 @@ class Context:
                 yield from self._walk(path)
 
 
-def _fingerprint(file: Path | Inline) -> object:
-    if isinstance(file, Inline):
+def _fingerprint(file: Path | InlineFile) -> object:
+    if isinstance(file, InlineFile):
         return file.content
     mode = file.lstat().st_mode
     if not stat.S_ISREG(mode):
@@ -108,7 +108,7 @@ def _fingerprint(file: Path | Inline) -> object:
 
 
 def _is_archive(path: Path) -> bool:
-    """By its content, as Docker decides. A block of zeros would pass for an empty one."""
+    """Detect a tar archive by content, as Docker does. Zeros would pass for an empty one."""
     if not (path.is_file() and tarfile.is_tarfile(path)):
         return False
     with tarfile.open(path) as archive:

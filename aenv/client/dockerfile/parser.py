@@ -1,4 +1,4 @@
-"""From the text of a Dockerfile to the steps of a build. No I/O.
+"""Parses a Dockerfile into the steps of a build. It does no I/O.
 
 Words go to the node still in their quotes, since only it knows the image's variables.
 """
@@ -23,20 +23,20 @@ from aenv.errors import InvalidRequest
 _SUPPORTED = {"FROM", "ARG", "ENV", "RUN", "COPY", "ADD", "WORKDIR", "USER", "SHELL"}
 _SUPPORTED |= {"CMD", "ENTRYPOINT"}
 # They describe an image to tools that run it as a container, and change nothing in it.
-_DESCRIPTIONS = ("EXPOSE", "LABEL", "MAINTAINER", "STOPSIGNAL", "VOLUME")
+_METADATA_INSTRUCTIONS = ("EXPOSE", "LABEL", "MAINTAINER", "STOPSIGNAL", "VOLUME")
 _PLATFORM_ARGUMENTS = {
     side + name: value
     for side in ("TARGET", "BUILD")
     for name, value in {"PLATFORM": "linux/amd64", "OS": "linux", "ARCH": "amd64"}.items()
 }
 _FLAGS = {"FROM": {"platform"}, "COPY": {"chown", "chmod"}, "ADD": {"chown", "chmod"}}
-_ADVICE = {"HEALTHCHECK": "; give its command as --ready-cmd"}
+_HINTS = {"HEALTHCHECK": "; give its command as --ready-cmd"}
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://|git@", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Inline:
-    """A file that the Dockerfile itself holds."""
+class InlineFile:
+    """A file that the Dockerfile itself holds, as a here-document."""
 
     name: str
     content: bytes
@@ -47,7 +47,7 @@ class Step:
     line: int
     kind: str
     args: list[str]  # For COPY, those after the source.
-    sources: list[str | Inline] = field(default_factory=list)
+    sources: list[str | InlineFile] = field(default_factory=list)
     is_add: bool = False
 
 
@@ -61,7 +61,7 @@ class Dockerfile:
 
 
 def decode(content: bytes) -> str:
-    """As editors on any system save it."""
+    """Decode a text file: UTF-8 or UTF-16, with any line endings."""
     encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     try:
         text = content.decode(encoding)
@@ -72,7 +72,7 @@ def decode(content: bytes) -> str:
 
 
 def parse_dockerfile(text: str, arguments: Mapping[str, str]) -> Dockerfile:
-    """`arguments` are values for its ARG instructions."""
+    """Parse it, with `arguments` as the values for its ARG instructions."""
     try:
         tree = parse_dockerfile_ast(text)
     except DockerfileSyntaxError as error:
@@ -87,7 +87,8 @@ def parse_dockerfile(text: str, arguments: Mapping[str, str]) -> Dockerfile:
         raise InvalidRequest("there is no FROM instruction")
     unused = [f"no ARG takes --build-arg {name}" for name in arguments.keys() - reader.declared]
     warnings = [*reader.warnings, *sorted(unused)]
-    return Dockerfile(reader.image, tree.escape_token, reader.steps, reader.start(), warnings)
+    start = reader.start_command()
+    return Dockerfile(reader.image, tree.escape_token, reader.steps, start, warnings)
 
 
 class _Reader:
@@ -107,16 +108,16 @@ class _Reader:
         self._cmd: list[str] = []
         self._line = 0
 
-    def start(self) -> str | None:
+    def start_command(self) -> str | None:
         return shlex.join(self._entrypoint + self._cmd) or None
 
     def read(self, instruction: DockerfileInstruction) -> None:
         name, args, self._line = instruction.name, instruction.args, instruction.start_line
-        if name in _DESCRIPTIONS:
+        if name in _METADATA_INSTRUCTIONS:
             self.warnings.append(f"line {self._line}: {name} has no effect on a template")
             return
         if name not in _SUPPORTED:
-            raise ValueError(f"the instruction {name[:40]} is not supported{_ADVICE.get(name, '')}")
+            raise ValueError(f"the instruction {name[:40]} is not supported{_HINTS.get(name, '')}")
         if not args and name not in ("CMD", "ENTRYPOINT"):
             raise ValueError(f"{name} needs an argument")
         if self.image is None and name not in ("FROM", "ARG"):
@@ -201,7 +202,7 @@ class _Reader:
         return shlex.join([*self._shell, script]) if self._shell else script
 
     def _argv(self, instruction: DockerfileInstruction) -> list[str]:
-        """After a shell's script, more words do nothing: so Docker's CMD is lost there too."""
+        """The words of a CMD or ENTRYPOINT. As in Docker, a shell ENTRYPOINT ignores CMD."""
         if instruction.json or not instruction.args:
             return instruction.args
         return [*(self._shell or ["/bin/bash", "-c"]), instruction.args[0]]
@@ -213,7 +214,7 @@ class _Reader:
         if not re.fullmatch(r"([0-7]{3,4})?", mode := self._expand(flags.get("chmod", ""))):
             raise ValueError(f"--chmod={mode} is not supported; give an octal mode, like 0755")
         documents = iter(instruction.heredocs)
-        sources: list[str | Inline] = []
+        sources: list[str | InlineFile] = []
         for word in words:
             if instruction.heredocs and parse_heredoc(word):
                 sources.append(self._inline(next(documents)))
@@ -224,14 +225,14 @@ class _Reader:
         args = [destination, flags.get("chown", "0"), mode]
         self.steps.append(Step(self._line, "COPY", args, sources, instruction.name == "ADD"))
 
-    def _inline(self, document: DockerfileHeredoc) -> Inline:
+    def _inline(self, document: DockerfileHeredoc) -> InlineFile:
         content = _body(document)
         if document.expand:
             if names := self._needed_from_image(content):
                 raise ValueError(f"${min(names)} depends on the image; use RUN, or <<'EOF'")
             lexer = ShellLex("\\", skip_process_quotes=True, env=self._variables)
             content = lexer.process_word(content)
-        return Inline(document.name, content.encode())
+        return InlineFile(document.name, content.encode())
 
     def _needed_from_image(self, text: str) -> set[str]:
         used = set(re.findall(r"(?<!\\)\$\{?([A-Za-z_]\w*)", text))
