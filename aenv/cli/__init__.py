@@ -88,7 +88,21 @@ class LazyCommands(TyperGroup):
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         if panel := self._unloaded.pop(cmd_name, None):
             self.commands[cmd_name] = _load(cmd_name, panel)
+            _hide_flag_types(self.commands[cmd_name], ctx)
         return self.commands.get(cmd_name)
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _hide_flag_types(self, ctx)
+        super().format_help(ctx, formatter)
+
+
+def _hide_flag_types(command: Any, ctx: Any) -> None:
+    """Give flags an empty metavar, or typer's help shows `<bool>` as if they took a value."""
+    for param in command.get_params(ctx) if ctx else command.params:
+        if getattr(param, "is_flag", False):
+            param.metavar = ""
+    for subcommand in getattr(command, "commands", {}).values():
+        _hide_flag_types(subcommand, ctx)
 
 
 def _load(name: str, panel: str) -> Any:
