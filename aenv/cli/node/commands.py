@@ -12,6 +12,7 @@ from aenv.client.api import Json, connect, segment
 from aenv.errors import AenvError
 
 NODE_ID_LENGTH = 6
+_STATE_STYLES = {"ready": "green", "drained": "yellow"}
 
 
 def _free_memory(node: Json) -> str:
@@ -20,11 +21,7 @@ def _free_memory(node: Json) -> str:
 
 NODE_COLUMNS = (
     Column("NODE", itemgetter("nodeID")),
-    Column(
-        "STATE",
-        lambda each: "drained" if each["drained"] else "ready",
-        {"ready": "green", "drained": "yellow"},
-    ),
+    Column("STATE", lambda each: "drained" if each["drained"] else "ready", _STATE_STYLES),
     Column("RUNNING", itemgetter("sandboxCount"), is_number=True),
     Column("CPUS", lambda each: f"{each['allocatedCPU']} on {each['cpuCount']}", is_number=True),
     Column("GIVEN", lambda each: mebibytes(each["allocatedMemoryMB"]), is_number=True, rank=1),

@@ -62,12 +62,9 @@ def attach(
     """Run a command on a terminal in the sandbox, and return its exit code."""
     guest, ours = Guest(client, sandbox, user), os.environ.get("TERM")
     term = ours if ours in _COMMON_TERMINALS else "xterm-256color"
-    variables = {"TERM": term, "LANG": "C.UTF-8", **(env or {})}
+    env = {"TERM": term, "LANG": "C.UTF-8", **(env or {})}
     size = terminal_size()
-    with (
-        guest.start(argv, env=variables, cwd=workdir, terminal=size) as process,
-        guest.keep_alive(),
-    ):
+    with guest.start(argv, env=env, cwd=workdir, terminal=size) as process, guest.keep_alive():
         if ended_by := _interact(process, size):
             process.signal("SIGHUP")
             return signal_exit_code(ended_by)

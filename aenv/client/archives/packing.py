@@ -34,7 +34,7 @@ class Packer:
             return sum(tarfile.BLOCKSIZE + path.lstat().st_size for path, _ in self._walk())
 
     def blocks(self) -> Iterator[bytes]:
-        # The TarFile only describes files, and remembers which of them are hard links to one another.
+        # The TarFile only describes files, and tracks which are hard links to one another.
         with _reading(), tarfile.open(fileobj=io.BytesIO(), mode="w") as archive:
             for path, name in self._walk():
                 if not _is_copied(path.lstat().st_mode):
