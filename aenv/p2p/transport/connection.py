@@ -7,11 +7,14 @@ its event loop is, so a slow node is not taken for a dead one.
 import logging
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import iroh
 import trio
 
+from aenv.p2p.transport.iroh_on_trio import free
 from aenv.p2p.transport.stream import PeerStream
+from aenv.tasks import first_error
 
 # Silence is counted in looks, so a stall of our own does not count against the peer.
 LOOK_EVERY = 0.25
@@ -29,7 +32,6 @@ def breaking() -> Iterator[None]:
     try:
         yield
     except iroh.IrohError as error:
-        # Not chained: its traceback would keep the endpoint, and so the port.
         raise trio.BrokenResourceError(error.message()) from None
     except iroh.InternalError as error:  # A panic in Rust.
         log.exception("iroh failed")
@@ -61,18 +63,17 @@ class Connection:
         while not self.is_suspect:
             await self._looked.wait()
 
-    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        """Until either side closes it, or the other falls silent."""
-        async with trio.open_nursery() as self._tasks:
-            self._tasks.start_soon(self._watch_for_silence)
-            task_status.started()
-            try:
-                with suppress(iroh.IrohError):
-                    while True:
-                        await self._quic.read_datagram()  # A probe, acknowledged long since.
-            finally:
-                self.close("the node is stopping")
-            self._tasks.cancel_scope.cancel()
+    async def run(self, use: Callable[[], Awaitable[None]]) -> None:
+        """Call `use`, until it returns, either side closes the connection or the peer is dead."""
+        try:
+            with first_error():
+                async with trio.open_nursery() as self._tasks:
+                    self._tasks.start_soon(self._watch_for_silence)
+                    self._tasks.start_soon(self._receive_probes)
+                    await use()
+                    self._tasks.cancel_scope.cancel()
+        finally:
+            free(self._quic, reason=self._quic.close_reason() or "the connection is closed")
 
     def close(self, reason: str) -> None:
         if not self.is_closed:
@@ -95,16 +96,29 @@ class Connection:
             self._room = max(FIRST_STREAMS, 2 * self._room)
             self._quic.set_max_concurrent_bi_streams(self._room)
 
-    def release(self, *last_steps: Callable[[], Awaitable[None]]) -> None:
-        """End a stream. The steps wait for its interrupted users, so they get a task."""
+    def release(self, sender: iroh.SendStream, receiver: iroh.RecvStream, *, abort: bool) -> None:
+        """End a stream. That waits for the tasks that were using it, so it runs in its own."""
         self._streams -= 1
-        if not self.is_closed:
-            self._tasks.start_soon(_try_each, last_steps)
+        if self.is_closed:
+            free(sender, receiver)
+        else:
+            self._tasks.start_soon(_end_stream, sender, receiver, abort)
 
     def _adopt(self, pair: iroh.BiStream) -> PeerStream:
         self._streams += 1
         self.idle_for = 0.0
-        return PeerStream(self, pair.send(), pair.recv())
+        stream = PeerStream(self, pair.send(), pair.recv())
+        free(pair)
+        return stream
+
+    async def _receive_probes(self) -> None:
+        try:
+            with suppress(iroh.IrohError):
+                while True:
+                    await self._quic.read_datagram()  # The QUIC thread has acknowledged it.
+        finally:
+            self.close("the node is stopping")
+        self._tasks.cancel_scope.cancel()
 
     async def _watch_for_silence(self) -> None:
         packets = 0
@@ -124,7 +138,10 @@ class Connection:
         self.close("the peer fell silent")
 
 
-async def _try_each(steps: tuple[Callable[[], Awaitable[None]], ...]) -> None:
-    for step in steps:
-        with suppress(iroh.IrohError):  # That half has ended already.
-            await step()
+async def _end_stream(sender: iroh.SendStream, receiver: iroh.RecvStream, abort: bool) -> None:
+    # Shielded, because a stream that is freed before its reset would seem complete to the peer.
+    with trio.CancelScope(shield=True):
+        for end in partial(sender.reset, 0) if abort else sender.finish, partial(receiver.stop, 0):
+            with suppress(iroh.IrohError):  # That half has ended already.
+                await end()
+    free(sender, receiver)

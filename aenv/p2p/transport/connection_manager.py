@@ -17,7 +17,7 @@ from aenv.p2p.transport.address_book import REREAD_AFTER, REVIEW_EVERY, AddressB
 from aenv.p2p.transport.stream import PeerStream
 from aenv.p2p.wire import ALPN, GREETING_PATIENCE, BadMessage, Codec, NodeId, Unreachable
 from aenv.storage.records import Contact
-from aenv.tasks import first_error, race, time_limit
+from aenv.tasks import race, time_limit
 
 if TYPE_CHECKING:
     from aenv.p2p.transport.connection import Connection
@@ -46,6 +46,11 @@ class _Dial:
     @property
     def is_spent(self) -> bool:
         return self.ended.is_set() and (self.connection is None or self.connection.is_suspect)
+
+    async def wait_until_spent(self) -> None:
+        await self.ended.wait()
+        if self.connection is not None:
+            await self.connection.wait_until_doubtful()
 
 
 class ConnectionManager:
@@ -109,9 +114,7 @@ class ConnectionManager:
 
         async def lose_hope() -> bytes:
             await trio.sleep(REREAD_AFTER)
-            await race(
-                partial(self._until_moved, node_id, dial.contact), partial(_until_spent, dial)
-            )
+            await race(partial(self._until_moved, node_id, dial.contact), dial.wait_until_spent)
             raise trio.BrokenResourceError("it does not answer")
 
         try:
@@ -158,7 +161,7 @@ class ConnectionManager:
                 dial.ended.set()
                 await self._review(connection, node_id, CLOSE_IDLE_AFTER)
 
-            await _run_with(connection, greet_and_stay)
+            await connection.run(greet_and_stay)
         except trio.BrokenResourceError as error:
             dial.failure = str(error)
         except Exception:  # One connection's trouble must not end the node.
@@ -186,7 +189,7 @@ class ConnectionManager:
                         )
 
                 with _ending_only_the_connection():
-                    await _run_with(connection, admit_and_serve)
+                    await connection.run(admit_and_serve)
 
     async def _admit(self, connection: "Connection") -> str | None:
         try:
@@ -252,23 +255,3 @@ def _ending_only_the_connection() -> Iterator[None]:
         log.debug("a connection from a peer ended: %s", error)
     except Exception:
         log.exception("a connection from a peer failed")
-
-
-async def _run_with(connection: "Connection", use: Callable[[], Awaitable[None]]) -> None:
-    """Until the connection or its use ends."""
-    with first_error():
-        async with trio.open_nursery() as nursery:
-
-            async def run(task_status: trio.TaskStatus[None]) -> None:
-                await connection.run(task_status)
-                nursery.cancel_scope.cancel()
-
-            await nursery.start(run)
-            await use()
-            nursery.cancel_scope.cancel()
-
-
-async def _until_spent(dial: _Dial) -> None:
-    await dial.ended.wait()
-    if dial.connection is not None:
-        await dial.connection.wait_until_doubtful()

@@ -30,32 +30,33 @@ class Transport:
         (bound,) = (each for each in endpoint.bound_sockets() if ("[" in each) == (":" in host))
         address = self.address = Address(host, int(bound.rpartition(":")[2]))
         self.contact = Contact(peer_id=str(endpoint.id()), address=str(address), protocols=(ALPN,))
-        self._endpoint: iroh.Endpoint | None = endpoint
+        self.endpoint: iroh.Endpoint | None = endpoint
         self._key = key
 
     async def connect(self, contact: Contact) -> Connection:
         """Only the holder of that key can answer."""
-        if self._endpoint is None:
+        if self.endpoint is None:
             raise trio.BrokenResourceError(f"this node has lost its UDP port {self.address}")
         with breaking():
             peer = iroh.EndpointId.from_string(contact.peer_id)
             where = iroh.EndpointAddr(peer, None, [contact.address])
-            return Connection(await self._endpoint.connect(where, ALPN.encode()))
+            return Connection(await self.endpoint.connect(where, ALPN.encode()))
 
     async def next_caller(self) -> Callable[[], Awaitable[Connection]]:
         """Gives the handshake to make, which the caller can drag out."""
         while True:
             with suppress(trio.BrokenResourceError), breaking():
-                if self._endpoint and (incoming := await self._endpoint.accept_next()):
+                if self.endpoint and (incoming := await self.endpoint.accept_next()):
                     return partial(_shake_hands, incoming)
             await self._bind_again()
 
     async def aclose(self) -> None:
-        if self._endpoint is not None:
-            patience = trio.move_on_after(CLOSE_PATIENCE, shield=True)
-            with patience, suppress(trio.BrokenResourceError), breaking():
-                await self._endpoint.close()
-        self._endpoint = None  # The port stays bound while anything refers to it.
+        endpoint, self.endpoint = self.endpoint, None
+        if endpoint is not None:
+            timeout = trio.move_on_after(CLOSE_PATIENCE, shield=True)
+            with timeout, suppress(trio.BrokenResourceError), breaking():
+                await endpoint.close()
+            iroh_on_trio.free(endpoint)
         iroh_on_trio.free_dropped()
 
     async def _bind_again(self) -> None:
@@ -64,7 +65,7 @@ class Transport:
         log.error("the UDP port %s is lost, and with it all peers; binding it again", self.address)
         await trio.sleep(BIND_AGAIN_EVERY)
         try:
-            self._endpoint = await _bind(self.address, self._key)
+            self.endpoint = await _bind(self.address, self._key)
         except HostError as error:
             log.error("%s", error)
 

@@ -4,6 +4,7 @@ Its generated bindings await every future through one function, which `install` 
 are private, so the version of iroh is pinned and the tests check them.
 """
 
+
 import ctypes
 import functools
 import itertools
@@ -17,7 +18,7 @@ import trio
 from iroh import iroh_ffi
 
 _ffi: Any = iroh_ffi
-_READY = 0
+POLL_READY = 0
 
 
 @dataclass
@@ -28,7 +29,7 @@ class _Poll:
 
 
 # Rust hands a callback nothing but a number.
-_polls: dict[int, _Poll] = {}
+pending_polls: dict[int, _Poll] = {}
 _numbers = itertools.count(1)
 _dropped: deque[Callable[[], None]] = deque()
 
@@ -49,21 +50,36 @@ def free_dropped() -> None:
             _dropped.popleft()()
 
 
+def free(*instances: Any, reason: str = "it is closed") -> None:
+    """Free the Rust side of iroh objects now. To use one afterwards raises `BrokenResourceError`.
+
+    A port stays bound while its endpoint, or any connection or stream of it, is not freed.
+    """
+
+    def refuse() -> None:
+        raise trio.BrokenResourceError(reason)
+
+    for instance in instances:
+        name = f"uniffi_iroh_ffi_fn_free_{type(instance).__name__.lower()}"
+        _ffi._uniffi_rust_call(getattr(_ffi._UniffiLib, name), vars(instance).pop("_handle"))
+        instance._uniffi_clone_handle = refuse
+
+
 def _put_off_freeing(kind: Any) -> None:
     """Rust calls `_wake` with a connection locked, and Python may collect garbage in any call.
 
     Freeing a stream takes that same lock, so to do it there and then would be a deadlock.
     """
     # As Python exits, this module's names may go before the last object does.
-    free, drop, partial = kind.__del__, _dropped.append, functools.partial
-    kind.__del__ = lambda self: drop(partial(free, self))
+    finalize, drop, partial = kind.__del__, _dropped.append, functools.partial
+    kind.__del__ = lambda self: drop(partial(finalize, self))
 
 
 def _wake(number: int, outcome: int) -> None:
     """Called within the poll if the future is ready, and otherwise later, from any thread."""
-    if (poll := _polls.pop(number, None)) is None:
+    if (poll := pending_polls.pop(number, None)) is None:
         return
-    if outcome == _READY:
+    if outcome == POLL_READY:
         poll.is_ready = True
     else:
         with suppress(trio.RunFinishedError):
@@ -77,7 +93,7 @@ async def _await_future(
     future: int,
     start_poll: Callable[[int, object, int], None],
     complete: object,
-    free: Callable[[int], None],
+    free_future: Callable[[int], None],
     lift: Callable[[object], object],
     errors: object,
 ) -> object:
@@ -87,7 +103,7 @@ async def _await_future(
         await trio.lowlevel.checkpoint_if_cancelled()
         while True:
             number = next(_numbers)
-            poll = _polls[number] = _Poll(trio.lowlevel.current_trio_token())
+            poll = pending_polls[number] = _Poll(trio.lowlevel.current_trio_token())
             start_poll(future, _wake_from_rust, number)
             if poll.is_ready:
                 break
@@ -95,8 +111,8 @@ async def _await_future(
             has_waited = True
         result = lift(_ffi._uniffi_rust_call_with_error(errors, complete, future))
     finally:
-        _polls.pop(number, None)
-        free(future)  # Which cancels it, if it has not ended.
+        pending_polls.pop(number, None)
+        free_future(future)  # Which cancels it, if it has not ended.
     if not has_waited:
         await trio.lowlevel.cancel_shielded_checkpoint()
     return result

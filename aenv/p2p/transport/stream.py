@@ -1,39 +1,23 @@
 """One QUIC stream as a Trio stream."""
 
 import operator
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
-from typing import Protocol
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import trio
 
 from aenv.config import KIB
 from aenv.p2p.wire import LENGTH, checked_length
 
+if TYPE_CHECKING:
+    from iroh import RecvStream, SendStream
+
+    from aenv.p2p.transport.connection import Connection
+
 RECEIVE_SIZE = 256 * KIB
 # iroh copies what it is given several times, all in one step of the event loop.
 SEND_SIZE = 512 * KIB
-
-
-class Sender(Protocol):
-    async def write_all(self, buf: bytes) -> None: ...
-    async def finish(self) -> None: ...
-    async def reset(self, error_code: int) -> None: ...
-
-
-class Receiver(Protocol):
-    async def read(self, size_limit: int) -> bytes: ...
-    async def stop(self, error_code: int) -> None: ...
-
-
-class Carrier(Protocol):
-    """What a stream needs of its connection."""
-
-    @property
-    def is_suspect(self) -> bool: ...
-    def breaking(self) -> AbstractContextManager[None]: ...
-    def release(self, *last_steps: Callable[[], Awaitable[None]]) -> None: ...
 
 
 class _Direction:
@@ -64,8 +48,10 @@ class _Direction:
 
 
 class PeerStream(trio.abc.HalfCloseableStream):
-    def __init__(self, carrier: Carrier, sender: Sender, receiver: Receiver) -> None:
-        self._carrier = carrier
+    def __init__(
+        self, connection: "Connection", sender: "SendStream", receiver: "RecvStream"
+    ) -> None:
+        self._connection = connection
         self._sender, self._receiver = sender, receiver
         self._sending, self._receiving = _Direction(), _Direction()
         self._unread = bytearray()
@@ -73,10 +59,10 @@ class PeerStream(trio.abc.HalfCloseableStream):
     @property
     def is_suspect(self) -> bool:
         """Whether the peer has gone, or has been quiet for too long."""
-        return self._carrier.is_suspect
+        return self._connection.is_suspect
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
-        with self._sending.use(), self._carrier.breaking():
+        with self._sending.use(), self._connection.breaking():
             view = memoryview(data).cast("B")
             if not view:
                 await trio.lowlevel.checkpoint()
@@ -92,7 +78,7 @@ class PeerStream(trio.abc.HalfCloseableStream):
         if self._sending.is_closed and not self._receiving.is_closed:
             await trio.lowlevel.checkpoint()
             return
-        with self._sending.use(), self._carrier.breaking():
+        with self._sending.use(), self._connection.breaking():
             await self._sender.finish()
         self._sending.close()
 
@@ -100,7 +86,7 @@ class PeerStream(trio.abc.HalfCloseableStream):
         size = RECEIVE_SIZE if max_bytes is None else min(operator.index(max_bytes), RECEIVE_SIZE)
         if size < 1:
             raise ValueError("max_bytes must be at least 1")
-        with self._receiving.use(), self._carrier.breaking():
+        with self._receiving.use(), self._connection.breaking():
             if not self._unread:
                 return await self._receiver.read(size)
             await trio.lowlevel.checkpoint()
@@ -110,7 +96,7 @@ class PeerStream(trio.abc.HalfCloseableStream):
         await self.send_all(LENGTH.pack(len(message)) + message + then)
 
     async def receive_message(self, limit: int) -> bytes:
-        with self._receiving.use(), self._carrier.breaking():
+        with self._receiving.use(), self._connection.breaking():
             await self._fill(LENGTH.size)
             length = checked_length(self._unread, limit)
             await self._fill(LENGTH.size + length)
@@ -119,18 +105,18 @@ class PeerStream(trio.abc.HalfCloseableStream):
 
     async def aclose(self) -> None:
         """The other side reads all that was sent, and then the end."""
-        self._close(self._sender.finish)
+        self._close(abort=False)
         await trio.lowlevel.checkpoint()
 
     def abort(self) -> None:
         """The other side's reads fail, so it cannot take a part for the whole."""
-        self._close(partial(self._sender.reset, 0))
+        self._close(abort=True)
 
-    def _close(self, end_sending: Callable[[], Awaitable[None]]) -> None:
+    def _close(self, *, abort: bool) -> None:
         if not self._receiving.is_closed:
             self._sending.close()
             self._receiving.close()
-            self._carrier.release(end_sending, partial(self._receiver.stop, 0))
+            self._connection.release(self._sender, self._receiver, abort=abort)
 
     async def _fill(self, size: int) -> None:
         while len(self._unread) < size:

@@ -6,6 +6,7 @@ import inspect
 import os
 import socket
 import subprocess
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -43,7 +44,7 @@ def test_the_private_names_of_iroh_are_as_expected():
         *("rust_future", "ffi_poll", "ffi_complete", "ffi_free", "lift_func"),
         "error_ffi_converter",
     ]
-    assert iroh_ffi._UNIFFI_RUST_FUTURE_POLL_READY == iroh_on_trio._READY
+    assert iroh_ffi._UNIFFI_RUST_FUTURE_POLL_READY == iroh_on_trio.POLL_READY
     iroh_on_trio.install()
     content = os.urandom(100_000)
     converter = iroh_ffi._UniffiFfiConverterBytes
@@ -70,9 +71,25 @@ async def test_cancelled_reads_lose_and_leak_nothing(store):
         for _ in range(200):
             with trio.move_on_after(0.0005):
                 await stream.receive_some()
-        assert len(iroh_on_trio._polls) < 50
+        assert len(iroh_on_trio.pending_polls) < 50
         await stream.send_all(b"still")
         assert await stream.receive_some() == b"still"
+
+
+async def test_a_port_is_unbound_without_the_garbage_collector(store, request):
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    async with member(store, "a") as a, member(store, "b") as b:
+        assert await echoes(b.mesh, "a")
+        stream = await a.mesh.open("b", "echo")
+    stream.abort()
+    for node in a, b:
+        with socket.socket(type=socket.SOCK_DGRAM) as again, trio.fail_after(5):
+            while True:  # iroh's own threads may take a moment more.
+                with suppress(OSError):
+                    again.bind(node.transport.address)
+                    break
+                await trio.sleep(0.01)
 
 
 async def test_no_wildcard_is_bound():

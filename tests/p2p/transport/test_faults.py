@@ -56,7 +56,7 @@ async def test_an_endpoint_that_iroh_gives_up_is_bound_again(store, caplog, monk
     async with member(store, "a") as a:
         with ExitStack() as meanwhile:
             copy_sockets(meanwhile)
-            await a.transport._endpoint.close()
+            await a.transport.endpoint.close()
             await logged(caplog, "cannot bind")
             with pytest.raises(trio.BrokenResourceError, match="lost its UDP port"):
                 await a.transport.connect(a.transport.contact)
