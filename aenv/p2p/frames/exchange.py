@@ -5,7 +5,6 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Literal
-from weakref import WeakValueDictionary
 
 import trio
 
@@ -16,6 +15,7 @@ from aenv.p2p.frames.tls_port import FramePort, FrameStream
 from aenv.p2p.wire import BadMessage
 from aenv.storage.layers.format import Frame
 from aenv.storage.layers.frame_cache import FrameCache
+from aenv.tasks import KeyedLock
 
 # For each frame of a reply. A guest's page fault waits this long before it turns elsewhere.
 STALL_LIMIT = 1.0
@@ -43,7 +43,7 @@ class FrameExchange:
         self._tasks = tasks
         self._fetches = fetches
         self._sources = Sources()
-        self._turns: WeakValueDictionary[tuple[str, Kind], trio.Semaphore] = WeakValueDictionary()
+        self._limits = KeyedLock[tuple[str, Kind]](lambda: trio.Semaphore(REQUESTS_PER_PEER))
         # Opening a stream costs two round trips, which would triple the time of a page fault.
         self._spares: dict[str, list[FrameStream]] = {}
 
@@ -60,7 +60,7 @@ class FrameExchange:
         found: dict[bytes, bytes] = {}
         start = trio.current_time()
         for node_id in self._sources.likely(frames[0].layer_id, start):
-            async with self._turn(node_id, "fault" if len(frames) == 1 else "prefetch"):
+            async with self._limits.hold((node_id, "fault" if len(frames) == 1 else "prefetch")):
                 if not self._sources.is_resting(node_id, trio.current_time()):
                     await self._ask(node_id, frames, found)
             # However many peers stall, one read pays for only one of them.
@@ -73,7 +73,7 @@ class FrameExchange:
         found: dict[bytes, bytes] = {}
         for node_id in self._sources.conceivable(frame.layer_id):
             with trio.move_on_after(STALL_LIMIT) as queueing:  # Long at a peer that stalls.
-                async with self._turn(node_id, "search"):
+                async with self._limits.hold((node_id, "search")):
                     queueing.deadline = math.inf
                     await self._ask(node_id, [frame], found)
             if found:
@@ -98,9 +98,6 @@ class FrameExchange:
                     compressed = self._cache.get(digest) or b""
                     self.served_bytes += len(compressed)
                     await stream.send_message(compressed)
-
-    def _turn(self, node_id: str, kind: Kind) -> trio.Semaphore:
-        return self._turns.setdefault((node_id, kind), trio.Semaphore(REQUESTS_PER_PEER))
 
     async def _prepare(self, node_id: str) -> None:
         """Ahead of the reads, which have no time to wait for the leases of both sides."""

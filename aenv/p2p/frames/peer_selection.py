@@ -1,10 +1,10 @@
 """Which peers to ask for a layer, by the node's hints and by how they have answered. No I/O."""
 
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
-from typing import TypeVar
+from itertools import chain
+
+from cachetools import FIFOCache
 
 MAX_HINTED_LAYERS = 16384
 MAX_PEERS_PER_LAYER = 8
@@ -13,8 +13,6 @@ MAX_REMEMBERED_PEERS = 1024
 MISSES_IN_A_ROW = 8
 REST_AFTER_MISSES = 5.0
 FIRST_REST, LONGEST_REST = 2.0, 60.0
-
-V = TypeVar("V")
 
 
 @dataclass
@@ -25,19 +23,17 @@ class _Standing:
 
 class Sources:
     def __init__(self) -> None:
-        self._by_layer: OrderedDict[str, dict[str, _Standing]] = OrderedDict()
-        self._peers: OrderedDict[str, _Standing] = OrderedDict()
+        self._by_layer: FIFOCache[str, dict[str, _Standing]] = FIFOCache(MAX_HINTED_LAYERS)
+        self._peers: FIFOCache[str, _Standing] = FIFOCache(MAX_REMEMBERED_PEERS)
 
     def hint(self, peers_by_layer: Mapping[str, Sequence[str]]) -> None:
         """Best first. The peers of earlier hints come after these."""
         for layer_id, node_ids in peers_by_layer.items():
             earlier = self._by_layer.get(layer_id, {})
             ranked = list(dict.fromkeys(chain(node_ids, earlier)))[:MAX_PEERS_PER_LAYER]
-            holders = {node_id: earlier.get(node_id, _Standing()) for node_id in ranked}
-            _remember(self._by_layer, layer_id, holders, MAX_HINTED_LAYERS)
-            for node_id in ranked:
-                standing = self._peers.get(node_id, _Standing())
-                _remember(self._peers, node_id, standing, MAX_REMEMBERED_PEERS)
+            self._by_layer[layer_id] = {each: earlier.get(each, _Standing()) for each in ranked}
+            for node_id in ranked:  # Move each to the end, with the most recently hinted.
+                self._peers[node_id] = self._peers.pop(node_id, _Standing())
 
     def likely(self, layer_id: str, now: float) -> list[str]:
         return [
@@ -48,7 +44,7 @@ class Sources:
 
     def conceivable(self, layer_id: str) -> list[str]:
         """For when there is no other way: resting peers too, and those named for other layers."""
-        others = islice(reversed(self._peers), MAX_PEERS_PER_LAYER)
+        others = reversed(list(self._peers)[-MAX_PEERS_PER_LAYER:])
         return list(dict.fromkeys(chain(self._by_layer.get(layer_id, ()), others)))
 
     def is_resting(self, node_id: str, now: float) -> bool:
@@ -72,13 +68,4 @@ class Sources:
         self._standing(node_id).rests_until = now + LONGEST_REST
 
     def _standing(self, node_id: str) -> _Standing:
-        if node_id not in self._peers:
-            _remember(self._peers, node_id, _Standing(), MAX_REMEMBERED_PEERS)
-        return self._peers[node_id]
-
-
-def _remember(table: OrderedDict[str, V], key: str, value: V, limit: int) -> None:
-    table[key] = value
-    table.move_to_end(key)
-    if len(table) > limit:
-        table.popitem(last=False)
+        return self._peers.setdefault(node_id, _Standing())

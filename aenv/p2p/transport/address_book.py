@@ -1,16 +1,15 @@
 """Which key and address each node has, by its lease. What is known outlasts a store outage."""
 
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NamedTuple
-from weakref import WeakValueDictionary
 
 import trio
+from cachetools import FIFOCache
 
 from aenv.errors import AenvError, Unavailable
 from aenv.storage.records import Contact
-from aenv.tasks import time_limit
+from aenv.tasks import KeyedLock, time_limit
 
 TRUST_FOR = 30.0
 # A peer that fails may have a new key, so its lease is read again if it is older than this.
@@ -31,8 +30,8 @@ class _Known(NamedTuple):
 class AddressBook:
     def __init__(self, look_up: LookUp) -> None:
         self._look_up = look_up
-        self._known: OrderedDict[str, _Known] = OrderedDict()
-        self._asking: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
+        self._known: FIFOCache[str, _Known] = FIFOCache(MAX_KNOWN)
+        self._locks = KeyedLock[str]()
 
     def recall(self, node_id: str) -> Contact | None:
         known = self._known.get(node_id)
@@ -41,7 +40,7 @@ class AddressBook:
     async def find(self, node_id: str, max_age: float | None = None) -> Contact | None:
         """None without a live lease. Raises only for an unknown node while the store is down."""
         oldest = trio.current_time() - (TRUST_FOR if max_age is None else max_age)
-        async with self._asking.setdefault(node_id, trio.Lock()):
+        async with self._locks.hold(node_id):
             known = self._known.get(node_id)
             if known and known.asked_at > oldest:
                 return known.contact
@@ -55,8 +54,6 @@ class AddressBook:
             self._known.pop(node_id, None)
             if contact is not None:
                 self._known[node_id] = _Known(contact, trio.current_time())
-                if len(self._known) > MAX_KNOWN:
-                    self._known.popitem(last=False)
             return contact
 
     async def is_authorized(self, node_id: str, peer_id: str) -> bool:

@@ -4,7 +4,6 @@ Its generated bindings await every future through one function, which `install` 
 are private, so the version of iroh is pinned and the tests check them.
 """
 
-
 import ctypes
 import functools
 import itertools
