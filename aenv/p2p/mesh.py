@@ -23,13 +23,12 @@ if TYPE_CHECKING:
 
 __all__ = ["Advert", "Load", "Mesh", "Peer", "PeerStream", "Unreachable"]
 
+Describe = Callable[[], Awaitable[Advert]]
+
 ROUND = 1.0
 EXCHANGE_PATIENCE = 10.0
 
 log = logging.getLogger(__name__)
-
-
-Describe = Callable[[], Awaitable[Advert]]
 
 
 class Leases(Protocol):

@@ -22,7 +22,7 @@ from aenv.p2p.transport.address_book import REREAD_AFTER, REVIEW_EVERY, AddressB
 from aenv.p2p.wire import GREETING_PATIENCE, Unreachable
 from aenv.tasks import race, time_limit
 
-CONNECT_LIMIT = 0.5
+CONNECT_LIMIT = 0.5  # Short, since the peer's kernel answers however busy the peer is.
 MAX_CALLERS = 4096
 MAX_UNGREETED = 1024
 
@@ -102,7 +102,10 @@ class FramePort:
             raise Unreachable(f"node {node_id} is not in the cluster")
         with ExitStack() as on_failure:
             try:
-                stream = await self._connect(parse_address(contact.address))
+                address = parse_address(contact.address)
+                with time_limit(CONNECT_LIMIT, TimeoutError(f"{address} is silent")):
+                    tcp = await trio.open_tcp_stream(*address, local_address=self._host)
+                stream = FrameStream(tcp)
                 on_failure.callback(stream.close)
                 await stream.send_message(self._greeting)
                 peer_id = await stream.start_tls(self._identity.calling)
@@ -112,11 +115,6 @@ class FramePort:
                 raise Unreachable(f"what answers at {contact.address} is not node {node_id}")
             on_failure.pop_all()
             return stream
-
-    async def _connect(self, address: Address) -> FrameStream:
-        # Its kernel answers, however busy the peer is.
-        with time_limit(CONNECT_LIMIT, TimeoutError(f"{address} is silent")):
-            return FrameStream(await trio.open_tcp_stream(*address, local_address=self._host))
 
     async def _answer(self, handler: Handler, tcp: trio.SocketStream) -> None:
         stream = FrameStream(tcp)

@@ -12,11 +12,11 @@ Only iroh's threads have the filter.
 
 import errno
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import TypeVar
 
 import trio
 
+from aenv.vm import linux
 from aenv.vm.isolation import seccomp
 
 T = TypeVar("T")
@@ -25,22 +25,19 @@ _SMALLEST_IP_ADDRESS = 16  # Netlink's are shorter.
 _THIRD_ARGUMENT = 32
 _WHICH_CALL = seccomp.LOAD, 0, 0, seccomp.CALL_NUMBER
 _REFUSE = seccomp.RETURN, 0, 0, seccomp.ANSWER_WITH_ERRNO | errno.ENETUNREACH
+_ALLOW = seccomp.RETURN, 0, 0, seccomp.ALLOW
 
-_NO_CONNECT = [
-    _WHICH_CALL,
-    (seccomp.JUMP_IF_EQUAL, 0, 1, seccomp.number_of("connect")),
-    _REFUSE,
-]
+_NO_CONNECT = [_WHICH_CALL, (seccomp.JUMP_IF_EQUAL, 0, 1, linux.CALL_NUMBERS["connect"]), _REFUSE]
 _NO_SENDTO_IP = [
     _WHICH_CALL,
-    (seccomp.JUMP_IF_EQUAL, 0, 3, seccomp.number_of("sendto")),
+    (seccomp.JUMP_IF_EQUAL, 0, 3, linux.CALL_NUMBERS["sendto"]),
     (seccomp.LOAD, 0, 0, seccomp.SIXTH_ARGUMENT),
     (seccomp.JUMP_IF_AT_LEAST, 0, 1, _SMALLEST_IP_ADDRESS),
     _REFUSE,
 ]
 _NO_BIND_NETLINK = [
     _WHICH_CALL,
-    (seccomp.JUMP_IF_EQUAL, 0, 3, seccomp.number_of("bind")),
+    (seccomp.JUMP_IF_EQUAL, 0, 3, linux.CALL_NUMBERS["bind"]),
     (seccomp.LOAD, 0, 0, _THIRD_ARGUMENT),
     (seccomp.JUMP_IF_AT_LEAST, 1, 0, _SMALLEST_IP_ADDRESS),
     _REFUSE,
@@ -49,5 +46,9 @@ _NO_BIND_NETLINK = [
 
 async def confined(bind: Callable[[], Awaitable[T]]) -> T:
     """iroh starts its threads in its first bind, and they inherit the filter of the caller."""
-    steps = [*_NO_CONNECT, *_NO_SENDTO_IP, *_NO_BIND_NETLINK, (seccomp.RETURN, 0, 0, seccomp.ALLOW)]
-    return await trio.to_thread.run_sync(partial(seccomp.run_under, steps, lambda: trio.run(bind)))
+
+    def confine_and_bind() -> T:
+        seccomp.apply([*_NO_CONNECT, *_NO_SENDTO_IP, *_NO_BIND_NETLINK, _ALLOW])
+        return trio.run(bind)
+
+    return await trio.to_thread.run_sync(linux.in_own_thread, confine_and_bind)

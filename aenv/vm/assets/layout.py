@@ -5,7 +5,6 @@ in the revision of its recipe. Raise that when the recipe changes: `aenv setup` 
 anew, and an older install that shares the folder keeps its own.
 """
 
-from dataclasses import dataclass
 from pathlib import Path
 
 FIRECRACKER_VERSION = "v1.16.1"
@@ -19,31 +18,12 @@ TOOLS = "tools.ext4"
 BASE = "base.ext4"
 
 
-@dataclass(frozen=True)
 class Layout:
-    folder: Path
-
-    @property
-    def boot(self) -> Path:
-        """The kernel with everything that must match its release."""
-        return self.folder / "boot-2"
-
-    @property
-    def base(self) -> Path:
-        return self.folder / "base-1"
-
-    @property
-    def qemu(self) -> Path:
-        return self.folder / "qemu-1"
-
-    @property
-    def firecracker(self) -> Path:
-        return self.folder / f"firecracker-{FIRECRACKER_VERSION}"
-
-    @property
-    def scratch(self) -> Path:
-        return self.folder / "scratch"
-
-    @property
-    def lock(self) -> Path:
-        return self.folder / "lock"
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.boot = folder / "boot-2"  # The kernel, with everything that must match its release.
+        self.base = folder / "base-1"
+        self.qemu = folder / "qemu-1"
+        self.firecracker = folder / f"firecracker-{FIRECRACKER_VERSION}"
+        self.scratch = folder / "scratch"
+        self.lock = folder / "lock"

@@ -3,8 +3,6 @@
 import os
 import signal
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple
@@ -14,7 +12,6 @@ import trio
 from aenv.config import MIB
 from aenv.errors import VmmError
 from aenv.tasks import race
-from aenv.vm.isolation import seccomp
 from aenv.vm.isolation.jail import Jail
 from aenv.vm.isolation.jailed_process import JailedProcess, VmmContext
 from aenv.vm.network.slots import Slot
@@ -180,24 +177,6 @@ class Driver(ABC):
 
     async def aclose(self) -> None:
         self._jail.close()
-
-    @asynccontextmanager
-    async def _launch(
-        self,
-        slot: Slot,
-        command: Sequence[str | Path],
-        files: Mapping[str, Path],
-        pass_fds: Sequence[int] = (),
-        call_filter: Sequence[seccomp.Step] = (),
-    ) -> AsyncIterator[JailedProcess]:
-        """Start the VMM confined. It is ended again if the body fails."""
-        jailed = JailedProcess(slot)
-        try:
-            await jailed.start(self._context, self._jail, command, files, pass_fds, call_filter)
-            yield jailed
-        except BaseException:
-            await jailed.aclose()
-            raise
 
 
 def parse_version(version: str) -> tuple[int, ...]:

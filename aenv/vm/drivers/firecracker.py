@@ -14,15 +14,7 @@ import trio
 from aenv.config import KIB, MIB
 from aenv.errors import VmmError
 from aenv.vm.assets import Assets
-from aenv.vm.drivers.base import (
-    CHANGED_PAGES,
-    KERNEL_ARGUMENTS,
-    RAM,
-    STATE,
-    Driver,
-    Hardware,
-    Vm,
-)
+from aenv.vm.drivers.base import CHANGED_PAGES, KERNEL_ARGUMENTS, RAM, STATE, Driver, Hardware, Vm
 from aenv.vm.isolation.jail import Jail
 from aenv.vm.isolation.jailed_process import JailedProcess, VmmContext
 from aenv.vm.network.nics import LINKS
@@ -100,8 +92,10 @@ class FirecrackerVm(Vm):
                     await api.connect(f"/proc/self/fd/{found}")
                 finally:
                     os.close(found)
-            except (FileNotFoundError, ConnectionRefusedError):
+            except OSError as error:
                 api.close()
+                if not isinstance(error, FileNotFoundError | ConnectionRefusedError):
+                    raise
                 await trio.sleep(CONNECT_EVERY)
             else:
                 return trio.SocketStream(api)
@@ -140,7 +134,8 @@ class Firecracker(Driver):
         self._kernel, self._initramfs = assets.kernel, assets.initramfs
 
     async def start_blank(self, slot: Slot) -> FirecrackerVm:
-        async with self._launch(slot, self._command, {}) as jailed:
+        jailed = JailedProcess(self._context, self._jail, slot)
+        async with jailed.starting(self._command, {}):
             await (vm := FirecrackerVm(jailed)).connect()
             return vm
 

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from aenv.config import MIB
 from aenv.errors import VmmError
@@ -19,19 +18,14 @@ _IS_PRIVATE = bytes(
 )
 
 
-class Mapped(NamedTuple):
-    path: Path  # As the process sees it.
-    size: int
-
-
-def copy_private_pages(pid: int, mapped: Mapped, target: Path) -> None:
-    """Write them to `target`, each at its offset in `mapped`."""
+def copy_private_pages(pid: int, ram: Path, ram_size: int, target: Path) -> None:
+    """Copy each written page to its offset in `target`. `ram` is the path that the process sees."""
     with (
         Path(f"/proc/{pid}/pagemap").open("rb") as pagemap,
         Path(f"/proc/{pid}/mem").open("rb", buffering=0) as memory,
         open(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600), "wb") as copy,
     ):
-        for address, length, offset in _mappings(pid, mapped):
+        for address, length, offset in _mappings(pid, ram, ram_size):
             pagemap.seek(address // PAGE * 8)
             private = pagemap.read(length // PAGE * 8)[7::8].translate(_IS_PRIVATE)
             for run in re.finditer(b"\x01{1,%d}" % (COPY_AT_ONCE // PAGE), private):
@@ -41,12 +35,12 @@ def copy_private_pages(pid: int, mapped: Mapped, target: Path) -> None:
                     raise VmmError("cannot copy the guest's changed pages: a copy fell short")
 
 
-def _mappings(pid: int, mapped: Mapped) -> Iterator[tuple[int, int, int]]:
+def _mappings(pid: int, ram: Path, ram_size: int) -> Iterator[tuple[int, int, int]]:
     """Address, length and file offset of each."""
     maps = Path(f"/proc/{pid}/maps").read_text()
-    name = re.escape(str(mapped.path))
+    name = re.escape(str(ram))
     found = re.findall(rf"^(\w+)-(\w+) ...p (\w+) \S+ \d+ +{name}$", maps, re.MULTILINE)
-    if sum(int(end, 16) - int(start, 16) for start, end, _ in found) != mapped.size:
+    if sum(int(end, 16) - int(start, 16) for start, end, _ in found) != ram_size:
         raise VmmError("the VMM does not map the whole of the guest's RAM")
     for start, end, offset in found:
         yield int(start, 16), int(end, 16) - int(start, 16), int(offset, 16)

@@ -24,7 +24,7 @@ from aenv.vm.drivers.base import (
     Vm,
     parse_version,
 )
-from aenv.vm.drivers.private_pages import Mapped, copy_private_pages
+from aenv.vm.drivers.private_pages import copy_private_pages
 from aenv.vm.isolation import seccomp
 from aenv.vm.isolation.jail import OWN_FOLDER, Jail
 from aenv.vm.isolation.jailed_process import JailedProcess, VmmContext
@@ -40,7 +40,7 @@ _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=d
 class QemuVm(Vm):
     def __init__(self, jailed: JailedProcess, memory: int, monitor: trio.SocketStream) -> None:
         super().__init__(jailed)
-        self._ram = Mapped(OWN_FOLDER / RAM, memory)
+        self._memory = memory
         self._monitor = monitor
         self._received = b""
         self._numbers = itertools.count()
@@ -54,8 +54,9 @@ class QemuVm(Vm):
     async def save(self) -> bytes:
         # Despite its name this needs no Xen. It saves everything but RAM.
         await self.call("xen-save-devices-state", filename=STATE, live=False)
-        pid = self.process.pid
-        await trio.to_thread.run_sync(copy_private_pages, pid, self._ram, self.changed_pages)
+        await trio.to_thread.run_sync(
+            copy_private_pages, self.process.pid, OWN_FOLDER / RAM, self._memory, self.changed_pages
+        )
         # Even a stopped QEMU takes packets from its taps, and they may be its successor's.
         self.process.signal(signal.SIGSTOP)
         return self._take_state()
@@ -147,8 +148,7 @@ class Qemu(Driver):
         ours, theirs = trio.socket.socketpair()
         try:
             machine = _machine(hardware, taps, theirs.fileno(), self._context.disk_rate)
-            async with self._launch(
-                hardware.slot,
+            async with JailedProcess(self._context, self._jail, hardware.slot).starting(
                 [*self._program, *machine, *options],
                 hardware.files,
                 [*taps, theirs.fileno(), *descriptors],

@@ -24,8 +24,8 @@ class Cgroup:
     """It has a folder for each controller that the host offers. In v2 those are all the same."""
 
     def __init__(self, folders: Mapping[str, Path], *, is_v2: bool) -> None:
-        self._folders = folders
-        self._is_v2 = is_v2
+        self.by_controller = folders
+        self.is_v2 = is_v2
         self._guest_memory = 0
 
     @classmethod
@@ -37,21 +37,23 @@ class Cgroup:
         """A new one, as near to this process's own as can be, whose limits then go on holding."""
         try:
             group = _parent_of_vmms(root).child(f"aenv-{secrets.token_hex(8)}")
-            if group._is_v2:
-                _hand_down(*group.folders)
+            if group.is_v2:
+                for folder in group.folders:
+                    _hand_down(folder)
         except OSError as error:
             log.warning("nothing bounds the VMMs, because no cgroup can be made: %s", error)
             return cls.none()
-        for missing in sorted({*CONTROLLERS} - group._folders.keys()):
+        for missing in sorted({*CONTROLLERS} - group.by_controller.keys()):
             log.warning("the cgroup controller %s is missing, and so are its bounds", missing)
         return group
 
     @property
     def folders(self) -> list[Path]:
-        return sorted(set(self._folders.values()))
+        return sorted(set(self.by_controller.values()))
 
     def child(self, name: str) -> "Cgroup":
-        child = Cgroup({key: path / name for key, path in self._folders.items()}, is_v2=self._is_v2)
+        folders = {controller: path / name for controller, path in self.by_controller.items()}
+        child = Cgroup(folders, is_v2=self.is_v2)
         try:
             for folder in child.folders:
                 folder.mkdir()
@@ -69,7 +71,7 @@ class Cgroup:
     def fit(self, cpus: int, memory: int) -> None:
         """To a guest of that size."""
         quota = round((cpus + VMM_CPUS) * PERIOD_MICROSECONDS)
-        if self._is_v2:
+        if self.is_v2:
             self._write("cpu", "cpu.max", f"{quota} {PERIOD_MICROSECONDS}")
             self._write("cpu", "cpu.weight", 100 * cpus)
         else:
@@ -89,7 +91,7 @@ class Cgroup:
 
     @property
     def ran_out_of_memory(self) -> bool:
-        return self._count("memory.events" if self._is_v2 else "memory.oom_control", "oom_kill") > 0
+        return self._count("memory.events" if self.is_v2 else "memory.oom_control", "oom_kill") > 0
 
     def remove(self) -> None:
         for folder in self.folders:
@@ -97,18 +99,18 @@ class Cgroup:
                 folder.rmdir()
 
     def _limit_memory(self, captured: int) -> None:
-        name = "memory.max" if self._is_v2 else "memory.limit_in_bytes"
+        name = "memory.max" if self.is_v2 else "memory.limit_in_bytes"
         # Twice, because a capture copies every changed page.
         self._write("memory", name, 2 * self._guest_memory + captured + VMM_MEMORY)
 
     def _write(self, controller: str, name: str, value: object) -> None:
         # A kernel may be built without one of the files, such as those for CPU quotas.
-        if (folder := self._folders.get(controller)) and (folder / name).exists():
+        if (folder := self.by_controller.get(controller)) and (folder / name).exists():
             (folder / name).write_text(str(value))
 
     def _count(self, name: str, key: str) -> int:
         with suppress(KeyError, OSError):
-            text = (self._folders["memory"] / name).read_text()
+            text = (self.by_controller["memory"] / name).read_text()
             return sum(map(int, re.findall(rf"^{key} (\d+)", text, re.MULTILINE)))
         return 0
 
@@ -160,11 +162,9 @@ def _parent_of_vmms(root: Path) -> Cgroup:
             folder = folder.parent
 
 
-def _hand_down(*folders: Path) -> list[str]:
-    """Says which controllers their children get."""
-    offered: list[str] = []
-    for folder in folders:
-        available = (folder / "cgroup.controllers").read_text().split()
-        offered = [name for name in CONTROLLERS if name in available]
-        (folder / "cgroup.subtree_control").write_text(" ".join(f"+{name}" for name in offered))
-    return offered
+def _hand_down(folder: Path) -> list[str]:
+    """Enable the available controllers for a v2 group's children, and return their names."""
+    available = (folder / "cgroup.controllers").read_text().split()
+    enabled = [name for name in CONTROLLERS if name in available]
+    (folder / "cgroup.subtree_control").write_text(" ".join(f"+{name}" for name in enabled))
+    return enabled

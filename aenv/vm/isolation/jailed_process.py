@@ -3,10 +3,10 @@
 import os
 import secrets
 import shutil
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import trio
 
@@ -38,38 +38,45 @@ def lower_oom_score() -> None:
 class JailedProcess:
     process: Child
 
-    def __init__(self, slot: Slot) -> None:
+    def __init__(self, context: VmmContext, jail: Jail, slot: Slot) -> None:
         self.uid = slot.uid
         self.folder = RUN_FOLDER / f"vm-{secrets.token_hex(8)}"
         self.cgroup = Cgroup.none()
+        self._context = context
+        self._jail = jail
         self._network = slot.namespace
 
-    async def start(
+    @asynccontextmanager
+    async def starting(
         self,
-        context: VmmContext,
-        jail: Jail,
         command: Sequence[str | Path],
         files: Mapping[str, Path],
-        pass_fds: Sequence[int],
-        call_filter: Sequence[seccomp.Step],
-    ) -> None:
-        """The VMM finds the files in its folder. Close the cell even if this fails."""
+        pass_fds: Sequence[int] = (),
+        call_filter: Sequence[seccomp.Step] = (),
+    ) -> AsyncIterator[Self]:
+        """Start the VMM in its jail, with `files` in its folder. Kill it if the body fails."""
 
         def confine() -> None:
             self.folder.mkdir(mode=0o700)
             os.chown(self.folder, self.uid, self.uid)
-            jail.enter(self.folder, files, self._network, self.uid)
+            self._jail.enter(self.folder, files, self._network, self.uid)
             if call_filter:
                 seccomp.apply(call_filter)
 
-        def bound() -> None:
+        def apply_limits() -> None:
             with suppress(OSError):  # It may have ended already.
                 Path(f"/proc/{self.process.pid}/oom_score_adj").write_text(str(OOM_SCORE))
-            self.cgroup = context.cgroup.child(self.folder.name)
+            self.cgroup = self._context.cgroup.child(self.folder.name)
             self.cgroup.admit(self.process.pid)
 
-        self.process = await context.launcher.spawn(command, pass_fds=pass_fds, confine=confine)
-        await trio.to_thread.run_sync(bound)
+        try:
+            launcher = self._context.launcher
+            self.process = await launcher.spawn(command, pass_fds=pass_fds, confine=confine)
+            await trio.to_thread.run_sync(apply_limits)
+            yield self
+        except BaseException:
+            await self.aclose()
+            raise
 
     async def equip(self, cpus: int, memory: int, further_files: Mapping[str, Path]) -> None:
         """For a guest of that size, before it runs."""

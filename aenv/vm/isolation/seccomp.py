@@ -1,13 +1,11 @@
 """Small seccomp filters, and threads to put under them. Children inherit a thread's filter."""
 
 import struct
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 from aenv.errors import HostError
 from aenv.vm import linux
 
-T = TypeVar("T")
 # An operation, how many steps to skip if it is true and if it is false, and its operand.
 Step = tuple[int, int, int, int]
 
@@ -16,15 +14,11 @@ CALL_NUMBER, SIXTH_ARGUMENT = 0, 56  # Offsets in seccomp_data.
 ALLOW, ANSWER_WITH_ERRNO = 0x7FFF_0000, 0x0005_0000
 
 
-def number_of(call: str) -> int:
-    return linux.CALL_NUMBERS[call]
-
-
 def skipping(call: str) -> list[Step]:
     """A filter under which that system call does nothing, and succeeds."""
     return [
         (LOAD, 0, 0, CALL_NUMBER),
-        (JUMP_IF_EQUAL, 0, 1, number_of(call)),
+        (JUMP_IF_EQUAL, 0, 1, linux.CALL_NUMBERS[call]),
         (RETURN, 0, 0, ANSWER_WITH_ERRNO),
         (RETURN, 0, 0, ALLOW),
     ]
@@ -36,13 +30,3 @@ def apply(steps: Sequence[Step]) -> None:
         linux.filter_system_calls(b"".join(struct.pack("HBBI", *step) for step in steps))
     except OSError as error:
         raise HostError(f"aenv needs a kernel with seccomp: {error.strerror}") from None
-
-
-def run_under(steps: Sequence[Step], work: Callable[[], T]) -> T:
-    """Blocks."""
-
-    def confine_and_work() -> T:
-        apply(steps)
-        return work()
-
-    return linux.in_own_thread(confine_and_work)

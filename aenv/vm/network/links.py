@@ -6,7 +6,7 @@ import os
 import socket
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from ipaddress import IPv4Address
 from pathlib import Path
 
@@ -110,12 +110,9 @@ def _new_namespace() -> Iterator[int]:
 @contextmanager
 def _netlink(namespace: int | None) -> Iterator[IPRoute]:
     try:
-        if namespace is None:
-            with IPRoute(groups=0) as route:
-                yield route
-        else:
-            with linux.inside("net", namespace), IPRoute(groups=0) as route:
-                yield route
+        inside = nullcontext() if namespace is None else linux.inside("net", namespace)
+        with inside, IPRoute(groups=0) as route:
+            yield route
     except NetlinkError as error:
         raise HostError(
             f"cannot make a network link; try `modprobe -a veth sch_tbf`: {error}"
