@@ -1,4 +1,4 @@
-"""How nodes talk to each other: QUIC streams over iroh, calls, gossip and frames.
+"""How nodes talk to each other: QUIC streams over iroh, remote calls, gossip and frames.
 
-iroh is loaded only by way of `transport`, which a node outside a cluster never imports.
+It may import `vm` and `storage`. Only `transport.endpoint` loads iroh, and a lone node never does.
 """

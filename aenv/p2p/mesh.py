@@ -1,4 +1,4 @@
-"""A node's place among its peers: streams and calls to them, and what gossip says of them."""
+"""A node's interface to its peers: streams, calls, and what gossip reports about them."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 class Leases(Protocol):
-    """Says which nodes belong to the cluster. `aenv.cluster.membership` implements it."""
+    """The cluster's membership records. `aenv.cluster.membership` implements this."""
 
     async def recent_node_ids(self) -> list[str]: ...
     async def lease_of(self, node_id: str) -> Lease | None: ...
@@ -52,13 +52,13 @@ class Mesh:
         self.serve(gossip.PROTOCOL, self._answer_exchange)
 
     def peers(self) -> list[Peer]:
-        """The other nodes that were heard from lately, if only through others."""
+        """Return the other nodes with a recent report, whether it came directly or not."""
         return list(self._gossip.heard().values())
 
     async def run(
         self, describe: Describe, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
     ) -> None:
-        """The node must hold its lease. This has started once it has tried to meet its peers."""
+        """Serve peers and gossip, under the node's lease. Ready after trying its first contacts."""
         async with trio.open_nursery() as nursery:
             await self._advertise(describe)
             await nursery.start(self._connection_manager.run)
@@ -77,13 +77,13 @@ class Mesh:
                     nursery.start_soon(self._list_leases)
 
     async def _keep_advertising(self, describe: Describe) -> None:
-        """Apart from the rounds, so that a node that is slow to describe itself is still heard."""
+        """Refresh the advert apart from the rounds, so that a slow `describe` cannot stop them."""
         while True:
             await trio.sleep(ROUND)
             await self._advertise(describe)
 
     async def _advertise(self, describe: Describe) -> None:
-        with suppress(AenvError):  # The last advert stands.
+        with suppress(AenvError):  # Keep the previous advert.
             self._gossip.advertise(await describe())
 
     async def _list_leases(self) -> None:
@@ -105,10 +105,10 @@ class Mesh:
                     answer = await stream.receive_message(gossip.MAX_MESSAGE_SIZE)
                     news = self._gossip.conclude(gossip.ANSWER.decode(answer))
                     await stream.send_message(gossip.NEWS.encode(news))
-                    await stream.receive_some(1)  # It closes once it has taken the news in.
+                    await stream.receive_some(1)  # The peer closes once it has the news.
         except (AenvError, trio.BrokenResourceError, trio.TooSlowError) as error:
             log.debug("no gossip with node %s: %r", node_id, error)
-        except Exception:  # One exchange's trouble must not end the node.
+        except Exception:  # One failed exchange must not end the node.
             log.exception("gossip with node %s failed", node_id)
 
     async def _answer_exchange(self, stream: PeerStream, node_id: str) -> None:

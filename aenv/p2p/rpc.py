@@ -1,4 +1,4 @@
-"""Calls between nodes, a stream to each. The caller cancels one by aborting its stream."""
+"""Remote calls between nodes. Each has its own stream, which the caller aborts to cancel it."""
 
 import inspect
 import logging
@@ -17,7 +17,7 @@ from aenv.tasks import race
 Method = Callable[..., Awaitable[Any]]
 
 PROTOCOL = "call/1"
-MAX_MESSAGE_SIZE = 64 * MIB + 64 * KIB  # The largest value, and what surrounds it.
+MAX_MESSAGE_SIZE = 64 * MIB + 64 * KIB  # The largest value, and its envelope.
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class Calls:
         self._methods[method] = handler, inspect.signature(handler)
 
     async def call(self, node_id: str, method: str, /, **arguments: object) -> Any:
-        """After `Unreachable`, the handler may or may not have run."""
+        """Call a peer's method. After `Unreachable`, its handler may or may not have run."""
         request = _within_limit(REQUEST.encode((method, arguments)))
         stream = await self._connection_manager.open(node_id, PROTOCOL)
         try:
@@ -95,7 +95,7 @@ def _within_limit(message: bytes) -> bytes:
 
 
 def describe_error(error: AenvError) -> Failure:
-    # To the caller, Unreachable would mean this node, and not the one that this node missed.
+    # To the caller, Unreachable would mean this node, and not the one that this node cannot reach.
     kinds = [_wire_name(kind) for kind in type(error).__mro__ if kind is not Unreachable]
     plain = {
         name: value

@@ -1,4 +1,4 @@
-"""What all protocols between nodes share. docs/internals/p2p.md describes them."""
+"""Framing and errors that all peer protocols share. docs/internals/p2p.md describes them."""
 
 import struct
 from typing import Annotated, Any, Generic, TypeVar
@@ -10,12 +10,12 @@ from aenv.errors import Unavailable
 
 T = TypeVar("T")
 
-# The version of what lies under all protocols: the greeting, and how a stream is opened.
+# The version of the layer under all protocols: the greeting, and how a stream is opened.
 ALPN = "aenv/1"
-LENGTH = struct.Struct("<I")  # It goes before each message.
+LENGTH = struct.Struct("<I")  # The prefix of each message.
 GREETING_PATIENCE = 10.0
 
-# It becomes part of a key in the store.
+# Restricted, because a node id becomes part of a key in the store.
 NodeId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")]
 Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 
@@ -36,7 +36,7 @@ def checked_length(header: bytes | bytearray, limit: int) -> int:
 
 
 class Codec(Generic[T]):
-    """One kind of message: a msgpack value whose shape is checked when it arrives."""
+    """Encodes one kind of message as msgpack, and validates its shape when decoding."""
 
     def __init__(self, shape: Any) -> None:
         self._shape: TypeAdapter[T] = TypeAdapter(shape)

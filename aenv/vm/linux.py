@@ -1,4 +1,4 @@
-"""The system calls and ioctls that machines need, and Python 3.11 has no wrappers for."""
+"""The system calls and ioctls that VMs need, and that Python 3.11 has no wrappers for."""
 
 import ctypes
 import errno
@@ -51,7 +51,7 @@ def _call(name: str, *arguments: int | bytes | Path) -> int:
 
 
 def in_own_thread(work: Callable[[], T]) -> T:
-    """Blocks. For work that changes its thread for good."""
+    """Run `work` in a throwaway thread, which it may change permanently. Blocks."""
     with ThreadPoolExecutor(1) as thread:
         try:
             result = thread.submit(work)
@@ -61,7 +61,7 @@ def in_own_thread(work: Callable[[], T]) -> T:
 
 
 def become(uid: int) -> None:
-    """Give up, with this thread alone, every privilege and every way to gain one."""
+    """Switch this thread alone to `uid`, and drop every privilege and every way to gain one."""
     _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     _call("setgroups", 0, 0)
     _call("setresgid", uid, uid, uid)
@@ -69,7 +69,7 @@ def become(uid: int) -> None:
 
 
 def unshare(*kinds: Namespace) -> None:
-    """Moves only the calling thread, and the threads and processes that it starts later."""
+    """Move this thread, and the threads and processes that it starts later, to new namespaces."""
     flags = sum(_CLONE_FLAGS[kind] for kind in kinds)
     _check(_libc.unshare(flags), f"a new {kinds[0]} namespace")
 
@@ -86,7 +86,7 @@ def open_namespace(kind: Namespace, process: int | str = "thread-self") -> int:
 
 @contextmanager
 def inside(kind: Namespace, namespace: int | None = None) -> Iterator[None]:
-    """Visit a namespace, or a new one, with this thread. Never `await` during the visit."""
+    """Run the body with this thread in a namespace, or in a new one. Never `await` in it."""
     home = open_namespace(kind)
     try:
         if namespace is None:
@@ -97,13 +97,13 @@ def inside(kind: Namespace, namespace: int | None = None) -> Iterator[None]:
             yield
         finally:
             if _libc.setns(home, _CLONE_FLAGS[kind]):
-                os.abort()  # This thread would go on doing the node's work in the wrong place.
+                os.abort()  # This thread would go on doing the node's work in the wrong namespace.
     finally:
         os.close(home)
 
 
 def filter_system_calls(program: bytes) -> None:
-    """Put this thread, and the threads that it starts later, under a seccomp filter for good."""
+    """Put this thread, and those that it starts later, under a permanent seccomp filter."""
     steps = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(steps))
     _check(_libc.prctl(_PR_SET_SECCOMP, ctypes.c_ulong(_SECCOMP_MODE_FILTER), header), "seccomp")
@@ -115,7 +115,7 @@ def _mount(source: object, target: Path, kind: str = "", flags: int = 0, options
 
 
 def stop_sharing_mounts() -> None:
-    """The host's later mounts still show here, but ours no longer show there."""
+    """Hide our later mounts from the host. The host's later mounts still appear here."""
     _mount("none", Path("/"), flags=_MS_REC | _MS_SLAVE)
 
 
@@ -124,7 +124,7 @@ def mount_tmpfs(target: Path, options: str) -> None:
 
 
 def mount_inert(device: Path, target: Path, kind: str, options: str) -> None:
-    """Nothing on it can be run, or opened as a device."""
+    """Mount a file system on which nothing can be executed or opened as a device."""
     _mount(device, target, kind, _MS_NOSUID_NODEV_NOEXEC_NOATIME, options)
 
 
@@ -148,7 +148,7 @@ def attach_loop(backing: int, device: Path) -> int:
 
 
 def clone_mount(source: Path, *, writable: bool) -> int:
-    """A bind mount that is attached nowhere yet. Only what cannot be written can be run."""
+    """Make a detached bind mount, which is either writable or executable, but never both."""
     mount = _call("open_tree", _AT_FDCWD, source, _OPEN_TREE_CLONE | os.O_CLOEXEC)
     flags = _MOUNT_ATTR_NOSUID_NODEV | (_MOUNT_ATTR_NOEXEC if writable else _MOUNT_ATTR_RDONLY)
     _restrict_mount(mount, b"", flags)
@@ -177,7 +177,7 @@ def _restrict_mount(base: int, path: bytes | Path, flags: int) -> None:
 
 
 def switch_root(mount_point: Path) -> None:
-    """Leave nothing else in this thread's mount namespace."""
+    """Make a mount point the root, and remove all else from this thread's mount namespace."""
     os.chdir(mount_point)
     _call("pivot_root", Path(), Path())
     unmount(Path())
@@ -188,7 +188,7 @@ def unmount(target: Path) -> None:
 
 
 def open_tap(name: str) -> int:
-    """Attach to a tap of this thread's network namespace, making it if need be."""
+    """Open a tap device in this thread's network namespace, creating it if needed."""
     descriptor = os.open("/dev/net/tun", os.O_RDWR)
     try:
         fcntl.ioctl(descriptor, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _TAP_FLAGS))
@@ -199,7 +199,7 @@ def open_tap(name: str) -> int:
 
 
 def make_tap(name: str, owner: int) -> None:
-    """It lasts as long as its namespace, and the user `owner` may attach to it."""
+    """Create a tap device that lasts as long as its namespace, and that `owner` may open."""
     descriptor = open_tap(name)
     try:
         fcntl.ioctl(descriptor, _TUNSETOWNER, owner)
@@ -209,13 +209,13 @@ def make_tap(name: str, owner: int) -> None:
 
 
 def create_kvm_machine() -> None:
-    """And end it at once. This fails where, for one, another hypervisor has the CPU."""
+    """Test KVM by creating a VM and closing it. It fails if another hypervisor has the CPU, say."""
     with Path("/dev/kvm").open("r+b", buffering=0) as kvm:
         os.close(fcntl.ioctl(kvm, _KVM_CREATE_VM, 0))
 
 
 def measure_tsc_khz() -> int:
-    """The rate of the processor's cycle counter, which Linux does not publish."""
+    """Measure the rate of the processor's cycle counter, which Linux does not publish."""
     rdtsc = bytes.fromhex("0f31 48c1e220 4809d0 c3")  # rdtsc; shl rdx, 32; or rax, rdx; ret
     code = mmap.mmap(
         -1, len(rdtsc), mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC

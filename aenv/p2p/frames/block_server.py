@@ -1,4 +1,4 @@
-"""The block server of a clustered node, whose own port keeps bulk off the HTTP loop."""
+"""The block server of a clustered node. Its own port keeps frame traffic off the HTTP loop."""
 
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -23,7 +23,7 @@ from aenv.tasks import first_error
 async def join_peers(
     settings: Mapping[str, Any], store: Store, cache: FrameCache
 ) -> AsyncIterator[tuple[FrameExchange, dict[str, str]]]:
-    """Also gives what the node must put in its lease."""
+    """Serve frames to peers. Yields the exchange, and the contact fields for the node's lease."""
     leases = Table(store, Lease)
 
     async def look_up(node_id: str) -> Contact | None:

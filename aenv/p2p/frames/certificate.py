@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from aenv.p2p.frames.frame_wire import PROTOCOL
 
 KEPT_CONTEXTS = 256
-# The lease ends its use, so no host's clock has a say.
+# The certificate is valid for as long as its lease, so that no host's clock matters.
 _FOR_EVER = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, tzinfo=UTC)
 _NAME = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "aenv block server")])
 
@@ -23,7 +23,7 @@ def peer_id_of(certificate: bytes) -> str:
 
 
 class Identity:
-    """The same key gives the same certificate."""
+    """A certificate and its TLS contexts. The same key always gives the same certificate."""
 
     def __init__(self, key: bytes) -> None:
         signer = Ed25519PrivateKey.from_private_bytes(key)
@@ -42,12 +42,12 @@ class Identity:
         self.peer_id = peer_id_of(self.certificate)
         secret = signer.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
         self._chain = signed.public_bytes(Encoding.PEM) + secret
-        # Takes any certificate whose key the callee holds. The caller must check `peer_id_of` it.
+        # Accepts any certificate whose key the server holds. The client must check its peer id.
         self.calling = self._context(ssl.PROTOCOL_TLS_CLIENT, ssl.CERT_NONE)
         self.answering = lru_cache(KEPT_CONTEXTS)(self._answering)
 
     def _answering(self, caller: bytes) -> ssl.SSLContext:
-        """Lets in only the holder of that certificate's key."""
+        """Make a server context that accepts only the holder of this certificate's key."""
         context = self._context(ssl.PROTOCOL_TLS_SERVER, ssl.CERT_REQUIRED)
         context.load_verify_locations(cadata=caller)
         context.num_tickets = 0

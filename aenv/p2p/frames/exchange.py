@@ -1,4 +1,4 @@
-"""Frames to and from the caches of other nodes."""
+"""Fetches frames from other nodes' caches, and serves this node's cache to them."""
 
 import logging
 import math
@@ -17,17 +17,17 @@ from aenv.storage.layers.format import Frame
 from aenv.storage.layers.frame_cache import FrameCache
 from aenv.tasks import KeyedLock
 
-# For each frame of a reply. A guest's page fault waits this long before it turns elsewhere.
+# For each frame of a reply. A guest's page fault waits this long before it tries elsewhere.
 STALL_LIMIT = 1.0
-# Of each kind. Each has a connection, whose handshake costs as much as ten frames.
+# For each kind of request. Each needs a connection, whose handshake costs as much as ten frames.
 REQUESTS_PER_PEER = 4
 PREPARED_PER_HINT = 4
 PREPARE_LIMIT = 5.0
 CLOSE_SPARES_EVERY = 30.0
-# For a caller to ask again, and to take the reply.
+# For a caller to send its next request and read the reply.
 SERVE_LIMIT = 120.0
 
-# Each has its own turns, so that a page fault never waits behind the others.
+# Each kind has its own limit, so that a page fault never waits behind the others.
 Kind = Literal["fault", "prefetch", "search"]
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class FrameExchange:
             async with self._limits.hold((node_id, "fault" if len(frames) == 1 else "prefetch")):
                 if not self._sources.is_resting(node_id, trio.current_time()):
                     await self._ask(node_id, frames, found)
-            # However many peers stall, one read pays for only one of them.
+            # However many peers stall, one read waits for only one of them.
             is_late = trio.current_time() - start >= STALL_LIMIT
             if is_late or all(frame.digest in found for frame in frames):
                 break
@@ -72,7 +72,7 @@ class FrameExchange:
     async def search(self, frame: Frame) -> bytes | None:
         found: dict[bytes, bytes] = {}
         for node_id in self._sources.conceivable(frame.layer_id):
-            with trio.move_on_after(STALL_LIMIT) as queueing:  # Long at a peer that stalls.
+            with trio.move_on_after(STALL_LIMIT) as queueing:  # A stalled peer has a long queue.
                 async with self._limits.hold((node_id, "search")):
                     queueing.deadline = math.inf
                     await self._ask(node_id, [frame], found)
@@ -81,7 +81,7 @@ class FrameExchange:
         return found.get(frame.digest)
 
     async def close_spares(self) -> None:
-        """For ever, so that no connection lies idle for long, or outlasts the peer's lease."""
+        """Close idle connections periodically, so that none outlasts its peer's lease."""
         while True:
             try:
                 await trio.sleep(CLOSE_SPARES_EVERY)
@@ -90,7 +90,7 @@ class FrameExchange:
                     self._drop_spares(node_id)
 
     async def serve(self, stream: FrameStream, node_id: str) -> None:
-        """Only from the cache: a peer can read the store as well as we can."""
+        """Answer a peer's requests, from the cache only: it can read the store itself."""
         while True:
             with trio.fail_after(SERVE_LIMIT):
                 request = await stream.receive_message(frame_wire.MAX_REQUEST_SIZE)
@@ -100,13 +100,13 @@ class FrameExchange:
                     await stream.send_message(compressed)
 
     async def _prepare(self, node_id: str) -> None:
-        """Ahead of the reads, which have no time to wait for the leases of both sides."""
+        """Connect before the first read, which has no time to wait for both sides' leases."""
         with trio.move_on_after(PREPARE_LIMIT), suppress(AenvError):
             stream = await self._port.open(node_id)
             self._spares.setdefault(node_id, []).append(stream)
 
     async def _ask(self, node_id: str, frames: Sequence[Frame], found: dict[bytes, bytes]) -> None:
-        """Add to `found` what that peer has of the rest."""
+        """Fetch the frames that `found` still lacks from one peer, and record how it answered."""
         wanted = [frame for frame in frames if frame.digest not in found][: frame_wire.MAX_FRAMES]
         before = len(found)
         try:

@@ -1,7 +1,7 @@
-"""Asking a peer for frames. No I/O.
+"""The protocol for fetching frames from a peer. No I/O.
 
 The caller greets with its node's id and its certificate, and the rest is under TLS. A request is
-the digests, end to end. The reply is one message for each, in order: the compressed frame, or
+the digests, concatenated. The reply is one message for each, in order: the compressed frame, or
 nothing if the peer's cache lacks it. The stream then takes the next request.
 """
 

@@ -1,4 +1,4 @@
-"""Which peers to ask for a layer, by the node's hints and by how they have answered. No I/O."""
+"""Chooses which peers to ask for a layer, from the node's hints and their past answers. No I/O."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ FIRST_REST, LONGEST_REST = 2.0, 60.0
 
 @dataclass
 class _Standing:
-    faults: int = 0  # In a row.
+    faults: int = 0  # Consecutive.
     rests_until: float = float("-inf")
 
 
@@ -27,7 +27,7 @@ class Sources:
         self._peers: FIFOCache[str, _Standing] = FIFOCache(MAX_REMEMBERED_PEERS)
 
     def hint(self, peers_by_layer: Mapping[str, Sequence[str]]) -> None:
-        """Best first. The peers of earlier hints come after these."""
+        """Record which peers may have each layer, best first. They go before earlier hints."""
         for layer_id, node_ids in peers_by_layer.items():
             earlier = self._by_layer.get(layer_id, {})
             ranked = list(dict.fromkeys(chain(node_ids, earlier)))[:MAX_PEERS_PER_LAYER]
@@ -43,7 +43,7 @@ class Sources:
         ]
 
     def conceivable(self, layer_id: str) -> list[str]:
-        """For when there is no other way: resting peers too, and those named for other layers."""
+        """Return peers for a last resort, including those in backoff or hinted for other layers."""
         others = reversed(list(self._peers)[-MAX_PEERS_PER_LAYER:])
         return list(dict.fromkeys(chain(self._by_layer.get(layer_id, ()), others)))
 
@@ -58,7 +58,7 @@ class Sources:
                 holder.rests_until = now + REST_AFTER_MISSES
 
     def note_silence(self, node_id: str, now: float) -> None:
-        """All requests in flight fail together, and count as one fault."""
+        """Back off from an unresponsive peer. Requests that fail together count only once."""
         if not self.is_resting(node_id, now):
             standing = self._standing(node_id)
             standing.rests_until = now + min(FIRST_REST * 2**standing.faults, LONGEST_REST)

@@ -1,7 +1,7 @@
-"""The connections that carry frames between block servers: TLS 1.3 on TCP, proven both ways.
+"""The connections that carry frames between block servers: mutual TLS 1.3 over TCP.
 
-Not iroh, whose bindings take twice the CPU for each byte. A fork's source sends the same
-bytes to every node, and on iroh it is slower than a near store.
+They do not use iroh, whose bindings take twice the CPU per byte. A fork's source sends the same
+bytes to every node, and over iroh that is slower than a fast store.
 """
 
 import logging
@@ -30,14 +30,14 @@ log = logging.getLogger(__name__)
 
 
 class FrameStream:
-    """After a cancelled send or receive, it can only be closed."""
+    """A connection that carries messages. After a cancelled send or receive, only close it."""
 
     def __init__(self, tcp: trio.SocketStream) -> None:
         self._tcp = tcp
         self._stream: trio.abc.Stream = tcp
 
     async def start_tls(self, context: ssl.SSLContext) -> str:
-        """Gives the id of the other side."""
+        """Do the TLS handshake, and return the other side's peer id."""
         is_server = context.protocol == ssl.PROTOCOL_TLS_SERVER
         tls = self._stream = trio.SSLStream(self._tcp, context, server_side=is_server)
         await tls.do_handshake()
@@ -69,7 +69,7 @@ Handler = Callable[[FrameStream, str], Awaitable[None]]
 
 
 async def listen(address: Address) -> trio.SocketListener:
-    """Port 0 is any free port."""
+    """Listen on a TCP address. Port 0 means any free port."""
     address = await addresses.resolve(address)
     try:
         (listener,) = await trio.open_tcp_listeners(address.port, host=address.host)
@@ -88,10 +88,10 @@ class FramePort:
         self._ungreeted = trio.CapacityLimiter(MAX_UNGREETED)
 
     async def open(self, node_id: str) -> FrameStream:
-        """It has no time limit of its own. A refusal may show only at the first read."""
+        """Connect to a node, with no overall timeout. A refusal may show only at the first read."""
         try:
             return await self._dial(node_id)
-        except Unreachable:  # It may have started again, with another key and address.
+        except Unreachable:  # It may have restarted, with another key and address.
             return await self._dial(node_id, REREAD_AFTER)
 
     async def serve(self, listener: trio.SocketListener, handler: Handler) -> None:
@@ -132,7 +132,7 @@ class FramePort:
             log.exception("a connection for frames failed")
 
     async def _admit(self, stream: FrameStream) -> tuple[str, str]:
-        """The greeting says who calls. TLS then proves it."""
+        """Authenticate a caller: the greeting names its node, and TLS proves it."""
         with trio.fail_after(GREETING_PATIENCE):
             greeting = await stream.receive_message(frame_wire.MAX_GREETING_SIZE)
             node_id, certificate = frame_wire.GREETING.decode(greeting)
@@ -153,7 +153,7 @@ class FramePort:
 
 @contextmanager
 def _place_in(limiter: trio.CapacityLimiter) -> Iterator[None]:
-    """A caller that is turned away goes to the store at once, where one that waits would stall."""
+    """Take a token or raise `Busy`. A refused caller uses the store, where a queued one stalls."""
     try:
         limiter.acquire_nowait()
     except trio.WouldBlock:

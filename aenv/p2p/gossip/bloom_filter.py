@@ -1,4 +1,4 @@
-"""A set of layers in a fixed size: a Bloom filter, which errs only by claiming too much."""
+"""A fixed-size Bloom filter of layer ids. It can give false positives, but no false negatives."""
 
 import struct
 from collections.abc import Iterator, Sequence
@@ -8,14 +8,14 @@ from blake3 import blake3
 from aenv.config import KIB
 
 FILTER_SIZE = 2 * KIB
-# With this many, 2.4% of absent layers seem present. More would soon make all of them seem so.
+# At this size the false positive rate is 2.4%. With more layers it would soon approach 100%.
 MAX_LAYERS = 2048
 
 _POSITIONS = struct.Struct("<4H")
 
 
 def make_filter(layer_ids: Sequence[str]) -> bytes:
-    """Of the first `MAX_LAYERS`."""
+    """Return a filter of the first `MAX_LAYERS` layers."""
     bits = bytearray(FILTER_SIZE)
     for layer_id in layer_ids[:MAX_LAYERS]:
         for byte, mask in _bits_of(layer_id):

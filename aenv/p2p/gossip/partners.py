@@ -1,7 +1,7 @@
-"""Whom a node gossips with. No I/O.
+"""Chooses which nodes to gossip with. No I/O.
 
-A few steady partners keep its connections, and the leases that it must read, few at any size of
-cluster. Now and then it also tries a node that it does not hear, which is what heals a partition.
+A few steady partners bound a node's connections and lease reads at any cluster size. It also
+regularly probes a node that it does not hear, which heals partitions.
 """
 
 import heapq
@@ -19,7 +19,7 @@ class Partners:
     def __init__(self, node_id: str) -> None:
         self._node_id = node_id
         self._round = 0
-        self._listed: deque[str] = deque()  # The next to scout first.
+        self._listed: deque[str] = deque()  # In the order in which to probe them.
         self._heard: frozenset[str] = frozenset()
         self._partners: list[str] = []
 
@@ -28,13 +28,13 @@ class Partners:
         return self._round % LIST_EVERY == 0
 
     def note_leases(self, node_ids: Iterable[str]) -> None:
-        """Those that we knew keep their turn, so that a long list is scouted to its end."""
+        """Update the list of nodes. Known ones keep their place, so that all get probed."""
         listed = set(node_ids) - {self._node_id}
         kept = [node_id for node_id in self._listed if node_id in listed]
         self._listed = deque(kept + sorted(listed.difference(kept), key=self._rank))
 
     def note_no_lease(self, node_id: str) -> None:
-        """If it returns, it will call."""
+        """Stop probing a node that has no lease. If it returns, it will contact us."""
         if node_id in self._listed:
             self._listed.remove(node_id)
 
@@ -42,7 +42,7 @@ class Partners:
         return list(self._listed)[:FIRST_CONTACTS]
 
     def next_round(self, heard: Collection[str]) -> list[str]:
-        """The nodes to call in it."""
+        """Start a round, and return the nodes to contact in it."""
         self._round += 1
         if (now := frozenset(heard)) != self._heard:
             self._heard, self._partners = now, heapq.nsmallest(PARTNERS, now, key=self._rank)
@@ -59,5 +59,5 @@ class Partners:
         return []
 
     def _rank(self, other: str) -> bytes:
-        """Each node has an order of its own, so the partners form a random graph."""
+        """Order the nodes differently on each node, so that partners form a random graph."""
         return blake2b(f"{self._node_id} {other}".encode(), digest_size=8).digest()

@@ -1,4 +1,4 @@
-"""What one node has heard of the others, and the exchange that spreads it. No I/O and no clock.
+"""A node's reports on the other nodes, and the exchange that spreads them. No I/O and no clock.
 
     caller                      callee
     digest              ->
@@ -6,7 +6,7 @@
     news for that       ->
 
 Only its own node writes a report, and raises its beat every round. Time is a count of rounds, and
-all that crosses the wire of it is the age of a report.
+only the age of a report crosses the wire.
 """
 
 import math
@@ -22,9 +22,9 @@ from aenv.p2p.wire import Codec, Count, NodeId
 PROTOCOL = "gossip/1"
 MAX_NODES = 4096
 MAX_MESSAGE_SIZE = MAX_NODES * (FILTER_SIZE + 256)
-# A silent node stays in digests until all have stopped telling of it, or they would revive it.
+# A silent node stays in digests until all have stopped reporting it, or they would revive it.
 FORGET_AFTER = 60
-# Past a higher beat, a node would soon count beyond what the wire takes, and never be heard again.
+# Skipping past a higher beat would soon overflow the wire's `Count`, and silence the node for good.
 MAX_BEAT_TO_PASS = 1 << 61
 
 
@@ -55,7 +55,7 @@ class Peer(NamedTuple):
     layer_filter: Annotated[bytes, Field(max_length=FILTER_SIZE)]
 
     def holds(self, layer_id: str) -> bool:
-        """Now and then true of a layer that it lacks."""
+        """Whether the node has the layer. False positives are possible."""
         return may_hold(self.layer_filter, layer_id)
 
 
@@ -101,7 +101,7 @@ class Gossip:
         return self.report_of(node_id) is not None
 
     def heard(self) -> dict[str, Peer]:
-        """The other nodes whose reports are recent."""
+        """Return the other nodes' recent reports."""
         oldest = self._oldest_recent_round()
         return {
             node_id: self._reports[node_id]
@@ -110,7 +110,7 @@ class Gossip:
         }
 
     def report_of(self, node_id: str) -> Peer | None:
-        """If it is recent."""
+        """Return a node's report, if it is recent."""
         report = self._reports.get(node_id)
         return report if report and self._made_in[node_id] >= self._oldest_recent_round() else None
 
@@ -125,7 +125,7 @@ class Gossip:
             if (ours := report.stamp if report else _UNKNOWN).beat < stamp.beat:
                 wanted[node_id] = ours
         news = self._news(self._reports, theirs)
-        # The caller tells us of itself even if we know a higher beat, which it is about to pass.
+        # Ask for the caller's report even if we know a higher beat, which it is about to pass.
         if caller in self._reports:
             wanted[caller] = self._reports[caller].stamp
         return Answer(news, wanted)
@@ -170,7 +170,7 @@ class Gossip:
         return news
 
     def _outbid(self, theirs: Digest) -> None:
-        """A stamp that we have not yet reached is from our last life."""
+        """Move our beat past one that a peer remembers from before our restart."""
         own, stamp = self._reports[self.node_id].stamp, theirs.get(self.node_id, _UNKNOWN)
         if stamp.beat >= own.beat and stamp != own:
             self._beat_past(stamp.beat)
@@ -186,5 +186,5 @@ class Gossip:
         self._made_in[self.node_id] = self._round
 
     def _oldest_recent_round(self) -> int:
-        """News takes longer to cross a larger cluster: 8 rounds' grace at 3 nodes, 20 at 1,000."""
+        """The cutoff for reports. News spreads slowly: 8 rounds ago at 3 nodes, 20 at 1,000."""
         return self._round - 5 - math.ceil(1.5 * math.log2(len(self._reports)))

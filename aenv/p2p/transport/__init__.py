@@ -1,0 +1,1 @@
+"""Authenticated QUIC streams between nodes. Imports neither `gossip` nor `frames`."""

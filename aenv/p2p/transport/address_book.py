@@ -1,4 +1,4 @@
-"""Which key and address each node has, by its lease. What is known outlasts a store outage."""
+"""Caches each node's key and address from its lease. Entries remain usable in a store outage."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -38,7 +38,7 @@ class AddressBook:
         return known.contact if known else None
 
     async def find(self, node_id: str, max_age: float | None = None) -> Contact | None:
-        """None without a live lease. Raises only for an unknown node while the store is down."""
+        """Return a live lease's contact. Raises only for an unknown node if the store is down."""
         oldest = trio.current_time() - (TRUST_FOR if max_age is None else max_age)
         async with self._locks.hold(node_id):
             known = self._known.get(node_id)
@@ -58,13 +58,13 @@ class AddressBook:
 
     async def is_authorized(self, node_id: str, peer_id: str) -> bool:
         contact = await self.find(node_id)
-        if contact and contact.peer_id != peer_id:  # It may have started again since.
+        if contact and contact.peer_id != peer_id:  # It may have restarted since.
             contact = await self.find(node_id, max_age=0)
         return contact is not None and contact.peer_id == peer_id
 
 
 class NonBlockingAddressBook(AddressBook):
-    """For when a page fault waits: if the store is slow, what is known stands until it answers."""
+    """An address book for page faults: if the store is slow, it answers from its cache."""
 
     def __init__(self, look_up: LookUp, tasks: trio.Nursery) -> None:
         super().__init__(look_up)

@@ -1,4 +1,4 @@
-"""The addresses at which peers reach this host."""
+"""Resolves and checks the addresses at which peers reach this host."""
 
 import errno
 import socket

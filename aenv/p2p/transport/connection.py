@@ -1,7 +1,7 @@
-"""One QUIC connection, and whether its other end still lives.
+"""One QUIC connection, with detection of a dead peer.
 
-Life is judged by packets, not by replies. The peer's QUIC thread acknowledges a probe however busy
-its event loop is, so a slow node is not taken for a dead one.
+Liveness is measured by packets, not by replies. The peer's QUIC thread acknowledges a probe however
+busy its event loop is, so a slow node is not mistaken for a dead one.
 """
 
 import logging
@@ -16,12 +16,12 @@ from aenv.p2p.transport.iroh_on_trio import free
 from aenv.p2p.transport.stream import PeerStream
 from aenv.tasks import first_error
 
-# Silence is counted in looks, so a stall of our own does not count against the peer.
+# Silence is counted in checks, so a stall of our own does not count against the peer.
 LOOK_EVERY = 0.25
 PROBE_AFTER = 0.75
 DOUBT_AFTER = 2.75
 DEAD_AFTER = 9.0
-# Room for a stream costs memory even while unused, so it grows with need.
+# The stream limit costs memory even while unused, so it grows with need.
 FIRST_STREAMS, MAX_STREAMS = 256, 65536
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def breaking() -> Iterator[None]:
 
 
 class Connection:
-    """Its streams work while `run` does."""
+    """A connection to a peer. Its streams work only during `run`."""
 
     breaking = staticmethod(breaking)
 
@@ -56,7 +56,7 @@ class Connection:
 
     @property
     def is_suspect(self) -> bool:
-        """Too quiet for a new stream, though not yet for those that are open."""
+        """Whether the peer is too quiet to be given new streams. Open ones may still go on."""
         return self.is_closed or self._silence >= DOUBT_AFTER
 
     async def wait_until_doubtful(self) -> None:
@@ -91,7 +91,7 @@ class Connection:
             return self._adopt(await self._quic.accept_bi())
 
     def make_room(self) -> None:
-        """Let the peer open more streams, if it may soon want to."""
+        """Raise the peer's limit on open streams, if it may soon reach it."""
         if self._room <= 2 * self._streams and self._room < MAX_STREAMS:
             self._room = max(FIRST_STREAMS, 2 * self._room)
             self._quic.set_max_concurrent_bi_streams(self._room)

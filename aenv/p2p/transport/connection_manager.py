@@ -1,6 +1,6 @@
-"""Streams to nodes by their ids, and from nodes that hold a lease, each for a named protocol.
+"""Opens streams to nodes by id, and accepts them from nodes with a lease, by protocol name.
 
-A node dials one connection to each peer that it has use for, and opens all its streams on that.
+A node dials one connection to each peer that it needs, and opens all its streams on that.
 """
 
 import logging
@@ -64,7 +64,7 @@ class ConnectionManager:
         self._tasks: trio.Nursery | None = None
 
     def serve(self, protocol: str, handler: Handler) -> None:
-        """The stream is closed when the handler returns, and aborted if it raises."""
+        """Set a protocol's handler. Its stream is closed on return, or aborted if it raises."""
         self._handlers[protocol.encode()] = handler
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -79,9 +79,9 @@ class ConnectionManager:
                 self._tasks = None
 
     async def open(self, node_id: str, protocol: str, question: bytes = b"") -> PeerStream:
-        """Returns once the peer has taken the stream, so a failure means that nothing was done.
+        """Open a stream and wait until the peer accepts it, so a failure means nothing was done.
 
-        `question` goes ahead, to save a round trip. So it must be harmless to ask it twice.
+        `question` is sent before that, to save a round trip, so it must be safe to send twice.
         """
         contact = self._directory.recall(node_id) or await self._directory.find(node_id)
         while contact is not None:
@@ -164,7 +164,7 @@ class ConnectionManager:
             await connection.run(greet_and_stay)
         except trio.BrokenResourceError as error:
             dial.failure = str(error)
-        except Exception:  # One connection's trouble must not end the node.
+        except Exception:  # One failed connection must not end the node.
             log.exception("the connection to node %s failed", node_id)
         finally:
             dial.ended.set()
@@ -176,7 +176,7 @@ class ConnectionManager:
             ungreeted.callback(self._ungreeted.release)
             with time_limit(GREETING_PATIENCE, trio.BrokenResourceError()):
                 connection = await shake_hands()
-            # Handlers outlive the connection, to find their streams broken and tidy up.
+            # Handlers outlive the connection, to find their streams broken and clean up.
             async with trio.open_nursery() as handlers:
 
                 async def admit_and_serve() -> None:
@@ -206,7 +206,7 @@ class ConnectionManager:
         return None
 
     async def _review(self, connection: "Connection", node_id: str, idle_limit: float) -> None:
-        """Close the connection when it has no more use, or its peer no more lease."""
+        """Close the connection once it is idle, or its peer has lost its lease."""
         while connection.idle_for < idle_limit:
             await trio.sleep(REVIEW_EVERY)
             with suppress(AenvError):
@@ -240,7 +240,7 @@ class ConnectionManager:
 
 
 def refusal(wanted: bytes, served: Iterable[bytes]) -> bytes:
-    """Tells the caller which of the two nodes is behind."""
+    """Return the answer for a protocol that is not served, which says which node is older."""
     name, _, version = wanted.rpartition(b"/")
     ours = (each.removeprefix(name + b"/") for each in served)
     is_old = version.isdigit() and any(x.isdigit() and int(x) > int(version) for x in ours)

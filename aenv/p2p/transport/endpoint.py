@@ -34,7 +34,7 @@ class Transport:
         self._key = key
 
     async def connect(self, contact: Contact) -> Connection:
-        """Only the holder of that key can answer."""
+        """Connect to a peer. Only the holder of the contact's key can answer."""
         if self.endpoint is None:
             raise trio.BrokenResourceError(f"this node has lost its UDP port {self.address}")
         with breaking():
@@ -43,7 +43,7 @@ class Transport:
             return Connection(await self.endpoint.connect(where, ALPN.encode()))
 
     async def next_caller(self) -> Callable[[], Awaitable[Connection]]:
-        """Gives the handshake to make, which the caller can drag out."""
+        """Wait for a caller, and return its handshake to run apart, since it may be slow."""
         while True:
             with suppress(trio.BrokenResourceError), breaking():
                 if self.endpoint and (incoming := await self.endpoint.accept_next()):
@@ -60,7 +60,7 @@ class Transport:
         iroh_on_trio.free_dropped()
 
     async def _bind_again(self) -> None:
-        """iroh gives up an endpoint whose sockets fail. The lease names this key and port."""
+        """Replace an endpoint that iroh closed on a socket error, with the lease's key and port."""
         await self.aclose()
         log.error("the UDP port %s is lost, and with it all peers; binding it again", self.address)
         await trio.sleep(BIND_AGAIN_EVERY)
@@ -72,7 +72,7 @@ class Transport:
 
 @asynccontextmanager
 async def open_transport(address: Address) -> AsyncIterator[Transport]:
-    """Port 0 is any free port."""
+    """Bind an endpoint with a new key. Port 0 means any free port."""
     address, key = await addresses.resolve(address), secrets.token_bytes(KEY_SIZE)
     transport = Transport(await _bind(address, key), address.host, key)
     try:

@@ -43,7 +43,7 @@ def install() -> None:
 
 
 def free_dropped() -> None:
-    """Free the Rust side of the objects that Python has let go."""
+    """Free the Rust side of the objects that Python no longer refers to."""
     with suppress(IndexError):  # Another thread took the last.
         while _dropped:
             _dropped.popleft()()
@@ -65,9 +65,10 @@ def free(*instances: Any, reason: str = "it is closed") -> None:
 
 
 def _put_off_freeing(kind: Any) -> None:
-    """Rust calls `_wake` with a connection locked, and Python may collect garbage in any call.
+    """Make a class's `__del__` queue the object for `free_dropped`, to avoid a deadlock.
 
-    Freeing a stream takes that same lock, so to do it there and then would be a deadlock.
+    Rust calls `_wake` with a connection locked, Python may collect garbage in any call, and freeing
+    a stream takes that same lock.
     """
     # As Python exits, this module's names may go before the last object does.
     finalize, drop, partial = kind.__del__, _dropped.append, functools.partial
@@ -75,7 +76,7 @@ def _put_off_freeing(kind: Any) -> None:
 
 
 def _wake(number: int, outcome: int) -> None:
-    """Called within the poll if the future is ready, and otherwise later, from any thread."""
+    """Receive a poll's result: within the poll if it is ready, or else later on any thread."""
     if (poll := pending_polls.pop(number, None)) is None:
         return
     if outcome == POLL_READY:
@@ -118,7 +119,7 @@ async def _await_future(
 
 
 def _write_at_once(builder: Any, content: bytes) -> None:
-    """The generated method copies byte by byte, at 4 MB/s."""
+    """Copy bytes into a Rust buffer. The generated method goes byte by byte, at 4 MB/s."""
     content = bytes(content)
     with builder._reserve(len(content)):
         start = ctypes.addressof(builder.rbuf.data.contents) + builder.rbuf.len

@@ -1,10 +1,10 @@
-"""Keeps iroh from two habits that its Python package cannot turn off, by a seccomp filter.
+"""A seccomp filter that disables two features of iroh, which its Python package cannot turn off.
 
 It asks gateways for port mappings. QUIC goes out by `sendmsg`, while UPnP searches by `sendto`,
 and PCP and NAT-PMP begin with `connect`.
 
 It closes its sockets and binds them again whenever a link of the host comes or goes. If a child
-between fork and exec still has them, that fails, and the endpoint is dead for good. It hears of
+between fork and exec still has them, that fails, and the endpoint is dead for good. It learns of
 links by binding a netlink socket.
 
 Only iroh's threads have the filter.
@@ -45,7 +45,7 @@ _NO_BIND_NETLINK = [
 
 
 async def confined(bind: Callable[[], Awaitable[T]]) -> T:
-    """iroh starts its threads in its first bind, and they inherit the filter of the caller."""
+    """Run `bind` under the filter. iroh starts its threads in its first bind, which inherit it."""
 
     def confine_and_bind() -> T:
         seccomp.apply([*_NO_CONNECT, *_NO_SENDTO_IP, *_NO_BIND_NETLINK, _ALLOW])

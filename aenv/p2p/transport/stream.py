@@ -70,7 +70,7 @@ class PeerStream(trio.abc.HalfCloseableStream):
                 await self._sender.write_all(bytes(view[start : start + SEND_SIZE]))
 
     async def wait_send_all_might_not_block(self) -> None:
-        """iroh cannot tell, and Trio lets this return early."""
+        """Return at once. iroh cannot report this, and Trio allows an early return."""
         with self._sending.use():
             await trio.lowlevel.checkpoint()
 
@@ -104,12 +104,12 @@ class PeerStream(trio.abc.HalfCloseableStream):
             return self._take(length)
 
     async def aclose(self) -> None:
-        """The other side reads all that was sent, and then the end."""
+        """Close the stream cleanly: the other side reads all that was sent, and then EOF."""
         self._close(abort=False)
         await trio.lowlevel.checkpoint()
 
     def abort(self) -> None:
-        """The other side's reads fail, so it cannot take a part for the whole."""
+        """Reset the stream. The other side's reads fail, so it cannot mistake this for EOF."""
         self._close(abort=True)
 
     def _close(self, *, abort: bool) -> None:

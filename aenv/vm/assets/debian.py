@@ -12,7 +12,7 @@ SUITE = "bookworm"
 BACKPORTS = f"{SUITE}-backports"
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
-# The host's apt settings that say how to reach a mirror: proxies, certificates, patience.
+# The host's apt settings that say how to reach a mirror: proxies, certificates, retries.
 TRANSPORT_SETTINGS = (
     "Acquire::http",
     "Acquire::https",
@@ -53,7 +53,7 @@ class Mirror:
 
     @cached_property
     def public_sources(self) -> list[Source]:
-        """The mirrors that mmdebstrap would choose. Asking it fetches nothing."""
+        """The mirrors that mmdebstrap would choose. Finding them downloads nothing."""
         lines = self._shell.run(
             *("mmdebstrap", "--quiet", "--variant=extract", "--skip=update"),
             *('--setup-hook=cat "$1/etc/apt/sources.list"', SUITE, "/dev/null"),

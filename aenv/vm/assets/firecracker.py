@@ -30,7 +30,7 @@ PINNED = Release(
 
 
 def host_has_kvm() -> bool:
-    """/dev/kvm alone proves nothing: without the CPU's help it cannot boot a stock kernel."""
+    """Whether KVM is usable. /dev/kvm is not enough: a stock kernel needs the CPU's support."""
     flags = re.search(r"^flags\s*:.*\b(vmx|svm)\b", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     return flags is not None and Path("/dev/kvm").exists()
 

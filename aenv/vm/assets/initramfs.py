@@ -27,7 +27,7 @@ class Member:
 
 
 def ensure_initramfs(boot: Path, agent: Path) -> Path:
-    """The initramfs of this agent, written into the boot part if it is not there yet.
+    """Return this agent's initramfs, writing it into the boot part if it is not there yet.
 
     The name holds the agent's hash, so an upgrade needs no setup and installs can share the part.
     """

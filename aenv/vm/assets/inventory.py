@@ -54,7 +54,7 @@ def load_assets(folder: Path, *, agent: Path = AGENT) -> Assets:
 
 
 def find_firecracker(downloaded: Path) -> Path | None:
-    """The operator's choice, else the release in the folder `downloaded`, else the one on PATH."""
+    """Find Firecracker: the operator's choice, else the one in `downloaded`, else on PATH."""
     if chosen := os.environ.get("AENV_FIRECRACKER"):
         found = shutil.which(chosen)
         if found is None:

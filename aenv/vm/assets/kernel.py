@@ -19,7 +19,7 @@ SECTOR = 512
 
 
 def extract_vmlinux(bzimage: bytes) -> bytes:
-    """Firecracker boots only the ELF file, and QEMU is spared emulating the decompressor."""
+    """Extract the ELF kernel. Firecracker needs it, and QEMU need not emulate decompression."""
     try:
         if bzimage[MAGIC_AT : MAGIC_AT + 4] != b"HdrS":
             raise ValueError("it has no setup header")
@@ -47,7 +47,7 @@ class Modules:
         self._files = {_name(file.name): file for file in sorted(folder.rglob("*.ko.xz"))}
 
     def select(self, patterns: Iterable[str]) -> dict[str, bytes]:
-        """The matching modules and all that they need, uncompressed, in an order that loads.
+        """Return the matching modules and their dependencies, uncompressed and in load order.
 
         A pattern that matches nothing is fine: that code is built into the kernel.
         """
@@ -67,7 +67,7 @@ class Modules:
         return chosen
 
     def place_of(self, name: str) -> Path:
-        """Where the uncompressed module belongs, relative to the release's folder."""
+        """Return the uncompressed module's path, relative to the release's folder."""
         return self._files[name].relative_to(self.folder).with_suffix("")
 
 

@@ -44,7 +44,7 @@ def prepare_assets(folder: Path, progress: Progress) -> Assets:
 
 
 def _optional_part(where: Layout) -> Path | None:
-    """The part with the VMM that suits this host, unless the host has one as good."""
+    """Return the part with the VMM that suits this host, unless the host has one as good."""
     if firecracker.host_has_kvm():
         return None if os.environ.get("AENV_FIRECRACKER") else where.firecracker
     return where.qemu if where.qemu.exists() or qemu.backport_would_help() else None
@@ -86,7 +86,7 @@ def _check_host(shell: Shell) -> None:
 
 @contextmanager
 def exclusive(where: Layout, progress: Progress) -> Iterator[None]:
-    """Be the only setup in this folder, with an empty scratch folder that does not outlast it."""
+    """Lock the asset folder against other setups, and provide an empty scratch folder meanwhile."""
     where.folder.mkdir(parents=True, exist_ok=True)
     with where.lock.open("w") as lock:
         try:
@@ -105,7 +105,7 @@ def exclusive(where: Layout, progress: Progress) -> Iterator[None]:
 
 @contextmanager
 def drafting(where: Layout, part: Path) -> Iterator[Path]:
-    """An empty folder that becomes `part` if the block succeeds, and only once it is on disk."""
+    """Yield an empty folder, which is synced and renamed to `part` if the body succeeds."""
     draft = where.scratch / part.name
     draft.mkdir()
     yield draft
@@ -121,7 +121,7 @@ def drafting(where: Layout, part: Path) -> Iterator[Path]:
 
 @contextmanager
 def _world_readable() -> Iterator[None]:
-    """VMMs are unprivileged, and so is the guest's user: the caller's umask must not matter."""
+    """Override the caller's umask, since VMMs and the guest's user are unprivileged."""
     previous = os.umask(0o022)
     try:
         yield

@@ -30,7 +30,7 @@ def newest_qemu(part: Path) -> Qemu | None:
 
 
 def backport_would_help() -> bool:
-    """The backport needs Debian 12's libraries, which the system's own QEMU brings along."""
+    """Whether this is Debian 12 with a slow QEMU, whose libraries the backport needs."""
     try:
         codename = platform.freedesktop_os_release().get("VERSION_CODENAME")
     except OSError:

@@ -1,1 +1,1 @@
-"""The two VMMs behind one interface, which `base` states."""
+"""Firecracker and QEMU, behind the interface in `base`. May import the rest of `vm`."""

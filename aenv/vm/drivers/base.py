@@ -1,4 +1,4 @@
-"""What a driver does, and the part that both do alike."""
+"""The interface of a VMM driver, and the code that both drivers share."""
 
 import os
 import signal
@@ -23,13 +23,13 @@ HALTED = ("reboot: System halted", "reboot: Power off not available", "reboot: P
 
 # What a VMM sees in its folder, beside its disks.
 RAM, STATE, CHANGED_PAGES = "ram", "state", "changed-pages"
-OCCUPANT = "occupant"  # For whoever wonders which sandbox a process is. A spare has none.
+OCCUPANT = "occupant"  # The sandbox's id, for operators. A VMM in the warm pool has none.
 
 KERNEL_ARGUMENTS = (
     "console=ttyS0 quiet panic=-1 pci=off "
     # Clearing each page as it is allocated, or 2 MiB for one touched byte, only swells snapshots.
     "init_on_alloc=0 transparent_hugepage=madvise "
-    # A guest stands still whenever it is captured, which is no lockup.
+    # A guest is stopped during each capture, which it must not report as a lockup.
     "nowatchdog rcupdate.rcu_cpu_stall_suppress=1"
 )
 
@@ -45,7 +45,7 @@ class Disk(NamedTuple):
 
 @dataclass(frozen=True)
 class Hardware:
-    """One machine, as a VMM needs to know it. Any plain files will do."""
+    """The CPUs, memory, disks and network of one VM. Any regular files can back them."""
 
     slot: Slot
     cpus: int
@@ -61,7 +61,7 @@ class Hardware:
 
     @property
     def disks(self) -> dict[str, Disk]:
-        """By the names that the VMM knows them by, in the guest's order: vda, vdb, ..."""
+        """The disks by their names in the VMM, in the guest's order: vda, vdb, ..."""
         further = {f"drive{number}": drive for number, drive in enumerate(self.drives)}
         return {"disk": Disk(self.disk, False), "tools": Disk(self.tools, True), **further}
 
@@ -105,7 +105,7 @@ class Vm(ABC):
         await race(self.process.ended.wait, lambda: self.process.wait_for_output(*HALTED))
 
     def explain_end(self) -> tuple[Ending, str]:
-        """Why the process ended by itself, with the evidence."""
+        """Return why the process ended by itself, and the evidence for that."""
         console = self.process.output
         _, panicked, panic = console.rpartition("Kernel panic")
         if panicked:
@@ -124,7 +124,7 @@ class Vm(ABC):
         return "crashed", f"the VMM ended {how}: {console[-LAST_WORDS:].strip()}".rstrip(": ")
 
     async def _lost(self) -> VmmError:
-        """The error for a control connection that broke."""
+        """Return the error to raise for a broken control connection."""
         with trio.move_on_after(1):
             await self.process.ended.wait()
         return VmmError(self.explain_end()[1])
@@ -134,7 +134,7 @@ class Vm(ABC):
         os.chown(self.folder / STATE, self.jailed.uid, self.jailed.uid)
 
     def _take_state(self) -> bytes:
-        # The folder is the VMM's to write, so what lies there is not to be trusted.
+        # The VMM can write to the folder, so its contents are untrusted.
         path = self.folder / STATE
         with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             state = file.read(MAX_STATE_SIZE + 1)
@@ -162,7 +162,7 @@ class Driver(ABC):
         self._jail = jail
 
     async def start_blank(self, slot: Slot) -> Vm:
-        """If it `starts_blank`: a process for `boot` or `restore` to use in place of a new one."""
+        """Start an empty VMM for a later `boot` or `restore`. Requires `starts_blank`."""
         raise NotImplementedError
 
     @abstractmethod
@@ -172,7 +172,7 @@ class Driver(ABC):
     async def restore(self, hardware: Hardware, state: bytes, blank: Vm | None = None) -> Vm: ...
 
     def can_load(self, version: str) -> bool:
-        """Neither Firecracker's state nor QEMU's microvm is stable between release series."""
+        """Whether state from that version loads. Neither VMM's is stable across release series."""
         return parse_version(version)[:2] == parse_version(self.version)[:2]
 
     async def aclose(self) -> None:

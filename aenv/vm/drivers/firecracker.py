@@ -1,4 +1,4 @@
-"""Firecracker: Diff snapshots, and RAM from its File backend."""
+"""The Firecracker driver. It uses Diff snapshots, and the File backend for RAM."""
 
 import json
 import os
@@ -23,7 +23,7 @@ from aenv.vm.network.slots import Slot
 OLDEST_VERSION = (1, 16, 1)
 API_SOCKET = "api"
 MAX_REPLY = 64 * KIB
-# Firecracker gives no sign when it listens, and takes a few milliseconds to.
+# Firecracker takes a few milliseconds to listen, and does not signal when it does.
 CONNECT_EVERY = 0.001
 
 _ARGUMENTS = f"{KERNEL_ARGUMENTS} reboot=k i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd"
@@ -86,7 +86,7 @@ class FirecrackerVm(Vm):
         while not self.process.ended.is_set():
             api = trio.socket.socket(socket.AF_UNIX)
             try:
-                # The folder is the VMM's to write, and a link there could name any socket.
+                # The VMM can write to the folder, and a link there could name any socket.
                 found = os.open(self.folder / API_SOCKET, os.O_PATH | os.O_NOFOLLOW)
                 try:
                     await api.connect(f"/proc/self/fd/{found}")

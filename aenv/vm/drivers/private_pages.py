@@ -36,7 +36,7 @@ def copy_private_pages(pid: int, ram: Path, ram_size: int, target: Path) -> None
 
 
 def _mappings(pid: int, ram: Path, ram_size: int) -> Iterator[tuple[int, int, int]]:
-    """Address, length and file offset of each."""
+    """Yield the address, length and file offset of each mapping of the guest's RAM."""
     maps = Path(f"/proc/{pid}/maps").read_text()
     name = re.escape(str(ram))
     found = re.findall(rf"^(\w+)-(\w+) ...p (\w+) \S+ \d+ +{name}$", maps, re.MULTILINE)

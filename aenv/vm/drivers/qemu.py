@@ -1,4 +1,4 @@
-"""QEMU's microvm under software emulation, for hosts without KVM."""
+"""The QEMU driver: a microvm under software emulation, for hosts without KVM."""
 
 import itertools
 import json

@@ -1,4 +1,4 @@
-"""Which driver a node uses."""
+"""Chooses the driver that a node uses."""
 
 import logging
 import re
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 async def choose_driver(wanted: str, context: VmmContext, assets: Assets) -> Driver:
-    """`wanted` is the `vmm` setting."""
+    """Return the best driver that this host and `wanted`, the `vmm` setting, allow."""
     reason = "the configuration asks for it"
     if wanted != "qemu":
         try:

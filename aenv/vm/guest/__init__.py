@@ -1,4 +1,4 @@
-"""The node's side of the guest agent. docs/internals/agent.md describes the protocol."""
+"""The guest agent's client (see docs/internals/agent.md). Of `vm`, it imports only `network`."""
 
 from aenv.vm.guest.guest import Completed, Guest
 from aenv.vm.guest.usage import Usage

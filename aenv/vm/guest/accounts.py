@@ -26,7 +26,7 @@ class User:
     home: str
 
     def resolve(self, path: str) -> str:
-        """An absolute path. Relative ones, and those under `~`, start from the user's home."""
+        """Make a path absolute. Relative ones, and those under `~`, start at the user's home."""
         if path == "~" or path.startswith("~/"):
             path = path[1:].lstrip("/")
         # POSIX lets normpath keep two leading slashes.
@@ -53,7 +53,7 @@ class Accounts:
         self._group = group + b"\nroot:x:0:"
 
     def user(self, spec: str) -> User:
-        """Takes what an image's USER may be: a name or a number, perhaps with `:group`."""
+        """Look up a user as in an image's USER: a name or a number, perhaps with `:group`."""
         name, _, group = spec.partition(":")
         user = self._find_user(name)
         gid = self._find_gid(group) if group else None

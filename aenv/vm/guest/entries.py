@@ -9,7 +9,7 @@ _NANOSECONDS = 1_000_000_000
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """A symbolic link is described itself, but its attributes are those of its target."""
+    """A file's metadata. For a symbolic link it is the link's, but with the target's xattrs."""
 
     mode: int
     size: int

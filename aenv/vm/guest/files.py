@@ -46,14 +46,14 @@ class Reader:
         self._left = 0
         self.mode = mode
         self.size = size
-        """Only a claim: files grow and shrink, and those in /proc and /sys do not know theirs."""
+        """Only a hint: files grow and shrink, and those in /proc and /sys do not know theirs."""
 
     async def start(self, offset: int = 0, length: int = _NO_LIMIT) -> None:
         self._left = length
         await self._connection.send(("read", offset, length), ("close",))
 
     async def read(self) -> bytes:
-        """The next piece, or nothing at the end."""
+        """Return the next chunk, or no bytes at the end of the file."""
         item = await self._connection.next_item(self._subject)
         if item is None:
             await self._connection.next_reply()
@@ -66,7 +66,7 @@ class Reader:
 
 
 class Writer:
-    """Gathers small pieces into large writes, and fills the next while one is on its way."""
+    """Buffers small pieces into large writes, and fills the next while one is in flight."""
 
     def __init__(self, connection: Connection, path: str, first_calls: list[Call]) -> None:
         self._connection = connection
@@ -107,7 +107,7 @@ class Files:
         self._link = link
 
     async def accounts(self, *, reserved: bool = False) -> Accounts:
-        """Read anew for each request, since any command may have added a user."""
+        """Read the guest's accounts. They are not cached, since any command may add a user."""
         _, passwd, _, _, group, _ = await self._link.exchange(
             *read_calls("/etc/passwd", MAX_ACCOUNT_FILE_SIZE),
             *read_calls("/etc/group", MAX_ACCOUNT_FILE_SIZE),
@@ -124,7 +124,7 @@ class Files:
     async def list(
         self, path: str, depth: int, xattr_prefix: str, visit: Callable[[str, Entry], None]
     ) -> None:
-        """Visits each name below `path`, depth first and in order. `visit` must set a limit."""
+        """Visit each name below `path`, depth first and in order. `visit` must set a limit."""
         async with self._link.connection() as connection:
             await connection.send(("list", path, depth, xattr_prefix))
             vanished = 0
@@ -136,7 +136,7 @@ class Files:
                     raise violation(f"over {MAX_VANISHED} files vanished during one listing")
 
     async def make_directories(self, path: str, owner: User) -> bool:
-        """Makes whichever of `path` and its parents are missing. False if `path` was there."""
+        """Create `path` and any missing parents. Return False if `path` existed."""
         async with self._link.connection() as connection:
             return await _make_directories(connection, path, owner)
 
@@ -145,7 +145,7 @@ class Files:
         reply.status.check(f"cannot move '{source}' to '{destination}'")
 
     async def remove(self, path: str) -> None:
-        """Removes a whole tree. A missing one is no error."""
+        """Remove a whole tree. A missing one is not an error."""
         status = (await self._link.call("remove", path)).status
         if status.errno not in (errno.ENOENT, errno.ENOTDIR):
             status.check(f"cannot remove '{path}'")
@@ -166,7 +166,7 @@ class Files:
     async def writer(
         self, path: str, owner: User, xattr_prefix: str, xattrs: Mapping[str, str]
     ) -> AsyncIterator[Writer]:
-        """Writes in place, making parents, and replaces all attributes under the prefix."""
+        """Overwrite a file in place, creating parents and replacing the xattrs under the prefix."""
         async with self._link.connection() as connection:
             opened, described = await _open(connection, path, _OVERWRITE)
             if opened.status.errno == errno.ENOENT:
@@ -177,7 +177,7 @@ class Files:
             opened.status.check(f"path '{path}'")
             mode, _, names = fields(described.only_item(path), int, int, bytes)
             calls: list[Call] = []
-            if mode & 0o170000 == stat.S_IFREG:  # /dev/null is not to change hands
+            if mode & 0o170000 == stat.S_IFREG:  # Never change the owner of /dev/null.
                 calls.append(("fchown", owner.uid, owner.gid))
             calls += _replace_xattrs(from_guest(names), xattr_prefix, xattrs)
             writer = Writer(connection, path, calls)

@@ -27,8 +27,8 @@ _SEED_SIZE = 64
 _MAX_HOSTS_SIZE = 1 << 20
 _PROC_READ_SIZE = 4096
 _BOOT_POLL_SECONDS = 0.01
-_BOOT_PATIENCE_SECONDS = 0.05
-_BOOT_PATIENCE_GROWTH = 0.02
+_BOOT_CONNECT_TIMEOUT = 0.05
+_BOOT_TIMEOUT_GROWTH = 0.02
 _MS_NOSUID_NODEV_NOEXEC = 0b1110
 _HOSTS_LINES = (
     b"127.0.0.1\tlocalhost",
@@ -52,7 +52,7 @@ class Completed:
 
 
 class Guest:
-    """Holds no task, and no state but its open connections."""
+    """The client of a guest's agent. It has no task, and no state but its open connections."""
 
     def __init__(self, new_socket: Callable[[], trio.socket.SocketType]) -> None:
         self._link = Link(new_socket)
@@ -61,15 +61,13 @@ class Guest:
         self.watches = Watches(self._link)
 
     async def wait_booted(self) -> None:
-        """Tries until the agent answers. The caller sets the deadline."""
+        """Wait until the agent answers. The caller sets the deadline."""
         start = trio.current_time()
         while True:
             # Until the guest's link is up a SYN is lost, and TCP would wait a second to resend it.
             # A guest that is slow to boot is slow to answer too, so each try waits a little longer.
-            patience = _BOOT_PATIENCE_SECONDS + _BOOT_PATIENCE_GROWTH * (
-                trio.current_time() - start
-            )
-            with trio.move_on_after(patience):
+            elapsed = trio.current_time() - start
+            with trio.move_on_after(_BOOT_CONNECT_TIMEOUT + _BOOT_TIMEOUT_GROWTH * elapsed):
                 try:
                     self._link.release(await self._link.acquire(reserved=True), reuse=True)
                     break
@@ -79,7 +77,7 @@ class Guest:
         _check_version(hello)
 
     async def prepare(self) -> None:
-        """Once after a cold boot. A full or odd root disk does not fail it."""
+        """Set up a guest after a cold boot. A full or unusual root disk does not fail this."""
         _, hosts, _ = await self._link.exchange(
             *read_calls("/etc/hosts", _MAX_HOSTS_SIZE),
             limit=_MAX_HOSTS_SIZE + MAX_REPLY_SIZE,
@@ -100,7 +98,7 @@ class Guest:
         )
 
     async def reset(self, identity: Mapping[str, str]) -> None:
-        """Makes a restored guest a machine of its own, in one round trip."""
+        """Give a restored guest its own identity, clock and random seed, in one round trip."""
         self._link.drop_idle()
         record = [
             call
@@ -131,7 +129,7 @@ class Guest:
         env: Mapping[str, str] | None = None,
         cwd: str | None = None,
     ) -> Completed:
-        """Runs a command to its end, by the same calls as one from an SDK."""
+        """Run a command to completion, with the same calls as a command from an SDK."""
         accounts = await self.files.accounts(reserved=True)
         command = Command(argv, accounts.user(user), env or {}, cwd)
         stdout, stderr = bytearray(), bytearray()
@@ -150,12 +148,12 @@ class Guest:
 
     @contextlib.asynccontextmanager
     async def frozen(self, path: str = "/") -> AsyncIterator[None]:
-        """Holds a file system clean and still. The agent thaws it if we hang up."""
+        """Freeze a file system in a clean state. The agent thaws it if we disconnect."""
         async with self._link.connection(reserved=True) as connection:
             (reply,) = await connection.exchange(("freeze", path))
             reply.status.check("cannot freeze the guest's disk")
             yield
-            if not self._link.closed:  # a pause ends the guest while it is frozen
+            if not self._link.closed:  # A pause ends the guest while it is frozen.
                 (reply,) = await connection.exchange(("thaw",))
                 reply.status.check("cannot thaw the guest's disk")
 
@@ -171,11 +169,11 @@ class Guest:
         return parse_usage(stat.content(), meminfo.content(), disk.only_item("the root disk"))
 
     def while_running(self) -> contextlib.AbstractContextManager[None]:
-        """Ends the block with `GuestGone` on `close`, whatever it is waiting for."""
+        """Interrupt the body with `GuestGone` on `close`, whatever it is waiting for."""
         return self._link.while_open()
 
     def close(self) -> None:
-        """Every open and later call raises `GuestGone`."""
+        """Disconnect. Every open and later call raises `GuestGone`."""
         self._link.close()
 
     async def _exchange(self, *calls: Call) -> list[Reply]:
@@ -204,12 +202,12 @@ def _seed_call() -> Call:
 
 
 def _replace_calls(path: str, content: bytes) -> list[Call]:
-    """In many images these paths are links to files that a container runtime would supply."""
+    """Replace a file, which in many images is a link to one that a container runtime supplies."""
     return [("remove", path), *write_calls(path, content)]
 
 
 def _hosts_calls(present: bytes) -> list[Call]:
-    """Keeps the guest's own lines, which a pause without memory brings through a cold boot."""
+    """Add our lines to /etc/hosts. The guest's own stay, as after a pause without memory."""
     lines = [line.split() for line in present.splitlines()]
     missing = b"".join(line + b"\n" for line in _HOSTS_LINES if line.split() not in lines)
     if not missing or len(present) >= _MAX_HOSTS_SIZE:
@@ -218,7 +216,7 @@ def _hosts_calls(present: bytes) -> list[Call]:
 
 
 def _identity_mount_calls() -> list[Call]:
-    """In RAM, so that a restore writes nothing to the disk."""
+    """Mount the identity folder in RAM, so that a restore writes nothing to the disk."""
     return [
         ("mkdir", "/run", DIRECTORY_MODE, 0, 0),
         ("mkdir", IDENTITY_FOLDER, DIRECTORY_MODE, 0, 0),

@@ -16,7 +16,7 @@ from aenv.vm.guest.wire import Call, Decoder, Item, Reply, Status, encode, viola
 from aenv.vm.network.nics import AGENT, AGENT_PORT
 
 MAX_CONNECTIONS = 1024
-RESERVED_CONNECTIONS = 32  # on top of those, so that users cannot crowd out a pause
+RESERVED_CONNECTIONS = 32  # In addition, so that users cannot crowd out a pause.
 MAX_IDLE_CONNECTIONS = 3
 MAX_REPLY_SIZE = 64 << 10
 MAX_REPLY_ITEMS = 1 << 14
@@ -24,7 +24,7 @@ MAX_REPLY_ITEMS = 1 << 14
 _RECEIVE_SIZE = 256 << 10
 _FRAMES_PER_CHECKPOINT = 128
 _TCP_THIN_LINEAR_TIMEOUTS = 16
-# The calls that leave something behind on a connection, and the calls that release it.
+# The calls that hold a resource on a connection, and the calls that release it.
 _HOLDS = {"open": True, "freeze": True, "close": False, "thaw": False}
 
 
@@ -46,7 +46,7 @@ class Connection:
         return self._decoder.bytes_decoded
 
     async def send(self, *calls: Call) -> None:
-        """Sends the calls together. The agent runs them in order, even after one has failed."""
+        """Send the calls together. The agent runs them in order, even after one has failed."""
         data = b"".join(map(encode, calls))
         self._replies_owed += len(calls)
         for name, *_ in calls:
@@ -54,7 +54,7 @@ class Connection:
         await self.send_bytes(data)
 
     async def next_frame(self) -> Item | Status:
-        """Loses nothing when cancelled."""
+        """Receive the next frame. Cancellation loses no data."""
         self._link.check_open()
         self._frames += 1
         if self._frames % _FRAMES_PER_CHECKPOINT == 0:
@@ -70,7 +70,7 @@ class Connection:
         return frame
 
     async def next_item(self, subject: str) -> Item | None:
-        """None at the end of the reply, which raises if the call failed."""
+        """Return a reply's next item, or None at its end. Raises if the call failed."""
         frame = await self.next_frame()
         if isinstance(frame, Status):
             frame.check(subject)
@@ -87,14 +87,14 @@ class Connection:
         return Reply(items, frame)
 
     async def exchange(self, *calls: Call, limit: int = MAX_REPLY_SIZE) -> list[Reply]:
-        """Any number of calls in one round trip."""
+        """Make any number of calls in one round trip."""
         await self.send(*calls)
         return [await self.next_reply(limit) for _ in calls]
 
     async def connect(self) -> None:
         with self._translating_errors():
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            # A VM that stood still should not then wait out an exponential back-off.
+            # A VM that was stopped should not then wait out an exponential back-off.
             self._socket.setsockopt(socket.IPPROTO_TCP, _TCP_THIN_LINEAR_TIMEOUTS, True)
             await self._socket.connect((AGENT.guest_address, AGENT_PORT))
 
@@ -119,11 +119,11 @@ class Connection:
             self._socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
-        """Lets what was sent arrive first."""
+        """Close gracefully, so that what was sent still arrives."""
         self._socket.close()
 
     def abort(self) -> None:
-        """Leaves no socket behind in the kernel, where it would keep the namespace alive."""
+        """Reset the connection. A socket that lingered would keep its namespace alive."""
         if self._socket.fileno() >= 0:
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self._socket.close()

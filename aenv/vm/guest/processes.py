@@ -14,7 +14,7 @@ from aenv.vm.guest.link import Connection, Link
 from aenv.vm.guest.wire import Call, Status, fields, violation
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-MAX_LISTING_SIZE = 33 << 20  # the agent holds 32 MiB of labels
+MAX_LISTING_SIZE = 33 << 20  # The agent holds 32 MiB of labels.
 INPUT_SIZE = 256 << 10
 
 _FALLBACKS = {"/bin/bash": "/.aenv/bin/bash", "bash": "/.aenv/bin/bash"}
@@ -105,7 +105,7 @@ def _check(status: Status, pid: int) -> None:
 
 
 class Follower:
-    """One reader of a process's output, from now on."""
+    """Reads a process's output, from the moment that it attaches."""
 
     def __init__(self, connection: Connection, start: object) -> None:
         kind, pid = fields(start, int, int)
@@ -116,7 +116,7 @@ class Follower:
         self._exit: Exit | None = None
 
     async def next_event(self) -> Output | Exit:
-        """Loses nothing when cancelled. An `Exit` is the last."""
+        """Receive the next event, of which `Exit` is the last. Cancellation loses no data."""
         while not isinstance(frame := await self._connection.next_frame(), Status):
             kind, value = fields(frame, int, object)
             if self._exit is None and Channel.STDOUT <= kind < _END and type(value) is bytes:
@@ -137,7 +137,7 @@ class Processes:
 
     @contextlib.asynccontextmanager
     async def start(self, command: Command, *, reserved: bool = False) -> AsyncIterator[Follower]:
-        """Leaving early does not end the process."""
+        """Start a process and follow its output. Leaving early does not end the process."""
         async with self._link.connection(reserved=reserved) as connection:
             await connection.send(_spawn_call(command))
             first = await connection.next_frame()
@@ -158,7 +158,7 @@ class Processes:
             yield Follower(connection, first)
 
     async def labels(self) -> dict[int, bytes]:
-        """By pid, oldest first."""
+        """Return the label of each live process by its pid, oldest first."""
         (reply,) = await self._link.exchange(("processes",), limit=MAX_LISTING_SIZE)
         reply.status.check("cannot list processes")
         pairs = (fields(item, int, bytes) for item in reversed(reply.items))
@@ -168,7 +168,7 @@ class Processes:
         _check((await self._link.call("signal", pid, number)).status, pid)
 
     async def write(self, pid: int, data: bytes, *, terminal: bool) -> None:
-        """Returns once the process's pipe or terminal has taken all of it."""
+        """Write to a process's input, and wait until its pipe or terminal has taken it all."""
         for start in range(0, len(data) or 1, INPUT_SIZE):
             piece = data[start : start + INPUT_SIZE]
             status = (await self._link.call("input", pid, terminal, piece)).status

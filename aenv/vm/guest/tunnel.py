@@ -52,7 +52,7 @@ class Tunnel(trio.abc.HalfCloseableStream):
 
     @contextlib.contextmanager
     def _as_stream(self) -> Iterator[None]:
-        """Fails as Trio's streams do, but lets `GuestGone` through."""
+        """Translate failures to those of Trio's streams, but let `GuestGone` through."""
         if self._closed:
             raise trio.ClosedResourceError
         try:

@@ -1,4 +1,4 @@
-"""What a guest says of its own CPU, memory and disk. No I/O."""
+"""Parses a guest's own report of its CPU, memory and disk use. No I/O."""
 
 import re
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ _CPU = re.compile(rb"cpu +" + rb" ".join([rb"(\d{1,20})"] * 8))
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Ticks count from boot, over all CPUs. Sizes are in bytes."""
+    """A guest's resource use. Ticks count from boot, over all CPUs. Sizes are in bytes."""
 
     cpu_busy_ticks: int
     cpu_total_ticks: int

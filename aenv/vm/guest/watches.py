@@ -60,7 +60,7 @@ class Changes:
         self._root = from_guest(fields(root, bytes)[0])
 
     async def next(self) -> Change | None:
-        """None at the end, which a live stream never reaches. Loses nothing when cancelled."""
+        """Return the next change, or None at the end of a drain. Cancellation loses no data."""
         frame = await self._connection.next_frame()
         if isinstance(frame, Status):
             _check(frame, self._root)
@@ -80,20 +80,20 @@ class Watches:
 
     @contextlib.asynccontextmanager
     async def stream(self, watch: Watch) -> AsyncIterator[Changes]:
-        """Enters once the watch is in place."""
+        """Stream the changes to a directory. The watch is in place when the body starts."""
         async with self._link.connection() as connection:
             await connection.send(("watch", *watch.arguments))
             yield await _changes(connection, watch.path)
 
     async def keep(self, watch: Watch) -> str:
-        """Starts a watch that lives in the guest, through pause and fork, and returns its name."""
+        """Start a watch that lives in the guest, through pause and fork, and return its name."""
         name = secrets.token_hex(12)
         reply = await self._link.call("keep_watch", name, *watch.arguments)
         _check(reply.status, watch.path)
         return name
 
     async def drain(self, name: str, visit: Callable[[Change], None]) -> None:
-        """Visits the changes since the last call. `visit` must set a limit."""
+        """Visit the changes since the last call. `visit` must set a limit."""
         async with self._link.connection() as connection:
             await connection.send(("drain_watch", name))
             try:

@@ -79,7 +79,7 @@ class Reply:
         return self.items[0]
 
     def content(self) -> bytes:
-        """All that a `read` gave."""
+        """Return all the bytes that a `read` gave."""
         return b"".join(fields(item, bytes)[0] for item in self.items)
 
 
@@ -88,7 +88,7 @@ def violation(what: str) -> GuestError:
 
 
 def fields(item: object, *types: type) -> Item:
-    """The item, once its fields are known to have these types. `object` allows any."""
+    """Check that an item's fields have these types, and return it. `object` allows any."""
     if type(item) is not list or len(item) != len(types):
         raise violation("an item has the wrong number of fields")
     for value, wanted in zip(item, types, strict=True):
@@ -98,7 +98,7 @@ def fields(item: object, *types: type) -> Item:
 
 
 def to_guest(text: str) -> bytes:
-    """Text as a C string. Bytes that are not UTF-8 travel as surrogates, as in `os.fsencode`."""
+    """Encode text for C. Bytes that are not UTF-8 are given as surrogates, as in `os.fsencode`."""
     if "\0" in text:
         raise InvalidRequest(f"{text[:100]!r} holds a NUL character")
     try:
@@ -157,7 +157,7 @@ def _decode(body: bytearray) -> Item | Status:
 
 
 class Decoder:
-    """Bytes in, frames out."""
+    """Splits the bytes of a connection into frames."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()
@@ -167,7 +167,7 @@ class Decoder:
         self._buffer += data
 
     def next_frame(self) -> Item | Status | None:
-        """None if more bytes are needed."""
+        """Return the next frame, or None if more bytes are needed."""
         if len(self._buffer) < _LENGTH_PREFIX:
             return None
         size = int.from_bytes(self._buffer[:_LENGTH_PREFIX])
@@ -182,7 +182,7 @@ class Decoder:
         return _decode(body)
 
     def take_rest(self, limit: int) -> bytes:
-        """What followed the last frame, on a connection that has become a plain stream."""
+        """Take the bytes after the last frame, once the connection has become a plain stream."""
         rest = bytes(self._buffer[:limit])
         del self._buffer[:limit]
         return rest

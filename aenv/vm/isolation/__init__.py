@@ -1,0 +1,1 @@
+"""What confines child processes: namespaces, jails, cgroups and seccomp. Imports no driver."""

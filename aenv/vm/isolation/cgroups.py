@@ -1,4 +1,4 @@
-"""Bounds on the CPU, memory and threads of each VMM, in cgroups v2 or v1. All of it blocks."""
+"""Limits on the CPU, memory and threads of each VMM, in cgroups v2 or v1. Every call blocks."""
 
 import errno
 import logging
@@ -13,7 +13,7 @@ from aenv.config import MIB
 
 CONTROLLERS = ("cpu", "memory", "pids")
 MAX_THREADS = 256
-# Beside the guest's own: for the VMM's devices, and its share of the disks' unwritten pages.
+# Added to the guest's own, for the VMM's devices, and its share of the disks' unwritten pages.
 VMM_CPUS, VMM_MEMORY = 0.5, 512 * MIB
 PERIOD_MICROSECONDS = 100_000
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class Cgroup:
-    """It has a folder for each controller that the host offers. In v2 those are all the same."""
+    """A cgroup, as a folder for each controller that the host offers. In v2 they are the same."""
 
     def __init__(self, folders: Mapping[str, Path], *, is_v2: bool) -> None:
         self.by_controller = folders
@@ -34,7 +34,7 @@ class Cgroup:
 
     @classmethod
     def for_vmms(cls, root: Path = Path("/")) -> "Cgroup":
-        """A new one, as near to this process's own as can be, whose limits then go on holding."""
+        """Create the VMMs' parent group, as near ours as possible so that our limits apply."""
         try:
             group = _parent_of_vmms(root).child(f"aenv-{secrets.token_hex(8)}")
             if group.is_v2:
@@ -65,11 +65,11 @@ class Cgroup:
     def admit(self, pid: int) -> None:
         self._write("pids", "pids.max", MAX_THREADS)
         for folder in self.folders:
-            with suppress(ProcessLookupError):  # Whoever talks to it will learn why it ended.
+            with suppress(ProcessLookupError):  # The driver will report why it ended.
                 (folder / "cgroup.procs").write_text(str(pid))
 
     def fit(self, cpus: int, memory: int) -> None:
-        """To a guest of that size."""
+        """Set the CPU and memory limits for a guest of this size."""
         quota = round((cpus + VMM_CPUS) * PERIOD_MICROSECONDS)
         if self.is_v2:
             self._write("cpu", "cpu.max", f"{quota} {PERIOD_MICROSECONDS}")
@@ -78,15 +78,15 @@ class Cgroup:
             try:
                 self._write("cpu", "cpu.cfs_quota_us", quota)
             except OSError as error:
-                if error.errno != errno.EINVAL:  # A group above has a smaller one, which holds.
+                if error.errno != errno.EINVAL:  # A parent has a lower quota, which applies.
                     raise
             self._write("cpu", "cpu.shares", 1024 * cpus)
         self._guest_memory = memory
         self._limit_memory(captured=0)
 
     def reserve_for_capture(self) -> None:
-        """The pages of earlier ones are on tmpfs, and count as the VMM's until their commit."""
-        with suppress(OSError):  # The old limit still holds the guest, and most captures.
+        """Raise the memory limit by earlier captures' pages: on tmpfs, they count until commit."""
+        with suppress(OSError):  # The old limit is enough for the guest and most captures.
             self._limit_memory(captured=self._count("memory.stat", "shmem"))
 
     @property
@@ -116,7 +116,7 @@ class Cgroup:
 
 
 def own_folders(root: Path = Path("/")) -> dict[str, Path]:
-    """This process's cgroup, by the name of each v1 controller, and under "" that of v2."""
+    """Return this process's cgroup folders, by v1 controller name, or under "" for v2."""
     top, found = root / "sys/fs/cgroup", dict[str, Path]()
     has_v1 = (top / "memory").is_dir()
     for line in (root / "proc/self/cgroup").read_text().splitlines():
@@ -133,7 +133,7 @@ def _parent_of_vmms(root: Path) -> Cgroup:
     own = own_folders(root)
     if "" not in own:
         return Cgroup({name: own[name] for name in CONTROLLERS if name in own}, is_v2=False)
-    # In v2 a group may hold processes or hand controllers down, and only the host's root may both.
+    # In v2 a group may hold processes or delegate controllers. Only the host's root may do both.
     folder, top = own[""], root / "sys/fs/cgroup"
     while True:
         try:
@@ -145,7 +145,7 @@ def _parent_of_vmms(root: Path) -> Cgroup:
         if members and (members == [str(os.getpid())] or folder == top):
             # It is ours alone: a service's, or a container's.
             (folder / "node").mkdir(exist_ok=True)
-            with suppress(OSError):  # Kubernetes would have one VMM's end be that of all.
+            with suppress(OSError):  # Kubernetes would have one OOM kill end all VMMs.
                 (folder / "memory.oom.group").write_text("0")
             for pid in members:
                 with suppress(ProcessLookupError):

@@ -24,7 +24,7 @@ _LIBRARIES = [
 
 class Jail:
     def __init__(self, program: Path, files: Iterable[Path], devices: Iterable[Path] = ()) -> None:
-        """Blocks. The program, the files and the devices keep their paths, and are read-only."""
+        """Build the root. The program, files and devices keep their paths, read-only. Blocks."""
         shown = [program, *files, *(_LIBRARIES if is_dynamic(program) else ())]
         try:
             self._namespace, self._root = linux.in_own_thread(
@@ -38,7 +38,7 @@ class Jail:
         os.close(self._namespace)
 
     def enter(self, folder: Path, files: Mapping[str, Path], network: int, uid: int) -> None:
-        """Make this thread, for good, what a VMM that it starts shall be."""
+        """Move this thread into the jail permanently, so that a VMM that it starts is confined."""
         with _detached(folder, files) as mounts:
             linux.join("net", network)
             _join(self._namespace, self._root)
@@ -54,7 +54,7 @@ def is_dynamic(program: Path) -> bool:
 
 
 def hand_in(pid: int, folder: Path, files: Mapping[str, Path]) -> None:
-    """Blocks. Add files to the folder of a VMM, which must not have run a guest yet."""
+    """Mount more files into the folder of a VMM that has not run a guest yet. Blocks."""
 
     def visit() -> None:
         with _detached(folder, files) as mounts, ExitStack() as exits:
@@ -75,7 +75,7 @@ def _join(namespace: int, root: int) -> None:
 
 @contextmanager
 def _detached(folder: Path, files: Mapping[str, Path]) -> Iterator[dict[Path, int]]:
-    """Mounts that can be carried into a jail, by where they belong there."""
+    """Make detached mounts to carry into a jail, keyed by their paths there."""
     for name in files:
         (folder / name).touch(exist_ok=False)
     with ExitStack() as exits:
@@ -92,7 +92,7 @@ def _attach(mounts: Mapping[Path, int]) -> None:
 
 
 def _build(shown: Iterable[Path], devices: Iterable[Path]) -> tuple[int, int]:
-    """Its namespace and its root. The thread is of no use afterwards."""
+    """Build the jail, and return its namespace and root. The thread is unusable afterwards."""
     root = RUN_FOLDER / "jail"
     root.mkdir(exist_ok=True)
     linux.unshare("mnt")

@@ -21,7 +21,7 @@ OOM_SCORE = 500
 
 
 class VmmContext(NamedTuple):
-    """What all the VMMs of a node run in."""
+    """What all the VMMs of a node share."""
 
     launcher: Launcher
     cgroup: Cgroup
@@ -29,7 +29,7 @@ class VmmContext(NamedTuple):
 
 
 def lower_oom_score() -> None:
-    """Of this process and its children. Kubernetes starts most containers with a high one."""
+    """Lower the OOM score that Kubernetes gives most containers, here and in later children."""
     score = Path("/proc/self/oom_score_adj")
     with suppress(OSError):
         score.write_text(str(min(0, int(score.read_text()))))
@@ -79,7 +79,7 @@ class JailedProcess:
             raise
 
     async def equip(self, cpus: int, memory: int, further_files: Mapping[str, Path]) -> None:
-        """For a guest of that size, before it runs."""
+        """Set the limits for a guest of this size and mount its files, before it runs."""
 
         def work() -> None:
             self.cgroup.fit(cpus, memory)

@@ -24,14 +24,14 @@ from aenv.vm import linux
 # Each node mounts a tmpfs of its own here. The path is short because it holds Unix sockets.
 RUN_FOLDER = Path("/run/aenv")
 OUTPUT_KEPT = 64 * KIB
-# A guest that floods its console gets this long a rest after each read, and slows only itself.
+# The delay after each read, so that a guest that floods its console slows only itself.
 OUTPUT_PAUSE = 0.02
 KILL_PATIENCE = 5.0
 
 _CAPABILITIES = {"SYS_ADMIN": 21, "NET_ADMIN": 12, "CHOWN": 0, "KILL": 5, "SETGID": 6, "SETUID": 7}
 _CAPABILITIES |= {"SYS_CHROOT": 18, "SYS_PTRACE": 19, "MKNOD": 27}
 
-# Cgroups are the one thing that the kernel would keep, and they go only once they are empty.
+# The namespace's PID 1. It removes the cgroups, which the kernel would keep, once they are empty.
 _WARDEN = """
     read -r never
     [ $$ = 1 ] && kill -KILL -1
@@ -45,7 +45,7 @@ _WARDEN = """
 
 
 def enter_private_mounts() -> None:
-    """Call before any thread starts."""
+    """Give this process a mount namespace of its own. Call it before any thread starts."""
     status = Path("/proc/self/status").read_text()
     held = int(status.partition("CapEff:")[2].split()[0], 16)
     if missing := [name for name, bit in _CAPABILITIES.items() if not held >> bit & 1]:
@@ -83,12 +83,12 @@ class Child:
 
     @property
     def output(self) -> str:
-        """The end of what it has printed."""
+        """The tail of the process's output."""
         return self._output.decode(errors="replace")
 
     @property
     def bytes_moved(self) -> int:
-        """By its reads and writes. Nothing once it has ended."""
+        """The number of bytes that the process has read and written, or 0 once it has ended."""
         with suppress(OSError):
             counts = re.findall(r"[rw]char: (\d+)", Path(f"/proc/{self.pid}/io").read_text())
             return sum(map(int, counts))
@@ -108,7 +108,7 @@ class Child:
             await self.ended.wait()
 
     async def supervise(self) -> None:
-        """Reap it when it ends, or kill it when the launcher does."""
+        """Collect the process's output and reap it when it ends. If cancelled, kill it."""
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._keep_output)
             try:
@@ -132,7 +132,7 @@ class Child:
                     await trio.sleep(OUTPUT_PAUSE)
                     await trio.lowlevel.wait_readable(pipe)
             finally:
-                self._keep(pipe.read(OUTPUT_KEPT))  # Its last words.
+                self._keep(pipe.read(OUTPUT_KEPT))  # Its final output.
 
     def _keep(self, chunk: bytes | None) -> bool:
         self._output += chunk or b""
@@ -156,9 +156,10 @@ class Launcher:
         keep_output: bool = True,
         confine: Callable[[], None] | None = None,
     ) -> Child:
-        """`confine` makes a thread what the child shall be. That child gets no environment.
+        """Start a child process in the node's PID namespace.
 
-        Popen's own `user=` would fork the whole node, where this lets it use vfork.
+        `confine` restricts the thread that starts the child, which then gets no environment.
+        That lets Popen use vfork, where its own `user=` would fork the whole node.
         """
 
         def start() -> "subprocess.Popen[bytes]":
@@ -184,7 +185,7 @@ class Launcher:
 
 @asynccontextmanager
 async def open_launcher(cgroups: Sequence[Path] = ()) -> AsyncIterator[Launcher]:
-    """Those cgroups are removed when the children have ended."""
+    """Create the PID namespace and the run folder. `cgroups` are removed once all children end."""
     with _pid_namespace(cgroups) as (warden, namespace), _run_folder(), first_error():
         async with trio.open_nursery() as nursery:
             nursery.start_soon(_expect_to_live, warden)
@@ -195,7 +196,7 @@ async def open_launcher(cgroups: Sequence[Path] = ()) -> AsyncIterator[Launcher]
 @contextmanager
 def _run_folder() -> Iterator[None]:
     RUN_FOLDER.mkdir(exist_ok=True)
-    # Changed pages are told from holes here, which takes small pages.
+    # Changed pages are distinguished from holes here, which needs small pages.
     small_pages = ",huge=never" if Path("/sys/kernel/mm/transparent_hugepage").exists() else ""
     linux.mount_tmpfs(RUN_FOLDER, f"mode=0711,size=100%{small_pages}")
     try:

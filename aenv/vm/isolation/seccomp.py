@@ -1,4 +1,4 @@
-"""Small seccomp filters, and threads to put under them. Children inherit a thread's filter."""
+"""Small seccomp filters. The threads and processes that a thread starts inherit its filter."""
 
 import struct
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ ALLOW, ANSWER_WITH_ERRNO = 0x7FFF_0000, 0x0005_0000
 
 
 def skipping(call: str) -> list[Step]:
-    """A filter under which that system call does nothing, and succeeds."""
+    """Return a filter under which this system call does nothing, and succeeds."""
     return [
         (LOAD, 0, 0, CALL_NUMBER),
         (JUMP_IF_EQUAL, 0, 1, linux.CALL_NUMBERS[call]),
@@ -25,7 +25,7 @@ def skipping(call: str) -> list[Step]:
 
 
 def apply(steps: Sequence[Step]) -> None:
-    """To this thread, for life."""
+    """Install a filter on this thread, permanently."""
     try:
         linux.filter_system_calls(b"".join(struct.pack("HBBI", *step) for step in steps))
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Networks for guests.
+"""Networks for guests. Of `vm`, this imports only `linux` and `isolation.launcher`.
 
     guest ── tap0 ── slot ── veth ── hub ── veth ── host
           └─ tap1 ─┘

@@ -1,4 +1,4 @@
-"""The node's hub, and what it adds to the host: one link and one nftables table."""
+"""The node's hub namespace, and what it adds to the host: one link and one nftables table."""
 
 import logging
 import os
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def open_hub(launcher: Launcher, permitted: Sequence[IPv4Network]) -> AsyncIterator[int]:
-    """Gives the hub's namespace. Guests reach no private address outside `permitted`."""
+    """Create the hub and yield its namespace. Guests reach only `permitted` private addresses."""
     if links.enable_forwarding():
         log.info("turned on net.ipv4.ip_forward, which guests need to reach other hosts")
     for chain in await trio.to_thread.run_sync(links.chains_that_drop_forwarding):
@@ -44,7 +44,7 @@ async def open_hub(launcher: Launcher, permitted: Sequence[IPv4Network]) -> Asyn
 async def _own_table(
     launcher: Launcher, name: str, ruleset: str, task_status: trio.TaskStatus[None]
 ) -> None:
-    """The table lives as long as one `nft` process does, and nobody else can change or flush it."""
+    """Keep the host's table alive through an `nft` process. Nobody else can change or flush it."""
     ours, theirs = socket.socketpair()
     with ours, theirs:
         nft = await launcher.spawn(["nft", "--interactive"], stdin=theirs.fileno())

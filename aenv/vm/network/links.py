@@ -1,4 +1,4 @@
-"""Making namespaces, links and rules. Everything here blocks, so it runs in a worker thread."""
+"""Creates namespaces, links and rules. Every call blocks, so run them in a worker thread."""
 
 import errno
 import json
@@ -25,7 +25,7 @@ _FORWARDING = Path("/proc/sys/net/ipv4/ip_forward")
 
 
 def make_hub() -> tuple[int, str]:
-    """Its namespace, and the name of the host's link to it."""
+    """Create the hub, and return its namespace and the name of the host's link to it."""
     with _new_namespace() as hub:
         with _netlink(None) as host:
             link, near, far = _claim_hub_link(host, hub)
@@ -39,7 +39,7 @@ def make_hub() -> tuple[int, str]:
 
 
 def make_slot(hub: int, number: int, owner: int, rate: int | None) -> int:
-    """A namespace with the guest's taps and a way out through the hub, at `rate` bytes a second."""
+    """Create a namespace with a guest's taps and an uplink to the hub. `rate` is in bytes/s."""
     near, far = rules.SLOT_LINKS[2 * number], rules.SLOT_LINKS[2 * number + 1]
     with _new_namespace() as slot:
         with _netlink(hub) as route:
@@ -62,7 +62,7 @@ def make_slot(hub: int, number: int, owner: int, rate: int | None) -> int:
 
 
 def load_rules(namespace: int, ruleset: str) -> None:
-    """Atomically: no packet meets half of a change."""
+    """Load an nftables ruleset atomically, so that no packet sees half of a change."""
     with linux.inside("net", namespace):
         nft = subprocess.run(["nft", "-f", "-"], input=ruleset, text=True, capture_output=True)
     if nft.returncode:
@@ -73,7 +73,7 @@ def load_rules(namespace: int, ruleset: str) -> None:
 
 
 def chains_that_drop_forwarding() -> list[str]:
-    """Docker's and ufw's, for example. No rule in a table of ours can overrule them."""
+    """List chains that drop forwarded packets, like Docker's and ufw's. We cannot overrule them."""
     listing = subprocess.run(["nft", "--json", "list", "chains"], capture_output=True).stdout
     chains = (each.get("chain", {}) for each in json.loads(listing or "{}").get("nftables", ()))
     return [
@@ -85,7 +85,7 @@ def chains_that_drop_forwarding() -> list[str]:
 
 
 def enable_forwarding() -> bool:
-    """In this thread's namespace. Says whether it was off."""
+    """Turn on IP forwarding in this thread's namespace, and return whether it was off."""
     was_off = _FORWARDING.read_text().strip() == "0"
     if was_off:
         _FORWARDING.write_text("1")
@@ -94,7 +94,7 @@ def enable_forwarding() -> bool:
 
 @contextmanager
 def _new_namespace() -> Iterator[int]:
-    """The caller keeps the descriptor, unless it fails."""
+    """Create a network namespace. The caller keeps its descriptor, unless the body fails."""
     with linux.inside("net"):
         enable_forwarding()
         if (no_ipv6 := Path("/proc/sys/net/ipv6/conf/default/disable_ipv6")).exists():
@@ -120,7 +120,7 @@ def _netlink(namespace: int | None) -> Iterator[IPRoute]:
 
 
 def _claim_hub_link(host: IPRoute, hub: int) -> tuple[str, IPv4Address, IPv4Address]:
-    """The kernel refuses a name twice, which is how the nodes of one host share out addresses."""
+    """Create the first free `aenvN` link. Names are unique, so a host's nodes share no address."""
     for number in range(rules.HUB_LINKS.num_addresses // 2):
         try:
             _add_veth(host, f"aenv{number}", hub)

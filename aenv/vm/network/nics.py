@@ -1,7 +1,7 @@
 """The two network links of every guest.
 
 Each guest has a network namespace to itself, so all of them use these same addresses and a
-restored guest needs no new configuration. Snapshots remember them: they can never change.
+restored guest needs no new configuration. Snapshots contain them, so they can never change.
 """
 
 from dataclasses import dataclass

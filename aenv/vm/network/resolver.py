@@ -1,4 +1,4 @@
-"""Relays guests' DNS to the host's resolvers, which may be on an address that only it can reach."""
+"""Relays guests' DNS queries to the host's resolvers, which only the host may be able to reach."""
 
 import socket
 from collections import Counter
@@ -76,7 +76,7 @@ class Resolver:
 
     @contextmanager
     def _turn(self, guest: str) -> Iterator[list[str]]:
-        """The servers to ask: none for a guest that already has too many questions open."""
+        """Count a query, and yield the servers to ask: none if its guest has too many open."""
         self._open[guest] += 1
         try:
             yield _host_servers() if self._open[guest] <= MAX_OPEN_PER_GUEST else []
@@ -95,7 +95,7 @@ def _host_servers() -> list[str]:
 
 
 def _server_failure(question: bytes) -> bytes:
-    """The question itself, flagged as an answer with the code SERVFAIL."""
+    """Turn a query into an answer with the code SERVFAIL."""
     return question[:2] + b"\x81\x82" + question[4:]
 
 

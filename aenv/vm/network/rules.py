@@ -17,7 +17,7 @@ LOOK_UPS_PER_SECOND = 200
 # They share the host's table of connections too, where even a closed one stays for two minutes.
 MAX_CONNECTIONS = 4096
 CONNECTIONS_PER_SECOND = 250
-# A hook gives this mark to the connections that it takes charge of.
+# A hook gives this mark to the connections that it handles itself.
 HOOKS_MARK = 1
 
 EVERYWHERE = IPv4Network("0.0.0.0/0")
@@ -48,21 +48,21 @@ _FIT_SEGMENTS = "tcp flags syn tcp option maxseg size set rt mtu"
 
 @dataclass(frozen=True)
 class Egress:
-    """What one sandbox may reach, within what the host lets all of them. Allow beats deny."""
+    """What one sandbox may reach, within what the host permits. Allow overrides deny."""
 
     allow: tuple[IPv4Network, ...] = ()
     deny: tuple[IPv4Network, ...] = ()
 
     @property
     def may_resolve(self) -> bool:
-        """A look-up carries data out too, so it ends with the internet unless it is allowed."""
+        """Whether DNS works. Queries can leak data, so denying everything blocks it by default."""
         name_server = IPv4Address(WORKLOAD.host_address)
         cut_off = EVERYWHERE in collapse_addresses(self.deny)
         return not cut_off or any(name_server in network for network in self.allow)
 
 
 def slot_rules(egress: Egress) -> str:
-    """They replace only the node's own table, since a hook may have added others."""
+    """Return a slot's rules. They replace only aenv's table, since a hook may have added others."""
     guest = f'iifname "{WORKLOAD.tap}" ip saddr {WORKLOAD.guest_address}'
     return f"""
         add table inet aenv
@@ -118,7 +118,7 @@ def hub_rules() -> str:
 
 
 def host_rules(link: str, permitted: Iterable[IPv4Network]) -> str:
-    """The table is named after the link, and goes when the process that made it ends."""
+    """Return the host's table, which is named after the link and ends with its owner process."""
     permit = _to(permitted, "accept")
     return f"""
         table inet {link} {{

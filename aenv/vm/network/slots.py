@@ -1,4 +1,4 @@
-"""Slots: the network namespace and the user of one sandbox, made ahead of need."""
+"""A pool of slots. A slot is the network namespace and the user id of one sandbox."""
 
 import itertools
 import logging
@@ -37,7 +37,7 @@ class Slot:
             return trio.socket.socket()
 
     def open_taps(self) -> list[int]:
-        """For a VMM that takes descriptors. They stay open from one VMM to the next."""
+        """Return the taps, for a VMM that takes descriptors. They stay open across VMMs."""
         if not self._taps:
             with linux.inside("net", self.namespace):
                 for link in LINKS:
@@ -62,13 +62,13 @@ class SlotPool:
         self._spare: deque[Slot] = deque()
         self._taken = trio.Event()
         self._in_use: set[int] = set()
-        # The kernel removes a closed slot's link a little later, so numbers go round slowly.
+        # The kernel removes a closed slot's link a little later, so numbers are not reused soon.
         self._numbers = itertools.cycle(range(SLOT_LINKS.num_addresses // 2))
         self._makers = trio.CapacityLimiter(2)
 
     @asynccontextmanager
     async def take(self) -> AsyncIterator[Slot]:
-        """A slot that no other guest has used."""
+        """Provide a slot that no other guest has used, and destroy it afterwards."""
         slot = self._spare.popleft() if self._spare else await self._make()
         self._taken.set()
         try:
