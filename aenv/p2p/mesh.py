@@ -11,7 +11,7 @@ from aenv.errors import AenvError
 from aenv.p2p.gossip import protocol as gossip
 from aenv.p2p.gossip.partners import Partners
 from aenv.p2p.gossip.protocol import Advert, Gossip, Load, Peer
-from aenv.p2p.rpc import Calls
+from aenv.p2p.rpc import Rpc
 from aenv.p2p.transport.address_book import AddressBook
 from aenv.p2p.transport.connection_manager import ConnectionManager
 from aenv.p2p.transport.stream import PeerStream
@@ -26,7 +26,7 @@ __all__ = ["Advert", "Load", "Mesh", "Peer", "PeerStream", "Unreachable"]
 Describe = Callable[[], Awaitable[Advert]]
 
 ROUND = 1.0
-EXCHANGE_PATIENCE = 10.0
+EXCHANGE_TIMEOUT = 10.0
 
 log = logging.getLogger(__name__)
 
@@ -39,16 +39,16 @@ class Leases(Protocol):
 
 
 class Mesh:
-    def __init__(self, transport: "Transport", members: Leases, state: Gossip) -> None:
-        self._members = members
-        self._directory = AddressBook(self._contact_of)
-        self._connection_manager = ConnectionManager(transport, state.node_id, self._directory)
+    def __init__(self, transport: "Transport", leases: Leases, state: Gossip) -> None:
+        self._leases = leases
+        self._address_book = AddressBook(self._contact_of)
+        self._connection_manager = ConnectionManager(transport, state.node_id, self._address_book)
         self._gossip = state
         self.is_heard = state.is_heard
         self._partners = Partners(state.node_id)
-        calls = Calls(self._connection_manager)
+        rpc = Rpc(self._connection_manager)
         self.serve, self.open = self._connection_manager.serve, self._connection_manager.open
-        self.provide, self.call = calls.provide, calls.call
+        self.provide, self.call = rpc.provide, rpc.call
         self.serve(gossip.PROTOCOL, self._answer_exchange)
 
     def peers(self) -> list[Peer]:
@@ -63,9 +63,9 @@ class Mesh:
             await self._advertise(describe)
             await nursery.start(self._connection_manager.run)
             await self._list_leases()
-            async with trio.open_nursery() as meetings:
+            async with trio.open_nursery() as exchanges:
                 for node_id in self._partners.first_contacts():
-                    meetings.start_soon(self._exchange, node_id)
+                    exchanges.start_soon(self._exchange, node_id)
             task_status.started()
             nursery.start_soon(self._keep_advertising, describe)
             while True:
@@ -87,19 +87,19 @@ class Mesh:
             self._gossip.advertise(await describe())
 
     async def _list_leases(self) -> None:
-        with trio.move_on_after(EXCHANGE_PATIENCE), suppress(AenvError):
-            self._partners.note_leases(await self._members.recent_node_ids())
+        with trio.move_on_after(EXCHANGE_TIMEOUT), suppress(AenvError):
+            self._partners.note_leases(await self._leases.recent_node_ids())
 
     async def _contact_of(self, node_id: str) -> Contact | None:
-        lease = await self._members.lease_of(node_id)
+        lease = await self._leases.lease_of(node_id)
         if lease is None or lease.contact is None:
-            self._partners.note_no_lease(node_id)
+            self._partners.forget(node_id)
             return None
         return lease.contact
 
     async def _exchange(self, node_id: str) -> None:
         try:
-            with trio.fail_after(EXCHANGE_PATIENCE):
+            with trio.fail_after(EXCHANGE_TIMEOUT):
                 async with await self.open(node_id, gossip.PROTOCOL) as stream:
                     await stream.send_message(gossip.DIGEST.encode(self._gossip.digest()))
                     answer = await stream.receive_message(gossip.MAX_MESSAGE_SIZE)
@@ -112,7 +112,7 @@ class Mesh:
             log.exception("gossip with node %s failed", node_id)
 
     async def _answer_exchange(self, stream: PeerStream, node_id: str) -> None:
-        with trio.move_on_after(EXCHANGE_PATIENCE):
+        with trio.move_on_after(EXCHANGE_TIMEOUT):
             digest = gossip.DIGEST.decode(await stream.receive_message(gossip.MAX_MESSAGE_SIZE))
             await stream.send_message(gossip.ANSWER.encode(self._gossip.answer(node_id, digest)))
             news = await stream.receive_message(gossip.MAX_MESSAGE_SIZE)

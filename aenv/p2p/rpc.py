@@ -32,7 +32,7 @@ REQUEST = Codec[tuple[str, dict[str, Any]]](tuple[str, dict[str, Any]])
 REPLY = Codec[tuple[Failure | None, Any]](tuple[Failure | None, Any])
 
 
-class Calls:
+class Rpc:
     def __init__(self, connections: ConnectionManager) -> None:
         self._connection_manager = connections
         self._methods: dict[str, tuple[Method, inspect.Signature]] = {}
@@ -106,7 +106,7 @@ def describe_error(error: AenvError) -> Failure:
 
 
 def rebuild_error(failure: Failure) -> AenvError:
-    known = {_wire_name(kind): kind for kind in _family(AenvError)}
+    known = {_wire_name(kind): kind for kind in _with_subclasses(AenvError)}
     kinds = (known[name] for name in failure.kinds if name in known)
     # Another release may give a class other attributes than those that this one will ask for.
     kind = next((kind for kind in kinds if _attributes(kind) <= failure.details.keys()), AenvError)
@@ -124,7 +124,7 @@ def _attributes(kind: type[AenvError]) -> set[str]:
     return set(inspect.getfullargspec(kind.__init__).kwonlyargs)
 
 
-def _family(kind: type[AenvError]) -> Iterator[type[AenvError]]:
+def _with_subclasses(kind: type[AenvError]) -> Iterator[type[AenvError]]:
     yield kind
     for child in kind.__subclasses__():
-        yield from _family(child)
+        yield from _with_subclasses(child)

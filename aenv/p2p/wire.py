@@ -13,7 +13,7 @@ T = TypeVar("T")
 # The version of the layer under all protocols: the greeting, and how a stream is opened.
 ALPN = "aenv/1"
 LENGTH = struct.Struct("<I")  # The prefix of each message.
-GREETING_PATIENCE = 10.0
+GREETING_TIMEOUT = 10.0
 
 # Restricted, because a node id becomes part of a key in the store.
 NodeId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")]

@@ -60,7 +60,7 @@ def in_own_thread(work: Callable[[], T]) -> T:
         return result.result()
 
 
-def become(uid: int) -> None:
+def drop_privileges(uid: int) -> None:
     """Switch this thread alone to `uid`, and drop every privilege and every way to gain one."""
     _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     _call("setgroups", 0, 0)

@@ -15,8 +15,8 @@ def store(tmp_path):
 
 
 @pytest.fixture
-def start_far_node(tmp_path, pytestconfig):
-    """Gives the process and its port."""
+def start_remote_node(tmp_path, pytestconfig):
+    """Start `remote_node`, and return its process and its port."""
     started = []
 
     def spawn(arguments, network):

@@ -1,4 +1,4 @@
-"""A node in a process of its own, which a test can stop or kill: `far_node STORE ADDRESS`."""
+"""A node in its own process, for a test to stop or kill: `remote_node STORE HOST PORT`."""
 
 import sys
 import time
@@ -18,7 +18,9 @@ async def freeze(seconds):
 
 
 async def main(store, host, port):
-    async with member(DirectoryStore(Path(store)), "far", address=Address(host, int(port))) as node:
+    async with member(
+        DirectoryStore(Path(store)), "remote", address=Address(host, int(port))
+    ) as node:
         node.mesh.provide("freeze", freeze)
         node.mesh.provide("hang", trio.sleep_forever)
         print(node.transport.address.port, flush=True)

@@ -31,11 +31,11 @@ async def pair(store):
 async def connected_streams(a, b):
     sender, receiver = trio.open_memory_channel(1)
 
-    async def hand_over(stream, node_id):
+    async def pass_to_test(stream, node_id):
         await sender.send(stream)
         await trio.sleep_forever()
 
-    b.serve("held", hand_over)
+    b.serve("held", pass_to_test)
     return await a.open("b", "held"), await receiver.receive()
 
 
@@ -79,13 +79,13 @@ async def test_closing_delivers_and_aborting_breaks(pair):
 
 async def test_a_stream_that_nobody_reads_holds_up_only_itself(pair):
     ours, _ = await connected_streams(*pair)
-    with trio.move_on_after(0.5) as clogged:
+    with trio.move_on_after(0.5) as blocked:
         await ours.send_all(bytes(32 * MIB))
-    assert clogged.cancelled_caught
+    assert blocked.cancelled_caught
     assert await echoes(pair[0], "b")
 
 
-async def test_a_thousand_streams_are_open_at_once(pair):
+async def test_a_thousand_streams_can_be_open_together(pair):
     streams = await gather([partial(pair[0].open, "b", "echo")] * 1000)
     await streams[-1].send_all(b"last")
     assert await streams[-1].receive_some() == b"last"
@@ -140,18 +140,18 @@ async def test_cancelling_a_call_cancels_its_handler(pair):
         await cancelled.wait()
 
 
-@pytest.mark.parametrize("claimed_id", ["stranger", "b", "../secrets/cluster"])
+@pytest.mark.parametrize("claimed_id", ["outsider", "b", "../secrets/cluster"])
 async def test_a_key_without_a_lease_is_refused(store, pair, claimed_id):
-    async with member(store, claimed_id, leased=False) as stranger:
+    async with member(store, claimed_id, leased=False) as outsider:
         with pytest.raises(Unreachable, match=r"not in a live lease|malformed"):
-            await stranger.mesh.open("a", "echo")
-        assert stranger.mesh.peers() == []
+            await outsider.mesh.open("a", "echo")
+        assert outsider.mesh.peers() == []
     assert [peer.node_id for peer in pair[0].peers()] == ["b"]
     assert await echoes(pair[1], "a")
 
 
 async def test_a_revoked_lease_ends_its_connections(store, monkeypatch):
-    monkeypatch.setattr(connection_manager, "REVIEW_EVERY", 0.1)
+    monkeypatch.setattr(connection_manager, "LEASE_CHECK_INTERVAL", 0.1)
     monkeypatch.setattr(address_book, "TRUST_FOR", 0.1)
     async with member(store, "a"), member(store, "b") as b:
         stream = await b.mesh.open("a", "echo")

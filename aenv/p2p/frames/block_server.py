@@ -38,11 +38,11 @@ async def join_peers(
         address = Address(*listener.socket.getsockname()[:2])
         with first_error():
             async with trio.open_nursery() as nursery:
-                directory = NonBlockingAddressBook(look_up, nursery)
-                port = FramePort(settings["node_id"], identity, directory, address.host)
+                address_book = NonBlockingAddressBook(look_up, nursery)
+                port = FramePort(settings["node_id"], identity, address_book, address.host)
                 exchange = FrameExchange(port, cache, nursery, fetches=settings["fetches"])
                 nursery.start_soon(port.serve, listener, exchange.serve)
-                nursery.start_soon(exchange.close_spares)
+                nursery.start_soon(exchange.close_idle_streams)
                 yield exchange, {"frames_peer_id": identity.peer_id, "frames_address": str(address)}
                 nursery.cancel_scope.cancel()
 

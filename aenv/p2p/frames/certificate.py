@@ -12,9 +12,9 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 
 from aenv.p2p.frames.frame_wire import PROTOCOL
 
-KEPT_CONTEXTS = 256
+MAX_CACHED_CONTEXTS = 256
 # The certificate is valid for as long as its lease, so that no host's clock matters.
-_FOR_EVER = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, tzinfo=UTC)
+_VALIDITY = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, tzinfo=UTC)
 _NAME = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "aenv block server")])
 
 
@@ -33,8 +33,8 @@ class Identity:
             .issuer_name(_NAME)
             .public_key(signer.public_key())
             .serial_number(1)
-            .not_valid_before(_FOR_EVER[0])
-            .not_valid_after(_FOR_EVER[1])
+            .not_valid_before(_VALIDITY[0])
+            .not_valid_after(_VALIDITY[1])
             .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
             .sign(signer, None)
         )
@@ -43,10 +43,10 @@ class Identity:
         secret = signer.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
         self._chain = signed.public_bytes(Encoding.PEM) + secret
         # Accepts any certificate whose key the server holds. The client must check its peer id.
-        self.calling = self._context(ssl.PROTOCOL_TLS_CLIENT, ssl.CERT_NONE)
-        self.answering = lru_cache(KEPT_CONTEXTS)(self._answering)
+        self.client_context = self._context(ssl.PROTOCOL_TLS_CLIENT, ssl.CERT_NONE)
+        self.server_context = lru_cache(MAX_CACHED_CONTEXTS)(self._make_server_context)
 
-    def _answering(self, caller: bytes) -> ssl.SSLContext:
+    def _make_server_context(self, caller: bytes) -> ssl.SSLContext:
         """Make a server context that accepts only the holder of this certificate's key."""
         context = self._context(ssl.PROTOCOL_TLS_SERVER, ssl.CERT_REQUIRED)
         context.load_verify_locations(cadata=caller)

@@ -21,8 +21,8 @@ from aenv.tasks import KeyedLock
 STALL_LIMIT = 1.0
 # For each kind of request. Each needs a connection, whose handshake costs as much as ten frames.
 REQUESTS_PER_PEER = 4
-PREPARED_PER_HINT = 4
-PREPARE_LIMIT = 5.0
+MAX_PRECONNECTS_PER_HINT = 4
+PRECONNECT_TIMEOUT = 5.0
 CLOSE_SPARES_EVERY = 30.0
 # For a caller to send its next request and read the reply.
 SERVE_LIMIT = 120.0
@@ -35,33 +35,33 @@ log = logging.getLogger(__name__)
 
 class FrameExchange:
     def __init__(
-        self, port: FramePort, cache: FrameCache, tasks: trio.Nursery, *, fetches: bool
+        self, port: FramePort, cache: FrameCache, nursery: trio.Nursery, *, fetches: bool
     ) -> None:
         self.served_bytes = 0
         self._port = port
         self._cache = cache
-        self._tasks = tasks
+        self._nursery = nursery
         self._fetches = fetches
         self._sources = Sources()
         self._limits = KeyedLock[tuple[str, Kind]](lambda: trio.Semaphore(REQUESTS_PER_PEER))
         # Opening a stream costs two round trips, which would triple the time of a page fault.
-        self._spares: dict[str, list[FrameStream]] = {}
+        self._idle_streams: dict[str, list[FrameStream]] = {}
 
     def hint(self, peers_by_layer: Mapping[str, Sequence[str]]) -> None:
         if self._fetches:
             self._sources.hint(peers_by_layer)
             best = dict.fromkeys(node_ids[0] for node_ids in peers_by_layer.values() if node_ids)
-            for node_id in list(best)[:PREPARED_PER_HINT]:
-                if node_id not in self._spares:
-                    self._spares[node_id] = []
-                    self._tasks.start_soon(self._prepare, node_id)
+            for node_id in list(best)[:MAX_PRECONNECTS_PER_HINT]:
+                if node_id not in self._idle_streams:
+                    self._idle_streams[node_id] = []
+                    self._nursery.start_soon(self._preconnect, node_id)
 
     async def fetch(self, frames: Sequence[Frame]) -> dict[bytes, bytes]:
         found: dict[bytes, bytes] = {}
         start = trio.current_time()
         for node_id in self._sources.likely(frames[0].layer_id, start):
             async with self._limits.hold((node_id, "fault" if len(frames) == 1 else "prefetch")):
-                if not self._sources.is_resting(node_id, trio.current_time()):
+                if not self._sources.is_backing_off(node_id, trio.current_time()):
                     await self._ask(node_id, frames, found)
             # However many peers stall, one read waits for only one of them.
             is_late = trio.current_time() - start >= STALL_LIMIT
@@ -71,7 +71,7 @@ class FrameExchange:
 
     async def search(self, frame: Frame) -> bytes | None:
         found: dict[bytes, bytes] = {}
-        for node_id in self._sources.conceivable(frame.layer_id):
+        for node_id in self._sources.candidates(frame.layer_id):
             with trio.move_on_after(STALL_LIMIT) as queueing:  # A stalled peer has a long queue.
                 async with self._limits.hold((node_id, "search")):
                     queueing.deadline = math.inf
@@ -80,14 +80,14 @@ class FrameExchange:
                 break
         return found.get(frame.digest)
 
-    async def close_spares(self) -> None:
+    async def close_idle_streams(self) -> None:
         """Close idle connections periodically, so that none outlasts its peer's lease."""
         while True:
             try:
                 await trio.sleep(CLOSE_SPARES_EVERY)
             finally:
-                for node_id in list(self._spares):
-                    self._drop_spares(node_id)
+                for node_id in list(self._idle_streams):
+                    self._close_idle_of(node_id)
 
     async def serve(self, stream: FrameStream, node_id: str) -> None:
         """Answer a peer's requests, from the cache only: it can read the store itself."""
@@ -99,11 +99,11 @@ class FrameExchange:
                     self.served_bytes += len(compressed)
                     await stream.send_message(compressed)
 
-    async def _prepare(self, node_id: str) -> None:
+    async def _preconnect(self, node_id: str) -> None:
         """Connect before the first read, which has no time to wait for both sides' leases."""
-        with trio.move_on_after(PREPARE_LIMIT), suppress(AenvError):
+        with trio.move_on_after(PRECONNECT_TIMEOUT), suppress(AenvError):
             stream = await self._port.open(node_id)
-            self._spares.setdefault(node_id, []).append(stream)
+            self._idle_streams.setdefault(node_id, []).append(stream)
 
     async def _ask(self, node_id: str, frames: Sequence[Frame], found: dict[bytes, bytes]) -> None:
         """Fetch the frames that `found` still lacks from one peer, and record how it answered."""
@@ -113,19 +113,19 @@ class FrameExchange:
             await self._request(node_id, wanted, found)
         except BadMessage as error:
             log.warning("node %s sent wrong bytes, and is avoided for now: %s", node_id, error)
-            self._sources.note_wrong_bytes(node_id, trio.current_time())
+            self._sources.record_corruption(node_id, trio.current_time())
         except (AenvError, trio.BrokenResourceError, trio.TooSlowError) as error:
             log.debug("no frames from node %s: %r", node_id, error)
             self._sources.note_silence(node_id, trio.current_time())
-            self._drop_spares(node_id)
+            self._close_idle_of(node_id)
         else:
             layer_id, had_any = frames[0].layer_id, len(found) > before
             self._sources.note_answer(node_id, layer_id, trio.current_time(), had_any=had_any)
 
     async def _request(self, node_id: str, frames: list[Frame], found: dict[bytes, bytes]) -> None:
-        spares = self._spares.setdefault(node_id, [])
+        idle = self._idle_streams.setdefault(node_id, [])
         with trio.fail_after(STALL_LIMIT) as stall:
-            stream = spares.pop() if spares else await self._port.open(node_id)
+            stream = idle.pop() if idle else await self._port.open(node_id)
             try:
                 await stream.send_message(frame_wire.encode_request(frames))
                 for frame in frames:
@@ -137,11 +137,11 @@ class FrameExchange:
             except BaseException:
                 stream.close()
                 raise
-        if self._spares.get(node_id) is spares:
-            spares.append(stream)
+        if self._idle_streams.get(node_id) is idle:
+            idle.append(stream)
         else:  # The others were closed meanwhile.
             stream.close()
 
-    def _drop_spares(self, node_id: str) -> None:
-        for stream in self._spares.pop(node_id, ()):
+    def _close_idle_of(self, node_id: str) -> None:
+        for stream in self._idle_streams.pop(node_id, ()):
             stream.close()

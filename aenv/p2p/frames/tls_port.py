@@ -18,13 +18,13 @@ from aenv.p2p import wire
 from aenv.p2p.frames import frame_wire
 from aenv.p2p.frames.certificate import Identity, peer_id_of
 from aenv.p2p.transport import addresses
-from aenv.p2p.transport.address_book import REREAD_AFTER, REVIEW_EVERY, AddressBook
-from aenv.p2p.wire import GREETING_PATIENCE, Unreachable
+from aenv.p2p.transport.address_book import LEASE_CHECK_INTERVAL, REREAD_AFTER, AddressBook
+from aenv.p2p.wire import GREETING_TIMEOUT, Unreachable
 from aenv.tasks import race, time_limit
 
-CONNECT_LIMIT = 0.5  # Short, since the peer's kernel answers however busy the peer is.
-MAX_CALLERS = 4096
-MAX_UNGREETED = 1024
+CONNECT_TIMEOUT = 0.5  # Short, since the peer's kernel answers however busy the peer is.
+MAX_CONNECTIONS = 4096
+MAX_CONCURRENT_HANDSHAKES = 1024
 
 log = logging.getLogger(__name__)
 
@@ -79,13 +79,15 @@ async def listen(address: Address) -> trio.SocketListener:
 
 
 class FramePort:
-    def __init__(self, node_id: str, identity: Identity, directory: AddressBook, host: str) -> None:
+    def __init__(
+        self, node_id: str, identity: Identity, address_book: AddressBook, host: str
+    ) -> None:
         self._greeting = frame_wire.GREETING.encode((node_id, identity.certificate))
         self._identity = identity
-        self._directory = directory
+        self._address_book = address_book
         self._host = host
-        self._callers = trio.CapacityLimiter(MAX_CALLERS)
-        self._ungreeted = trio.CapacityLimiter(MAX_UNGREETED)
+        self._connections = trio.CapacityLimiter(MAX_CONNECTIONS)
+        self._handshakes = trio.CapacityLimiter(MAX_CONCURRENT_HANDSHAKES)
 
     async def open(self, node_id: str) -> FrameStream:
         """Connect to a node, with no overall timeout. A refusal may show only at the first read."""
@@ -98,17 +100,17 @@ class FramePort:
         await trio.serve_listeners(partial(self._answer, handler), [listener])
 
     async def _dial(self, node_id: str, max_age: float | None = None) -> FrameStream:
-        if (contact := await self._directory.find(node_id, max_age)) is None:
+        if (contact := await self._address_book.find(node_id, max_age)) is None:
             raise Unreachable(f"node {node_id} is not in the cluster")
         with ExitStack() as on_failure:
             try:
                 address = parse_address(contact.address)
-                with time_limit(CONNECT_LIMIT, TimeoutError(f"{address} is silent")):
+                with time_limit(CONNECT_TIMEOUT, TimeoutError(f"{address} is silent")):
                     tcp = await trio.open_tcp_stream(*address, local_address=self._host)
                 stream = FrameStream(tcp)
                 on_failure.callback(stream.close)
                 await stream.send_message(self._greeting)
-                peer_id = await stream.start_tls(self._identity.calling)
+                peer_id = await stream.start_tls(self._identity.client_context)
             except (OSError, ValueError, trio.BrokenResourceError) as error:
                 raise Unreachable(f"cannot reach node {node_id}: {error}") from None
             if peer_id != contact.peer_id:
@@ -119,9 +121,9 @@ class FramePort:
     async def _answer(self, handler: Handler, tcp: trio.SocketStream) -> None:
         stream = FrameStream(tcp)
         try:
-            with _place_in(self._callers):
-                with _place_in(self._ungreeted):
-                    node_id, peer_id = await self._admit(stream)
+            with _acquire_or_refuse(self._connections):
+                with _acquire_or_refuse(self._handshakes):
+                    node_id, peer_id = await self._authenticate(stream)
                 await race(
                     partial(handler, stream, node_id),
                     partial(self._until_revoked, node_id, peer_id),
@@ -131,28 +133,28 @@ class FramePort:
         except Exception:  # Every running sandbox would end with this process.
             log.exception("a connection for frames failed")
 
-    async def _admit(self, stream: FrameStream) -> tuple[str, str]:
+    async def _authenticate(self, stream: FrameStream) -> tuple[str, str]:
         """Authenticate a caller: the greeting names its node, and TLS proves it."""
-        with trio.fail_after(GREETING_PATIENCE):
+        with trio.fail_after(GREETING_TIMEOUT):
             greeting = await stream.receive_message(frame_wire.MAX_GREETING_SIZE)
             node_id, certificate = frame_wire.GREETING.decode(greeting)
             peer_id = peer_id_of(certificate)
-            if not await self._directory.is_authorized(node_id, peer_id):
+            if not await self._address_book.is_authorized(node_id, peer_id):
                 raise Unreachable(f"the certificate is not in a live lease of node {node_id}")
-            if await stream.start_tls(self._identity.answering(certificate)) != peer_id:
+            if await stream.start_tls(self._identity.server_context(certificate)) != peer_id:
                 raise Unreachable(f"the caller is not node {node_id}")
             return node_id, peer_id
 
     async def _until_revoked(self, node_id: str, peer_id: str) -> None:
         while True:
-            await trio.sleep(REVIEW_EVERY)
+            await trio.sleep(LEASE_CHECK_INTERVAL)
             with suppress(AenvError):
-                if not await self._directory.is_authorized(node_id, peer_id):
+                if not await self._address_book.is_authorized(node_id, peer_id):
                     return
 
 
 @contextmanager
-def _place_in(limiter: trio.CapacityLimiter) -> Iterator[None]:
+def _acquire_or_refuse(limiter: trio.CapacityLimiter) -> Iterator[None]:
     """Take a token or raise `Busy`. A refused caller uses the store, where a queued one stalls."""
     try:
         limiter.acquire_nowait()

@@ -9,9 +9,9 @@ from collections import deque
 from collections.abc import Collection, Iterable
 from hashlib import blake2b
 
-PARTNERS = 4
-FIRST_CONTACTS = 16
-SCOUT_EVERY = 3
+MAX_PARTNERS = 4
+MAX_FIRST_CONTACTS = 16
+PROBE_INTERVAL = 3  # In rounds, as is the next.
 LIST_EVERY = 60
 
 
@@ -33,25 +33,25 @@ class Partners:
         kept = [node_id for node_id in self._listed if node_id in listed]
         self._listed = deque(kept + sorted(listed.difference(kept), key=self._rank))
 
-    def note_no_lease(self, node_id: str) -> None:
+    def forget(self, node_id: str) -> None:
         """Stop probing a node that has no lease. If it returns, it will contact us."""
         if node_id in self._listed:
             self._listed.remove(node_id)
 
     def first_contacts(self) -> list[str]:
-        return list(self._listed)[:FIRST_CONTACTS]
+        return list(self._listed)[:MAX_FIRST_CONTACTS]
 
     def next_round(self, heard: Collection[str]) -> list[str]:
         """Start a round, and return the nodes to contact in it."""
         self._round += 1
         if (now := frozenset(heard)) != self._heard:
-            self._heard, self._partners = now, heapq.nsmallest(PARTNERS, now, key=self._rank)
+            self._heard, self._partners = now, heapq.nsmallest(MAX_PARTNERS, now, key=self._rank)
         chosen = [self._partners[self._round % len(self._partners)]] if self._partners else []
-        if not chosen or self._round % SCOUT_EVERY == 0:
-            chosen += self._scout()
+        if not chosen or self._round % PROBE_INTERVAL == 0:
+            chosen += self._next_to_probe()
         return chosen
 
-    def _scout(self) -> list[str]:
+    def _next_to_probe(self) -> list[str]:
         for _ in range(len(self._listed)):
             self._listed.rotate(-1)
             if self._listed[-1] not in self._heard:

@@ -118,7 +118,7 @@ class Gossip:
         return {node_id: report.stamp for node_id, report in self._reports.items()}
 
     def answer(self, caller: str, theirs: Digest) -> Answer:
-        self._outbid(theirs)
+        self._skip_previous_beats(theirs)
         wanted = {}
         for node_id, stamp in theirs.items():
             report = self._reports.get(node_id)
@@ -131,7 +131,7 @@ class Gossip:
         return Answer(news, wanted)
 
     def conclude(self, answer: Answer) -> News:
-        self._outbid(answer.wanted)
+        self._skip_previous_beats(answer.wanted)
         self.learn(answer.news)
         known = (node_id for node_id in answer.wanted if node_id in self._reports)
         return self._news(known, answer.wanted)
@@ -169,7 +169,7 @@ class Gossip:
             news.append((report, self._round - made_in))
         return news
 
-    def _outbid(self, theirs: Digest) -> None:
+    def _skip_previous_beats(self, theirs: Digest) -> None:
         """Move our beat past one that a peer remembers from before our restart."""
         own, stamp = self._reports[self.node_id].stamp, theirs.get(self.node_id, _UNKNOWN)
         if stamp.beat >= own.beat and stamp != own:

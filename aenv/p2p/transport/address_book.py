@@ -14,26 +14,26 @@ from aenv.tasks import KeyedLock, time_limit
 TRUST_FOR = 30.0
 # A peer that fails may have a new key, so its lease is read again if it is older than this.
 REREAD_AFTER = 0.5
-REVIEW_EVERY = 5.0
+LEASE_CHECK_INTERVAL = 5.0
 STORE_PATIENCE = 2.0
-HASTY_PATIENCE = 0.2
-MAX_KNOWN = 8192
+REFRESH_TIMEOUT = 0.2
+MAX_ENTRIES = 8192
 
 LookUp = Callable[[str], Awaitable[Contact | None]]
 
 
-class _Known(NamedTuple):
+class _Entry(NamedTuple):
     contact: Contact
-    asked_at: float
+    read_at: float
 
 
 class AddressBook:
     def __init__(self, look_up: LookUp) -> None:
         self._look_up = look_up
-        self._known: FIFOCache[str, _Known] = FIFOCache(MAX_KNOWN)
+        self._known: FIFOCache[str, _Entry] = FIFOCache(MAX_ENTRIES)
         self._locks = KeyedLock[str]()
 
-    def recall(self, node_id: str) -> Contact | None:
+    def cached(self, node_id: str) -> Contact | None:
         known = self._known.get(node_id)
         return known.contact if known else None
 
@@ -42,7 +42,7 @@ class AddressBook:
         oldest = trio.current_time() - (TRUST_FOR if max_age is None else max_age)
         async with self._locks.hold(node_id):
             known = self._known.get(node_id)
-            if known and known.asked_at > oldest:
+            if known and known.read_at > oldest:
                 return known.contact
             try:
                 with time_limit(STORE_PATIENCE, Unavailable("the store is slow")):
@@ -53,7 +53,7 @@ class AddressBook:
                 contact = known.contact
             self._known.pop(node_id, None)
             if contact is not None:
-                self._known[node_id] = _Known(contact, trio.current_time())
+                self._known[node_id] = _Entry(contact, trio.current_time())
             return contact
 
     async def is_authorized(self, node_id: str, peer_id: str) -> bool:
@@ -66,18 +66,18 @@ class AddressBook:
 class NonBlockingAddressBook(AddressBook):
     """An address book for page faults: if the store is slow, it answers from its cache."""
 
-    def __init__(self, look_up: LookUp, tasks: trio.Nursery) -> None:
+    def __init__(self, look_up: LookUp, nursery: trio.Nursery) -> None:
         super().__init__(look_up)
-        self._tasks = tasks
+        self._nursery = nursery
 
     async def find(self, node_id: str, max_age: float | None = None) -> Contact | None:
-        if self.recall(node_id) is None:
+        if self.cached(node_id) is None:
             return await super().find(node_id, max_age)
         done = trio.Event()
-        self._tasks.start_soon(self._refresh, node_id, max_age, done)
-        with trio.move_on_after(HASTY_PATIENCE):
+        self._nursery.start_soon(self._refresh, node_id, max_age, done)
+        with trio.move_on_after(REFRESH_TIMEOUT):
             await done.wait()
-        return self.recall(node_id)
+        return self.cached(node_id)
 
     async def _refresh(self, node_id: str, max_age: float | None, done: trio.Event) -> None:
         with suppress(AenvError):

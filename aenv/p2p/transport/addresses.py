@@ -25,9 +25,9 @@ async def resolve(address: Address) -> Address:
 
 
 def cannot_bind(protocol: str, address: Address, error: OSError) -> HostError:
-    mend = (
+    fix = (
         "stop what uses it, or choose another port"
         if error.errno == errno.EADDRINUSE
         else "give an address of this host"
     )
-    return HostError(f"cannot bind {protocol} {address}: {error.strerror}; {mend}")
+    return HostError(f"cannot bind {protocol} {address}: {error.strerror}; {fix}")

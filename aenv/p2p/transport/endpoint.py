@@ -13,14 +13,14 @@ import trio
 from aenv.config import Address
 from aenv.errors import HostError
 from aenv.p2p.transport import addresses, iroh_on_trio
-from aenv.p2p.transport.connection import Connection, breaking
+from aenv.p2p.transport.connection import Connection, translate_errors
 from aenv.p2p.transport.iroh_seccomp import confined
 from aenv.p2p.wire import ALPN
 from aenv.storage.records import Contact
 
 KEY_SIZE = 32
-CLOSE_PATIENCE = 1.0
-BIND_AGAIN_EVERY = 1.0
+CLOSE_TIMEOUT = 1.0
+REBIND_RETRY_DELAY = 1.0
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Transport:
         """Connect to a peer. Only the holder of the contact's key can answer."""
         if self.endpoint is None:
             raise trio.BrokenResourceError(f"this node has lost its UDP port {self.address}")
-        with breaking():
+        with translate_errors():
             peer = iroh.EndpointId.from_string(contact.peer_id)
             where = iroh.EndpointAddr(peer, None, [contact.address])
             return Connection(await self.endpoint.connect(where, ALPN.encode()))
@@ -45,25 +45,25 @@ class Transport:
     async def next_caller(self) -> Callable[[], Awaitable[Connection]]:
         """Wait for a caller, and return its handshake to run apart, since it may be slow."""
         while True:
-            with suppress(trio.BrokenResourceError), breaking():
+            with suppress(trio.BrokenResourceError), translate_errors():
                 if self.endpoint and (incoming := await self.endpoint.accept_next()):
-                    return partial(_shake_hands, incoming)
-            await self._bind_again()
+                    return partial(_handshake, incoming)
+            await self._rebind()
 
     async def aclose(self) -> None:
         endpoint, self.endpoint = self.endpoint, None
         if endpoint is not None:
-            timeout = trio.move_on_after(CLOSE_PATIENCE, shield=True)
-            with timeout, suppress(trio.BrokenResourceError), breaking():
+            timeout = trio.move_on_after(CLOSE_TIMEOUT, shield=True)
+            with timeout, suppress(trio.BrokenResourceError), translate_errors():
                 await endpoint.close()
             iroh_on_trio.free(endpoint)
         iroh_on_trio.free_dropped()
 
-    async def _bind_again(self) -> None:
+    async def _rebind(self) -> None:
         """Replace an endpoint that iroh closed on a socket error, with the lease's key and port."""
         await self.aclose()
         log.error("the UDP port %s is lost, and with it all peers; binding it again", self.address)
-        await trio.sleep(BIND_AGAIN_EVERY)
+        await trio.sleep(REBIND_RETRY_DELAY)
         try:
             self.endpoint = await _bind(self.address, self._key)
         except HostError as error:
@@ -81,8 +81,8 @@ async def open_transport(address: Address) -> AsyncIterator[Transport]:
         await transport.aclose()
 
 
-async def _shake_hands(incoming: iroh.Incoming) -> Connection:
-    with breaking():
+async def _handshake(incoming: iroh.Incoming) -> Connection:
+    with translate_errors():
         return Connection(await (await incoming.accept()).connect())
 
 

@@ -36,10 +36,10 @@ _dropped: deque[Callable[[], None]] = deque()
 @functools.cache
 def install() -> None:
     _ffi._uniffi_rust_call_async = _await_future
-    _ffi._UniffiRustBufferBuilder.write = _write_at_once
+    _ffi._UniffiRustBufferBuilder.write = _write_buffer
     for kind in vars(_ffi).values():
         if isinstance(kind, type) and "__del__" in vars(kind):
-            _put_off_freeing(kind)
+            _defer_freeing(kind)
 
 
 def free_dropped() -> None:
@@ -64,7 +64,7 @@ def free(*instances: Any, reason: str = "it is closed") -> None:
         instance._uniffi_clone_handle = refuse
 
 
-def _put_off_freeing(kind: Any) -> None:
+def _defer_freeing(kind: Any) -> None:
     """Make a class's `__del__` queue the object for `free_dropped`, to avoid a deadlock.
 
     Rust calls `_wake` with a connection locked, Python may collect garbage in any call, and freeing
@@ -118,7 +118,7 @@ async def _await_future(
     return result
 
 
-def _write_at_once(builder: Any, content: bytes) -> None:
+def _write_buffer(builder: Any, content: bytes) -> None:
     """Copy bytes into a Rust buffer. The generated method goes byte by byte, at 4 MB/s."""
     content = bytes(content)
     with builder._reserve(len(content)):

@@ -24,7 +24,7 @@ T = TypeVar("T")
 _SMALLEST_IP_ADDRESS = 16  # Netlink's are shorter.
 _THIRD_ARGUMENT = 32
 _WHICH_CALL = seccomp.LOAD, 0, 0, seccomp.CALL_NUMBER
-_REFUSE = seccomp.RETURN, 0, 0, seccomp.ANSWER_WITH_ERRNO | errno.ENETUNREACH
+_REFUSE = seccomp.RETURN, 0, 0, seccomp.RETURN_ERRNO | errno.ENETUNREACH
 _ALLOW = seccomp.RETURN, 0, 0, seccomp.ALLOW
 
 _NO_CONNECT = [_WHICH_CALL, (seccomp.JUMP_IF_EQUAL, 0, 1, linux.CALL_NUMBERS["connect"]), _REFUSE]

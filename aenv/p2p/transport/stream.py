@@ -62,7 +62,7 @@ class PeerStream(trio.abc.HalfCloseableStream):
         return self._connection.is_suspect
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
-        with self._sending.use(), self._connection.breaking():
+        with self._sending.use(), self._connection.translate_errors():
             view = memoryview(data).cast("B")
             if not view:
                 await trio.lowlevel.checkpoint()
@@ -78,7 +78,7 @@ class PeerStream(trio.abc.HalfCloseableStream):
         if self._sending.is_closed and not self._receiving.is_closed:
             await trio.lowlevel.checkpoint()
             return
-        with self._sending.use(), self._connection.breaking():
+        with self._sending.use(), self._connection.translate_errors():
             await self._sender.finish()
         self._sending.close()
 
@@ -86,7 +86,7 @@ class PeerStream(trio.abc.HalfCloseableStream):
         size = RECEIVE_SIZE if max_bytes is None else min(operator.index(max_bytes), RECEIVE_SIZE)
         if size < 1:
             raise ValueError("max_bytes must be at least 1")
-        with self._receiving.use(), self._connection.breaking():
+        with self._receiving.use(), self._connection.translate_errors():
             if not self._unread:
                 return await self._receiver.read(size)
             await trio.lowlevel.checkpoint()
@@ -96,7 +96,7 @@ class PeerStream(trio.abc.HalfCloseableStream):
         await self.send_all(LENGTH.pack(len(message)) + message + then)
 
     async def receive_message(self, limit: int) -> bytes:
-        with self._receiving.use(), self._connection.breaking():
+        with self._receiving.use(), self._connection.translate_errors():
             await self._fill(LENGTH.size)
             length = checked_length(self._unread, limit)
             await self._fill(LENGTH.size + length)

@@ -58,7 +58,7 @@ def _add_programs(shell: Shell, source: Path, target: Path) -> None:
 
 def _add_modules(modules: Modules, target: Path) -> None:
     for name, module in modules.select(TOOLS_MODULES).items():
-        file = target / modules.place_of(name)
+        file = target / modules.path_of(name)
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(module)
     # From these, depmod learns what is built in, so that modprobe accepts those names too.

@@ -13,7 +13,7 @@ from aenv.errors import HostError
 from aenv.vm.assets.layout import FIRECRACKER_VERSION
 
 MAX_ARCHIVE_BYTES = 64 << 20
-TIMEOUT_SECONDS = 20
+DOWNLOAD_TIMEOUT = 20
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def build_firecracker(release: Release, part: Path) -> None:
 
 def _download(release: Release) -> bytes:
     try:
-        with urllib.request.urlopen(release.url, timeout=TIMEOUT_SECONDS) as response:
+        with urllib.request.urlopen(release.url, timeout=DOWNLOAD_TIMEOUT) as response:
             archive: bytes = response.read(MAX_ARCHIVE_BYTES)
     except (OSError, http.client.HTTPException) as error:
         raise HostError(f"cannot download {release.url}: {error}") from error

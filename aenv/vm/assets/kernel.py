@@ -66,7 +66,7 @@ class Modules:
                     choose(name)
         return chosen
 
-    def place_of(self, name: str) -> Path:
+    def path_of(self, name: str) -> Path:
         """Return the uncompressed module's path, relative to the release's folder."""
         return self._files[name].relative_to(self.folder).with_suffix("")
 

@@ -53,22 +53,22 @@ def _optional_part(where: Layout) -> Path | None:
 def _build_missing(where: Layout, optional: Path | None, shell: Shell, progress: Progress) -> None:
     mirror = Mirror(shell, where.scratch / "apt")
     if not where.boot.exists():
-        with progress.step("Kernel and tools drive"), drafting(where, where.boot) as draft:
+        with progress.step("Kernel and tools drive"), building(where, where.boot) as draft:
             build_boot(shell, mirror, where.scratch, draft)
     if not where.base.exists():
-        with progress.step("Debian for the base template"), drafting(where, where.base) as draft:
+        with progress.step("Debian for the base template"), building(where, where.base) as draft:
             build_base(shell, mirror, where.scratch, draft)
     if optional is None or optional.exists():
         return
     if optional == where.firecracker:
         try:
-            with progress.step("Firecracker"), drafting(where, optional) as draft:
+            with progress.step("Firecracker"), building(where, optional) as draft:
                 firecracker.build_firecracker(firecracker.PINNED, draft)
         except HostError as error:
             progress.warn(f"{error}\nRun `aenv setup` again, or name yours in AENV_FIRECRACKER.")
     else:
         try:
-            with progress.step("A faster QEMU"), drafting(where, optional) as draft:
+            with progress.step("A faster QEMU"), building(where, optional) as draft:
                 qemu.build_qemu(mirror, draft)
         except HostError as error:
             progress.warn(f"{error}\nThe system's QEMU will do, but commands will run slower.")
@@ -104,7 +104,7 @@ def exclusive(where: Layout, progress: Progress) -> Iterator[None]:
 
 
 @contextmanager
-def drafting(where: Layout, part: Path) -> Iterator[Path]:
+def building(where: Layout, part: Path) -> Iterator[Path]:
     """Yield an empty folder, which is synced and renamed to `part` if the body succeeds."""
     draft = where.scratch / part.name
     draft.mkdir()

@@ -17,13 +17,13 @@ from aenv.vm.isolation.jailed_process import JailedProcess, VmmContext
 from aenv.vm.network.slots import Slot
 
 MAX_STATE_SIZE = 32 * MIB
-LAST_WORDS = 600  # Characters of the console to quote.
+MAX_EXCERPT = 600  # Characters of the console to quote.
 # A kernel that halts, or has no way to power off, says so and leaves its VMM running.
 HALTED = ("reboot: System halted", "reboot: Power off not available", "reboot: Power down")
 
 # What a VMM sees in its folder, beside its disks.
 RAM, STATE, CHANGED_PAGES = "ram", "state", "changed-pages"
-OCCUPANT = "occupant"  # The sandbox's id, for operators. A VMM in the warm pool has none.
+SANDBOX_ID_FILE = "occupant"  # The sandbox's id, for operators. A VMM in the warm pool has none.
 
 KERNEL_ARGUMENTS = (
     "console=ttyS0 quiet panic=-1 pci=off "
@@ -62,8 +62,8 @@ class Hardware:
     @property
     def disks(self) -> dict[str, Disk]:
         """The disks by their names in the VMM, in the guest's order: vda, vdb, ..."""
-        further = {f"drive{number}": drive for number, drive in enumerate(self.drives)}
-        return {"disk": Disk(self.disk, False), "tools": Disk(self.tools, True), **further}
+        extra = {f"drive{number}": drive for number, drive in enumerate(self.drives)}
+        return {"disk": Disk(self.disk, False), "tools": Disk(self.tools, True), **extra}
 
 
 class Vm(ABC):
@@ -93,7 +93,7 @@ class Vm(ABC):
     async def _disconnect(self) -> None: ...
 
     def set_sandbox_id(self, name: str) -> None:
-        with (self.folder / OCCUPANT).open("x") as file:
+        with (self.folder / SANDBOX_ID_FILE).open("x") as file:
             file.write(name)
 
     async def aclose(self) -> None:
@@ -109,7 +109,7 @@ class Vm(ABC):
         console = self.process.output
         _, panicked, panic = console.rpartition("Kernel panic")
         if panicked:
-            line = (panicked + panic).splitlines()[0][:LAST_WORDS]
+            line = (panicked + panic).splitlines()[0][:MAX_EXCERPT]
             return "out_of_memory" if "memory" in line else "panic", line
         if self.process.returncode == 0 or any(words in console for words in HALTED):
             return "shutdown", "the guest rebooted or powered off"
@@ -121,15 +121,15 @@ class Vm(ABC):
             if code < 0
             else f"with status {code}"
         )
-        return "crashed", f"the VMM ended {how}: {console[-LAST_WORDS:].strip()}".rstrip(": ")
+        return "crashed", f"the VMM ended {how}: {console[-MAX_EXCERPT:].strip()}".rstrip(": ")
 
-    async def _lost(self) -> VmmError:
+    async def _connection_error(self) -> VmmError:
         """Return the error to raise for a broken control connection."""
         with trio.move_on_after(1):
             await self.process.ended.wait()
         return VmmError(self.explain_end()[1])
 
-    def give_state(self, state: bytes) -> None:
+    def write_state(self, state: bytes) -> None:
         (self.folder / STATE).write_bytes(state)
         os.chown(self.folder / STATE, self.jailed.uid, self.jailed.uid)
 

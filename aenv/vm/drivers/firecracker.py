@@ -20,11 +20,11 @@ from aenv.vm.isolation.jailed_process import JailedProcess, VmmContext
 from aenv.vm.network.nics import LINKS
 from aenv.vm.network.slots import Slot
 
-OLDEST_VERSION = (1, 16, 1)
+MIN_VERSION = (1, 16, 1)
 API_SOCKET = "api"
-MAX_REPLY = 64 * KIB
+MAX_REPLY_SIZE = 64 * KIB
 # Firecracker takes a few milliseconds to listen, and does not signal when it does.
-CONNECT_EVERY = 0.001
+CONNECT_RETRY_DELAY = 0.001
 
 _ARGUMENTS = f"{KERNEL_ARGUMENTS} reboot=k i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd"
 
@@ -72,7 +72,7 @@ class FirecrackerVm(Vm):
         except BaseException as error:
             stream.socket.close()
             if isinstance(error, trio.BrokenResourceError | h11.ProtocolError):
-                raise await self._lost() from error
+                raise await self._connection_error() from error
             raise
         self._api = stream
         if status >= 300:
@@ -96,10 +96,10 @@ class FirecrackerVm(Vm):
                 api.close()
                 if not isinstance(error, FileNotFoundError | ConnectionRefusedError):
                     raise
-                await trio.sleep(CONNECT_EVERY)
+                await trio.sleep(CONNECT_RETRY_DELAY)
             else:
                 return trio.SocketStream(api)
-        raise await self._lost()
+        raise await self._connection_error()
 
     async def _disconnect(self) -> None:
         if self._api is not None:
@@ -114,7 +114,7 @@ async def _read_reply(stream: trio.SocketStream, http: h11.Connection) -> tuple[
         elif isinstance(event, h11.Response):
             status = event.status_code
         elif isinstance(event, h11.Data):
-            body = (body + event.data)[:MAX_REPLY]
+            body = (body + event.data)[:MAX_REPLY_SIZE]
     return status, body
 
 
@@ -140,7 +140,7 @@ class Firecracker(Driver):
             return vm
 
     async def boot(self, hardware: Hardware, blank: Vm | None = None) -> Vm:
-        async with self._furnished(hardware, None, blank) as vm:
+        async with self._configured(hardware, None, blank) as vm:
             size = {"vcpu_count": hardware.cpus, "mem_size_mib": hardware.memory // MIB}
             await vm.call("PUT", "/machine-config", track_dirty_pages=True, **size)
             images = {"kernel_image_path": str(self._kernel), "initrd_path": str(self._initramfs)}
@@ -156,7 +156,7 @@ class Firecracker(Driver):
             return vm
 
     async def restore(self, hardware: Hardware, state: bytes, blank: Vm | None = None) -> Vm:
-        async with self._furnished(hardware, state, blank) as vm:
+        async with self._configured(hardware, state, blank) as vm:
             await vm.call(
                 "PUT",
                 "/snapshot/load",
@@ -169,15 +169,15 @@ class Firecracker(Driver):
             return vm
 
     @asynccontextmanager
-    async def _furnished(
+    async def _configured(
         self, hardware: Hardware, state: bytes | None, blank: Vm | None
     ) -> AsyncIterator[FirecrackerVm]:
         vm = blank or await self.start_blank(hardware.slot)
         assert isinstance(vm, FirecrackerVm)
         try:
-            await vm.jailed.equip(hardware.cpus, hardware.memory, hardware.files)
+            await vm.jailed.configure(hardware.cpus, hardware.memory, hardware.files)
             if state is not None:
-                vm.give_state(state)
+                vm.write_state(state)
             if rate := self._context.disk_rate:
                 vm.disk_rates = dict.fromkeys(hardware.disks, rate)
             yield vm

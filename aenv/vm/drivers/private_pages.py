@@ -9,7 +9,7 @@ from aenv.config import MIB
 from aenv.errors import VmmError
 
 PAGE = 4096
-COPY_AT_ONCE = 4 * MIB
+COPY_SIZE = 4 * MIB
 
 # The last byte of a page's entry in pagemap holds these flags. A written page is anonymous.
 _PRESENT, _SWAPPED, _FILE = 0x80, 0x40, 0x20
@@ -28,7 +28,7 @@ def copy_private_pages(pid: int, ram: Path, ram_size: int, target: Path) -> None
         for address, length, offset in _mappings(pid, ram, ram_size):
             pagemap.seek(address // PAGE * 8)
             private = pagemap.read(length // PAGE * 8)[7::8].translate(_IS_PRIVATE)
-            for run in re.finditer(b"\x01{1,%d}" % (COPY_AT_ONCE // PAGE), private):
+            for run in re.finditer(b"\x01{1,%d}" % (COPY_SIZE // PAGE), private):
                 start, size = run.start() * PAGE, len(run[0]) * PAGE
                 pages = os.pread(memory.fileno(), size, address + start)
                 if os.pwrite(copy.fileno(), pages, offset + start) != size:

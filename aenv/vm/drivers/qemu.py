@@ -26,11 +26,11 @@ from aenv.vm.drivers.base import (
 )
 from aenv.vm.drivers.private_pages import copy_private_pages
 from aenv.vm.isolation import seccomp
-from aenv.vm.isolation.jail import OWN_FOLDER, Jail
+from aenv.vm.isolation.jail import VM_FOLDER, Jail
 from aenv.vm.isolation.jailed_process import JailedProcess, VmmContext
 from aenv.vm.network.nics import LINKS
 
-MAX_MESSAGE = 1 * MIB
+MAX_MESSAGE_SIZE = 1 * MIB
 TRANSLATION_CACHE_MIB = 48
 
 _ARGUMENTS = f"{KERNEL_ARGUMENTS} reboot=t mitigations=off tsc=reliable"
@@ -55,7 +55,7 @@ class QemuVm(Vm):
         # Despite its name this needs no Xen. It saves everything but RAM.
         await self.call("xen-save-devices-state", filename=STATE, live=False)
         await trio.to_thread.run_sync(
-            copy_private_pages, self.process.pid, OWN_FOLDER / RAM, self._memory, self.changed_pages
+            copy_private_pages, self.process.pid, VM_FOLDER / RAM, self._memory, self.changed_pages
         )
         # Even a stopped QEMU takes packets from its taps, and they may be its successor's.
         self.process.signal(signal.SIGSTOP)
@@ -80,7 +80,7 @@ class QemuVm(Vm):
         try:
             await self._monitor.send_all(message.encode())
         except trio.BrokenResourceError:
-            raise await self._lost() from None
+            raise await self._connection_error() from None
         return number
 
     async def _receive(self) -> dict[str, Any]:
@@ -89,8 +89,8 @@ class QemuVm(Vm):
                 chunk = await self._monitor.receive_some()
             except trio.BrokenResourceError:
                 chunk = b""
-            if not chunk or len(self._received) > MAX_MESSAGE:
-                raise await self._lost()
+            if not chunk or len(self._received) > MAX_MESSAGE_SIZE:
+                raise await self._connection_error()
             self._received += chunk
         line, _, self._received = self._received.partition(b"\n")
         message: dict[str, Any] = json.loads(line)
@@ -131,7 +131,7 @@ class Qemu(Driver):
     async def restore(self, hardware: Hardware, state: bytes, blank: Vm | None = None) -> Vm:
         if parse_version(self.version) >= (8, 2):
             async with self._start(hardware, ["-incoming", "defer"]) as vm:
-                vm.give_state(state)
+                vm.write_state(state)
                 await vm.load(f"file:{STATE}")
                 return vm
         with open(os.memfd_create(STATE), "w+b", buffering=0) as file:  # noqa: ASYNC230
@@ -156,7 +156,7 @@ class Qemu(Driver):
                 seccomp.skipping("fallocate"),
             ) as jailed:
                 theirs.close()
-                await jailed.equip(hardware.cpus, hardware.memory, {})
+                await jailed.configure(hardware.cpus, hardware.memory, {})
                 vm = QemuVm(jailed, hardware.memory, trio.SocketStream(ours))
                 await vm.call("qmp_capabilities")
                 yield vm

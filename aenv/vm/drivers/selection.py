@@ -11,7 +11,7 @@ from aenv.vm import linux
 from aenv.vm.assets import Assets
 from aenv.vm.assets.firecracker import host_has_kvm
 from aenv.vm.drivers.base import Driver, parse_version
-from aenv.vm.drivers.firecracker import OLDEST_VERSION, Firecracker
+from aenv.vm.drivers.firecracker import MIN_VERSION, Firecracker
 from aenv.vm.drivers.qemu import Qemu
 from aenv.vm.isolation.jail import is_dynamic
 from aenv.vm.isolation.jailed_process import VmmContext
@@ -54,8 +54,8 @@ async def _firecracker(context: VmmContext, assets: Assets) -> Driver:
     if assets.firecracker is None:
         raise HostError("Firecracker is missing; run `aenv setup`, or set AENV_FIRECRACKER")
     version = await _version(assets.firecracker)
-    if parse_version(version) < OLDEST_VERSION:
-        oldest = ".".join(map(str, OLDEST_VERSION))
+    if parse_version(version) < MIN_VERSION:
+        oldest = ".".join(map(str, MIN_VERSION))
         raise HostError(f"Firecracker {version} is older than {oldest}; run `aenv setup`")
     if is_dynamic(assets.firecracker):
         log.warning(

@@ -202,11 +202,11 @@ def _replace_xattrs(present: str, prefix: str, wanted: Mapping[str, str]) -> lis
 async def _make_directories(connection: Connection, path: str, owner: User) -> bool:
     if len(path) >= MAX_PATH_SIZE:
         raise InvalidRequest(f"a path is limited to {MAX_PATH_SIZE - 1} bytes")
-    lineage = [path[:end] for end in range(1, len(path)) if path[end] == "/"] + [path]
+    ancestors = [path[:end] for end in range(1, len(path)) if path[end] == "/"] + [path]
     replies = await connection.exchange(
-        *(("mkdir", each, DIRECTORY_MODE, owner.uid, owner.gid) for each in lineage)
+        *(("mkdir", each, DIRECTORY_MODE, owner.uid, owner.gid) for each in ancestors)
     )
-    for each, reply in zip(lineage, replies, strict=True):
+    for each, reply in zip(ancestors, replies, strict=True):
         if reply.status.errno != errno.EEXIST:
             reply.status.check(f"cannot make the directory '{each}'")
     return not replies[-1].status.errno

@@ -26,7 +26,7 @@ MAX_RUN_OUTPUT = 8 << 20
 _SEED_SIZE = 64
 _MAX_HOSTS_SIZE = 1 << 20
 _PROC_READ_SIZE = 4096
-_BOOT_POLL_SECONDS = 0.01
+_BOOT_RETRY_DELAY = 0.01
 _BOOT_CONNECT_TIMEOUT = 0.05
 _BOOT_TIMEOUT_GROWTH = 0.02
 _MS_NOSUID_NODEV_NOEXEC = 0b1110
@@ -72,7 +72,7 @@ class Guest:
                     self._link.release(await self._link.acquire(reserved=True), reuse=True)
                     break
                 except Disconnected:
-                    await trio.sleep(_BOOT_POLL_SECONDS)
+                    await trio.sleep(_BOOT_RETRY_DELAY)
         (hello,) = await self._exchange(("hello",))
         _check_version(hello)
 

@@ -34,12 +34,12 @@ class Connection:
         self._socket = sock
         self._decoder = Decoder()
         self._frames = 0
-        self._replies_owed = 0
+        self._pending_replies = 0
         self._holding = False
 
     @property
     def is_clean(self) -> bool:
-        return not self._replies_owed and not self._holding
+        return not self._pending_replies and not self._holding
 
     @property
     def bytes_received(self) -> int:
@@ -48,7 +48,7 @@ class Connection:
     async def send(self, *calls: Call) -> None:
         """Send the calls together. The agent runs them in order, even after one has failed."""
         data = b"".join(map(encode, calls))
-        self._replies_owed += len(calls)
+        self._pending_replies += len(calls)
         for name, *_ in calls:
             self._holding = _HOLDS.get(str(name), self._holding)
         await self.send_bytes(data)
@@ -66,7 +66,7 @@ class Connection:
                 raise violation("it hung up in the middle of a reply")
             self._decoder.feed(data)
         if isinstance(frame, Status):
-            self._replies_owed -= 1
+            self._pending_replies -= 1
         return frame
 
     async def next_item(self, subject: str) -> Item | None:

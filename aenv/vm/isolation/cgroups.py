@@ -25,6 +25,7 @@ class Cgroup:
 
     def __init__(self, folders: Mapping[str, Path], *, is_v2: bool) -> None:
         self.by_controller = folders
+        self.folders = sorted(set(folders.values()))
         self.is_v2 = is_v2
         self._guest_memory = 0
 
@@ -39,17 +40,13 @@ class Cgroup:
             group = _parent_of_vmms(root).child(f"aenv-{secrets.token_hex(8)}")
             if group.is_v2:
                 for folder in group.folders:
-                    _hand_down(folder)
+                    _delegate_controllers(folder)
         except OSError as error:
             log.warning("nothing bounds the VMMs, because no cgroup can be made: %s", error)
             return cls.none()
         for missing in sorted({*CONTROLLERS} - group.by_controller.keys()):
             log.warning("the cgroup controller %s is missing, and so are its bounds", missing)
         return group
-
-    @property
-    def folders(self) -> list[Path]:
-        return sorted(set(self.by_controller.values()))
 
     def child(self, name: str) -> "Cgroup":
         folders = {controller: path / name for controller, path in self.by_controller.items()}
@@ -62,7 +59,7 @@ class Cgroup:
             raise
         return child
 
-    def admit(self, pid: int) -> None:
+    def add_process(self, pid: int) -> None:
         self._write("pids", "pids.max", MAX_THREADS)
         for folder in self.folders:
             with suppress(ProcessLookupError):  # The driver will report why it ended.
@@ -117,13 +114,13 @@ class Cgroup:
 
 def own_folders(root: Path = Path("/")) -> dict[str, Path]:
     """Return this process's cgroup folders, by v1 controller name, or under "" for v2."""
-    top, found = root / "sys/fs/cgroup", dict[str, Path]()
-    has_v1 = (top / "memory").is_dir()
+    mount_point, found = root / "sys/fs/cgroup", dict[str, Path]()
+    has_v1 = (mount_point / "memory").is_dir()
     for line in (root / "proc/self/cgroup").read_text().splitlines():
         _, controllers, own = line.split(":", 2)
-        folder = top / controllers / own.lstrip("/")
+        folder = mount_point / controllers / own.lstrip("/")
         # A container may have its own group mounted in place of the whole tree.
-        folder = folder if folder.exists() else top / controllers
+        folder = folder if folder.exists() else mount_point / controllers
         if folder.exists() and bool(controllers) == has_v1:
             found |= dict.fromkeys(controllers.split(","), folder)
     return found
@@ -134,15 +131,15 @@ def _parent_of_vmms(root: Path) -> Cgroup:
     if "" not in own:
         return Cgroup({name: own[name] for name in CONTROLLERS if name in own}, is_v2=False)
     # In v2 a group may hold processes or delegate controllers. Only the host's root may do both.
-    folder, top = own[""], root / "sys/fs/cgroup"
+    folder, mount_point = own[""], root / "sys/fs/cgroup"
     while True:
         try:
-            return Cgroup(dict.fromkeys(_hand_down(folder), folder), is_v2=True)
+            return Cgroup(dict.fromkeys(_delegate_controllers(folder), folder), is_v2=True)
         except OSError as error:
             if error.errno not in (errno.EBUSY, errno.EOPNOTSUPP):
                 raise
         members = (folder / "cgroup.procs").read_text().split()
-        if members and (members == [str(os.getpid())] or folder == top):
+        if members and (members == [str(os.getpid())] or folder == mount_point):
             # It is ours alone: a service's, or a container's.
             (folder / "node").mkdir(exist_ok=True)
             with suppress(OSError):  # Kubernetes would have one OOM kill end all VMMs.
@@ -150,8 +147,8 @@ def _parent_of_vmms(root: Path) -> Cgroup:
             for pid in members:
                 with suppress(ProcessLookupError):
                     (folder / "node/cgroup.procs").write_text(pid)
-        elif folder == top:
-            raise OSError(errno.EBUSY, f"{top} hands no controller down")
+        elif folder == mount_point:
+            raise OSError(errno.EBUSY, f"{mount_point} hands no controller down")
         else:
             if folder == own[""]:
                 log.warning(
@@ -162,7 +159,7 @@ def _parent_of_vmms(root: Path) -> Cgroup:
             folder = folder.parent
 
 
-def _hand_down(folder: Path) -> list[str]:
+def _delegate_controllers(folder: Path) -> list[str]:
     """Enable the available controllers for a v2 group's children, and return their names."""
     available = (folder / "cgroup.controllers").read_text().split()
     enabled = [name for name in CONTROLLERS if name in available]

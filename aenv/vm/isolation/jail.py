@@ -14,7 +14,7 @@ from aenv.errors import HostError
 from aenv.vm import linux
 from aenv.vm.isolation.launcher import RUN_FOLDER
 
-OWN_FOLDER = Path("/vm")
+VM_FOLDER = Path("/vm")
 
 _DEVICES = [Path("/dev/null"), Path("/dev/urandom")]
 _LIBRARIES = [
@@ -25,10 +25,10 @@ _LIBRARIES = [
 class Jail:
     def __init__(self, program: Path, files: Iterable[Path], devices: Iterable[Path] = ()) -> None:
         """Build the root. The program, files and devices keep their paths, read-only. Blocks."""
-        shown = [program, *files, *(_LIBRARIES if is_dynamic(program) else ())]
+        visible = [program, *files, *(_LIBRARIES if is_dynamic(program) else ())]
         try:
             self._namespace, self._root = linux.in_own_thread(
-                lambda: _build(filter(Path.exists, shown), [*_DEVICES, *devices])
+                lambda: _build(filter(Path.exists, visible), [*_DEVICES, *devices])
             )
         except OSError as error:
             raise HostError(f"cannot make a root for VMMs: {error}") from None
@@ -44,8 +44,8 @@ class Jail:
             _join(self._namespace, self._root)
             linux.unshare("mnt", "ipc", "uts")
             _attach(mounts)
-        os.chdir(OWN_FOLDER)
-        linux.become(uid)
+        os.chdir(VM_FOLDER)
+        linux.drop_privileges(uid)
 
 
 def is_dynamic(program: Path) -> bool:
@@ -53,7 +53,7 @@ def is_dynamic(program: Path) -> bool:
         return b"/ld-" in file.read(4096)  # It names its loader there.
 
 
-def hand_in(pid: int, folder: Path, files: Mapping[str, Path]) -> None:
+def add_files(pid: int, folder: Path, files: Mapping[str, Path]) -> None:
     """Mount more files into the folder of a VMM that has not run a guest yet. Blocks."""
 
     def visit() -> None:
@@ -61,7 +61,7 @@ def hand_in(pid: int, folder: Path, files: Mapping[str, Path]) -> None:
             exits.callback(os.close, namespace := linux.open_namespace("mnt", pid))
             exits.callback(os.close, root := os.open(f"/proc/{pid}/root", os.O_PATH))
             _join(namespace, root)
-            _attach({path: mount for path, mount in mounts.items() if path != OWN_FOLDER})
+            _attach({path: mount for path, mount in mounts.items() if path != VM_FOLDER})
 
     linux.in_own_thread(visit)
 
@@ -81,8 +81,8 @@ def _detached(folder: Path, files: Mapping[str, Path]) -> Iterator[dict[Path, in
     with ExitStack() as exits:
         mounts = {}
         for name, source in {".": folder, **files}.items():
-            mounts[OWN_FOLDER / name] = linux.clone_mount(source, writable=True)
-            exits.callback(os.close, mounts[OWN_FOLDER / name])
+            mounts[VM_FOLDER / name] = linux.clone_mount(source, writable=True)
+            exits.callback(os.close, mounts[VM_FOLDER / name])
         yield mounts
 
 
@@ -91,7 +91,7 @@ def _attach(mounts: Mapping[Path, int]) -> None:
         linux.attach_mount(mount, target)
 
 
-def _build(shown: Iterable[Path], devices: Iterable[Path]) -> tuple[int, int]:
+def _build(visible: Iterable[Path], devices: Iterable[Path]) -> tuple[int, int]:
     """Build the jail, and return its namespace and root. The thread is unusable afterwards."""
     root = RUN_FOLDER / "jail"
     root.mkdir(exist_ok=True)
@@ -104,11 +104,11 @@ def _build(shown: Iterable[Path], devices: Iterable[Path]) -> tuple[int, int]:
         target.parent.mkdir(parents=True, exist_ok=True)
         return target
 
-    inside(OWN_FOLDER).mkdir()
+    inside(VM_FOLDER).mkdir()
     for device in devices:
         os.mknod(inside(device), stat.S_IFCHR, device.stat().st_rdev)
         inside(device).chmod(0o666)
-    for path in sorted(shown):  # A folder comes before what is in it.
+    for path in sorted(visible):  # A folder comes before what is in it.
         if not (target := inside(path)).exists():
             target.mkdir() if path.is_dir() else target.touch()
             linux.bind(path, target, writable=False)

@@ -12,7 +12,7 @@ import trio
 
 from aenv.vm.isolation import seccomp
 from aenv.vm.isolation.cgroups import Cgroup
-from aenv.vm.isolation.jail import Jail, hand_in
+from aenv.vm.isolation.jail import Jail, add_files
 from aenv.vm.isolation.launcher import RUN_FOLDER, Child, Launcher
 from aenv.vm.network.slots import Slot
 
@@ -67,7 +67,7 @@ class JailedProcess:
             with suppress(OSError):  # It may have ended already.
                 Path(f"/proc/{self.process.pid}/oom_score_adj").write_text(str(OOM_SCORE))
             self.cgroup = self._context.cgroup.child(self.folder.name)
-            self.cgroup.admit(self.process.pid)
+            self.cgroup.add_process(self.process.pid)
 
         try:
             launcher = self._context.launcher
@@ -78,13 +78,13 @@ class JailedProcess:
             await self.aclose()
             raise
 
-    async def equip(self, cpus: int, memory: int, further_files: Mapping[str, Path]) -> None:
+    async def configure(self, cpus: int, memory: int, extra_files: Mapping[str, Path]) -> None:
         """Set the limits for a guest of this size and mount its files, before it runs."""
 
         def work() -> None:
             self.cgroup.fit(cpus, memory)
-            if further_files:
-                hand_in(self.process.pid, self.folder, further_files)
+            if extra_files:
+                add_files(self.process.pid, self.folder, extra_files)
 
         await trio.to_thread.run_sync(work)
 

@@ -23,16 +23,16 @@ from aenv.vm import linux
 
 # Each node mounts a tmpfs of its own here. The path is short because it holds Unix sockets.
 RUN_FOLDER = Path("/run/aenv")
-OUTPUT_KEPT = 64 * KIB
+MAX_OUTPUT_SIZE = 64 * KIB
 # The delay after each read, so that a guest that floods its console slows only itself.
-OUTPUT_PAUSE = 0.02
-KILL_PATIENCE = 5.0
+OUTPUT_READ_INTERVAL = 0.02
+KILL_TIMEOUT = 5.0
 
 _CAPABILITIES = {"SYS_ADMIN": 21, "NET_ADMIN": 12, "CHOWN": 0, "KILL": 5, "SETGID": 6, "SETUID": 7}
 _CAPABILITIES |= {"SYS_CHROOT": 18, "SYS_PTRACE": 19, "MKNOD": 27}
 
 # The namespace's PID 1. It removes the cgroups, which the kernel would keep, once they are empty.
-_WARDEN = """
+_INIT_SCRIPT = """
     read -r never
     [ $$ = 1 ] && kill -KILL -1
     for cgroup; do
@@ -104,7 +104,7 @@ class Child:
     async def kill(self) -> None:
         self.signal(signal.SIGKILL)
         # One that is stuck in the kernel is reaped later, and must not hold up its killer.
-        with trio.move_on_after(KILL_PATIENCE, shield=True):
+        with trio.move_on_after(KILL_TIMEOUT, shield=True):
             await self.ended.wait()
 
     async def supervise(self) -> None:
@@ -128,24 +128,24 @@ class Child:
         os.set_blocking(pipe.fileno(), False)
         with pipe:
             try:
-                while self._keep(pipe.read(OUTPUT_KEPT)):
-                    await trio.sleep(OUTPUT_PAUSE)
+                while self._keep(pipe.read(MAX_OUTPUT_SIZE)):
+                    await trio.sleep(OUTPUT_READ_INTERVAL)
                     await trio.lowlevel.wait_readable(pipe)
             finally:
-                self._keep(pipe.read(OUTPUT_KEPT))  # Its final output.
+                self._keep(pipe.read(MAX_OUTPUT_SIZE))  # Its final output.
 
     def _keep(self, chunk: bytes | None) -> bool:
         self._output += chunk or b""
-        del self._output[:-OUTPUT_KEPT]
+        del self._output[:-MAX_OUTPUT_SIZE]
         self._printed.set()
         self._printed = trio.Event()
         return chunk != b""
 
 
 class Launcher:
-    def __init__(self, pid_namespace: int, tasks: trio.Nursery) -> None:
+    def __init__(self, pid_namespace: int, nursery: trio.Nursery) -> None:
         self._pid_namespace = pid_namespace
-        self._tasks = tasks
+        self._nursery = nursery
 
     async def spawn(
         self,
@@ -179,16 +179,16 @@ class Launcher:
             )
 
         child = Child(await trio.to_thread.run_sync(linux.in_own_thread, start))
-        self._tasks.start_soon(child.supervise)
+        self._nursery.start_soon(child.supervise)
         return child
 
 
 @asynccontextmanager
 async def open_launcher(cgroups: Sequence[Path] = ()) -> AsyncIterator[Launcher]:
     """Create the PID namespace and the run folder. `cgroups` are removed once all children end."""
-    with _pid_namespace(cgroups) as (warden, namespace), _run_folder(), first_error():
+    with _pid_namespace(cgroups) as (init, namespace), _run_folder(), first_error():
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(_expect_to_live, warden)
+            nursery.start_soon(_watch_init, init)
             yield Launcher(namespace, nursery)
             nursery.cancel_scope.cancel()
 
@@ -221,23 +221,23 @@ def _require_exact_holes(probe: Path) -> None:
 @contextmanager
 def _pid_namespace(cgroups: Sequence[Path]) -> Iterator[tuple["subprocess.Popen[bytes]", int]]:
     with linux.inside("pid"):
-        warden = subprocess.Popen(
-            ["sh", "-c", _WARDEN, "warden", *cgroups],
+        init = subprocess.Popen(
+            ["sh", "-c", _INIT_SCRIPT, "warden", *cgroups],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-    with warden:  # Leaving closes the pipe, and waits until the namespace is empty.
-        namespace = linux.open_namespace("pid", warden.pid)
+    with init:  # Leaving closes the pipe, and waits until the namespace is empty.
+        namespace = linux.open_namespace("pid", init.pid)
         try:
-            yield warden, namespace
+            yield init, namespace
         finally:
             os.close(namespace)
 
 
-async def _expect_to_live(warden: "subprocess.Popen[bytes]") -> None:
-    handle = os.pidfd_open(warden.pid)
+async def _watch_init(init: "subprocess.Popen[bytes]") -> None:
+    handle = os.pidfd_open(init.pid)
     try:
         await trio.lowlevel.wait_readable(handle)
     finally:

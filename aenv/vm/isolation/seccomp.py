@@ -11,7 +11,7 @@ Step = tuple[int, int, int, int]
 
 LOAD, JUMP_IF_EQUAL, JUMP_IF_AT_LEAST, RETURN = 0x20, 0x15, 0x35, 0x06
 CALL_NUMBER, SIXTH_ARGUMENT = 0, 56  # Offsets in seccomp_data.
-ALLOW, ANSWER_WITH_ERRNO = 0x7FFF_0000, 0x0005_0000
+ALLOW, RETURN_ERRNO = 0x7FFF_0000, 0x0005_0000
 
 
 def skipping(call: str) -> list[Step]:
@@ -19,7 +19,7 @@ def skipping(call: str) -> list[Step]:
     return [
         (LOAD, 0, 0, CALL_NUMBER),
         (JUMP_IF_EQUAL, 0, 1, linux.CALL_NUMBERS[call]),
-        (RETURN, 0, 0, ANSWER_WITH_ERRNO),
+        (RETURN, 0, 0, RETURN_ERRNO),
         (RETURN, 0, 0, ALLOW),
     ]
 

@@ -20,7 +20,7 @@ from aenv.vm.network.nics import LINKS, PREFIX_LENGTH, WORKLOAD
 
 _PERMANENT = 0x80
 # A burst must hold the largest packet that offloading makes.
-_FIRST_QUEUE, _BURST, _LONGEST_QUEUE = 0x1_0000, 128 * KIB, "100ms"
+_QDISC_HANDLE, _BURST, _MAX_LATENCY = 0x1_0000, 128 * KIB, "100ms"
 _FORWARDING = Path("/proc/sys/net/ipv4/ip_forward")
 
 
@@ -55,8 +55,8 @@ def make_slot(hub: int, number: int, owner: int, rate: int | None) -> int:
                 peer = {"dst": link.guest_address, "lladdr": link.guest_mac}
                 route.neigh("add", ifindex=index, state=_PERMANENT, **peer)
             for name in (rules.UPLINK, WORKLOAD.tap) if rate else ():
-                shape = {"rate": rate, "burst": _BURST, "latency": _LONGEST_QUEUE}
-                route.tc("add", "tbf", socket.if_nametoindex(name), _FIRST_QUEUE, **shape)
+                shape = {"rate": rate, "burst": _BURST, "latency": _MAX_LATENCY}
+                route.tc("add", "tbf", socket.if_nametoindex(name), _QDISC_HANDLE, **shape)
         load_rules(slot, rules.slot_rules(rules.Egress()))
         return slot
 

@@ -14,9 +14,9 @@ from aenv.vm.network.rules import RESOLVER
 
 PORT = 53
 MAX_DATAGRAM = 4096
-MAX_OPEN_PER_GUEST = 64
-WAIT_PER_SERVER = 2.0
-LONGEST_TCP_SESSION = 10.0
+MAX_QUERIES_PER_GUEST = 64
+SERVER_TIMEOUT = 2.0
+TCP_SESSION_TIMEOUT = 10.0
 RESOLV_CONF = Path("/etc/resolv.conf")
 
 
@@ -37,37 +37,37 @@ class Resolver:
                 await nursery.start(trio.serve_listeners, self._relay_stream, listeners)
                 task_status.started()
                 while True:
-                    question, guest = await datagrams.recvfrom(MAX_DATAGRAM)
-                    nursery.start_soon(self._relay_datagram, datagrams, question, guest)
+                    query, guest = await datagrams.recvfrom(MAX_DATAGRAM)
+                    nursery.start_soon(self._relay_datagram, datagrams, query, guest)
 
     async def _relay_datagram(
-        self, datagrams: trio.socket.SocketType, question: bytes, guest: tuple[str, int]
+        self, datagrams: trio.socket.SocketType, query: bytes, guest: tuple[str, int]
     ) -> None:
-        with self._turn(guest[0]) as servers:
+        with self._track_query(guest[0]) as servers:
             for server in servers:
                 family = socket.AF_INET6 if ":" in server else socket.AF_INET
                 with (
-                    trio.move_on_after(WAIT_PER_SERVER),
+                    trio.move_on_after(SERVER_TIMEOUT),
                     suppress(OSError),
                     trio.socket.socket(family, socket.SOCK_DGRAM) as upstream,
                 ):
                     await upstream.connect((server, PORT))
-                    await upstream.send(question)
+                    await upstream.send(query)
                     await datagrams.sendto(await upstream.recv(MAX_DATAGRAM), guest)
                     return
             # Fail now, or the guest's resolver waits out its own timeouts.
             with suppress(OSError):
-                await datagrams.sendto(_server_failure(question), guest)
+                await datagrams.sendto(_server_failure(query), guest)
 
     async def _relay_stream(self, guest: trio.SocketStream) -> None:
         with (
-            trio.move_on_after(LONGEST_TCP_SESSION),
+            trio.move_on_after(TCP_SESSION_TIMEOUT),
             suppress(OSError, trio.BrokenResourceError),
-            self._turn(guest.socket.getpeername()[0]) as servers,
+            self._track_query(guest.socket.getpeername()[0]) as servers,
         ):
             for server in servers:
                 with suppress(OSError, trio.TooSlowError), first_error():
-                    with trio.fail_after(WAIT_PER_SERVER):
+                    with trio.fail_after(SERVER_TIMEOUT):
                         upstream = await trio.open_tcp_stream(server, PORT)
                     async with upstream, trio.open_nursery() as nursery:
                         nursery.start_soon(_copy, guest, upstream)
@@ -75,11 +75,11 @@ class Resolver:
                     return
 
     @contextmanager
-    def _turn(self, guest: str) -> Iterator[list[str]]:
+    def _track_query(self, guest: str) -> Iterator[list[str]]:
         """Count a query, and yield the servers to ask: none if its guest has too many open."""
         self._open[guest] += 1
         try:
-            yield _host_servers() if self._open[guest] <= MAX_OPEN_PER_GUEST else []
+            yield _host_servers() if self._open[guest] <= MAX_QUERIES_PER_GUEST else []
         finally:
             self._open[guest] -= 1
             if not self._open[guest]:
@@ -94,9 +94,9 @@ def _host_servers() -> list[str]:
     return [line[1] for line in lines if len(line) > 1 and line[0] == "nameserver"] or ["127.0.0.1"]
 
 
-def _server_failure(question: bytes) -> bytes:
+def _server_failure(query: bytes) -> bytes:
     """Turn a query into an answer with the code SERVFAIL."""
-    return question[:2] + b"\x81\x82" + question[4:]
+    return query[:2] + b"\x81\x82" + query[4:]
 
 
 async def _copy(source: trio.SocketStream, target: trio.SocketStream) -> None:

@@ -43,7 +43,7 @@ _REFUSE = (
 )
 _REPLIES = "ct state established,related accept"
 # Guests assume an MTU of 1500, and many clouds and VPNs have less.
-_FIT_SEGMENTS = "tcp flags syn tcp option maxseg size set rt mtu"
+_CLAMP_MSS = "tcp flags syn tcp option maxseg size set rt mtu"
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ def host_rules(link: str, permitted: Iterable[IPv4Network]) -> str:
             chain inbound {{ type filter hook input priority filter;
                 iifname "{link}" goto to_host; }};
             chain through {{ type filter hook forward priority filter;
-                iifname "{link}" {_FIT_SEGMENTS};
+                iifname "{link}" {_CLAMP_MSS};
                 iifname "{link}" goto outbound;
                 oifname "{link}" {_REPLIES};
                 oifname "{link}" drop; }};

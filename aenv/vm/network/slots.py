@@ -59,17 +59,17 @@ class SlotPool:
         self._rate = rate
         self._size = size
         self._hub = hub
-        self._spare: deque[Slot] = deque()
+        self._ready: deque[Slot] = deque()
         self._taken = trio.Event()
         self._in_use: set[int] = set()
         # The kernel removes a closed slot's link a little later, so numbers are not reused soon.
         self._numbers = itertools.cycle(range(SLOT_LINKS.num_addresses // 2))
-        self._makers = trio.CapacityLimiter(2)
+        self._limiter = trio.CapacityLimiter(2)
 
     @asynccontextmanager
     async def take(self) -> AsyncIterator[Slot]:
         """Provide a slot that no other guest has used, and destroy it afterwards."""
-        slot = self._spare.popleft() if self._spare else await self._make()
+        slot = self._ready.popleft() if self._ready else await self._make()
         self._taken.set()
         try:
             yield slot
@@ -82,26 +82,26 @@ class SlotPool:
         self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
     ) -> None:
         try:
-            self._spare.append(await self._make())  # Fail now on a host where none can be made.
+            self._ready.append(await self._make())  # Fail now on a host where none can be made.
             task_status.started()
             while True:
                 self._taken = trio.Event()
                 try:
-                    while len(self._spare) < self._size:
-                        self._spare.append(await self._make())
+                    while len(self._ready) < self._size:
+                        self._ready.append(await self._make())
                 except HostError as error:
                     log.warning("%s", error)
                 await self._taken.wait()
                 await trio.sleep(REFILL_DELAY)
         finally:
-            for slot in self._spare:
+            for slot in self._ready:
                 slot.close()
 
     async def _make(self) -> Slot:
         number = next(number for number in self._numbers if number not in self._in_use)
         try:
             make = partial(links.make_slot, self._hub, number, FIRST_UID + number, self._rate)
-            namespace = await trio.to_thread.run_sync(make, limiter=self._makers)
+            namespace = await trio.to_thread.run_sync(make, limiter=self._limiter)
         except (OSError, RuntimeError) as error:  # The second if no more threads may start.
             raise HostError(f"cannot make a network namespace: {error}") from error
         self._in_use.add(number)

@@ -1,4 +1,4 @@
-"""Who gets a connection for frames, and who is taken for a peer."""
+"""Authentication and limits of the TLS connections that carry frames."""
 
 import os
 import socket
@@ -72,7 +72,7 @@ async def reaches(port, node_id):
         stream.close()
 
 
-async def is_hung_up_on(tcp):
+async def is_disconnected(tcp):
     with trio.fail_after(3):
         try:
             return await tcp.receive_some() == b""
@@ -88,7 +88,7 @@ async def test_two_nodes_with_leases_talk(network, host):
     assert network.admitted == ["b"]
 
 
-async def test_nothing_but_the_greeting_is_readable_on_the_way(network, nursery):
+async def test_nothing_but_the_greeting_is_readable_on_the_wire(network, nursery):
     seen = bytearray()
 
     async def copy(source, sink):
@@ -100,7 +100,7 @@ async def test_nothing_but_the_greeting_is_readable_on_the_way(network, nursery)
         relayed = str(Address(*relay.socket.getsockname()))
         network.leases["a"] = network.leases["a"].replace(address=relayed)
 
-        async def pass_on():
+        async def relay_one():
             async with (
                 await relay.accept() as near,
                 await trio.open_tcp_stream(*address) as far,
@@ -110,14 +110,14 @@ async def test_nothing_but_the_greeting_is_readable_on_the_way(network, nursery)
                 await copy(near, far)
                 both.cancel_scope.cancel()
 
-        nursery.start_soon(pass_on)
+        nursery.start_soon(relay_one)
         assert await reaches(network.port("caller"), "a")
         nursery.cancel_scope.cancel()
     assert b"caller" in seen
     assert SECRET not in seen
 
 
-@pytest.mark.parametrize("claimed_id", ["stranger", "b", "../secrets/cluster"])
+@pytest.mark.parametrize("claimed_id", ["outsider", "b", "../secrets/cluster"])
 async def test_a_certificate_without_a_lease_is_refused(network, claimed_id):
     network.port("b")
     async with network.server("a"):
@@ -132,23 +132,23 @@ async def test_a_copy_of_a_certificate_is_of_no_use_without_its_key(network, sho
     network.port("b", owner)
     thief.certificate = owner.certificate  # Which every greeting shows.
     if shown == "none":
-        thief.calling = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        thief.calling.check_hostname, thief.calling.verify_mode = False, ssl.CERT_NONE
-        thief.calling.set_alpn_protocols([frame_wire.PROTOCOL])
+        thief.client_context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        thief.client_context.check_hostname, thief.client_context.verify_mode = False, ssl.CERT_NONE
+        thief.client_context.set_alpn_protocols([frame_wire.PROTOCOL])
     async with network.server("a"):
         with pytest.raises(REFUSALS):
             await reaches(network.port("b", thief, leased=False), "a")
     assert network.admitted == []
 
 
-async def test_another_node_at_a_peers_address_is_not_taken_for_it(network):
+async def test_another_node_at_a_peers_address_is_not_mistaken_for_it(network):
     async with network.server("a") as address:
         network.port("gone", address=str(address))
         with pytest.raises(Unreachable, match="is not node gone"):
             await network.port("b").open("gone")
 
 
-async def test_a_peer_with_another_version_is_told_apart(network, monkeypatch):
+async def test_a_peer_with_another_version_is_unsupported(network, monkeypatch):
     with monkeypatch.context() as later:
         later.setattr(certificate, "PROTOCOL", "frames/2")
         caller = network.port("b")
@@ -159,7 +159,7 @@ async def test_a_peer_with_another_version_is_told_apart(network, monkeypatch):
 
 
 async def test_a_revoked_lease_ends_its_connections(network, monkeypatch):
-    monkeypatch.setattr(tls_port, "REVIEW_EVERY", 0.05)
+    monkeypatch.setattr(tls_port, "LEASE_CHECK_INTERVAL", 0.05)
     monkeypatch.setattr(address_book, "TRUST_FOR", 0)
     async with network.server("a"):
         stream = await network.port("b").open("a")
@@ -182,7 +182,7 @@ async def test_known_peers_connect_while_the_store_is_down(network, monkeypatch)
             await new.open("a")
 
 
-async def test_nodes_that_start_again_find_each_other(network, monkeypatch):
+async def test_nodes_that_restart_find_each_other(network, monkeypatch):
     monkeypatch.setattr(tls_port, "REREAD_AFTER", 0)
     caller = network.port("b")
     async with network.server("a") as address:
@@ -197,7 +197,7 @@ async def test_nodes_that_start_again_find_each_other(network, monkeypatch):
 
 async def test_a_peer_is_found_again_although_its_old_address_is_silent(network, monkeypatch):
     monkeypatch.setattr(tls_port, "REREAD_AFTER", 0)
-    monkeypatch.setattr(tls_port, "CONNECT_LIMIT", 0.2)
+    monkeypatch.setattr(tls_port, "CONNECT_TIMEOUT", 0.2)
     caller = network.port("b")
     async with network.server("a") as old:
         assert await reaches(caller, "a")
@@ -251,30 +251,30 @@ def framed(message):
 )
 async def test_a_bad_greeting_ends_only_its_connection(network, monkeypatch, caplog, greeting):
     async with network.server("a") as address:
-        with monkeypatch.context() as hasty:
-            hasty.setattr(tls_port, "GREETING_PATIENCE", 0.1)
+        with monkeypatch.context() as patch:
+            patch.setattr(tls_port, "GREETING_TIMEOUT", 0.1)
             async with await trio.open_tcp_stream(*address) as tcp:
                 await tcp.send_all(greeting)
-                assert await is_hung_up_on(tcp)
+                assert await is_disconnected(tcp)
         assert await reaches(network.port("b"), "a")
     assert "Traceback" not in caplog.text
 
 
 async def test_callers_that_never_greet_are_limited_and_cut_off_nobody(network, monkeypatch):
-    monkeypatch.setattr(tls_port, "MAX_UNGREETED", 1)
+    monkeypatch.setattr(tls_port, "MAX_CONCURRENT_HANDSHAKES", 1)
     async with network.server("a") as address:
         admitted = await network.port("b").open("a")
         assert await echoes(admitted)
         async with await trio.open_tcp_stream(*address):
             assert await echoes(admitted)
             async with await trio.open_tcp_stream(*address) as one_too_many:
-                assert await is_hung_up_on(one_too_many)
+                assert await is_disconnected(one_too_many)
             assert await echoes(admitted)
         admitted.close()
 
 
-async def test_a_caller_over_the_limit_is_turned_away_at_once(network, monkeypatch):
-    monkeypatch.setattr(tls_port, "MAX_CALLERS", 1)
+async def test_a_caller_over_the_limit_is_refused_immediately(network, monkeypatch):
+    monkeypatch.setattr(tls_port, "MAX_CONNECTIONS", 1)
     async with network.server("a"):
         first = await network.port("b").open("a")
         with trio.fail_after(3), pytest.raises(Unreachable):

@@ -15,7 +15,7 @@ from aenv.p2p.wire import BadMessage
 
 
 def exchange(caller, callee):
-    """Through the codecs. Gives the bytes that it took."""
+    """Run one exchange through the codecs, and return its size in bytes."""
     digest = DIGEST.encode(caller.digest())
     answer = ANSWER.encode(callee.answer(caller.node_id, DIGEST.decode(digest)))
     news = NEWS.encode(caller.conclude(ANSWER.decode(answer)))
@@ -45,15 +45,15 @@ def test_a_filter_crosses_the_wire_only_when_it_changes():
     assert b.heard()["a"].load.running == 1 and b.heard()["a"].holds("7")
 
 
-@pytest.mark.parametrize("rounds_lived", [0, 1, 500])
-@pytest.mark.parametrize("rounds_away", [0, 30, 100])
-def test_one_exchange_makes_a_restart_known(rounds_lived, rounds_away):
+@pytest.mark.parametrize("rounds_up", [0, 1, 500])
+@pytest.mark.parametrize("rounds_down", [0, 30, 100])
+def test_one_exchange_makes_a_restart_known(rounds_up, rounds_down):
     a, b = Gossip("a"), Gossip("b")
-    for _ in range(rounds_lived):
+    for _ in range(rounds_up):
         b.next_round()
     b.advertise(Advert(LOAD, ["old"]))
     exchange(b, a)
-    for _ in range(rounds_away):
+    for _ in range(rounds_down):
         a.next_round()
     b = Gossip("b")
     b.advertise(Advert(LOAD, ["new"]))

@@ -1,4 +1,4 @@
-"""What an endpoint binds, what it sends unasked, and what aenv assumes of iroh's bindings."""
+"""What an endpoint binds, what it sends unprompted, and what aenv assumes of iroh's bindings."""
 
 import ast
 import gc
@@ -52,7 +52,7 @@ def test_the_private_names_of_iroh_are_as_expected():
 
 
 def test_the_garbage_collector_never_calls_into_rust(monkeypatch):
-    """It can run within a callback from Rust, which holds the locks that freeing takes."""
+    """The collector can run within a callback from Rust, which holds the locks that freeing takes."""
     iroh_on_trio.install()
     cycle = [iroh_ffi.SecretKey.generate()]
     cycle.append(cycle)
@@ -109,11 +109,11 @@ async def test_nodes_meet_over_ipv6(store):
 
 
 @pytest.mark.parametrize(
-    ("host", "complaint"),
+    ("host", "message"),
     [("0.0.0.0", "wildcard"), ("::", "wildcard"), ("192.0.2.9", "an address of this host")],
 )
-async def test_an_address_that_peers_cannot_dial_is_refused(host, complaint):
-    with pytest.raises(HostError, match=complaint):
+async def test_an_address_that_peers_cannot_dial_is_refused(host, message):
+    with pytest.raises(HostError, match=message):
         async with open_transport(Address(host, 7000)):
             pass
 
@@ -126,7 +126,7 @@ async def test_a_port_in_use_is_named():
 
 
 @pytest.fixture
-async def behind_a_gateway():
+async def gateway_network():
     """A namespace whose default route leads to the test, and a tap on all IPv4 that leaves it."""
     with linux.inside("net"):
         gateway = linux.open_namespace("net")
@@ -148,14 +148,14 @@ async def behind_a_gateway():
     os.close(gateway)
 
 
-async def test_no_probe_reaches_the_gateway(behind_a_gateway, start_far_node):
-    host, tap = behind_a_gateway
-    await start_far_node("192.0.2.2", network=host)
+async def test_no_probe_reaches_the_gateway(gateway_network, start_remote_node):
+    host, tap = gateway_network
+    await start_remote_node("192.0.2.2", network=host)
     with trio.move_on_after(1.5):
         pytest.fail(f"the gateway got {await tap.recv(2048)}")
 
     # Without the filter it sees a UPnP search, so its silence meant something.
-    await start_far_node("192.0.2.2", 0, "--unfiltered", network=host)
+    await start_remote_node("192.0.2.2", 0, "--unfiltered", network=host)
     with trio.fail_after(3):
         assert b"M-SEARCH" in await tap.recv(2048)
 

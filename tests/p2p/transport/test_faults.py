@@ -1,4 +1,4 @@
-"""What befalls an endpoint, a connection or an exchange does not end the node."""
+"""A failure of an endpoint, a connection or an exchange does not end the node."""
 
 import os
 import subprocess
@@ -16,7 +16,7 @@ from tests.p2p.peers import echoes, member
 
 
 def copy_sockets(copies):
-    """As a child has them between fork and exec."""
+    """Duplicate every socket, as a child process has them between fork and exec."""
     for path in list(Path("/proc/self/fd").iterdir()):
         with suppress(FileNotFoundError):
             if str(path.readlink()).startswith("socket:"):
@@ -40,10 +40,10 @@ def panic(*_):
 async def test_the_hosts_links_may_change_while_a_child_starts(store, caplog):
     async with member(store, "a") as a, member(store, "b"):
         stream = await a.mesh.open("b", "echo")
-        with ExitStack() as meanwhile:
-            copy_sockets(meanwhile)
+        with ExitStack() as exits:
+            copy_sockets(exits)
             change_address("add")
-            meanwhile.callback(change_address, "delete")
+            exits.callback(change_address, "delete")
             await trio.sleep(1)  # iroh would act after 0.25 s.
             with trio.fail_after(5):
                 await stream.send_all(b"still")
@@ -52,10 +52,10 @@ async def test_the_hosts_links_may_change_while_a_child_starts(store, caplog):
 
 
 async def test_an_endpoint_that_iroh_gives_up_is_bound_again(store, caplog, monkeypatch):
-    monkeypatch.setattr(endpoint, "BIND_AGAIN_EVERY", 0.05)
+    monkeypatch.setattr(endpoint, "REBIND_RETRY_DELAY", 0.05)
     async with member(store, "a") as a:
-        with ExitStack() as meanwhile:
-            copy_sockets(meanwhile)
+        with ExitStack() as exits:
+            copy_sockets(exits)
             await a.transport.endpoint.close()
             await logged(caplog, "cannot bind")
             with pytest.raises(trio.BrokenResourceError, match="lost its UDP port"):
@@ -66,7 +66,7 @@ async def test_an_endpoint_that_iroh_gives_up_is_bound_again(store, caplog, monk
 
 
 async def test_a_panic_in_a_connection_ends_only_that(store, caplog, monkeypatch):
-    monkeypatch.setattr(connection, "LOOK_EVERY", 0.05)
+    monkeypatch.setattr(connection, "CHECK_INTERVAL", 0.05)
     async with member(store, "a") as a, member(store, "b"):
         stream = await a.mesh.open("b", "echo")
         with monkeypatch.context() as patch:

@@ -62,6 +62,6 @@ def test_everyone_can_read_it_whatever_the_umask(boot: Path) -> None:
     assert stat.S_IMODE(initramfs.stat().st_mode) == 0o644
 
 
-def test_a_missing_agent_names_the_mend(boot: Path) -> None:
+def test_a_missing_agent_names_the_fix(boot: Path) -> None:
     with pytest.raises(HostError, match="scripts/bootstrap"):
         ensure_initramfs(boot, boot / "absent")

@@ -48,4 +48,4 @@ def test_modules_come_once_and_after_what_they_need(tmp_path: Path) -> None:
 
     assert list(chosen) == ["crc", "nf_nat", "nf_tables", "nft_nat"]
     assert chosen["nf_nat"].startswith(b"nf-nat\0")
-    assert modules.place_of("nf_nat") == Path("kernel/nf-nat.ko")
+    assert modules.path_of("nf_nat") == Path("kernel/nf-nat.ko")

@@ -6,11 +6,11 @@ import pytest
 
 from aenv.errors import HostError
 from aenv.vm.assets.layout import Layout
-from aenv.vm.assets.prepare import drafting, exclusive
+from aenv.vm.assets.prepare import building, exclusive
 from aenv.vm.assets.shell import Shell
 
 
-class Watcher:
+class FakeProgress:
     def __init__(self) -> None:
         self.stepped = threading.Event()
 
@@ -27,7 +27,7 @@ class Watcher:
 
 def test_a_part_appears_only_when_it_is_whole(tmp_path: Path) -> None:
     where = Layout(tmp_path)
-    with exclusive(where, Watcher()), drafting(where, where.base) as draft:
+    with exclusive(where, FakeProgress()), building(where, where.base) as draft:
         (draft / "file").touch()
         assert not where.base.exists()
     assert (where.base / "file").exists()
@@ -37,8 +37,8 @@ def test_an_interrupted_setup_leaves_nothing(tmp_path: Path) -> None:
     where = Layout(tmp_path)
     with (
         pytest.raises(KeyboardInterrupt),
-        exclusive(where, Watcher()),
-        drafting(where, where.base) as draft,
+        exclusive(where, FakeProgress()),
+        building(where, where.base) as draft,
     ):
         (draft / "half").touch()
         raise KeyboardInterrupt
@@ -48,21 +48,21 @@ def test_an_interrupted_setup_leaves_nothing(tmp_path: Path) -> None:
 def test_what_a_killed_setup_left_is_cleared(tmp_path: Path) -> None:
     where = Layout(tmp_path)
     (where.scratch / where.base.name / "half").mkdir(parents=True)
-    with exclusive(where, Watcher()), drafting(where, where.base) as draft:
+    with exclusive(where, FakeProgress()), building(where, where.base) as draft:
         assert not list(draft.iterdir())
 
 
 def test_a_second_setup_says_that_it_waits_for_the_first(tmp_path: Path) -> None:
-    where, watcher, entered = Layout(tmp_path), Watcher(), threading.Event()
+    where, progress, entered = Layout(tmp_path), FakeProgress(), threading.Event()
 
     def second_setup() -> None:
-        with exclusive(where, watcher):
+        with exclusive(where, progress):
             entered.set()
 
     second = threading.Thread(target=second_setup)
-    with exclusive(where, Watcher()):
+    with exclusive(where, FakeProgress()):
         second.start()
-        assert watcher.stepped.wait(10)
+        assert progress.stepped.wait(10)
         assert not entered.is_set()
     second.join()
     assert entered.is_set()

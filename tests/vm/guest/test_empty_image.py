@@ -92,7 +92,7 @@ async def check_bad_calls(other: Link) -> None:
 
 
 async def test_an_empty_image(tmp_path: Path) -> None:
-    """One test, since a boot is slow."""
+    """Run all the checks in one test, since a boot is slow."""
     async with booted(tmp_path) as machine:
         await check_recording(machine)
         other = Link(machine.resources.slot.new_socket)

@@ -20,7 +20,7 @@ STARTED = encode((1, 0, 42))
 Script = Callable[[trio.SocketStream], Awaitable[None]]
 
 
-class Redirected:
+class RedirectedSocket:
     """A socket that reaches the fake, whatever address it is given."""
 
     def __init__(self, address: tuple[str, int]) -> None:
@@ -46,7 +46,7 @@ async def fake(nursery: trio.Nursery) -> AsyncIterator[Callable[[Script], Awaita
 
         (listener,) = await trio.open_tcp_listeners(0, host="127.0.0.1")
         await nursery.start(trio.serve_listeners, serve, [listener])
-        guests.append(Guest(lambda: Redirected(listener.socket.getsockname())))
+        guests.append(Guest(lambda: RedirectedSocket(listener.socket.getsockname())))
         return guests[-1]
 
     yield start
@@ -54,11 +54,11 @@ async def fake(nursery: trio.Nursery) -> AsyncIterator[Callable[[Script], Awaita
         guest.close()
 
 
-def says(once: bytes, *, then_for_ever: bytes = b"") -> Script:
+def sending(once: bytes, *, then_repeat: bytes = b"") -> Script:
     async def script(stream: trio.SocketStream) -> None:
         await stream.send_all(once)
-        while then_for_ever:
-            await stream.send_all(then_for_ever)
+        while then_repeat:
+            await stream.send_all(then_repeat)
         await trio.sleep_forever()
 
     return script
@@ -79,7 +79,7 @@ def says(once: bytes, *, then_for_ever: bytes = b"") -> Script:
     ids=lambda data: data[-12:].hex(),
 )
 async def test_garbage_is_the_guests_error(fake: Any, garbage: bytes) -> None:
-    guest = await fake(says(garbage))
+    guest = await fake(sending(garbage))
     with pytest.raises(GuestError, match="broke its protocol"):
         await guest.run(["true"])
 
@@ -92,26 +92,26 @@ async def test_hanging_up_is_the_guests_error(fake: Any) -> None:
 
 @pytest.mark.parametrize("start", [b"", NO_ACCOUNTS + STARTED], ids=["reply", "output"])
 async def test_a_flood_is_cut_short(fake: Any, start: bytes) -> None:
-    guest = await fake(says(start, then_for_ever=encode((1, 1, bytes(60_000)))))
+    guest = await fake(sending(start, then_repeat=encode((1, 1, bytes(60_000)))))
     with pytest.raises(TooLarge):
         await guest.run(["true"])
 
 
 async def test_a_flood_of_nothing_can_be_cancelled(fake: Any) -> None:
-    guest = await fake(says(NO_ACCOUNTS + STARTED, then_for_ever=encode((1, 1, b"")) * 10_000))
+    guest = await fake(sending(NO_ACCOUNTS + STARTED, then_repeat=encode((1, 1, b"")) * 10_000))
     with trio.move_on_after(0.2) as scope:
         await guest.run(["true"])
     assert scope.cancelled_caught
 
 
 async def test_a_newer_agent_is_refused(fake: Any) -> None:
-    guest = await fake(says(encode((1, PROTOCOL_VERSION + 1, "who knows", "what")) + DONE))
+    guest = await fake(sending(encode((1, PROTOCOL_VERSION + 1, "who knows", "what")) + DONE))
     with pytest.raises(NewerFormat, match="upgrade aenv"):
         await guest.wait_booted()
 
 
 async def test_closing_ends_open_and_later_calls(fake: Any) -> None:
-    guest = await fake(says(b""))
+    guest = await fake(sending(b""))
 
     async def sleep() -> None:
         with guest.while_running():
@@ -131,14 +131,14 @@ async def test_closing_ends_open_and_later_calls(fake: Any) -> None:
 
 async def test_a_listing_of_nothing_but_vanished_files_ends(fake, monkeypatch):
     monkeypatch.setattr(files, "MAX_VANISHED", 3)
-    guest = await fake(says(encode((1, b"gone", None)) * 4))
+    guest = await fake(sending(encode((1, b"gone", None)) * 4))
     with pytest.raises(GuestError, match="over 3 files vanished"):
         await guest.files.list("/", 1, "", lambda name, entry: None)
 
 
 async def test_users_cannot_crowd_out_the_node(fake: Any, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(link, "MAX_CONNECTIONS", 2)
-    guest = await fake(says(DONE))
+    guest = await fake(sending(DONE))
     first, _ = await guest.dial(80), await guest.dial(80)
     with pytest.raises(Busy):
         await guest.dial(80)
@@ -146,8 +146,8 @@ async def test_users_cannot_crowd_out_the_node(fake: Any, monkeypatch: pytest.Mo
     await first.aclose()
 
 
-async def test_bytes_right_behind_a_dial_are_not_lost(fake: Any) -> None:
-    stream = await (await fake(says(DONE + b"greeting"))).dial(22)
+async def test_bytes_right_after_a_dial_are_not_lost(fake: Any) -> None:
+    stream = await (await fake(sending(DONE + b"greeting"))).dial(22)
     assert await stream.receive_some(5) + await stream.receive_some() == b"greeting"
     with pytest.raises(PortClosed, match="port is not open"):
-        await (await fake(says(encode((0, errno.ECONNREFUSED, ""))))).dial(22)
+        await (await fake(sending(encode((0, errno.ECONNREFUSED, ""))))).dial(22)

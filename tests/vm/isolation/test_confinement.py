@@ -1,4 +1,4 @@
-"""What a VMM is and sees, as the host's kernel tells it."""
+"""A VMM's identity, files and limits, as the host's kernel reports them."""
 
 import os
 import stat
@@ -29,7 +29,7 @@ def status_of(task):
 
 
 def setting(folder, *names):
-    """Under its name in v2, or in v1."""
+    """Read a cgroup setting by its name in v2, or else in v1."""
     return next(
         (folder / name).read_text().split()[0] for name in names if (folder / name).exists()
     )
@@ -77,7 +77,7 @@ def test_it_sees_its_own_files_and_no_others(node, pair):
     assert not [each for each in descriptors(pair[1]) if each.startswith(("mnt:", "net:"))]
 
 
-def test_cgroups_bound_it(node, pair):
+def test_cgroups_limit_it(node, pair):
     first, groups = map(cgroups_of, pair)
     assert not {*first.values()} & {*groups.values(), *cgroups_of(node.pid).values()}
     (listed, *_) = node.api.get("/v2/sandboxes").json()

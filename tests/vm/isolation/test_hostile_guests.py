@@ -95,7 +95,7 @@ def test_an_agent_that_is_stopped_and_replaced_by_garbage(node, sandbox, neighbo
     sandbox.files.write("/tmp/impostor.py", IMPOSTOR)
     sandbox.commands.run("python3 /tmp/impostor.py", user="root", background=True, timeout=0)
 
-    def meets_garbage():
+    def receives_garbage():
         try:
             sandbox.files.exists("/", request_timeout=2)
         except SandboxException as error:
@@ -104,7 +104,7 @@ def test_an_agent_that_is_stopped_and_replaced_by_garbage(node, sandbox, neighbo
             assert "Timeout" in type(error).__name__
         return False
 
-    eventually(meets_garbage, "the impostor to answer")
+    eventually(receives_garbage, "the impostor to answer")
     assert is_contained(node, sandbox, neighbour)
 
 
@@ -133,7 +133,7 @@ def test_an_unprivileged_user_cannot_reach_the_agent(sandbox):
     assert run(sandbox, f"{tries}; ls /proc/self/fd | wc -l", user="nobody") == "4"
 
 
-def test_a_users_link_lends_a_write_no_more_rights_than_the_user_has(sandbox):
+def test_a_users_link_gives_a_write_no_more_rights_than_the_user_has(sandbox):
     run(sandbox, "ln -s /etc/passwd file; ln -s /etc folder; mkdir own; ln -s own fine")
     run(sandbox, "ln -s /home/user/folder /by-root; ln -s /opt /trusted", user="root")
     run(sandbox, "ln -s /etc/passwd /home/user/roots", user="root")

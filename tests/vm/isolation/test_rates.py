@@ -16,7 +16,7 @@ PORT = 7008
 
 
 class Exchange(socketserver.StreamRequestHandler):
-    """Takes one MiB, gives one, and tells how long it took to get its own."""
+    """Receives one MiB, records how long that took, and sends one back."""
 
     def handle(self):
         self.rfile.read(1)
