@@ -20,7 +20,7 @@ def start_remote_node(tmp_path, pytestconfig):
     started = []
 
     def spawn(arguments, network):
-        command = [sys.executable, "-m", "tests.p2p.far_node", tmp_path / "store", *arguments]
+        command = [sys.executable, "-m", "tests.p2p.remote_node", tmp_path / "store", *arguments]
         with linux.inside("net", network) if network else nullcontext():
             process = subprocess.Popen(command, stdout=subprocess.PIPE, cwd=pytestconfig.rootpath)
         started.append(process)

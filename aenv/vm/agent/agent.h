@@ -29,7 +29,7 @@ struct agent {
     pthread_mutex_t lock;           /* guards the rest */
     struct connection *connections; /* newest first */
     unsigned threads, idle_threads;
-    struct kept_watch *watches;
+    struct named_watch *watches;
 };
 
 /* One thread serves one connection, so a call may block without holding up any other. */
@@ -53,7 +53,7 @@ static inline int error_of(long result)
     return result < 0 ? errno : 0;
 }
 
-static inline void close_and_forget(int *fd)
+static inline void close_and_reset(int *fd)
 {
     if (*fd >= 0)
         close(*fd);
@@ -83,15 +83,15 @@ void probe_peer(struct connection *connection, int interval_seconds);
 struct processes *create_process_table(void);
 _Noreturn void supervise(struct processes *table);
 
-/* place.c. Leave a place whether or not it was found; that returns `error`. */
-struct place {
+/* path.c. Call release_path() even if resolve_path() failed. It returns `error`. */
+struct resolved_path {
     int folder;
     const char *rest; /* relative to `folder` */
     int open_flags;
     char path[PATH_MAX];
 };
-int find_place(struct place *place, const char *path, bool follow_last);
-int leave_place(struct place *place, int error);
+int resolve_path(struct resolved_path *at, const char *path, bool follow_last);
+int release_path(struct resolved_path *at, int error);
 
 /* tree.c */
 typedef int visitor(void *context, const char *path, bool is_directory);

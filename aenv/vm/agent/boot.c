@@ -1,4 +1,4 @@
-/* From the initramfs to the root disk, with the file systems and devices that programs expect. */
+/* Switches from the initramfs to the root disk, and sets up its file systems and devices. */
 #include "agent.h"
 
 #include <dirent.h>
@@ -49,16 +49,16 @@ static const struct {
     {"/dev/loop-control", 237, 0660},
 };
 
-static void expect(bool success, const char *what)
+static void warn_unless(bool success, const char *what)
 {
     if (!success)
         fprintf(stderr, "aenv agent: %s: %m\n", what);
 }
 
-/* The end of init panics the kernel, which ends the VMM, with the reason on its console. */
+/* Exits on failure. That panics the kernel and ends the VMM, with the reason on its console. */
 void require(bool success, const char *what)
 {
-    expect(success, what);
+    warn_unless(success, what);
     if (!success)
         exit(1);
 }
@@ -66,8 +66,8 @@ void require(bool success, const char *what)
 void write_setting(const char *path, const char *value)
 {
     int fd = open(path, O_WRONLY | O_CLOEXEC);
-    expect(fd >= 0 && write(fd, value, strlen(value)) >= 0, path);
-    close_and_forget(&fd);
+    warn_unless(fd >= 0 && write(fd, value, strlen(value)) >= 0, path);
+    close_and_reset(&fd);
 }
 
 static int is_module(const struct dirent *entry)
@@ -85,8 +85,8 @@ void load_boot_modules(void)
     for (int i = 0; i < count; i++) {
         const char *name = modules[i]->d_name;
         int fd = open(name, O_RDONLY | O_CLOEXEC);
-        expect(syscall(SYS_finit_module, fd, "", 0) == 0 || errno == EEXIST, name);
-        close_and_forget(&fd);
+        warn_unless(syscall(SYS_finit_module, fd, "", 0) == 0 || errno == EEXIST, name);
+        close_and_reset(&fd);
         unlink(name); /* the initramfs is RAM */
         free(modules[i]);
     }
@@ -118,16 +118,16 @@ static void switch_root(void)
 static void populate_dev(void)
 {
     for (size_t i = 0; i < COUNT(LINKS); i++)
-        expect(symlink(LINKS[i].target, LINKS[i].path) == 0, LINKS[i].path);
+        warn_unless(symlink(LINKS[i].target, LINKS[i].path) == 0, LINKS[i].path);
     mkdir("/dev/net", 0755);
     for (size_t i = 0; i < COUNT(ON_DEMAND_DEVICES); i++) {
         const char *path = ON_DEMAND_DEVICES[i].path;
         mknod(path, S_IFCHR, makedev(MISC_MAJOR, ON_DEMAND_DEVICES[i].minor));
-        expect(chmod(path, ON_DEMAND_DEVICES[i].mode) == 0, path);
+        warn_unless(chmod(path, ON_DEMAND_DEVICES[i].mode) == 0, path);
     }
 }
 
-static void offer_modules(void)
+static void mount_modules(void)
 {
     struct utsname kernel;
     char source[sizeof TOOLS "/lib/modules/" + sizeof kernel.release];
@@ -137,7 +137,7 @@ static void offer_modules(void)
     mkdir("/lib", 0755);
     mkdir("/lib/modules", 0755);
     mkdir(target, 0755);
-    expect(mount(source, target, NULL, MS_BIND, NULL) == 0, target);
+    warn_unless(mount(source, target, NULL, MS_BIND, NULL) == 0, target);
     write_setting("/proc/sys/kernel/modprobe", TOOLS "/bin/modprobe");
 }
 
@@ -149,8 +149,8 @@ void enter_root_disk(void)
         mkdir(target, 0755);
         int result =
             mount(MOUNTS[i].source, target, MOUNTS[i].type, MOUNTS[i].flags, MOUNTS[i].options);
-        expect(result == 0, target);
+        warn_unless(result == 0, target);
     }
     populate_dev();
-    offer_modules();
+    mount_modules();
 }

@@ -1,7 +1,7 @@
 /* Moves frames over a connection, and waits in ways that end when the node hangs up.
  *
- * Replies are sent only when the agent is about to wait or has plenty, so the replies to requests
- * that came together leave together. */
+ * Replies are sent only when the agent is about to wait or its buffer is full, so the replies to
+ * requests that came together leave together. */
 #include "agent.h"
 
 #include <netinet/in.h>
@@ -65,7 +65,7 @@ static bool fill(struct connection *connection, size_t size)
     return true;
 }
 
-/* The request points into `in`, and is valid until the next one. */
+/* Receives a request. It points into `in`, and is valid until the next one. */
 bool receive_request(struct connection *connection, struct reader *request)
 {
     uint32_t prefix;
@@ -112,8 +112,8 @@ int write_all(struct connection *connection, int fd, struct bytes bytes)
     return error;
 }
 
-/* For the rare wait that must end even if the node's reset was lost. A node that has forgotten the
- * connection answers a probe with another. */
+/* Sets TCP keepalive, for the rare wait that must end even if the node's reset was lost. A node
+ * that has forgotten the connection answers a probe with another reset. */
 void probe_peer(struct connection *connection, int interval_seconds)
 {
     int fd = connection->socket;

@@ -36,7 +36,7 @@ static int connect_to(struct connection *connection, const char *host, uint16_t 
     return error;
 }
 
-static bool is_holding(const struct flow *flow)
+static bool has_pending(const struct flow *flow)
 {
     return flow->start < flow->end;
 }
@@ -45,7 +45,7 @@ static bool is_holding(const struct flow *flow)
  * what it said before it went still gets through the other way. */
 static void advance(struct flow *flow)
 {
-    if (!is_holding(flow)) {
+    if (!has_pending(flow)) {
         ssize_t count = recv(flow->from, flow->data, sizeof flow->data, MSG_DONTWAIT);
         if (count < 0 && errno == EAGAIN)
             return;
@@ -65,11 +65,11 @@ static void advance(struct flow *flow)
         flow->start = flow->end;
 }
 
-static struct pollfd awaited_by(const struct flow *flow)
+static struct pollfd poll_for(const struct flow *flow)
 {
     if (flow->ended)
         return (struct pollfd){.fd = -1};
-    return is_holding(flow) ? (struct pollfd){flow->to, POLLOUT, 0}
+    return has_pending(flow) ? (struct pollfd){flow->to, POLLOUT, 0}
                             : (struct pollfd){flow->from, POLLIN, 0};
 }
 
@@ -84,7 +84,7 @@ static void relay(struct connection *connection, int server)
     while (!inward.ended || !outward.ended) {
         /* Once our side is shut, a hang-up is just the node's orderly end, with data before it. */
         struct pollfd node = {.fd = outward.ended ? -1 : connection->socket};
-        struct pollfd fds[] = {awaited_by(&inward), awaited_by(&outward), node};
+        struct pollfd fds[] = {poll_for(&inward), poll_for(&outward), node};
         if (TEMP_FAILURE_RETRY(poll(fds, COUNT(fds), -1)) < 0 || fds[2].revents)
             return;
         if (fds[0].revents) {

@@ -12,18 +12,19 @@ int call_open(struct connection *connection, struct reader *arguments)
     const char *path = take_string(arguments);
     int flags = take_integer(arguments);
     mode_t mode = take_integer(arguments);
-    close_and_forget(&connection->file);
+    close_and_reset(&connection->file);
     if (!took_all(arguments))
         return EBADMSG;
     /* Non-blocking, so that a pipe or a device cannot keep the thread after the node has left. */
     flags |= O_NONBLOCK | O_NOCTTY | O_CLOEXEC;
     if (!(flags & (O_ACCMODE | O_CREAT | O_TRUNC)))
         return error_of(connection->file = open(path, flags));
-    struct place at;
-    int error = find_place(&at, path, !(flags & (O_NOFOLLOW | O_EXCL)));
+    struct resolved_path at;
+    int error = resolve_path(&at, path, !(flags & (O_NOFOLLOW | O_EXCL)));
     if (!error)
-        error = error_of(connection->file = openat(at.folder, at.rest, flags | at.open_flags, mode));
-    return leave_place(&at, error);
+        error =
+            error_of(connection->file = openat(at.folder, at.rest, flags | at.open_flags, mode));
+    return release_path(&at, error);
 }
 
 /* Reads to the end or to the limit, whatever size the file claims: those in /proc claim none. */

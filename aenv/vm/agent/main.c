@@ -1,6 +1,6 @@
 /* The guest's PID 1.
  *
- * Being init is its armour: the OOM killer and `kill -1` pass it over, and the kernel drops every
+ * Being init protects it: the OOM killer and `kill -1` skip it, and the kernel drops every
  * signal for which it has no handler. So it installs none, and has nothing to undo in a child. */
 #include "agent.h"
 
@@ -12,7 +12,7 @@
 
 enum { OPEN_FILES_SOFT = 1 << 16, OPEN_FILES_HARD = 1 << 20 };
 
-/* Children inherit these. The kernel's limit on processes stays: it is half of what the guest can
+/* Raises limits, which children inherit. The limit on processes stays at half of what the guest can
  * hold, which leaves the agent room beside a user's fork bomb. */
 static void raise_limits(void)
 {

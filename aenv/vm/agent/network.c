@@ -1,4 +1,4 @@
-/* The guest's two links. The addresses are those of aenv/vm/network/nics.py. */
+/* Sets up the guest's two links. The addresses are those of aenv/vm/network/nics.py. */
 #include "agent.h"
 
 #include <arpa/inet.h>
@@ -44,7 +44,7 @@ static const struct {
 };
 
 /* Configures the calling thread's current network namespace. */
-static void control(unsigned long operation, void *argument, const char *what)
+static void net_ioctl(unsigned long operation, void *argument, const char *what)
 {
     int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
     require(fd >= 0 && ioctl(fd, operation, argument) == 0, what);
@@ -68,18 +68,18 @@ static struct ifreq request_for(const char *name)
 }
 
 /* Gives the link its name, and returns its index. */
-static int claim(const struct link *link)
+static int rename_link(const struct link *link)
 {
     struct if_nameindex *all = if_nameindex();
     require(all, "list the links");
     int index = 0;
     for (struct if_nameindex *each = all; each->if_name && !index; each++) {
         struct ifreq request = request_for(each->if_name);
-        control(SIOCGIFHWADDR, &request, "read a MAC address");
+        net_ioctl(SIOCGIFHWADDR, &request, "read a MAC address");
         if (memcmp(request.ifr_hwaddr.sa_data, ether_aton(link->guest_mac), ETH_ALEN) != 0)
             continue;
         strncpy(request.ifr_newname, link->name, IFNAMSIZ - 1);
-        control(SIOCSIFNAME, &request, "rename a link");
+        net_ioctl(SIOCSIFNAME, &request, "rename a link");
         index = each->if_index;
     }
     if_freenameindex(all);
@@ -91,18 +91,18 @@ static int claim(const struct link *link)
 static void bring_up(const char *name)
 {
     struct ifreq request = request_for(name);
-    control(SIOCGIFFLAGS, &request, name);
+    net_ioctl(SIOCGIFFLAGS, &request, name);
     request.ifr_flags |= IFF_UP;
-    control(SIOCSIFFLAGS, &request, name);
+    net_ioctl(SIOCSIFFLAGS, &request, name);
 }
 
 static void configure(const struct link *link)
 {
     struct ifreq request = request_for(link->name);
     request.ifr_addr = ipv4(link->guest_address, 0);
-    control(SIOCSIFADDR, &request, "set an address");
+    net_ioctl(SIOCSIFADDR, &request, "set an address");
     request.ifr_netmask = ipv4(NETMASK, 0);
-    control(SIOCSIFNETMASK, &request, "set a netmask");
+    net_ioctl(SIOCSIFNETMASK, &request, "set a netmask");
     bring_up(link->name);
 
     struct arpreq neighbour = {
@@ -112,7 +112,7 @@ static void configure(const struct link *link)
     };
     memcpy(neighbour.arp_ha.sa_data, ether_aton(link->host_mac), ETH_ALEN);
     strncpy(neighbour.arp_dev, link->name, sizeof neighbour.arp_dev - 1);
-    control(SIOCSARP, &neighbour, "add a neighbour");
+    net_ioctl(SIOCSARP, &neighbour, "add a neighbour");
 }
 
 static void move_link(int index, int namespace)
@@ -144,7 +144,7 @@ static void move_link(int index, int namespace)
 
 static void set_up_workload(void)
 {
-    claim(&WORKLOAD);
+    rename_link(&WORKLOAD);
     write_setting("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", "1");
     bring_up("lo");
     configure(&WORKLOAD);
@@ -154,7 +154,7 @@ static void set_up_workload(void)
         .rt_gateway = ipv4(WORKLOAD.host_address, 0),
         .rt_flags = RTF_UP | RTF_GATEWAY,
     };
-    control(SIOCADDRT, &route, "add the default route");
+    net_ioctl(SIOCADDRT, &route, "add the default route");
 }
 
 static int listen_for_node(void)
@@ -179,8 +179,8 @@ static void enter(int namespace)
     require(setns(namespace, CLONE_NEWNET) == 0, "enter a network namespace");
 }
 
-/* Returns the listener. Nothing else holds its namespace: no thread lives there and no path names
- * it, so the guest's addresses, routes and firewall have no bearing on it. */
+/* Sets up both links, and returns the agent's listener. No thread is in its namespace and no path
+ * names that, so the guest's addresses, routes and firewall cannot affect it. */
 int set_up_network(void)
 {
     int shared = current_namespace();
@@ -191,7 +191,7 @@ int set_up_network(void)
     int listener = listen_for_node();
 
     enter(shared);
-    move_link(claim(&AGENT), private);
+    move_link(rename_link(&AGENT), private);
     set_up_workload();
     enter(private);
     configure(&AGENT);

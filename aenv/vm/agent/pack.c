@@ -80,7 +80,7 @@ void put_bytes(struct buffer *buffer, const void *data, size_t size)
     buffer->size += size;
 }
 
-/* Sent as bytes, since nothing in a guest is sure to be UTF-8. */
+/* Puts a string as bytes, since nothing in a guest is sure to be UTF-8. */
 void put_string(struct buffer *buffer, const char *string)
 {
     put_bytes(buffer, string, strlen(string));

@@ -1,4 +1,4 @@
-/* Where a call that changes a path acts.
+/* Resolves the path of a call that changes files, without trusting its symbolic links.
  *
  * The agent is root, and a guest's user can leave a link wherever the node will next write. So
  * past a link that a user may have put there, a thread has only that user's rights. */
@@ -12,15 +12,15 @@
 
 enum { MAX_LINKS = 40, NOBODY = 65534 };
 
-/* The text of a link in /proc may name no path. */
+/* Whether a link is in /proc, where its text may not be a path. */
 static bool is_in_proc(int link)
 {
     struct statfs status;
     return fstatfs(link, &status) == 0 && status.f_type == PROC_SUPER_MAGIC;
 }
 
-/* Who may have put a link there. Whoever can write to a folder can rename root's links in it. */
-static struct stat planter_of(struct stat link, int folder)
+/* Returns who may have put a link there. A folder's writers can rename root's links in it. */
+static struct stat link_creator(struct stat link, int folder)
 {
     struct stat parent, nobody = {.st_uid = NOBODY, .st_gid = NOBODY};
     if (link.st_uid != 0)
@@ -33,8 +33,8 @@ static struct stat planter_of(struct stat link, int folder)
     return is_shared && !(parent.st_mode & S_ISVTX) ? nobody : link;
 }
 
-/* Puts the link's text in the place of its name, which `after` follows. */
-static int splice_link(struct place *place, int link, const char *after)
+/* Replaces a link's name in the path with its target. `after` is the rest of the path. */
+static int splice_link(struct resolved_path *at, int link, const char *after)
 {
     char target[PATH_MAX];
     ssize_t size = readlinkat(link, "", target, sizeof target);
@@ -43,55 +43,55 @@ static int splice_link(struct place *place, int link, const char *after)
     if (size + strlen(after) >= sizeof target)
         return ENAMETOOLONG;
     strcpy(target + size, after);
-    place->rest = strcpy(place->path, target);
+    at->rest = strcpy(at->path, target);
     return 0;
 }
 
-static int enter(struct place *place, int folder, const char *rest)
+static int enter(struct resolved_path *at, int folder, const char *rest)
 {
-    close_and_forget(&place->folder);
-    place->folder = folder;
-    place->rest = rest + strspn(rest, "/");
-    place->rest = *place->rest ? place->rest : ".";
+    close_and_reset(&at->folder);
+    at->folder = folder;
+    at->rest = rest + strspn(rest, "/");
+    at->rest = *at->rest ? at->rest : ".";
     return error_of(folder);
 }
 
-int find_place(struct place *place, const char *path, bool follow_last)
+int resolve_path(struct resolved_path *at, const char *path, bool follow_last)
 {
-    place->folder = AT_FDCWD;
-    place->open_flags = O_NOFOLLOW;
-    if (strlen(path) >= sizeof place->path)
+    at->folder = AT_FDCWD;
+    at->open_flags = O_NOFOLLOW;
+    if (strlen(path) >= sizeof at->path)
         return ENAMETOOLONG;
-    place->rest = strcpy(place->path, path);
+    at->rest = strcpy(at->path, path);
 
     for (int links = 0, error = 0;;) {
-        if (!error && *place->rest == '/')
-            error = enter(place, open("/", O_PATH | O_CLOEXEC), place->rest);
-        char *after = strchrnul(place->rest, '/'), separator = *after;
+        if (!error && *at->rest == '/')
+            error = enter(at, open("/", O_PATH | O_CLOEXEC), at->rest);
+        char *after = strchrnul(at->rest, '/'), separator = *after;
         bool is_last = !after[strspn(after, "/")];
         if (error || (is_last && !follow_last))
             return error;
 
         *after = '\0';
-        int next = openat(place->folder, place->rest, O_PATH | O_NOFOLLOW | O_CLOEXEC);
+        int next = openat(at->folder, at->rest, O_PATH | O_NOFOLLOW | O_CLOEXEC);
         *after = separator;
         struct stat status;
         error = error_of(next) ?: error_of(fstat(next, &status));
         bool is_link = !error && S_ISLNK(status.st_mode);
         if (!error && !is_link && !is_last) {
-            error = enter(place, next, after);
+            error = enter(at, next, after);
             continue;
         }
         if (is_link)
-            status = planter_of(status, place->folder);
+            status = link_creator(status, at->folder);
         bool is_spliced = is_link && status.st_uid == 0 && !is_in_proc(next);
         if (is_spliced)
-            error = ++links > MAX_LINKS ? ELOOP : splice_link(place, next, after);
-        close_and_forget(&next);
+            error = ++links > MAX_LINKS ? ELOOP : splice_link(at, next, after);
+        close_and_reset(&next);
         if (is_spliced)
             continue;
         if (is_link) { /* The kernel resolves the rest. */
-            place->open_flags = 0;
+            at->open_flags = 0;
             if (status.st_uid != 0) {
                 setfsgid(status.st_gid);
                 setfsuid(status.st_uid);
@@ -101,9 +101,9 @@ int find_place(struct place *place, const char *path, bool follow_last)
     }
 }
 
-int leave_place(struct place *place, int error)
+int release_path(struct resolved_path *at, int error)
 {
-    close_and_forget(&place->folder);
+    close_and_reset(&at->folder);
     setfsuid(0);
     setfsgid(0);
     return error;

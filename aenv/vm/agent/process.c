@@ -10,12 +10,12 @@
 enum {
     /* Output is read while some follower has less than this queued: the fastest sets the pace. */
     READ_AHEAD = 128 << 10,
-    /* A slower one is cut off when it, or all of the slower ones together, are this far behind. */
+    /* A slower one is dropped when it, or all of the slower ones together, are this far behind. */
     MAX_LAG = 16 << 20,
     MAX_TOTAL_LAG = 64 << 20,
     /* The most that a pipe can hold, by the kernel's default limit. */
     MAX_LAST_OUTPUT = 1 << 20,
-    REMEMBER_MS = 30000,
+    RETENTION_MS = 30000,
     EVENTS_PER_WAKE = 16,
 };
 
@@ -26,7 +26,7 @@ static int64_t now_ms(void)
     return now.tv_sec * 1000 + now.tv_nsec / 1000000;
 }
 
-static int listen_to(struct processes *table, int fd, void *source)
+static int add_to_epoll(struct processes *table, int fd, void *source)
 {
     struct epoll_event event = {.events = EPOLLIN, .data.ptr = source};
     return epoll_ctl(table->epoll, EPOLL_CTL_ADD, fd, &event);
@@ -45,8 +45,8 @@ struct processes *create_process_table(void)
         .timer = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC),
         .lock = PTHREAD_MUTEX_INITIALIZER,
     };
-    require(listen_to(table, table->child_signals, &table->child_signals) == 0 &&
-                listen_to(table, table->timer, &table->timer) == 0,
+    require(add_to_epoll(table, table->child_signals, &table->child_signals) == 0 &&
+                add_to_epoll(table, table->timer, &table->timer) == 0,
             "make the event loop");
     return table;
 }
@@ -55,7 +55,7 @@ struct process *process_find(struct processes *table, int64_t pid)
 {
     for (struct process *process = table->newest; process; process = process->next)
         if (process->pid == pid && process->phase != STARTING)
-            return process->phase != ENDED || now_ms() < process->forget_at ? process : NULL;
+            return process->phase != ENDED || now_ms() < process->expires_at ? process : NULL;
     return NULL;
 }
 
@@ -65,7 +65,7 @@ static bool wants_output(const struct process *process)
 {
     bool followed = false;
     for (struct follower *follower = process->followers; follower; follower = follower->next) {
-        if (follower->cut_off)
+        if (follower->dropped)
             continue;
         if (follower->queue.size < READ_AHEAD)
             return true;
@@ -81,7 +81,7 @@ static void set_reading(struct processes *table, struct process *process, bool r
     process->reading = reading;
     for (struct output *output = process->outputs; output < process->outputs + 2; output++)
         if (output->fd >= 0 && reading)
-            listen_to(table, output->fd, output);
+            add_to_epoll(table, output->fd, output);
         else if (output->fd >= 0)
             epoll_ctl(table->epoll, EPOLL_CTL_DEL, output->fd, NULL);
 }
@@ -90,7 +90,7 @@ static void close_output(struct processes *table, struct output *output)
 {
     if (output->fd >= 0)
         epoll_ctl(table->epoll, EPOLL_CTL_DEL, output->fd, NULL);
-    close_and_forget(&output->fd);
+    close_and_reset(&output->fd);
 }
 
 static void deliver(struct processes *table, struct follower *follower, enum event event,
@@ -107,7 +107,7 @@ static void deliver(struct processes *table, struct follower *follower, enum eve
         eventfd_write(follower->wake, 1);
 }
 
-/* Returns how many bytes there were. */
+/* Copies one chunk of output to each follower, and returns its size. */
 static size_t read_output(struct processes *table, struct output *output)
 {
     uint8_t chunk[CHUNK_SIZE];
@@ -120,27 +120,27 @@ static size_t read_output(struct processes *table, struct output *output)
         return 0;
     }
     for (struct follower *each = output->process->followers; each; each = each->next)
-        if (!each->cut_off)
+        if (!each->dropped)
             deliver(table, each, output->event, (struct bytes){chunk, count});
     return count;
 }
 
-/* Only for when some follower is keeping up, so that a lone slow one is never cut off. */
-static void cut_off_laggards(struct processes *table, struct process *process)
+/* Drops followers that lag. Call it only if one keeps up, so that a lone slow one stays. */
+static void drop_slow_followers(struct processes *table, struct process *process)
 {
     for (struct follower *follower = process->followers; follower; follower = follower->next) {
         size_t lag = follower->queue.size;
         if (lag > MAX_LAG || (lag > READ_AHEAD && table->queued > MAX_TOTAL_LAG)) {
             table->queued -= lag;
             buffer_free(&follower->queue);
-            follower->cut_off = true;
+            follower->dropped = true;
         }
     }
 }
 
-/* Life and death */
+/* Lifecycle */
 
-static void end(struct processes *table, struct process *process)
+static void end_process(struct processes *table, struct process *process)
 {
     for (struct output *output = process->outputs; output < process->outputs + 2; output++) {
         size_t total = 0, count;
@@ -148,22 +148,22 @@ static void end(struct processes *table, struct process *process)
             total += count;
         close_output(table, output);
     }
-    close_and_forget(&process->input);
+    close_and_reset(&process->input);
     buffer_free(&process->label);
     process->phase = ENDED;
     process->kill_at = 0;
-    process->forget_at = now_ms() + REMEMBER_MS;
+    process->expires_at = now_ms() + RETENTION_MS;
     for (struct follower *follower = process->followers; follower; follower = follower->next)
         eventfd_write(follower->wake, 1);
 }
 
-void process_settle(struct processes *table, struct process *process)
+void process_update(struct processes *table, struct process *process)
 {
     if (process->phase == RUNNING && process->reaped)
         process->phase = EXITED;
-    bool silent = process->outputs[0].fd < 0 && process->outputs[1].fd < 0;
-    if (process->phase == EXITED && (silent || process->signalled || process->on_terminal))
-        end(table, process);
+    bool drained = process->outputs[0].fd < 0 && process->outputs[1].fd < 0;
+    if (process->phase == EXITED && (drained || process->signalled || process->on_terminal))
+        end_process(table, process);
     if (process->phase == RUNNING || process->phase == EXITED)
         set_reading(table, process, wants_output(process));
 }
@@ -175,7 +175,7 @@ static void set_timer(struct processes *table, int64_t at)
     timerfd_settime(table->timer, TFD_TIMER_ABSTIME, &timer, NULL);
 }
 
-static void wake_by(struct processes *table, int64_t at)
+static void schedule_timer(struct processes *table, int64_t at)
 {
     if (at && (!table->timer_at || at < table->timer_at))
         set_timer(table, at);
@@ -190,17 +190,17 @@ void process_begin(struct processes *table, struct process *process, const int e
     process->outputs[0] = (struct output){process, ends[STDOUT_FILENO], first};
     process->outputs[1] = (struct output){process, ends[STDERR_FILENO], EVENT_STDERR};
     process->kill_at = timeout_ms > 0 ? now_ms() + timeout_ms : 0;
-    wake_by(table, process->kill_at);
-    process_settle(table, process);
+    schedule_timer(table, process->kill_at);
+    process_update(table, process);
 }
 
-/* Reaping happens under the lock too, so the pid cannot have passed to another process. */
+/* Sends a signal. Reaping also takes the lock, so the pid cannot have been reused. */
 int process_signal(struct processes *table, struct process *process, int signal)
 {
     if (!process->reaped && kill(process->pid, signal) != 0)
         return errno;
     process->signalled = true;
-    process_settle(table, process);
+    process_update(table, process);
     return 0;
 }
 
@@ -217,7 +217,7 @@ static void reap(struct processes *table)
             continue; /* an orphan */
         process->reaped = true;
         process->wait_status = status;
-        process_settle(table, process);
+        process_update(table, process);
     }
 }
 
@@ -230,17 +230,17 @@ static void kill_overdue(struct processes *table)
             process->kill_at = 0;
             process_signal(table, process, SIGKILL);
         }
-        wake_by(table, process->kill_at);
+        schedule_timer(table, process->kill_at);
     }
 }
 
-/* Done when another process ends rather than on a timer, so that an idle guest stays asleep. */
-static void forget_old(struct processes *table)
+/* Frees expired entries. It runs on each exit and not on a timer, so an idle guest sleeps. */
+static void free_expired(struct processes *table)
 {
     int64_t now = now_ms();
     for (struct process **link = &table->newest; *link;) {
         struct process *process = *link;
-        if (process->phase == ENDED && process->forget_at <= now && !process->followers) {
+        if (process->phase == ENDED && process->expires_at <= now && !process->followers) {
             *link = process->next;
             free(process);
         } else {
@@ -249,14 +249,14 @@ static void forget_old(struct processes *table)
     }
 }
 
-static void pump(struct processes *table, struct output *output)
+static void forward_output(struct processes *table, struct output *output)
 {
     struct process *process = output->process;
     if (!process->reading)
         return;
-    cut_off_laggards(table, process);
+    drop_slow_followers(table, process);
     read_output(table, output);
-    process_settle(table, process);
+    process_update(table, process);
 }
 
 _Noreturn void supervise(struct processes *table)
@@ -273,11 +273,11 @@ _Noreturn void supervise(struct processes *table)
             else if (source == &table->timer)
                 kill_overdue(table);
             else
-                pump(table, source);
+                forward_output(table, source);
         }
         if (children_ended) {
             reap(table);
-            forget_old(table);
+            free_expired(table);
         }
         pthread_mutex_unlock(&table->lock);
     }

@@ -13,14 +13,14 @@ enum phase {
     STARTING,
     RUNNING,
     EXITED, /* reaped, but something that it left behind may still write to its pipes */
-    ENDED,  /* remembered for a while, for a follower who comes late */
+    ENDED,  /* retained for a while, for a follower that attaches late */
 };
 
 struct follower {
     struct follower *next;
     int wake; /* an eventfd */
     struct buffer queue;
-    bool cut_off;
+    bool dropped;
 };
 
 struct output {
@@ -38,7 +38,7 @@ struct process {
     bool on_terminal;
     bool signalled;
     bool reading;               /* whether the outputs are in the epoll set */
-    int64_t kill_at, forget_at; /* monotonic milliseconds; 0 for no deadline */
+    int64_t kill_at, expires_at; /* monotonic milliseconds; 0 for no deadline */
     int input;
     struct output outputs[2];
     struct follower *followers;
@@ -57,5 +57,5 @@ struct process *process_find(struct processes *table, int64_t pid);
 void process_begin(struct processes *table, struct process *process, const int ends[3],
                    int64_t timeout_ms);
 int process_signal(struct processes *table, struct process *process, int signal);
-/* To be called after any change to a process or its followers. */
-void process_settle(struct processes *table, struct process *process);
+/* Updates the phase and the epoll set. Call it after any change to a process or its followers. */
+void process_update(struct processes *table, struct process *process);

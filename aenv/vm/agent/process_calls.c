@@ -1,4 +1,4 @@
-/* Calls on processes: start, follow, list, signal, and feed. */
+/* Calls on processes: start, follow, list, signal, and write input. */
 #include "process.h"
 #include "spawn.h"
 
@@ -22,12 +22,12 @@ static void unfollow(struct processes *table, struct process *process, struct fo
         link = &(*link)->next;
     *link = follower->next;
     table->queued -= follower->queue.size;
-    process_settle(table, process);
+    process_update(table, process);
     pthread_mutex_unlock(&table->lock);
     buffer_free(&follower->queue);
 }
 
-/* Sends a process's events until it ends, the follower is cut off, or the node hangs up. */
+/* Sends a process's events until it ends, the follower is dropped, or the node hangs up. */
 static int stream(struct connection *connection, struct process *process, struct follower *follower)
 {
     struct processes *table = connection->agent->processes;
@@ -42,11 +42,11 @@ static int stream(struct connection *connection, struct process *process, struct
         pthread_mutex_lock(&table->lock);
         table->queued -= follower->queue.size;
         buffer_swap(&connection->out, &follower->queue);
-        bool cut_off = follower->cut_off, ended = process->phase == ENDED;
-        process_settle(table, process);
+        bool dropped = follower->dropped, ended = process->phase == ENDED;
+        process_update(table, process);
         pthread_mutex_unlock(&table->lock);
 
-        if (cut_off)
+        if (dropped)
             return ENOBUFS;
         if (ended) {
             put_event(&connection->out, EVENT_END, process->wait_status);
@@ -55,10 +55,10 @@ static int stream(struct connection *connection, struct process *process, struct
     }
 }
 
-/* Enters the process before it exists, with its first follower, so that neither its exit nor its
- * first output can be missed. */
-static int admit(struct processes *table, struct bytes label, struct follower *follower,
-                 struct process **admitted)
+/* Adds a process to the table before it starts, with its first follower, so that neither its exit
+ * nor its first output can be missed. */
+static int add_process(struct processes *table, struct bytes label, struct follower *follower,
+                       struct process **added)
 {
     pthread_mutex_lock(&table->lock);
     size_t count = 0, labels_size = label.size;
@@ -72,12 +72,12 @@ static int admit(struct processes *table, struct bytes label, struct follower *f
         memcpy(process->label.data, label.data, process->label.size = label.size);
         process->followers = follower;
         process->next = table->newest;
-        *admitted = table->newest = process;
+        *added = table->newest = process;
     } else {
         free(process);
     }
     pthread_mutex_unlock(&table->lock);
-    return *admitted ? 0 : EAGAIN;
+    return *added ? 0 : EAGAIN;
 }
 
 static int start(struct connection *connection, struct process *process, const struct plan *plan,
@@ -110,13 +110,13 @@ int call_spawn(struct connection *connection, struct reader *arguments)
     struct follower follower = {.wake = eventfd(0, EFD_CLOEXEC)};
     struct process *process = NULL;
     int error = took_all(arguments) ? error_of(follower.wake) : EBADMSG;
-    error = error ?: admit(table, label, &follower, &process);
+    error = error ?: add_process(table, label, &follower, &process);
     error = error ?: start(connection, process, &plan, timeout_ms);
     free_plan(&plan);
     error = error ?: stream(connection, process, &follower);
     if (process)
         unfollow(table, process, &follower);
-    close_and_forget(&follower.wake);
+    close_and_reset(&follower.wake);
     return error;
 }
 
@@ -126,7 +126,7 @@ int call_follow(struct connection *connection, struct reader *arguments)
     int64_t pid = take_integer(arguments);
     if (!took_all(arguments))
         return EBADMSG;
-    /* Born awake, in case the process has ended already. */
+    /* Signalled from the start, in case the process has ended already. */
     struct follower follower = {.wake = eventfd(1, EFD_CLOEXEC)};
     if (follower.wake < 0)
         return errno;
@@ -136,7 +136,7 @@ int call_follow(struct connection *connection, struct reader *arguments)
     if (process) {
         follower.next = process->followers;
         process->followers = &follower;
-        process_settle(table, process);
+        process_update(table, process);
     }
     pthread_mutex_unlock(&table->lock);
 
@@ -209,7 +209,7 @@ int call_input(struct connection *connection, struct reader *arguments)
                     : error_of(fd = fcntl(process->input, F_DUPFD_CLOEXEC, 0));
     pthread_mutex_unlock(&table->lock);
     error = error ?: write_all(connection, fd, data);
-    close_and_forget(&fd);
+    close_and_reset(&fd);
     return error;
 }
 
@@ -224,7 +224,7 @@ int call_close_input(struct connection *connection, struct reader *arguments)
         return ESRCH;
     int error = process->on_terminal ? ENOTTY : 0;
     if (!error)
-        close_and_forget(&process->input);
+        close_and_reset(&process->input);
     pthread_mutex_unlock(&table->lock);
     return error;
 }

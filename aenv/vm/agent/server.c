@@ -1,4 +1,4 @@
-/* Threads that take turns to accept a connection and serve it to its end.
+/* A pool of threads, each of which accepts a connection and serves it to its end.
  *
  * A few are kept waiting, so that the first call after a restore starts none, and so that the
  * agent still answers when the guest has used up its processes. */
@@ -33,7 +33,7 @@ static int add_thread(struct agent *agent)
     return error;
 }
 
-static void enrol(struct connection *connection)
+static void register_connection(struct connection *connection)
 {
     struct agent *agent = connection->agent;
     pthread_mutex_lock(&agent->lock);
@@ -45,7 +45,7 @@ static void enrol(struct connection *connection)
 }
 
 /* Returns whether the thread is still needed. */
-static bool withdraw(struct connection *connection)
+static bool unregister_connection(struct connection *connection)
 {
     struct agent *agent = connection->agent;
     pthread_mutex_lock(&agent->lock);
@@ -68,7 +68,7 @@ static void serve(struct connection *connection)
     while (receive_request(connection, &request))
         serve_request(connection, &request);
     thaw(connection);
-    close_and_forget(&connection->file);
+    close_and_reset(&connection->file);
     buffer_free(&connection->in);
     buffer_free(&connection->out);
 }
@@ -83,9 +83,9 @@ static void *accept_and_serve(void *argument)
             continue;
         }
         struct connection connection = {.agent = agent, .socket = socket, .file = -1, .frozen = -1};
-        enrol(&connection);
+        register_connection(&connection);
         serve(&connection);
-        needed = withdraw(&connection);
+        needed = unregister_connection(&connection);
         close(socket);
     }
     return NULL;
@@ -101,8 +101,8 @@ int start_serving(struct agent *agent)
     return error;
 }
 
-/* A restored guest holds connections whose other end stayed behind. Their threads wake up and
- * release whatever they held. */
+/* Closes all older connections, which in a restored guest have no other end. Their threads wake up
+ * and release whatever they held. */
 int call_drop_older(struct connection *connection, struct reader *arguments)
 {
     if (!took_all(arguments))

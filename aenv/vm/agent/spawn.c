@@ -45,7 +45,7 @@ void free_plan(struct plan *plan)
     free(plan->groups);
 }
 
-static void insist(struct launch *launch, bool success, const char *step)
+static void require_step(struct launch *launch, bool success, const char *step)
 {
     if (success)
         return;
@@ -54,7 +54,7 @@ static void insist(struct launch *launch, bool success, const char *step)
     _exit(EXIT_CANNOT_RUN);
 }
 
-static bool enter_first(char **directories)
+static bool chdir_first(char **directories)
 {
     errno = ENOENT;
     while (*directories && chdir(*directories) != 0)
@@ -62,8 +62,8 @@ static bool enter_first(char **directories)
     return *directories;
 }
 
-/* Fails as a shell would, since callers look for its exit codes. */
-static _Noreturn void run_first(const struct plan *plan)
+/* Runs the first program that exists, or exits with a shell's codes, which callers expect. */
+static _Noreturn void exec_first(const struct plan *plan)
 {
     int error = ENOENT;
     for (char **program = plan->programs; *program; program++) {
@@ -77,31 +77,31 @@ static _Noreturn void run_first(const struct plan *plan)
     _exit(error == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN);
 }
 
-static int become_child(void *argument)
+static int run_child(void *argument)
 {
     struct launch *launch = argument;
     const struct plan *plan = launch->plan;
     for (int fd = 0; fd < 3; fd++)
-        insist(launch, dup2(launch->streams[fd], fd) == fd, "dup2");
+        require_step(launch, dup2(launch->streams[fd], fd) == fd, "dup2");
     /* The others would close at exec, but until then they keep other children's pipes open. */
     close_range(3, ~0u, 0);
-    insist(launch, setsid() >= 0, "setsid");
+    require_step(launch, setsid() >= 0, "setsid");
     if (plan->input == INPUT_TERMINAL)
-        insist(launch, ioctl(STDIN_FILENO, TIOCSCTTY, 0) == 0, "terminal");
+        require_step(launch, ioctl(STDIN_FILENO, TIOCSCTTY, 0) == 0, "terminal");
 
     /* libc's wrappers would change every thread of the agent too. */
-    insist(launch, syscall(SYS_setgroups, plan->group_count, plan->groups) == 0, "setgroups");
-    insist(launch, syscall(SYS_setgid, plan->gid) == 0, "setgid");
-    insist(launch, syscall(SYS_setuid, plan->uid) == 0, "setuid");
-    insist(launch, enter_first(plan->directories), "chdir");
+    require_step(launch, syscall(SYS_setgroups, plan->group_count, plan->groups) == 0, "setgroups");
+    require_step(launch, syscall(SYS_setgid, plan->gid) == 0, "setgid");
+    require_step(launch, syscall(SYS_setuid, plan->uid) == 0, "setuid");
+    require_step(launch, chdir_first(plan->directories), "chdir");
 
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
-    run_first(plan);
+    exec_first(plan);
 }
 
-/* A program that opens /dev/stdout is checked against the owner of its pipe or terminal. */
+/* Opens a pipe that the user owns, since opening /dev/stdout checks the owner. */
 static int open_pipe(const struct plan *plan, int fd, int ends[3], int streams[3])
 {
     int pair[2];
@@ -144,13 +144,13 @@ int spawn(const struct plan *plan, pid_t *pid, int ends[3], const char **failed_
     /* As in vfork: no page is copied, and only this thread waits for the exec. */
     _Alignas(16) char stack[CHILD_STACK_SIZE];
     int flags = CLONE_VM | CLONE_VFORK | CLONE_PARENT_SETTID | SIGCHLD;
-    if (!launch.error && clone(become_child, stack + sizeof stack, flags, &launch, pid) < 0)
+    if (!launch.error && clone(run_child, stack + sizeof stack, flags, &launch, pid) < 0)
         launch.error = errno;
 
     for (int fd = 0; fd < 3; fd++) {
-        close_and_forget(&launch.streams[fd]);
+        close_and_reset(&launch.streams[fd]);
         if (launch.error)
-            close_and_forget(&ends[fd]);
+            close_and_reset(&ends[fd]);
     }
     *failed_step = launch.step;
     return launch.error;

@@ -105,7 +105,7 @@ int call_freeze(struct connection *connection, struct reader *arguments)
     connection->frozen = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     int error = error_of(connection->frozen) ?: error_of(ioctl(connection->frozen, FIFREEZE, 0));
     if (error)
-        close_and_forget(&connection->frozen);
+        close_and_reset(&connection->frozen);
     else
         probe_peer(connection, FROZEN_PROBE_SECONDS);
     return error;
@@ -116,7 +116,7 @@ int thaw(struct connection *connection)
     if (connection->frozen < 0)
         return 0;
     int error = error_of(ioctl(connection->frozen, FITHAW, 0));
-    close_and_forget(&connection->frozen);
+    close_and_reset(&connection->frozen);
     probe_peer(connection, 0);
     return error;
 }

@@ -13,7 +13,7 @@ static bool has_prefix(const char *string, const char *prefix)
     return strncmp(string, prefix, strlen(prefix)) == 0;
 }
 
-/* Names and values in turn. A value is nil if it is over the limit or has just been removed. */
+/* Puts alternating names and values. A value is nil if it is too large or was just removed. */
 static void put_xattrs(struct buffer *out, const char *path, const char *prefix)
 {
     char names[XATTR_LIST_MAX];
@@ -37,7 +37,7 @@ static void put_xattrs(struct buffer *out, const char *path, const char *prefix)
     }
 }
 
-/* The mode and full path of what a link leads to, or 0 and its text if it leads nowhere. */
+/* Puts the mode and full path of a link's target, or 0 and the link's text if it is dangling. */
 static void put_target(struct buffer *out, const char *path)
 {
     char target[PATH_MAX];
@@ -168,12 +168,12 @@ int call_mkdir(struct connection *connection, struct reader *arguments)
     gid_t gid = take_integer(arguments);
     if (!took_all(arguments))
         return EBADMSG;
-    struct place at;
-    int error = find_place(&at, path, false) ?: error_of(mkdirat(at.folder, at.rest, mode));
+    struct resolved_path at;
+    int error = resolve_path(&at, path, false) ?: error_of(mkdirat(at.folder, at.rest, mode));
     /* Some file systems have no owners to set. */
     if (!error && fchownat(at.folder, at.rest, uid, gid, AT_SYMLINK_NOFOLLOW) && errno != EPERM)
         error = errno;
-    return leave_place(&at, error);
+    return release_path(&at, error);
 }
 
 int call_symlink(struct connection *connection, struct reader *arguments)
@@ -183,9 +183,9 @@ int call_symlink(struct connection *connection, struct reader *arguments)
     const char *path = take_string(arguments);
     if (!took_all(arguments))
         return EBADMSG;
-    struct place at;
-    int error = find_place(&at, path, false) ?: error_of(symlinkat(target, at.folder, at.rest));
-    return leave_place(&at, error);
+    struct resolved_path at;
+    int error = resolve_path(&at, path, false) ?: error_of(symlinkat(target, at.folder, at.rest));
+    return release_path(&at, error);
 }
 
 int call_rename(struct connection *connection, struct reader *arguments)
@@ -195,13 +195,13 @@ int call_rename(struct connection *connection, struct reader *arguments)
     const char *destination = take_string(arguments);
     if (!took_all(arguments))
         return EBADMSG;
-    struct place from, to = {.folder = -1};
-    int error = find_place(&from, source, false) ?: find_place(&to, destination, false);
+    struct resolved_path from, to = {.folder = -1};
+    int error = resolve_path(&from, source, false) ?: resolve_path(&to, destination, false);
     error = error ?: error_of(renameat(from.folder, from.rest, to.folder, to.rest));
-    return leave_place(&from, leave_place(&to, error));
+    return release_path(&from, release_path(&to, error));
 }
 
-/* By descriptor, so that a directory swapped for a link meanwhile cannot lead it elsewhere. */
+/* Removes a tree, by descriptor so that a directory swapped for a link cannot redirect it. */
 static int remove_at(int parent, const char *name, int depth)
 {
     if (unlinkat(parent, name, 0) == 0)
@@ -214,7 +214,7 @@ static int remove_at(int parent, const char *name, int depth)
     DIR *directory = fd < 0 ? NULL : fdopendir(fd);
     if (!directory) {
         int error = errno;
-        close_and_forget(&fd);
+        close_and_reset(&fd);
         return error;
     }
     int error = 0;
@@ -231,6 +231,6 @@ int call_remove(struct connection *connection, struct reader *arguments)
     const char *path = take_string(arguments);
     if (!took_all(arguments))
         return EBADMSG;
-    struct place at;
-    return leave_place(&at, find_place(&at, path, false) ?: remove_at(at.folder, at.rest, 0));
+    struct resolved_path at;
+    return release_path(&at, resolve_path(&at, path, false) ?: remove_at(at.folder, at.rest, 0));
 }

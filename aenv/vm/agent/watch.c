@@ -4,7 +4,7 @@
 #include <sys/inotify.h>
 
 enum { MAX_QUEUED_SIZE = 8 << 20 };
-/* What it takes to keep up with a tree's directories, whichever events were asked for. */
+/* The events needed to track a tree's directories, whichever events were asked for. */
 enum { TREE_EVENTS = IN_CREATE | IN_MOVED_FROM | IN_MOVED_TO };
 enum { GONE_EVENTS = IN_DELETE | IN_DELETE_SELF | IN_MOVED_FROM | IN_MOVE_SELF };
 
@@ -51,7 +51,7 @@ static int add_directory(struct watch *watch, const char *path, uint32_t flags)
     return 0;
 }
 
-static void forget_directory(struct watch *watch, struct directory *directory)
+static void remove_directory(struct watch *watch, struct directory *directory)
 {
     struct directory *end = first_directory(watch) + directory_count(watch);
     free(directory->path);
@@ -59,7 +59,7 @@ static void forget_directory(struct watch *watch, struct directory *directory)
     watch->directories.size -= sizeof *directory;
 }
 
-static void forget_tree(struct watch *watch, const char *path)
+static void remove_tree(struct watch *watch, const char *path)
 {
     size_t length = strlen(path);
     for (size_t i = directory_count(watch); i--;) {
@@ -67,7 +67,7 @@ static void forget_tree(struct watch *watch, const char *path)
         if (strncmp(directory->path, path, length) == 0 &&
             (directory->path[length] == '/' || directory->path[length] == '\0')) {
             inotify_rm_watch(watch->inotify, directory->descriptor);
-            forget_directory(watch, directory);
+            remove_directory(watch, directory);
         }
     }
 }
@@ -90,25 +90,25 @@ static int queue(struct watch *watch, uint32_t mask, const char *path)
     return 0;
 }
 
-static int adopt(void *watch, const char *path, bool is_directory)
+static int watch_child(void *watch, const char *path, bool is_directory)
 {
     return is_directory ? add_directory(watch, path, IN_DONT_FOLLOW) : 0;
 }
 
-/* What appeared in a new directory before it was watched would otherwise go unreported. */
-static int announce_and_adopt(void *watch, const char *path, bool is_directory)
+/* Reports what appeared in a new directory before it was watched, which inotify misses. */
+static int report_and_watch(void *watch, const char *path, bool is_directory)
 {
-    return queue(watch, IN_CREATE, path) ?: adopt(watch, path, is_directory);
+    return queue(watch, IN_CREATE, path) ?: watch_child(watch, path, is_directory);
 }
 
 static int follow_tree(struct watch *watch, uint32_t mask, char path[PATH_MAX])
 {
     if (mask & IN_MOVED_FROM)
-        forget_tree(watch, path);
+        remove_tree(watch, path);
     if (!(mask & (IN_CREATE | IN_MOVED_TO)))
         return 0;
-    visitor *visit = mask & IN_CREATE ? announce_and_adopt : adopt;
-    int error = adopt(watch, path, true) ?: walk(path, INT64_MAX, visit, watch);
+    visitor *visit = mask & IN_CREATE ? report_and_watch : watch_child;
+    int error = watch_child(watch, path, true) ?: walk(path, INT64_MAX, visit, watch);
     return error == ENOENT || error == ENOTDIR ? 0 : error;
 }
 
@@ -120,7 +120,7 @@ static int handle(struct watch *watch, const struct inotify_event *event)
     if (!directory)
         return 0;
     if (event->mask & IN_IGNORED) {
-        forget_directory(watch, directory);
+        remove_directory(watch, directory);
         return 0;
     }
     /* What happens to a directory below the root is reported by its parent as well. */
@@ -169,13 +169,13 @@ int watch_open(struct watch *watch, struct reader *arguments)
     watch->inotify = inotify_init1(IN_NONBLOCK | IN_CLOEXEC);
     int error = error_of(watch->inotify) ?: add_directory(watch, watch->root, 0);
     if (!error && watch->recursive)
-        error = walk(strcpy(path, watch->root), INT64_MAX, adopt, watch);
+        error = walk(strcpy(path, watch->root), INT64_MAX, watch_child, watch);
     return error;
 }
 
 void watch_close(struct watch *watch)
 {
-    close_and_forget(&watch->inotify);
+    close_and_reset(&watch->inotify);
     for (size_t i = 0; i < directory_count(watch); i++)
         free(first_directory(watch)[i].path);
     buffer_free(&watch->directories);

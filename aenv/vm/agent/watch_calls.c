@@ -4,13 +4,13 @@
 
 #include <sys/eventfd.h>
 
-enum { MAX_KEPT_WATCHES = 512, MAX_NAME_SIZE = 64 };
+enum { MAX_NAMED_WATCHES = 512, MAX_NAME_SIZE = 64 };
 
-struct kept_watch {
-    struct kept_watch *next;
+struct named_watch {
+    struct named_watch *next;
     char name[MAX_NAME_SIZE];
     int stop;
-    _Atomic unsigned holders;
+    _Atomic unsigned references;
     pthread_mutex_t lock; /* guards `watch` */
     struct watch watch;
 };
@@ -37,43 +37,43 @@ int call_watch(struct connection *connection, struct reader *arguments)
     return error;
 }
 
-static void release(struct kept_watch *kept)
+static void release(struct named_watch *named)
 {
-    if (--kept->holders > 0)
+    if (--named->references > 0)
         return;
-    watch_close(&kept->watch);
-    close_and_forget(&kept->stop);
-    free(kept);
+    watch_close(&named->watch);
+    close_and_reset(&named->stop);
+    free(named);
 }
 
 static void *collect_until_stopped(void *argument)
 {
-    struct kept_watch *kept = argument;
-    struct pollfd both[] = {{kept->stop, POLLIN, 0}, {kept->watch.inotify, POLLIN, 0}};
+    struct named_watch *named = argument;
+    struct pollfd both[] = {{named->stop, POLLIN, 0}, {named->watch.inotify, POLLIN, 0}};
     for (int error = 0; !error && !both[0].revents;) {
         poll(both, COUNT(both), -1);
-        pthread_mutex_lock(&kept->lock);
-        watch_collect(&kept->watch);
-        error = kept->watch.error;
-        pthread_mutex_unlock(&kept->lock);
+        pthread_mutex_lock(&named->lock);
+        watch_collect(&named->watch);
+        error = named->watch.error;
+        pthread_mutex_unlock(&named->lock);
     }
-    release(kept);
+    release(named);
     return NULL;
 }
 
-static int keep(struct agent *agent, struct kept_watch *kept)
+static int register_watch(struct agent *agent, struct named_watch *named)
 {
     pthread_mutex_lock(&agent->lock);
     size_t count = 0;
-    for (struct kept_watch *other = agent->watches; other; other = other->next)
+    for (struct named_watch *other = agent->watches; other; other = other->next)
         count++;
-    kept->holders += 2; /* the table and the thread */
-    int error = count < MAX_KEPT_WATCHES ? start_thread(collect_until_stopped, kept) : EMFILE;
+    named->references += 2; /* the table and the thread */
+    int error = count < MAX_NAMED_WATCHES ? start_thread(collect_until_stopped, named) : EMFILE;
     if (error) {
-        kept->holders -= 2;
+        named->references -= 2;
     } else {
-        kept->next = agent->watches;
-        agent->watches = kept;
+        named->next = agent->watches;
+        agent->watches = named;
     }
     pthread_mutex_unlock(&agent->lock);
     return error;
@@ -84,32 +84,32 @@ int call_keep_watch(struct connection *connection, struct reader *arguments)
     const char *name = take_string(arguments);
     if (strlen(name) >= MAX_NAME_SIZE)
         return EBADMSG;
-    struct kept_watch *kept = malloc(sizeof *kept);
-    if (!kept)
+    struct named_watch *named = malloc(sizeof *named);
+    if (!named)
         return ENOMEM;
-    *kept = (struct kept_watch){.stop = -1, .holders = 1, .lock = PTHREAD_MUTEX_INITIALIZER};
-    strcpy(kept->name, name);
-    int error = watch_open(&kept->watch, arguments);
-    error = error ?: error_of(kept->stop = eventfd(0, EFD_CLOEXEC));
-    error = error ?: keep(connection->agent, kept);
-    release(kept);
+    *named = (struct named_watch){.stop = -1, .references = 1, .lock = PTHREAD_MUTEX_INITIALIZER};
+    strcpy(named->name, name);
+    int error = watch_open(&named->watch, arguments);
+    error = error ?: error_of(named->stop = eventfd(0, EFD_CLOEXEC));
+    error = error ?: register_watch(connection->agent, named);
+    release(named);
     return error;
 }
 
-/* The caller releases what this returns. */
-static struct kept_watch *hold(struct agent *agent, const char *name, bool take_out)
+/* Finds a watch by name. The caller must release it. */
+static struct named_watch *acquire(struct agent *agent, const char *name, bool unregister)
 {
     pthread_mutex_lock(&agent->lock);
-    struct kept_watch **link = &agent->watches;
+    struct named_watch **link = &agent->watches;
     while (*link && strcmp((*link)->name, name) != 0)
         link = &(*link)->next;
-    struct kept_watch *kept = *link;
-    if (kept && take_out)
-        *link = kept->next;
-    else if (kept)
-        kept->holders++;
+    struct named_watch *named = *link;
+    if (named && unregister)
+        *link = named->next;
+    else if (named)
+        named->references++;
     pthread_mutex_unlock(&agent->lock);
-    return kept;
+    return named;
 }
 
 int call_drain_watch(struct connection *connection, struct reader *arguments)
@@ -117,20 +117,20 @@ int call_drain_watch(struct connection *connection, struct reader *arguments)
     const char *name = take_string(arguments);
     if (!took_all(arguments))
         return EBADMSG;
-    struct kept_watch *kept = hold(connection->agent, name, false);
-    if (!kept)
+    struct named_watch *named = acquire(connection->agent, name, false);
+    if (!named)
         return ENOENT;
-    put_root(&connection->out, &kept->watch);
+    put_root(&connection->out, &named->watch);
     int error = flush(connection);
     if (!error) {
-        pthread_mutex_lock(&kept->lock);
-        watch_collect(&kept->watch); /* the thread may not have seen what just happened */
-        buffer_swap(&connection->out, &kept->watch.events);
+        pthread_mutex_lock(&named->lock);
+        watch_collect(&named->watch); /* the thread may not have seen what just happened */
+        buffer_swap(&connection->out, &named->watch.events);
         /* The events from before a loss are delivered first, and the loss by the next call. */
-        error = connection->out.size ? 0 : kept->watch.error;
-        pthread_mutex_unlock(&kept->lock);
+        error = connection->out.size ? 0 : named->watch.error;
+        pthread_mutex_unlock(&named->lock);
     }
-    release(kept);
+    release(named);
     return error;
 }
 
@@ -139,10 +139,10 @@ int call_end_watch(struct connection *connection, struct reader *arguments)
     const char *name = take_string(arguments);
     if (!took_all(arguments))
         return EBADMSG;
-    struct kept_watch *kept = hold(connection->agent, name, true);
-    if (!kept)
+    struct named_watch *named = acquire(connection->agent, name, true);
+    if (!named)
         return ENOENT;
-    eventfd_write(kept->stop, 1);
-    release(kept);
+    eventfd_write(named->stop, 1);
+    release(named);
     return 0;
 }

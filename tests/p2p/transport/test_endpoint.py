@@ -52,7 +52,7 @@ def test_the_private_names_of_iroh_are_as_expected():
 
 
 def test_the_garbage_collector_never_calls_into_rust(monkeypatch):
-    """The collector can run within a callback from Rust, which holds the locks that freeing takes."""
+    """The collector can run in a callback from Rust, which holds the locks that freeing takes."""
     iroh_on_trio.install()
     cycle = [iroh_ffi.SecretKey.generate()]
     cycle.append(cycle)
