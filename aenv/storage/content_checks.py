@@ -12,7 +12,7 @@ from aenv.storage.gc.expiry import UPLOADS
 from aenv.storage.layers.format import HEADER, MAX_INDEX_SIZE, Frame, LayerIndex, layer_key
 from aenv.storage.stores.base import Store
 
-FIRST_READ = 64 * KIB
+FIRST_READ_SIZE = 64 * KIB
 PIECE_SIZE = 4 * MIB
 TRIES = 3  # One bad answer may be a fault in transit.
 BLOB_PREFIX = "sha256-"
@@ -59,7 +59,7 @@ class ContentChecks:
     async def _read_index(self, layer_id: str, turn: AsyncExitStack) -> LayerIndex:
         """Only one large index is in memory at a time, until its `turn` is closed."""
         key = layer_key(layer_id)
-        head = await self._read(key, 0, FIRST_READ)
+        head = await self._read(key, 0, FIRST_READ_SIZE)
         (length,) = HEADER.unpack_from(head.ljust(HEADER.size))
         if (end := HEADER.size + length) > len(head):
             if length > MAX_INDEX_SIZE or not await self._read(key, end - 1, 1):

@@ -1,4 +1,4 @@
-"""The stacks and volumes that the block server shows, under unguessable names."""
+"""The stacks and COW disks that the block server serves, under unguessable names."""
 
 import itertools
 import secrets
@@ -11,6 +11,7 @@ from aenv.storage.blocks.fuse_wire import ROOT
 from aenv.storage.layers.cow_disk import CowDisk
 from aenv.storage.layers.stack import Stack
 from aenv.storage.layers.working_set import WorkingSet
+from aenv.storage.pins import Pins
 
 
 @dataclass(eq=False)
@@ -18,9 +19,10 @@ class File:
     name: str
     inode: int
     content: Stack | CowDisk
+    pins: Pins  # On the content, until the file is removed.
     owner: int
     mode: int
-    # Those that wait for a frame, with when each began, oldest first.
+    # The reads that wait for a frame, with when each began, oldest first.
     reads: dict[trio.CancelScope, float] = field(default_factory=dict)
     # Why a read failed, for the node to tell the user: the VMM sees only EIO or SIGBUS.
     fault: str | None = None
@@ -35,18 +37,19 @@ class Files:
         self._inodes = itertools.count(ROOT + 1)
 
     def add(self, content: Stack | CowDisk, *, owner: int, mode: int) -> File:
-        file = File(secrets.token_hex(16), next(self._inodes), content, owner, mode)
+        file = File(secrets.token_hex(16), next(self._inodes), content, Pins(content), owner, mode)
         self.by_name[file.name] = self.by_inode[file.inode] = file
         return file
 
     def find(self, name: str) -> File:
         if file := self.by_name.get(name):
             return file
-        raise Unavailable("the file was released")  # That overtook a call which was cancelled.
+        raise Unavailable("the file was released")  # The release overtook a cancelled call.
 
     def remove(self, name: str) -> None:
         file = self.find(name)
         del self.by_name[name], self.by_inode[file.inode]
-        # A process that waits on FUSE ignores SIGKILL.
+        # Fail the waiting reads, since a process that waits on FUSE ignores SIGKILL.
         for scope in *file.reads, *file.prefetches:
             scope.cancel()
+        file.pins.close()

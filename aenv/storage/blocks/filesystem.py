@@ -1,8 +1,10 @@
-"""Serves /dev/fuse: one folder, which cannot be listed, of stacks and volumes.
+"""Serves /dev/fuse: one folder, which cannot be listed, of stacks and COW disks.
 
 A request is answered on the spot, from one buffer and without a task, unless it must wait for a
 frame. What has no handler here gets ENOSYS, after which the kernel opens, closes and syncs files
-without asking. It still writes out their pages, and a top need not outlive its node.
+without asking. It still writes out their pages, and an overlay need not outlive its node.
+
+A request that is answered on the spot needs no pin: it cannot be interleaved with a release.
 """
 
 import errno
@@ -26,11 +28,12 @@ from aenv.storage.blocks.reclaimer import Reclaimer
 from aenv.storage.layers.cow_disk import CowDisk
 from aenv.storage.layers.frame_reader import FrameReader, Part, Piece
 from aenv.storage.layers.runs import BLOCK_SIZE, Run
+from aenv.storage.pins import Pins
 
 # How long requests may keep the node's calls and the fetches waiting.
-MAX_TURN = 0.001
+TIME_SLICE = 0.001
 
-# Takes the request's number, its inode and its body. Gives the reply, or None to reply later.
+# Takes the request's number, its inode and its body. Returns the reply, or None to reply later.
 Handler = Callable[[int, int, memoryview], Sequence[Piece] | None]
 
 log = logging.getLogger(__name__)
@@ -47,7 +50,7 @@ class _Read(NamedTuple):
         return self.offset // BLOCK_SIZE, -(-(self.offset + self.size) // BLOCK_SIZE)
 
     def trim(self, pieces: list[Piece]) -> list[Piece]:
-        """Only a direct read asks for parts of blocks."""
+        """Cut whole blocks down to the bytes asked for, which differ only in a direct read."""
         skip = self.offset % BLOCK_SIZE
         if skip or self.size % BLOCK_SIZE:
             return [b"".join(pieces)[skip : skip + self.size]]
@@ -61,15 +64,15 @@ class BlockFilesystem:
         files: Files,
         frames: FrameReader,
         reclaimer: Reclaimer,
-        tasks: trio.Nursery,
+        nursery: trio.Nursery,
     ) -> None:
         self._device = device
         self._files = files
         self._frames = frames
         self._reclaimer = reclaimer
-        self._tasks = tasks
-        # Speculative reads. The kernel sends at most MAX_BACKGROUND_REQUESTS.
-        self._guesses: deque[_Read] = deque()
+        self._nursery = nursery
+        # The kernel sends at most MAX_BACKGROUND_REQUESTS of these.
+        self._speculative_reads: deque[_Read] = deque()
         self._handlers: dict[int, Handler] = {
             Opcode.INIT: lambda number, inode, body: [wire.accept_init(body)],
             Opcode.STATFS: lambda number, inode, body: [wire.STATFS],
@@ -84,22 +87,25 @@ class BlockFilesystem:
         os.set_blocking(self._device, False)
         buffer = memoryview(bytearray(wire.MAX_REQUEST))
         while True:
-            if self._guesses:
+            if self._speculative_reads:
                 await trio.lowlevel.checkpoint()
             else:
                 await trio.lowlevel.wait_readable(self._device)
-            end_of_turn = time.perf_counter() + MAX_TURN
-            while self._step(buffer) and time.perf_counter() < end_of_turn:
+            deadline = time.perf_counter() + TIME_SLICE
+            while self._step(buffer) and time.perf_counter() < deadline:
                 pass
 
-    async def forget(self, name: str) -> None:
+    async def invalidate(self, name: str) -> None:
         """Have the kernel drop a removed file's pages now, not when memory runs short."""
         with suppress(FileNotFoundError):  # It was never opened.
-            await trio.to_thread.run_sync(os.write, self._device, wire.forget_name(name))
+            await trio.to_thread.run_sync(os.write, self._device, wire.invalidate_entry(name))
 
     def _step(self, buffer: memoryview) -> bool:
-        """Whether there may be more to do. Guesses take turns with all else, however many wait."""
-        waiting = len(self._guesses)
+        """Serve one request, and return whether there may be more.
+
+        Speculative reads alternate with the other requests, however many of them wait.
+        """
+        waiting = len(self._speculative_reads)
         try:
             length = os.readv(self._device, [buffer])
         except BlockingIOError:
@@ -107,8 +113,8 @@ class BlockFilesystem:
                 return False
         else:
             self._answer(buffer[:length])
-        if 0 < waiting == len(self._guesses):
-            self._answer_guess(self._guesses.popleft())
+        if 0 < waiting == len(self._speculative_reads):
+            self._answer_speculative(self._speculative_reads.popleft())
         return True
 
     def _answer(self, request: memoryview) -> None:
@@ -155,43 +161,45 @@ class BlockFilesystem:
             return []
         read = _Read(number, file, offset, size)
         if flags & SPECULATIVE == SPECULATIVE:
-            self._guesses.append(read)
+            self._speculative_reads.append(read)
             return None
-        self._reclaimer.note_read(file)
+        self._reclaimer.record_read(file)
         file.working_set.add([read.blocks])
         try:
             parts = file.content.parts(*read.blocks)
         except OSError as error:
-            _note_fault(file, error)
+            _record_fault(file, error)
             raise _error(errno.EIO) from error
-        if (pieces := self._frames.resolve_nearby(parts, read_ahead=True)) is not None:
+        if (pieces := self._frames.resolve_local(parts, read_ahead=True)) is not None:
             return read.trim(pieces)
         waiting = trio.CancelScope()
         file.reads[waiting] = trio.current_time()
-        self._tasks.start_soon(self._wait_for_frames, read, parts, waiting)
+        pins = Pins(*file.content.layers)  # A merge may replace them while the read waits.
+        self._nursery.start_soon(self._wait_for_frames, read, parts, waiting, pins)
         return None
 
     async def _wait_for_frames(
-        self, read: _Read, parts: list[Part], waiting: trio.CancelScope
+        self, read: _Read, parts: list[Part], waiting: trio.CancelScope, pins: Pins
     ) -> None:
         pieces = None
-        with waiting:
+        with pins, waiting:
             try:
                 pieces = await self._frames.resolve(parts)
             except (AenvError, OSError) as error:
-                _note_fault(read.file, error)
+                _record_fault(read.file, error)
         del read.file.reads[waiting]
         self._finish(read, pieces)
 
-    def _answer_guess(self, read: _Read) -> None:
+    def _answer_speculative(self, read: _Read) -> None:
         pieces = None
         with suppress(OSError):
-            parts = read.file.content.parts(*read.blocks)
-            pieces = self._frames.resolve_nearby(parts, read_ahead=False)
+            # Look the file up again, since it may have been released while this was queued.
+            parts = self._file(read.file.inode).content.parts(*read.blocks)
+            pieces = self._frames.resolve_local(parts, read_ahead=False)
         self._finish(read, pieces)
 
     def _finish(self, read: _Read, pieces: list[Piece] | None) -> None:
-        self._reclaimer.note_read(read.file)
+        self._reclaimer.record_read(read.file)
         if pieces is None:
             self._reply(read.number, (), errno.EIO)
         else:
@@ -200,12 +208,12 @@ class BlockFilesystem:
     def _write(self, number: int, inode: int, body: memoryview) -> list[Piece]:
         file = self._file(inode)
         offset, size, _ = wire.TRANSFER.unpack_from(body)
-        if not isinstance(volume := file.content, CowDisk):
+        if not isinstance(disk := file.content, CowDisk):
             raise _error(errno.EROFS)
-        if offset % BLOCK_SIZE or size % BLOCK_SIZE or offset + size > volume.size:
+        if offset % BLOCK_SIZE or size % BLOCK_SIZE or offset + size > disk.size:
             raise _error(errno.EINVAL)  # The page cache sends only whole pages.
-        volume.write(offset // BLOCK_SIZE, body[wire.TRANSFER.size :])
-        self._reclaimer.note_write(file)
+        disk.write(offset // BLOCK_SIZE, body[wire.TRANSFER.size :])
+        self._reclaimer.record_write(file)
         return [wire.WRITTEN.pack(size)]
 
     def _file(self, inode: int) -> File:
@@ -218,7 +226,7 @@ def _attributes(file: File) -> Attributes:
     return Attributes(file.inode, stat.S_IFREG | file.mode, file.owner, file.content.size)
 
 
-def _note_fault(file: File, error: Exception) -> None:
+def _record_fault(file: File, error: Exception) -> None:
     if file.fault is None:
         log.error("a guest's read failed: %s", error)
     file.fault = str(error)

@@ -10,7 +10,7 @@ from aenv.storage.layers.runs import BLOCK_SIZE
 ROOT = 1
 MAX_TRANSFER = MIB
 MAX_REQUEST = MAX_TRANSFER + BLOCK_SIZE
-# Read-ahead and write-back of all guests share this many places. With the kernel's 12, a few
+# Read-ahead and write-back of all guests share this many slots. With the kernel's 12, a few
 # guests that wait for the store would stall all the others.
 MAX_BACKGROUND_REQUESTS = 8192
 
@@ -95,7 +95,7 @@ def sets_only_times(body: memoryview) -> bool:
     return not struct.unpack_from("=I", body)[0] & _MODE_OWNER_OR_SIZE
 
 
-def forget_name(name: str) -> bytes:
-    """A notice, which nobody asked for."""
+def invalidate_entry(name: str) -> bytes:
+    """Encode the notification that makes the kernel drop a name, and the pages of its file."""
     body = struct.pack("=QI4x", ROOT, len(name)) + name.encode() + b"\0"
     return _REPLY.pack(_REPLY.size + len(body), _NOTIFY_INVAL_ENTRY, 0) + body

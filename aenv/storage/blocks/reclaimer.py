@@ -1,4 +1,4 @@
-"""Gives back the memory that reads and writes leave behind. It sleeps while there is none."""
+"""Reclaims the memory that reads and writes have used. It sleeps while there is none."""
 
 import ctypes
 
@@ -7,21 +7,22 @@ import trio
 from aenv.storage.blocks.files import File, Files
 from aenv.storage.layers.cow_disk import CowDisk
 from aenv.storage.layers.frame_reader import FrameReader
+from aenv.storage.pins import Pins
 
-SWEEP_EVERY = 2.0
-# The first sweep that finds a top quiet has the kernel write its pages out, and only a later one
-# can drop them.
-TOP_SWEEPS = 3
-DECODED_FOR = 6.0
+RECLAIM_INTERVAL = 2.0
+# The first pass that finds an overlay idle has the kernel write its pages out, and only a later
+# one can drop them.
+OVERLAY_PASSES = 3
+DECODED_FRAME_TTL = 6.0
 
 
 class Reclaimer:
     def __init__(self, files: Files, frames: FrameReader) -> None:
         self._files = files
         self._frames = frames
-        # By name, so that a file which was released is not kept.
+        # These hold names, so that a file which was released is not kept.
         self._used: set[str] = set()
-        self._tops: dict[str, int] = {}  # With the sweeps since each was last written.
+        self._overlays: dict[str, int] = {}  # With the passes since each was last written.
         self._stale: set[str] = set()
         self._has_work = trio.Event()
         self._has_stale = trio.Event()
@@ -29,19 +30,19 @@ class Reclaimer:
     def wake(self) -> None:
         self._has_work.set()
 
-    def note_read(self, file: File) -> None:
-        """The pages of a stack stay, since they are a guest's RAM or shared between guests."""
+    def record_read(self, file: File) -> None:
+        # The pages of a stack stay, since they are a guest's RAM or shared between guests.
         if isinstance(file.content, CowDisk):
             self._used.add(file.name)
         self._has_work.set()
 
-    def note_write(self, file: File) -> None:
+    def record_write(self, file: File) -> None:
         self._used.add(file.name)
-        self._tops[file.name] = 0
+        self._overlays[file.name] = 0
         self._has_work.set()
 
     async def take_stale(self) -> list[str]:
-        """Wait for volumes whose pages only repeat what a guest has, for the node to drop."""
+        """Wait for COW disks whose pages only repeat what a guest has, for the node to drop."""
         await self._has_stale.wait()
         stale, self._stale, self._has_stale = self._stale, set(), trio.Event()
         return list(stale)
@@ -49,33 +50,35 @@ class Reclaimer:
     async def run(self) -> None:
         while True:
             await self._has_work.wait()
-            await trio.sleep(SWEEP_EVERY)
+            await trio.sleep(RECLAIM_INTERVAL)
             self._has_work = trio.Event()
-            self._sweep_volumes()
-            await self._sweep_tops()
-            self._frames.forget_decoded(unused_for=DECODED_FOR)
-            if self._used or self._tops or self._frames.decoded_bytes:
+            self._find_stale_disks()
+            await self._drop_overlay_pages()
+            self._frames.evict_decoded(unused_for=DECODED_FRAME_TTL)
+            if self._used or self._overlays or self._frames.decoded_bytes:
                 self._has_work.set()
-            await trio.to_thread.run_sync(_return_free_memory)
+            await trio.to_thread.run_sync(_trim_heap)
 
-    def _sweep_volumes(self) -> None:
+    def _find_stale_disks(self) -> None:
         self._used &= self._files.by_name.keys()
-        # The node would have to wait with a write that waits for the store.
+        # Skip a disk that waits for the store, since the node's flush would wait with it.
         ready = {name for name in self._used if not self._files.by_name[name].reads}
         self._used -= ready
         self._stale = (self._stale | ready) & self._files.by_name.keys()
         if self._stale:
             self._has_stale.set()
 
-    async def _sweep_tops(self) -> None:
-        quiet = [name for name, sweeps in self._tops.items() if sweeps]
-        self._tops = {name: n + 1 for name, n in self._tops.items() if n < TOP_SWEEPS}
-        for name in quiet:
-            if (file := self._files.by_name.get(name)) and isinstance(file.content, CowDisk):
-                await trio.to_thread.run_sync(file.content.drop_pages)
+    async def _drop_overlay_pages(self) -> None:
+        idle = [name for name, passes in self._overlays.items() if passes]
+        self._overlays = {name: n + 1 for name, n in self._overlays.items() if n < OVERLAY_PASSES}
+        for name in idle:
+            file = self._files.by_name.get(name)
+            if file and isinstance(file.content, CowDisk) and (overlay := file.content.overlay):
+                with Pins(overlay):  # A release or a commit may come while the thread runs.
+                    await trio.to_thread.run_sync(overlay.drop_pages)
 
 
-def _return_free_memory() -> None:
-    """glibc by itself keeps all that lies below the last thing in use."""
+def _trim_heap() -> None:
+    """Return free memory to the kernel. glibc keeps all that lies below the last block in use."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

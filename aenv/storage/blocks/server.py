@@ -14,7 +14,7 @@ import trio
 from aenv import logs
 from aenv.errors import AenvError, Damaged, HostError, InvalidRequest, Unavailable
 from aenv.storage.blocks.channel import Channel
-from aenv.storage.blocks.files import Files
+from aenv.storage.blocks.files import File, Files
 from aenv.storage.blocks.filesystem import BlockFilesystem
 from aenv.storage.blocks.reclaimer import Reclaimer
 from aenv.storage.layers.cow_disk import CowDisk
@@ -26,15 +26,16 @@ from aenv.storage.layers.runs import BLOCK_SIZE, Run
 from aenv.storage.layers.sparse_file import SparseFile
 from aenv.storage.layers.stack import Layer, Stack
 from aenv.storage.layers.working_set import WorkingSet
+from aenv.storage.pins import Pins
 from aenv.storage.stores.base import Store
 from aenv.storage.stores.locations import open_store
 
 SLOW_READ = 2.0
-RUNS_PER_TURN = 128  # How much of a prefetch is planned while guests' requests wait.
+RUNS_PER_CHECKPOINT = 128  # How much of a prefetch is planned while guests' requests wait.
 # A page fault should not wait Python's usual 5 ms for a thread that packs a layer.
 SWITCH_INTERVAL = 0.0005
 
-# Gives the peers, and the fields of the node's contact by which they know this process.
+# Yields the peers, and the fields of the node's contact by which they know this process.
 JoinPeers = Callable[
     [Mapping[str, Any], Store, FrameCache],
     AbstractAsyncContextManager[tuple[FramePeers, dict[str, str]]],
@@ -44,7 +45,7 @@ log = logging.getLogger(__name__)
 
 
 class Calls:
-    """What the node may ask. Stacks and volumes go by the names of their files."""
+    """The calls that the node may make. They name stacks and COW disks by their files."""
 
     def __init__(
         self,
@@ -63,21 +64,22 @@ class Calls:
         self._stack_mode = stack_mode
 
     async def load(self, size: int, layer_ids: list[str], indexes: dict[str, bytes]) -> str:
-        return self._show(await self._layers.load(size, layer_ids, indexes))
+        with Pins() as pins:
+            return self._add_file(await self._layers.load(size, layer_ids, pins, indexes)).name
 
     async def preview(self, name: str) -> tuple[list[str], dict[str, bytes]] | None:
         return await self._layers.preview(self._stack(name))
 
     async def extend(self, name: str, path: str) -> str:
-        stack = self._stack(name)
-        file = await trio.to_thread.run_sync(SparseFile.open, Path(path))
-        if file.runs.end * BLOCK_SIZE > stack.size:
-            raise Damaged(f"{path} is larger than the stack that it should extend")
-        working_set = self._files.find(name).working_set.copy()
-        working_set.add(file.runs)
-        extended = self._show(stack.push(Layer(file)))
-        self._files.find(extended).working_set = working_set
-        return extended
+        with Pins(stack := self._stack(name)) as pins:
+            sparse_file = pins.add(await trio.to_thread.run_sync(SparseFile.open, Path(path)))
+            if sparse_file.runs.end * BLOCK_SIZE > stack.size:
+                raise Damaged(f"{path} is larger than the stack that it should extend")
+            working_set = self._files.find(name).working_set.copy()
+            working_set.add(sparse_file.runs)
+            extended = self._add_file(stack.push(Layer(sparse_file)))
+        extended.working_set = working_set
+        return extended.name
 
     async def working_set(self, name: str) -> list[Run]:
         return self._files.find(name).working_set.runs()
@@ -86,17 +88,17 @@ class Calls:
         self._files.find(name).working_set.add(runs)
 
     async def prefetch(self, name: str, runs: list[Run]) -> list[Run]:
-        """Gives the runs that it took on, once their frames are here or cannot be had."""
+        """Fetch the frames under these runs, as far as possible. Returns the runs accepted."""
         file, stack, bounded = self._files.find(name), self._stack(name), WorkingSet()
         bounded.add(runs)
         runs = bounded.runs()
-        with trio.CancelScope() as scope:
+        with Pins(stack, *stack.layers), trio.CancelScope() as scope:
             file.prefetches.add(scope)
             try:
                 under: dict[tuple[LayerIndex, int], None] = {}
                 for count, run in enumerate(runs, 1):
                     under |= dict.fromkeys(stack.frames_under(*run))
-                    if count % RUNS_PER_TURN == 0:
+                    if count % RUNS_PER_CHECKPOINT == 0:
                         await trio.lowlevel.checkpoint()
                 await self._layers.frames.load(index.frame(number) for index, number in under)
             finally:
@@ -108,7 +110,7 @@ class Calls:
         if size < stack.size or size % BLOCK_SIZE:
             raise InvalidRequest(f"a disk of {stack.size} bytes cannot become one of {size}")
         stack.size = size
-        return self._show(stack)
+        return self._add_file(stack).name
 
     async def commit(self, name: str) -> list[str]:
         try:
@@ -117,13 +119,13 @@ class Calls:
             self._reclaimer.wake()
 
     async def attach(self, name: str, owner: int) -> str:
-        volume = CowDisk(self._stack(name), self._scratch)
-        return self._files.add(volume, owner=owner, mode=0o600).name
+        disk = CowDisk(self._stack(name), self._scratch)
+        return self._files.add(disk, owner=owner, mode=0o600).name
 
     async def seal(self, name: str) -> str:
-        volume = self._files.find(name).content
-        assert isinstance(volume, CowDisk)
-        return self._show(volume.seal())
+        disk = self._files.find(name).content
+        assert isinstance(disk, CowDisk)
+        return self._add_file(disk.seal()).name
 
     async def fault(self, name: str) -> str | None:
         return self._files.find(name).fault
@@ -134,7 +136,7 @@ class Calls:
 
     async def release(self, name: str) -> None:
         self._files.remove(name)
-        await self._filesystem.forget(name)
+        await self._filesystem.invalidate(name)
 
     async def stale_volumes(self) -> list[str]:
         return await self._reclaimer.take_stale()
@@ -147,22 +149,22 @@ class Calls:
         return self._layers.held()
 
     async def statistics(self) -> dict[str, int]:
-        peers = self._layers.frames.peers
+        frames = self._layers.frames
         return {
             "files": len(self._files.by_name),
-            "decoded_bytes": self._layers.frames.decoded_bytes,
+            "decoded_bytes": frames.decoded_bytes,
             "cache_bytes": self._layers.cache.used,
-            "cache_read_bytes": self._layers.frames.cache_read_bytes,
-            "hits": self._layers.frames.hits,
-            "misses": self._layers.frames.misses,
+            "cache_read_bytes": frames.cache_read_bytes,
+            "hits": frames.hits,
+            "misses": frames.misses,
             "stored_bytes": self._layers.stored_bytes,
-            "fetched_bytes": self._layers.frames.fetched_bytes,
-            "peer_bytes": self._layers.frames.peer_bytes,
-            "served_bytes": peers.served_bytes if peers else 0,
+            "fetched_bytes": frames.fetched_bytes,
+            "peer_bytes": frames.peer_bytes,
+            "served_bytes": frames.peers.served_bytes if frames.peers else 0,
         }
 
-    def _show(self, stack: Stack) -> str:
-        return self._files.add(stack, owner=0, mode=self._stack_mode).name
+    def _add_file(self, stack: Stack) -> File:
+        return self._files.add(stack, owner=0, mode=self._stack_mode)
 
     def _stack(self, name: str) -> Stack:
         stack = self._files.find(name).content
@@ -170,7 +172,7 @@ class Calls:
         return stack
 
 
-async def _answer(
+async def _handle_call(
     channel: Channel, calls: Calls, number: int, method: str, args: list[Any]
 ) -> None:
     try:
@@ -207,8 +209,7 @@ async def serve(channel: Channel, join_peers: JoinPeers | None) -> None:
                 await channel.send(str(error), {})
                 return
         nursery = await exits.enter_async_context(trio.open_nursery())
-        layers = LayerStore(store, cache, scratch, nursery)
-        layers.frames.peers = peers
+        layers = LayerStore(store, cache, scratch, nursery, peers)
         files = Files()
         reclaimer = Reclaimer(files, layers.frames)
         filesystem = BlockFilesystem(settings["device"], files, layers.frames, reclaimer, nursery)
@@ -217,7 +218,7 @@ async def serve(channel: Channel, join_peers: JoinPeers | None) -> None:
         nursery.start_soon(reclaimer.run)
         await channel.send(None, contact_fields)
         async for number, method, args in messages:
-            nursery.start_soon(_answer, channel, calls, number, method, args)
+            nursery.start_soon(_handle_call, channel, calls, number, method, args)
         nursery.cancel_scope.cancel()
 
 

@@ -1,4 +1,4 @@
-"""Which layer of a stack has each block."""
+"""Maps each block of a stack to the layer that has it."""
 
 from array import array
 from collections.abc import Iterable, Iterator
@@ -7,7 +7,7 @@ from itertools import groupby
 from aenv.storage.layers.runs import Run
 
 CHUNK_BLOCKS = 256
-NOBODY = 0
+NO_LAYER = 0
 
 
 class BlockMap:
@@ -19,12 +19,12 @@ class BlockMap:
 
     def __init__(self) -> None:
         # A chunk with one owner is just that number.
-        self._chunks: dict[int, int | array[int]] = {}
+        self.chunks: dict[int, int | array[int]] = {}
 
     def overlay(self, runs: Iterable[Run], owner: int) -> "BlockMap":
         """Give `runs`, which are sorted and do not overlap, to `owner`."""
         result = BlockMap()
-        chunks = result._chunks = self._chunks.copy()
+        chunks = result.chunks = self.chunks.copy()
         filler = array("I", [owner])
         copied, chunk = -1, filler
         for start, end in runs:
@@ -37,7 +37,7 @@ class BlockMap:
                     count *= whole
                 else:
                     if number != copied:
-                        old = chunks.get(number, NOBODY)
+                        old = chunks.get(number, NO_LAYER)
                         chunk = array("I", [old]) * CHUNK_BLOCKS if isinstance(old, int) else old[:]
                         copied, chunks[number] = number, chunk
                     chunk[skip : skip + count] = filler * count
@@ -49,7 +49,7 @@ class BlockMap:
         while start < end:
             number, skip = divmod(start, CHUNK_BLOCKS)
             count = min(end - start, CHUNK_BLOCKS - skip)
-            chunk = self._chunks.get(number, NOBODY)
+            chunk = self.chunks.get(number, NO_LAYER)
             if isinstance(chunk, int):
                 yield start, start + count, chunk
                 start += count

@@ -81,7 +81,7 @@ class LayerIndex:
         return Frame(self.id, offset, end - offset, digest)
 
     def locate(self, start: int, end: int) -> Iterator[tuple[int | None, int, int]]:
-        """For blocks that the layer holds: frame number (None for zeros), first byte, last + 1."""
+        """Map blocks of this layer to frame numbers (None for zeros) and byte ranges in them."""
         for first, after, has_data in self._data.split(start, end):
             if not has_data:
                 yield None, 0, (after - first) * BLOCK_SIZE
@@ -97,13 +97,13 @@ class LayerIndex:
 
 
 @dataclass(frozen=True)
-class Packed:
+class EncodedFrame:
     compressed: bytes
     digest: bytes
 
 
 class LayerEncoder:
-    """Takes blocks in rising order, and gives out frames as they fill."""
+    """Takes blocks in rising order, and yields frames as they fill."""
 
     def __init__(self) -> None:
         self._data, self._zeros = RunSet(), RunSet()
@@ -112,7 +112,7 @@ class LayerEncoder:
         self._digests = bytearray()
         self._compressor = zstandard.ZstdCompressor(level=1)
 
-    def add(self, start: int, content: bytes) -> Iterator[Packed]:
+    def add(self, start: int, content: bytes) -> Iterator[EncodedFrame]:
         offsets = range(0, len(content), BLOCK_SIZE)
         is_zero = [content.startswith(_ZERO_BLOCK, offset) for offset in offsets]
         changes = (
@@ -125,14 +125,14 @@ class LayerEncoder:
                 self._data.add(start + first, start + after)
                 self._pending += memoryview(content)[first * BLOCK_SIZE : after * BLOCK_SIZE]
         while len(self._pending) >= FRAME_SIZE:
-            yield self._pack_frame()
+            yield self._encode_frame()
 
-    def flush(self) -> Iterator[Packed]:
+    def flush(self) -> Iterator[EncodedFrame]:
         if self._pending:
-            yield self._pack_frame()
+            yield self._encode_frame()
 
     def finish(self) -> tuple[LayerIndex, bytes]:
-        """After `flush`: the index, and the bytes that precede the frames."""
+        """Return the index, and the bytes that precede the frames. Call `flush` first."""
         fields = {
             "data": _encode_runs(self._data),
             "zeros": _encode_runs(self._zeros),
@@ -143,13 +143,13 @@ class LayerEncoder:
         encoded = wrap("layer", fields)
         return LayerIndex(blake3(encoded).hexdigest(), encoded), HEADER.pack(len(encoded)) + encoded
 
-    def _pack_frame(self) -> Packed:
+    def _encode_frame(self) -> EncodedFrame:
         compressed = self._compressor.compress(self._pending[:FRAME_SIZE])
         del self._pending[:FRAME_SIZE]
         digest = blake3(compressed).digest()
         self._lengths.append(len(compressed))
         self._digests += digest
-        return Packed(compressed, digest)
+        return EncodedFrame(compressed, digest)
 
 
 def _checked_lengths(lengths: list[int]) -> list[int]:
@@ -159,7 +159,7 @@ def _checked_lengths(lengths: list[int]) -> list[int]:
 
 
 def _encode_runs(runs: Iterable[Run]) -> list[int]:
-    """Gap, length, gap, length, ...: small numbers, which msgpack stores in a byte or two."""
+    """Encode as gap, length, gap, ...: small numbers, which msgpack stores in a byte or two."""
     return [after - before for before, after in pairwise(chain([0], *runs))]
 
 

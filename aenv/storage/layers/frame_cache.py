@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class FrameCache:
-    """Safe to call from any thread."""
+    """An LRU cache on disk. It is safe to call from any thread."""
 
     def __init__(self, folder: Path, limit: int) -> None:
         self._folder = folder
@@ -53,7 +53,7 @@ class FrameCache:
         return None
 
     def warm(self, frames: Iterable[Frame]) -> None:
-        """Have the disk start on those that are here, so that `get` need not wait for each."""
+        """Start read-ahead of the frames that are cached, so that `get` need not wait for each."""
         for frame in frames:
             if frame in self:
                 with suppress(OSError):
@@ -64,7 +64,7 @@ class FrameCache:
                         os.close(descriptor)
 
     def put(self, digest: bytes, compressed: bytes) -> None:
-        """Best effort: without room on the disk, reads go to the store."""
+        """Cache a frame if possible. Without room on the disk, reads go to the store."""
         with self._lock:
             if digest in self._sizes:
                 return

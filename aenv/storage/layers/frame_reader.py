@@ -1,4 +1,4 @@
-"""Reading frames: from memory, the cache, peers, and last the store. All of it is verified."""
+"""Reads frames from memory, the cache, peers, and last the store. Every frame is verified."""
 
 import logging
 import math
@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 
 import trio
 import zstandard
+from cachetools import FIFOCache, TTLCache
 
 from aenv.config import KIB, MIB
 from aenv.errors import Damaged, Unavailable
@@ -22,23 +23,22 @@ from aenv.tasks import gather, race
 
 # A frame of RAM holds pages from all over, so one burst of faults comes back to it many times.
 # A resume reads some 40 MiB of its template's frames again, through a file that is new.
-DECODED_FRAMES = 128 * MIB // FRAME_SIZE
-FIRST_RETRY, SLOWEST_RETRY = 0.05, 2.0
-SEARCH_PEERS_EVERY = 1.0
-# One bad answer may be a fault in transit.
-READS_BEFORE_DAMAGED = 3
-UPLOAD_PATIENCE = 900.0
+MAX_DECODED_FRAMES = 128 * MIB // FRAME_SIZE
+MIN_RETRY_DELAY, MAX_RETRY_DELAY = 0.05, 2.0
+PEER_SEARCH_INTERVAL = 1.0
+MAX_READ_TRIES = 3  # One bad answer may be a fault in transit.
+UPLOAD_TIMEOUT = 900.0
 SEQUENTIAL_AFTER = 4
 MAX_PREFETCH_FRAMES = 8 * MIB // FRAME_SIZE
-MAX_PREFETCHES = 8
+MAX_CONCURRENT_PREFETCHES = 8
 # A reader that has gone this far in order keeps only its last few frames decoded. So it does not
 # push out those of RAM, and decodes into memory that it has just used, which is twice as fast.
-STREAM_AFTER, KEPT_BEHIND = 64, 8
+STREAM_AFTER, STREAM_WINDOW = 64, 8
 MAX_STREAKS = 1024
-# Of a working set. A reader that wants one frame of a span waits for all of it.
-MAX_SPAN, MAX_SPAN_FRAMES = 2 * MIB, 64
+# A span is one request for a working set. A reader of one of its frames waits for all of it.
+MAX_SPAN_SIZE, MAX_SPAN_FRAMES = 2 * MIB, 64
 MAX_GAP = 64 * KIB  # Bytes that nobody wants, and that cost less than another request.
-MAX_SPANS_AT_ONCE = 8
+MAX_CONCURRENT_SPANS = 8
 CACHE_SHARE = 4  # One working set, or one preview, may fill this part of the cache.
 
 log = logging.getLogger(__name__)
@@ -56,38 +56,44 @@ Part = bytes | FramePart
 
 
 class FramePeers(Protocol):
-    """The caches of other nodes. What it gives has been verified, and it raises nothing."""
+    """The caches of other nodes. It returns only verified frames, and never raises."""
 
     served_bytes: int
 
     def hint(self, peers_by_layer: Mapping[str, Sequence[str]]) -> None: ...
 
     async def fetch(self, frames: Sequence[Frame]) -> dict[bytes, bytes]:
-        """By digest, those frames of one layer that can be had promptly."""
+        """Fetch those frames of one layer that peers have at hand, and return them by digest."""
 
     async def search(self, frame: Frame) -> bytes | None:
         """Ask even the peers that are unlikely to help."""
 
 
 class FrameReader:
-    def __init__(self, store: Store, cache: FrameCache, tasks: trio.Nursery) -> None:
-        self.peers: FramePeers | None = None
+    def __init__(
+        self,
+        store: Store,
+        cache: FrameCache,
+        nursery: trio.Nursery,
+        peers: FramePeers | None = None,
+    ) -> None:
+        self.peers = peers
         self.hits = self.misses = 0  # Reads of a frame that was on this node, and that was not.
         self.cache_read_bytes = 0
         self.fetched_bytes = 0
         self.peer_bytes = 0  # The part of those that came from peers.
         self._store = store
         self._cache = cache
-        self._tasks = tasks
+        self._nursery = nursery
         # By digest, with when each was last used, coldest first.
         self._decoded: OrderedDict[bytes, tuple[bytes, float]] = OrderedDict()
         self._fetching: dict[bytes, trio.Event] = {}
-        self._expected: dict[str, float] = {}  # Until when each of these layers may be missing.
+        self._uploading = TTLCache[str, None](math.inf, UPLOAD_TIMEOUT, trio.current_time)
         self._decompressor = zstandard.ZstdDecompressor()
         self._prefetches = 0
-        self._spans = trio.Semaphore(MAX_SPANS_AT_ONCE)
+        self._spans = trio.Semaphore(MAX_CONCURRENT_SPANS)
         # For the frame that a sequential reader would want next: how many it has read in a row.
-        self._streaks: OrderedDict[tuple[str, int], int] = OrderedDict()
+        self._streaks = FIFOCache[tuple[str, int], int](MAX_STREAKS)
 
     async def resolve(self, parts: Iterable[Part]) -> list[Piece]:
         return [
@@ -97,8 +103,8 @@ class FrameReader:
             for part in parts
         ]
 
-    def resolve_nearby(self, parts: Iterable[Part], *, read_ahead: bool) -> list[Piece] | None:
-        """None unless every frame is on this node."""
+    def resolve_local(self, parts: Iterable[Part], *, read_ahead: bool) -> list[Piece] | None:
+        """Resolve the parts without waiting, or return None if a frame is not on this node."""
         pieces: list[Piece] = []
         found: dict[tuple[LayerIndex, int], memoryview] = {}
         for part in parts:
@@ -110,7 +116,7 @@ class FrameReader:
                 frame = index.frame(number)
                 if read_ahead and frame.digest not in self._decoded:
                     self._prefetch_if_sequential(index, number)
-                if (content := self._read_nearby(frame)) is None:
+                if (content := self._read_local(frame)) is None:
                     return None
                 view = found[index, number] = memoryview(content)
             pieces.append(view[start:end])
@@ -121,16 +127,14 @@ class FrameReader:
     def decoded_bytes(self) -> int:
         return sum(len(content) for content, _ in self._decoded.values())
 
-    def forget_decoded(self, *, unused_for: float) -> None:
+    def evict_decoded(self, *, unused_for: float) -> None:
         oldest = trio.current_time() - unused_for
         while self._decoded and next(iter(self._decoded.values()))[1] <= oldest:
             self._decoded.popitem(last=False)
 
     def expect_upload(self, layer_id: str) -> None:
-        """Another node is at it, so a read waits for that layer as it does for the store."""
-        now = trio.current_time()
-        self._expected = {each: until for each, until in self._expected.items() if until > now}
-        self._expected[layer_id] = now + UPLOAD_PATIENCE
+        """Have reads wait for a layer that another node is uploading, and not call it missing."""
+        self._uploading[layer_id] = None
 
     async def load(self, frames: Iterable[Frame]) -> None:
         """Bring frames into the cache, the first ones first, until the store fails."""
@@ -144,7 +148,7 @@ class FrameReader:
                 self._cache.warm([frame])
         loads = (partial(self._load_span, span) for span in _spans(wanted))
         with suppress(Unavailable):
-            await gather(loads, at_once=MAX_SPANS_AT_ONCE)
+            await gather(loads, at_once=MAX_CONCURRENT_SPANS)
 
     async def _load_span(self, span: list[Frame]) -> None:
         async with self._spans:
@@ -156,15 +160,18 @@ class FrameReader:
                 await fetching.wait()
 
     async def read(self, index: LayerIndex, number: int) -> bytes:
-        """Waits while the store is away, since a failed read of mapped RAM kills the guest."""
+        """Return a decoded frame, waiting for as long as the store is unavailable.
+
+        It does not give up, since a failed read of mapped RAM kills the guest.
+        """
         frame = index.frame(number)
         if frame.digest not in self._decoded:
             self._prefetch_if_sequential(index, number)
-        if (content := self._read_nearby(frame)) is not None:
+        if (content := self._read_local(frame)) is not None:
             self.hits += 1
             return content
         self.misses += 1
-        while (content := self._read_nearby(frame)) is None:
+        while (content := self._read_local(frame)) is None:
             if (fetching := self._fetching.get(frame.digest)) is not None:
                 await fetching.wait()
                 continue
@@ -178,12 +185,10 @@ class FrameReader:
         if (index.id, number + 1) in self._streaks and (index.id, number) not in self._streaks:
             return  # It has been counted.
         streak = self._streaks[index.id, number + 1] = self._streaks.pop((index.id, number), 0) + 1
-        if len(self._streaks) > MAX_STREAKS:
-            self._streaks.popitem(last=False)
         if streak < SEQUENTIAL_AFTER:
             return
         if streak > STREAM_AFTER:
-            self._decoded.pop(index.frame(number - KEPT_BEHIND).digest, None)
+            self._decoded.pop(index.frame(number - STREAM_WINDOW).digest, None)
         # Never more than it has read so far, so that at most half of what is fetched is waste.
         window = min(streak, MAX_PREFETCH_FRAMES, self._cache.limit // FRAME_SIZE // 16)
         step = max(1, window // 4)  # Looking ahead at every frame would cost more than decoding it.
@@ -193,7 +198,7 @@ class FrameReader:
             map(index.frame, range(number + 1, min(number + 1 + window, index.frame_count)))
         )
         self._cache.warm(ahead[-step:])
-        if self._prefetches >= MAX_PREFETCHES:
+        if self._prefetches >= MAX_CONCURRENT_PREFETCHES:
             return
         missing = list(
             takewhile(self._is_missing, dropwhile(lambda f: not self._is_missing(f), ahead))
@@ -202,33 +207,32 @@ class FrameReader:
             self._prefetches += 1
             claim = ExitStack()
             claim.enter_context(self._claim(missing))
-            self._tasks.start_soon(self._prefetch, missing, claim)
+            self._nursery.start_soon(self._prefetch, missing, claim)
 
     async def _prefetch(self, frames: list[Frame], claim: ExitStack) -> None:
         with claim, suppress(Unavailable):
-            claim.callback(self._end_prefetch)
-            await self._fetch_together(frames)
+            try:
+                await self._fetch_together(frames)
+            finally:
+                self._prefetches -= 1
 
     async def _fetch_together(self, frames: list[Frame]) -> None:
-        """Neighbours in one request. What is damaged is left for a reader to find."""
+        """Fetch neighbouring frames in one request. Damaged ones are left for a reader to find."""
         if found := await self._ask_peers(frames):
-            await trio.to_thread.run_sync(self._keep, found)
+            await trio.to_thread.run_sync(self._cache_all, found)
         if not (rest := [frame for frame in frames if frame.digest not in found]):
             return
         first, last = rest[0], rest[-1]
         length = last.offset + last.length - first.offset
         span = await self._store.get_range(layer_key(first.layer_id), first.offset, length)
         self.fetched_bytes += len(span or b"")
-        await trio.to_thread.run_sync(self._keep_intact, rest, span or b"")
+        await trio.to_thread.run_sync(self._cache_intact, rest, span or b"")
 
-    def _end_prefetch(self) -> None:
-        self._prefetches -= 1
-
-    def _keep(self, found: dict[bytes, bytes]) -> None:
+    def _cache_all(self, found: dict[bytes, bytes]) -> None:
         for digest, compressed in found.items():
             self._cache.put(digest, compressed)
 
-    def _keep_intact(self, frames: list[Frame], span: bytes) -> None:
+    def _cache_intact(self, frames: list[Frame], span: bytes) -> None:
         for frame in frames:
             start = frame.offset - frames[0].offset
             if frame.matches(compressed := span[start : start + frame.length]):
@@ -239,7 +243,7 @@ class FrameReader:
 
     @contextmanager
     def _claim(self, frames: list[Frame]) -> Iterator[None]:
-        """Other readers of these frames wait for this fetch."""
+        """Mark frames as being fetched, so that their other readers wait for this fetch."""
         done, digests = trio.Event(), {frame.digest for frame in frames}
         self._fetching |= dict.fromkeys(digests, done)
         try:
@@ -249,7 +253,7 @@ class FrameReader:
                 del self._fetching[digest]
             done.set()
 
-    def _read_nearby(self, frame: Frame) -> bytes | None:
+    def _read_local(self, frame: Frame) -> bytes | None:
         if decoded := self._decoded.pop(frame.digest, None):
             self._decoded[frame.digest] = decoded[0], trio.current_time()
             return decoded[0]
@@ -258,10 +262,10 @@ class FrameReader:
         return None if compressed is None else self._decode(frame, compressed)
 
     def _decode(self, frame: Frame, compressed: bytes) -> bytes:
-        """Only for a frame that matched its digest."""
+        """Decompress a frame that has been verified, and keep the result in memory."""
         content = self._decompressor.decompress(compressed)
         self._decoded[frame.digest] = content, trio.current_time()
-        if len(self._decoded) > DECODED_FRAMES:
+        if len(self._decoded) > MAX_DECODED_FRAMES:
             self._decoded.popitem(last=False)
         return content
 
@@ -280,9 +284,9 @@ class FrameReader:
         return found
 
     async def _search(self, peers: FramePeers, frame: Frame) -> bytes:
-        """For as long as the store keeps a read waiting."""
+        """Keep asking peers for a frame, for as long as the store keeps its read waiting."""
         while True:
-            await trio.sleep(SEARCH_PEERS_EVERY)
+            await trio.sleep(PEER_SEARCH_INTERVAL)
             if (compressed := await peers.search(frame)) is not None:
                 self._count_from_peers(len(compressed))
                 return compressed
@@ -292,8 +296,8 @@ class FrameReader:
         self.peer_bytes += size
 
     async def _fetch_from_store(self, frame: Frame) -> bytes:
-        for _ in range(READS_BEFORE_DAMAGED):
-            compressed = await self._get_patiently(frame)
+        for _ in range(MAX_READ_TRIES):
+            compressed = await self._get_with_retries(frame)
             if compressed is None:
                 raise Damaged(f"layer {frame.layer_id} is missing from the store")
             self.fetched_bytes += len(compressed)
@@ -301,24 +305,23 @@ class FrameReader:
                 return compressed
         raise Damaged(f"layer {frame.layer_id} is damaged at byte {frame.offset}")
 
-    async def _get_patiently(self, frame: Frame) -> bytes | None:
-        delay = FIRST_RETRY
+    async def _get_with_retries(self, frame: Frame) -> bytes | None:
+        delay = MIN_RETRY_DELAY
         while True:
             try:
                 key = layer_key(frame.layer_id)
                 compressed = await self._store.get_range(key, frame.offset, frame.length)
-                is_expected = trio.current_time() < self._expected.get(frame.layer_id, -math.inf)
-                if compressed is not None or not is_expected:
+                if compressed is not None or frame.layer_id not in self._uploading:
                     return compressed
             except Unavailable as error:
-                if delay == FIRST_RETRY:
+                if delay == MIN_RETRY_DELAY:
                     log.warning("a read waits for the store: %s", error)
             await trio.sleep(delay)
-            delay = min(2 * delay, SLOWEST_RETRY)
+            delay = min(2 * delay, MAX_RETRY_DELAY)
 
 
 def _spans(frames: list[Frame]) -> list[list[Frame]]:
-    """Groups of neighbours, in the order in which the first of each is wanted."""
+    """Group neighbouring frames, in the order in which the first of each group is wanted."""
     ranks = {frame: rank for rank, frame in enumerate(frames)}
     spans: list[list[Frame]] = []
     for frame in sorted(ranks):
@@ -334,6 +337,6 @@ def _continues(span: list[Frame], frame: Frame) -> bool:
     return (
         frame.layer_id == first.layer_id
         and frame.offset - last.offset - last.length <= MAX_GAP
-        and frame.offset + frame.length - first.offset <= MAX_SPAN
+        and frame.offset + frame.length - first.offset <= MAX_SPAN_SIZE
         and len(span) < MAX_SPAN_FRAMES
     )

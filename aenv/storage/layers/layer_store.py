@@ -1,98 +1,104 @@
-"""Moving layers between this node and the store: load, commit and merge."""
+"""Moves layers between this node and the store: load, commit and merge.
+
+Every call pins what it uses, so its caller may release a stack at any time.
+"""
 
 import logging
 import tempfile
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import IO, NamedTuple
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from typing import IO
 
 import trio
+from cachetools import TTLCache
 
 from aenv.config import KIB, MIB
 from aenv.errors import AenvError, Damaged, Unavailable
-from aenv.storage.layers.format import HEADER, MAX_INDEX_SIZE, LayerEncoder, LayerIndex, layer_key
+from aenv.storage.layers.format import (
+    HEADER,
+    MAX_INDEX_SIZE,
+    EncodedFrame,
+    LayerEncoder,
+    LayerIndex,
+    layer_key,
+)
 from aenv.storage.layers.frame_cache import FrameCache
-from aenv.storage.layers.frame_reader import CACHE_SHARE, READS_BEFORE_DAMAGED, FrameReader
+from aenv.storage.layers.frame_reader import CACHE_SHARE, MAX_READ_TRIES, FramePeers, FrameReader
 from aenv.storage.layers.runs import BLOCK_SIZE, Run, RunSet
 from aenv.storage.layers.sparse_file import SparseFile
-from aenv.storage.layers.stack import Layer, Stack
+from aenv.storage.layers.stack import Layer, PackedLayer, Stack
+from aenv.storage.pins import Pins
 from aenv.storage.stores.base import Store
-from aenv.tasks import gather
+from aenv.tasks import KeyedLock, gather
 
-FIRST_READ = 64 * KIB  # Most indexes fit, so most layers open with one request.
+FIRST_READ_SIZE = 64 * KIB  # Most indexes fit, so most layers open with one request.
 BATCH_BLOCKS = 4 * MIB // BLOCK_SIZE
-SPOOL_IN_MEMORY = 8 * MIB
-MAX_ENCODERS = 4
+MAX_SPOOL_IN_MEMORY = 8 * MIB
+MAX_CONCURRENT_ENCODERS = 4
 MERGE_ABOVE_DEPTH = 16
-FEWEST_MERGED = 8
-REMEMBERED_MERGES = 1024
-MERGE_REMEMBERED_FOR = 86400.0
+MIN_MERGED_LAYERS = 8
+MAX_CACHED_MERGES = 1024
+MERGE_TTL = 86400.0  # From its last use.
+
+_MergeKey = tuple[str | None, ...]  # The ids of the source layers.
 
 log = logging.getLogger(__name__)
 
 
-class _Packed(NamedTuple):
-    """A layer between its encoding and its upload. It is held, and so pinned, from here on."""
-
-    layer: Layer
-    head: bytes
-    frames: IO[bytes]
-    size: int
-
-
 class LayerStore:
-    def __init__(self, store: Store, cache: FrameCache, scratch: Path, tasks: trio.Nursery) -> None:
-        self.frames = FrameReader(store, cache, tasks)
+    def __init__(
+        self,
+        store: Store,
+        cache: FrameCache,
+        scratch: Path,
+        nursery: trio.Nursery,
+        peers: FramePeers | None = None,
+    ) -> None:
+        self.frames = FrameReader(store, cache, nursery, peers)
+        self.cache = cache
         self.stored_bytes = 0
         self._store = store
-        self.cache = cache
         self._scratch = scratch
-        self._tasks = tasks
-        self._encoders = trio.CapacityLimiter(MAX_ENCODERS)
-        self._loaded: WeakValueDictionary[str, Layer] = WeakValueDictionary()
-        self._packing: WeakKeyDictionary[Layer, trio.Lock] = WeakKeyDictionary()
-        self._packed: WeakKeyDictionary[Layer, _Packed] = WeakKeyDictionary()
-        self._committing: WeakKeyDictionary[Layer, trio.Lock] = WeakKeyDictionary()
-        # By the ids of the layers merged. None while the merge is under way.
-        self._merges: OrderedDict[tuple[str | None, ...], str | None] = OrderedDict()
-        self._merged_at: dict[str, float] = {}
-        # What a stack was committed as. A merge may take their place before a manifest names them.
-        self._named: WeakKeyDictionary[Stack, set[str]] = WeakKeyDictionary()
+        self._nursery = nursery
+        self._encoders = trio.CapacityLimiter(MAX_CONCURRENT_ENCODERS)
+        self._pack_locks = KeyedLock[Layer]()
+        self._commit_locks = KeyedLock[Layer]()
+        self._pinned: dict[str, Layer] = {}
+        self._merging: set[_MergeKey] = set()
+        self._merged = TTLCache[_MergeKey, str](MAX_CACHED_MERGES, MERGE_TTL, trio.current_time)
+        # The ids that a stack was committed as. A merge may replace those layers in the stack
+        # before a manifest names them.
+        self._committed_as: dict[Stack, set[str]] = {}
 
     def held(self) -> list[str]:
-        """Every layer that this node may yet read or name, from before its upload begins."""
-        oldest = trio.current_time() - MERGE_REMEMBERED_FOR
-        self._merged_at = {
-            merged: at
-            for merged in filter(None, self._merges.values())
-            if (at := self._merged_at[merged]) > oldest
-        }
-        for key, merged in list(self._merges.items()):
-            if merged and merged not in self._merged_at:
-                del self._merges[key]
-        return sorted({*self._loaded, *self._merged_at, *chain(*self._named.values())})
+        """List every layer that this node may yet read or name, from before its upload begins."""
+        return sorted({*self._pinned, *self._merged.values(), *chain(*self._committed_as.values())})
 
     async def load(
-        self, size: int, layer_ids: Sequence[str], indexes: Mapping[str, bytes] | None = None
+        self,
+        size: int,
+        layer_ids: Sequence[str],
+        pins: Pins,
+        indexes: Mapping[str, bytes] | None = None,
     ) -> Stack:
-        """`indexes` are those of layers that another node has yet to upload."""
-        loads = (partial(self._load, id, (indexes or {}).get(id)) for id in layer_ids)
-        return Stack(size).push(*await gather(loads))
+        """Open a stack. `indexes` are those of layers that another node has yet to upload."""
+        with Pins() as loading:
+            loads = (partial(self._load, id, loading, (indexes or {}).get(id)) for id in layer_ids)
+            return pins.add(Stack(size).push(*await gather(loads)))
 
     async def preview(self, stack: Stack) -> tuple[list[str], dict[str, bytes]] | None:
-        """The names that `commit` will give if it succeeds, and the indexes that the store lacks.
+        """Return the ids that `commit` will give if it succeeds, and the indexes not yet stored.
 
         Their frames are in the cache by now. None if they may not stay there until peers have
-        fetched them, or if a merge may yet change the names.
+        fetched them, or if a merge may yet change the ids.
         """
         if len(stack.layers) > MERGE_ABOVE_DEPTH:
             return None
-        packed = await gather(partial(self._pack_once, layer) for layer in stack.layers)
+        with Pins(stack):
+            packed = await gather(partial(self._pack_once, layer) for layer in stack.layers)
         if sum(x.size for x in packed if x) > self.cache.limit // CACHE_SHARE:
             return None
         named = (x.layer if x else layer for x, layer in zip(packed, stack.layers, strict=True))
@@ -100,85 +106,97 @@ class LayerStore:
         return [str(layer.id) for layer in named], indexes
 
     async def commit(self, stack: Stack) -> list[str]:
-        """Make the stack durable, and name its layers."""
-        await gather(partial(self._commit, layer) for layer in stack.layers if layer.id is None)
-        await self._adopt_merges(stack)
-        layer_ids = [layer.id for layer in stack.layers if layer.id]
-        self._named.setdefault(stack, set()).update(layer_ids)
-        return layer_ids
+        """Make the stack durable, and return its layers' ids. They are held as long as it is."""
+        with Pins(stack, *stack.layers):  # Another commit may merge layers out of the stack.
+            await gather(partial(self._commit, layer) for layer in stack.layers if layer.id is None)
+            await self._adopt_merges(stack)
+            layer_ids = [layer.id for layer in stack.layers if layer.id]
+            if stack not in self._committed_as:
+                stack.on_release(partial(self._committed_as.pop, stack))
+            self._committed_as.setdefault(stack, set()).update(layer_ids)
+            return layer_ids
 
-    async def merge(self, layers: Sequence[Layer]) -> Layer:
-        """One committed layer that reads as `layers` do together."""
-        stack = Stack(0).push(*layers)
+    async def merge(self, layers: Sequence[Layer], pins: Pins) -> Layer:
+        """Commit one layer that has the same content as `layers` together."""
         runs = RunSet(sorted(chain(*(each.runs for each in layers))))
-        return await self._upload(await self._pack(stack, runs))
+        with Pins() as merging:
+            packed = await self._pack(Stack(0).push(*layers), runs, merging)
+            await self._upload(packed)
+            return pins.add(packed.layer)
 
-    async def _load(self, layer_id: str, encoded_index: bytes | None = None) -> Layer:
-        if layer := self._loaded.get(layer_id):
-            return layer
+    def _pin(self, index: LayerIndex, pins: Pins) -> Layer:
+        """Pin the one layer that stands for this id. `held` lists it until its last pin closes."""
+        if layer := self._pinned.get(index.id):
+            return pins.add(layer)
+        layer = self._pinned[index.id] = pins.add(Layer(index))
+        layer.on_release(partial(self._pinned.pop, index.id))
+        return layer
+
+    async def _load(self, layer_id: str, pins: Pins, encoded_index: bytes | None = None) -> Layer:
+        if layer := self._pinned.get(layer_id):
+            return pins.add(layer)
         if encoded_index is None:
             index = await self._read_index(layer_id)
         else:
             index = await trio.to_thread.run_sync(LayerIndex, layer_id, encoded_index)
             self.frames.expect_upload(layer_id)
-        return self._loaded.setdefault(layer_id, Layer(index))
+        return self._pin(index, pins)
 
     async def _read_index(self, layer_id: str) -> LayerIndex:
-        for _ in range(READS_BEFORE_DAMAGED - 1):
+        for _ in range(MAX_READ_TRIES - 1):
             with suppress(Damaged):
                 return await self._read_index_once(layer_id)
         return await self._read_index_once(layer_id)
 
     async def _read_index_once(self, layer_id: str) -> LayerIndex:
-        head = await self._store.get_range(layer_key(layer_id), 0, FIRST_READ)
+        head = await self._store.get_range(layer_key(layer_id), 0, FIRST_READ_SIZE)
         if head is None:
             raise Damaged(f"layer {layer_id} is missing from the store")
         (length,) = HEADER.unpack_from(head.ljust(HEADER.size))
         end = HEADER.size + min(length, MAX_INDEX_SIZE)
-        if len(head) == FIRST_READ < end:
+        if len(head) == FIRST_READ_SIZE < end:
             head += (
                 await self._store.get_range(layer_key(layer_id), len(head), end - len(head)) or b""
             )
         return await trio.to_thread.run_sync(LayerIndex, layer_id, head[HEADER.size : end])
 
     async def _commit(self, layer: Layer) -> None:
-        async with self._committing.setdefault(layer, trio.Lock()):
+        async with self._commit_locks.hold(layer):
             if packed := await self._pack_once(layer):
                 try:
-                    layer.body = (await self._upload(packed)).body
-                    self._loaded[str(layer.id)] = layer
-                finally:
-                    del self._packed[layer]  # Another try gets another name.
+                    await self._upload(packed)
+                except BaseException:
+                    layer.set_packed(None)  # Another try gets another id.
+                    raise
+                layer.set_committed(packed.layer)
 
-    async def _pack_once(self, layer: Layer) -> _Packed | None:
-        """None if it is committed."""
-        async with self._packing.setdefault(layer, trio.Lock()):
-            if isinstance(layer.body, SparseFile) and layer not in self._packed:
-                self._packed[layer] = await self._pack(layer.body, layer.runs)
-            return self._packed.get(layer)
+    async def _pack_once(self, layer: Layer) -> PackedLayer | None:
+        """Encode a sealed layer unless that has been done. Returns None for a committed one."""
+        async with self._pack_locks.hold(layer):
+            if isinstance(layer.body, SparseFile) and layer.packed is None:
+                with Pins() as pins:
+                    layer.set_packed(await self._pack(layer.body, layer.runs, pins))
+            return layer.packed
 
-    async def _pack(self, source: SparseFile | Stack, runs: RunSet) -> _Packed:
+    async def _pack(self, source: SparseFile | Stack, runs: RunSet, pins: Pins) -> PackedLayer:
         encoder = LayerEncoder()
-        with _spooling(), ExitStack() as on_failure:
+        with Pins(source), _spool_errors(), ExitStack() as on_failure:
             spool = on_failure.enter_context(
-                tempfile.SpooledTemporaryFile(SPOOL_IN_MEMORY, dir=str(self._scratch))
+                tempfile.SpooledTemporaryFile(MAX_SPOOL_IN_MEMORY, dir=str(self._scratch))
             )
             for batch in _batches(runs):
                 blocks = await self._read_batch(source, batch)
-                encode = partial(self._encode, encoder, blocks, spool)
-                await trio.to_thread.run_sync(encode, limiter=self._encoders)
+                frames = (frame for block in blocks for frame in encoder.add(*block))
+                await trio.to_thread.run_sync(self._spool, frames, spool, limiter=self._encoders)
             index, head = await trio.to_thread.run_sync(self._finish, encoder, spool)
             on_failure.pop_all()
-        layer = self._loaded[index.id] = Layer(index)
-        return _Packed(layer, head, spool, index.stored_size)
+        return pins.add(PackedLayer(self._pin(index, pins), head, spool, index.stored_size))
 
-    async def _upload(self, packed: _Packed) -> Layer:
-        layer, head, frames, size = packed
-        with _spooling(), frames:
-            chunks = chain([head], iter(partial(frames.read, MIB), b""))
-            await self._store.put(layer_key(str(layer.id)), chunks)
-        self.stored_bytes += size
-        return layer
+    async def _upload(self, packed: PackedLayer) -> None:
+        with _spool_errors():
+            chunks = chain([packed.head], iter(partial(packed.spool.read, MIB), b""))
+            await self._store.put(layer_key(str(packed.layer.id)), chunks)
+        self.stored_bytes += packed.size
 
     async def _read_batch(
         self, source: SparseFile | Stack, batch: list[Run]
@@ -187,22 +205,18 @@ class LayerStore:
             return ((start, source.read(start, end)) for start, end in batch)
         blocks = []
         for start, end in batch:
-            blocks.append((start, b"".join(await source.read(start, end, self.frames))))
+            blocks.append((start, b"".join(await self.frames.resolve(source.parts(start, end)))))
             await trio.lowlevel.checkpoint()
         return blocks
 
-    def _encode(
-        self, encoder: LayerEncoder, blocks: Iterable[tuple[int, bytes]], spool: IO[bytes]
-    ) -> None:
-        for start, content in blocks:
-            for frame in encoder.add(start, content):
-                spool.write(frame.compressed)
-                self.cache.put(frame.digest, frame.compressed)
-
-    def _finish(self, encoder: LayerEncoder, spool: IO[bytes]) -> tuple[LayerIndex, bytes]:
-        for frame in encoder.flush():
+    def _spool(self, frames: Iterable[EncodedFrame], spool: IO[bytes]) -> None:
+        """Write frames to the spool and the cache. They are encoded as this iterates."""
+        for frame in frames:
             spool.write(frame.compressed)
             self.cache.put(frame.digest, frame.compressed)
+
+    def _finish(self, encoder: LayerEncoder, spool: IO[bytes]) -> tuple[LayerIndex, bytes]:
+        self._spool(encoder.flush(), spool)
         spool.seek(0)
         return encoder.finish()
 
@@ -212,31 +226,32 @@ class LayerStore:
             layers = stack.layers
             # Chosen among the lowest layers only, so that every descendant chooses the same.
             start = _merge_start(layers[: MERGE_ABOVE_DEPTH + 1])
-            run = layers[start : MERGE_ABOVE_DEPTH + 1]
-            key = tuple(layer.id for layer in run)
-            if key not in self._merges:
-                self._merges[key] = None
-                if len(self._merges) > REMEMBERED_MERGES:
-                    self._merges.popitem(last=False)
-                self._tasks.start_soon(self._merge_behind, key, run)
-            if (merged_id := self._merges[key]) is None:
+            sources = layers[start : MERGE_ABOVE_DEPTH + 1]
+            key = tuple(layer.id for layer in sources)
+            if (merged_id := self._merged.get(key)) is None:
+                if key not in self._merging:
+                    self._merging.add(key)
+                    # Pinned here, since the stack may be released before the task first runs.
+                    self._nursery.start_soon(self._run_merge, key, sources, Pins(*sources))
                 return
-            self._merged_at[merged_id] = trio.current_time()
-            merged = await self._load(merged_id)
-            if stack.layers is layers:
-                stack.replace(start, MERGE_ABOVE_DEPTH + 1, merged)
+            self._merged[key] = merged_id  # Restarts its TTL.
+            with Pins() as pins:
+                merged = await self._load(merged_id, pins)
+                if stack.layers is layers:
+                    stack.replace(start, MERGE_ABOVE_DEPTH + 1, merged)
 
-    async def _merge_behind(self, key: tuple[str | None, ...], run: Sequence[Layer]) -> None:
-        try:
-            merged_id = self._merges[key] = str((await self.merge(run)).id)
-            self._merged_at[merged_id] = trio.current_time()
-        except AenvError as error:
-            log.warning("a merge of layers failed, and will be tried again: %s", error)
-            self._merges.pop(key, None)
+    async def _run_merge(self, key: _MergeKey, sources: Sequence[Layer], pins: Pins) -> None:
+        with pins:
+            try:
+                self._merged[key] = str((await self.merge(sources, pins)).id)
+            except AenvError as error:
+                log.warning("a merge of layers failed, and will be tried again: %s", error)
+            finally:
+                self._merging.remove(key)
 
 
 @contextmanager
-def _spooling() -> Iterator[None]:
+def _spool_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -249,7 +264,7 @@ def _merge_start(layers: Sequence[Layer]) -> int:
     So a block is rewritten a logarithmic number of times, and big shared layers stay shared.
     """
     sizes = [layer.runs.count_blocks() for layer in layers]
-    start = len(layers) - FEWEST_MERGED
+    start = len(layers) - MIN_MERGED_LAYERS
     while start > 1 and sizes[start - 1] <= sum(sizes[start:]):
         start -= 1
     return start

@@ -1,39 +1,49 @@
-"""Blocks that lie at their own offsets in a sparse file: a top, or a layer not yet committed."""
+"""Blocks at their own offsets in a sparse file: an overlay, or a layer not yet committed."""
 
 import errno
 import os
 import tempfile
-import weakref
 from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from aenv.storage.layers.runs import BLOCK_SIZE, Run, RunSet
+from aenv.storage.pins import Pinnable
 
 
-class SparseFile:
-    """Owns its descriptor, which closes when the last reader lets go."""
+class SparseFile(Pinnable):
+    """Owns a descriptor, which closes with the last pin. So pin a new one at once.
+
+    Whoever hands it to a worker thread keeps a pin until that thread has returned.
+    """
 
     def __init__(self, descriptor: int, runs: RunSet) -> None:
         self._descriptor = descriptor
         self.runs = runs
-        weakref.finalize(self, os.close, descriptor)
 
     @classmethod
     def create(cls, folder: Path) -> "SparseFile":
-        """The file has no name, so not even a crash leaves it behind."""
+        """Create an empty file. It has no name, so not even a crash leaves it behind."""
         with tempfile.TemporaryFile(dir=folder) as file:
             return cls(os.dup(file.fileno()), RunSet())
 
     @classmethod
     def create_in_memory(cls) -> "SparseFile":
-        return cls(os.memfd_create("top"), RunSet())
+        return cls(os.memfd_create("overlay"), RunSet())
 
     @classmethod
     def open(cls, path: Path) -> "SparseFile":
-        """Holds the blocks of the file that are not holes."""
-        file = cls(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), RunSet())
-        file.runs = RunSet(_data_runs(file._descriptor))
-        return file
+        """Open an existing file for reading. Its blocks are those that are not holes."""
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            return cls(descriptor, RunSet(_data_runs(descriptor)))
+        except BaseException:
+            os.close(descriptor)
+            raise
+
+    def acquire(self, exits: ExitStack) -> None:
+        assert self._descriptor >= 0, "this file was closed"
+        exits.callback(self._close)
 
     def read(self, start: int, end: int) -> bytes:
         length = (end - start) * BLOCK_SIZE
@@ -50,8 +60,14 @@ class SparseFile:
         self.runs.add(start, start + len(content) // BLOCK_SIZE)
 
     def drop_pages(self) -> None:
-        """Drop the clean ones from the page cache, and start to write out the others."""
+        """Drop clean pages from the page cache, and start to write out the dirty ones."""
         os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def _close(self) -> None:
+        # A stray read then fails, and cannot reach the next file that gets this number.
+        descriptor, self._descriptor = self._descriptor, -1
+        with suppress(OSError):  # A late write error, about data that is no longer needed.
+            os.close(descriptor)
 
 
 def _data_runs(descriptor: int) -> Iterator[Run]:

@@ -2,24 +2,61 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import IO
 
-from aenv.storage.layers.block_map import NOBODY, BlockMap
+from aenv.storage.layers.block_map import NO_LAYER, BlockMap
 from aenv.storage.layers.format import LayerIndex
-from aenv.storage.layers.frame_reader import FramePart, FrameReader, Part, Piece
+from aenv.storage.layers.frame_reader import FramePart, Part
 from aenv.storage.layers.runs import BLOCK_SIZE
 from aenv.storage.layers.sparse_file import SparseFile
+from aenv.storage.pins import Pinnable, Pins
 
 
-class Layer:
+@dataclass(eq=False)
+class PackedLayer(Pinnable):
+    """A layer that is encoded and not yet uploaded. It owns the spool of its frames."""
+
+    layer: "Layer"  # As it will be in the store.
+    head: bytes
+    spool: IO[bytes]
+    size: int
+
+    def acquire(self, exits: ExitStack) -> None:
+        exits.enter_context(self.spool)
+        exits.enter_context(Pins(self.layer))
+
+
+class Layer(Pinnable):
     """An immutable set of blocks: a sparse file while sealed, and frames once committed."""
 
     def __init__(self, body: SparseFile | LayerIndex) -> None:
         self.body = body
         self.runs = body.runs
+        self.packed: PackedLayer | None = None
+        self._pins = Pins()
 
     @property
     def id(self) -> str | None:
         return self.body.id if isinstance(self.body, LayerIndex) else None
+
+    def acquire(self, exits: ExitStack) -> None:
+        assert not self._pins.is_closed, "this layer was released"
+        exits.enter_context(self._pins)
+        if isinstance(self.body, SparseFile):
+            self._pins.add(self.body)
+
+    def set_packed(self, packed: PackedLayer | None) -> None:
+        """Take ownership of this sealed layer's encoded form, or with None discard it."""
+        assert isinstance(self.body, SparseFile)
+        self.packed = packed
+        self._pins.replace(self.body, *filter(None, [packed]))
+
+    def set_committed(self, stored: "Layer") -> None:
+        """Read from `stored` from now on, and release the sparse file and the spool."""
+        self.body, self.packed = stored.body, None
+        self._pins.replace(stored)
 
     def parts(self, start: int, end: int) -> list[Part]:
         body = self.body
@@ -31,38 +68,41 @@ class Layer:
         ]
 
 
-class Stack:
-    """Its content never changes, though a run of its layers may give way to their merger."""
+class Stack(Pinnable):
+    """An ordered list of layers, which it pins. A merge may replace some, with the same content."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.layers: tuple[Layer, ...] = ()
-        # Layers are numbered as they are pushed, and a merger stands for all that it replaced.
-        self._owners = BlockMap()
-        self._last_numbers: tuple[int, ...] = (NOBODY,)
+        # Layers are numbered as they are pushed. A merged layer takes the numbers of its sources.
+        self._block_map = BlockMap()
+        self._last_numbers: tuple[int, ...] = (NO_LAYER,)
+        self._pins = Pins()
+
+    def acquire(self, exits: ExitStack) -> None:
+        exits.enter_context(self._pins).replace(*self.layers)
 
     def push(self, *layers: Layer) -> "Stack":
-        stack, owners, last = Stack(self.size), self._owners, self._last_numbers[-1]
+        """Return a new stack, not yet pinned, that has `layers` on top of these."""
+        stack, block_map, last = Stack(self.size), self._block_map, self._last_numbers[-1]
         numbers = range(last + 1, last + 1 + len(layers))
         for number, layer in zip(numbers, layers, strict=True):
-            owners = owners.overlay(layer.runs, number)
-        stack.layers, stack._owners = self.layers + layers, owners
+            block_map = block_map.overlay(layer.runs, number)
+        stack.layers, stack._block_map = self.layers + layers, block_map
         stack._last_numbers = (*self._last_numbers, *numbers)
         return stack
 
     def replace(self, start: int, end: int, merged: Layer) -> None:
-        """Put `merged` in the place of `layers[start:end]`."""
+        """Put `merged` in the place of `layers[start:end]`. The stack must be pinned."""
         self.layers = (*self.layers[:start], merged, *self.layers[end:])
         self._last_numbers = self._last_numbers[: start + 1] + self._last_numbers[end:]
+        self._pins.replace(*self.layers)
 
     def parts(self, start: int, end: int) -> list[Part]:
         parts: list[Part] = []
         for first, after, layer in self._split(start, end):
             parts += layer.parts(first, after) if layer else [bytes((after - first) * BLOCK_SIZE)]
         return parts
-
-    async def read(self, start: int, end: int, frames: FrameReader) -> list[Piece]:
-        return await frames.resolve(self.parts(start, end))
 
     def frames_under(self, start: int, end: int) -> Iterator[tuple[LayerIndex, int]]:
         for first, after, layer in self._split(start, end):
@@ -73,7 +113,7 @@ class Stack:
 
     def _split(self, start: int, end: int) -> list[tuple[int, int, Layer | None]]:
         runs: list[tuple[int, int, Layer | None]] = []
-        for first, after, number in self._owners.split(start, end):
+        for first, after, number in self._block_map.split(start, end):
             position = bisect_left(self._last_numbers, number)
             layer = self.layers[position - 1] if position else None
             if runs and runs[-1][2] is layer:

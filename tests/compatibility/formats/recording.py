@@ -122,7 +122,7 @@ def save(path: Path, exchanges: list[Exchange]) -> None:
 
 async def record_in_new_vm(home: Path) -> list[Exchange]:
     async with booted(home) as machine:
-        return await record(machine._resources.slot.new_socket)
+        return await record(machine.resources.slot.new_socket)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """`store/` was written by the first release, and every later one must read it the same."""
 
+import os
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -14,24 +15,26 @@ from aenv.storage.gc.roots import Roots
 from aenv.storage.layers.frame_cache import FrameCache
 from aenv.storage.layers.layer_store import LayerStore
 from aenv.storage.manifests import Manifests
+from aenv.storage.pins import Pins
 from aenv.storage.records import KINDS, Record, Value
 from aenv.storage.stores.base import Store
 from aenv.storage.table import Table
+from aenv.template.images.formats import Descriptor
 from aenv.template.images.uploads import UploadedImage
 from aenv.template.names import Reference
 from tests.compatibility.formats import contents
 from tests.compatibility.formats.write_store import FIXTURE
 
 
-def as_far_as(expected: Any, found: Any) -> Any:
-    """The declared fields that `expected` has. Others may have been added since."""
+def known_fields(expected: Any, found: Any) -> Any:
+    """Pick from `found` the declared fields that `expected` has. Later ones may be there too."""
     if isinstance(found, Value):
         declared = [name for name in expected if name in type(found).model_fields]
-        return {name: as_far_as(expected[name], getattr(found, name)) for name in declared}
+        return {name: known_fields(expected[name], getattr(found, name)) for name in declared}
     if isinstance(found, dict):
-        return {name: as_far_as(expected[name], value) for name, value in found.items()}
+        return {name: known_fields(expected[name], value) for name, value in found.items()}
     if isinstance(found, tuple):
-        return tuple(as_far_as(*pair) for pair in zip(expected, found, strict=True))
+        return tuple(known_fields(*pair) for pair in zip(expected, found, strict=True))
     return found
 
 
@@ -51,11 +54,11 @@ def test_every_object_in_the_fixture_has_an_expectation() -> None:
 async def test_a_record_reads_as_it_was_written(store: Store, key: str) -> None:
     folder, _, name = key.partition("/")
     record, _ = await Table(store, KINDS[folder]).get(name)
-    assert as_far_as(contents.RECORDS[key], record) == contents.RECORDS[key]
+    assert known_fields(contents.RECORDS[key], record) == contents.RECORDS[key]
 
 
 async def test_a_name_leads_to_the_bytes_of_its_snapshot(
-    store: Store, tmp_path: Path, nursery: trio.Nursery
+    store: Store, tmp_path: Path, nursery: trio.Nursery, pins: Pins
 ) -> None:
     template, _ = await Table(store, KINDS["templates"]).get(Reference("team/python").template_id)
     manifest = await Manifests(store).claim(template.tags["v2"].snapshot_id)
@@ -63,8 +66,8 @@ async def test_a_name_leads_to_the_bytes_of_its_snapshot(
     layers = LayerStore(store, FrameCache(tmp_path / "cache", MIB), tmp_path, nursery)
     as_read = [contents.DISK_AS_READ, "d0", contents.RAM_AS_READ, "d"]
     for record, blocks in zip(manifest.stacks, as_read, strict=True):
-        stack = await layers.load(record.size, record.layers)
-        pieces = await stack.read(0, record.size // contents.BLOCK, layers.frames)
+        stack = await layers.load(record.size, record.layers, pins)
+        pieces = await layers.frames.resolve(stack.parts(0, record.size // contents.BLOCK))
         assert b"".join(pieces) == b"".join(map(contents.block, blocks))
 
 
@@ -76,7 +79,9 @@ async def test_a_collector_finds_the_same_references(store: Store) -> None:
 
 async def test_an_uploaded_blob_is_found_by_its_digest(store: Store) -> None:
     image = UploadedImage(store, contents.BLOB_DIGEST)
-    assert await image._read(contents.BLOB_DIGEST, 0, MIB) == contents.BLOB
+    blob = Descriptor(digest=contents.BLOB_DIGEST, size=len(contents.BLOB))
+    async with image.stream(blob) as pipe:
+        assert await trio.to_thread.run_sync(os.read, pipe, MIB) == contents.BLOB
 
 
 async def test_the_key_and_a_paused_sandboxs_token_stay_valid(store: Store) -> None:

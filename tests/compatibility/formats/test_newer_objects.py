@@ -12,6 +12,7 @@ from aenv.storage.gc.collector import Sweep
 from aenv.storage.layers.frame_cache import FrameCache
 from aenv.storage.layers.layer_store import LayerStore
 from aenv.storage.manifests import Manifests
+from aenv.storage.pins import Pins
 from aenv.storage.records import KINDS, SandboxRecord
 from aenv.storage.stores.base import Store
 from aenv.storage.table import Table
@@ -33,11 +34,13 @@ async def test_a_newer_record_is_refused_and_not_written_over(
     assert await store.get(key) == newer
 
 
-async def test_a_newer_layer_is_refused(store: Store, folder: Path, nursery: trio.Nursery) -> None:
+async def test_a_newer_layer_is_refused(
+    store: Store, folder: Path, nursery: trio.Nursery, pins: Pins
+) -> None:
     layer_id = add_newer_layer(folder)
     layers = LayerStore(store, FrameCache(folder.parent / "cache", MIB), folder.parent, nursery)
     with pytest.raises(NewerFormat, match=f"^layer {layer_id} has format version 2"):
-        await layers.load(MIB, [contents.DISK_1, layer_id])
+        await layers.load(MIB, [contents.DISK_1, layer_id], pins)
 
 
 async def test_a_newer_record_hides_no_other(store: Store, folder: Path) -> None:

@@ -22,6 +22,7 @@ from aenv.storage.layers.layer_store import LayerStore
 from aenv.storage.layers.sparse_file import SparseFile
 from aenv.storage.layers.stack import Layer, Stack
 from aenv.storage.manifests import Manifests
+from aenv.storage.pins import Pins
 from aenv.storage.stores.base import Store
 from aenv.storage.verification import verify
 from tests.compatibility.formats import contents
@@ -77,7 +78,7 @@ def command(*arguments: object) -> Any:
     return CliRunner().invoke(app, ["verify", *map(str, arguments)])
 
 
-def test_a_sound_store_passes_and_is_left_as_it_was(folder: Path) -> None:
+def test_an_intact_store_passes_and_is_left_as_it_was(folder: Path) -> None:
     before = objects_in(folder)
     done = command("--home", folder.parent)
     report = json.loads(done.stdout)
@@ -154,7 +155,7 @@ async def test_damage_is_traced_to_all_that_depends_on_it(store: Store, folder: 
     }
 
 
-async def test_snapshots_that_are_gone_buried_or_unusable(store: Store, folder: Path) -> None:
+async def test_snapshots_that_are_gone_tombstoned_or_unusable(store: Store, folder: Path) -> None:
     (folder / "snapshots" / PAUSED).unlink()
     change_fields(folder, f"snapshots/{BASE}", fate="deleted")
     memory = contents.RECORDS[f"snapshots/{PAUSED}"]["memory"] | {"vmm_state": b"not zstd"}
@@ -178,7 +179,7 @@ async def test_what_is_newer_is_not_called_damaged(store: Store, folder: Path) -
 
 
 async def test_a_sandbox_may_run_on_a_snapshot_that_is_only_sealed(
-    store: Store, folder: Path
+    store: Store, folder: Path, pins: Pins
 ) -> None:
     key = "holdings/node01-0123456789abcdef"
     (running,) = contents.RECORDS[key]["running"]
@@ -188,59 +189,71 @@ async def test_a_sandbox_may_run_on_a_snapshot_that_is_only_sealed(
     assert await findings(store) == {}
 
 
+class ChangingStore(MemoryStore):
+    """From request number `start` on, applies `pace` of the changes before each request."""
+
+    def __init__(self, changes: list[Any], start: int, pace: int) -> None:
+        super().__init__()
+        self._changes, self._start, self._pace = changes[::-1], start, pace
+        self._requests = iter(range(10_000))
+
+    async def get(self, key: str) -> Any:
+        self._apply_changes()
+        return await super().get(key)
+
+    async def walk(self, folder: str) -> Any:
+        self._apply_changes()
+        return await super().walk(folder)
+
+    def _apply_changes(self) -> None:
+        if next(self._requests) >= self._start:
+            for _ in range(min(self._pace, len(self._changes))):
+                key, content = self._changes.pop()
+                self.objects[key] = content
+                if content is None:
+                    del self.objects[key]
+
+
 async def test_no_false_alarm_whenever_a_commit_or_a_collection_comes_between(folder: Path) -> None:
     """Each happens in its real order, from each request of the check on, slowly or at once."""
     whole = objects_in(folder)
     names = [f"templates/{TEMPLATE}", f"sandboxes/{SANDBOX}"]
     layers = [f"layers/{each}" for each in contents.LAYERS if each != DISK_1]
-    row = await Manifests(buried := in_memory(folder)).get(PAUSED)
-    assert await Manifests(buried).mark_deleted(row)
+    row = await Manifests(tombstoned := in_memory(folder)).get(PAUSED)
+    assert await Manifests(tombstoned).mark_deleted(row)
     manifest = f"snapshots/{PAUSED}"
     commit = [(key, whole[key]) for key in [*layers, manifest, *names]]
-    collection = [(key, None) for key in names] + [(manifest, buried.objects[manifest])]
+    collection = [(key, None) for key in names] + [(manifest, tombstoned.objects[manifest])]
     collection += [(key, None) for key in [*layers, manifest]]
-
-    def meddling(store: MemoryStore, steps: list[Any], start: int, pace: int) -> Callable:
-        requests, waiting = iter(range(10_000)), steps[::-1]
-
-        async def request() -> None:
-            for _ in range(min(pace, len(waiting)) if next(requests) >= start else 0):
-                key, content = waiting.pop()
-                store.objects[key] = content
-                if content is None:
-                    del store.objects[key]
-
-        return request
 
     for steps in commit, collection:
         for start in range(len(whole) + 25):
             for pace in 1, len(steps):
-                store = MemoryStore()
+                store = ChangingStore(steps, start, pace)
                 store.objects = {x: y for x, y in whole.items() if (x, y) not in steps}
-                store._request = meddling(store, steps, start, pace)
                 assert await findings(store) == {}, (start, pace)
 
 
-async def test_a_large_layer_is_read_in_pieces_and_a_slip_in_transit_is_forgiven(
-    store: Store, folder: Path, nursery: trio.Nursery, monkeypatch: pytest.MonkeyPatch
+async def test_a_large_layer_is_read_in_pieces_and_an_error_in_transit_is_retried(
+    store: Store, folder: Path, nursery: trio.Nursery, monkeypatch: pytest.MonkeyPatch, pins: Pins
 ) -> None:
-    monkeypatch.setattr(content_checks, "FIRST_READ", 100)
-    top = SparseFile.create_in_memory()
-    top.write(0, random.Random(0).randbytes(9 * MIB))
+    monkeypatch.setattr(content_checks, "FIRST_READ_SIZE", 100)
+    overlay = pins.add(SparseFile.create_in_memory())
+    overlay.write(0, random.Random(0).randbytes(9 * MIB))
     layers = LayerStore(store, FrameCache(folder.parent / "cache", MIB), folder.parent, nursery)
-    (layer_id,) = await layers.commit(Stack(0).push(Layer(top)))
+    (layer_id,) = await layers.commit(Stack(0).push(Layer(overlay)))
     get_range: Callable[..., Awaitable[bytes]] = store.get_range
-    slipped, lengths = set[str](), []
+    corrupted, lengths = set[str](), []
 
-    async def slipping(key: str, offset: int, length: int) -> bytes:
+    async def corrupt_once(key: str, offset: int, length: int) -> bytes:
         lengths.append(length)
         content = await get_range(key, offset, length)
-        if len(content) > 1 and (kind := f"{key} {offset > 0}") not in slipped:
-            slipped.add(kind)
+        if len(content) > 1 and (kind := f"{key} {offset > 0}") not in corrupted:
+            corrupted.add(kind)
             return flip(content, -1)
         return content
 
-    monkeypatch.setattr(store, "get_range", slipping)
+    monkeypatch.setattr(store, "get_range", corrupt_once)
     assert await findings(store) == {}
     assert max(lengths) <= content_checks.PIECE_SIZE
 

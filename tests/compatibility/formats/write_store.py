@@ -16,6 +16,7 @@ from aenv.storage.layers.frame_cache import FrameCache
 from aenv.storage.layers.layer_store import LayerStore
 from aenv.storage.layers.sparse_file import SparseFile
 from aenv.storage.layers.stack import Layer, Stack
+from aenv.storage.pins import Pins
 from aenv.storage.records import KINDS
 from aenv.storage.stores.directory import DirectoryStore
 from aenv.storage.table import Table
@@ -25,11 +26,11 @@ FIXTURE = Path(__file__).with_name("store")
 
 
 async def commit_layer(layers: LayerStore, blocks: str) -> str:
-    top = SparseFile.create_in_memory()
-    for number, letter in enumerate(blocks):
-        if letter != ".":
-            top.write(number, contents.block(letter))
-    (layer_id,) = await layers.commit(Stack(0).push(Layer(top)))
+    with Pins(overlay := SparseFile.create_in_memory()):
+        for number, letter in enumerate(blocks):
+            if letter != ".":
+                overlay.write(number, contents.block(letter))
+        (layer_id,) = await layers.commit(Stack(0).push(Layer(overlay)))
     return layer_id
 
 

@@ -9,11 +9,10 @@ import pytest
 import trio
 
 from aenv.config import GIB
-from aenv.p2p.frames import exchange as peer_frames
-from aenv.p2p.frames import frame_wire, peer_selection, tls_port
+from aenv.p2p.frames import exchange, frame_wire, peer_selection, tls_port
 from aenv.p2p.frames.block_server import join_peers
 from aenv.p2p.transport import address_book
-from aenv.storage.layers import frame_reader as reading
+from aenv.storage.layers import frame_reader
 from aenv.storage.layers.format import FRAME_SIZE, LayerEncoder, layer_key
 from aenv.storage.layers.frame_cache import FrameCache
 from aenv.storage.layers.frame_reader import FrameReader
@@ -54,13 +53,12 @@ class Cluster:
         ):
             if leased:
                 await write_lease(self.store, node_id, Contact(peer_id="", address="", **fields))
-            reader = FrameReader(self.store, cache, nursery)
-            reader.peers = peers
+            reader = FrameReader(self.store, cache, nursery, peers)
             peers.hint({self.index.id: asks})
             yield Node(reader, cache)
 
     async def read(self, node, numbers=range(FRAMES)):
-        """Gives the share of the bytes that came from peers."""
+        """Read frames, and return the share of the bytes that came from peers."""
         for number in numbers:
             content = await node.reader.read(self.index, number)
             assert content == CONTENT[number * FRAME_SIZE : (number + 1) * FRAME_SIZE]
@@ -120,8 +118,8 @@ async def test_peers_that_stall_cost_one_short_wait_each(cluster, monkeypatch):
         stalls.append(node_id)
         await trio.sleep_forever()
 
-    monkeypatch.setattr(peer_frames, "STALL_LIMIT", 0.4)
-    monkeypatch.setattr(peer_frames.FrameExchange, "serve", stall)
+    monkeypatch.setattr(exchange, "STALL_LIMIT", 0.4)
+    monkeypatch.setattr(exchange.FrameExchange, "serve", stall)
     monkeypatch.setattr(peer_selection, "FIRST_REST", 60)
     async with cluster.node("a"), cluster.node("b"), cluster.node("c", asks=["a", "b"]) as c:
         assert await cluster.read(c, [0]) == 0
@@ -131,30 +129,30 @@ async def test_peers_that_stall_cost_one_short_wait_each(cluster, monkeypatch):
 
 
 async def test_a_page_fault_does_not_wait_behind_prefetches(cluster, monkeypatch, nursery):
-    held_up = trio.Semaphore(0)
+    stalled = trio.Semaphore(0)
 
     async def serve_only_single_frames(self, stream, node_id):
         request = await stream.receive_message(frame_wire.MAX_REQUEST_SIZE)
         if request == cluster.packed[0].digest:
             await stream.send_message(cluster.packed[0].compressed)
         else:
-            held_up.release()
+            stalled.release()
         await trio.sleep_forever()
 
-    monkeypatch.setattr(peer_frames, "STALL_LIMIT", 60)
-    monkeypatch.setattr(peer_frames.FrameExchange, "serve", serve_only_single_frames)
+    monkeypatch.setattr(exchange, "STALL_LIMIT", 60)
+    monkeypatch.setattr(exchange.FrameExchange, "serve", serve_only_single_frames)
     several = [cluster.index.frame(1), cluster.index.frame(2)]
     async with cluster.node("a"), cluster.node("b", asks=["a"]) as b:
         with trio.fail_after(5):
-            for _ in range(peer_frames.REQUESTS_PER_PEER):
+            for _ in range(exchange.REQUESTS_PER_PEER):
                 nursery.start_soon(b.reader.peers.fetch, several)
-                await held_up.acquire()
+                await stalled.acquire()
             assert await cluster.read(b, [0]) == 1
         nursery.cancel_scope.cancel()
 
 
 async def test_a_read_keeps_trying_peers_while_the_store_is_down(cluster, monkeypatch, nursery):
-    monkeypatch.setattr(reading, "SEARCH_PEERS_EVERY", 0.1)
+    monkeypatch.setattr(frame_reader, "PEER_SEARCH_INTERVAL", 0.1)
     async with cluster.node("a") as a, cluster.node("b", asks=["a"]) as b:
         await cluster.read(b, SCATTERED)  # After which it has given up on its peer.
         cluster.store.is_down = True
@@ -169,25 +167,25 @@ async def test_a_read_keeps_trying_peers_while_the_store_is_down(cluster, monkey
 
 
 async def test_many_reads_that_wait_for_the_store_share_a_few_connections(cluster, monkeypatch):
-    callers, serve = [], peer_frames.FrameExchange.serve
+    callers, serve = [], exchange.FrameExchange.serve
 
     async def count_and_serve(self, stream, node_id):
         callers.append(node_id)
         await serve(self, stream, node_id)
 
-    monkeypatch.setattr(peer_frames, "STALL_LIMIT", 60)
-    monkeypatch.setattr(peer_frames.FrameExchange, "serve", count_and_serve)
+    monkeypatch.setattr(exchange, "STALL_LIMIT", 60)
+    monkeypatch.setattr(exchange.FrameExchange, "serve", count_and_serve)
     async with cluster.node("a", holds=[0]), cluster.node("b", asks=["a"]) as b:
         found = await gather([partial(b.reader.peers.search, cluster.index.frame(0))] * 100)
     assert found == [cluster.packed[0].compressed] * 100
-    assert len(callers) <= peer_frames.REQUESTS_PER_PEER + 1  # The hint has prepared one.
+    assert len(callers) <= exchange.REQUESTS_PER_PEER + 1  # The hint has prepared one.
 
 
 async def test_known_peers_connect_anew_while_the_store_hangs(cluster, monkeypatch):
     monkeypatch.setattr(address_book, "TRUST_FOR", 0)
     monkeypatch.setattr(address_book, "STORE_PATIENCE", 60)
-    monkeypatch.setattr(peer_frames, "STALL_LIMIT", 5)
-    monkeypatch.setattr(peer_frames, "CLOSE_SPARES_EVERY", 0.05)
+    monkeypatch.setattr(exchange, "STALL_LIMIT", 5)
+    monkeypatch.setattr(exchange, "CLOSE_SPARES_EVERY", 0.05)
     async with cluster.node("a", holds=[0, 2]), cluster.node("b", asks=["a"]) as b:
         assert await cluster.read(b, [0]) == 1
         cluster.store.get = lambda key: trio.Event().wait()
@@ -197,7 +195,7 @@ async def test_known_peers_connect_anew_while_the_store_hangs(cluster, monkeypat
 
 async def test_a_peer_whose_lease_is_revoked_is_asked_no_more(cluster, monkeypatch):
     monkeypatch.setattr(address_book, "TRUST_FOR", 0)
-    monkeypatch.setattr(peer_frames, "CLOSE_SPARES_EVERY", 0.05)
+    monkeypatch.setattr(exchange, "CLOSE_SPARES_EVERY", 0.05)
     async with cluster.node("a", holds=[0, 2]), cluster.node("b", asks=["a"]) as b:
         assert await cluster.read(b, [0]) == 1
         await write_lease(cluster.store, "a", None, released=True)
@@ -206,15 +204,15 @@ async def test_a_peer_whose_lease_is_revoked_is_asked_no_more(cluster, monkeypat
 
 
 async def test_a_hint_opens_a_connection_which_the_callee_ends_if_unused(cluster, monkeypatch):
-    ended, serve = trio.Event(), peer_frames.FrameExchange.serve
+    ended, serve = trio.Event(), exchange.FrameExchange.serve
 
-    async def serve_and_tell(self, stream, node_id):
+    async def serve_and_signal(self, stream, node_id):
         with pytest.raises(trio.TooSlowError):
             await serve(self, stream, node_id)
         ended.set()
 
-    monkeypatch.setattr(peer_frames, "SERVE_LIMIT", 0.05)
-    monkeypatch.setattr(peer_frames.FrameExchange, "serve", serve_and_tell)
+    monkeypatch.setattr(exchange, "SERVE_LIMIT", 0.05)
+    monkeypatch.setattr(exchange.FrameExchange, "serve", serve_and_signal)
     async with cluster.node("a"), cluster.node("b", asks=["a"]):
         with trio.fail_after(5):
             await ended.wait()
@@ -232,7 +230,7 @@ async def test_a_peer_that_has_started_again_is_used_again(cluster, monkeypatch)
 
 
 @pytest.mark.parametrize("how", [{"fetches": False}, {"leased": False}], ids=str)
-async def test_no_frames_reach_a_stranger_or_a_node_that_wants_none(cluster, how):
+async def test_no_frames_reach_an_unknown_node_or_a_node_that_wants_none(cluster, how):
     async with (
         cluster.node("a", holds=range(FRAMES)) as a,
         cluster.node("b", asks=["a"], **how) as b,
@@ -241,7 +239,7 @@ async def test_no_frames_reach_a_stranger_or_a_node_that_wants_none(cluster, how
         assert a.reader.peers.served_bytes == 0
 
 
-def test_a_silent_peer_rests_longer_each_time_until_it_answers():
+def test_a_silent_peer_is_backed_off_longer_each_time_until_it_answers():
     known = peer_selection.Sources()
     known.hint({"layer": ["a", "b"]})
     now = 0

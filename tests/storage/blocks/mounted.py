@@ -31,7 +31,7 @@ async def open_blocks(home, **settings):
                 nursery.cancel_scope.cancel()
 
 
-async def commit_and_forget(home):
+async def commit_uncached(home):
     """Leaves CONTENT in the store only."""
     async with open_blocks(home) as server:
         (home / "image").write_bytes(CONTENT)

@@ -5,6 +5,7 @@ import mmap
 import os
 import random
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -14,10 +15,11 @@ from aenv.config import MIB
 from aenv.errors import Unavailable
 from aenv.storage.blocks import page_cache
 from aenv.storage.layers.runs import BLOCK_SIZE
+from aenv.storage.pins import Pins
 from aenv.storage.records import StackRecord
 from tests.storage.blocks.mounted import (
     CONTENT,
-    commit_and_forget,
+    commit_uncached,
     is_tmpfs,
     open_blocks,
     read,
@@ -32,7 +34,7 @@ def in_thread(call, *args):
     return trio.to_thread.run_sync(call, *args, abandon_on_cancel=True)
 
 
-def scribble(path, model, rng, count):
+def write_randomly(path, model, rng, count):
     with path.open("r+b", buffering=0) as file:
         for _ in range(count):
             length = rng.choice([512, BLOCK_SIZE, 5 * BLOCK_SIZE, 300 * BLOCK_SIZE + 512])
@@ -50,13 +52,17 @@ def read_directly(path, offset, length):
         os.close(descriptor)
 
 
-def find_top(pid):
-    descriptors = Path(f"/proc/{pid}/fd").iterdir()
-    return next(each for each in descriptors if "/scratch/" in str(each.readlink()))
+def scratch_files(pid):
+    found = []
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if "/scratch/" in str(descriptor.readlink()):
+                found.append(descriptor)
+    return found
 
 
 async def test_no_write_is_lost_while_pages_are_dropped(tmp_path, pins):
-    record, rng, model = await commit_and_forget(tmp_path), random.Random(0), bytearray(CONTENT)
+    record, rng, model = await commit_uncached(tmp_path), random.Random(0), bytearray(CONTENT)
 
     async def keep_dropping(path):
         while True:
@@ -64,17 +70,17 @@ async def test_no_write_is_lost_while_pages_are_dropped(tmp_path, pins):
 
     async with open_blocks(tmp_path) as server:
         stack, sealed = await (await server.client()).load(record, pins), []
-        async with stack.attach(0) as volume:
+        async with stack.attach(0) as disk:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(keep_dropping, volume.path)
+                nursery.start_soon(keep_dropping, disk.path)
                 for _ in range(3):
-                    await in_thread(scribble, volume.path, model, rng, 40)
-                    sealed.append((await volume.seal(pins), bytes(model)))
+                    await in_thread(write_randomly, disk.path, model, rng, 40)
+                    sealed.append((await disk.seal(pins), bytes(model)))
                 nursery.cancel_scope.cancel()
-            for file, content in [(stack, CONTENT), *sealed, (volume, model)]:
+            for file, content in [(stack, CONTENT), *sealed, (disk, model)]:
                 assert await in_thread(file.path.read_bytes) == content
             for offset, length in (512, 1024), (3584, 2 * MIB), (len(model) - 512, BLOCK_SIZE):
-                found = await in_thread(read_directly, volume.path, offset, length)
+                found = await in_thread(read_directly, disk.path, offset, length)
                 assert found == model[offset : offset + length]
 
 
@@ -82,8 +88,8 @@ async def test_files_cannot_be_listed_made_or_reshaped(tmp_path, pins):
     async with open_blocks(tmp_path) as server:
         client = await server.client()
         stack = await client.load(StackRecord(size=MIB, layers=()), pins)
-        async with stack.attach(1234) as volume:
-            path = volume.path
+        async with stack.attach(1234) as disk:
+            path = disk.path
             for refused in [
                 lambda: list(client.mount.iterdir()),
                 lambda: (client.mount / "new").touch(),
@@ -104,22 +110,22 @@ async def test_files_cannot_be_listed_made_or_reshaped(tmp_path, pins):
 
 @pytest.mark.parametrize("end", ["detach", "kill"])
 async def test_a_read_that_waits_for_the_store_ends_with_its_file(tmp_path, end, pins):
-    record = await commit_and_forget(tmp_path)
+    record = await commit_uncached(tmp_path)
 
-    async def fail_to_read(volume):
+    async def fail_to_read(disk):
         with pytest.raises(OSError) as caught:
-            await read(volume, 0, 1)
+            await read(disk, 0, 1)
         assert caught.value.errno in (errno.EIO, errno.ECONNABORTED, errno.ENOTCONN)
 
     async with open_blocks(tmp_path) as server:
         client = await server.client()
         stack = await client.load(record, pins)
-        async with stack.attach(0) as volume, trio.open_nursery() as nursery:
+        async with stack.attach(0) as disk, trio.open_nursery() as nursery:
             (tmp_path / "store").rename(tmp_path / "away")
-            nursery.start_soon(fail_to_read, volume)
-            await until(volume.working_set)
+            nursery.start_soon(fail_to_read, disk)
+            await until(disk.working_set)
             if end == "detach":
-                await volume.detach()
+                await disk.detach()
             else:
                 server.process.signal(signal.SIGKILL)
                 await client.ended.wait()
@@ -129,22 +135,47 @@ async def test_a_read_that_waits_for_the_store_ends_with_its_file(tmp_path, end,
         assert await read(empty, 0, 1) == bytes(BLOCK_SIZE)
 
 
-async def test_memory_comes_back_from_volumes_but_not_from_stacks(tmp_path, pins):
-    record, model = await commit_and_forget(tmp_path), bytearray(CONTENT)
+async def test_memory_comes_back_from_cow_disks_but_not_from_stacks(tmp_path, pins):
+    record, model = await commit_uncached(tmp_path), bytearray(CONTENT)
     async with open_blocks(tmp_path) as server:
         client = await server.client()
         stack = await client.load(record, pins)
-        async with stack.attach(0) as volume:
-            assert await read(stack, 0, BLOCKS) == await read(volume, 0, BLOCKS) == CONTENT
-            await in_thread(scribble, volume.path, model, random.Random(0), 10)
-            top = find_top(server.process.pid)
+        async with stack.attach(0) as disk:
+            assert await read(stack, 0, BLOCKS) == await read(disk, 0, BLOCKS) == CONTENT
+            await in_thread(write_randomly, disk.path, model, random.Random(0), 10)
+            (overlay,) = scratch_files(server.process.pid)
 
             async def has_settled():
                 decoded = (await client.statistics())["decoded_bytes"]
-                if decoded or await resident_blocks(volume.path):
+                if decoded or await resident_blocks(disk.path):
                     return False
-                return await is_tmpfs(tmp_path) or not await resident_blocks(top)
+                return await is_tmpfs(tmp_path) or not await resident_blocks(overlay)
 
             await until(has_settled)
             assert await resident_blocks(stack.path) > BLOCKS // 2  # The host may take a few.
-            assert await read(volume, 0, BLOCKS) == model
+            assert await read(disk, 0, BLOCKS) == model
+
+
+async def test_a_release_closes_descriptors_and_drops_layers(tmp_path):
+    record = await commit_uncached(tmp_path)
+    async with open_blocks(tmp_path) as server:
+        client = await server.client()
+        with Pins() as pins:
+            stack = await client.load(record, pins)
+            async with stack.attach(0) as disk:
+                for _ in range(2):
+                    await in_thread(
+                        write_randomly, disk.path, bytearray(CONTENT), random.Random(0), 5
+                    )
+                    sealed = await disk.seal(pins)
+                    assert await sealed.preview()
+            assert len(await client.held_layers()) == 3
+            assert len(scratch_files(server.process.pid)) == 2
+            await sealed.prefetch([(0, BLOCKS)], map_in=True)
+
+        async def holds_nothing():
+            return not await client.held_layers()
+
+        await until(holds_nothing)
+        assert not scratch_files(server.process.pid)
+        assert not client.ended.is_set()

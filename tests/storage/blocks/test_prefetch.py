@@ -15,7 +15,7 @@ from aenv.storage.layers.stack import Stack
 from aenv.storage.layers.working_set import WorkingSet
 from tests.storage.blocks.mounted import (
     CONTENT,
-    commit_and_forget,
+    commit_uncached,
     open_blocks,
     read,
     resident_blocks,
@@ -49,16 +49,16 @@ def test_a_working_set_is_bounded_in_blocks_and_in_runs():
 
 
 @pytest.fixture
-async def cold(tmp_path, nursery):
-    """Gives a store, and a way to load its one stack on a node that has none of it."""
-    store, volume = MemoryStore(), CowDisk(Stack(len(CONTENT)), tmp_path)
-    volume.write(0, CONTENT)
+async def cold(tmp_path, nursery, pins):
+    """A store, and a function to load its one stack on a node that has none of it."""
+    store, disk = MemoryStore(), pins.add(CowDisk(Stack(len(CONTENT)), tmp_path))
+    disk.write(0, CONTENT)
     writer = LayerStore(store, FrameCache(tmp_path / "writer", GIB), tmp_path, nursery)
-    layer_ids = await writer.commit(volume.seal())
+    layer_ids = await writer.commit(disk.seal())
 
     async def load(cache_size):
         layers = LayerStore(store, FrameCache(tmp_path / "reader", cache_size), tmp_path, nursery)
-        stack = await layers.load(len(CONTENT), layer_ids)
+        stack = await layers.load(len(CONTENT), layer_ids, pins)
         store.reads = 0
         return layers, stack
 
@@ -74,7 +74,7 @@ async def test_neighbours_come_in_one_request_which_readers_share(cold):
     async with trio.open_nursery() as nursery:
         nursery.start_soon(layers.frames.load, frames)
         nursery.start_soon(layers.frames.load, frames)
-        nursery.start_soon(stack.read, 60 * FRAME_BLOCKS, 61 * FRAME_BLOCKS, layers.frames)
+        nursery.start_soon(layers.frames.resolve, stack.parts(60 * FRAME_BLOCKS, 61 * FRAME_BLOCKS))
     assert store.reads == 3
     assert all(frame in layers.cache for frame in frames)
 
@@ -87,8 +87,8 @@ async def test_a_small_cache_gets_only_the_first_of_a_working_set(cold):
     assert layers.frames.fetched_bytes <= MIB // 2
 
 
-async def test_prefetched_pages_are_mapped_in_and_handed_down(tmp_path, pins):
-    record = await commit_and_forget(tmp_path)
+async def test_prefetched_pages_are_mapped_in_and_inherited(tmp_path, pins):
+    record = await commit_uncached(tmp_path)
     async with open_blocks(tmp_path) as server:
         stack = await (await server.client()).load(record, pins)
         last = len(CONTENT) // BLOCK_SIZE
@@ -108,13 +108,13 @@ async def test_prefetched_pages_are_mapped_in_and_handed_down(tmp_path, pins):
             changes.write(b"x" * BLOCK_SIZE)
         extended = await stack.extend(tmp_path / "changes", pins)
         assert await extended.working_set() == (*expected, (500, 503), (700, 701))
-        async with extended.attach(0) as volume:
-            await read(volume, 7, 9)
-            assert await volume.working_set() == ((7, 9),)
+        async with extended.attach(0) as disk:
+            await read(disk, 7, 9)
+            assert await disk.working_set() == ((7, 9),)
 
 
 async def test_a_prefetch_that_fails_leaves_no_trace(tmp_path, pins):
-    record = await commit_and_forget(tmp_path)
+    record = await commit_uncached(tmp_path)
     async with open_blocks(tmp_path) as server:
         client = await server.client()
         stack = await client.load(record, pins)

@@ -12,7 +12,7 @@ from aenv.storage.layers.stack import Stack
 from tests.support.memory_store import MemoryStore
 
 
-async def test_only_used_volumes_go_stale_and_then_it_sleeps(tmp_path, nursery, autojump_clock):
+async def test_only_used_disks_go_stale_and_then_it_sleeps(tmp_path, nursery, autojump_clock):
     files, stack = Files(), Stack(MIB)
     reclaimer = Reclaimer(files, FrameReader(MemoryStore(), FrameCache(tmp_path, MIB), nursery))
     nursery.start_soon(reclaimer.run)
@@ -20,8 +20,8 @@ async def test_only_used_volumes_go_stale_and_then_it_sleeps(tmp_path, nursery, 
         files.add(CowDisk(stack, tmp_path), owner=0, mode=0) for _ in range(5)
     )
     for file in used, waiting, released, files.add(stack, owner=0, mode=0):
-        reclaimer.note_read(file)
-    reclaimer.note_write(written)
+        reclaimer.record_read(file)
+    reclaimer.record_write(written)
     waiting.reads[trio.CancelScope()] = 0
     files.remove(released.name)
     assert set(await reclaimer.take_stale()) == {used.name, written.name}

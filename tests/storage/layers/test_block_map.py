@@ -1,12 +1,12 @@
 import random
 
-from aenv.storage.layers.block_map import CHUNK_BLOCKS, NOBODY, BlockMap
+from aenv.storage.layers.block_map import CHUNK_BLOCKS, NO_LAYER, BlockMap
 
 BLOCKS = 6 * CHUNK_BLOCKS
 
 
 def test_every_overlay_reads_like_a_list_and_leaves_its_origin_alone():
-    rng, maps = random.Random(0), [(BlockMap(), [NOBODY] * BLOCKS)]
+    rng, maps = random.Random(0), [(BlockMap(), [NO_LAYER] * BLOCKS)]
     for owner in range(1, 200):
         origin, model = rng.choice(maps)
         step = rng.choice([1, 1, CHUNK_BLOCKS // 2])
@@ -15,13 +15,13 @@ def test_every_overlay_reads_like_a_list_and_leaves_its_origin_alone():
         for start, end in runs:
             model[start:end] = [owner] * (end - start)
         maps.append((origin.overlay(runs, owner), model))
-    for owners, model in maps:
+    for block_map, model in maps:
         for start, end in (0, BLOCKS), sorted(rng.sample(range(BLOCKS), 2)):
-            runs = owners.split(start, end)
+            runs = block_map.split(start, end)
             assert [owner for a, b, owner in runs for _ in range(a, b)] == model[start:end]
 
 
 def test_an_overlay_shares_all_that_it_does_not_touch():
     fragmented = BlockMap().overlay([(block, block + 1) for block in range(0, BLOCKS, 2)], 1)
-    chunks = fragmented.overlay([(3, 4)], 2)._chunks
-    assert [n for n, chunk in chunks.items() if chunk is not fragmented._chunks[n]] == [0]
+    chunks = fragmented.overlay([(3, 4)], 2).chunks
+    assert [n for n, chunk in chunks.items() if chunk is not fragmented.chunks[n]] == [0]

@@ -7,13 +7,14 @@ import trio
 
 from aenv.config import GIB, MIB
 from aenv.errors import Damaged, Unavailable
-from aenv.storage.layers import cow_disk as volume_module
+from aenv.storage.layers import cow_disk
 from aenv.storage.layers.cow_disk import CowDisk
 from aenv.storage.layers.format import FRAME_BLOCKS, FRAME_SIZE
 from aenv.storage.layers.frame_cache import FrameCache
-from aenv.storage.layers.layer_store import MERGE_ABOVE_DEPTH, MERGE_REMEMBERED_FOR, LayerStore
+from aenv.storage.layers.layer_store import MERGE_ABOVE_DEPTH, MERGE_TTL, LayerStore
 from aenv.storage.layers.runs import BLOCK_SIZE
 from aenv.storage.layers.stack import Stack
+from aenv.storage.pins import Pins
 from aenv.vm import linux
 from tests.support.harness import size_of
 from tests.support.memory_store import MemoryStore
@@ -35,13 +36,13 @@ def open_layers(store, tmp_path, nursery):
 
 
 async def read(source, layers, start=0, end=BLOCKS):
-    return b"".join(await source.read(start, end, layers.frames))
+    return b"".join(await layers.frames.resolve(source.parts(start, end)))
 
 
 async def commit_content(layers, scratch, content):
-    volume = CowDisk(Stack(SIZE), scratch)
-    volume.write(0, content)
-    return await layers.commit(volume.seal())
+    with Pins(disk := CowDisk(Stack(SIZE), scratch)):
+        disk.write(0, content)
+        return await layers.commit(disk.seal())
 
 
 def random_range(rng):
@@ -56,12 +57,12 @@ def random_blocks(rng, count):
 
 
 async def test_a_previewed_stack_opens_before_its_upload_and_reads_wait_for_that(
-    open_layers, store, tmp_path, nursery
+    open_layers, store, tmp_path, nursery, pins
 ):
     source, other, content = open_layers(), open_layers(), random.randbytes(SIZE)
-    volume = CowDisk(Stack(SIZE), tmp_path)
-    volume.write(0, content)
-    stack = volume.seal()
+    disk = pins.add(CowDisk(Stack(SIZE), tmp_path))
+    disk.write(0, content)
+    stack = disk.seal()
     layer_ids, indexes = await source.preview(stack)
     assert await source.preview(stack) == (layer_ids, indexes)
     assert not await store.list("layers")
@@ -71,87 +72,90 @@ async def test_a_previewed_stack_opens_before_its_upload_and_reads_wait_for_that
         await trio.sleep(0.1)
         assert await source.commit(stack) == layer_ids
 
-    early = await other.load(SIZE, layer_ids, indexes)
+    early = await other.load(SIZE, layer_ids, pins, indexes)
     nursery.start_soon(commit_later)
     assert await read(early, other) == content
 
 
-async def test_a_stack_that_would_crowd_the_cache_is_not_previewed(open_layers, tmp_path):
+async def test_a_stack_that_would_crowd_the_cache_is_not_previewed(open_layers, tmp_path, pins):
     source, content = open_layers(cache_size=2 * SIZE), random.randbytes(SIZE)
-    volume = CowDisk(Stack(SIZE), tmp_path)
-    volume.write(0, content)
-    stack = volume.seal()
+    disk = pins.add(CowDisk(Stack(SIZE), tmp_path))
+    disk.write(0, content)
+    stack = disk.seal()
     assert await source.preview(stack) is None
     other = open_layers()
-    assert await read(await other.load(SIZE, await source.commit(stack)), other) == content
+    assert await read(await other.load(SIZE, await source.commit(stack), pins), other) == content
 
 
 @pytest.mark.parametrize("seed", range(12))
-async def test_any_history_reads_like_an_array(seed, open_layers, tmp_path):
+async def test_any_history_reads_like_an_array(seed, open_layers, tmp_path, pins):
     rng = random.Random(seed)
     layers = open_layers(cache_size=rng.choice([MIB // 4, 64 * MIB]))
-    volumes = [(CowDisk(Stack(SIZE), tmp_path), bytearray(SIZE))]
-    sealed = [(Stack(SIZE), bytes(SIZE))]
+    disks = [(pins.add(CowDisk(Stack(SIZE), tmp_path)), bytearray(SIZE))]
+    sealed = [(pins.add(Stack(SIZE)), bytes(SIZE))]
     weights = {"write": 12, "read": 6, "seal": 8, "branch": 0.3, "commit": 2, "merge": 1, "load": 1}
 
     for action in rng.choices(list(weights), weights.values(), k=400):
-        volume, model = rng.choice(volumes[-2:])
+        disk, model = rng.choice(disks[-2:])
         stack, content = rng.choice(sealed[-8:])
         start, end = random_range(rng)
         span = slice(start * BLOCK_SIZE, end * BLOCK_SIZE)
         if action == "write":
             model[span] = blocks = random_blocks(rng, end - start)
-            volume.write(start, blocks)
+            disk.write(start, blocks)
         elif action == "read":
-            assert await read(volume, layers, start, end) == model[span]
+            assert await read(disk, layers, start, end) == model[span]
             assert await read(stack, layers, start, end) == content[span]
         elif action == "seal":
-            sealed.append((volume.seal(), bytes(model)))
+            sealed.append((pins.add(disk.seal()), bytes(model)))
         elif action == "branch":
-            volumes.append((CowDisk(stack, tmp_path), bytearray(content)))
+            disks.append((pins.add(CowDisk(stack, tmp_path)), bytearray(content)))
         elif action == "commit":
             await layers.commit(stack)
         elif action == "merge" and len(stack.layers) > 1:
             first, last = sorted(rng.sample(range(len(stack.layers) + 1), 2))
-            stack.replace(first, last, await layers.merge(stack.layers[first:last]))
+            stack.replace(first, last, await layers.merge(stack.layers[first:last], pins))
         elif action == "load":
             elsewhere = open_layers()
-            loaded = await elsewhere.load(SIZE, await layers.commit(stack))
+            loaded = await elsewhere.load(SIZE, await layers.commit(stack), pins)
             assert await read(loaded, elsewhere) == content
 
-    for source, content in volumes + sealed:
+    for source, content in disks + sealed:
         assert await read(source, layers) == content
 
 
-async def test_a_long_history_stays_shallow_and_keeps_sharing_its_base(open_layers, tmp_path):
+async def test_a_long_history_stays_shallow_and_keeps_sharing_its_base(open_layers, tmp_path, pins):
     rng, layers = random.Random(0), open_layers()
     model = bytearray(rng.randbytes(SIZE))
     ids = (base,) = await commit_content(layers, tmp_path, bytes(model))
     depths = []
     for _ in range(120):  # Each round starts from the store, as a resume does.
-        volume, block = CowDisk(await layers.load(SIZE, ids), tmp_path), rng.randrange(BLOCKS)
+        block = rng.randrange(BLOCKS)
         model[block * BLOCK_SIZE : (block + 1) * BLOCK_SIZE] = content = rng.randbytes(BLOCK_SIZE)
-        volume.write(block, content)
-        ids = await layers.commit(volume.seal())
+        with Pins() as pins_of_round:
+            stack = await layers.load(SIZE, ids, pins_of_round)
+            disk = pins_of_round.add(CowDisk(stack, tmp_path))
+            disk.write(block, content)
+            ids = await layers.commit(disk.seal())
         depths.append(len(ids))
     assert max(depths) < 3 * MERGE_ABOVE_DEPTH
     assert ids[0] == base
     elsewhere = open_layers()
-    assert await read(await elsewhere.load(SIZE, ids), elsewhere) == model
+    assert await read(await elsewhere.load(SIZE, ids, pins), elsewhere) == model
 
 
-async def test_only_changed_blocks_are_stored_and_zeros_take_no_room(open_layers, tmp_path):
+async def test_only_changed_blocks_are_stored_and_zeros_take_no_room(open_layers, tmp_path, pins):
     layers, stored = open_layers(), tmp_path / "store"
     ids = await commit_content(layers, tmp_path, random.randbytes(SIZE))
     before = size_of(stored)
-    volume = CowDisk(await layers.load(SIZE, ids), tmp_path)
-    volume.write(0, bytes(200 * BLOCK_SIZE))
-    volume.write(250, random.randbytes(BLOCK_SIZE))
-    await layers.commit(volume.seal())
+    disk = pins.add(CowDisk(await layers.load(SIZE, ids, pins), tmp_path))
+    disk.write(0, bytes(200 * BLOCK_SIZE))
+    disk.write(250, random.randbytes(BLOCK_SIZE))
+    await layers.commit(disk.seal())
     assert BLOCK_SIZE < size_of(stored) - before < BLOCK_SIZE + 256
 
 
-async def test_no_flipped_bit_or_lost_layer_is_ever_read(open_layers, tmp_path):
+async def test_no_flipped_bit_or_lost_layer_is_ever_read(open_layers, tmp_path, pins):
     (layer_id,) = await commit_content(open_layers(), tmp_path, random.randbytes(SIZE))
     path = tmp_path / "store/layers" / layer_id
     whole = path.read_bytes()
@@ -163,10 +167,12 @@ async def test_no_flipped_bit_or_lost_layer_is_ever_read(open_layers, tmp_path):
         path.write_bytes(damaged) if damaged else path.unlink()
         layers = open_layers()
         with pytest.raises(Damaged, match=layer_id):
-            await read(await layers.load(SIZE, [layer_id]), layers)
+            await read(await layers.load(SIZE, [layer_id], pins), layers)
 
 
-async def test_a_damaged_cache_heals_and_a_small_one_keeps_its_limit(store, tmp_path, nursery):
+async def test_a_damaged_cache_is_refetched_and_a_small_one_keeps_its_limit(
+    store, tmp_path, nursery, pins
+):
     def node():
         return LayerStore(store, FrameCache(tmp_path / "cache", MIB // 2), tmp_path, nursery)
 
@@ -177,15 +183,17 @@ async def test_a_damaged_cache_heals_and_a_small_one_keeps_its_limit(store, tmp_
     for path in cached:
         path.write_bytes(bytes(path.stat().st_size))
     layers = node()
-    stack = await layers.load(SIZE, ids)
+    stack = await layers.load(SIZE, ids, pins)
     assert await read(stack, layers, BLOCKS - 1, BLOCKS) == content[-BLOCK_SIZE:]
     assert await read(stack, layers) == content
     assert size_of(tmp_path / "cache") <= MIB // 2
 
 
-async def test_a_read_waits_while_the_store_is_away(open_layers, tmp_path, autojump_clock):
+async def test_a_read_waits_while_the_store_is_unavailable(
+    open_layers, tmp_path, autojump_clock, pins
+):
     content, layers = random.randbytes(SIZE), open_layers()
-    stack = await layers.load(SIZE, await commit_content(open_layers(), tmp_path, content))
+    stack = await layers.load(SIZE, await commit_content(open_layers(), tmp_path, content), pins)
     (tmp_path / "store").rename(tmp_path / "away")
     with trio.move_on_after(60) as waiting:
         await read(stack, layers)
@@ -194,16 +202,16 @@ async def test_a_read_waits_while_the_store_is_away(open_layers, tmp_path, autoj
     assert await read(stack, layers) == content
 
 
-async def test_a_failed_commit_leaves_the_next_one_complete(open_layers, tmp_path):
-    layers, volume = open_layers(), CowDisk(Stack(SIZE), tmp_path)
-    volume.write(0, b"a" * BLOCK_SIZE)
+async def test_a_failed_commit_leaves_the_next_one_complete(open_layers, tmp_path, pins):
+    layers, disk = open_layers(), pins.add(CowDisk(Stack(SIZE), tmp_path))
+    disk.write(0, b"a" * BLOCK_SIZE)
     (tmp_path / "store").rename(tmp_path / "away")
     with pytest.raises(Unavailable):
-        await layers.commit(volume.seal())
+        await layers.commit(disk.seal())
     (tmp_path / "away").rename(tmp_path / "store")
-    volume.write(1, b"b" * BLOCK_SIZE)
+    disk.write(1, b"b" * BLOCK_SIZE)
     elsewhere = open_layers()
-    stack = await elsewhere.load(SIZE, await layers.commit(volume.seal()))
+    stack = await elsewhere.load(SIZE, await layers.commit(disk.seal()), pins)
     assert await read(stack, elsewhere, 0, 2) == b"a" * BLOCK_SIZE + b"b" * BLOCK_SIZE
 
 
@@ -215,32 +223,32 @@ def tiny_disk(tmp_path):
     linux.unmount(folder)
 
 
-async def test_writes_outlast_a_full_host_disk(open_layers, tiny_disk):
-    content, volume = random.randbytes(SIZE), CowDisk(Stack(SIZE), tiny_disk)
+async def test_writes_outlast_a_full_host_disk(open_layers, tiny_disk, pins):
+    content, disk = random.randbytes(SIZE), pins.add(CowDisk(Stack(SIZE), tiny_disk))
     for block in range(0, BLOCKS, 10):
-        volume.write(block, content[block * BLOCK_SIZE : (block + 10) * BLOCK_SIZE])
-    assert await read(volume.seal(), open_layers()) == content
+        disk.write(block, content[block * BLOCK_SIZE : (block + 10) * BLOCK_SIZE])
+    assert await read(disk.seal(), open_layers()) == content
 
 
-def test_a_top_that_lost_a_write_is_never_sealed(tiny_disk, monkeypatch):
-    monkeypatch.setattr(volume_module, "MAX_OVERFLOW", SIZE // 2)
-    volume = CowDisk(Stack(SIZE), tiny_disk)
+def test_an_overlay_that_lost_a_write_is_never_sealed(tiny_disk, monkeypatch, pins):
+    monkeypatch.setattr(cow_disk, "MAX_OVERFLOW", SIZE // 2)
+    disk = pins.add(CowDisk(Stack(SIZE), tiny_disk))
     with pytest.raises(OSError, match="full"):
-        volume.write(0, b"x" * SIZE)
+        disk.write(0, b"x" * SIZE)
     for _ in range(2):
         with pytest.raises(Damaged, match="lost a write"):
-            volume.seal()
+            disk.seal()
 
 
-async def test_readers_share_fetches_and_only_a_sequential_one_prefetches(tmp_path, nursery):
+async def test_readers_share_fetches_and_only_a_sequential_one_prefetches(tmp_path, nursery, pins):
     store, frames = MemoryStore(), 200
     size, content = frames * FRAME_SIZE, random.randbytes(frames * FRAME_SIZE)
     writer, layers = (
         LayerStore(store, FrameCache(tmp_path / x, GIB), tmp_path, nursery) for x in "ab"
     )
-    volume = CowDisk(Stack(size), tmp_path)
-    volume.write(0, content)
-    stack = await layers.load(size, await writer.commit(volume.seal()))
+    disk = pins.add(CowDisk(Stack(size), tmp_path))
+    disk.write(0, content)
+    stack = await layers.load(size, await writer.commit(disk.seal()), pins)
 
     store.reads = 0
     async with trio.open_nursery() as readers:
@@ -255,7 +263,7 @@ async def test_readers_share_fetches_and_only_a_sequential_one_prefetches(tmp_pa
 
 
 async def test_a_layer_is_held_from_before_its_upload_until_its_last_stack_goes(
-    store, open_layers, tmp_path, monkeypatch
+    store, open_layers, tmp_path, monkeypatch, pins
 ):
     layers, put, held_at_upload = open_layers(), store.put, []
 
@@ -267,7 +275,7 @@ async def test_a_layer_is_held_from_before_its_upload_until_its_last_stack_goes(
     ids = await commit_content(layers, tmp_path, b"a" * BLOCK_SIZE)
     assert held_at_upload == ids
     assert layers.held() == []
-    stack = await layers.load(SIZE, ids)
+    stack = await layers.load(SIZE, ids, pins)
     assert layers.held() == [layer.id for layer in stack.layers]
 
 
@@ -277,23 +285,28 @@ async def test_equal_content_never_lands_on_an_old_layer(open_layers, tmp_path):
     assert await commit_content(layers, tmp_path, content) != first
 
 
-async def test_a_merge_that_nothing_uses_yet_is_held_for_a_day(open_layers, tmp_path, mock_clock):
-    layers, volume = open_layers(), CowDisk(Stack(SIZE), tmp_path)
+async def test_a_merge_that_nothing_uses_yet_is_held_for_a_day(
+    store, tmp_path, nursery, mock_clock, pins
+):
+    layers = LayerStore(store, FrameCache(tmp_path / "cache", MIB), tmp_path, nursery)
+    disk = pins.add(CowDisk(Stack(SIZE), tmp_path))
     for block in range(MERGE_ABOVE_DEPTH + 1):
-        volume.write(block, b"a" * BLOCK_SIZE)
-        volume.seal()
-    ids = set(await layers.commit(volume.seal()))
-    while not layers._merged_at:
+        disk.write(block, b"a" * BLOCK_SIZE)
+        disk.seal()
+    ids = set(await layers.commit(disk.seal()))
+    while nursery.child_tasks:
         await trio.lowlevel.checkpoint()
     assert len(set(layers.held()) - ids) == 1
-    mock_clock.jump(MERGE_REMEMBERED_FOR + 1)
+    mock_clock.jump(MERGE_TTL + 1)
     assert set(layers.held()) == ids
 
 
-async def test_one_bad_read_of_an_index_is_not_damage(store, open_layers, tmp_path, monkeypatch):
-    volume = CowDisk(Stack(SIZE), tmp_path)
-    volume.write(0, b"x" * BLOCK_SIZE)
-    layer_ids = await open_layers().commit(volume.seal())
+async def test_one_bad_read_of_an_index_is_not_damage(
+    store, open_layers, tmp_path, monkeypatch, pins
+):
+    disk = pins.add(CowDisk(Stack(SIZE), tmp_path))
+    disk.write(0, b"x" * BLOCK_SIZE)
+    layer_ids = await open_layers().commit(disk.seal())
     get_range, cuts = store.get_range, [10]
 
     async def cut_short_once(*arguments):
@@ -301,6 +314,6 @@ async def test_one_bad_read_of_an_index_is_not_damage(store, open_layers, tmp_pa
 
     monkeypatch.setattr(store, "get_range", cut_short_once)
     layers = open_layers()
-    stack = await layers.load(SIZE, layer_ids)
-    assert b"".join(await stack.read(0, 1, layers.frames)) == b"x" * BLOCK_SIZE
+    stack = await layers.load(SIZE, layer_ids, pins)
+    assert await read(stack, layers, 0, 1) == b"x" * BLOCK_SIZE
     assert not cuts
