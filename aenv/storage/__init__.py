@@ -1,1 +1,4 @@
-"""Layers, stacks, the block server, and the store that holds the truth."""
+"""What is stored and how: stores, records, layers, the block server, and garbage collection.
+
+It may import the top-level modules, such as `config` and `tasks`, and no other package.
+"""

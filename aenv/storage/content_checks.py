@@ -10,11 +10,11 @@ from aenv.config import KIB, MIB
 from aenv.errors import Damaged
 from aenv.storage.gc.expiry import UPLOADS
 from aenv.storage.layers.format import HEADER, MAX_INDEX_SIZE, Frame, LayerIndex, layer_key
+from aenv.storage.layers.frame_reader import MAX_READ_TRIES
 from aenv.storage.stores.base import Store
 
 FIRST_READ_SIZE = 64 * KIB
 PIECE_SIZE = 4 * MIB
-TRIES = 3  # One bad answer may be a fault in transit.
 BLOB_PREFIX = "sha256-"
 
 
@@ -23,24 +23,24 @@ class Vanished(Exception):
 
 
 class ContentChecks:
-    """Each check gives the number of bytes that it vouches for, or raises."""
+    """Each check returns the number of bytes that it has verified, or raises."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._large_index = trio.Lock()
 
     async def check_layer(self, layer_id: str) -> int:
-        async with AsyncExitStack() as turn:
-            index = await self._open_layer(layer_id, turn)
+        async with AsyncExitStack() as exits:
+            index = await self._open_layer(layer_id, exits)
             await self._check_frames(index)
             return index.stored_size
 
     async def check_upload(self, name: str) -> int:
-        """Only an image's blob is named by its own hash. A build's archive has none to check."""
+        """Check an image's blob against its name. A build's archive has no hash to check."""
         if not name.startswith(BLOB_PREFIX):
             return 0
         key = f"{UPLOADS}/{name}"
-        for _ in range(TRIES):
+        for _ in range(MAX_READ_TRIES):
             digest, size = hashlib.sha256(), 0
             while piece := await self._read(key, size, PIECE_SIZE):
                 await trio.to_thread.run_sync(digest.update, piece)
@@ -49,15 +49,15 @@ class ContentChecks:
                 return size
         raise Damaged(f"{key} is damaged: it fails its hash")
 
-    async def _open_layer(self, layer_id: str, turn: AsyncExitStack) -> LayerIndex:
-        for _ in range(TRIES - 1):
+    async def _open_layer(self, layer_id: str, exits: AsyncExitStack) -> LayerIndex:
+        for _ in range(MAX_READ_TRIES - 1):
             with suppress(Damaged):
-                return await self._read_index(layer_id, turn)
-            await turn.aclose()
-        return await self._read_index(layer_id, turn)
+                return await self._read_index(layer_id, exits)
+            await exits.aclose()
+        return await self._read_index(layer_id, exits)
 
-    async def _read_index(self, layer_id: str, turn: AsyncExitStack) -> LayerIndex:
-        """Only one large index is in memory at a time, until its `turn` is closed."""
+    async def _read_index(self, layer_id: str, exits: AsyncExitStack) -> LayerIndex:
+        """Read an index. A large one takes a lock, held by `exits`, to bound memory to one."""
         key = layer_key(layer_id)
         head = await self._read(key, 0, FIRST_READ_SIZE)
         (length,) = HEADER.unpack_from(head.ljust(HEADER.size))
@@ -65,7 +65,7 @@ class ContentChecks:
             if length > MAX_INDEX_SIZE or not await self._read(key, end - 1, 1):
                 raise Damaged(f"layer {layer_id} is damaged: its index has an impossible length")
             if length > PIECE_SIZE:
-                await turn.enter_async_context(self._large_index)
+                await exits.enter_async_context(self._large_index)
             head = await self._read(key, 0, end)
         return await trio.to_thread.run_sync(LayerIndex, layer_id, head[HEADER.size : end])
 
@@ -73,7 +73,7 @@ class ContentChecks:
         bad_count, first_bad = 0, 0
         for span in _spans(index):
             bad = span
-            for _ in range(TRIES):
+            for _ in range(MAX_READ_TRIES):
                 if bad:
                     bad = await self._find_bad(bad)
             if bad and not bad_count:

@@ -1,4 +1,4 @@
-"""The wrapping of every stored object: its kind, its format version and a checksum."""
+"""The envelope of every stored object: its kind, its format version and a checksum."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ def wrap(kind: str, fields: dict[str, Any]) -> bytes:
 
 
 def unwrap(kind: str, content: bytes, *, name: str) -> dict[str, Any]:
-    """`name` says in an error which object this is."""
+    """Check the envelope, and return the fields in it. `name` names the object in errors."""
     match _unpack(content):
         case [found, int(version), *_] if found == kind and version > FORMAT_VERSION:
             raise NewerFormat(

@@ -27,31 +27,30 @@ class Ancestor(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """None where a layer could not be measured."""
+    """A snapshot's bytes in the store. A size is None if a layer could not be measured."""
 
     total: int | None
     added: int | None  # Of the layers that no older snapshot among these has.
 
 
 async def trace(store: Store, wanted: Iterable[str], limit: int) -> tuple[list[Ancestor], bool]:
-    """Those snapshots and their ancestors, oldest first, and whether `limit` left any out."""
+    """Return the snapshots and their ancestors, oldest first, and whether `limit` left any out."""
     manifests = Manifests(store)
 
     async def read(snapshot_id: str) -> Ancestor | None:
-        with suppress(Damaged, NewerFormat):  # One such must not hide the others.
+        with suppress(Damaged, NewerFormat):  # One bad manifest must not hide the others.
             if (row := await manifests.get(snapshot_id)) and row.record.fate != "deleted":
                 found = row.record
-                layers = frozenset(layer for stack in found.stacks for layer in stack.layers)
                 history = found.id, found.created_at, found.parent, found.sandbox_id
-                return Ancestor(*history, found.memory is not None, layers)
+                return Ancestor(*history, found.memory is not None, found.layer_ids)
         return None
 
     known: dict[str, Ancestor | None] = {}
     waiting = list(dict.fromkeys(wanted))
     while waiting and (room := limit - len(known)):
-        turn, waiting = waiting[:room], waiting[room:]
-        generation = await gather((partial(read, each) for each in turn), at_once=READ_AT_ONCE)
-        known |= zip(turn, generation, strict=True)
+        batch, waiting = waiting[:room], waiting[room:]
+        generation = await gather((partial(read, each) for each in batch), at_once=READ_AT_ONCE)
+        known |= zip(batch, generation, strict=True)
         waiting += [each.parent for each in generation if each and each.parent]
         waiting = [each for each in dict.fromkeys(waiting) if each not in known]
     return sorted(filter(None, known.values()), key=lambda each: each.created_at), bool(waiting)
@@ -76,7 +75,7 @@ async def measure(store: Store, oldest_first: list[Ancestor]) -> list[Sizes]:
 
 
 async def _stored_size(store: Store, layer_id: str) -> int | None:
-    """From its index, since to list the layers would cost as much as the store is large."""
+    """Read a layer's size from its index, since a listing would grow with the store."""
     key = layer_key(layer_id)
     head = await store.get_range(key, 0, HEADER.size) or b""
     (length,) = HEADER.unpack(head.ljust(HEADER.size, b"\0"))

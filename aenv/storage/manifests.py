@@ -1,6 +1,6 @@
-"""The fate of a manifest: live, condemned, and then either live again or deleted.
+"""The life cycle of a manifest: live, condemned, and then either live again or deleted.
 
-Each step is a compare-and-swap, so of a reader and a collector exactly one has the last word.
+Each step is a compare-and-swap, so of a reader and a collector exactly one wins.
 """
 
 from contextlib import suppress
@@ -16,7 +16,10 @@ class Manifests(Table[Manifest]):
         super().__init__(store, Manifest)
 
     async def claim(self, snapshot_id: str) -> Manifest:
-        """For a reader whose pin is in the store. No collector deletes what this returns."""
+        """Read a manifest, and revive it if it is condemned, so that no collector deletes it.
+
+        The caller's pin must be in the store already.
+        """
 
         def revive(manifest: Manifest | None) -> Manifest:
             if manifest is None or manifest.fate == "deleted":
@@ -29,7 +32,7 @@ class Manifests(Table[Manifest]):
         return await self.update(snapshot_id, revive)
 
     async def condemn(self, row: Row[Manifest]) -> Row[Manifest] | None:
-        """None if it has changed since it was read."""
+        """Mark a manifest for deletion. Returns None if it has changed since it was read."""
         if row.record.fate == "condemned":
             return row
         condemned = row.record.replace(fate="condemned")

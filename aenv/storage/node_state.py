@@ -11,8 +11,8 @@ from aenv.storage.records import NodeState
 from aenv.storage.stores.base import Store, Version
 from aenv.storage.table import Table
 
-BATCH_EVERY = 1.0
-# Even without a change, since a collector waits for two writes.
+BATCH_INTERVAL = 1.0
+# The state is rewritten even without a change, since a collector waits for two writes.
 REWRITE_EVERY = 3.0
 LAYER_PIN_LENGTH = 12
 
@@ -29,13 +29,13 @@ def parse_node_state_name(name: str) -> tuple[str, str]:
 
 
 def layer_pin(layer_id: str) -> str:
-    """A prefix keeps holdings small. A collision only spares a layer for a while."""
+    """Shorten an id, to keep node state small. A collision only keeps a layer for a while."""
     return layer_id[:LAYER_PIN_LENGTH]
 
 
 @dataclass
-class _Copy:
-    """What is known of the store's copy of one incarnation's holdings."""
+class _StoredCopy:
+    """What is known of the store's copy of one incarnation's node state."""
 
     name: str
     version: Version | None = None
@@ -45,56 +45,57 @@ class _Copy:
 
 
 class NodeStateWriter:
-    """Keeps the store's copy of the node's holdings close behind the truth.
+    """Keeps the store's copy of the node state up to date.
 
-    It swaps, so that a write which was held up cannot land on a later one, and so that holdings
-    which another node has deleted stay deleted. Their pins have lapsed, and `on_lapse` is told.
+    It writes by compare-and-swap, so that a delayed write cannot land on a later one, and so that
+    state which another node has deleted stays deleted. Its pins have then lapsed, and `on_lapse`
+    is called.
     """
 
     def __init__(
         self,
         store: Store,
         name: Callable[[], str],
-        gather: Callable[[], Awaitable[NodeState]],
+        current_state: Callable[[], Awaitable[NodeState]],
         on_lapse: Callable[[], None] = lambda: None,
     ) -> None:
         self._table = Table(store, NodeState)
         self._name = name
-        self._gather = gather
+        self._current_state = current_state
         self._on_lapse = on_lapse
-        self._copy = _Copy(name())
+        self._copy = _StoredCopy(name())
         self._writing = trio.Lock()
-        self._flushes_asked = self._flushes_served = 0
+        self._flushes_requested = self._flushes_served = 0
         self._written_at = 0.0
 
     async def flush(self) -> None:
         """Return once what the node holds now is in the store. Callers share writes."""
-        ticket = self._flushes_asked = self._flushes_asked + 1
+        ticket = self._flushes_requested = self._flushes_requested + 1
         async with self._writing:
             if self._flushes_served < ticket:
-                await self._write(even_unchanged=True)
+                await self._write(force=True)
 
     async def run(self) -> None:
         while True:
-            await trio.sleep(BATCH_EVERY)
+            await trio.sleep(BATCH_INTERVAL)
             try:
                 async with self._writing:
                     is_due = trio.current_time() >= self._written_at + REWRITE_EVERY
-                    await self._write(even_unchanged=is_due)
+                    await self._write(force=is_due)
             except AenvError as error:
                 log.debug("cannot write the node's holdings: %s", error)
             except Exception:  # One sandbox's record must not end the others.
                 log.exception("cannot write the node's holdings")
 
-    async def _write(self, *, even_unchanged: bool) -> None:
+    async def _write(self, *, force: bool) -> None:
         if self._copy.name != self._name():
-            self._copy = _Copy(self._name())
+            self._copy = _StoredCopy(self._name())
         copy = self._copy
         if copy.in_doubt:
             await self._read_back(copy)
-        # Gathered only now that the write before is known to be stored. Collectors count on that.
-        asked, content = self._flushes_asked, await self._gather()
-        if content == copy.content and not even_unchanged:
+        # Read only now that the previous write is known to be stored. Collectors count on that.
+        requested, content = self._flushes_requested, await self._current_state()
+        if content == copy.content and not force:
             return
         copy.in_doubt, copy.content = True, None
         numbered = content.replace(sequence=copy.sequence + 1)
@@ -104,9 +105,9 @@ class NodeStateWriter:
             await self._read_back(copy)
             raise Unavailable("an earlier write of the node's holdings came between") from None
         copy.in_doubt, copy.content, copy.sequence = False, content, numbered.sequence
-        self._flushes_served, self._written_at = asked, trio.current_time()
+        self._flushes_served, self._written_at = requested, trio.current_time()
 
-    async def _read_back(self, copy: _Copy) -> None:
+    async def _read_back(self, copy: _StoredCopy) -> None:
         try:
             row = await self._table.get(copy.name)
         except Damaged as error:

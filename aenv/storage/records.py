@@ -23,7 +23,7 @@ class Value(BaseModel):
 
 
 class Record(Value):
-    """Stored as `<folder>/<name>`."""
+    """A value that is stored on its own, as `<folder>/<name>`."""
 
     folder: ClassVar[str]
 
@@ -92,6 +92,10 @@ class Manifest(Record):
         of_memory = [self.memory.ram, self.memory.tools] if self.memory else []
         return [self.disk, *(drive.stack for drive in self.drives), *of_memory]
 
+    @property
+    def layer_ids(self) -> frozenset[str]:
+        return frozenset(layer for stack in self.stacks for layer in stack.layers)
+
 
 class CachedSnapshot(Record):
     """A snapshot that could be made again, under a hash of what it was made from."""
@@ -136,7 +140,7 @@ class TemplateRecord(Record):
 
 
 class BuildRecord(Record):
-    """The course of a build. Its result, if any, is in the tags of its template."""
+    """The progress of a build. Its result, if any, is in the tags of its template."""
 
     folder = "builds"
 
@@ -170,7 +174,7 @@ class LogLine(Value):
 
 
 class LogPage(Record):
-    """Named `<build id>.<page number>`. Only the last page of a log ever changes."""
+    """A page of a build log, named `<build id>.<page number>`. Only the last ever changes."""
 
     folder = "build-logs"
 
@@ -186,7 +190,7 @@ class NetworkSettings(Value):
 
 
 class SandboxSettings(Value):
-    """What the creator chose. Forks inherit it."""
+    """The options that a sandbox was created with. Forks inherit them."""
 
     template_id: str
     alias: str | None = None
@@ -213,7 +217,7 @@ class SandboxRecord(Record):
     memory: int
     disk_size: int
     snapshot_id: str  # Its newest committed snapshot, or the one that it started from.
-    has_memory: bool = True  # Whether that snapshot has.
+    has_memory: bool = True  # Whether that snapshot includes RAM.
     parent_sandbox_id: str | None
     parent_snapshot_id: str
     started_at: float
@@ -240,7 +244,7 @@ class Contact(Value):
 
 
 class Lease(Record):
-    """Alive while `beat` keeps changing. Observers time that by their own clocks."""
+    """A node's heartbeat. It is alive while `beat` keeps changing, by each observer's clock."""
 
     folder = "leases"
 
@@ -258,12 +262,12 @@ class NodeState(Record):
 
     pins: tuple[str, ...]  # Of snapshots.
     running: tuple[SandboxRecord, ...]
-    layers: tuple[str, ...] = ()  # The beginnings of their ids.
+    layers: tuple[str, ...] = ()  # Prefixes of their ids.
     sequence: int = 0  # Rises by one with every write.
 
 
 class GcLock(Record):
-    """Changes whenever a collection begins."""
+    """The lock of garbage collection. A collection takes it by writing a new token."""
 
     folder = "collection"
 

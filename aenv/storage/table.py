@@ -28,13 +28,13 @@ def encode(record: Record) -> bytes:
 
 
 def decode(kind: type[R], content: bytes, *, key: str) -> R:
-    # It is as its writer meant it, since it passed its checksum. Called damaged, it could be
-    # collected or written over.
+    # A record that passes its checksum and fails validation is newer, not damaged. Called damaged,
+    # it could be collected or written over.
     return from_fields(kind, unwrap(kind.folder, content, name=key), name=key)
 
 
 def from_fields(kind: type[V], fields: object, *, name: str) -> V:
-    """For what another node wrote or sent, which may be of a later release."""
+    """Validate what another node wrote or sent, which may be of a later release."""
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
@@ -75,7 +75,7 @@ class Table(Generic[R]):
         return await self._store.compare_and_swap(self._key(name), expected, encode(record))
 
     async def update(self, name: str, change: Callable[[R | None], R]) -> R:
-        """Read, change and swap, again and again until nobody else came between."""
+        """Read, change and swap, and retry if another writer came between."""
         for _ in range(MAX_UPDATE_TRIES):
             old, version = await self.get(name) or (None, None)
             new = change(old)
@@ -90,7 +90,7 @@ class Table(Generic[R]):
     async def version_of_damaged(self, name: str) -> Version:
         """Return the version to swap a damaged record against, for those a node can make again.
 
-        It is read afresh, since a whole record must never be taken for damaged.
+        It is read afresh, since an intact record must never be taken for damaged.
         """
         key = self._key(name)
         if stored := await self._store.get(key):
@@ -104,13 +104,13 @@ class Table(Generic[R]):
         await self._store.delete(self._key(name))
 
     async def scan(self) -> list[Row[R]]:
-        """Every record that can be read. One that is damaged or newer must not hide the others."""
+        """Read all records but those that are damaged or newer, which must not hide the others."""
         names = await self._store.list(self._kind.folder)
         reads = (partial(self._get_readable, name) for name in names)
         return [row for row in await gather(reads, at_once=READ_AT_ONCE) if row]
 
     async def read_all(self) -> dict[str, R]:
-        """Every record by its name, or an error if one cannot be read."""
+        """Read all records, by name. Raises if one cannot be read."""
         names = await self._store.list(self._kind.folder)
         rows = await gather((partial(self.get, name) for name in names), at_once=READ_AT_ONCE)
         return {name: row.record for name, row in zip(names, rows, strict=True) if row}

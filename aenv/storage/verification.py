@@ -31,7 +31,7 @@ from aenv.storage.stores.base import Store
 from aenv.storage.table import decode
 from aenv.tasks import gather
 
-AT_ONCE = 8
+MAX_CONCURRENT_CHECKS = 8
 
 Fault = Literal["damaged", "missing", "newer"]
 
@@ -59,16 +59,16 @@ class Report:
 class _Reference(NamedTuple):
     target: str
     user: Dependent
-    # A running sandbox may stand on a snapshot that is only sealed, and a lost one may have.
+    # A running sandbox may use a snapshot that is only sealed, and a lost one may have done so.
     is_committed: bool = True
 
 
 async def verify(store: Store) -> Report:
-    return await _Survey(store).run()
+    return await _Verifier(store).run()
 
 
 @dataclass
-class _Survey:
+class _Verifier:
     store: Store
     objects: Counter[str] = field(default_factory=Counter)
     size: int = 0
@@ -83,9 +83,11 @@ class _Survey:
         folders = [*sorted(KINDS, key=Manifest.folder.__eq__), LAYERS, UPLOADS]
         for folder in folders:
             keys = [f"{folder}/{entry.name}" for entry in await self.store.walk(folder)]
-            await gather((partial(self._check, key, contents) for key in keys), at_once=AT_ONCE)
+            checks = (partial(self._check, key, contents) for key in keys)
+            await gather(checks, at_once=MAX_CONCURRENT_CHECKS)
         absent = sorted(self.referrers.keys() - self.present)
-        await gather((partial(self._confirm_missing, key) for key in absent), at_once=AT_ONCE)
+        checks = (partial(self._confirm_missing, key) for key in absent)
+        await gather(checks, at_once=MAX_CONCURRENT_CHECKS)
         problems = [
             Problem(key, *self.faults[key], sorted(set(self._dependents(key))))
             for key in sorted(self.faults)
@@ -159,7 +161,7 @@ def _references(key: str, record: Record) -> Iterator[_Reference]:
     match record:
         case Manifest():
             snapshot = Dependent("snapshot", record.id)
-            for layer in {layer for stack in record.stacks for layer in stack.layers}:
+            for layer in record.layer_ids:
                 yield _Reference(intern(layer_key(layer)), snapshot)
         case TemplateRecord():
             for tag, build in record.tags.items():

@@ -8,7 +8,7 @@ from tests.support.memory_store import MemoryStore
 
 
 async def chain_of(store, count):
-    """Snapshots "0", "1" and so on, each with one more layer. Gives the layers' sizes by id."""
+    """Store snapshots "0", "1" and so on, each with one more layer. Returns the layers' sizes."""
     sizes = {}
     for number in range(count):
         encoder = LayerEncoder()

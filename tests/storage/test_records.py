@@ -4,7 +4,7 @@ import trio
 
 from aenv.errors import Damaged, NewerFormat, Unavailable
 from aenv.storage.envelope import FORMAT_VERSION
-from aenv.storage.node_state import BATCH_EVERY, REWRITE_EVERY, NodeStateWriter
+from aenv.storage.node_state import BATCH_INTERVAL, REWRITE_EVERY, NodeStateWriter
 from aenv.storage.records import Lease, NodeState
 from aenv.storage.table import Table
 from aenv.tasks import gather
@@ -32,7 +32,7 @@ async def test_a_newer_format_is_refused_as_such():
         await Table(store, Lease).get("n")
 
 
-async def test_updates_at_once_all_count(store):
+async def test_concurrent_updates_all_count(store):
     table = Table(store, Lease)
     async with trio.open_nursery() as nursery:
         for _ in range(10):
@@ -49,13 +49,13 @@ def writer_of(store, pins, **options):
     return NodeStateWriter(store, lambda: "n", current, **options)
 
 
-async def test_holdings_are_written_in_batches_and_seldom_when_unchanged(autojump_clock, nursery):
+async def test_node_state_is_written_in_batches_and_seldom_when_unchanged(autojump_clock, nursery):
     store, pins = MemoryStore(), []
     nursery.start_soon(writer_of(store, pins).run)
     for number in range(100):
         pins.append(str(number))
-        await trio.sleep(BATCH_EVERY / 200)
-    await trio.sleep(BATCH_EVERY)
+        await trio.sleep(BATCH_INTERVAL / 200)
+    await trio.sleep(BATCH_INTERVAL)
     assert store.writes == 1
     assert len((await Table(store, NodeState).get("n")).record.pins) == 100
     await trio.sleep(10 * REWRITE_EVERY)
@@ -68,7 +68,7 @@ async def test_flushes_share_writes():
     assert store.writes <= 2
 
 
-async def test_deleted_holdings_stay_deleted_and_the_node_is_told():
+async def test_deleted_node_state_stays_deleted_and_the_lapse_is_reported():
     store, lapsed = MemoryStore(), trio.Event()
     writer = writer_of(store, [], on_lapse=lapsed.set)
     await writer.flush()

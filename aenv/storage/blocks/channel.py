@@ -13,7 +13,7 @@ class Channel:
         self._sending = trio.StrictFIFOLock()
 
     async def send(self, *message: object) -> None:
-        """Sending to a dead peer does nothing: `messages` ends, and that is where to notice."""
+        """Send one message. A dead peer is no error here: it shows as the end of `messages`."""
         async with self._sending:
             with trio.CancelScope(shield=True):  # Half a message would ruin the stream.
                 try:

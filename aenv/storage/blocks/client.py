@@ -19,11 +19,11 @@ from aenv.storage.layers.working_set import clamp
 from aenv.storage.pins import Pinnable, Pins
 from aenv.storage.records import StackRecord
 
-# By then the cache or the kernel may have dropped some of it, or a store that was away be back.
-PREFETCH_AGAIN_AFTER = 60.0
-MAX_ADVISERS = 2  # Threads that fill the kernel's page cache.
+# By then the cache or the kernel may have dropped some of it, or the store be available again.
+PREFETCH_INTERVAL = 60.0
+MAX_FILL_THREADS = 2  # Threads that fill the kernel's page cache.
 
-_MAKE_A_FILE = {"load", "extend", "grow", "attach", "seal"}
+_CALLS_THAT_CREATE_A_FILE = {"load", "extend", "grow", "attach", "seal"}
 
 
 class BlockClient:
@@ -36,17 +36,17 @@ class BlockClient:
         self._by_record: dict[StackRecord, StackFile] = {}
         self._shared: dict[Path, StackFile] = {}
         self._shared_pins = Pins()
-        self._advisers = trio.CapacityLimiter(MAX_ADVISERS)
-        self._tasks: trio.Nursery
+        self._fill_threads = trio.CapacityLimiter(MAX_FILL_THREADS)
+        self._nursery: trio.Nursery
 
     async def run(
         self,
         replies: AsyncIterator[list[Any]],
         task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
     ) -> None:
-        """Hand out replies until the server ends."""
-        async with trio.open_nursery() as self._tasks:
-            self._tasks.start_soon(self._drop_stale_pages)
+        """Deliver replies to their callers until the server ends."""
+        async with trio.open_nursery() as self._nursery:
+            self._nursery.start_soon(self._drop_stale_pages)
             task_status.started()
             try:
                 async for number, error, result in replies:
@@ -59,7 +59,7 @@ class BlockClient:
                 self.ended.set()
                 for _, caller in self._pending.values():
                     caller.close()
-                self._tasks.cancel_scope.cancel()
+                self._nursery.cancel_scope.cancel()
 
     async def load(
         self, record: StackRecord, pins: Pins, indexes: Mapping[str, bytes] | None = None
@@ -80,15 +80,15 @@ class BlockClient:
 
     async def import_image(self, path: Path, pins: Pins) -> "StackFile":
         record = StackRecord(size=(await trio.Path(path).stat()).st_size, layers=())
-        with Pins() as briefly:
-            return await (await self.load(record, briefly)).extend(path, pins)
+        with Pins() as base_pins:
+            return await (await self.load(record, base_pins)).extend(path, pins)
 
     async def hint_peers(self, peers_by_layer: Mapping[str, Sequence[str]]) -> None:
-        """Which nodes to ask for the frames of each layer, best first."""
+        """Tell the server which nodes to ask for the frames of each layer, best first."""
         await self.call("hint_peers", peers_by_layer)
 
     async def share_image(self, path: Path) -> "StackFile":
-        """Of a file that never changes. It is imported, and so stored, only once."""
+        """Open an image file that never changes. It is imported, and so stored, only once."""
         if path not in self._shared:
             with Pins() as pins:
                 stack = await self.import_image(path, pins)
@@ -96,7 +96,7 @@ class BlockClient:
         return self._shared[path]
 
     async def held_layers(self) -> list[str]:
-        """The ids of the layers that the server has open, is uploading, or remembers as merges."""
+        """List the layers that the server has open, is uploading, or remembers as merges."""
         return list(await self.call("held_layers"))
 
     async def has_slow_reads(self, *files: "StackFile | CowDiskFile") -> bool:
@@ -134,34 +134,35 @@ class BlockClient:
 
     def prefetch_soon(self, name: str, runs: list[Run], *, map_in: bool) -> None:
         if not self.ended.is_set():
-            self._tasks.start_soon(self._prefetch, name, runs, map_in)
+            self._nursery.start_soon(self._prefetch, name, runs, map_in)
 
     async def _prefetch(self, name: str, runs: list[Run], map_in: bool) -> None:
-        """By name, so that it does not keep the file from being released."""
+        """Prefetch by name, without a pin, so that the file can be released meanwhile."""
         with suppress(AenvError, OSError):  # It is a hint, and a reader will meet any real trouble.
             runs = await self.call("prefetch", name, runs)
             if map_in and runs:
                 fill = partial(page_cache.fill, self.mount / name, runs)
-                await trio.to_thread.run_sync(fill, abandon_on_cancel=True, limiter=self._advisers)
+                await trio.to_thread.run_sync(
+                    fill, abandon_on_cancel=True, limiter=self._fill_threads
+                )
 
     async def _drop_stale_pages(self) -> None:
-        """A volume's page cache repeats what its guest caches."""
+        """Drop the page cache of COW disks, which only repeats what their guests cache."""
         with suppress(Unavailable):
             while True:
                 for name in await self.call("stale_volumes"):
-                    with suppress(
-                        OSError
-                    ):  # It was released, or lost a write and cannot be sealed.
+                    # An error means that it was released, or lost a write and cannot be sealed.
+                    with suppress(OSError):
                         drop = partial(page_cache.drop, self.mount / name)
                         await trio.to_thread.run_sync(drop, abandon_on_cancel=True)
 
     def _discard_reply(self, method: str, error: str | None, result: Any) -> None:
-        if method in _MAKE_A_FILE and error is None:
+        if method in _CALLS_THAT_CREATE_A_FILE and error is None:
             self.release_soon(result)
 
     def release_soon(self, name: str) -> None:
         if not self.ended.is_set():
-            self._tasks.start_soon(self.release, name)
+            self._nursery.start_soon(self.release, name)
 
 
 class _File:
@@ -199,7 +200,7 @@ class StackFile(_File, Pinnable):
     async def prefetch(self, runs: Sequence[Run], *, map_in: bool) -> None:
         """Start to bring these blocks into the cache, and with `map_in` into the file's pages."""
         now = trio.current_time()
-        if (runs, map_in) == self._prefetched and now < self._prefetched_at + PREFETCH_AGAIN_AFTER:
+        if (runs, map_in) == self._prefetched and now < self._prefetched_at + PREFETCH_INTERVAL:
             return
         if usable := clamp(runs, self.size):
             await self.client.call("expect", self.path.name, usable)
@@ -207,7 +208,7 @@ class StackFile(_File, Pinnable):
             self.client.prefetch_soon(self.path.name, usable, map_in=map_in)
 
     async def extend(self, sparse_file: Path, pins: Pins) -> "StackFile":
-        """This stack under a new sealed layer, whose blocks join its working set.
+        """Make a stack with the file as one more sealed layer, whose blocks join its working set.
 
         The file may be unlinked, but never changed.
         """
@@ -215,12 +216,12 @@ class StackFile(_File, Pinnable):
         return pins.add(StackFile(self.client, name, self.size))
 
     async def grown(self, size: int, pins: Pins) -> "StackFile":
-        """The same content, with zeros after it."""
+        """Make a larger stack with the same content, and zeros after it."""
         name = await self.client.call("grow", self.path.name, size)
         return pins.add(StackFile(self.client, name, size))
 
     async def preview(self) -> tuple[StackRecord, dict[str, bytes]] | None:
-        """What `commit` will give, if that is known, and the indexes that the store lacks."""
+        """Return what `commit` will give, if that is known, and the indexes not yet stored."""
         if self.record is not None:
             return self.record, {}
         if (found := await self.client.call("preview", self.path.name)) is None:
@@ -239,33 +240,33 @@ class StackFile(_File, Pinnable):
 
     @asynccontextmanager
     async def attach(self, owner: int) -> AsyncIterator["CowDiskFile"]:
-        """A fresh top on this stack, for one user."""
+        """Create a COW disk on this stack, which only the user id `owner` may open."""
         name = await self.client.call("attach", self.path.name, owner)
-        volume = CowDiskFile(self.client, name, self.size)
+        disk = CowDiskFile(self.client, name, self.size)
         try:
-            yield volume
+            yield disk
         finally:
-            await volume.detach()
+            await disk.detach()
 
 
 class CowDiskFile(_File):
     _detached = False
 
     async def flush(self) -> None:
-        """Move written pages from the kernel to the top."""
+        """Move written pages from the kernel to the overlay."""
         try:
             await trio.to_thread.run_sync(page_cache.flush, self.path, abandon_on_cancel=True)
         except OSError as error:
             raise Unavailable(f"cannot flush a disk: {error.strerror}") from error
 
     async def seal(self, pins: Pins) -> StackFile:
-        """The writer must be standing still."""
+        """Seal the overlay, and return the disk's content as a stack. The guest must be paused."""
         await self.flush()
         name = await self.client.call("seal", self.path.name)
         return pins.add(StackFile(self.client, name, self.size))
 
     async def detach(self) -> None:
-        """Drop the top, and fail every read and write from now on."""
+        """Drop the overlay, and fail every read and write from now on."""
         if not self._detached:
             self._detached = True
             with trio.CancelScope(shield=True):

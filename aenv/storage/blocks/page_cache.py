@@ -1,4 +1,4 @@
-"""What the node tells the kernel about the pages of the block server's files. All of it blocks.
+"""Controls the page cache of the block server's files, from the node. Every call blocks.
 
 The server must not do this itself. If it were killed while one of its threads waited for a page,
 that thread would wait for ever, and keep the mount alive.

@@ -1,0 +1,1 @@
+"""Garbage collection of the store. It may import all of `storage` but `blocks`."""

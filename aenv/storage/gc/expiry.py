@@ -1,8 +1,9 @@
-"""Objects that go by age. Ages are differences between times of the store's own clock."""
+"""Finds objects that have expired. Ages are differences between times of the store's own clock."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import compress
 
 from aenv.errors import Damaged, NewerFormat
 from aenv.storage.records import BuildRecord, CachedSnapshot, Lease, LogPage, NodeState, Record
@@ -16,29 +17,25 @@ UPLOADS = "uploads"
 
 
 async def store_time(store: Store) -> float:
-    """Never ahead of the store's clock, and while any node runs only seconds behind it."""
+    """Estimate the store's clock: never ahead, and only seconds behind while any node runs."""
     return max((entry.modified for entry in await store.walk(NodeState.folder)), default=0)
 
 
 async def find_expired(
     store: Store, now: float, cache_retention: float
 ) -> dict[str, Sequence[Entry]]:
-    """By their folders."""
+    """Return the expired objects, by folder."""
 
     async def older(folder: str, age: float) -> list[Entry]:
         return [entry for entry in await store.walk(folder) if entry.modified < now - age]
 
     async def older_records(kind: type[Record], age: float) -> list[Entry]:
-        old = await older(kind.folder, age)
-        reads = (partial(_is_newer, Table(store, kind), each.name) for each in old)
-        newer = await gather(reads, at_once=READ_AT_ONCE)
-        return [entry for entry, is_newer in zip(old, newer, strict=True) if not is_newer]
+        return await _select(await older(kind.folder, age), partial(_is_known, Table(store, kind)))
 
     pages = await older_records(LogPage, DAY)
     builds = await store.walk(BuildRecord.folder)
     old = [entry for entry in builds if entry.modified < now - DAY]
-    over = await gather((partial(_is_over, store, each.name) for each in old), at_once=READ_AT_ONCE)
-    ended = [entry for entry, is_over in zip(old, over, strict=True) if is_over]
+    ended = await _select(old, partial(_has_ended, store))
     kept_ids = {entry.name.rpartition("/")[2] for entry in {*builds} - {*ended}}
     return {
         CachedSnapshot.folder: await older_records(CachedSnapshot, cache_retention),
@@ -49,17 +46,21 @@ async def find_expired(
     }
 
 
-async def _is_newer(table: Table[Record], name: str) -> bool:
-    """Then only the release that wrote it knows how long it is kept."""
-    try:
+async def _select(entries: list[Entry], test: Callable[[str], Awaitable[bool]]) -> list[Entry]:
+    passed = await gather((partial(test, entry.name) for entry in entries), at_once=READ_AT_ONCE)
+    return list(compress(entries, passed))
+
+
+async def _is_known(table: Table[Record], name: str) -> bool:
+    """Whether it is not of a later release, which alone would know how long it is kept."""
+    with suppress(NewerFormat):
         with suppress(Damaged):
             await table.get(name)
-    except NewerFormat:
         return True
     return False
 
 
-async def _is_over(store: Store, build_key: str) -> bool:
+async def _has_ended(store: Store, build_key: str) -> bool:
     try:
         row = await Table(store, BuildRecord).get(build_key)
         if row is None or row.record.status != "building":

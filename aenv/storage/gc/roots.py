@@ -1,4 +1,4 @@
-"""What keeps snapshots and layers in the store: the nodes' holdings, and records."""
+"""What keeps snapshots and layers in the store: node state, and records."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -14,9 +14,9 @@ from aenv.storage.stores.base import Store
 from aenv.storage.table import READ_AT_ONCE, Table
 from aenv.tasks import gather
 
-LOOK_EVERY = 1.0
-# Time enough for the others to find a node dead, and to settle its holdings.
-HOLDINGS_PATIENCE = 60.0
+POLL_INTERVAL = 1.0
+# Time enough for the others to find a node dead, and to settle its node state.
+NODE_STATE_TIMEOUT = 60.0
 
 
 @dataclass
@@ -24,19 +24,19 @@ class PinnedIds:
     snapshots: set[str] = field(default_factory=set)
     layers: set[str] = field(default_factory=set)  # As `layer_pin` gives them.
 
-    def add(self, holdings: NodeState) -> None:
-        self.snapshots.update(holdings.pins, *map(_needed_by, holdings.running))
-        self.layers.update(holdings.layers)
+    def add(self, state: NodeState) -> None:
+        self.snapshots.update(state.pins, *map(_needed_by, state.running))
+        self.layers.update(state.layers)
 
 
 class Roots:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._holdings = Table(store, NodeState)
+        self._node_states = Table(store, NodeState)
 
     async def recorded(self, *, except_cached: Collection[str] = ()) -> set[str]:
         """The snapshots that templates, sandboxes and the cache refer to."""
-        with nothing_unread():
+        with reading_references():
             templates = await Table(self._store, TemplateRecord).read_all()
             sandboxes = await Table(self._store, SandboxRecord).read_all()
             cached = await Table(self._store, CachedSnapshot).read_all()
@@ -47,20 +47,20 @@ class Roots:
         }
 
     async def written_pins(self) -> PinnedIds:
-        """As the store has them, which may be a little behind the nodes."""
+        """Read the pins as the store has them, which may be a little out of date."""
         pins = PinnedIds()
-        with nothing_unread():
-            for holdings in (await self._holdings.read_all()).values():
-                pins.add(holdings)
+        with reading_references():
+            for state in (await self._node_states.read_all()).values():
+                pins.add(state)
         return pins
 
     async def fresh_pins(self) -> PinnedIds:
-        """What each node held at some moment after this call began."""
+        """Wait for the pins that each node held at some moment after this call began."""
         pins, due = PinnedIds(), dict[str, int]()
         waiting = set(await self._store.list(NodeState.folder))
 
-        async def look(name: str) -> None:
-            row = await self._holdings.get(name)
+        async def poll(name: str) -> None:
+            row = await self._node_states.get(name)
             if row is None:  # Settled: what a dead node ran is in the records by now.
                 waiting.remove(name)
             # The next write may have been gathered already. The one after that cannot have been.
@@ -68,22 +68,22 @@ class Roots:
                 pins.add(row.record)
                 waiting.remove(name)
 
-        for _ in range(round(HOLDINGS_PATIENCE / LOOK_EVERY)):
-            with nothing_unread():
-                await gather((partial(look, x) for x in sorted(waiting)), at_once=READ_AT_ONCE)
+        for _ in range(round(NODE_STATE_TIMEOUT / POLL_INTERVAL)):
+            with reading_references():
+                await gather((partial(poll, x) for x in sorted(waiting)), at_once=READ_AT_ONCE)
             if not waiting:
                 return pins
-            await trio.sleep(LOOK_EVERY)
+            await trio.sleep(POLL_INTERVAL)
         silent, _ = parse_node_state_name(min(waiting))
         raise Unavailable(
-            f"node {silent} has not said for {HOLDINGS_PATIENCE:.0f} s what it "
+            f"node {silent} has not said for {NODE_STATE_TIMEOUT:.0f} s what it "
             "is using; collect again once it is back, or has been given up for dead"
         )
 
 
 @contextmanager
-def nothing_unread() -> Iterator[None]:
-    """Around the reading of references. `NewerFormat` stops a collection too."""
+def reading_references() -> Iterator[None]:
+    """Explain why a damaged record stops a collection. `NewerFormat` stops one too."""
     try:
         yield
     except Damaged as error:

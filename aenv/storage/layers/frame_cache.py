@@ -9,6 +9,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterable
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 
 from blake3 import blake3
@@ -56,12 +57,8 @@ class FrameCache:
         """Start read-ahead of the frames that are cached, so that `get` need not wait for each."""
         for frame in frames:
             if frame in self:
-                with suppress(OSError):
-                    descriptor = os.open(self._path(frame.digest), os.O_RDONLY)
-                    try:
-                        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
-                    finally:
-                        os.close(descriptor)
+                with suppress(OSError), FileIO(self._path(frame.digest)) as file:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
     def put(self, digest: bytes, compressed: bytes) -> None:
         """Cache a frame if possible. Without room on the disk, reads go to the store."""

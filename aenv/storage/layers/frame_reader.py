@@ -3,8 +3,8 @@
 import logging
 import math
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import dropwhile, takewhile
 from typing import NamedTuple, Protocol
@@ -205,9 +205,7 @@ class FrameReader:
         )
         if missing and len(missing) >= window // 2:
             self._prefetches += 1
-            claim = ExitStack()
-            claim.enter_context(self._claim(missing))
-            self._nursery.start_soon(self._prefetch, missing, claim)
+            self._nursery.start_soon(self._prefetch, missing, self._claim(missing))
 
     async def _prefetch(self, frames: list[Frame], claim: ExitStack) -> None:
         with claim, suppress(Unavailable):
@@ -241,17 +239,14 @@ class FrameReader:
     def _is_missing(self, frame: Frame) -> bool:
         return frame not in self._cache and frame.digest not in self._fetching
 
-    @contextmanager
-    def _claim(self, frames: list[Frame]) -> Iterator[None]:
-        """Mark frames as being fetched, so that their other readers wait for this fetch."""
-        done, digests = trio.Event(), {frame.digest for frame in frames}
-        self._fetching |= dict.fromkeys(digests, done)
-        try:
-            yield
-        finally:
-            for digest in digests:
-                del self._fetching[digest]
-            done.set()
+    def _claim(self, frames: list[Frame]) -> ExitStack:
+        """Mark frames as being fetched. Their other readers wait until the result is closed."""
+        done, claim = trio.Event(), ExitStack()
+        claim.callback(done.set)
+        for digest in {frame.digest for frame in frames}:
+            self._fetching[digest] = done
+            claim.callback(self._fetching.pop, digest)
+        return claim
 
     def _read_local(self, frame: Frame) -> bytes | None:
         if decoded := self._decoded.pop(frame.digest, None):

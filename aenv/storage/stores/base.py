@@ -18,7 +18,7 @@ class Entry(NamedTuple):
 
 
 class Store(Protocol):
-    """A write is atomic, and durable once it returns.
+    """An object store. A write is atomic, and durable once it returns.
 
     Any call may raise `Unavailable`, and a write that does may have landed all the same.
     """
@@ -26,31 +26,31 @@ class Store(Protocol):
     async def get(self, key: str) -> Stored | None: ...
 
     async def get_range(self, key: str, offset: int, length: int) -> bytes | None:
-        """Shorter than `length` where the object ends first."""
+        """Read part of an object. The result is shorter if the object ends first."""
 
     async def put(self, key: str, chunks: Iterable[bytes]) -> None:
-        """`chunks` is read in a worker thread, so it may block."""
+        """Write an object. `chunks` is read in a worker thread, so it may block."""
 
     async def put_if_absent(self, key: str, content: bytes) -> Version:
-        """Raises `Conflict` if the key exists."""
+        """Create an object. Raises `Conflict` if the key exists."""
 
     async def compare_and_swap(self, key: str, expected: Version, content: bytes) -> Version:
-        """Raises `Conflict` unless the key exists at that version.
+        """Replace an object. Raises `Conflict` unless the key exists at that version.
 
         On some S3 servers, a swap that races with a `delete` brings the key back.
         """
 
     async def list(self, folder: str) -> list[str]:
-        """The sorted names of the objects directly in `folder`.
+        """List the sorted names of the objects directly in `folder`.
 
         One that is there throughout is never missed, even while it is being replaced.
         """
 
     async def walk(self, folder: str) -> Sequence[Entry]:
-        """Every object below `folder`, at any depth, sorted."""
+        """List every object below `folder`, at any depth, sorted."""
 
     async def delete(self, key: str) -> None:
-        """A missing key is no error."""
+        """Delete an object, if it exists."""
 
     async def discard_unfinished(self, before: float) -> None:
         """Drop what is left of writes that broke off before that time of the store's clock."""

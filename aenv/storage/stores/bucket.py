@@ -1,9 +1,10 @@
-"""The way to one S3 bucket: its URL, and requests that end in bounded time."""
+"""A client for one S3 bucket: its URL, and requests that end in bounded time."""
 
 import os
 import random
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 from urllib.parse import parse_qsl, unquote
 
@@ -19,17 +20,17 @@ if TYPE_CHECKING:
     from types_boto3_s3 import S3Client
 
 MAX_THREADS = 32
-SILENCE_LIMIT = 5.0  # For a connection, and then between any two bytes.
+SOCKET_TIMEOUT = 5.0  # For a connection, and then between any two bytes.
 MAX_TRIES = 4
-FIRST_RETRY = 0.1
-LAST_TRY_WITHIN = 6.0
+MIN_RETRY_DELAY = 0.1
+RETRY_TIMEOUT = 6.0  # No try begins later than this.
 DEFAULT_REGION = "us-east-1"
 
 FAILURES = (exceptions.BotoCoreError, exceptions.ClientError, HTTPError, OSError)
-_SILENCES = (exceptions.ConnectTimeoutError, exceptions.ReadTimeoutError)
-_PASSING = {"ConditionalRequestConflict", "RequestTimeout", "SlowDown", "TooManyRequests", "429"}
+_TIMEOUTS = (exceptions.ConnectTimeoutError, exceptions.ReadTimeoutError)
+_TRANSIENT = {"ConditionalRequestConflict", "RequestTimeout", "SlowDown", "TooManyRequests", "429"}
 _CHECK_KEYS = "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
-_MENDS = {
+_FIXES = {
     "NoSuchBucket": "create the bucket, or check its name",
     "InvalidAccessKeyId": _CHECK_KEYS,
     "SignatureDoesNotMatch": _CHECK_KEYS,
@@ -51,7 +52,7 @@ class BucketUrl(NamedTuple):
 
     @classmethod
     def parse(cls, url: str) -> Self:
-        """No error quotes the URL, since a mistaken one may hold a secret."""
+        """Parse an `s3://` URL. No error quotes it, since a mistaken one may hold a secret."""
         if "@" in unquote(url):
             raise HostError(
                 "the store's URL may not hold credentials; "
@@ -76,12 +77,12 @@ class Bucket:
     def __init__(self, url: BucketUrl) -> None:
         self.name = url.bucket
         self._threads = trio.CapacityLimiter(MAX_THREADS)
-        self._silence: Exception | None = None  # How the latest request ended, if it timed out.
+        self._last_timeout: Exception | None = None  # Set if the latest request timed out.
         config = Config(
             # botocore would repeat a conditional write unseen, and report its success as a 412.
             retries={"total_max_attempts": 1, "mode": "standard"},
-            connect_timeout=SILENCE_LIMIT,
-            read_timeout=SILENCE_LIMIT,
+            connect_timeout=SOCKET_TIMEOUT,
+            read_timeout=SOCKET_TIMEOUT,
             max_pool_connections=MAX_THREADS,
             # Not every server knows the newer checksums, and all that aenv reads carries its own.
             request_checksum_calculation="when_required",
@@ -95,16 +96,17 @@ class Bucket:
             raise HostError(f"cannot use the bucket {self.name}: {error}") from None
 
     async def request(self, send: "Callable[[S3Client], T]", *, abandon: bool = True) -> T:
-        """Run `send` in a thread, again if it fails in a way that may pass.
+        """Run `send` in a thread, and retry if it fails with a transient error.
 
-        `send` should take the reply apart too, so that a missing field counts as a failure.
+        `send` should parse the reply too, so that a missing field counts as a failure.
         With `abandon`, cancellation leaves the thread to end by itself.
         """
-        tries, give_up_at = 0, trio.current_time() + LAST_TRY_WITHIN
+        tries, deadline = 0, trio.current_time() + RETRY_TIMEOUT
         while True:
             try:
+                attempt = partial(self._try, send, self._last_timeout)
                 return await trio.to_thread.run_sync(
-                    self._try, send, self._silence, abandon_on_cancel=abandon, limiter=self._threads
+                    attempt, abandon_on_cancel=abandon, limiter=self._threads
                 )
             except KeyError:  # As when a proxy sends a page of its own.
                 raise Unavailable(
@@ -112,25 +114,25 @@ class Bucket:
                 ) from None
             except FAILURES as error:
                 tries += 1
-                if tries == MAX_TRIES or trio.current_time() > give_up_at or not _may_pass(error):
+                if tries == MAX_TRIES or trio.current_time() > deadline or not _is_transient(error):
                     raise Unavailable(f"the bucket {self.name} {_explain(error)}") from None
-            await trio.sleep(FIRST_RETRY * 2**tries * random.uniform(0.25, 0.75))
+            await trio.sleep(MIN_RETRY_DELAY * 2**tries * random.uniform(0.25, 0.75))
 
-    def _try(self, send: "Callable[[S3Client], T]", silence_before: Exception | None) -> T:
+    def _try(self, send: "Callable[[S3Client], T]", earlier_timeout: Exception | None) -> T:
         # A queue behind a hung server fails with its head, and not one timeout after another.
-        if self._silence not in (None, silence_before):
+        if self._last_timeout not in (None, earlier_timeout):
             raise TimeoutError
-        silence = None
+        timeout = None
         try:
             return send(self._client)
-        except _SILENCES as error:
-            silence = error
+        except _TIMEOUTS as error:
+            timeout = error
             raise
         finally:
-            self._silence = silence
+            self._last_timeout = timeout
 
 
-def code_of(error: Exception) -> str | None:
+def error_code(error: Exception) -> str | None:
     """The server's name for the error, if the server answered at all."""
     if isinstance(error, exceptions.ClientError):
         return error.response.get("Error", {}).get("Code", "")
@@ -145,16 +147,16 @@ def may_have_landed(error: Exception) -> bool:
     )
 
 
-def _may_pass(error: Exception) -> bool:
-    return code_of(error) in (None, *_PASSING) or may_have_landed(error)
+def _is_transient(error: Exception) -> bool:
+    return error_code(error) in (None, *_TRANSIENT) or may_have_landed(error)
 
 
 def _explain(error: Exception) -> str:
-    """Never in the server's own words, which may quote the request and its signature."""
+    """Describe an error and its fix. The server's own words may quote the request's signature."""
     if isinstance(error, exceptions.NoCredentialsError):
         return f"needs credentials; {_CHECK_KEYS}"
     if isinstance(error, exceptions.SSLError):
         return "failed at TLS; for a private authority, set AWS_CA_BUNDLE"
-    if (code := code_of(error)) is None:
+    if (code := error_code(error)) is None:
         return f"does not answer ({type(error).__name__}); check its server and the endpoint"
-    return f"answered {code}; {_MENDS.get(code, 'see the log of its server')}"
+    return f"answered {code}; {_FIXES.get(code, 'see the log of its server')}"

@@ -1,4 +1,4 @@
-"""Proof that a store enforces conditional writes. Some S3 servers accept and ignore them."""
+"""Checks that a store enforces conditional writes. Some S3 servers accept and ignore them."""
 
 import secrets
 from contextlib import suppress
@@ -26,7 +26,7 @@ async def require_conditional_writes(store: Store) -> None:
 
 
 async def _race(store: Store, key: str, expected: Version | None, *, winners: int) -> Version:
-    """Several write over the same version at once. Gives the version that is left."""
+    """Have several writers replace the same version at once, and return the version left."""
 
     async def write(content: bytes) -> Version | None:
         with suppress(Conflict):

@@ -18,7 +18,7 @@ from aenv.errors import Conflict, HostError, Unavailable
 from aenv.storage.stores.base import Entry, Stored, Version
 
 MAX_THREADS = 16
-LOCK_PATIENCE, LOCK_RETRY = 30.0, 0.001
+LOCK_TIMEOUT, LOCK_RETRY_DELAY = 30.0, 0.001
 LOCK_FILES = 64
 # Another node may be writing a younger scratch file.
 ABANDONED_AFTER = 3600
@@ -36,7 +36,7 @@ class DirectoryStore:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
             for folder in (".scratch", ".locks"):
                 (root / folder).mkdir(mode=0o700, exist_ok=True)
-            self._sweep_scratch(time.time() - ABANDONED_AFTER)
+            self._clean_scratch(time.time() - ABANDONED_AFTER)
         except OSError as error:
             raise HostError(f"cannot use {root} as the store: {error.strerror}") from error
 
@@ -66,7 +66,7 @@ class DirectoryStore:
         return await self._in_thread(lambda: sorted(self._walk(self._root / folder)))
 
     async def discard_unfinished(self, before: float) -> None:
-        await self._in_thread(lambda: self._sweep_scratch(before))
+        await self._in_thread(lambda: self._clean_scratch(before))
 
     async def delete(self, key: str) -> None:
         def unlink() -> None:
@@ -104,25 +104,25 @@ class DirectoryStore:
         self._require_root()
         return None
 
-    def _walk(self, top: Path) -> Iterator[Entry]:
-        folders = [top]
+    def _walk(self, base: Path) -> Iterator[Entry]:
+        folders = [base]
         for folder in folders:
             for found in self._read_folder(folder):
                 with suppress(FileNotFoundError):
                     if found.is_dir():
                         folders.append(Path(found))
                     else:
-                        name, status = str(Path(found).relative_to(top)), found.stat()
+                        name, status = str(Path(found).relative_to(base)), found.stat()
                         yield Entry(name, status.st_size, status.st_mtime)
 
     def _read_folder(self, folder: Path) -> Sequence[os.DirEntry[str]]:
-        """With its writers held off, since `readdir` may skip a name that is being replaced."""
+        """List a folder under its lock, since `readdir` may skip a name that is being replaced."""
         with self._locked(folder), suppress(FileNotFoundError), os.scandir(folder) as entries:
             return tuple(entries)
         return ()
 
     def _require_root(self) -> None:
-        """A store whose file system went away is unavailable, not empty."""
+        """Fail if the store's file system is gone, which must not look like an empty store."""
         (self._root / ".locks").stat()
 
     def _write(self, key: str, chunks: Iterable[bytes], *, allowed: Callable[[], bool]) -> None:
@@ -151,7 +151,7 @@ class DirectoryStore:
             _take_lock(lock.fileno())
             yield
 
-    def _sweep_scratch(self, before: float) -> None:
+    def _clean_scratch(self, before: float) -> None:
         for path in (self._root / ".scratch").iterdir():
             with suppress(FileNotFoundError):
                 if path.stat().st_mtime < before:
@@ -159,13 +159,13 @@ class DirectoryStore:
 
 
 def _take_lock(descriptor: int) -> None:
-    """A holder that is suspended must not hang everyone else."""
-    deadline = time.monotonic() + LOCK_PATIENCE
+    """Take an `flock` with a timeout, since a suspended holder must not hang everyone else."""
+    deadline = time.monotonic() + LOCK_TIMEOUT
     while time.monotonic() < deadline:
         with suppress(BlockingIOError):
             return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        time.sleep(LOCK_RETRY)
-    raise Unavailable(f"another process has held a lock of the store for {LOCK_PATIENCE:.0f} s")
+        time.sleep(LOCK_RETRY_DELAY)
+    raise Unavailable(f"another process has held a lock of the store for {LOCK_TIMEOUT:.0f} s")
 
 
 def _version(content: bytes) -> Version:
@@ -180,7 +180,7 @@ def _make_folder(folder: Path) -> None:
 
 
 def _drop_pages(descriptor: int, start: int, end: int) -> None:
-    """Frames go to the node's cache, and the host should not hold them twice."""
+    """Drop frames from the page cache. The node's cache has them, and once is enough."""
     if (start := max(start, KEPT_IN_MEMORY)) < end:
         os.posix_fadvise(descriptor, start, end - start, os.POSIX_FADV_DONTNEED)
 

@@ -1,4 +1,4 @@
-"""From the `store` setting to a store."""
+"""Opens the store that the `store` setting names."""
 
 from pathlib import Path
 

@@ -12,7 +12,7 @@ from botocore.exceptions import ClientError
 from aenv.config import MIB
 from aenv.errors import Conflict, TooLarge, Unavailable
 from aenv.storage.stores.base import Entry, Stored, Version
-from aenv.storage.stores.bucket import FAILURES, Bucket, BucketUrl, code_of, may_have_landed
+from aenv.storage.stores.bucket import FAILURES, Bucket, BucketUrl, error_code, may_have_landed
 from aenv.tasks import gather
 
 if TYPE_CHECKING:
@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 PART_SIZE = 8 * MIB
 PARTS_OF_ONE_SIZE = 250
 MAX_PARTS = 10_000
-PARTS_AT_ONCE = 4
+MAX_CONCURRENT_PARTS = 4
 PAGE_SIZE = 1000
-ABORT_LIMIT = 2.0
+ABORT_TIMEOUT = 2.0
 
 
 class S3Store:
@@ -48,7 +48,7 @@ class S3Store:
         if len(first[1]) < PART_SIZE:
             await self._bucket.request(lambda s3: s3.put_object(**self._at(key), Body=first[1]))
         else:
-            parts.give_back(first)
+            parts.put_back(first)
             await self._put_in_parts(key, parts)
 
     async def put_if_absent(self, key: str, content: bytes) -> Version:
@@ -89,9 +89,9 @@ class S3Store:
         try:
             reply = s3.get_object(**self._at(key), **options)
         except ClientError as error:
-            if code_of(error) == "NoSuchKey":
+            if error_code(error) == "NoSuchKey":
                 return None
-            if code_of(error) == "InvalidRange":  # It begins past the end.
+            if error_code(error) == "InvalidRange":  # It begins past the end.
                 return Stored(b"", Version(""))
             raise
         return Stored(reply["Body"].read(), Version(reply["ETag"]))
@@ -109,7 +109,7 @@ class S3Store:
                         s3.put_object(**self._at(key), Body=content, **condition)["ETag"]
                     )
                 except FAILURES as error:
-                    if code_of(error) not in ("PreconditionFailed", "NoSuchKey"):
+                    if error_code(error) not in ("PreconditionFailed", "NoSuchKey"):
                         in_doubt |= may_have_landed(error)
                         raise
             if not in_doubt:
@@ -133,19 +133,19 @@ class S3Store:
             reply = s3.upload_part(**upload, PartNumber=number, Body=body)
             return {"PartNumber": number, "ETag": reply["ETag"]}
 
-        async def keep_sending() -> None:
+        async def send_parts() -> None:
             while (part := await parts.take())[1]:
                 sent.append(await self._bucket.request(partial(send, *part)))
 
         try:
-            await gather([keep_sending] * PARTS_AT_ONCE)
+            await gather([send_parts] * MAX_CONCURRENT_PARTS)
             sent.sort(key=lambda part: part["PartNumber"])
             await self._bucket.request(
                 lambda s3: s3.complete_multipart_upload(**upload, MultipartUpload={"Parts": sent})
             )
         except BaseException:
             # If this fails too, a collection will find the upload.
-            with trio.move_on_after(ABORT_LIMIT, shield=True), suppress(Unavailable):
+            with trio.move_on_after(ABORT_TIMEOUT, shield=True), suppress(Unavailable):
                 await self._abort(key, upload_id)
             raise
 
@@ -179,16 +179,16 @@ class S3Store:
 
 
 class _Parts:
-    """Chunks of any size as numbered parts, for several tasks. After the last come empty ones."""
+    """Cuts chunks into numbered parts, for several tasks. After the last come empty ones."""
 
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._numbered = _cut(chunks)
-        self._given_back: list[tuple[int, bytes]] = []
+        self._put_back: list[tuple[int, bytes]] = []
         self._one_reader = trio.CapacityLimiter(1)
 
     async def take(self) -> tuple[int, bytes]:
-        if self._given_back:
-            return self._given_back.pop()
+        if self._put_back:
+            return self._put_back.pop()
         try:
             return await trio.to_thread.run_sync(
                 lambda: next(self._numbered, (0, b"")), limiter=self._one_reader
@@ -196,8 +196,8 @@ class _Parts:
         except OSError as error:
             raise Unavailable(f"cannot read what should be stored: {error.strerror}") from error
 
-    def give_back(self, part: tuple[int, bytes]) -> None:
-        self._given_back.append(part)
+    def put_back(self, part: tuple[int, bytes]) -> None:
+        self._put_back.append(part)
 
 
 def _cut(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:

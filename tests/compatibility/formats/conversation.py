@@ -41,7 +41,7 @@ async def converse(new_socket: Callable[[], Any]) -> None:
 
 
 async def _plain_calls(link: Link) -> None:
-    """Those that `Guest` has no method of their own for."""
+    """Make the calls that `Guest` has no method for."""
     replies = await link.exchange(
         ("set_hostname", "recorded"),
         ("mkdir", "/work", 0o755, 0, 0),

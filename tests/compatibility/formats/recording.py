@@ -48,7 +48,7 @@ def take_frames(buffer: bytearray) -> Iterator[bytes]:
 
 
 class Tap:
-    """A real socket, which notes what passes through it."""
+    """A real socket, which records what passes through it."""
 
     def __init__(self, socket: trio.socket.SocketType, exchanges: list[Exchange]) -> None:
         self._socket = socket
@@ -83,7 +83,7 @@ async def record(new_socket: Callable[[], trio.socket.SocketType]) -> list[Excha
 
 
 def comparable(exchanges: list[Exchange]) -> list[Any]:
-    """With only the type of each value that differs from one boot to the next."""
+    """Decode exchanges, keeping only the type of each value that differs between boots."""
     result, path = [], b""
     for exchange in exchanges:
         name, request = exchange.name, unpack(exchange.request)

@@ -7,7 +7,7 @@ from fuzz import C_TARGET, CORPUS, HERE, PYTHON_TARGETS
 
 
 def test_every_input_passes_its_target() -> None:
-    """In a process of its own, since one target changes its root."""
+    """The replay runs in a process of its own, since one target changes its root."""
     command = [sys.executable, "-m", "fuzz.replay"]
     done = subprocess.run(command, cwd=HERE.parent, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -14,7 +14,7 @@ from aenv.storage.pins import Pins
 from aenv.tasks import first_error
 from aenv.vm.isolation.launcher import open_launcher
 
-PATIENCE = 30
+WAIT_TIMEOUT = 30
 CONTENT = random.Random(0).randbytes(8 * MIB)
 
 
@@ -32,7 +32,7 @@ async def open_blocks(home, **settings):
 
 
 async def commit_uncached(home):
-    """Leaves CONTENT in the store only."""
+    """Commit CONTENT, and delete the cache so that only the store has it."""
     async with open_blocks(home) as server:
         (home / "image").write_bytes(CONTENT)
         with Pins() as pins:
@@ -43,7 +43,7 @@ async def commit_uncached(home):
 
 
 async def read(file, start, end):
-    """In a thread, like all that touches the mount, since that may wait."""
+    """Read blocks in a thread, like all that touches the mount, since that may wait."""
 
     def pread():
         with file.path.open("rb", buffering=0) as opened:
@@ -59,12 +59,12 @@ async def resident_blocks(path):
 
 
 async def is_tmpfs(folder):
-    """There a page has nowhere else to be, and cannot be dropped."""
+    """Whether the folder is in memory, where pages cannot be dropped."""
     kind = await trio.run_process(["stat", "-fc%T", folder], capture_stdout=True)
     return kind.stdout == b"tmpfs\n"
 
 
 async def until(condition):
-    with trio.fail_after(PATIENCE):
+    with trio.fail_after(WAIT_TIMEOUT):
         while not await condition():  # noqa: ASYNC110
             await trio.sleep(0.05)

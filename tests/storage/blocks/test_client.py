@@ -32,7 +32,7 @@ async def test_a_file_that_is_made_for_a_cancelled_call_is_released(
 
     async def cancel_and_answer(number):
         scope.cancel()
-        answer = partial(server.answer.send_nowait, [number, None, "volume"])
+        answer = partial(server.answer.send_nowait, [number, None, "disk"])
         answer() if reply_is_early else late.append(answer)
         await wait_all_tasks_blocked()
 
@@ -42,4 +42,4 @@ async def test_a_file_that_is_made_for_a_cancelled_call_is_released(
     for answer in late:
         answer()
     await wait_all_tasks_blocked()
-    assert ("release", "volume") in server.calls
+    assert ("release", "disk") in server.calls

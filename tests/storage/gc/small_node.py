@@ -1,4 +1,4 @@
-"""Nodes reduced to what a collector meets, on a store that watches over what they need."""
+"""Nodes reduced to what a collector meets, and checks that the store has what they need."""
 
 import itertools
 from types import SimpleNamespace
@@ -48,7 +48,7 @@ class SmallNode:
         self.held.append(thing)
         self._pins.replace(*self.held)
 
-    def take_back(self, position, pins):
+    def unhold(self, position, pins):
         thing = pins.add(self.held.pop(position))
         self._pins.replace(*self.held)
         return thing
@@ -57,7 +57,7 @@ class SmallNode:
         return f"{self.name}.{next(self._numbers)}"
 
     async def commit(self, pins, below=None):
-        """A snapshot with one layer more than the stack `below`."""
+        """Commit a snapshot with one layer more than the stack `below`."""
         disk = (below or MemoryStack(self.blocks.current)).extended(pins)
         guest = GuestSettings(cpus=1, memory=1)
         snapshot = pins.add(Snapshot(id=self.new_name(), guest=guest, disk=disk, memory=None))
@@ -65,7 +65,7 @@ class SmallNode:
         return snapshot
 
     async def garbage(self, below=None):
-        """Gives the id of a new snapshot that nothing pins."""
+        """Commit a snapshot that nothing pins, and return its id."""
         with Pins() as pins:
             return (await self.commit(pins, below)).id
 

@@ -37,7 +37,7 @@ async def other(store, nursery):
     return node
 
 
-def lasting(store):
+def stable_objects(store):
     return {k: v for k, v in store.objects.items() if not k.startswith(("holdings", "collection"))}
 
 
@@ -50,13 +50,13 @@ async def test_a_dry_run_changes_nothing_and_counts_what_a_real_one_deletes(
         await node.catalog.publish(await node.commit(pins, base.disk), Reference("moved"))
         # The node still keeps the old one warm.
         await node.catalog.publish(base, Reference("moved"))
-    before = lasting(store)
+    before = stable_objects(store)
     counted = await node.collector.collect(dry_run=True)
-    assert lasting(store) == before
+    assert stable_objects(store) == before
     assert await node.collector.collect() == counted
-    gone = before.keys() - lasting(store).keys()
+    gone = before.keys() - stable_objects(store).keys()
     assert sorted(key.partition("/")[0] for key in gone) == ["layers", "snapshots"]
-    assert sum(tally.size for tally in counted.values()) == sum(len(before[key]) for key in gone)
+    assert sum(each.size for each in counted.values()) == sum(len(before[key]) for key in gone)
 
 
 @pytest.mark.parametrize(
@@ -90,10 +90,10 @@ async def test_an_unreadable_root_stops_all_deletion(store, node, folder, error,
     await node.garbage()
     store.objects[f"{folder}/x"] = msgpack.packb([folder, 99]) if error is NewerFormat else b"junk"
     store.modified[f"{folder}/x"] = trio.current_time()
-    before = lasting(store).keys()
+    before = stable_objects(store).keys()
     with pytest.raises(error, match=f"{folder}/x"):
         await node.collector.collect()
-    assert lasting(store).keys() == before
+    assert stable_objects(store).keys() == before
 
 
 async def test_a_damaged_manifest_keeps_all_layers_until_nothing_refers_to_it(
@@ -139,13 +139,13 @@ async def test_a_stalled_collector_yields_to_a_later_one(
     snapshot_ids = []
     with Pins() as pins:
         other.hold((await other.commit(pins)).disk)
-    look_again = Sweep.look_again
+    find_references = Sweep.find_references
 
     async def hand_the_layer_to_a_manifest(self):
-        monkeypatch.setattr(Sweep, "look_again", look_again)
+        monkeypatch.setattr(Sweep, "find_references", find_references)
         with Pins() as pins:
-            snapshot_ids.append(await other.garbage(other.take_back(0, pins)))
-        return await look_again(self)
+            snapshot_ids.append(await other.garbage(other.unhold(0, pins)))
+        return await find_references(self)
 
     async def stall(self, pinned):
         monkeypatch.setattr(Sweep, "find_unused_layers", find_unused_layers)
@@ -154,7 +154,7 @@ async def test_a_stalled_collector_yields_to_a_later_one(
         await other.collector.collect()
         return await find_unused_layers(self, pinned)
 
-    monkeypatch.setattr(Sweep, "look_again", hand_the_layer_to_a_manifest)
+    monkeypatch.setattr(Sweep, "find_references", hand_the_layer_to_a_manifest)
     monkeypatch.setattr(Sweep, "find_unused_layers", stall)
     with pytest.raises(Conflict, match="takes over"):
         await node.collector.collect()
@@ -178,15 +178,15 @@ async def test_what_goes_by_age(store, node, autojump_clock):
     with Pins() as pins:
         await node.cache.put("step", await node.commit(pins), pins)
 
-    def grow_older(seconds):
+    def age_by(seconds):
         store.modified = {key: at - seconds for key, at in store.modified.items()}
 
-    before = lasting(store).keys()
-    grow_older(DAY - 60)
+    before = stable_objects(store).keys()
+    age_by(DAY - 60)
     await node.collector.collect()
-    assert lasting(store).keys() == before
+    assert stable_objects(store).keys() == before
 
-    grow_older(120)
+    age_by(120)
     await store.put("uploads/new", [b"x"])
     await node.writer.flush()
     await node.collector.collect()
@@ -194,7 +194,7 @@ async def test_what_goes_by_age(store, node, autojump_clock):
     assert names_in(store, "builds") | names_in(store, "build-logs") == {"t/slow", "slow.0"}
     assert names_in(store, "layers")
 
-    grow_older(RETENTION)
+    age_by(RETENTION)
     await node.writer.flush()
     counted = await node.collector.collect(dry_run=True)
     assert await node.collector.collect() == counted
@@ -202,14 +202,14 @@ async def test_what_goes_by_age(store, node, autojump_clock):
 
 
 async def test_about_one_node_collects_in_each_interval(store, nursery, autojump_clock):
-    turns = set()
+    tokens = set()
     for number in range(10):
         node = SmallNode(store, f"{number}-1")
         nursery.start_soon(node.collector.run, 3600)
     for _ in range(20 * 60):
         await trio.sleep(60)
-        turns.add(store.objects.get("collection/turn"))
-    assert 10 <= len(turns) <= 20
+        tokens.add(store.objects.get("collection/turn"))
+    assert 10 <= len(tokens) <= 20
 
 
 @pytest.mark.parametrize("how", ["asked", "in time"])
@@ -241,10 +241,10 @@ async def test_a_store_that_a_later_release_has_collected_is_left_to_it(
     """It may keep references in folders that this release has never heard of."""
     await node.garbage()
     store.objects["collection/turn"] = newer = msgpack.packb(["collection", 99])
-    before = lasting(store)
+    before = stable_objects(store)
     with pytest.raises(NewerFormat, match="collection/turn"):
         await node.collector.collect(dry_run=dry_run)
-    assert (lasting(store), store.objects["collection/turn"]) == (before, newer)
+    assert (stable_objects(store), store.objects["collection/turn"]) == (before, newer)
 
     store.objects["collection/turn"] = b"junk"
     assert (await node.collector.collect(dry_run=dry_run))["layers"].objects == 1

@@ -27,8 +27,8 @@ NAMES = ["red", "green"]
 EXPECTED = (Unavailable, NotFound, Conflict)
 
 
-class RoughLink:
-    """One node's way to the store: slow, at times stalled, and losing requests and replies."""
+class FlakyLink:
+    """One node's link to the store: slow, at times stalled, and losing requests and replies."""
 
     def __init__(self, world):
         self._world = world
@@ -45,9 +45,9 @@ class RoughLink:
         return call
 
     async def _travel(self):
-        rng, is_rough = self._world.rng, self._world.is_rough
-        await trio.sleep(rng.uniform(0, 12 if is_rough and rng.random() < 0.005 else 0.05))
-        if is_rough and rng.random() < 0.002:
+        rng, is_flaky = self._world.rng, self._world.is_flaky
+        await trio.sleep(rng.uniform(0, 12 if is_flaky and rng.random() < 0.005 else 0.05))
+        if is_flaky and rng.random() < 0.002:
             raise Unavailable("it was lost on the way")
 
 
@@ -56,7 +56,7 @@ class World:
         self.rng = random.Random(seed)
         self.store = MemoryStore()
         self.nodes = []
-        self.is_rough = False
+        self.is_flaky = False
         self.lost = []
         self.deleted = 0
         self._sandboxes = Table(self.store, SandboxRecord)
@@ -69,17 +69,17 @@ class World:
             for name in "abc":
                 nursery.start_soon(self._live_and_crash, name)
             await trio.sleep(1)
-            self.is_rough = True
+            self.is_flaky = True
             for _ in range(DURATION):
                 await trio.sleep(0 if self.lost else 1)
             nursery.cancel_scope.cancel()
-        self.is_rough = False
+        self.is_flaky = False
 
     async def collect_the_rest(self):
-        """Gives the layers and manifests that are left, and those that should be."""
+        """Collect once more. Returns the objects that are left, and those that should be."""
         for name in names_in(self.store, "holdings"):
             await self._settle(name)
-        self.nodes = [node := SmallNode(RoughLink(self), "last")]
+        self.nodes = [node := SmallNode(FlakyLink(self), "last")]
         async with trio.open_nursery() as nursery:
             await nursery.start(node.run)
             await node.collector.collect()
@@ -89,7 +89,7 @@ class World:
 
     async def _live_and_crash(self, name):
         for life in range(1000):
-            node = SmallNode(RoughLink(self), f"{name}{life}-")
+            node = SmallNode(FlakyLink(self), f"{name}{life}-")
             self.nodes.append(node)
             with trio.move_on_after(self.rng.uniform(30, 300)):
                 async with trio.open_nursery() as nursery:
@@ -124,7 +124,14 @@ class World:
         return False
 
     async def _work(self, node):
-        actions = [self._capture, self._load, self._load, self._let_go, self._let_go, self._delete]
+        actions = [
+            self._capture,
+            self._load,
+            self._load,
+            self._release,
+            self._release,
+            self._delete,
+        ]
         while True:
             await trio.sleep(self.rng.uniform(0, 2))
             await self._attempt(self.rng.choice(actions), node)
@@ -158,14 +165,14 @@ class World:
         node.snapshots.evict([snapshot.id])
         self.check()
 
-    async def _let_go(self, node):
+    async def _release(self, node):
         if things := self.rng.choice([node.held, node.running]):
             position = self.rng.randrange(len(things))
             if things is node.running:
                 del things[position]
                 return
             with Pins() as pins:
-                if isinstance(thing := node.take_back(position, pins), Snapshot):
+                if isinstance(thing := node.unhold(position, pins), Snapshot):
                     await self._use(node, thing, pins)  # From one kind of reference to another.
 
     async def _delete(self, node):
@@ -202,19 +209,19 @@ def look_only_once(monkeypatch):
     condemn = Sweep.condemn
 
     async def first_look(self):
-        self.found = await self._roots.written_pins()
-        self.found.snapshots |= await self._roots.recorded()
+        self.found = await self.roots.written_pins()
+        self.found.snapshots |= await self.roots.recorded()
         return await condemn(self)
 
     async def only_wait(self):
-        await self._roots.fresh_pins()
+        await self.roots.fresh_pins()
         return self.found
 
     monkeypatch.setattr(Sweep, "condemn", first_look)
-    monkeypatch.setattr(Sweep, "look_again", only_wait)
+    monkeypatch.setattr(Sweep, "find_references", only_wait)
 
 
-def trust_stale_holdings(monkeypatch):
+def trust_stale_node_state(monkeypatch):
     monkeypatch.setattr(Roots, "fresh_pins", Roots.written_pins)
 
 
@@ -227,7 +234,7 @@ def load_without_reviving(monkeypatch):
     monkeypatch.setattr(Manifests, "claim", read)
 
 
-@pytest.mark.parametrize("weaken", [look_only_once, trust_stale_holdings, load_without_reviving])
+@pytest.mark.parametrize("weaken", [look_only_once, trust_stale_node_state, load_without_reviving])
 def test_it_fails_without_each_safeguard(simulate, monkeypatch, weaken):
     def loses_something(seed):
         world = World(seed)

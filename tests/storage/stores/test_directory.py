@@ -21,17 +21,17 @@ trio.run(DirectoryStore(pathlib.Path(sys.argv[1])).put, "a/b", chunks())
 """
 
 
-def test_a_crash_in_a_write_leaves_the_old_object_and_in_time_no_litter(store, tmp_path):
+def test_a_crash_in_a_write_leaves_the_old_object_and_in_time_no_scratch_file(store, tmp_path):
     trio.run(store.put, "a/b", [b"old"])
     root = tmp_path / "store"
     assert subprocess.run([sys.executable, "-c", DIE_WHILE_WRITING, root]).returncode == 9
-    (litter,) = (root / ".scratch").iterdir()
-    os.utime(litter, (0, 0))
+    (scratch_file,) = (root / ".scratch").iterdir()
+    os.utime(scratch_file, (0, 0))
     assert trio.run(DirectoryStore(root).get, "a/b").content == b"old"
-    assert not litter.exists()
+    assert not scratch_file.exists()
 
 
-async def test_a_store_that_went_away_is_unavailable_not_empty(store, tmp_path):
+async def test_a_store_that_disappeared_is_unavailable_not_empty(store, tmp_path):
     await store.put("a/b", [b"x"])
     (tmp_path / "store").rename(tmp_path / "elsewhere")
     for call in store.get("a/b"), store.list("a"), store.put("a/c", [b"x"]):

@@ -65,8 +65,8 @@ class Relay:
 
 @pytest.fixture
 async def relay(minio, prefix, nursery, monkeypatch):
-    monkeypatch.setattr(bucket, "SILENCE_LIMIT", 2.0)
-    monkeypatch.setattr(bucket, "LAST_TRY_WITHIN", 1.5)
+    monkeypatch.setattr(bucket, "SOCKET_TIMEOUT", 2.0)
+    monkeypatch.setattr(bucket, "RETRY_TIMEOUT", 1.5)
     relay = Relay(minio.port)
     listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
     await nursery.start(trio.serve_listeners, relay.serve, listeners)
@@ -145,7 +145,7 @@ async def test_a_hung_server_holds_up_neither_a_cancellation_nor_a_queue(relay):
         with pytest.raises(Unavailable, match="does not answer"):
             await relay.store.get("a/b")
 
-    with trio.fail_after(4 * bucket.SILENCE_LIMIT):
+    with trio.fail_after(4 * bucket.SOCKET_TIMEOUT):
         await gather([read] * 8 * bucket.MAX_THREADS)
 
 
