@@ -32,9 +32,9 @@ from aenv.storage.stores.conditional_writes import require_conditional_writes
 from aenv.storage.stores.locations import open_store
 from aenv.tasks import first_error, race
 from aenv.template.boot import Booter
+from aenv.template.builds.build_job import BuildContext
 from aenv.template.builds.build_store import BuildStore
 from aenv.template.builds.builder import Builder
-from aenv.template.builds.job import BuildContext
 from aenv.template.builds.uploads import Uploads
 from aenv.template.catalog import Catalog
 from aenv.template.images.cold_start import ColdStarts

@@ -39,9 +39,9 @@ def take_tour(sdk, variables):
     """In a process that has no other variables."""
     here = Path(__file__).parent
     command = {
-        "python": [sys.executable, here / "tour.py"],
-        "python-2.45": [SDKS / "python-2.45/bin/python", here / "tour.py"],
-        "javascript": [SDKS / "node/bin/node", here / "tour.mjs"],
+        "python": [sys.executable, here / "sdk_smoke.py"],
+        "python-2.45": [SDKS / "python-2.45/bin/python", here / "sdk_smoke.py"],
+        "javascript": [SDKS / "node/bin/node", here / "sdk_smoke.mjs"],
     }[sdk]
     assert Path(command[0]).exists(), "run scripts/install-sdks"
     env = {**variables, "NODE_PATH": str(SDKS / "js/node_modules")}

@@ -8,7 +8,7 @@ import trio
 
 from aenv.api.credentials import REREAD_EVERY, Credentials
 from aenv.errors import Forbidden, Unauthenticated
-from tests.api.test_access import token_of
+from tests.api.test_auth import token_of
 from tests.support.harness import AENV, eventually, run
 from tests.support.memory_store import MemoryStore
 

@@ -14,6 +14,7 @@ from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 
 from aenv.api.asgi import App, Receive, Scope, Send
 from aenv.api.control.openapi import describe
+from aenv.api.control.operations import Operation, Query, Reply
 from aenv.api.control.routes import (
     builds,
     cold_starts,
@@ -30,7 +31,6 @@ from aenv.api.control.routes import (
     unsupported,
     uploads,
 )
-from aenv.api.control.routing import Operation, Query, Reply
 from aenv.api.control.services import Services
 from aenv.api.credentials import given_key
 from aenv.api.statuses import error_body, http_status

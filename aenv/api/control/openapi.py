@@ -9,8 +9,8 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from aenv.api.control.operations import Operation
 from aenv.api.control.replies import Error
-from aenv.api.control.routing import Operation
 
 Json = dict[str, Any]
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from pydantic import Field
 
-from aenv.api.control.routing import Query, Reply
+from aenv.api.control.operations import Query, Reply
 from aenv.errors import InvalidRequest
 from aenv.sandbox.registry import Position
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, RootModel, model_validator
 
-from aenv.api.control.routing import Body, Headers
+from aenv.api.control.operations import Body, Headers
 from aenv.config import KIB, MIB, Durability
 from aenv.errors import Unsupported
 from aenv.sandbox.snapshot import Size

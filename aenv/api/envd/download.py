@@ -6,9 +6,9 @@ import stat
 from urllib.parse import quote
 
 from aenv.api.asgi import query
-from aenv.api.envd.exchange import Exchange, Headers
+from aenv.api.envd.caller import Target
 from aenv.api.envd.file_headers import parse_range
-from aenv.api.envd.target import Target
+from aenv.api.exchange import Exchange, Headers
 from aenv.errors import Conflict
 from aenv.vm.guest.files import Reader
 

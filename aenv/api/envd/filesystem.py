@@ -7,9 +7,9 @@ import posixpath
 import stat
 
 from aenv.api.envd import messages
+from aenv.api.envd.caller import Caller
 from aenv.api.envd.entries import METADATA_PREFIX, describe_change, describe_entry
 from aenv.api.envd.rpc import Json, Method, Rpc
-from aenv.api.envd.target import Caller
 from aenv.api.envd.text import ListReply
 from aenv.errors import AlreadyExists, GuestError, InvalidRequest, NotFound
 from aenv.vm.guest.entries import Entry

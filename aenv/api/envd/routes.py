@@ -2,11 +2,11 @@
 
 from aenv.api.asgi import Receive, Scope, Send
 from aenv.api.envd import filesystem, process
+from aenv.api.envd.caller import Target
 from aenv.api.envd.download import download
-from aenv.api.envd.exchange import Exchange, open_exchange
 from aenv.api.envd.rpc import serve_rpc
-from aenv.api.envd.target import Target
 from aenv.api.envd.upload import upload
+from aenv.api.exchange import Exchange, open_exchange
 from aenv.errors import AenvError, GuestGone, NotFound
 
 # How long the rest of a refused upload is read, so that its sender gets to hear why.

@@ -9,11 +9,11 @@ from typing import TypeVar
 
 import trio
 
+from aenv.api.envd.caller import Caller, Target
 from aenv.api.envd.envelopes import MAX_MESSAGE_SIZE, EnvelopeDecoder, encode_envelope, envelop_end
-from aenv.api.envd.exchange import Exchange
 from aenv.api.envd.messages import M, parse
-from aenv.api.envd.target import Caller, Target
 from aenv.api.envd.text import to_json
+from aenv.api.exchange import Exchange
 from aenv.api.statuses import connect_code
 from aenv.errors import AenvError, GuestGone, InvalidRequest, Unauthenticated, Unsupported
 

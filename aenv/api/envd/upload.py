@@ -7,11 +7,11 @@ import trio
 from multipart import MultipartError, MultipartSegment, PushMultipartParser, parse_options_header
 
 from aenv.api.asgi import query
+from aenv.api.envd.caller import Target
 from aenv.api.envd.entries import METADATA_PREFIX
-from aenv.api.envd.exchange import Exchange
 from aenv.api.envd.file_headers import parse_metadata, parse_part_path
 from aenv.api.envd.gunzip import Gunzip
-from aenv.api.envd.target import Target
+from aenv.api.exchange import Exchange
 from aenv.errors import InvalidRequest
 
 MAX_PARTS = 100_000

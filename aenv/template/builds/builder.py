@@ -11,8 +11,8 @@ from aenv.ids import derived_id
 from aenv.storage.pins import Pins
 from aenv.storage.records import BuildRecord
 from aenv.tasks import KeyedLock, race, time_limit
+from aenv.template.builds.build_job import BuildContext, Job
 from aenv.template.builds.build_store import STORE_RETRY, BuildLog, BuildStore
-from aenv.template.builds.job import BuildContext, Job
 from aenv.template.builds.recipe import Recipe
 from aenv.template.names import Reference
 

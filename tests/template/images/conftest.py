@@ -14,8 +14,8 @@ from aenv.tasks import first_error
 from aenv.template.images.converter import ImageConverter
 from aenv.template.snapshot_cache import SnapshotCache
 from aenv.vm.isolation.launcher import open_launcher
-from tests.template.images.gate import open_gate
 from tests.template.images.registry import private_registry, registry  # noqa: F401
+from tests.template.images.registry_proxy import open_gate
 
 
 @pytest.fixture

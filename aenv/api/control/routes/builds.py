@@ -9,9 +9,9 @@ from pydantic import AfterValidator, ConfigDict, Field, SecretStr, model_validat
 from typing_extensions import TypedDict
 
 from aenv.api.control import requests
+from aenv.api.control.operations import Body, Headers, Query, Routes
 from aenv.api.control.replies import timestamp
 from aenv.api.control.routes.uploads import upload_path
-from aenv.api.control.routing import Body, Headers, Query, Routes
 from aenv.api.control.services import Services
 from aenv.config import KIB, MIB
 from aenv.errors import InvalidRequest, NotFound, Unsupported

@@ -7,8 +7,8 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from aenv.api.control import replies, requests
+from aenv.api.control.operations import Body, Routes
 from aenv.api.control.routes import sandboxes
-from aenv.api.control.routing import Body, Routes
 from aenv.api.control.services import Services
 from aenv.config import MIB
 from aenv.errors import Unsupported

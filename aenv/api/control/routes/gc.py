@@ -2,7 +2,7 @@
 
 from typing_extensions import TypedDict
 
-from aenv.api.control.routing import Body, Routes
+from aenv.api.control.operations import Body, Routes
 from aenv.api.control.services import Services
 
 routes = Routes()

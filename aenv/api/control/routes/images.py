@@ -7,12 +7,12 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from aenv.api.asgi import Receive, Scope, Send
+from aenv.api.control.operations import Body, Routes
 from aenv.api.control.routes.cold_starts import ImageName
 from aenv.api.control.routes.uploads import SILENCE_LIMIT
-from aenv.api.control.routing import Body, Routes
 from aenv.api.control.services import Services
 from aenv.api.credentials import given_key
-from aenv.api.envd.exchange import Exchange, open_exchange
+from aenv.api.exchange import Exchange, open_exchange
 from aenv.config import MIB
 from aenv.errors import AenvError, InvalidRequest
 from aenv.storage.pins import Pins

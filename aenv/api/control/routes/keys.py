@@ -3,7 +3,7 @@
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from aenv.api.control.routing import Body, Headers, Routes
+from aenv.api.control.operations import Body, Headers, Routes
 from aenv.api.control.services import Services
 from aenv.api.credentials import given_key
 

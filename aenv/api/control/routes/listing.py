@@ -10,9 +10,9 @@ from pydantic import AwareDatetime, Field
 from typing_extensions import TypedDict
 
 from aenv.api.control import replies
+from aenv.api.control.operations import Query, Reply, Routes
 from aenv.api.control.paging import Paged
 from aenv.api.control.routes.nodes import noting_silence
-from aenv.api.control.routing import Query, Reply, Routes
 from aenv.api.control.services import Services
 from aenv.errors import InvalidRequest, NotFound
 from aenv.sandbox.registry import Position

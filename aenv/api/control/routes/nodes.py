@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 
 from typing_extensions import TypedDict
 
-from aenv.api.control.routing import Reply, Routes
+from aenv.api.control.operations import Reply, Routes
 from aenv.api.control.services import Services
 from aenv.config import MIB
 from aenv.errors import NotFound, Unavailable

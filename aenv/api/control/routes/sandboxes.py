@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Literal, cast
 
 from aenv.api.control import replies, requests
-from aenv.api.control.routing import Reply, Routes
+from aenv.api.control.operations import Reply, Routes
 from aenv.api.control.services import Services
 from aenv.api.statuses import error_body
 from aenv.config import Config

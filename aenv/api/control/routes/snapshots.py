@@ -7,11 +7,11 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from aenv.api.control import replies, requests
+from aenv.api.control.operations import Reply, Routes
 from aenv.api.control.paging import Paged
 from aenv.api.control.replies import timestamp
 from aenv.api.control.routes.listing import Filter, collect
 from aenv.api.control.routes.nodes import noting_silence
-from aenv.api.control.routing import Reply, Routes
 from aenv.api.control.services import Services
 from aenv.sandbox.registry import Position
 from aenv.storage import lineage

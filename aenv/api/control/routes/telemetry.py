@@ -6,8 +6,8 @@ from typing import Literal
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from aenv.api.control.operations import Query, Routes
 from aenv.api.control.replies import timestamp
-from aenv.api.control.routing import Query, Routes
 from aenv.api.control.services import Services
 from aenv.sandbox.event_log import MAX_LOG_ENTRIES, Level, LogEntry, Sample
 

@@ -6,10 +6,10 @@ from typing import NotRequired, cast, get_args
 from typing_extensions import TypedDict
 
 from aenv.api.control import requests
+from aenv.api.control.operations import Body, Reply, Routes
 from aenv.api.control.paging import Paged
 from aenv.api.control.replies import ENVD_VERSION, timestamp
 from aenv.api.control.routes.builds import Tags
-from aenv.api.control.routing import Body, Reply, Routes
 from aenv.api.control.services import Services
 from aenv.config import MIB
 from aenv.errors import InvalidRequest, NotFound

@@ -1,6 +1,6 @@
 """Routes of E2B's that aenv does not have. Each answers 501, and names the feature."""
 
-from aenv.api.control.routing import Routes
+from aenv.api.control.operations import Routes
 from aenv.api.control.services import Services
 from aenv.errors import Unsupported
 
