@@ -1,4 +1,4 @@
-"""Small helpers for handlers that speak raw ASGI."""
+"""Types and helpers for raw ASGI handlers."""
 
 import json
 from collections.abc import Awaitable, Callable
@@ -18,7 +18,7 @@ def header(scope: Scope, name: str) -> str | None:
 
 
 def query(scope: Scope) -> dict[str, str]:
-    """Bytes that are not UTF-8 survive as surrogates, as in Python's file names."""
+    """Parse the query string. Invalid UTF-8 is kept as surrogates, as in Python's file names."""
     text = scope["query_string"].decode(errors="surrogateescape")
     return dict(parse_qsl(text, keep_blank_values=True, errors="surrogateescape"))
 

@@ -1,4 +1,4 @@
-"""The API key, the tokens of sandboxes, and signed URLs. All are compared in constant time."""
+"""The cluster's secrets: the API key, and the tokens that `auth` checks in constant time."""
 
 import base64
 import hashlib
@@ -16,11 +16,11 @@ from aenv.storage.records import Secrets
 from aenv.storage.stores.base import Store
 from aenv.storage.table import Table
 
-NAME = "cluster"
+RECORD_NAME = "cluster"
 # How long a key that was replaced through another node may still work on this one.
 REREAD_EVERY = 5.0
-# An unknown key may be a new one, and waits for the store to be asked. Many cannot flood it.
-SHORTEST_REREAD, REREAD_LIMIT = 0.2, 2.0
+# An unknown key may be a new one, so it triggers a read of the store. Such reads are rate-limited.
+MIN_REFRESH_INTERVAL, REFRESH_TIMEOUT = 0.2, 2.0
 
 OnNewKey = Callable[[str], None]
 
@@ -33,14 +33,14 @@ class Credentials:
         self._table = table
         self._stored = stored
         self._read_at = -math.inf
-        self._asking_store = trio.Lock()
+        self._store_lock = trio.Lock()
 
     @classmethod
     async def load(cls, store: Store, on_new_key: OnNewKey = lambda _: None) -> "Credentials":
-        """The first node on a store mints them."""
+        """Read the secrets from the store. The first node on a store generates them."""
         table = Table(store, Secrets)
-        fresh = Secrets(api_key=_new_key(), token_seed=secrets.token_bytes(32))
-        return cls(table, await table.update(NAME, lambda old: old or fresh), on_new_key)
+        generated = Secrets(api_key=_new_key(), token_seed=secrets.token_bytes(32))
+        return cls(table, await table.update(RECORD_NAME, lambda old: old or generated), on_new_key)
 
     @property
     def api_key(self) -> str:
@@ -55,12 +55,12 @@ class Credentials:
         if not key:
             raise Unauthenticated("the API key (X-API-Key) is missing; `aenv env` prints it")
         if not self._is_valid(key):
-            await self._reread()
+            await self._refresh()
         if not self._is_valid(key):
             raise Unauthenticated("the API key is wrong; `aenv env` prints the right one")
 
     async def rotate(self, key: str, grace: int) -> str:
-        """Gives the new key, and only for the present one."""
+        """Replace the API key, and return the new one. `key` must be the current key."""
         new = _new_key()
 
         def replace(old: Secrets | None) -> Secrets:
@@ -72,59 +72,53 @@ class Credentials:
             kept = old.api_key if grace else None
             return old.replace(api_key=new, old_api_key=kept, old_api_key_until=time.time() + grace)
 
-        async with self._asking_store:
-            self._adopt(await self._table.update(NAME, replace))
+        async with self._store_lock:
+            self._adopt(await self._table.update(RECORD_NAME, replace))
         return new
 
     async def refresh_forever(self) -> None:
         while True:
             await trio.sleep(REREAD_EVERY)
-            await self._reread()
+            await self._refresh()
 
     def access_token(self, sandbox_id: str) -> str:
-        """Opens envd. Derived, so it is the same across pauses and nodes, and never stored."""
+        """The token for envd. It is derived and never stored, so no pause or move changes it."""
         return self._derive("access", sandbox_id)
 
     def traffic_token(self, sandbox_id: str) -> str:
-        """Opens the other ports of a sandbox that is not public."""
+        """The token for the other ports of a sandbox that is not public."""
         return self._derive("traffic", sandbox_id)
 
     def upload_token(self, digest: str, expiry: str) -> str:
-        """Lets its bearer store one archive for builds, until that time."""
+        """The token that allows the upload of one build archive until `expiry`."""
         return self._derive("upload", f"{digest}:{expiry}")
 
     def file_signature(
         self, sandbox_id: str, path: str, operation: str, user: str, expiry: str | None
     ) -> str:
-        """As the SDKs compute it."""
-        parts = [
-            path,
-            operation,
-            user,
-            self.access_token(sandbox_id),
-            *([expiry] if expiry else []),
-        ]
+        """The signature of a file's URL, as the SDKs compute it."""
+        token = self.access_token(sandbox_id)
+        parts = [path, operation, user, token, *([expiry] if expiry else [])]
         digest = hashlib.sha256(_bytes(":".join(parts))).digest()
         return "v1_" + base64.b64encode(digest).decode().rstrip("=")
 
-    def _derive(self, purpose: str, sandbox_id: str) -> str:
-        seed = self._stored.token_seed
-        return hmac.digest(seed, f"{purpose}:{sandbox_id}".encode(), "sha256").hex()
+    def _derive(self, purpose: str, subject: str) -> str:
+        return hmac.digest(self._stored.token_seed, f"{purpose}:{subject}".encode(), "sha256").hex()
 
     def _is_valid(self, key: str) -> bool:
         return any(matches(key, valid) for valid in self.valid_keys)
 
-    async def _reread(self) -> None:
-        """While the store is away, the keys stay as they were."""
+    async def _refresh(self) -> None:
+        """Read the secrets again. While the store is unavailable, the old ones stay valid."""
         asked_at = trio.current_time()
-        with trio.move_on_after(REREAD_LIMIT):
-            async with self._asking_store:
+        with trio.move_on_after(REFRESH_TIMEOUT):
+            async with self._store_lock:
                 if self._read_at > asked_at:
                     return
-                await trio.sleep_until(self._read_at + SHORTEST_REREAD)
+                await trio.sleep_until(self._read_at + MIN_REFRESH_INTERVAL)
                 self._read_at = trio.current_time()
                 try:
-                    if row := await self._table.get(NAME):
+                    if row := await self._table.get(RECORD_NAME):
                         self._adopt(row.record)
                 except AenvError as error:
                     log.debug("cannot look for a new API key: %s", error)
@@ -139,16 +133,12 @@ class Credentials:
                 log.error("`aenv env` will go on printing the old key: %s", error)
 
 
-def given_key(key_header: str | None, authorization: str | None) -> str:
-    return (authorization or "").removeprefix("Bearer ") if key_header is None else key_header
-
-
 def matches(given: str | None, expected: str) -> bool:
     return hmac.compare_digest(_bytes(given or ""), _bytes(expected))
 
 
 def _new_key() -> str:
-    """Older SDKs insist on this shape."""
+    """Generate an API key, in the format that older SDKs require."""
     return f"e2b_{secrets.token_hex(20)}"
 
 

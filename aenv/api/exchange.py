@@ -1,4 +1,4 @@
-"""One HTTP request and its reply, cut short when the client hangs up."""
+"""A streamed HTTP request and its reply. The handler is cancelled if the client disconnects."""
 
 import contextlib
 from collections.abc import AsyncIterator, Sequence
@@ -6,15 +6,14 @@ from collections.abc import AsyncIterator, Sequence
 import trio
 
 from aenv.api.asgi import Receive, Scope, Send, header
-from aenv.api.envd.text import to_json
-from aenv.api.server import reset_connection
+from aenv.api.server import connection_of
 from aenv.errors import TooLarge
 from aenv.tasks import first_error
 
 Headers = Sequence[tuple[str, str]]
 
-# A short body and its end fit, so that a hang-up behind them is seen at once.
-_CHUNKS_AHEAD = 2
+# A short body and its end fit, so that a disconnect after them is seen at once.
+_MAX_BUFFERED_CHUNKS = 2
 
 
 class Exchange:
@@ -24,7 +23,7 @@ class Exchange:
         self._send = send
         self._writing = False
         self._finishing = False
-        self._arrived, self._chunks = trio.open_memory_channel[bytes](_CHUNKS_AHEAD)
+        self._send_chunk, self._chunks = trio.open_memory_channel[bytes](_MAX_BUFFERED_CHUNKS)
 
     def header(self, name: str) -> str:
         return header(self.scope, name) or ""
@@ -34,7 +33,7 @@ class Exchange:
         return self.header("content-type").partition(";")[0].strip().lower()
 
     async def read(self) -> bytes:
-        """The next piece of the body, or nothing at its end."""
+        """Read the next chunk of the body. An empty one marks the end."""
         return await anext(self._chunks, b"")
 
     async def read_all(self, limit: int) -> bytearray:
@@ -45,9 +44,9 @@ class Exchange:
                 raise TooLarge(f"a message is limited to {limit} bytes")
         return body
 
-    async def skip_body(self, patience: float) -> None:
-        """A client that is refused while still sending would see a reset instead of the reason."""
-        with trio.move_on_after(patience):
+    async def discard_body(self, timeout: float) -> None:
+        """Drain the request. A client that is still sending would see a reset, not the error."""
+        with trio.move_on_after(timeout):
             while await self.read():
                 pass
 
@@ -70,25 +69,24 @@ class Exchange:
         await self.start(status, [*headers, ("content-length", str(len(body)))])
         await self.finish(body)
 
-    async def reply_json(self, status: int, message: object) -> None:
-        body = message if isinstance(message, bytes) else to_json(message)
+    async def reply_json(self, status: int, body: bytes) -> None:
         await self.reply(status, body, [("content-type", "application/json")])
 
-    async def listen(self, receive: Receive, handler: trio.CancelScope) -> None:
+    async def receive_body(self, receive: Receive, handler: trio.CancelScope) -> None:
         try:
             while (message := await receive())["type"] == "http.request":
                 if chunk := message.get("body"):
                     with contextlib.suppress(trio.BrokenResourceError):  # the reply is finished
-                        await self._arrived.send(chunk)
+                        await self._send_chunk.send(chunk)
                 if not message.get("more_body"):
-                    self._arrived.close()
+                    self._send_chunk.close()
         except trio.Cancelled:
             # The server's writes cannot be cancelled, so a client that does not read would keep
             # this call alive after its sandbox has gone.
             if self._writing:
-                reset_connection(self.scope)
+                connection_of(self.scope).reset()
             raise
-        # The server reports the end of a reply as a disconnect too, while it is still tidying up.
+        # The server reports the end of a reply as a disconnect too, while it is still cleaning up.
         if not self._finishing:
             handler.cancel()
 
@@ -105,6 +103,6 @@ async def open_exchange(scope: Scope, receive: Receive, send: Send) -> AsyncIter
     exchange = Exchange(scope, send)
     with first_error():
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(exchange.listen, receive, nursery.cancel_scope)
+            nursery.start_soon(exchange.receive_body, receive, nursery.cancel_scope)
             yield exchange
             nursery.cancel_scope.cancel()

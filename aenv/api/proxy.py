@@ -1,16 +1,15 @@
-"""Forwards HTTP, event streams and WebSockets to a port in a guest, which is not to be trusted."""
+"""The port proxy: relays HTTP and WebSockets to a port of an untrusted guest, or to a peer."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
 import h11
 import trio
 
 from aenv.api.asgi import Receive, Scope, Send, header
-from aenv.api.server import MAX_HEAD_SIZE, take_connection
-from aenv.errors import BadGateway
+from aenv.api.server import MAX_HEAD_SIZE, connection_of
+from aenv.errors import BadGateway, Unavailable
 from aenv.tasks import race
 from aenv.vm.guest import Guest
 
@@ -23,48 +22,44 @@ _UPGRADE = [(b"connection", b"Upgrade"), (b"upgrade", b"websocket")]
 _SWITCHING_PROTOCOLS = 101
 
 
-@dataclass(frozen=True)
-class Target:
-    guest: Guest
-    port: int
-    host: str | None  # Replaces the Host header.
-    secrets: tuple[str, ...]  # A header that holds one is not passed on.
-
-
-async def forward(scope: Scope, receive: Receive, send: Send, target: Target) -> None:
-    """Each request has a connection of its own, so that a hang-up on one side reaches the other."""
+async def to_guest(
+    scope: Scope, receive: Receive, send: Send, guest: Guest, port: int, headers: Headers
+) -> None:
+    """Proxy a request on a connection of its own, so that a disconnect reaches the other side."""
     try:
-        async with await target.guest.dial(target.port) as stream:
-            await relay(scope, receive, send, stream, _for_guest(scope, target))
+        async with await guest.dial(port) as stream:
+            await _Upstream(stream).relay(scope, receive, send, headers, keep_alive=False)
     except (trio.BrokenResourceError, h11.ProtocolError) as error:
         reason = str(error)[:200]
-        raise BadGateway(
-            f"port {target.port} of the sandbox gave no valid reply: {reason}"
-        ) from error
+        raise BadGateway(f"port {port} of the sandbox gave no valid reply: {reason}") from error
 
 
-async def relay(
-    scope: Scope,
-    receive: Receive,
-    send: Send,
-    stream: trio.abc.Stream,
-    headers: Headers,
-    *,
-    keep_alive: bool = False,
+async def to_peer(
+    scope: Scope, receive: Receive, send: Send, stream: trio.abc.Stream, *, keep_alive: bool
 ) -> bool:
-    """Put the request to the server at the other end of `stream`, and pass its reply back.
-
-    Says whether the stream can carry another request.
-    """
+    """Proxy a request to another node, and return whether the stream can carry another."""
     upstream = _Upstream(stream)
-    await upstream.send(_request(scope, headers, keep_alive=keep_alive))
-    switch = await race(partial(upstream.upload, receive), partial(upstream.download, send))
-    if switch is not None:
-        await upstream.splice(await take_connection(scope), switch)
+    try:
+        await upstream.relay(scope, receive, send, _forwarded_headers(scope), keep_alive=keep_alive)
+    except (trio.BrokenResourceError, h11.ProtocolError) as error:
+        raise Unavailable("the node that owns the sandbox broke off") from error
     return upstream.is_reusable
 
 
-def forwarded_headers(scope: Scope) -> Headers:
+def guest_headers(scope: Scope, host: str | None, secrets: Sequence[str]) -> Headers:
+    """The request's headers for a guest, with `host` as the Host and none that holds a secret."""
+    original = (header(scope, "host") or "localhost").encode("latin-1")
+    headers = [(b"host", host.encode() if host else original)]
+    if host:
+        headers.append((b"x-forwarded-host", original))
+    for name, value in _forwarded_headers(scope):
+        is_ours = name.startswith(_ROUTING) or any(secret.encode() in value for secret in secrets)
+        if not is_ours and name != b"host":
+            headers.append((name, value))
+    return headers
+
+
+def _forwarded_headers(scope: Scope) -> Headers:
     """The request's headers, as any next hop should get them."""
     headers = _end_to_end(scope["headers"])
     if header(scope, "host") is None:
@@ -81,30 +76,38 @@ class _Upstream:
     def __init__(self, stream: trio.abc.Stream) -> None:
         self._stream = stream
         self._http = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEAD_SIZE)
-        self._is_listening = True
+        self._is_writable = True
 
     @property
     def is_reusable(self) -> bool:
         is_done = self._http.our_state is self._http.their_state is h11.DONE
-        return is_done and self._is_listening and not any(self._http.trailing_data)
+        return is_done and self._is_writable and not any(self._http.trailing_data)
 
-    async def send(self, event: h11.Event) -> None:
+    async def relay(
+        self, scope: Scope, receive: Receive, send: Send, headers: Headers, *, keep_alive: bool
+    ) -> None:
+        await self._send(_request(scope, headers, keep_alive=keep_alive))
+        switch = await race(partial(self._upload, receive), partial(self._download, send))
+        if switch is not None:
+            await self._splice(await connection_of(scope).hijack(), switch)
+
+    async def _send(self, event: h11.Event) -> None:
         try:
-            if self._is_listening and (data := self._http.send(event)):
+            if self._is_writable and (data := self._http.send(event)):
                 await self._stream.send_all(data)
         except trio.BrokenResourceError:
-            self._is_listening = False  # It may have answered early, and that should get out.
+            self._is_writable = False  # It may have answered early, and that must be relayed.
 
-    async def upload(self, receive: Receive) -> None:
-        """Returns when the client hangs up."""
+    async def _upload(self, receive: Receive) -> None:
+        """Relay the request's body, and return when the client disconnects."""
         while not (message := await receive())["type"].endswith(".disconnect"):
             if body := message.get("body"):
-                await self.send(h11.Data(body))
+                await self._send(h11.Data(body))
             if not message.get("more_body"):
-                await self.send(h11.EndOfMessage())
+                await self._send(h11.EndOfMessage())
 
-    async def download(self, send: Send) -> h11.InformationalResponse | None:
-        """Passes on the reply, unless the server accepts a WebSocket. That reply is returned."""
+    async def _download(self, send: Send) -> h11.InformationalResponse | None:
+        """Relay the reply. If it accepts a WebSocket, return it instead."""
         while not isinstance(event := self._http.next_event(), h11.EndOfMessage):
             if event is h11.NEED_DATA:
                 self._http.receive_data(bytes(await self._stream.receive_some()))
@@ -117,12 +120,12 @@ class _Upstream:
                 raise trio.BrokenResourceError("it closed the connection")
             elif event.status_code == _SWITCHING_PROTOCOLS:
                 return event
-        with trio.CancelScope(shield=True):  # The server reports this very end as a hang-up.
+        with trio.CancelScope(shield=True):  # The server reports this end as a disconnect.
             await send({"type": "http.response.body"})
         return None
 
-    async def splice(self, client: trio.abc.Stream, switch: h11.InformationalResponse) -> None:
-        """Frames pass unread, so pings, compression, close codes and sizes are up to the ends."""
+    async def _splice(self, client: trio.abc.Stream, switch: h11.InformationalResponse) -> None:
+        """Copy frames unparsed, which leaves pings, compression, closing and sizes to the ends."""
         lines = [b"%b: %b\r\n" % each for each in (*_UPGRADE, *_end_to_end(switch.headers))]
         head = b"HTTP/1.1 101 Switching Protocols\r\n%b\r\n" % b"".join(lines)
         await client.send_all(head + self._http.trailing_data[0])
@@ -131,7 +134,7 @@ class _Upstream:
 
 async def _copy(source: trio.abc.Stream, target: trio.abc.Stream) -> None:
     async for chunk in source:
-        with suppress(trio.BrokenResourceError):  # Its last words may still be on their way back.
+        with suppress(trio.BrokenResourceError):  # Its last frames may still be in transit.
             await target.send_all(chunk)
 
 
@@ -153,19 +156,6 @@ def _may_have_body(scope: Scope) -> bool:
     if header(scope, "transfer-encoding") or header(scope, "content-length"):
         return True
     return scope["http_version"] == "2" and scope["method"] not in ("GET", "HEAD")
-
-
-def _for_guest(scope: Scope, target: Target) -> Headers:
-    secrets = [secret.encode() for secret in target.secrets]
-    original = (header(scope, "host") or "localhost").encode("latin-1")
-    headers = [(b"host", target.host.encode() if target.host else original)]
-    if target.host:
-        headers.append((b"x-forwarded-host", original))
-    for name, value in forwarded_headers(scope):
-        ours = name.startswith(_ROUTING) or any(secret in value for secret in secrets)
-        if not ours and name != b"host":
-            headers.append((name, value))
-    return headers
 
 
 def _end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> Headers:

@@ -1,4 +1,4 @@
-"""The one place where errors become statuses."""
+"""The one place where errors become HTTP statuses and Connect codes."""
 
 from aenv import errors
 from aenv.errors import AenvError
@@ -17,7 +17,7 @@ _CONNECT_STATUS = {
 }
 
 # An error takes the row of its nearest class: its HTTP status and its Connect code.
-_ROWS: dict[type, tuple[int, str]] = {
+_STATUSES: dict[type, tuple[int, str]] = {
     errors.InvalidRequest: (400, "invalid_argument"),
     errors.Unauthenticated: (401, "unauthenticated"),
     errors.Forbidden: (403, "permission_denied"),
@@ -35,17 +35,17 @@ _ROWS: dict[type, tuple[int, str]] = {
 }
 
 
-def _row(error: AenvError) -> tuple[int, str]:
-    return next(_ROWS[kind] for kind in type(error).__mro__ if kind in _ROWS)
+def _look_up(error: AenvError) -> tuple[int, str]:
+    return next(_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES)
 
 
 def http_status(error: AenvError) -> int:
-    return _row(error)[0]
+    return _look_up(error)[0]
 
 
 def connect_code(error: AenvError) -> tuple[str, int]:
-    """The Connect protocol's name for the error, and the status of a unary reply."""
-    code = _row(error)[1]
+    """The error's Connect code, and the HTTP status of a unary reply with that code."""
+    code = _look_up(error)[1]
     return code, _CONNECT_STATUS[code]
 
 

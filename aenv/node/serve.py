@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 import trio
 
 from aenv import home, logs
-from aenv.api import server
+from aenv.api import server, tls
 from aenv.api.control.app import control_plane
 from aenv.api.control.services import Services
 from aenv.api.credentials import Credentials
-from aenv.api.public_address import announce, public_domain
+from aenv.api.public_address import client_variables_writer, public_domain
 from aenv.api.router import Router
 from aenv.cluster.failover import Failover
 from aenv.cluster.forwarding import Forwarder
@@ -31,8 +31,8 @@ from aenv.storage.gc.collector import Collector
 from aenv.storage.stores.conditional_writes import require_conditional_writes
 from aenv.storage.stores.locations import open_store
 from aenv.tasks import first_error, race
-from aenv.template.boot import Booter
-from aenv.template.builds.build_job import BuildContext
+from aenv.template.boot import TemplateBooter
+from aenv.template.builds.build_job import BuildServices
 from aenv.template.builds.build_store import BuildStore
 from aenv.template.builds.builder import Builder
 from aenv.template.builds.uploads import Uploads
@@ -57,12 +57,14 @@ def run_node(config: Config) -> None:
 
 async def _run(config: Config, node_id: str) -> None:
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals, first_error():
-        # Listen first: a port in use is worth hearing of at once, and early clients can wait.
+        # Listen first: a port in use should be reported at once, and early clients can wait.
         listeners = await server.listen(config.listen)
         bound = Address(*listeners[0].socket.getsockname()[:2])
         store = open_store(config.store_location)
         await require_conditional_writes(store)
-        tls_context, write_client_variables = await announce(config, bound, store)
+        domain = public_domain(config, bound)
+        tls_context = await tls.server_context(config, store, domain.split(":")[0])
+        write_client_variables = client_variables_writer(config, bound)
         credentials = await Credentials.load(store, on_new_key=write_client_variables)
         write_client_variables(credentials.api_key)
 
@@ -83,12 +85,12 @@ async def _run(config: Config, node_id: str) -> None:
 
             catalog = Catalog(store, manager.snapshots)
             cache = SnapshotCache(store, manager.snapshots)
-            booter = Booter(config, host, manager.admission, catalog, cache)
+            booter = TemplateBooter(config, host, manager.admission, catalog, cache)
             images = ImageConverter(config, host.launcher, host.blocks, store, cache)
-            builds = BuildContext(config, host, catalog, cache, booter, images, Uploads(store))
+            builds = BuildServices(config, host, catalog, cache, booter, images, Uploads(store))
             services = Services(
                 config=config,
-                domain=public_domain(config, bound),
+                domain=domain,
                 credentials=credentials,
                 store=store,
                 manager=manager,
@@ -103,7 +105,7 @@ async def _run(config: Config, node_id: str) -> None:
                 collector=Collector(store, config.build_cache_retention, manager.snapshots.evict),
             )
             control = control_plane(services)
-            from_peers = Router(control, services, forwarder, is_first_hop=False)
+            peer_router = Router(control, services, forwarder, is_first_hop=False)
 
             await nursery.start(members.hold_lease, manager.abandon_all)
             await nursery.start(services.builder.run)
@@ -114,7 +116,7 @@ async def _run(config: Config, node_id: str) -> None:
             await nursery.start(manager.run)
             await nursery.start(Failover(manager, members, ownership, peers).run)
             if forwarder:
-                nursery.start_soon(server.serve, from_peers, [forwarder], None)
+                nursery.start_soon(server.serve, peer_router, [forwarder], None)
                 nursery.start_soon(forwarder.pool.close_unused)
 
             async def become_ready() -> None:

@@ -1,12 +1,13 @@
-"""Templates, which are named snapshots."""
+"""The catalog of templates, which are named snapshots: resolve, publish, tag and delete."""
 
 import time
 import uuid
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from functools import partial
 
-from aenv.errors import InvalidRequest, NotFound
+import trio
+
+from aenv.errors import InvalidRequest, NotFound, Unavailable
 from aenv.ids import is_id
 from aenv.sandbox.snapshot import Snapshot
 from aenv.sandbox.snapshot_store import SnapshotStore
@@ -14,22 +15,24 @@ from aenv.storage.pins import Pins
 from aenv.storage.records import Build, Startup, TemplateRecord
 from aenv.storage.stores.base import Store
 from aenv.storage.table import Table
+from aenv.tasks import time_limit
 from aenv.template.names import DEFAULT_TAG, Reference, ResolvedTemplate, is_build_id
-from aenv.template.pending import PendingNames
 
 MAX_TAGS = 1000
+COMMIT_TIMEOUT = 60.0
 
 
 class Catalog:
     def __init__(self, store: Store, snapshots: SnapshotStore) -> None:
         self._templates = Table(store, TemplateRecord)
         self._snapshots = snapshots
-        self._pending = PendingNames(snapshots.commit_queue)
+        # Names of `sealed` snapshots that are not in the store yet, oldest first.
+        self._pending: dict[trio.Event, ResolvedTemplate] = {}
 
     async def resolve(self, text: str) -> ResolvedTemplate:
         reference = Reference.split(text)
         tag = reference.tag or DEFAULT_TAG
-        for resolved in self._pending.newest_first():
+        for resolved in reversed(self._uncommitted().values()):
             if resolved.matches(Reference(reference.name, tag)):
                 return resolved
         record = await self.find(reference)
@@ -40,7 +43,7 @@ class Catalog:
             with suppress(NotFound), Pins() as pins:
                 snapshot = await self._snapshots.load(reference.name, pins)
                 return ResolvedTemplate(snapshot.id, None, tag, _build_of(snapshot))
-        raise _missing(text)
+        raise _not_found(text)
 
     async def open(self, snapshot_id: str, pins: Pins) -> Snapshot:
         snapshot = await self._snapshots.load(snapshot_id, pins)
@@ -48,22 +51,22 @@ class Catalog:
         return snapshot
 
     async def find(self, reference: Reference) -> TemplateRecord | None:
-        """A deleted template is found too, without tags."""
-        await self._pending.wait(reference.template_id)
-        await self._pending.wait(reference.name)
+        """Read a template's record. A deleted template is found too, without tags."""
+        await self._wait_for_commits(reference.template_id)
+        await self._wait_for_commits(reference.name)
         row = await self._templates.get(reference.template_id)
         if row is None and is_id(reference.name):
             row = await self._templates.get(reference.name)
         return row.record if row else None
 
     async def get(self, text: str) -> TemplateRecord:
-        """One that exists, and has the tag if one is named."""
+        """Read a template that must exist, and must have the tag if one is named."""
         reference = Reference.split(text)
         record = await self.find(reference)
         if record is None or not any(
             resolved.matches(reference) for resolved in ResolvedTemplate.all_of(record)
         ):
-            raise _missing(text)
+            raise _not_found(text)
         return record
 
     async def publish(
@@ -81,21 +84,42 @@ class Catalog:
         if build_id:  # Its snapshot may be an old one, from the cache.
             build = build.replace(id=build_id, created_at=time.time())
         resolved = _resolved(build, reference, *tags[:1])
-        await self._pending.wait(resolved.template_id)
+        await self._wait_for_commits(resolved.template_id)
         await self._write(snapshot, resolved, tags or [resolved.tag])
         return resolved
 
     async def publish_sealed(
         self, snapshot: Snapshot, reference: Reference | None
     ) -> ResolvedTemplate:
-        """The name holds on this node at once, and for the others after the commit."""
+        """Publish in the background. The name resolves here at once, and elsewhere on commit."""
         if self._snapshots.commit_queue.is_full:
             return await self.publish(snapshot, reference)
         resolved = _resolved(_build_of(snapshot), reference)
-        self._pending.add(
-            resolved, snapshot, partial(self._write, snapshot, resolved, [resolved.tag])
-        )
+        earlier = self._uncommitted(resolved.template_id)
+
+        async def write_in_order() -> None:
+            for done in earlier:
+                await done.wait()
+            await self._write(snapshot, resolved, [resolved.tag])
+
+        what = f"snapshot {resolved.reference}"
+        done = self._snapshots.commit_queue.add(what, snapshot, write_in_order)
+        self._pending = self._uncommitted() | {done: resolved}
         return resolved
+
+    def _uncommitted(self, template_id: str | None = None) -> dict[trio.Event, ResolvedTemplate]:
+        """The pending names of one template, or of all, each by the event of its commit."""
+        return {
+            done: resolved
+            for done, resolved in self._pending.items()
+            if not done.is_set() and template_id in (None, resolved.template_id)
+        }
+
+    async def _wait_for_commits(self, template_id: str | None = None) -> None:
+        error = Unavailable("a sealed snapshot has yet to reach the store")
+        with time_limit(COMMIT_TIMEOUT, error):
+            for done in self._uncommitted(template_id):
+                await done.wait()
 
     async def _write(
         self, snapshot: Snapshot, resolved: ResolvedTemplate, tags: Sequence[str]
@@ -119,7 +143,7 @@ class Catalog:
         def add(old: TemplateRecord | None) -> TemplateRecord:
             nonlocal build
             if old is None or (build := _build_at(old, wanted)) is None:
-                raise _missing(target)
+                raise _not_found(target)
             return _with_tags(old, tags, build)
 
         await self._templates.update((await self.get(target)).id, add)
@@ -127,45 +151,41 @@ class Catalog:
         return build
 
     async def remove_tags(self, text: str, tags: Collection[str] | None) -> TemplateRecord:
-        """None stands for all. Gives what is left. Sandboxes are not affected."""
+        """Remove these tags, or all for None, and return the rest. Sandboxes are not affected."""
 
         def remove(old: TemplateRecord | None) -> TemplateRecord:
             if old is None:
-                raise _missing(text)
-            doomed = [tag for tag in old.tags if tags is None or tag in tags]
-            self._snapshots.evict([old.tags[tag].snapshot_id for tag in doomed])
-            return old.replace(tags={tag: old.tags[tag] for tag in old.tags if tag not in doomed})
+                raise _not_found(text)
+            removed = [tag for tag in old.tags if tags is None or tag in tags]
+            self._snapshots.evict([old.tags[tag].snapshot_id for tag in removed])
+            return old.replace(tags={tag: old.tags[tag] for tag in old.tags if tag not in removed})
 
         return await self._templates.update((await self.get(text)).id, remove)
 
     async def delete(self, text: str) -> TemplateRecord:
-        """One tag, or with none named the whole template."""
+        """Delete one tag, or the whole template if no tag is named."""
         tag = Reference.split(text).tag
         if tag and is_build_id(tag):
             raise InvalidRequest("a build is deleted by removing its tags")
         return await self.remove_tags(text, [tag] if tag else None)
 
     async def list(self) -> list[TemplateRecord]:
-        await self._pending.wait(None)
+        await self._wait_for_commits()
         return [row.record for row in await self._templates.scan() if row.record.tags]
 
 
-def _missing(text: str) -> NotFound:
+def _not_found(text: str) -> NotFound:
     return NotFound(f"template {text!r} was not found")
 
 
-def _resolved(
-    build: Build, reference: Reference | None, tag: str | None = None
-) -> ResolvedTemplate:
-    if reference is None:
+def _resolved(build: Build, ref: Reference | None, tag: str | None = None) -> ResolvedTemplate:
+    if ref is None:
         return ResolvedTemplate(build.snapshot_id, None, tag or DEFAULT_TAG, build)
-    return ResolvedTemplate(
-        reference.template_id, reference.name, tag or reference.tag or DEFAULT_TAG, build
-    )
+    return ResolvedTemplate(ref.template_id, ref.name, tag or ref.tag or DEFAULT_TAG, build)
 
 
 def _build_at(template: TemplateRecord, tag: str) -> Build | None:
-    """In place of a tag may stand the id of a build that has one."""
+    """Find a build by its tag, or by its id as long as it has a tag."""
     by_id = (build for build in template.tags.values() if build.id == tag)
     return template.tags.get(tag) or next(by_id, None)
 

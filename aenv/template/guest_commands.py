@@ -1,4 +1,4 @@
-"""Shell commands in a guest that is becoming a template, with their output as lines of a log."""
+"""Runs shell commands in a guest that is becoming a template, and logs their output."""
 
 from collections import deque
 from collections.abc import Callable
@@ -18,29 +18,29 @@ from aenv.vm.guest.processes import Channel, Command, Follower, Output
 
 TOOLS = "/.aenv/bin"
 MAX_LINE_SIZE = 2048
-LINES_IN_AN_ERROR = 10
+MAX_TAIL_LINES = 10
 MAX_QUOTED = 200
 # As on E2B, a start command that comes without a ready command is given this long.
-BLIND_WAIT = 20.0
-LOOK_FOR_SHELL_EVERY = 1.0
-FIRST_RETRY, LAST_RETRY = 0.1, 2.0
+DEFAULT_READY_DELAY = 20.0
+SHELL_POLL_INTERVAL = 1.0
+MIN_RETRY_DELAY, MAX_RETRY_DELAY = 0.1, 2.0
 
 Log = Callable[[str], None]
 
 
 class Transcript:
-    """Cuts what a process prints into lines, and remembers the last few for an error."""
+    """Splits a process's output into lines, and keeps the last few for an error message."""
 
     def __init__(self, log: Log | None = None) -> None:
         self._log = log
-        self._last: deque[str] = deque(maxlen=LINES_IN_AN_ERROR)
+        self._last: deque[str] = deque(maxlen=MAX_TAIL_LINES)
 
     @property
     def tail(self) -> str:
         return "".join(f"\n  {line}" for line in self._last)
 
     async def record(self, process: Follower) -> int:
-        """Until the process ends. Gives its exit code."""
+        """Log the output until the process ends, and return its exit code."""
         unfinished: dict[Channel, bytes] = {}
         try:
             while isinstance(event := await process.next_event(), Output):
@@ -65,12 +65,12 @@ class Transcript:
 async def run_shell(
     guest: Guest, settings: GuestSettings, script: str, transcript: Transcript
 ) -> int:
-    """Until the shell ends, even if something that it left behind still holds its output open."""
+    """Run a script until its shell exits, even if a child still holds its output open."""
 
     async def end_stream_after(pid: int) -> NoReturn:
         with suppress(NotFound):
             while True:
-                await trio.sleep(LOOK_FOR_SHELL_EVERY)
+                await trio.sleep(SHELL_POLL_INTERVAL)
                 await guest.files.stat(f"/proc/{pid}", "user.")
         with suppress(NotFound):
             await guest.processes.signal(pid, SIGKILL)
@@ -81,43 +81,43 @@ async def run_shell(
 
 
 async def run_script(guest: Guest, name: str, *arguments: str) -> None:
-    """One of aenv's own, as root, with programs that do not depend on the image."""
+    """Run one of aenv's scripts as root, with tools that do not depend on the image."""
     argv = [f"{TOOLS}/bash", "-euc", read_script(name), name, *arguments]
     done = await guest.run(argv, env={"PATH": TOOLS})
     if done.exit_code:
         raise GuestError(f"{name} failed: {quote(done.stderr.decode(errors='replace'))}")
 
 
-async def start_up(
-    guest: Guest, settings: GuestSettings, startup: Startup, limit: float, log: Log | None = None
+async def run_startup(
+    guest: Guest, settings: GuestSettings, startup: Startup, timeout: float, log: Log | None = None
 ) -> None:
-    """Leave the start command running, once the ready command has succeeded."""
+    """Launch the start command, and wait for the ready command to succeed."""
     settings = settings.replace(user=startup.user, workdir=startup.workdir)
     output, last_try = Transcript(log), "its first try has not ended"
 
     async def watch(process: Follower) -> None:
         if code := await output.record(process):
-            command = quote(startup.command or "")
-            raise GuestError(f"the start command {command} ended with {ending(code)}{output.tail}")
+            command, status = quote(startup.command or ""), describe_exit(code)
+            raise GuestError(f"the start command {command} ended with {status}{output.tail}")
         if startup.ready:  # It may have left a daemon behind.
             await trio.sleep_forever()
 
     async def poll(ready: str) -> None:
         nonlocal last_try
-        script, pause = f"{read_script('ready.sh')}\n{ready}", FIRST_RETRY
+        script, delay = f"{read_script('ready.sh')}\n{ready}", MIN_RETRY_DELAY
         while code := await run_shell(guest, settings, script, attempt := Transcript()):
-            last_try = f"its last try ended with {ending(code)}{attempt.tail}"
-            await trio.sleep(pause)
-            pause = min(2 * pause, LAST_RETRY)
+            last_try = f"its last try ended with {describe_exit(code)}{attempt.tail}"
+            await trio.sleep(delay)
+            delay = min(2 * delay, MAX_RETRY_DELAY)
 
     async def wait_until_ready() -> None:
         if not startup.ready:
-            return await trio.sleep(BLIND_WAIT)
-        with trio.move_on_after(limit):
+            return await trio.sleep(DEFAULT_READY_DELAY)
+        with trio.move_on_after(timeout):
             return await poll(startup.ready)
         printed = output.tail and f"\nThe start command printed:{output.tail}"
         raise GuestError(
-            f"the ready command {quote(startup.ready)} did not succeed within {limit:.0f} s "
+            f"the ready command {quote(startup.ready)} did not succeed within {timeout:.0f} s "
             f"(ready_timeout): {last_try}{printed}"
         )
 
@@ -133,7 +133,7 @@ def read_script(name: str) -> str:
     return (files("aenv.template") / "scripts" / name).read_text()
 
 
-def ending(code: int) -> str:
+def describe_exit(code: int) -> str:
     return f"exit status {code}" if code >= 0 else f"signal {-code}"
 
 
@@ -142,6 +142,6 @@ def quote(command: str) -> str:
 
 
 async def _in_login_shell(guest: Guest, settings: GuestSettings, script: str) -> Command:
-    """As the SDKs run commands."""
+    """Wrap a script in a login shell, as the SDKs do."""
     user = (await guest.files.accounts()).user(settings.user)
     return Command(["/bin/bash", "-l", "-c", script], user, settings.env, settings.workdir)

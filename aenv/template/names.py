@@ -21,13 +21,13 @@ class Reference(NamedTuple):
 
     @classmethod
     def split(cls, text: str) -> "Reference":
-        """Any text can be looked for. As on E2B, case does not matter."""
+        """Split text for a look-up, without validating it. As on E2B, case does not matter."""
         name, _, tag = text.strip().lower().partition(":")
         return cls(name, tag or None)
 
     @classmethod
     def parse(cls, text: str) -> "Reference":
-        """For a name that is about to be given."""
+        """Split and validate a name that is about to be assigned."""
         reference = cls.split(text)
         if len(reference.name) > MAX_LENGTH or not _NAME.fullmatch(reference.name):
             raise InvalidRequest(
@@ -40,7 +40,7 @@ class Reference(NamedTuple):
 
     @property
     def template_id(self) -> str:
-        """A name's id follows from it, so that one object in the store serves for both."""
+        """The id, derived from the name so that one object in the store serves for both."""
         return derived_id("template", self.name)
 
 
@@ -70,7 +70,7 @@ def is_build_id(text: str) -> bool:
 
 
 def check_tag(text: str) -> str:
-    """Gives it as it is stored."""
+    """Validate a tag, and return it in the form that is stored."""
     tag = text.strip().lower()
     if is_build_id(tag):
         raise InvalidRequest(f"invalid tag {tag!r}: a UUID there stands for the id of a build")

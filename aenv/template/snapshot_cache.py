@@ -1,6 +1,7 @@
-"""Snapshots that save work: image layers, build steps, boots. The collector drops unused ones."""
+"""A cache of snapshots in the store: image layers, build steps and boots. GC drops unused ones."""
 
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from blake3 import blake3
@@ -12,42 +13,51 @@ from aenv.storage.pins import Pins
 from aenv.storage.records import CachedSnapshot
 from aenv.storage.stores.base import Store
 from aenv.storage.table import Table
+from aenv.tasks import KeyedLock
 
-NOTE_USE_EVERY = 3600
+TOUCH_INTERVAL = 3600
 
 
 class SnapshotCache:
     def __init__(self, store: Store, snapshots: SnapshotStore) -> None:
         self._entries = Table(store, CachedSnapshot)
         self._snapshots = snapshots
+        self._locks = KeyedLock[str]()
 
     async def get(self, key: str, pins: Pins) -> Snapshot | None:
         with suppress(NotFound, Damaged):
-            if row := await self._entries.get(_name(key)):
+            if row := await self._entries.get(_record_name(key)):
                 snapshot = await self._snapshots.load(row.record.snapshot_id, pins)
                 self._snapshots.keep(snapshot)
-                if time.time() - row.record.used_at > NOTE_USE_EVERY:
+                if time.time() - row.record.used_at > TOUCH_INTERVAL:
                     with suppress(Conflict, Unavailable):
-                        await self._entries.swap(_name(key), row.version, _entry(snapshot))
+                        await self._entries.swap(_record_name(key), row.version, _entry(snapshot))
                 return snapshot
         return None
+
+    async def get_or_create(
+        self, key: str, create: Callable[[], Awaitable[Snapshot]], pins: Pins
+    ) -> Snapshot:
+        """Fill a miss once per node. Others wait, and take over if it fails or is cancelled."""
+        async with self._locks.hold(key):
+            return await self.get(key, pins) or await self.put(key, await create(), pins)
 
     async def put(
         self, key: str, snapshot: Snapshot, pins: Pins, *, replace: bool = False
     ) -> Snapshot:
-        """Commits it. Unless told to `replace`, whoever was first wins, and theirs is returned."""
+        """Commit and cache a snapshot. Without `replace`, an earlier one wins and is returned."""
         await self._snapshots.commit(pins.add(snapshot))
         if not replace:
             with suppress(Conflict):
-                await self._entries.swap(_name(key), None, _entry(snapshot))
+                await self._entries.swap(_record_name(key), None, _entry(snapshot))
             if first := await self.get(key, pins):
                 return first
-        await self._entries.put(_name(key), _entry(snapshot))
+        await self._entries.put(_record_name(key), _entry(snapshot))
         self._snapshots.keep(snapshot)
         return snapshot
 
 
-def _name(key: str) -> str:
+def _record_name(key: str) -> str:
     return blake3(key.encode(errors="surrogateescape")).hexdigest()
 
 

@@ -14,8 +14,8 @@ from tests.api.world import RESOLV_CONF, NameServer
 from tests.support.harness import Node
 
 
-class Awaited:
-    """A part of the async SDK whose calls block, so that one test serves both flavours."""
+class BlockingWrapper:
+    """Makes the calls of the async SDK block, so that one test serves both flavours."""
 
     def __init__(self, target, runner):
         self._target, self._runner = target, runner
@@ -31,14 +31,14 @@ class Awaited:
         if isinstance(value, list):
             return [self._wrap(each) for each in value]
         is_async = callable(value) or type(value).__module__.startswith("e2b.sandbox_async")
-        return Awaited(value, self._runner) if is_async else value
+        return BlockingWrapper(value, self._runner) if is_async else value
 
 
 @pytest.fixture(params=["sync", "async"])
 def sdk(request, node, tidy):
     """`Sandbox`, then `AsyncSandbox`."""
     with asyncio.Runner() as runner:
-        yield Sandbox if request.param == "sync" else Awaited(AsyncSandbox, runner)
+        yield Sandbox if request.param == "sync" else BlockingWrapper(AsyncSandbox, runner)
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def start_module_node(shared_node, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def name_server(shared_node, tmp_path_factory):
-    """The only one of this mount namespace, and of the nodes that start after it."""
+    """Install the only name server of this mount namespace, and of nodes that start later."""
     with NameServer() as server:
         settings = tmp_path_factory.mktemp("dns") / "resolv.conf"
         # Nothing listens at the first, so whoever asks must go on to the second.

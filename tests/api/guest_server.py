@@ -39,7 +39,7 @@ class Handler(BaseHTTPRequestHandler):
             self.rfile.readline()
         return body
 
-    def note(self, text):
+    def record(self, text):
         Path("/tmp", self.argument).write_text(text)
 
     def serve_echo(self):
@@ -72,11 +72,11 @@ class Handler(BaseHTTPRequestHandler):
         self.serve_silence()
 
     def serve_silence(self):
-        self.note("waiting")
+        self.record("waiting")
         try:
             self.rfile.read()
         finally:
-            self.note("hung up")
+            self.record("hung up")
 
     def serve_websocket(self):
         key = self.headers["sec-websocket-key"] + _WEBSOCKET_GUID
@@ -95,8 +95,8 @@ class Handler(BaseHTTPRequestHandler):
                 return self.send_frame(0x80 | _CLOSE, struct.pack(">H", 4002) + b"as asked")
             self.send_frame(0x80 | _PONG if head[0] & 15 == _PING else head[0], data)
             if head[0] & 15 == _CLOSE:
-                return self.note(f"{int.from_bytes(data[:2])} {data[2:].decode()}")
-        return self.note("hung up")
+                return self.record(f"{int.from_bytes(data[:2])} {data[2:].decode()}")
+        return self.record("hung up")
 
     def send_frame(self, first, data):
         size = bytes([len(data)]) if len(data) < 126 else b"\x7f" + len(data).to_bytes(8)

@@ -1,4 +1,4 @@
-"""Steps that several modules of these tests take."""
+"""Helpers that several modules of the API tests share."""
 
 import json
 import subprocess
@@ -10,7 +10,13 @@ from tests.support.harness import BASE_CPUS, PATIENCE
 
 SDKS = Path(sys.prefix, "sdks")
 
-AWKWARD = {"a b": "x y", "quote\"'": '"it\'s"', "100%": "%20%zz", "ключ": "値 🙂", "&=+": "a&b=c+d"}
+ODD_METADATA = {
+    "a b": "x y",
+    "quote\"'": '"it\'s"',
+    "100%": "%20%zz",
+    "ключ": "値 🙂",
+    "&=+": "a&b=c+d",
+}
 
 
 def start_server(sandbox):
@@ -35,8 +41,8 @@ def end_reason(node, sandbox):
     return node.info(sandbox).get("endReason")
 
 
-def take_tour(sdk, variables):
-    """In a process that has no other variables."""
+def run_smoke_test(sdk, variables):
+    """Run an SDK's smoke test in a process that has only these variables."""
     here = Path(__file__).parent
     command = {
         "python": [sys.executable, here / "sdk_smoke.py"],
@@ -45,6 +51,6 @@ def take_tour(sdk, variables):
     }[sdk]
     assert Path(command[0]).exists(), "run scripts/install-sdks"
     env = {**variables, "NODE_PATH": str(SDKS / "js/node_modules")}
-    arguments = [str(PATIENCE), json.dumps(AWKWARD), str(BASE_CPUS)]
-    tour = subprocess.run([*command, *arguments], env=env, capture_output=True, text=True)
-    assert tour.stdout == "done\n", tour.stderr
+    arguments = [str(PATIENCE), json.dumps(ODD_METADATA), str(BASE_CPUS)]
+    result = subprocess.run([*command, *arguments], env=env, capture_output=True, text=True)
+    assert result.stdout == "done\n", result.stderr

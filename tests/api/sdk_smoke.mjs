@@ -1,4 +1,4 @@
-// A short pass over the JavaScript SDK, which finds its node by the usual variables.
+// A smoke test of the JavaScript SDK, which finds its node by the usual variables.
 import assert from 'node:assert/strict'
 import { createRequire } from 'node:module'
 
@@ -36,7 +36,7 @@ const ended = assert.rejects(stream.wait(), TimeoutError)
 assert.ok(await child.kill())
 await ended
 
-const { snapshotId } = await sandbox.createSnapshot({ name: 'tour/javascript' })
+const { snapshotId } = await sandbox.createSnapshot({ name: 'smoke/javascript' })
 const restored = await Sandbox.create(snapshotId, hour)
 assert.equal(await restored.files.read(path), 'text')
 assert.ok(await Sandbox.deleteSnapshot(snapshotId))

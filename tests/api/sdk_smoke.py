@@ -1,4 +1,4 @@
-"""A short pass over the SDK, for another interpreter or environment than that of the tests.
+"""A smoke test of the SDK, to be run in another interpreter or environment than pytest's.
 
 It finds its node by the usual variables. Only calls that Python SDK 2.45 has are used.
 """
@@ -17,7 +17,7 @@ def run(sandbox, command):
     return sandbox.commands.run(command, timeout=PATIENCE).stdout.strip()
 
 
-def tour(sandbox):
+def smoke_test(sandbox):
     assert run(sandbox, "echo $GREETING $USER") == "hello user"
     sandbox.files.write("a b/é%20.txt", "text")
     with urllib.request.urlopen(sandbox.download_url("a b/é%20.txt")) as reply:
@@ -45,7 +45,7 @@ def tour(sandbox):
     return sandbox.create_snapshot().snapshot_id
 
 
-async def tour_async(snapshot_id):
+async def smoke_test_async(snapshot_id):
     async with await AsyncSandbox.create(snapshot_id, timeout=3600) as sandbox:
         assert (await sandbox.commands.run("cat a*/*", timeout=PATIENCE)).stdout == "text"
         assert await sandbox.pause()
@@ -55,5 +55,5 @@ async def tour_async(snapshot_id):
 
 
 with Sandbox.create(timeout=3600, metadata=METADATA, envs={"GREETING": "hello"}) as first:
-    asyncio.run(tour_async(tour(first)))
+    asyncio.run(smoke_test_async(smoke_test(first)))
 print("done")

@@ -14,7 +14,7 @@ PATHS = ["plain", "/tmp/a b+c", "~/100%20\"'&=?#", "ключ/🙂:read:"]
 
 @pytest.fixture
 def web(node):
-    """It has no key."""
+    """An HTTP client without the API key."""
     with httpx.Client(base_url=node.url, timeout=PATIENCE, trust_env=False) as client:
         yield client
 

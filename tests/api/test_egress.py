@@ -39,7 +39,7 @@ def guest(node):
 
 
 def reachable(sandbox, *addresses, port=PORT):
-    """A block must be a refusal: a dropped packet would make this time out."""
+    """Try to connect. A block must reject: a dropped packet would make this time out."""
     probe = f"(: <>/dev/tcp/$each/{port}) 2>/dev/null && echo $each"
     return set(
         run(sandbox, f"for each in {' '.join(addresses or BOTH)}; do {probe}; done; :").split()
@@ -84,7 +84,7 @@ def test_a_look_up_fails_by_itself_when_no_resolver_answers(guest):
     assert run(guest, f"{ASK} 1") == "3"  # NXDOMAIN
 
 
-def test_a_flood_of_look_ups_is_rationed(guest, sandbox, name_server):
+def test_a_flood_of_look_ups_is_rate_limited(guest, sandbox, name_server):
     name_server.asked.clear()
     start = time.monotonic()
     run(sandbox, f"{ASK} 5000")
@@ -93,7 +93,7 @@ def test_a_flood_of_look_ups_is_rationed(guest, sandbox, name_server):
     assert 0 < name_server.asked.count("flood.test") <= ration
 
 
-def test_private_ranges_need_the_operators_leave(node, guest, tidy):
+def test_private_ranges_need_the_operators_permission(node, guest, tidy):
     for address in PRIVATE:
         assert host_says(f"bash -c ': <>/dev/tcp/{address}/{PORT}' && echo open") == "open\n"
     assert reachable(guest, PERMITTED, *PRIVATE) == {PERMITTED}
@@ -123,7 +123,7 @@ def test_sandboxes_cannot_reach_each_other(node, guest, sandbox):
 
 
 @pytest.mark.parametrize("spelling", ["allow_internet_access", "allowInternetAccess"])
-def test_either_spelling_shuts_the_internet_out(node, name_server, tidy, spelling):
+def test_either_spelling_blocks_the_internet(node, name_server, tidy, spelling):
     created = node.api.post("/v2/sandboxes", json={"templateID": "base", spelling: False}).json()
     sandbox = Sandbox.connect(created["sandboxID"], **node.sdk)
     assert sandbox.get_info().allow_internet_access is False
@@ -183,7 +183,7 @@ def test_rules_hold_across_pause_fork_and_rollback(node, tidy):
     assert reachable(sandbox) == {OTHER_PUBLIC}
 
 
-def test_root_cannot_slip_the_rules_by_another_address(node, tidy):
+def test_root_cannot_bypass_the_rules_with_another_address(node, tidy):
     sandbox = node.create(network={"deny_out": [PUBLIC]})
     run(sandbox, "ip address add 10.7.7.7/32 dev eth0", user="root")
     ping = f"ping -c 1 -W 1 -I 10.7.7.7 {PUBLIC} || true"
@@ -211,7 +211,7 @@ def test_flushing_the_hosts_firewall_opens_nothing(guest):
     assert reachable(guest, PUBLIC, *PRIVATE) == {PUBLIC}
 
 
-def test_a_node_adds_one_link_and_one_table_and_takes_them_along(start_node):
+def test_a_node_adds_one_link_and_one_table_and_removes_them_on_exit(start_node):
     def traces():
         return set(host_says("ls /proc/sys/net/ipv4/conf; nft list tables").splitlines())
 

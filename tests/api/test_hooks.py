@@ -16,7 +16,7 @@ pytestmark = pytest.mark.vm
 
 
 class Extension(BaseHTTPRequestHandler):
-    """Does as each sandbox's parameters say."""
+    """A hook server that behaves as each sandbox's parameters say."""
 
     def do_POST(self):
         told = json.loads(self.rfile.read(int(self.headers["content-length"])))
@@ -94,7 +94,7 @@ def test_each_machine_is_announced_with_its_network(node, events):
         assert each["customExtensionParams"] == {"tier": "gold"}
 
 
-def test_an_extension_can_put_a_proxy_in_a_guests_way(node, events, tidy):
+def test_an_extension_can_put_a_proxy_in_front_of_a_guest(node, events, tidy):
     sandbox = node.create()
     manual = (Path(__file__).parents[2] / "docs/reference/hooks.md").read_text()
     rules = manual[manual.index("table ip mine") :].partition("```")[0].replace("3128", str(PORT))

@@ -68,7 +68,7 @@ def test_metrics_and_the_log_follow_what_a_node_does(start_node):
     assert stopped["request"] == "r-1" != started["request"]
 
 
-def test_a_guests_words_cannot_forge_a_line(capsys, monkeypatch):
+def test_guest_output_cannot_forge_a_log_line(capsys, monkeypatch):
     monkeypatch.setattr(logging.root, "handlers", [])
     logs.configure("text", "warning")
     with logs.about(sandbox="s", request="r"), logs.about(request=None):

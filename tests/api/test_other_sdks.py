@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.api.helpers import take_tour
+from tests.api.helpers import run_smoke_test
 
 pytestmark = pytest.mark.vm
 
@@ -10,4 +10,4 @@ pytestmark = pytest.mark.vm
 @pytest.mark.parametrize("name", ["python-2.45", "javascript"])
 def test_three_variables_are_enough(node, tidy, name):
     assert node.variables.keys() == {"E2B_API_URL", "E2B_SANDBOX_URL", "E2B_API_KEY"}
-    take_tour(name, node.variables)
+    run_smoke_test(name, node.variables)

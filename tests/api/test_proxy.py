@@ -31,7 +31,7 @@ def served(node):
 
 @pytest.fixture(scope="module")
 def template(served):
-    """Its sandboxes have the server running."""
+    """A template whose sandboxes have the server running."""
     snapshot_id = served.create_snapshot().snapshot_id
     yield snapshot_id
     served.delete_snapshot(snapshot_id)
@@ -63,7 +63,7 @@ def bare_request(node, path, headers):
     return client
 
 
-def wait_for_note(sandbox, name, text):
+def wait_for_record(sandbox, name, text):
     eventually(lambda: run(sandbox, f"cat /tmp/{name} || true") == text, f"{name} to say {text}")
 
 
@@ -116,21 +116,21 @@ def test_a_body_in_cleartext_http2(node, served):
     assert reply.json()["md5"] == hashlib.md5(b"ab").hexdigest()
 
 
-def test_a_refusal_overtakes_its_upload(port):
+def test_an_early_error_arrives_during_the_upload(port):
     reply = port.put("/refusal", content=BLOCK * 64)
     assert (reply.status_code, reply.text) == (413, "no")
 
 
-def test_events_arrive_at_once_and_a_hang_up_gets_through(port, served):
+def test_events_arrive_at_once_and_a_disconnect_gets_through(port, served):
     with port.stream("GET", "/events/reader") as reply:
         assert next(reply.iter_lines()) == "data: first"
-    wait_for_note(served, "reader", "hung up")
+    wait_for_record(served, "reader", "hung up")
 
 
-def test_a_hang_up_before_the_reply_gets_through(node, served):
+def test_a_disconnect_before_the_reply_gets_through(node, served):
     with bare_request(node, "/silence/early", routing(served)):
-        wait_for_note(served, "early", "waiting")
-    wait_for_note(served, "early", "hung up")
+        wait_for_record(served, "early", "waiting")
+    wait_for_record(served, "early", "hung up")
 
 
 def test_closed_connections_leave_no_descriptors(node, served):
@@ -199,10 +199,10 @@ def test_a_websocket_carries_everything_unchanged(node, served):
             assert peer.recv() == message
         assert peer.ping().wait(PATIENCE)
         peer.close(4001, "done")
-    wait_for_note(served, "polite", "4001 done")
+    wait_for_record(served, "polite", "4001 done")
 
 
-def test_either_end_of_a_websocket_may_leave(node, served):
+def test_either_end_of_a_websocket_may_close(node, served):
     with websocket(node, "/websocket/asked", routing(served)) as peer:
         peer.recv()
         peer.send("leave")
@@ -210,7 +210,7 @@ def test_either_end_of_a_websocket_may_leave(node, served):
             peer.recv()
     with websocket(node, "/websocket/rude", routing(served)) as peer:
         peer.socket.shutdown(socket.SHUT_RDWR)
-    wait_for_note(served, "rude", "hung up")
+    wait_for_record(served, "rude", "hung up")
 
 
 def test_refused_websockets_keep_their_status(node, served):
@@ -255,7 +255,7 @@ def test_open_streams_are_reset_when_the_sandbox_stops(node, web, template, tidy
     ):
         peer.recv()
         unread.recv(1)
-        wait_for_note(sandbox, "unanswered", "waiting")
+        wait_for_record(sandbox, "unanswered", "waiting")
         getattr(sandbox, order)()
         with pytest.raises(httpx.ReadError):
             events.read()

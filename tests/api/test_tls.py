@@ -13,7 +13,7 @@ from websockets.sync.client import connect
 from aenv.api import tls
 from aenv.errors import HostError
 from tests.api.guest_server import BLOCK
-from tests.api.helpers import start_server, take_tour
+from tests.api.helpers import run_smoke_test, start_server
 from tests.support.harness import PATIENCE
 
 pytestmark = pytest.mark.vm
@@ -22,7 +22,7 @@ DOMAIN = "aenv.test"
 
 
 @pytest.fixture(scope="module")
-def minted(name_server, start_module_node):
+def generated(name_server, start_module_node):
     return start_module_node(tls=True, domain=DOMAIN)
 
 
@@ -50,9 +50,11 @@ def health(node, context, name=f"api.{DOMAIN}"):
 
 
 @pytest.mark.parametrize("name", ["python", "python-2.45", "javascript"])
-def test_the_minted_authority(minted, name):
+def test_the_generated_authority(generated, name):
     trust = "NODE_EXTRA_CA_CERTS" if name == "javascript" else "SSL_CERT_FILE"
-    take_tour(name, {key: minted.variables[key] for key in ("E2B_DOMAIN", "E2B_API_KEY", trust)})
+    run_smoke_test(
+        name, {key: generated.variables[key] for key in ("E2B_DOMAIN", "E2B_API_KEY", trust)}
+    )
 
 
 def test_a_given_certificate_on_the_usual_port(name_server, start_node, given):
@@ -61,16 +63,16 @@ def test_a_given_certificate_on_the_usual_port(name_server, start_node, given):
         listen="127.0.0.1:443", domain=DOMAIN, tls_certificate=certificate, tls_key=key
     )
     assert node.variables["E2B_DOMAIN"] == DOMAIN
-    take_tour(
+    run_smoke_test(
         "python", {"E2B_DOMAIN": DOMAIN, "E2B_API_KEY": node.key, "SSL_CERT_FILE": certificate}
     )
 
 
-def test_ports_of_a_sandbox_have_names(minted, pytestconfig):
+def test_ports_of_a_sandbox_have_names(generated, pytestconfig):
     serve = "from tests.api.test_tls import start_serving; start_serving()"
-    where = {"env": minted.variables, "cwd": pytestconfig.rootpath}
+    where = {"env": generated.variables, "cwd": pytestconfig.rootpath}
     host = subprocess.check_output([sys.executable, "-c", serve], text=True, **where).strip()
-    context = trusting(minted)
+    context = trusting(generated)
     with httpx.Client(verify=context, timeout=PATIENCE, trust_env=False) as web:
         seen = web.get(f"https://{host}/").json()["headers"]
         assert (seen["host"], seen["x-forwarded-proto"]) == (host, "https")
@@ -84,33 +86,41 @@ def test_ports_of_a_sandbox_have_names(minted, pytestconfig):
 
 
 def start_serving():
-    """In a process of its own, since the SDK reads its authorities once."""
+    """Start the server from another process, since the SDK reads its authorities only once."""
     sandbox = Sandbox.create(timeout=3600)
     start_server(sandbox)
     print(sandbox.get_host(8000))
 
 
-def test_clients_that_do_not_trust_or_speak_tls_do_no_harm(minted):
+def test_clients_that_do_not_trust_or_speak_tls_do_no_harm(generated):
     with pytest.raises(httpx.ConnectError, match="CERTIFICATE_VERIFY_FAILED"):
-        health(minted, ssl.create_default_context())
+        health(generated, ssl.create_default_context())
     with pytest.raises(httpx.ConnectError, match="mismatch"):
-        health(minted, trusting(minted), f"too.deep.{DOMAIN}")
+        health(generated, trusting(generated), f"too.deep.{DOMAIN}")
     with pytest.raises(httpx.TransportError):
-        httpx.get(f"http://127.0.0.1:{minted.port}/health", trust_env=False)
-    with socket.create_connection(("127.0.0.1", minted.port)):  # It never says a word.
-        assert health(minted, trusting(minted)) == 204
+        httpx.get(f"http://127.0.0.1:{generated.port}/health", trust_env=False)
+    with socket.create_connection(("127.0.0.1", generated.port)):  # It never sends a byte.
+        assert health(generated, trusting(generated)) == 204
 
 
-def test_the_authority_is_for_one_domain_and_outlasts_a_restart(minted):
-    shown = ["openssl", "x509", "-in", minted.home / "ca.pem", "-noout", "-ext", "nameConstraints"]
+def test_the_authority_is_for_one_domain_and_outlasts_a_restart(generated):
+    shown = [
+        "openssl",
+        "x509",
+        "-in",
+        generated.home / "ca.pem",
+        "-noout",
+        "-ext",
+        "nameConstraints",
+    ]
     assert subprocess.check_output(shown, text=True).split()[-2:] == ["Permitted:", f"DNS:{DOMAIN}"]
-    context = trusting(minted)
-    assert minted.stop() == 0
-    assert health(minted.start(), context) == 204
+    context = trusting(generated)
+    assert generated.stop() == 0
+    assert health(generated.start(), context) == 204
 
 
 def test_unusable_files_are_named(given, tmp_path):
     certificate, key = given
     for pair in [(certificate, None), (key, certificate), (tmp_path / "missing", key)]:
         with pytest.raises(HostError, match=f"cannot load .* from {pair[0]}"):
-            tls.given_context(*pair)
+            tls.load_context(*pair)

@@ -1,4 +1,4 @@
-"""The hosts that guests aim at. All live in the tests' own namespaces, which have no way out."""
+"""Fake hosts and DNS for guests to reach, in the tests' own namespaces, which have no way out."""
 
 import os
 import socket
@@ -52,7 +52,7 @@ def greeter(address):
 
 @contextmanager
 def other_hosts():
-    """One namespace with all their addresses. It has no route back to any but `HOST`."""
+    """Serve every fake address from one namespace, whose only route back is to `HOST`."""
     addresses = (PUBLIC, OTHER_PUBLIC, PERMITTED, *PRIVATE)
     with linux.inside("net"):
         namespace = linux.open_namespace("net")
@@ -75,7 +75,7 @@ def _ip(*commands):
 
 
 class NameServer(ExitStack):
-    """On a loopback address, as systemd's is. Every name under `aenv.test` is this host."""
+    """A DNS server on loopback, like systemd's. Every name under `aenv.test` is this host."""
 
     ADDRESS = "127.0.0.53"
 

@@ -9,13 +9,13 @@ from aenv.config import MIB
 from aenv.errors import Damaged
 from aenv.sandbox.snapshot import Snapshot
 from aenv.storage.pins import Pinnable
-from aenv.template.boot import BASE, Booter
+from aenv.template.boot import BASE, TemplateBooter
 from aenv.template.catalog import Catalog
 from aenv.template.names import Reference
 from aenv.template.snapshot_cache import SnapshotCache
 from tests.support.memory_store import MemoryStore
 
-FAR_AHEAD = 1e11
+FAR_FUTURE = 1e11
 
 
 class Stack(Pinnable):
@@ -34,7 +34,7 @@ class Cluster:
         self.cache = SnapshotCache(self.store, snapshots)
 
     async def start_node(self, *, revision="1", made_at=0, cpus=2, platform="this CPU"):
-        """Gives the number of boots that it took."""
+        """Start a node, and return the number of boots that this took."""
 
         async def boot(cold, pins, startup=None):
             memory = SimpleNamespace(platform=platform, ram=Stack(), tools=Stack())
@@ -49,7 +49,7 @@ class Cluster:
             cannot_restore=lambda made_on: made_on != platform,
         )
         config = SimpleNamespace(base_cpus=cpus, base_memory=512 * MIB)
-        booter = Booter(config, host, None, self.catalog, self.cache)
+        booter = TemplateBooter(config, host, None, self.catalog, self.cache)
         booter.boot, before = boot, len(self.made)
         await booter.ensure_base()
         return len(self.made) - before
@@ -75,7 +75,7 @@ async def test_hosts_with_their_own_setups_and_cpus_share_it(cluster):
 
 
 @pytest.mark.parametrize(
-    "change", [{"revision": "2"}, {"made_at": FAR_AHEAD}, {"cpus": 1}], ids=str
+    "change", [{"revision": "2"}, {"made_at": FAR_FUTURE}, {"cpus": 1}], ids=str
 )
 async def test_it_follows_the_release_the_assets_and_the_size(cluster, change):
     first = await cluster.base()
@@ -85,7 +85,7 @@ async def test_it_follows_the_release_the_assets_and_the_size(cluster, change):
 
 async def test_the_users_own_stays(cluster):
     await cluster.catalog.publish(cluster.made[await cluster.base()], Reference(BASE))
-    assert await cluster.start_node(revision="2", made_at=FAR_AHEAD) == 0
+    assert await cluster.start_node(revision="2", made_at=FAR_FUTURE) == 0
 
 
 async def test_a_damaged_record_is_named_and_does_not_stop_the_start(cluster, caplog):

@@ -109,7 +109,7 @@ def test_contexts(sandbox, run_code):
         ("bash", "x=5; touch began; while true; do sleep 999; done", "echo $x"),
     ],
 )
-def test_a_client_that_hangs_up_interrupts_its_cell(sandbox, run_code, language, endless, show):
+def test_a_client_that_disconnects_interrupts_its_cell(sandbox, run_code, language, endless, show):
     def has_begun_and_was_abandoned():
         with pytest.raises(TimeoutException):
             run_code(endless, language=language, timeout=2)

@@ -11,7 +11,7 @@ from tests.support.harness import eventually, run
 pytestmark = [pytest.mark.vm, pytest.mark.usefixtures("tidy")]
 
 
-def saying(word):
+def template_with(word):
     return Template().from_base_image().set_envs({"WORD": word})
 
 
@@ -23,9 +23,9 @@ def everything(pages):
 
 
 def test_a_name_can_be_rebuilt_while_sandboxes_use_it(node, build, name):
-    build(saying("old"), name)
+    build(template_with("old"), name)
     old = node.create(name)
-    build(saying("new"), name)
+    build(template_with("new"), name)
     old.pause()
     assert run(node.create(name), "echo $WORD") == "new"
     assert run(old.connect(), "echo $WORD") == "old"
@@ -34,8 +34,10 @@ def test_a_name_can_be_rebuilt_while_sandboxes_use_it(node, build, name):
 def test_six_builds_of_one_name_at_once_leave_one_usable_template(node, build, name):
     words = [f"{name}-{n % 3}" for n in range(6)]
     with ThreadPoolExecutor(6) as pool:
-        logs = list(pool.map(lambda word: build(saying(word), name), words))
-    assert sum("Restoring the machine" in log for log in logs) == 3  # Twins share their work.
+        logs = list(pool.map(lambda word: build(template_with(word), name), words))
+    assert (
+        sum("Restoring the machine" in log for log in logs) == 3
+    )  # Identical builds share their work.
     assert run(node.create(name), "echo $WORD") in words
     assert [each.names for each in everything(Template.list(limit=2))].count([name]) == 1
     builds = everything(Template.list_builds(name, limit=4))
@@ -54,14 +56,14 @@ def test_a_name_does_not_exist_before_its_build_succeeds(node, name):
 
 def test_tags(node, name):
     name = f"team/{name}"
-    first = Template.build(saying("old"), f"{name}:V1", tags=["stable"])
+    first = Template.build(template_with("old"), f"{name}:V1", tags=["stable"])
     assert first.tags == ["v1", "stable"]
     assert Template.exists(name)
     assert not Template.exists(f"{name}:default")
     with pytest.raises(SandboxException, match="was not found"):
         node.create(name)
 
-    second = Template.build(saying("new"), name)
+    second = Template.build(template_with("new"), name)
     assert Template.assign_tags(name, ["stable", "v2"]).build_id == second.build_id
     Template.remove_tags(name, "v2")
     assert {tag.tag: tag.build_id for tag in Template.get_tags(first.template_id)} == {
@@ -82,7 +84,7 @@ def test_tags(node, name):
 
 
 def test_describe_and_delete(node, build, name):
-    built = Template.build(saying("old"), name)
+    built = Template.build(template_with("old"), name)
     with pytest.raises(BuildException):
         build(Template().from_base_image().run_cmd("false"), name)
     info = Template.get_info(name)

@@ -1,1 +1,1 @@
-"""The control plane: E2B's REST API, and aenv's additions to it."""
+"""The control plane: E2B's REST API and aenv's additions. It may import what `api` may."""

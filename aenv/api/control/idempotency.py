@@ -1,4 +1,4 @@
-"""A create that is repeated with the same key gives the first one's sandbox."""
+"""Idempotency keys: a create that is repeated with the same key returns the first one's sandbox."""
 
 from collections.abc import Awaitable, Callable
 
@@ -16,7 +16,7 @@ class IdempotentCreates:
         self._locks = KeyedLock[str]()
 
     async def once(self, key: str, request: str, create: Callable[[], Awaitable[str]]) -> str:
-        """`request` is a digest of what was asked. A create that fails leaves its key unused."""
+        """Create once per key. `request` is the body's digest. A failure leaves the key unused."""
         async with self._locks.hold(key):
             if key not in self._done:
                 self._done[key] = request, await create()

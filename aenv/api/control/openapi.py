@@ -1,4 +1,4 @@
-"""The OpenAPI document, made from the declared operations."""
+"""The OpenAPI document, generated from the declared operations."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -29,30 +29,25 @@ def describe(operations: Sequence[Operation]) -> Json:
     schemas["Error"] = schema_of(TypeAdapter(Error))
     error = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
     paths: dict[str, Json] = defaultdict(dict)
-    for operation in operations:
-        content = json_content(operation.output) if operation.output else {}
+    for op in operations:
+        content = json_content(op.output) if op.output else {}
+        replies = {str(n): {"description": HTTPStatus(n).phrase, **content} for n in op.statuses}
         entry: Json = {
-            "summary": getdoc(operation.handler),
+            "summary": getdoc(op.handler),
             "parameters": [
                 {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
-                for name in operation.path_parameters
+                for name in op.path_parameters
             ],
-            "responses": {
-                **{
-                    str(n): {"description": HTTPStatus(n).phrase, **content}
-                    for n in operation.statuses
-                },
-                "default": {"description": "An error", "content": error},
-            },
-            "security": [{"apiKey": []}] if operation.needs_key else [],
+            "responses": {**replies, "default": {"description": "An error", "content": error}},
+            "security": [{"apiKey": []}] if op.needs_key else [],
         }
-        for part, model in operation.inputs.items():
+        for part, model in op.inputs.items():
             if part == "body":
                 entry["requestBody"] = json_content(TypeAdapter(model))
             else:
                 place = "query" if part == "query" else "header"
                 entry["parameters"] += _parameters(place, schema_of(TypeAdapter(model)))
-        paths[operation.path][operation.method.lower()] = entry
+        paths[op.path][op.method.lower()] = entry
     return {
         "openapi": "3.1.0",
         "info": {"title": "aenv", "version": version("aenv")},

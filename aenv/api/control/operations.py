@@ -1,4 +1,4 @@
-"""Routes, declared once. A handler's annotations give both its validation and its OpenAPI entry."""
+"""Declares operations. A handler's annotations give both its validation and its OpenAPI entry."""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -13,7 +13,7 @@ H = TypeVar("H", bound=Handler)
 
 
 class Body(BaseModel):
-    """A field that aenv does not know is refused by name, never ignored."""
+    """A JSON request body. An unknown field is rejected by name, never ignored."""
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
@@ -28,7 +28,7 @@ class Headers(BaseModel):
 
 @dataclass(frozen=True)
 class Reply(Generic[T]):
-    """For a handler that chooses its status or adds headers. Others return the content alone."""
+    """A handler's result with its own status or headers. Other handlers return bare content."""
 
     content: T
     status: int | None = None

@@ -1,4 +1,4 @@
-"""Pages of a list that is sorted by time and id. A token names the last entry that was seen."""
+"""Pagination of lists that are sorted by time and id. A token names the last entry returned."""
 
 import base64
 import math
@@ -12,14 +12,14 @@ from aenv.api.control.operations import Query, Reply
 from aenv.errors import InvalidRequest
 from aenv.sandbox.registry import Position
 
-DEFAULT_PAGE, MAX_PAGE = 100, 1000
+DEFAULT_PAGE_SIZE, MAX_PAGE = 100, 1000
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
 class Paged(Query):
-    limit: int = Field(DEFAULT_PAGE, ge=1, le=MAX_PAGE)
+    limit: int = Field(DEFAULT_PAGE_SIZE, ge=1, le=MAX_PAGE)
     nextToken: str | None = None
 
     @property
@@ -35,11 +35,11 @@ class Paged(Query):
         raise InvalidRequest("invalid nextToken: give back the last page's X-Next-Token")
 
     def page(
-        self, entries: Iterable[T], position: Callable[[T], Position], show: Callable[[T], R]
+        self, entries: Iterable[T], position: Callable[[T], Position], render: Callable[[T], R]
     ) -> Reply[list[R]]:
-        """`entries` are those that follow `after`, in order."""
+        """Build one page from `entries`, which must be sorted and start past `after`."""
         chosen = list(islice(entries, self.limit + 1))
-        reply = Reply([show(entry) for entry in chosen[: self.limit]])
+        reply = Reply([render(entry) for entry in chosen[: self.limit]])
         if len(chosen) > self.limit:
             time, name = position(chosen[-2])
             token = base64.urlsafe_b64encode(f"{time!r} {name}".encode())

@@ -1,4 +1,4 @@
-"""What the control plane answers, under the names that the SDKs read."""
+"""Reply models of the sandbox routes, with the field names that the SDKs read."""
 
 from datetime import UTC, datetime
 from typing import Literal, NotRequired

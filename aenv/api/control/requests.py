@@ -1,4 +1,4 @@
-"""What clients send, under the names that they send it, and the limits on it."""
+"""Request models of the sandbox routes, with the field names that the SDKs send, and limits."""
 
 import re
 from ipaddress import ip_network
@@ -13,7 +13,7 @@ from aenv.sandbox.snapshot import Size
 from aenv.storage.records import NetworkSettings
 
 YEAR = 365 * 86400
-MAX_FORKS, MAX_FORKS_IN_A_CLUSTER = 100, 1024
+MAX_FORKS, MAX_CLUSTER_FORKS = 100, 1024
 MAX_METADATA_SIZE = 64 * KIB
 MAX_ENV_SIZE = 512 * KIB
 MAX_EGRESS_ENTRIES = 4096
@@ -21,12 +21,12 @@ MAX_CPUS = 32
 MIN_MEMORY_MIB, MAX_MEMORY_MIB = 128, 256 * 1024
 
 
-def _whole(value: object) -> object:
-    """`timeout=60.0` in Python is sent as it is."""
+def _float_to_int(value: object) -> object:
+    """Accept a whole float, since the Python SDK sends `timeout=60.0` unchanged."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _at_most(limit: int) -> AfterValidator:
+def _max_total_size(limit: int) -> AfterValidator:
     def check(pairs: dict[str, str]) -> dict[str, str]:
         if sum(len(f"{key}={value}".encode()) for key, value in pairs.items()) > limit:
             raise ValueError(f"keys and values are over their limit of {limit} bytes")
@@ -56,8 +56,8 @@ def _check_allowed(entry: str) -> str:
     return _check_denied(entry)
 
 
-def _refused(feature: str) -> AfterValidator:
-    """For an option of E2B's that aenv lacks. Leaving it empty asks for nothing."""
+def _unsupported(feature: str) -> AfterValidator:
+    """Reject an option of E2B's that aenv lacks, unless it is empty."""
 
     def check(value: object) -> None:
         if value:
@@ -66,11 +66,11 @@ def _refused(feature: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-Seconds = Annotated[int, Field(ge=0, le=10 * YEAR), BeforeValidator(_whole)]
-Retention = Annotated[int, Field(ge=1, le=101 * YEAR), BeforeValidator(_whole)]
+Seconds = Annotated[int, Field(ge=0, le=10 * YEAR), BeforeValidator(_float_to_int)]
+Retention = Annotated[int, Field(ge=1, le=101 * YEAR), BeforeValidator(_float_to_int)]
 Reference = Annotated[str, Field(min_length=1, max_length=300)]
-Metadata = Annotated[dict[str, str], _at_most(MAX_METADATA_SIZE)]
-Env = Annotated[dict[str, str], _at_most(MAX_ENV_SIZE), AfterValidator(_check_env)]
+Metadata = Annotated[dict[str, str], _max_total_size(MAX_METADATA_SIZE)]
+Env = Annotated[dict[str, str], _max_total_size(MAX_ENV_SIZE), AfterValidator(_check_env)]
 Allowed = Annotated[str, AfterValidator(_check_allowed)]
 Denied = Annotated[str, AfterValidator(_check_denied)]
 
@@ -99,9 +99,9 @@ class InternetSwitch(Body):
 class Egress(Body):
     allowOut: list[Allowed] | None = Field(None, max_length=MAX_EGRESS_ENTRIES)
     denyOut: list[Denied] | None = Field(None, max_length=MAX_EGRESS_ENTRIES)
-    dnsServers: Annotated[Any, _refused("dnsServers, which go with rules by domain,")] = None
-    egressProxy: Annotated[Any, _refused("egress proxies (egressProxy)")] = None
-    rules: Annotated[Any, _refused("header rules (rules)")] = None
+    dnsServers: Annotated[Any, _unsupported("dnsServers, which go with rules by domain,")] = None
+    egressProxy: Annotated[Any, _unsupported("egress proxies (egressProxy)")] = None
+    rules: Annotated[Any, _unsupported("header rules (rules)")] = None
 
     def applied_to(self, old: NetworkSettings, allow_internet: bool | None) -> NetworkSettings:
         lists = {"allow_out": tuple(self.allowOut or ()), "deny_out": tuple(self.denyOut or ())}
@@ -116,7 +116,7 @@ class Network(Egress):
     allowPublicTraffic: bool | None = None
     maskRequestHost: str | None = Field(None, pattern=r"^([A-Za-z0-9._:\[\]-]|\$\{PORT\}){0,255}$")
     exposeLocalhostPorts: bool | None = None
-    httpsPorts: Annotated[Any, _refused("guest ports that speak TLS (httpsPorts)")] = None
+    httpsPorts: Annotated[Any, _unsupported("guest ports that speak TLS (httpsPorts)")] = None
 
     @model_validator(mode="after")
     def _loopback_is_reachable(self) -> Self:
@@ -142,9 +142,9 @@ class NewSandbox(Sized, InternetSwitch):
         None, description="For the node's hooks. By default, those of the snapshot."
     )
     secure: bool | None = Field(None, description="A token is always issued, and always needed.")
-    volumeMounts: Annotated[Any, _refused("volumes (volumeMounts)")] = None
+    volumeMounts: Annotated[Any, _unsupported("volumes (volumeMounts)")] = None
     mcp: dict[str, Any] | None = Field(None, description="The SDK starts the gateway by itself.")
-    iam: Annotated[Any, _refused("workload identities (iam)")] = None
+    iam: Annotated[Any, _unsupported("workload identities (iam)")] = None
 
     @property
     def network_settings(self) -> NetworkSettings:
@@ -199,7 +199,7 @@ class PausedRetention(Body):
 
 class Fork(Body):
     count: int | None = Field(
-        None, ge=1, le=MAX_FORKS_IN_A_CLUSTER, description=f"Up to {MAX_FORKS} on a lone node."
+        None, ge=1, le=MAX_CLUSTER_FORKS, description=f"Up to {MAX_FORKS} on a lone node."
     )
     spread: bool | None = Field(None, description="Share the children out, even with room here.")
     timeout: Seconds | None = None

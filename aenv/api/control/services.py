@@ -1,4 +1,4 @@
-"""What the handlers work with."""
+"""The node's components, as every handler receives them."""
 
 from dataclasses import dataclass, field
 
@@ -11,7 +11,7 @@ from aenv.config import Config
 from aenv.sandbox.manager import SandboxManager
 from aenv.storage.gc.collector import Collector
 from aenv.storage.stores.base import Store
-from aenv.template.boot import Booter
+from aenv.template.boot import TemplateBooter
 from aenv.template.builds.builder import Builder
 from aenv.template.catalog import Catalog
 from aenv.template.images.cold_start import ColdStarts
@@ -29,7 +29,7 @@ class Services:
     scheduler: Scheduler
     migrator: Migrator
     catalog: Catalog
-    booter: Booter
+    booter: TemplateBooter
     images: ImageConverter
     cold_starts: ColdStarts
     builder: Builder

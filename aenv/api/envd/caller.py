@@ -1,31 +1,22 @@
-"""The sandbox that a request is for, and the user who makes it."""
+"""The guest user that a request runs as, and how its paths are resolved."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple, Self
 
-from aenv.vm.guest import Guest
+from aenv.sandbox.machine import Machine
 from aenv.vm.guest.accounts import Accounts, User
 
 
-@dataclass(frozen=True, slots=True)
-class Target:
-    guest: Guest
-    user: str
-    """The template's default user."""
-    workdir: str | None
-    env: Mapping[str, str]
-
-    async def caller(self, username: str | None) -> "Caller":
-        accounts = await self.guest.files.accounts()
-        return Caller(accounts, accounts.user(username or self.user), self.workdir)
-
-
-@dataclass(frozen=True, slots=True)
-class Caller:
+class Caller(NamedTuple):
     accounts: Accounts
     user: User
     workdir: str | None
 
+    @classmethod
+    async def look_up(cls, machine: Machine, username: str | None) -> Self:
+        """Find a user in the guest. The default is the template's user."""
+        accounts, settings = await machine.guest.files.accounts(), machine.settings
+        return cls(accounts, accounts.user(username or settings.user), settings.workdir)
+
     def resolve(self, path: str) -> str:
-        """Only an empty path means the working directory. Other relative ones start from home."""
+        """Make a path absolute. Empty means the working directory; relative starts from home."""
         return self.user.resolve(path or self.workdir or "")

@@ -6,10 +6,11 @@ import stat
 from urllib.parse import quote
 
 from aenv.api.asgi import query
-from aenv.api.envd.caller import Target
+from aenv.api.envd.caller import Caller
 from aenv.api.envd.file_headers import parse_range
 from aenv.api.exchange import Exchange, Headers
 from aenv.errors import Conflict
+from aenv.sandbox.machine import Machine
 from aenv.vm.guest.files import Reader
 
 # Files in /proc and /sys claim sizes up to a page, whatever they hold. So a file that claims no
@@ -17,28 +18,28 @@ from aenv.vm.guest.files import Reader
 SMALL_FILE_SIZE = 64 << 10
 
 
-async def download(exchange: Exchange, target: Target) -> None:
+async def download(exchange: Exchange, machine: Machine) -> None:
     parameters = query(exchange.scope)
-    caller = await target.caller(parameters.get("username"))
+    caller = await Caller.look_up(machine, parameters.get("username"))
     path = caller.resolve(parameters.get("path", ""))
-    headers = _describe(posixpath.basename(path))
-    async with target.guest.files.reader(path) as file:
-        wanted = parse_range(exchange.header("range"), file.size) if file.size else None
+    headers = _file_headers(posixpath.basename(path))
+    async with machine.guest.files.reader(path) as file:
+        span = parse_range(exchange.header("range"), file.size) if file.size else None
         if exchange.scope["method"] == "HEAD":
             await exchange.start(200, [*headers, ("content-length", str(file.size))])
             await exchange.finish()
-        elif wanted is None and file.size <= SMALL_FILE_SIZE:
-            await _send_to_end(exchange, file, headers)
-        elif wanted is None:
+        elif span is None and file.size <= SMALL_FILE_SIZE:
+            await _send_unsized(exchange, file, headers)
+        elif span is None:
             await _send_span(exchange, file, range(file.size), 200, headers)
-        elif wanted:
-            span = f"bytes {wanted.start}-{wanted.stop - 1}/{file.size}"
-            await _send_span(exchange, file, wanted, 206, [*headers, ("content-range", span)])
+        elif span:
+            position = f"bytes {span.start}-{span.stop - 1}/{file.size}"
+            await _send_span(exchange, file, span, 206, [*headers, ("content-range", position)])
         else:
             await exchange.reply(416, b"", [("content-range", f"bytes */{file.size}")])
 
 
-def _describe(name: str) -> Headers:
+def _file_headers(name: str) -> Headers:
     media_type, encoding = mimetypes.guess_type(f"/{name}")
     quoted = quote(name, safe="", errors="surrogateescape")
     return [
@@ -50,16 +51,16 @@ def _describe(name: str) -> Headers:
     ]
 
 
-async def _send_to_end(exchange: Exchange, file: Reader, headers: Headers) -> None:
+async def _send_unsized(exchange: Exchange, file: Reader, headers: Headers) -> None:
     await file.start()
-    beginning = bytearray()
-    while stat.S_ISREG(file.mode) and len(beginning) <= SMALL_FILE_SIZE:
+    prefix = bytearray()
+    while stat.S_ISREG(file.mode) and len(prefix) <= SMALL_FILE_SIZE:
         if not (piece := await file.read()):
-            await exchange.reply(200, bytes(beginning), headers)
+            await exchange.reply(200, bytes(prefix), headers)
             return
-        beginning += piece
+        prefix += piece
     await exchange.start(200, headers)
-    await exchange.write(bytes(beginning))
+    await exchange.write(bytes(prefix))
     while piece := await file.read():
         await exchange.write(piece)
     await exchange.finish()
@@ -68,12 +69,12 @@ async def _send_to_end(exchange: Exchange, file: Reader, headers: Headers) -> No
 async def _send_span(
     exchange: Exchange, file: Reader, span: range, status: int, headers: Headers
 ) -> None:
-    left = len(span)
-    await file.start(span.start, left)
-    await exchange.start(status, [*headers, ("content-length", str(left))])
+    remaining = len(span)
+    await file.start(span.start, remaining)
+    await exchange.start(status, [*headers, ("content-length", str(remaining))])
     while piece := await file.read():
-        left -= len(piece)
+        remaining -= len(piece)
         await exchange.write(piece)
-    if left:
+    if remaining:
         raise Conflict("the file shrank while it was being read")
     await exchange.finish()

@@ -1,4 +1,4 @@
-"""Files and their changes, as the SDKs expect them. No I/O."""
+"""Formats file entries and watch events as the SDKs expect them. No I/O."""
 
 import posixpath
 import stat
@@ -33,7 +33,7 @@ _EARLIEST, _LATEST = -62_135_596_800, 253_402_300_799
 
 
 def permissions(mode: int) -> str:
-    """As Go prints a FileMode."""
+    """Format a mode as Go prints a FileMode."""
     letters = _TYPE_LETTERS.get(stat.S_IFMT(mode), "")
     letters += "".join(letter for flag, letter in _FLAG_LETTERS.items() if mode & flag)
     return (letters or "-") + stat.filemode(mode & 0o777)[1:]
@@ -46,7 +46,7 @@ def timestamp(nanoseconds: int) -> str:
 
 
 def describe_entry(path: str, entry: Entry, accounts: Accounts) -> dict[str, object]:
-    """For a symbolic link, `type` and `mode` are its target's and the rest its own."""
+    """Format an entry. A symlink has its target's `type` and `mode`; the rest is its own."""
     described: dict[str, object] = {
         "name": posixpath.basename(path) or "/",
         "path": path,

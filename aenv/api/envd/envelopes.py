@@ -14,12 +14,12 @@ def encode_envelope(message: bytes) -> bytes:
     return _HEAD.pack(_MESSAGE, len(message)) + message
 
 
-def envelop_end(outcome: bytes) -> bytes:
+def encode_end(outcome: bytes) -> bytes:
     return _HEAD.pack(_END, len(outcome)) + outcome
 
 
 class EnvelopeDecoder:
-    """Bytes in, a client's messages out."""
+    """Splits a client's byte stream into messages."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()
@@ -28,7 +28,7 @@ class EnvelopeDecoder:
         self._buffer += data
 
     def next_message(self) -> bytearray | None:
-        """None if more bytes are needed."""
+        """Return the next complete message, or None if more bytes are needed."""
         if len(self._buffer) < _HEAD.size:
             return None
         flags, size = _HEAD.unpack_from(self._buffer)

@@ -18,7 +18,7 @@ _ESCAPED_IN_FILENAME = re.compile(r"%22|%0A|%0D|%09")
 
 
 def parse_range(header: str, size: int) -> range | None:
-    """None asks for the whole file, and an empty range is one that cannot be met."""
+    """Parse a Range header. None means the whole file; an empty range is unsatisfiable."""
     match = _RANGE.fullmatch(header.replace(" ", ""))
     if match is None:
         return None  # HTTP lets a server ignore what it does not support, such as several ranges
@@ -47,11 +47,11 @@ def parse_metadata(headers: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
 
 
 def parse_part_path(disposition: str, boundary: str) -> str:
-    """The whole path that the SDKs put in `filename`, which common parsers would cut or mangle.
+    """Extract the full path from `filename`, which common parsers would cut or mangle.
 
     `disposition` is the header's bytes as Latin-1.
     """
-    # Python and Go double a backslash. Browsers, Node and curl do not, and can be told by the
+    # Python and Go double a backslash. Browsers, Node and curl do not, and are recognized by the
     # dashes that begin their boundaries.
     doubles_backslashes = not boundary.startswith("--")
     match = (_QUOTED_FILENAME if doubles_backslashes else _PLAIN_FILENAME).search(disposition)

@@ -1,4 +1,4 @@
-"""The service filesystem.Filesystem.
+"""envd's filesystem.Filesystem service: stat, list, move, remove and watch.
 
 As in E2B, these calls run as root. The caller decides only where home is and who owns what is made.
 """
@@ -17,13 +17,13 @@ from aenv.vm.guest.watches import Watch
 
 
 async def _stat(rpc: Rpc) -> Json:
-    request = await rpc.request(messages.AtPath)
+    request = await rpc.request(messages.PathRequest)
     caller = await rpc.caller()
     return await _entry_reply(rpc, caller, caller.resolve(request.path))
 
 
 async def _make_dir(rpc: Rpc) -> Json:
-    request = await rpc.request(messages.AtPath)
+    request = await rpc.request(messages.PathRequest)
     caller = await rpc.caller()
     path = caller.resolve(request.path)
     if not await rpc.guest.files.make_directories(path, caller.user):
@@ -40,14 +40,14 @@ async def _move(rpc: Rpc) -> Json:
     try:
         await files.rename(source, destination)
     except NotFound:
-        await files.stat(source, METADATA_PREFIX)  # a missing source is to leave no new folders
+        await files.stat(source, METADATA_PREFIX)  # a missing source must leave no new folders
         await files.make_directories(posixpath.dirname(destination), caller.user)
         await files.rename(source, destination)
     return await _entry_reply(rpc, caller, destination)
 
 
 async def _remove(rpc: Rpc) -> Json:
-    request = await rpc.request(messages.AtPath)
+    request = await rpc.request(messages.PathRequest)
     if not request.path:
         raise InvalidRequest("the path is empty, which would remove the whole working directory")
     await rpc.guest.files.remove((await rpc.caller()).resolve(request.path))
@@ -72,7 +72,7 @@ async def _watch_dir(rpc: Rpc) -> Json:
     caller, watch = await _requested_watch(rpc)
     async with rpc.guest.watches.stream(watch) as changes:
         await rpc.emit({"start": {}})
-        while change := await rpc.keeping_alive(changes.next, {"keepalive": {}}):
+        while change := await rpc.with_keepalives(changes.next, {"keepalive": {}}):
             await rpc.emit({"filesystem": describe_change(change, caller.accounts)})
     raise GuestError("the guest ended the watch")
 

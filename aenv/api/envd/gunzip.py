@@ -1,4 +1,4 @@
-"""Undoes gzip in steps of bounded size, however much the input expands. No I/O."""
+"""Decompresses gzip in steps of bounded size, however much the input expands. No I/O."""
 
 import zlib
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ class Gunzip:
         self._member = zlib.decompressobj(_GZIP_FORMAT)
 
     def expand(self, data: bytes) -> Iterator[bytes]:
-        """Pieces may be empty."""
+        """Decompress the next input. Some of the yielded pieces may be empty."""
         piece = b""
         while data or (len(piece) == MAX_STEP_SIZE and not self._member.eof):
             if self._member.eof:  # gzip files may be joined end to end

@@ -16,7 +16,7 @@ MAX_PUNCTUATION = 1 << 19
 
 
 def _from_base64(text: object) -> bytes:
-    """Either alphabet, with or without padding."""
+    """Decode base64 in either alphabet, with or without padding."""
     if not isinstance(text, str):
         raise ValueError("expected base64")
     return base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
@@ -62,7 +62,7 @@ class Config(Message):
 
 
 class Label(Message):
-    """What the agent keeps about each process, to be given back by List."""
+    """The description of a process that the agent stores, and that List returns."""
 
     config: Config
     tag: str | None = None
@@ -107,7 +107,7 @@ class InputData(Message):
 
 
 class StreamInput(Message):
-    """With neither member it is a keepalive."""
+    """One message of an input stream. With neither member, it is a keepalive."""
 
     start: Selecting | None = None
     data: InputData | None = None
@@ -124,7 +124,7 @@ class Update(Selecting):
 # filesystem.Filesystem
 
 
-class AtPath(Message):
+class PathRequest(Message):
     path: str = ""
 
 
@@ -133,11 +133,11 @@ class Move(Message):
     destination: str = ""
 
 
-class ListDir(AtPath):
+class ListDir(PathRequest):
     depth: Uint32 = 0
 
 
-class WatchDir(AtPath):
+class WatchDir(PathRequest):
     recursive: bool = False
     include_entry: bool = False
     allow_network_mounts: bool = False

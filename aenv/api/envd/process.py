@@ -1,4 +1,4 @@
-"""The service process.Process."""
+"""envd's process.Process service: commands, their input and output, and signals."""
 
 import base64
 import contextlib
@@ -26,10 +26,10 @@ async def _start(rpc: Rpc) -> Json:
     command = Command(
         argv=[config.cmd, *config.args],
         user=user,
-        env={**rpc.target.env, **config.envs},
-        cwd=config.cwd or rpc.target.workdir,
+        env={**rpc.machine.env, **config.envs},
+        cwd=config.cwd or rpc.machine.settings.workdir,
         stdin=request.stdin,
-        terminal=_size(request.pty) if request.pty else None,
+        terminal=_terminal_size(request.pty) if request.pty else None,
         timeout_ms=0 if math.isinf(time_left) else max(1, math.ceil(time_left * 1000)),
         label=to_json(Label(config=config, tag=request.tag).model_dump(exclude_none=True)),
     )
@@ -39,7 +39,7 @@ async def _start(rpc: Rpc) -> Json:
 
 async def _connect(rpc: Rpc) -> Json:
     request = await rpc.request(messages.Selecting)
-    async with rpc.guest.processes.follow(await _pid(rpc, request.process)) as process:
+    async with rpc.guest.processes.follow(await _resolve_pid(rpc, request.process)) as process:
         return await _relay(rpc, process)
 
 
@@ -53,7 +53,7 @@ async def _list(rpc: Rpc) -> Json:
 
 async def _send_input(rpc: Rpc) -> Json:
     request = await rpc.request(messages.SendInput)
-    await _feed(rpc, await _pid(rpc, request.process), request.input)
+    await _write_input(rpc, await _resolve_pid(rpc, request.process), request.input)
     return {}
 
 
@@ -61,34 +61,34 @@ async def _stream_input(rpc: Rpc) -> Json:
     pid = None
     while request := await rpc.next_request(messages.StreamInput):
         if request.start:
-            pid = await _pid(rpc, request.start.process)
+            pid = await _resolve_pid(rpc, request.start.process)
             if pid not in await rpc.guest.processes.labels():
                 raise NotFound(f"process with pid {pid} not found")
         elif request.data:
             if pid is None:
                 raise InvalidRequest("input came before the start event")
-            await _feed(rpc, pid, request.data.input)
+            await _write_input(rpc, pid, request.data.input)
     return {}
 
 
 async def _send_signal(rpc: Rpc) -> Json:
     request = await rpc.request(messages.SendSignal)
     number = signal.SIGKILL if request.signal in ("SIGNAL_SIGKILL", 9) else signal.SIGTERM
-    await rpc.guest.processes.signal(await _pid(rpc, request.process), number)
+    await rpc.guest.processes.signal(await _resolve_pid(rpc, request.process), number)
     return {}
 
 
 async def _close_stdin(rpc: Rpc) -> Json:
     request = await rpc.request(messages.Selecting)
-    await rpc.guest.processes.close_stdin(await _pid(rpc, request.process))
+    await rpc.guest.processes.close_stdin(await _resolve_pid(rpc, request.process))
     return {}
 
 
 async def _update(rpc: Rpc) -> Json:
     request = await rpc.request(messages.Update)
-    pid = await _pid(rpc, request.process)
+    pid = await _resolve_pid(rpc, request.process)
     if request.pty:
-        await rpc.guest.processes.resize(pid, _size(request.pty))
+        await rpc.guest.processes.resize(pid, _terminal_size(request.pty))
     return {}
 
 
@@ -106,7 +106,7 @@ METHODS = {
 
 async def _relay(rpc: Rpc, process: Follower) -> Json:
     await rpc.emit({"event": {"start": {"pid": process.pid}}})
-    while isinstance(event := await rpc.keeping_alive(process.next_event, _KEEPALIVE), Output):
+    while isinstance(event := await rpc.with_keepalives(process.next_event, _KEEPALIVE), Output):
         # Base64 needs no escaping, so the bulk of a stream need not pass through the encoder.
         payload = _CHANNELS[event.channel], base64.b64encode(event.data)
         await rpc.emit(b'{"event":{"data":{"%b":"%b"}}}' % payload)
@@ -114,7 +114,7 @@ async def _relay(rpc: Rpc, process: Follower) -> Json:
 
 
 def _describe_exit(end: Exit) -> dict[str, object]:
-    """In the words of Go's os.ProcessState, which users of E2B match on."""
+    """Format an exit in the words of Go's os.ProcessState, which users of E2B match on."""
     if end.code >= 0:
         status = f"exit status {end.code}"
     else:
@@ -125,11 +125,11 @@ def _describe_exit(end: Exit) -> dict[str, object]:
     return {"exitCode": max(end.code, -1), "exited": end.code >= 0, "status": status, **error}
 
 
-def _size(pty: messages.Pty) -> TerminalSize:
+def _terminal_size(pty: messages.Pty) -> TerminalSize:
     return TerminalSize(pty.size.cols, pty.size.rows)
 
 
-async def _feed(rpc: Rpc, pid: int, given: messages.Input) -> None:
+async def _write_input(rpc: Rpc, pid: int, given: messages.Input) -> None:
     data = given.stdin if given.pty is None else given.pty
     if data is None:
         raise InvalidRequest("the input has neither stdin nor pty")
@@ -146,7 +146,7 @@ async def _labels(rpc: Rpc) -> dict[int, Label]:
     return labels
 
 
-async def _pid(rpc: Rpc, selector: Selector) -> int:
+async def _resolve_pid(rpc: Rpc, selector: Selector) -> int:
     if selector.pid is not None:
         return selector.pid
     if selector.tag is None:

@@ -1,4 +1,4 @@
-"""JSON for the SDKs, whose strings must be valid Unicode. No I/O."""
+"""JSON encoding for the SDKs, whose strings must be valid Unicode. No I/O."""
 
 import json
 import re
@@ -11,7 +11,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def to_json(message: object) -> bytes:
-    """A file name's bytes that are not UTF-8 become U+FFFD, rather than spoil the whole reply."""
+    """Encode a message. Invalid UTF-8 in a file name becomes U+FFFD, rather than fail the reply."""
     text = json.dumps(message, ensure_ascii=False, separators=(",", ":"))
     try:
         return text.encode()

@@ -7,18 +7,20 @@ import trio
 from multipart import MultipartError, MultipartSegment, PushMultipartParser, parse_options_header
 
 from aenv.api.asgi import query
-from aenv.api.envd.caller import Target
+from aenv.api.envd.caller import Caller
 from aenv.api.envd.entries import METADATA_PREFIX
 from aenv.api.envd.file_headers import parse_metadata, parse_part_path
 from aenv.api.envd.gunzip import Gunzip
+from aenv.api.envd.text import to_json
 from aenv.api.exchange import Exchange
 from aenv.errors import InvalidRequest
+from aenv.sandbox.machine import Machine
 
 MAX_PARTS = 100_000
 MAX_PART_HEADER_SIZE = 16 << 10
 
 Read = Callable[[], Awaitable[bytes]]
-"""Gives the next piece, or nothing at the end."""
+"""Reads the next chunk. An empty one marks the end."""
 
 
 class _GzipBody:
@@ -51,7 +53,7 @@ class _Form:
         )
 
     async def next_file(self) -> str | None:
-        """Moves on to the next part named `file`, and gives its path."""
+        """Advance to the next part named `file`, and return its path."""
         while not self._parser.closed:
             part = await self._next_event()
             if isinstance(part, MultipartSegment) and part.name == "file":
@@ -71,18 +73,14 @@ class _Form:
         return None
 
 
-def _body(exchange: Exchange) -> Read:
+async def upload(exchange: Exchange, machine: Machine) -> None:
+    parameters = query(exchange.scope)
+    metadata = parse_metadata(exchange.scope["headers"])
     encoding = exchange.header("content-encoding").lower()
     if encoding not in ("", "identity", "gzip"):
         raise InvalidRequest(f"the content encoding '{encoding}' is not supported: use gzip")
-    return _GzipBody(exchange.read).read if encoding == "gzip" else exchange.read
-
-
-async def upload(exchange: Exchange, target: Target) -> None:
-    parameters = query(exchange.scope)
-    metadata = parse_metadata(exchange.scope["headers"])
-    read_body = _body(exchange)
-    caller = await target.caller(parameters.get("username"))
+    read_body = _GzipBody(exchange.read).read if encoding == "gzip" else exchange.read
+    caller = await Caller.look_up(machine, parameters.get("username"))
     written: dict[str, object] = {}
 
     async def store(requested: str | None, read: Read) -> None:
@@ -91,7 +89,7 @@ async def upload(exchange: Exchange, target: Target) -> None:
         path = caller.resolve(requested)
         if path in written:
             raise InvalidRequest(f"you cannot upload multiple files to the same path '{path}'")
-        async with target.guest.files.writer(path, caller.user, METADATA_PREFIX, metadata) as file:
+        async with machine.guest.files.writer(path, caller.user, METADATA_PREFIX, metadata) as file:
             while piece := await read():
                 await file.write(piece)
         info = {"name": posixpath.basename(path), "type": "file", "path": path}
@@ -108,4 +106,4 @@ async def upload(exchange: Exchange, target: Target) -> None:
             raise InvalidRequest(f"the multipart body is malformed: {error}") from None
         if not written:
             raise InvalidRequest("the form has no part named 'file'")
-    await exchange.reply_json(200, list(written.values()))
+    await exchange.reply_json(200, to_json(list(written.values())))

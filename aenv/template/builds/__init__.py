@@ -1,1 +1,1 @@
-"""Building templates: steps run in a machine, and each costly one is cached as a snapshot."""
+"""Template builds. Steps run in a VM, and each RUN and COPY is cached. It may import `images`."""

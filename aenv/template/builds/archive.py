@@ -1,4 +1,4 @@
-"""Rewrites the archive of a COPY step into one that has only to be unpacked at the guest's root.
+"""COPY: rewrites the uploaded archive into one that can be unpacked at the guest's root.
 
 All of this blocks. Nothing is ever unpacked on the host.
 """
@@ -19,7 +19,7 @@ from aenv.config import MIB
 from aenv.errors import InvalidRequest
 from aenv.template.images.unpacker.headers import StrictEntry
 
-PIECE_SIZE = 1 * MIB
+CHUNK_SIZE = 1 * MIB
 MAX_ENTRIES = 1_000_000
 
 _MALFORMED = tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, ValueError, OverflowError
@@ -27,8 +27,8 @@ _MALFORMED = tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, ValueErro
 
 @dataclass(frozen=True)
 class Placement:
-    source: PurePosixPath  # What is here in the archive
-    target: PurePosixPath  # goes here in the guest.
+    source: PurePosixPath  # In the archive.
+    target: PurePosixPath  # In the guest.
     uid: int
     gid: int
     mode: int | None
@@ -43,9 +43,9 @@ class Placement:
 
 
 def find_source(upload: io.BufferedReader, pattern: str) -> tuple[PurePosixPath, bool]:
-    """The part of the pattern that has no wildcards, and whether that is one file."""
+    """Return the prefix of the pattern that has no wildcards, and whether that is one file."""
     source = PurePosixPath(pattern)
-    with _opened(upload) as archive:
+    with _open_archive(upload) as archive:
         first = archive.next()
     if first and PurePosixPath(first.name) == source:
         return source, not first.isdir()
@@ -55,9 +55,9 @@ def find_source(upload: io.BufferedReader, pattern: str) -> tuple[PurePosixPath,
 
 def repack(upload: io.BufferedReader, placement: Placement) -> Iterator[bytes]:
     pending = bytearray()
-    with _opened(upload) as archive:
+    with _open_archive(upload) as archive:
         for count, entry in enumerate(iter(archive.next, None)):
-            archive.members.clear()  # type: ignore[attr-defined]  # Or it would keep them all.
+            archive.members.clear()  # type: ignore[attr-defined]  # Else it keeps every entry.
             if count == MAX_ENTRIES:
                 raise InvalidRequest(f"one COPY is limited to {MAX_ENTRIES} files")
             if entry.isdir() and PurePosixPath(entry.name) == placement.source:
@@ -65,10 +65,10 @@ def repack(upload: io.BufferedReader, placement: Placement) -> Iterator[bytes]:
             pending += _header(entry, placement)
             content = archive.extractfile(entry) if entry.isreg() else None
             while True:
-                if len(pending) >= PIECE_SIZE:
+                if len(pending) >= CHUNK_SIZE:
                     yield bytes(pending)
                     pending.clear()
-                if not (piece := content and content.read(PIECE_SIZE)):
+                if not (piece := content and content.read(CHUNK_SIZE)):
                     break
                 pending += piece
             if content:
@@ -91,24 +91,24 @@ def _header(entry: tarfile.TarInfo, placement: Placement) -> bytes:
     return placed.tobuf(tarfile.GNU_FORMAT)
 
 
-class _InPieces:
-    """`tarfile` reads a header whole, however long that says it is."""
+class _BoundedReader:
+    """Limits the size of a read, since `tarfile` reads a header whole, however long it is."""
 
     def __init__(self, file: io.BufferedIOBase) -> None:
         self._file = file
         self.seek, self.tell, self.seekable = file.seek, file.tell, file.seekable
 
     def read(self, size: int) -> bytes:
-        if not 0 <= size <= PIECE_SIZE:
+        if not 0 <= size <= CHUNK_SIZE:
             raise tarfile.ReadError("a header is too long")
         return self._file.read(size)
 
 
 @contextmanager
-def _opened(upload: io.BufferedReader) -> Iterator[tarfile.TarFile]:
+def _open_archive(upload: io.BufferedReader) -> Iterator[tarfile.TarFile]:
     upload.seek(0)
     is_gzip = upload.peek(2).startswith(b"\x1f\x8b")
-    file: Any = _InPieces(gzip.GzipFile(fileobj=upload) if is_gzip else upload)
+    file: Any = _BoundedReader(gzip.GzipFile(fileobj=upload) if is_gzip else upload)
     try:
         with tarfile.TarFile(fileobj=file, tarinfo=StrictEntry) as archive:
             yield archive

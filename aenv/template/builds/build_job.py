@@ -1,4 +1,4 @@
-"""One build's way from its base to a snapshot, past every step that the cache already has."""
+"""Runs one build from its base to a snapshot, skipping the steps that are cached."""
 
 import re
 import time
@@ -13,10 +13,10 @@ from aenv.sandbox.host import Host
 from aenv.sandbox.snapshot import Size, Snapshot
 from aenv.storage.pins import Pins
 from aenv.storage.records import BuildRecord, Startup
-from aenv.template.boot import BASE, Booter, supervise
+from aenv.template.boot import BASE, TemplateBooter, supervise
 from aenv.template.builds.build_store import BuildLog
 from aenv.template.builds.recipe import Recipe, Step
-from aenv.template.builds.steps import StepFailed, Steps
+from aenv.template.builds.steps import StepFailed, StepRunner
 from aenv.template.builds.uploads import Uploads
 from aenv.template.catalog import Catalog
 from aenv.template.guest_commands import MAX_QUOTED, quote
@@ -24,33 +24,33 @@ from aenv.template.images.converter import ImageConverter
 from aenv.template.snapshot_cache import SnapshotCache
 
 # What steps read and wrote would stay in the template's RAM. Beyond this, a new boot is cheaper.
-MAX_LEFTOVERS_IN_RAM = 128 * MIB
+MAX_PAGE_CACHE_SIZE = 128 * MIB
 
 _SDK_DEFAULT_IMAGE = re.compile(r"(docker\.io/)?e2bdev/base(:latest)?")
 
 
 @dataclass(frozen=True)
-class BuildContext:
-    """What all of a node's builds work with."""
+class BuildServices:
+    """The node's components that every build uses."""
 
     config: Config
     host: Host
     catalog: Catalog
     cache: SnapshotCache
-    booter: Booter
+    booter: TemplateBooter
     images: ImageConverter
     uploads: Uploads
 
 
-class Job:
+class BuildJob:
     _base: Snapshot
-    _latest: Snapshot  # The result of the steps so far, but for those since the last RUN or COPY.
+    _latest: Snapshot  # The result of the steps so far, except those since the last RUN or COPY.
     _size: Size
 
     def __init__(
-        self, context: BuildContext, build: BuildRecord, recipe: Recipe, log: BuildLog, pins: Pins
+        self, services: BuildServices, build: BuildRecord, recipe: Recipe, log: BuildLog, pins: Pins
     ) -> None:
-        self._context = context
+        self._services = services
         self._build = build
         self._recipe = recipe
         self._log = log
@@ -59,33 +59,31 @@ class Job:
         if recipe.image and _SDK_DEFAULT_IMAGE.fullmatch(recipe.image):
             self._template = BASE
         self._inherited: Startup | None = None
-        self._steps: Steps | None = None  # No machine starts until the cache lacks something.
-        self._running = AsyncExitStack()
+        self._steps: StepRunner | None = None  # No machine starts before the first cache miss.
+        self._exits = AsyncExitStack()  # Closes the machine.
 
     async def run(self) -> tuple[Snapshot, Startup]:
-        async with self._running:
-            with self._at("base", "the base"):
+        async with self._exits:
+            with self._in_step("base", "the base"):
                 await self._open_base()
             stages, last_steps = self._recipe.stages()
             for stage in stages:
-                await self._pass(stage)
+                await self._run_stage(stage)
             final = await self._finalize(last_steps)
         return final, self._startup(final.guest.user, final.guest.workdir)
 
     async def _open_base(self) -> None:
-        context, build, recipe = self._context, self._build, self._recipe
-        self._log.say(f"FROM {recipe.image or recipe.template}")
+        services, build, recipe = self._services, self._build, self._recipe
+        self._log.write(f"FROM {recipe.image or recipe.template}")
         if self._template:
-            resolved = (await context.catalog.resolve(self._template)).build
-            base, self._inherited = (
-                await context.catalog.open(resolved.snapshot_id, self._pins),
-                resolved.startup,
-            )
+            resolved = (await services.catalog.resolve(self._template)).build
+            base = await services.catalog.open(resolved.snapshot_id, self._pins)
+            self._inherited = resolved.startup
             if build.disk_size not in (None, base.disk.size):
                 raise InvalidRequest("diskSizeMB needs an image: a template's disk keeps its size")
             cpus, memory = base.guest.cpus, base.guest.memory
         else:
-            base = await context.images.open(
+            base = await services.images.open(
                 recipe.image or "",
                 self._pins,
                 login=recipe.login,
@@ -93,7 +91,7 @@ class Job:
                 free_space=build.free_space,
                 log=self._log.output,
             )
-            cpus, memory = context.config.base_cpus, context.config.base_memory
+            cpus, memory = services.config.base_cpus, services.config.base_memory
         if recipe.escape:  # A Dockerfile starts as Docker would start it.
             user = "root" if self._template else base.guest.user
             guest = base.guest.replace(user=user, workdir=base.guest.workdir or "/")
@@ -101,102 +99,101 @@ class Job:
         self._base = self._latest = base
         self._size = Size(build.cpus or cpus, build.memory or memory)
 
-    async def _pass(self, stage: Sequence[Step]) -> None:
-        key = self._key(stage)
-        if cached := await self._look_up(key, stage):
+    async def _run_stage(self, stage: Sequence[Step]) -> None:
+        key = self._cache_key(stage)
+        if cached := await self._find_cached(key, stage):
             self._latest = cached
             return
-        machine = (await self._perform(stage)).machine
-        with self._at(str(stage[-1].number), stage[-1].place):
+        machine = (await self._run_steps(stage)).machine
+        with self._in_step(str(stage[-1].number), stage[-1].location):
             # Without memory it is small, and serves machines of any size and kind.
-            made = await supervise(machine, partial(machine.capture, self._pins, memory=False))
+            disk = await supervise(machine, partial(machine.capture, self._pins, memory=False))
             # If another build was first, later stages go under its id, where a rebuild will look.
-            self._latest = await self._context.cache.put(
-                key, made, self._pins, replace=self._is_forced(stage)
-            )
+            cache, is_forced = self._services.cache, self._is_forced(stage)
+            self._latest = await cache.put(key, disk, self._pins, replace=is_forced)
 
     async def _finalize(self, stage: Sequence[Step]) -> Snapshot:
-        context, recipe = self._context, self._recipe
+        services, booter, recipe = self._services, self._services.booter, self._recipe
         commands = recipe.start_command, recipe.ready_command, self._inherited
-        key = self._key(stage, commands, self._size, context.host.platform)
-        if cached := await self._look_up(key, stage):
+        key = self._cache_key(stage, commands, self._size, services.host.platform)
+        if cached := await self._find_cached(key, stage):
             return cached
-        steps = await self._perform(stage)
-        with self._at("finalize", "the final step"):
-            steps.forget_arguments()
+        steps = await self._run_steps(stage)
+        with self._in_step("finalize", "the final step"):
+            steps.unset_arguments()
             machine = steps.machine
             startup = self._startup(machine.settings.user, machine.settings.workdir)
             usage = await supervise(machine, machine.guest.usage)
             if (free := usage.disk_total - usage.disk_used) < (self._build.free_space or 0):
-                self._log.say(f"Only {free // MIB} MiB of the disk are free.", "warn")
+                self._log.write(f"Only {free // MIB} MiB of the disk are free.", "warn")
             for kind, command in (("Start", startup.command), ("Ready", startup.ready)):
                 if command:
-                    self._log.say(f"{kind} command: {quote(command)}")
-            if usage.memory_cached > MAX_LEFTOVERS_IN_RAM:
+                    self._log.write(f"{kind} command: {quote(command)}")
+            if usage.memory_cached > MAX_PAGE_CACHE_SIZE:
                 disk = await supervise(machine, partial(machine.capture, self._pins, memory=False))
-                await self._running.aclose()
-                final = await context.booter.boot(disk, self._pins, startup, self._log.output)
+                await self._exits.aclose()
+                final = await booter.boot(disk, self._pins, startup, self._log.output)
             else:
-                final = await context.booter.finish(machine, self._pins, startup, self._log.output)
-            return await context.cache.put(key, final, self._pins, replace=self._is_forced(stage))
+                final = await booter.finalize(machine, self._pins, startup, self._log.output)
+            return await services.cache.put(key, final, self._pins, replace=self._is_forced(stage))
 
-    def _key(self, stage: Sequence[Step], *more: object) -> str:
-        """By the snapshot before, not by the steps before: a forced step outdates all after it."""
+    def _cache_key(self, stage: Sequence[Step], *more: object) -> str:
+        """Key a stage by the previous snapshot, so that a forced step invalidates all after it."""
         return repr(("build", self._latest.id, self._recipe.escape, stage, *more))
 
     def _is_forced(self, stage: Sequence[Step]) -> bool:
         return self._recipe.force or any(step.force for step in stage)
 
-    async def _look_up(self, key: str, stage: Sequence[Step]) -> Snapshot | None:
+    async def _find_cached(self, key: str, stage: Sequence[Step]) -> Snapshot | None:
         if self._steps or self._is_forced(stage):
             return None
-        if cached := await self._context.cache.get(key, self._pins):
+        if cached := await self._services.cache.get(key, self._pins):
             for step in stage:
-                self._announce(step, "CACHED ")
+                self._log_step(step, "CACHED ")
         return cached
 
-    async def _perform(self, stage: Sequence[Step]) -> Steps:
+    async def _run_steps(self, stage: Sequence[Step]) -> StepRunner:
         steps = self._steps = self._steps or await self._start_machine()
         for step in stage:
-            self._announce(step)
+            self._log_step(step)
             started = time.monotonic()
-            with self._at(str(step.number), f"{step.place}, {step.kind}"):
-                await supervise(steps.machine, partial(steps.perform, step, self._log.output))
+            with self._in_step(str(step.number), f"{step.location}, {step.kind}"):
+                await supervise(steps.machine, partial(steps.run, step, self._log.output))
             if (seconds := time.monotonic() - started) >= 1:
-                self._log.say(f"Done in {seconds:.1f} s")
+                self._log.write(f"Done in {seconds:.1f} s")
         return steps
 
-    async def _start_machine(self) -> Steps:
-        context = self._context
-        with self._at("base", "the base"):
-            start = context.booter.starting_point(self._latest, self._inherited, self._size)
-            self._log.say("Restoring the machine" if start.memory else "Booting the machine")
-            machine = await self._running.enter_async_context(context.booter.machine(start))
-            steps = Steps(machine, self._recipe, context.uploads, self._base.guest.env)
+    async def _start_machine(self) -> StepRunner:
+        services = self._services
+        with self._in_step("base", "the base"):
+            start = services.booter.starting_point(self._latest, self._inherited, self._size)
+            self._log.write("Restoring the machine" if start.memory else "Booting the machine")
+            machine = await self._exits.enter_async_context(services.booter.open_machine(start))
+            steps = StepRunner(machine, self._recipe, services.uploads, self._base.guest.env)
             if start.memory:
-                await supervise(machine, steps.end_processes)
+                await supervise(machine, steps.kill_processes)
             elif self._latest is self._base and not self._template:
                 await supervise(machine, steps.adapt_image)
             return steps
 
     def _startup(self, user: str, workdir: str | None) -> Startup:
-        """A template that is built on another starts what that starts, unless it says otherwise."""
+        """Choose the start and ready commands. A template inherits its base's by default."""
         command, ready = self._recipe.start_command, self._recipe.ready_command
         if not command and self._inherited and self._inherited.command:
             return self._inherited.replace(ready=ready or self._inherited.ready)
         return Startup(command=command, ready=ready, user=user, workdir=workdir)
 
-    def _announce(self, step: Step, note: str = "") -> None:
+    def _log_step(self, step: Step, prefix: str = "") -> None:
         self._log.step = str(step.number)
         title = " ".join(step.title[:MAX_QUOTED].split())
-        self._log.say(f"[{step.number}/{len(self._recipe.steps)}] {note}{title}")
+        self._log.write(f"[{step.number}/{len(self._recipe.steps)}] {prefix}{title}")
 
     @contextmanager
-    def _at(self, step: str, place: str) -> Iterator[None]:
+    def _in_step(self, step: str, location: str) -> Iterator[None]:
         self._log.step = step
         try:
             yield
         except StepFailed:
             raise
         except AenvError as error:
-            raise StepFailed(f"{place}: {error}") from error
+            raise StepFailed(f"{location}: {error}") from error

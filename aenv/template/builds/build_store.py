@@ -1,4 +1,4 @@
-"""Builds and their logs as the store has them, so that any node can answer for any build."""
+"""Records of builds and their logs, kept in the store so that any node can answer for any build."""
 
 import itertools
 import logging
@@ -20,11 +20,11 @@ from aenv.template.names import Reference
 
 LINES_PER_PAGE = 100
 MAX_OUTPUT_LINES = 50_000
-WRITE_EVERY = 0.25
-POLLED_FOR = 600  # After its end, by a client that has yet to see that.
-STORE_RETRY = 2.0
-BUILDS_KEPT = 100
-MAX_WAIT_FOR_START = 6 * 3600
+LOG_FLUSH_INTERVAL = 0.25
+MIN_RETENTION = 600  # After a build ends, since its client may still be polling.
+STORE_RETRY_DELAY = 2.0
+MAX_BUILDS_KEPT = 100
+START_TIMEOUT = 6 * 3600
 
 log = logging.getLogger(__name__)
 
@@ -39,22 +39,22 @@ class BuildStore:
 
     async def add(self, build: BuildRecord) -> None:
         await self._builds.put(build.key, build)
-        if await self.count(build.template_id) > BUILDS_KEPT:
-            await self.forget(build.template_id, but_newest=BUILDS_KEPT)
+        if await self.count(build.template_id) > MAX_BUILDS_KEPT:
+            await self.delete_finished(build.template_id, keep_newest=MAX_BUILDS_KEPT)
 
     async def claim(self, template_id: str, build_id: str) -> BuildRecord:
-        """Make this node the one that carries out a waiting build."""
+        """Make this node the one that runs a waiting build."""
         build, version = await self._row(template_id, build_id)
-        if (await self._settled(build)).status == "waiting":
+        if (await self._resolve_orphan(build)).status == "waiting":
             owner = {"node_id": self._members.node_id, "incarnation": self._members.incarnation}
             claimed = build.replace(status="building", updated_at=time.time(), **owner)
             with suppress(Conflict):
-                await self._swap_or_learn(version, claimed)
+                await self._write_claim(version, claimed)
                 return claimed
         raise Conflict(f"build {build_id} was started already, or has expired")
 
-    async def _swap_or_learn(self, version: Version, build: BuildRecord) -> None:
-        """A claim that failed may have landed, and then nobody would ever end that build."""
+    async def _write_claim(self, version: Version, build: BuildRecord) -> None:
+        """Swap until the result is known. A failed write may have landed, orphaning the build."""
         try:
             await self._builds.swap(build.key, version, build)
         except Unavailable:
@@ -63,19 +63,19 @@ class BuildStore:
                     if (await self._row(build.template_id, build.id)).record != build:
                         await self._builds.swap(build.key, version, build)
                     return
-                await trio.sleep(STORE_RETRY)
+                await trio.sleep(STORE_RETRY_DELAY)
 
-    async def close(self, build: BuildRecord) -> None:
+    async def finish(self, build: BuildRecord) -> None:
         await self._builds.put(build.key, build.replace(updated_at=time.time()))
 
     async def get(self, template_id: str, build_id: str) -> BuildRecord:
-        return await self._settled((await self._row(template_id, build_id)).record)
+        return await self._resolve_orphan((await self._row(template_id, build_id)).record)
 
     async def count(self, template_id: str) -> int:
         return len(await self._ids(template_id))
 
     async def history(self, template_id: str) -> list[BuildRecord]:
-        """Newest first."""
+        """List a template's builds, newest first."""
 
         async def get_if_intact(build_id: str) -> BuildRecord | None:
             with suppress(NotFound, Damaged):
@@ -86,10 +86,9 @@ class BuildStore:
         builds = await gather(reads, at_once=READ_AT_ONCE)
         return sorted(filter(None, builds), key=lambda build: build.created_at, reverse=True)
 
-    async def forget(self, template_id: str, but_newest: int = 0) -> None:
-        """Of the builds that have ended."""
-        for build in (await self.history(template_id))[but_newest:]:
-            may_be_polled = but_newest and time.time() < build.updated_at + POLLED_FOR
+    async def delete_finished(self, template_id: str, keep_newest: int = 0) -> None:
+        for build in (await self.history(template_id))[keep_newest:]:
+            may_be_polled = keep_newest and time.time() < build.updated_at + MIN_RETENTION
             if build.status in ("ready", "error") and not may_be_polled:
                 for page in itertools.count():
                     if await self._pages.get(name := f"{build.id}.{page}") is None:
@@ -98,7 +97,7 @@ class BuildStore:
                 await self._builds.delete(build.key)
 
     async def read_log(self, build: BuildRecord, offset: int) -> tuple[LogLine, ...]:
-        """From that line to the end of its page."""
+        """Read the log from line `offset` to the end of that page."""
         page, first = divmod(offset, LINES_PER_PAGE)
         row = await self._pages.get(f"{build.id}.{page}")
         return row.record.lines[first:] if row else ()
@@ -114,13 +113,12 @@ class BuildStore:
             return row
         raise NotFound(f"template {template_id} has no build {build_id}")
 
-    async def _settled(self, build: BuildRecord) -> BuildRecord:
-        """What has become of a build that nobody is left to end."""
-        if build.status == "waiting" and time.time() > build.created_at + MAX_WAIT_FOR_START:
+    async def _resolve_orphan(self, build: BuildRecord) -> BuildRecord:
+        """Infer the outcome of a build that was never started, or whose node has died."""
+        if build.status == "waiting" and time.time() > build.created_at + START_TIMEOUT:
             return build.replace(status="error", failure="the client never started this build")
-        if build.status != "building" or await self._members.is_alive(
-            build.node_id, build.incarnation
-        ):
+        owner = build.node_id, build.incarnation
+        if build.status != "building" or await self._members.is_alive(*owner):
             return build
         template = await self._catalog.find(Reference(build.name))
         if template and any(resolved.id == build.id for resolved in template.tags.values()):
@@ -129,7 +127,7 @@ class BuildStore:
 
 
 class BuildLog:
-    """Lines are added at once, and reach the store in batches."""
+    """A build's log. Lines are buffered, and written to the store in batches."""
 
     def __init__(self, pages: Table[LogPage], build_id: str) -> None:
         self.step = "base"
@@ -137,34 +135,34 @@ class BuildLog:
         self._build_id = build_id
         self._first_page = 0  # The one that `_lines` begins with. Those before are written.
         self._lines: list[LogLine] = []
-        self._is_written = True
+        self._is_flushed = True
         self._output_lines = 0
 
-    def say(self, message: str, level: Literal["info", "warn", "error"] = "info") -> None:
+    def write(self, message: str, level: Literal["info", "warn", "error"] = "info") -> None:
         self._lines.append(LogLine(time=time.time(), level=level, message=message, step=self.step))
-        self._is_written = False
+        self._is_flushed = False
 
     def output(self, line: str) -> None:
-        """For what the guest prints, which has a limit."""
+        """Log a line of the guest's output, up to a limit."""
         self._output_lines += 1
         if self._output_lines <= MAX_OUTPUT_LINES:
-            self.say(line)
+            self.write(line)
         elif self._output_lines == MAX_OUTPUT_LINES + 1:
-            self.say(f"Output beyond {MAX_OUTPUT_LINES} lines is not kept.", "warn")
+            self.write(f"Output beyond {MAX_OUTPUT_LINES} lines is not kept.", "warn")
 
-    async def keep_writing(self) -> NoReturn:
+    async def flush_forever(self) -> NoReturn:
         while True:
-            await trio.sleep(WRITE_EVERY)
+            await trio.sleep(LOG_FLUSH_INTERVAL)
             try:
                 await self.flush()
             except Unavailable as error:
                 log.debug("cannot write the log of build %s: %s", self._build_id, error)
 
     async def flush(self) -> None:
-        while not self._is_written:
+        while not self._is_flushed:
             page = tuple(self._lines[:LINES_PER_PAGE])
             await self._pages.put(f"{self._build_id}.{self._first_page}", LogPage(lines=page))
-            self._is_written = len(self._lines) == len(page)
+            self._is_flushed = len(self._lines) == len(page)
             if len(page) == LINES_PER_PAGE:
                 del self._lines[:LINES_PER_PAGE]
                 self._first_page += 1

@@ -1,4 +1,4 @@
-"""A node's builds: one task each, which always leaves an outcome in the store."""
+"""Runs a node's builds, each in a task that always records an outcome in the store."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -11,61 +11,61 @@ from aenv.ids import derived_id
 from aenv.storage.pins import Pins
 from aenv.storage.records import BuildRecord
 from aenv.tasks import KeyedLock, race, time_limit
-from aenv.template.builds.build_job import BuildContext, Job
-from aenv.template.builds.build_store import STORE_RETRY, BuildLog, BuildStore
+from aenv.template.builds.build_job import BuildJob, BuildServices
+from aenv.template.builds.build_store import STORE_RETRY_DELAY, BuildLog, BuildStore
 from aenv.template.builds.recipe import Recipe
 from aenv.template.names import Reference
 
 MAX_QUEUED = 4096
-LAST_WORDS_LIMIT = 10.0
+SHUTDOWN_TIMEOUT = 10.0
 
 log = logging.getLogger(__name__)
 
 
 class Builder:
-    def __init__(self, context: BuildContext, build_store: BuildStore) -> None:
+    def __init__(self, services: BuildServices, build_store: BuildStore) -> None:
         self.build_store = build_store
-        self.uploads = context.uploads
-        self._context = context
-        self._turns = trio.CapacityLimiter(context.config.max_builds)
-        self._alike = KeyedLock[str]()
-        self._tasks: trio.Nursery
+        self.uploads = services.uploads
+        self._services = services
+        self._slots = trio.CapacityLimiter(services.config.max_builds)
+        self._recipe_locks = KeyedLock[str]()
+        self._nursery: trio.Nursery
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        async with trio.open_nursery() as self._tasks:
+        async with trio.open_nursery() as self._nursery:
             task_status.started()
             await trio.sleep_forever()
 
     async def start(self, template_id: str, build_id: str, recipe: Recipe) -> None:
-        if len(self._tasks.child_tasks) >= MAX_QUEUED:
+        if len(self._nursery.child_tasks) >= MAX_QUEUED:
             raise Busy(f"the node already has {MAX_QUEUED} builds to do")
-        # A client that hangs up must not leave a build claimed with nobody to carry it out.
+        # A client that disconnects must not leave a build claimed with no task to run it.
         with trio.CancelScope(shield=True):
-            await self._tasks.start(self._carry_out, template_id, build_id, recipe)
+            await self._nursery.start(self._run_build, template_id, build_id, recipe)
 
-    async def _carry_out(
+    async def _run_build(
         self, template_id: str, build_id: str, recipe: Recipe, task_status: trio.TaskStatus[None]
     ) -> None:
         build = await self.build_store.claim(template_id, build_id)
         task_status.started()
         build_log = self.build_store.open_log(build)
         try:
-            build = await self._attempt(build, recipe, build_log)
-            await self._record(build, build_log)
+            build = await self._build_or_fail(build, recipe, build_log)
+            await self._record_outcome(build, build_log)
         except BaseException:  # Cancellation, which may come as a group.
             if build.status == "building":
                 build = _failed(build, build_log, f"node {build.node_id} stopped during the build")
-            with trio.move_on_after(LAST_WORDS_LIMIT, shield=True):
-                await self._record(build, build_log)
+            with trio.move_on_after(SHUTDOWN_TIMEOUT, shield=True):
+                await self._record_outcome(build, build_log)
             raise
 
-    async def _attempt(
+    async def _build_or_fail(
         self, build: BuildRecord, recipe: Recipe, build_log: BuildLog
     ) -> BuildRecord:
         try:
             with Pins() as pins:
                 run = partial(self._build, build, recipe, build_log, pins)
-                return await race(run, build_log.keep_writing)
+                return await race(run, build_log.flush_forever)
         except AenvError as error:
             return _failed(build, build_log, str(error))
         except Exception:  # A fault in one build must not end the node and its sandboxes.
@@ -77,42 +77,43 @@ class Builder:
     ) -> BuildRecord:
         # Trainers start the same build once per trial. All but the first then find it cached.
         key = derived_id(recipe, build.cpus, build.memory)
-        if key in self._alike.in_use or not self._turns.available_tokens:
-            build_log.say("Waiting for other builds")
-        limit = self._context.config.build_timeout
-        async with self._alike.hold(key), self._turns:
-            with time_limit(limit, AenvError(f"it took over {limit} s (build_timeout)")):
-                snapshot, startup = await Job(self._context, build, recipe, build_log, pins).run()
+        if key in self._recipe_locks.in_use or not self._slots.available_tokens:
+            build_log.write("Waiting for other builds")
+        timeout = self._services.config.build_timeout
+        async with self._recipe_locks.hold(key), self._slots:
+            with time_limit(timeout, AenvError(f"it took over {timeout} s (build_timeout)")):
+                job = BuildJob(self._services, build, recipe, build_log, pins)
+                snapshot, startup = await job.run()
         build_log.step = "finalize"
         if (await self.build_store.get(build.template_id, build.id)).status != "building":
             raise Conflict(f"node {build.node_id} was given up for dead during the build")
         name = Reference(build.name)
-        await self._context.catalog.publish(
+        await self._services.catalog.publish(
             snapshot, name, tags=build.tags, build_id=build.id, startup=startup
         )
-        build_log.say(f"Built {', '.join(f'{build.name}:{tag}' for tag in build.tags)}")
+        build_log.write(f"Built {', '.join(f'{build.name}:{tag}' for tag in build.tags)}")
         size = {"cpus": snapshot.guest.cpus, "memory": snapshot.guest.memory}
         return build.replace(status="ready", disk_size=snapshot.disk.size, **size)
 
-    async def _record(self, build: BuildRecord, build_log: BuildLog) -> None:
-        """The log goes first, since clients stop reading it once they see an outcome."""
-        for write in build_log.flush, partial(self.build_store.close, build):
+    async def _record_outcome(self, build: BuildRecord, build_log: BuildLog) -> None:
+        """Write the log and then the outcome, since clients stop reading once they see one."""
+        for write in build_log.flush, partial(self.build_store.finish, build):
             try:
-                await _insist(write, build.id)
-            except Exception:  # Neither the outcome nor the node is to be lost with it.
+                await _retry_write(write, build.id)
+            except Exception:  # This must not lose the outcome, or stop the node.
                 log.exception("cannot record the end of build %s", build.id)
 
 
-async def _insist(write: Callable[[], Awaitable[None]], build_id: str) -> None:
+async def _retry_write(write: Callable[[], Awaitable[None]], build_id: str) -> None:
     while True:
         try:
             return await write()
         except Unavailable as error:
             log.warning("cannot record the end of build %s yet: %s", build_id, error)
-        await trio.sleep(STORE_RETRY)
+        await trio.sleep(STORE_RETRY_DELAY)
 
 
 def _failed(build: BuildRecord, build_log: BuildLog, message: str) -> BuildRecord:
     message = message.encode(errors="backslashreplace").decode()  # It may quote a guest's path.
-    build_log.say(message, "error")
+    build_log.write(message, "error")
     return build.replace(status="error", failure=message, failed_step=build_log.step)

@@ -1,4 +1,4 @@
-"""What a build is asked to do. No I/O."""
+"""A build's recipe: its base, steps and start command. No I/O."""
 
 import re
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ _REFERENCE = re.compile(r"\\\$|\$[A-Za-z_]\w*|\$\{(?:[^{}]|\{[^{}]*\})*\}", re.A
 
 @dataclass(frozen=True)
 class Step:
-    """Its `repr` goes into cache keys, so what cannot change its result is left out of that."""
+    """One build step. Its `repr` is in cache keys, so it omits what cannot change the result."""
 
     kind: Kind
     args: tuple[str, ...]
@@ -27,12 +27,12 @@ class Step:
     force: bool = field(default=False, repr=False)
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         return f"step {self.number}" + (f" (line {self.line})" if self.line else "")
 
     @property
     def title(self) -> str:
-        """Without the values of variables, which may be secret."""
+        """The step as the log shows it, without the values of variables, which may be secret."""
         shown = {"RUN": self.args[:1], "ENV": self.args[::2], "ARG": self.args[::2]}
         return " ".join([self.kind, *shown.get(self.kind, self.args[:2])])
 
@@ -50,7 +50,7 @@ class Recipe:
     login: Login | None = field(default=None, repr=False)
 
     def stages(self) -> tuple[list[list[Step]], list[Step]]:
-        """Runs of steps that each end in one worth caching, and the quick steps after them all."""
+        """Split the steps into stages that each end in a RUN or COPY, and the cheap rest."""
         stages: list[list[Step]] = [[]]
         for step in self.steps:
             stages[-1].append(step)
@@ -62,7 +62,7 @@ class Recipe:
         return {name for step in self.steps if step.kind == kind for name in step.args[::2]}
 
     def expand(self, word: str, env: Mapping[str, str]) -> str:
-        """Variables as Docker expands them. In a value from an SDK, all else stays as it is."""
+        """Expand variables as Docker does. The rest of a value from an SDK is left unchanged."""
         lexer = ShellLex(self.escape or "\\", env=env, skip_unset_env=False)
         try:
             if self.escape:

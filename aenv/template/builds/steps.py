@@ -1,4 +1,4 @@
-"""What each kind of step does to a running machine."""
+"""Runs the steps of a build in a machine: RUN, COPY, ENV, ARG, WORKDIR and USER."""
 
 import posixpath
 import re
@@ -21,7 +21,7 @@ from aenv.template.guest_commands import (
     TOOLS,
     Log,
     Transcript,
-    ending,
+    describe_exit,
     quote,
     run_script,
     run_shell,
@@ -36,10 +36,10 @@ _USER_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,31}")
 
 
 class StepFailed(AenvError):
-    """Its message already says which step."""
+    """A failure whose message already names the step."""
 
 
-class Steps:
+class StepRunner:
     def __init__(
         self, machine: Machine, recipe: Recipe, uploads: Uploads, inherited: Collection[str]
     ) -> None:
@@ -56,21 +56,19 @@ class Steps:
         if workdir := self.machine.settings.workdir:
             await self._guest.files.make_directories(workdir, await self._user())
 
-    async def end_processes(self) -> None:
-        """As in Docker, only the disk lasts from one step to the next."""
+    async def kill_processes(self) -> None:
+        """Kill every process. As in Docker, only the disk lasts from one step to the next."""
         await self._guest.run([f"{TOOLS}/kill", "-KILL", "-1"])
 
-    def forget_arguments(self) -> None:
-        gone = self._recipe.names_set_by("ARG") - {
-            *self._recipe.names_set_by("ENV"),
-            *self._inherited,
-        }
+    def unset_arguments(self) -> None:
+        kept = {*self._recipe.names_set_by("ENV"), *self._inherited}
+        unset = self._recipe.names_set_by("ARG") - kept
         env = self.machine.settings.env
-        self._set(env={name: value for name, value in env.items() if name not in gone})
+        self._set(env={name: value for name, value in env.items() if name not in unset})
 
-    async def perform(self, step: Step, log: Log) -> None:
+    async def run(self, step: Step, log: Log) -> None:
         if step.kind == "RUN":
-            await self._run(step, log)
+            await self._run_command(step, log)
             return
         user = await self._user()
         given = {"PATH": DEFAULT_PATH, "HOME": user.home, "USER": user.name}
@@ -91,7 +89,7 @@ class Steps:
                 source, destination, owner, mode = (*step.args, "", "")[:4]
                 await self._copy(step, source, expand(destination), expand(owner), mode)
 
-    async def _run(self, step: Step, log: Log) -> None:
+    async def _run_command(self, step: Step, log: Log) -> None:
         script, user = (*step.args, "")[:2]
         settings = self.machine.settings.replace(user=user or self.machine.settings.user)
         failed, output = f"failed to run command {quote(script)}", Transcript(log)
@@ -100,8 +98,8 @@ class Steps:
         except Unauthenticated as error:  # In E2B's words.
             raise StepFailed(f"{failed}: command failed: unauthenticated: {error}") from None
         if code:
-            raise StepFailed(f"{failed}: {ending(code)} in {step.place}{output.tail}")
-        await self.end_processes()
+            raise StepFailed(f"{failed}: {describe_exit(code)} in {step.location}{output.tail}")
+        await self.kill_processes()
 
     async def _copy(
         self, step: Step, pattern: str, destination: str, owner: str, mode: str
@@ -118,18 +116,18 @@ class Steps:
         placement = Placement(source, target, user.uid, gid, int(mode, 8) if mode else None)
         await self._unpack(repack(upload, placement))
 
-    async def _unpack(self, pieces: Iterator[bytes]) -> None:
+    async def _unpack(self, chunks: Iterator[bytes]) -> None:
         argv = [f"{TOOLS}/tar", "-x", "--numeric-owner", "-f", "-"]
         command = Command(argv, await self._user("root"), cwd="/", stdin=True)
         processes, output = self._guest.processes, Transcript()
         async with processes.start(command) as tar:
 
             async def feed() -> None:
-                while piece := await trio.to_thread.run_sync(next, pieces, b""):
+                while chunk := await trio.to_thread.run_sync(next, chunks, b""):
                     try:
-                        await processes.write(tar.pid, piece, terminal=False)
+                        await processes.write(tar.pid, chunk, terminal=False)
                     except AenvError:
-                        break  # It has given up, or will for want of input, and says why.
+                        break  # tar has failed, or will for lack of input, and reports why.
                 with suppress(NotFound):
                     await processes.close_stdin(tar.pid)
 

@@ -1,4 +1,4 @@
-"""Archives that clients send ahead of a build. The collector deletes them after about a day."""
+"""Stores the archives that clients upload for COPY steps. GC deletes them after about a day."""
 
 import io
 import time
@@ -33,7 +33,7 @@ class Uploads:
         await self._store.put(_key(digest), iter(partial(file.read, CHUNK_SIZE), b""))
 
     async def open(self, digest: str) -> io.BufferedReader:
-        """A file for a worker thread of Trio's to read."""
+        """Open an upload as a file, which must be read in one of Trio's worker threads."""
         for age in range(PERIODS_KEPT):
             if await self._exists(key := _key(digest, age)):
                 return io.BufferedReader(_StoredFile(self._store, key), CHUNK_SIZE)

@@ -1,4 +1,4 @@
-"""OCI images as disks. docs/reference/images.md describes the whole way.
+"""OCI images as disks, and cold starts from them. See docs/reference/images.md.
 
-Nothing is imported here, since clients use `local` and lack a node's libraries.
+This file imports nothing, since the CLI uses the parsers here and lacks a node's libraries.
 """

@@ -1,4 +1,4 @@
-"""Starts from images. Only the first of each kind boots: the others restore what it left."""
+"""Cold starts from images. The first start of a spec boots; later ones restore its snapshot."""
 
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,7 +12,7 @@ from aenv.sandbox.snapshot import Drive, Size, Snapshot
 from aenv.storage.pins import Pins
 from aenv.storage.records import DriveMount, Startup
 from aenv.tasks import gather
-from aenv.template.boot import Booter, supervise
+from aenv.template.boot import TemplateBooter, supervise
 from aenv.template.guest_commands import run_script
 from aenv.template.images.converter import ImageConverter
 from aenv.template.snapshot_cache import SnapshotCache
@@ -42,22 +42,22 @@ class ColdStarts:
         self,
         host: Host,
         images: ImageConverter,
-        booter: Booter,
+        booter: TemplateBooter,
         cache: SnapshotCache,
-        tasks: trio.Nursery,
+        nursery: trio.Nursery,
     ) -> None:
         self._host = host
         self._images = images
         self._booter = booter
         self._cache = cache
-        self._tasks = tasks
+        self._nursery = nursery
         self._attempts: dict[ImageSpec, _Attempt] = {}
 
     async def open(self, spec: ImageSpec, pins: Pins) -> Snapshot:
-        """Equal wishes share one attempt, which goes on for as long as any of them waits."""
+        """Return a booted snapshot. Equal specs share one attempt, which runs while any waits."""
         if (attempt := self._attempts.get(spec)) is None:
             attempt = self._attempts[spec] = _Attempt()
-            self._tasks.start_soon(self._run, spec, attempt)
+            self._nursery.start_soon(self._run, spec, attempt)
         attempt.waiters += 1
         try:
             await attempt.done.wait()
@@ -68,19 +68,19 @@ class ColdStarts:
             attempt.waiters -= 1
             if not attempt.waiters:
                 attempt.scope.cancel()
-                self._forget(spec, attempt)
+                self._unregister(spec, attempt)
 
     async def _run(self, spec: ImageSpec, attempt: _Attempt) -> None:
         with attempt.scope, Pins() as pins:
             try:
                 attempt.result = await self._prepare(spec, pins)
-            except Exception as error:  # It is for those who wait, and must not end the node.
+            except Exception as error:  # The waiters raise it. It must not stop the node.
                 attempt.result = error
-            self._forget(spec, attempt)
+            self._unregister(spec, attempt)
             attempt.done.set()
             await trio.sleep_forever()  # Keeps the result pinned until every waiter has it.
 
-    def _forget(self, spec: ImageSpec, attempt: _Attempt) -> None:
+    def _unregister(self, spec: ImageSpec, attempt: _Attempt) -> None:
         if self._attempts.get(spec) is attempt:
             del self._attempts[spec]
 
@@ -92,10 +92,10 @@ class ColdStarts:
         mounts = [mount for mount, _ in spec.drives]
         drives = tuple(map(Drive, mounts, (snapshot.disk for snapshot in others)))
         cold = replace(spec.size.cold_boot(root), drives=drives)
-        made_of = [snapshot.id for snapshot in opened], cold.guest, mounts
-        key = f"booted {made_of!r} {self._host.platform!r} {self._host.assets.revision}"
-        if known := await self._cache.get(key, pins):
-            return known
+        inputs = [snapshot.id for snapshot in opened], cold.guest, mounts
+        key = f"booted {inputs!r} {self._host.platform!r} {self._host.assets.revision}"
+        if cached := await self._cache.get(key, pins):
+            return cached
         try:
             return await self._cache.put(key, await self._boot(cold, pins), pins)
         except Unauthenticated:
@@ -104,6 +104,6 @@ class ColdStarts:
             ) from None
 
     async def _boot(self, cold: Snapshot, pins: Pins) -> Snapshot:
-        async with self._booter.machine(cold) as machine:
+        async with self._booter.open_machine(cold) as machine:
             await supervise(machine, partial(run_script, machine.guest, "adapt-image.sh"))
-            return await self._booter.finish(machine, pins, Startup(), None)
+            return await self._booter.finalize(machine, pins, Startup(), None)

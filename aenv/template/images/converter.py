@@ -1,10 +1,9 @@
-"""From an image's name to a snapshot that can boot, converting only what the store lacks."""
+"""Converts an image into a bootable snapshot, reusing the layers that the store already has."""
 
 import re
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from functools import partial
-from itertools import accumulate
 
 import trio
 
@@ -16,26 +15,27 @@ from aenv.storage.blocks.client import StackFile
 from aenv.storage.pins import Pins
 from aenv.storage.records import GuestSettings, StackRecord
 from aenv.storage.stores.base import Store
-from aenv.tasks import KeyedLock
+from aenv.template.guest_commands import Log
 from aenv.template.images.formats import Descriptor, Image, Layer, digest_of
 from aenv.template.images.references import DIGEST, UPLOADED, Login, Name
-from aenv.template.images.registry import open_registry_image
-from aenv.template.images.source import Source
+from aenv.template.images.registry import RegistryImage, open_registry_image
 from aenv.template.images.unpacker.request import Interrupted
-from aenv.template.images.unpacker.runner import Unpacker
+from aenv.template.images.unpacker.runner import OnProgress, Unpacker
 from aenv.template.images.uploads import UploadedImage, store_blob
 from aenv.template.snapshot_cache import SnapshotCache
 from aenv.vm.isolation.launcher import Launcher
 
 DEFAULT_DISK_SIZE = 10 * GIB
 DEFAULT_FREE_SPACE = 4 * GIB
-MAX_OPEN = 64
-MAX_UPLOADS = 8
+MAX_CONCURRENT_PULLS = 64
+MAX_CONCURRENT_UPLOADS = 8
 RETRY_DELAYS = (0.5, 1, 4, 15)
 # The key of the empty file system. Change it when a layer would convert differently.
 EMPTY_CHAIN = "image layers 1"
 
-Log = Callable[[str], None]
+Source = RegistryImage | UploadedImage
+Connect = Callable[[], AbstractAsyncContextManager[Source]]
+MakeDisk = Callable[[Pins], Awaitable[StackFile]]
 
 
 class ImageConverter:
@@ -54,9 +54,8 @@ class ImageConverter:
         self._cache = cache
         self._guest = GuestSettings(cpus=config.base_cpus, memory=config.base_memory, user="root")
         self._unpacker = Unpacker(launcher, config)
-        self._open = trio.CapacityLimiter(MAX_OPEN)
-        self._uploads = trio.CapacityLimiter(MAX_UPLOADS)
-        self._making = KeyedLock[str]()
+        self._pulls = trio.CapacityLimiter(MAX_CONCURRENT_PULLS)
+        self._uploads = trio.CapacityLimiter(MAX_CONCURRENT_UPLOADS)
 
     async def open(
         self,
@@ -68,19 +67,19 @@ class ImageConverter:
         free_space: int | None = None,
         log: Log = lambda line: None,
     ) -> Snapshot:
-        """A committed snapshot without memory, the same for the same image and sizes.
+        """Return a committed snapshot without memory, the same for the same image and sizes.
 
         The registry is asked every time, so it decides what a tag means and who may have it.
         """
         if max(disk_size or 0, free_space or 0) > (limit := self._config.max_image_size):
             raise TooLarge(f"a disk can have at most {limit // MIB} MiB (see max_image_size)")
         connect = self._connector(reference, login)
-        with _blaming(f"image {reference.strip()}"), Pins() as briefly:
-            image, layers = await self._pull(connect, log, briefly)
-            return await self._finish(image, layers.disk, disk_size, free_space, pins)
+        with _prefix_errors(f"image {reference.strip()}"), Pins() as temporary:
+            image, layers = await self._pull(connect, log, temporary)
+            return await self._grow(image, layers.disk, disk_size, free_space, pins)
 
     async def count_converted(self, diff_ids: Sequence[str]) -> int:
-        """How many of these layers, from the lowest up, need not be sent."""
+        """Count the layers, from the lowest up, that are converted and so need not be uploaded."""
         with Pins() as pins:
             count, _ = await self._find_converted(_chain_keys(diff_ids), pins)
         return count
@@ -89,22 +88,18 @@ class ImageConverter:
         async with self._uploads:
             await store_blob(self._store, self._config, blob, chunks)
 
-    def _connector(
-        self, reference: str, login: Login | None
-    ) -> Callable[[], AbstractAsyncContextManager[Source]]:
+    def _connector(self, reference: str, login: Login | None) -> Connect:
         if uploaded := re.fullmatch(f"{UPLOADED}({DIGEST})", reference):
             return lambda: nullcontext(UploadedImage(self._store, uploaded[1]))
         name = Name.parse(reference)
         return partial(open_registry_image, self._launcher, self._config, name, login)
 
-    async def _pull(
-        self, connect: Callable[[], AbstractAsyncContextManager[Source]], log: Log, pins: Pins
-    ) -> tuple[Image, Snapshot]:
-        """Another try loses only the layer that was under way."""
+    async def _pull(self, connect: Connect, log: Log, pins: Pins) -> tuple[Image, Snapshot]:
+        """Pull and convert the layers, with retries. A retry repeats only the current layer."""
         delays = iter(RETRY_DELAYS)
         while True:
             try:
-                async with self._open, connect() as source:
+                async with self._pulls, connect() as source:
                     image = await source.describe()
                     return image, await self._convert(source, image.layers, log, pins)
             except Interrupted as error:
@@ -118,16 +113,16 @@ class ImageConverter:
     ) -> Snapshot:
         keys = _chain_keys([layer.diff_id for layer in layers])
         converted, chain = await self._find_converted(keys, pins)
-        chain = chain or await self._once(EMPTY_CHAIN, self._guest, self._make_empty, pins)
+        chain = chain or await self._get_or_make(EMPTY_CHAIN, self._guest, self._make_empty, pins)
         for number, layer in enumerate(layers, start=1):
             title = f"layer {number}/{len(layers)}"
             if number <= converted:
                 log(f"{title}: already converted")
                 continue
-            with _blaming(f"{title} ({layer.blob.digest[:19]})"):
-                progress = _Progress(title, layer.blob.size, log)
+            with _prefix_errors(f"{title} ({layer.blob.digest[:19]})"):
+                progress = _progress_logger(title, layer.blob.size, log)
                 make = partial(self._apply, source, layer, chain.disk, progress)
-                chain = await self._once(keys[number], self._guest, make, pins)
+                chain = await self._get_or_make(keys[number], self._guest, make, pins)
             log(f"{title}: converted")
         return chain
 
@@ -138,16 +133,11 @@ class ImageConverter:
         return 0, None
 
     async def _make_empty(self, pins: Pins) -> StackFile:
-        nothing = await (await self._blocks.client()).load(StackRecord(size=0, layers=()), pins)
-        return await self._unpacker.run(nothing, pins)
+        empty = await (await self._blocks.client()).load(StackRecord(size=0, layers=()), pins)
+        return await self._unpacker.run(empty, pins)
 
     async def _apply(
-        self,
-        source: Source,
-        layer: Layer,
-        base: StackFile,
-        progress: Callable[[int], None],
-        pins: Pins,
+        self, source: Source, layer: Layer, base: StackFile, progress: OnProgress, pins: Pins
     ) -> StackFile:
         progress(0)
         async with source.stream(layer.blob) as pipe:
@@ -155,10 +145,10 @@ class ImageConverter:
                 base, pins, pipe=pipe, on_progress=progress, diff_id=layer.diff_id
             )
 
-    async def _finish(
+    async def _grow(
         self, image: Image, disk: StackFile, size: int | None, free: int | None, pins: Pins
     ) -> Snapshot:
-        """Layers are shared on the smallest disk that holds them. Each use grows its own."""
+        """Grow the disk for one use. Shared layers stay on the smallest disk that holds them."""
         if size is None:
             limit = self._config.max_image_size
             size = min(DEFAULT_DISK_SIZE, limit // MIB * MIB)
@@ -170,51 +160,43 @@ class ImageConverter:
             self._unpacker.run, disk, min_size=size, min_free=free or 0, workdir=image.workdir
         )
         chain = _chain_keys([layer.diff_id for layer in image.layers])[-1]
-        return await self._once(f"image {chain} {size} {free} {guest!r}", guest, grow, pins)
+        return await self._get_or_make(f"image {chain} {size} {free} {guest!r}", guest, grow, pins)
 
-    async def _once(
-        self,
-        key: str,
-        guest: GuestSettings,
-        make: Callable[[Pins], Awaitable[StackFile]],
-        pins: Pins,
+    async def _get_or_make(
+        self, key: str, guest: GuestSettings, make: MakeDisk, pins: Pins
     ) -> Snapshot:
-        """Whoever wants the same waits, and takes over if the first is cancelled or fails."""
-        async with self._making.hold(key):
-            if known := await self._cache.get(key, pins):
-                return known
-            with Pins() as briefly:
-                async with self._unpacker.turns:
-                    snapshot = Snapshot(guest=guest, disk=await make(briefly), memory=None)
-                return await self._cache.put(key, snapshot, pins)
+        with Pins() as temporary:
+
+            async def create() -> Snapshot:
+                async with self._unpacker.slots:
+                    return Snapshot(guest=guest, disk=await make(temporary), memory=None)
+
+            return await self._cache.get_or_create(key, create, pins)
 
 
-class _Progress:
-    """Logs a line for each twentieth of a download. `aenv pull` draws its bars from them."""
+def _progress_logger(title: str, total: int, log: Log) -> OnProgress:
+    """Log a line for each twentieth of a download. `aenv pull` draws its bars from them."""
+    logged = -1
 
-    def __init__(self, title: str, total: int, log: Log) -> None:
-        self._title = title
-        self._total = total
-        self._log = log
-        self._step = -1
+    def report(read: int) -> None:
+        nonlocal logged
+        if (step := min(20, 20 * read // max(total, 1))) > logged:
+            logged = step
+            log(f"{title}: {read / MIB:.1f} of {total / MIB:.1f} MiB")
 
-    def __call__(self, read: int) -> None:
-        if (step := min(20, 20 * read // max(self._total, 1))) > self._step:
-            self._step = step
-            self._log(f"{self._title}: {read / MIB:.1f} of {self._total / MIB:.1f} MiB")
+    return report
 
 
 def _chain_keys(diff_ids: Sequence[str]) -> list[str]:
-    """Item n names the file system that the first n layers make, however they were compressed."""
-    return list(
-        accumulate(
-            diff_ids, lambda below, top: digest_of(f"{below} {top}".encode()), initial=EMPTY_CHAIN
-        )
-    )
+    """Make cache keys. Item n names the result of the first n layers, however compressed."""
+    keys = [EMPTY_CHAIN]
+    for diff_id in diff_ids:
+        keys.append(digest_of(f"{keys[-1]} {diff_id}".encode()))
+    return keys
 
 
 @contextmanager
-def _blaming(subject: str) -> Iterator[None]:
+def _prefix_errors(subject: str) -> Iterator[None]:
     try:
         yield
     except AenvError as error:

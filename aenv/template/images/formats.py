@@ -69,7 +69,7 @@ class Configuration(Platform):
 
 
 class Layer(NamedTuple):
-    blob: Descriptor  # As it travels, compressed or not.
+    blob: Descriptor  # As it is transferred, compressed or not.
     diff_id: str  # The digest of its tar.
 
 

@@ -1,4 +1,4 @@
-"""The names of images, as Docker reads them. No I/O."""
+"""Parses image references as Docker does. No I/O."""
 
 import re
 from dataclasses import dataclass, field

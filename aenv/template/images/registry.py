@@ -1,4 +1,4 @@
-"""An image in a registry, by way of skopeo, which knows their ways of logging in and redirecting.
+"""Pulls an image from a registry with skopeo, which handles authentication and redirects.
 
 Its image proxy hands out one blob at a time, as a pipe. So only missing layers are downloaded,
 and they flow to the unpacker without touching the node or its disk.
@@ -11,7 +11,7 @@ import re
 import shutil
 import socket
 from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, contextmanager
 from typing import Any, NamedTuple
 
 import trio
@@ -39,7 +39,7 @@ from aenv.template.images.references import DOCKER_HUB, Login, Name, is_loopback
 from aenv.template.images.unpacker.request import Interrupted
 from aenv.vm.isolation.launcher import Child, Launcher
 
-REPLY_LIMIT = 180.0  # skopeo itself waits out several 429s.
+REPLY_TIMEOUT = 180.0  # skopeo itself waits out several 429s.
 MAX_REPLY_SIZE = 64 * KIB
 MAX_REASON_LENGTH = 600
 
@@ -75,17 +75,16 @@ class RegistryImage:
         self._handle: int
 
     async def describe(self) -> Image:
-        with time_limit(REPLY_LIMIT, _silence()):
+        with time_limit(REPLY_TIMEOUT, _timed_out()):
             await self._call("Initialize")
             self._handle = (await self._call("OpenImage", f"docker://{self._name}")).value
             manifest = Manifest.parse(await self._read("GetManifest"), "manifest")
             configuration = Configuration.parse(await self._read("GetFullConfig"), "configuration")
         return Image.of(manifest, configuration)
 
-    @asynccontextmanager
-    async def stream(self, blob: Descriptor) -> AsyncIterator[int]:
-        async with self._pipe("GetBlob", blob.digest, blob.size) as pipe:
-            yield pipe
+    def stream(self, blob: Descriptor) -> AbstractAsyncContextManager[int]:
+        """Open a blob as the reading end of a pipe, which is fed during the block."""
+        return self._pipe("GetBlob", blob.digest, blob.size)
 
     async def _read(self, method: str) -> bytes:
         content = bytearray()
@@ -98,7 +97,7 @@ class RegistryImage:
 
     @asynccontextmanager
     async def _pipe(self, method: str, *args: object) -> AsyncIterator[int]:
-        with time_limit(REPLY_LIMIT, _silence()):
+        with time_limit(REPLY_TIMEOUT, _timed_out()):
             reply = await self._call(method, self._handle, *args)
         try:
             with first_error():
@@ -120,7 +119,7 @@ class RegistryImage:
             await self._skopeo.kill()
             raise HostError(f"skopeo failed: {self._skopeo.output[-MAX_REASON_LENGTH:]}") from None
         if not reply["success"]:
-            raise explain(reply["error"], self._name)
+            raise _classify_error(reply["error"], self._name)
         pipe = memoryview(passed[0][2]).cast("i")[0] if passed else -1
         return _Reply(reply["value"], pipe, reply["pipeid"])
 
@@ -136,11 +135,11 @@ async def open_registry_image(
     ours, theirs = trio.socket.socketpair(type=socket.SOCK_SEQPACKET)
     with ours:
         with theirs, ExitStack() as files:
-            passed = [files.enter_context(_in_memory(registries_conf(config, name.registry)))]
+            passed = [files.enter_context(_memory_file(registries_conf(config, name.registry)))]
             command = ["skopeo", f"--registries-conf=/proc/self/fd/{passed[0]}"]
             command += ["experimental-image-proxy"]
             if login:
-                passed.append(files.enter_context(_in_memory(_auth_file(name.registry, login))))
+                passed.append(files.enter_context(_memory_file(_auth_file(name.registry, login))))
                 command.append(f"--authfile=/proc/self/fd/{passed[1]}")
             elif config.registry_credentials:
                 command.append(f"--authfile={config.registry_credentials}")
@@ -152,7 +151,7 @@ async def open_registry_image(
 
 
 def registries_conf(config: Config, registry: str) -> str:
-    """The mirrors of one registry, and who may do without TLS, in skopeo's TOML."""
+    """Write skopeo's TOML for one registry: its mirrors, and which of them may skip TLS."""
 
     def table(title: str, location: str) -> str:
         host = location.partition("/")[0]
@@ -166,7 +165,7 @@ def registries_conf(config: Config, registry: str) -> str:
     return table("registry", registry) + "".join(table("registry.mirror", m) for m in mirrors)
 
 
-def explain(text: str, name: Name) -> AenvError:
+def _classify_error(text: str, name: Name) -> AenvError:
     # A name may hold any word or number, and must not be taken for a cause.
     bare = re.sub(rf"\S*{re.escape(name.repository)}\b\S*/\S*|\S+/\S*\"|sha256:\w+", "", text)
     bare = re.sub(r"reading manifest \S+ in \S+|docker://\S+", "", bare)
@@ -174,8 +173,8 @@ def explain(text: str, name: Name) -> AenvError:
     return kind(f"{cause} ({' '.join(text.split())[:MAX_REASON_LENGTH]})")
 
 
-def _silence() -> Unavailable:
-    return Unavailable(f"the registry did not answer within {REPLY_LIMIT:.0f} s")
+def _timed_out() -> Unavailable:
+    return Unavailable(f"the registry did not answer within {REPLY_TIMEOUT:.0f} s")
 
 
 def _auth_file(registry: str, login: Login) -> str:
@@ -184,8 +183,8 @@ def _auth_file(registry: str, login: Login) -> str:
 
 
 @contextmanager
-def _in_memory(text: str) -> Iterator[int]:
-    """A file that has no name and never reaches a disk."""
+def _memory_file(text: str) -> Iterator[int]:
+    """Put text in an anonymous file that never reaches a disk."""
     with open(os.memfd_create("skopeo"), "w") as file:
         file.write(text)
         file.flush()

@@ -1,4 +1,4 @@
-"""Images that a client has read from its own disk, and put in the store blob by blob."""
+"""Images that a client has uploaded from its own disk to the store, blob by blob."""
 
 import hashlib
 import io
@@ -30,7 +30,7 @@ CHUNK_SIZE = 4 * MIB
 async def store_blob(
     store: Store, config: Config, blob: Descriptor, chunks: AsyncIterable[bytes]
 ) -> None:
-    """It is spooled first, so that a slow client holds none of the store's threads."""
+    """Verify and store a blob. It is spooled, so that a slow client holds no store thread."""
     if blob.size > config.max_image_size:
         raise TooLarge(f"the blob is over {config.max_image_size // MIB} MiB (see max_image_size)")
     if shutil.disk_usage(config.home).free < blob.size + HOST_RESERVE:
@@ -39,7 +39,7 @@ async def store_blob(
     try:
         with tempfile.TemporaryFile(dir=config.home) as spool:
 
-            def absorb() -> None:
+            def flush() -> None:
                 digest.update(pending)
                 spool.write(pending)
                 pending.clear()
@@ -47,8 +47,8 @@ async def store_blob(
             async for chunk in chunks:
                 pending.extend(chunk)
                 if len(pending) >= CHUNK_SIZE:
-                    await trio.to_thread.run_sync(absorb)
-            await trio.to_thread.run_sync(absorb)
+                    await trio.to_thread.run_sync(flush)
+            await trio.to_thread.run_sync(flush)
             if (found := f"sha256:{digest.hexdigest()}") != blob.digest:
                 raise InvalidRequest(f"blob {blob.digest} is damaged: its digest is {found}")
             spool.seek(0)

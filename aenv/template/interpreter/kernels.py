@@ -1,4 +1,4 @@
-"""The process behind a context, and the thread that listens to it."""
+"""A context's kernel process, and the thread that reads its output."""
 
 import codecs
 import json
@@ -18,26 +18,26 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 READ_SIZE = 1 << 20  # No less than a pipe holds, so one read empties it.
-EVENTS_AHEAD = 64
-LOOK_UP_EVERY = 0.1
+MAX_QUEUED_EVENTS = 64
+POLL_INTERVAL = 0.1
 
 Event = dict[str, Any]
 Variables = Mapping[str, str]
 
 
-def _python_cell(code: str, lasting: Variables, passing: Variables) -> str:
-    return json.dumps({"code": code, "lasting": lasting, "passing": passing}) + "\n"
+def _python_cell(code: str, sandbox_env: Variables, cell_env: Variables) -> str:
+    return json.dumps({"code": code, "lasting": sandbox_env, "passing": cell_env}) + "\n"
 
 
-def _bash_cell(code: str, lasting: Variables, passing: Variables) -> str:
+def _bash_cell(code: str, sandbox_env: Variables, cell_env: Variables) -> str:
     def assignments(variables: Variables) -> list[str]:
         usable = (name for name in variables if name.isidentifier() and name.isascii())
         return [f"{name}={shlex.quote(variables[name])}" for name in usable]
 
-    exports = "".join(f"export {assignment}; " for assignment in assignments(lasting))
+    exports = "".join(f"export {assignment}; " for assignment in assignments(sandbox_env))
     # Sourced, so that an interruption has something to return from.
     script = shlex.quote(code.replace("\0", ""))
-    return f"{exports}{' '.join(assignments(passing))} source <(printf %s {script})\0"
+    return f"{exports}{' '.join(assignments(cell_env))} source <(printf %s {script})\0"
 
 
 class Language(NamedTuple):
@@ -52,14 +52,14 @@ LANGUAGES = {
 
 
 class Kernel:
-    """Runs one cell at a time. Its user sees to that."""
+    """A process that runs cells. The caller must run only one at a time."""
 
     def __init__(self, language: str, cwd: str) -> None:
         self.is_dead = False
         self._language = LANGUAGES[language]
         self._cells = 0
         self._given: Variables = {}
-        self._events: queue.Queue[Event] = queue.Queue(EVENTS_AHEAD)
+        self._events: queue.Queue[Event] = queue.Queue(MAX_QUEUED_EVENTS)
         self._in_cell = True  # Its start counts as one.
         self._channel, theirs = socket.socketpair()
         with theirs:
@@ -78,14 +78,20 @@ class Kernel:
             raise ChildProcessError(f"the {language} context ended as it started: {printed}")
 
     def run(
-        self, code: str, lasting: Variables, passing: Variables, is_abandoned: Callable[[], bool]
+        self,
+        code: str,
+        sandbox_env: Variables,
+        cell_env: Variables,
+        is_abandoned: Callable[[], bool],
     ) -> Iterator[Event]:
-        """Must be read to its end. The cell is interrupted once it is abandoned."""
-        changed = {name: value for name, value in lasting.items() if self._given.get(name) != value}
-        self._given, self._in_cell = lasting, True
+        """Run a cell, and interrupt it if abandoned. The events must be read to their end."""
+        changed = {
+            name: value for name, value in sandbox_env.items() if self._given.get(name) != value
+        }
+        self._given, self._in_cell = sandbox_env, True
         self._cells += 1
         with suppress(OSError):  # The listener reports a death.
-            cell = self._language.encode(code, changed, passing)
+            cell = self._language.encode(code, changed, cell_env)
             self._channel.sendall(cell.encode(errors="replace"))
         yield {"type": "number_of_executions", "execution_count": self._cells}
         yield from self._follow(is_abandoned)
@@ -102,7 +108,7 @@ class Kernel:
                 self.signal(signal.SIGINT)
                 can_interrupt = False
             with suppress(queue.Empty):
-                event = self._events.get(timeout=LOOK_UP_EVERY)
+                event = self._events.get(timeout=POLL_INTERVAL)
                 if event["type"] == "done":
                     return
                 if event["type"] == "started":
@@ -115,7 +121,7 @@ class Kernel:
         yield {"type": "error", "name": "DeadKernelError", "value": value, "traceback": ""}
 
     def _listen(self) -> None:
-        """Between cells too, or a job in the background would stall on a full pipe."""
+        """Read output and events, between cells too, or a background job would block on a pipe."""
         assert self._process.stdout and self._process.stderr
         names = {self._process.stdout.fileno(): "stdout", self._process.stderr.fileno(): "stderr"}
         decoders = {pipe: codecs.getincrementaldecoder("utf-8")("replace") for pipe in names}

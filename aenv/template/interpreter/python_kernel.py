@@ -1,6 +1,6 @@
 """One Python context: IPython, taking cells from a socket and sending events back.
 
-What a cell prints goes to the real descriptors 1 and 2, so C libraries and children are heard too.
+What a cell prints goes to the real descriptors 1 and 2, which C libraries and children share.
 """
 
 import base64
@@ -38,14 +38,14 @@ _FIELDS = {
 
 
 class Channel:
-    """An interruption waits while an event is being sent, so that none is ever cut in half."""
+    """Sends events to the server. An interrupt is deferred meanwhile, so none is cut in half."""
 
     def __init__(self, descriptor: int) -> None:
         self.socket = socket.socket(fileno=descriptor)
         self.socket.set_inheritable(False)
         self.in_cell = False
         self._sending = threading.Lock()
-        self._put_off = False
+        self._is_interrupt_pending = False
         signal.signal(signal.SIGINT, self._interrupt)
 
     def send(self, kind: str, **fields: object) -> None:
@@ -56,8 +56,8 @@ class Channel:
         line = json.dumps({"type": kind, **fields}, default=_as_text)
         with self._sending:
             self.socket.sendall(f"{line}\n".encode())
-        if self._put_off:
-            self._put_off = False
+        if self._is_interrupt_pending:
+            self._is_interrupt_pending = False
             signal.raise_signal(signal.SIGINT)
 
     def send_result(self, bundle: Mapping[str, object], *, main: bool, **more: object) -> None:
@@ -67,14 +67,14 @@ class Channel:
 
     def _interrupt(self, *_: object) -> None:
         if self.in_cell and self._sending.locked():
-            self._put_off = True
+            self._is_interrupt_pending = True
         elif self.in_cell:
             raise KeyboardInterrupt
 
 
 class MainResult(DisplayHook):  # type: ignore[misc]
     def write_output_prompt(self) -> None:
-        """Results are events, and print nothing."""
+        """Print no prompt, since results are sent as events."""
 
     def update_user_ns(self, result: object) -> None:
         self._value = result
@@ -89,7 +89,7 @@ class Displays(DisplayPublisher):  # type: ignore[misc]
         self.shell.channel.send_result(data, main=False)
 
     def clear_output(self, wait: bool = False) -> None:
-        """What was sent cannot be taken back."""
+        """Do nothing, since sent output cannot be withdrawn."""
 
 
 class Shell(InteractiveShell):  # type: ignore[misc]
@@ -97,7 +97,7 @@ class Shell(InteractiveShell):  # type: ignore[misc]
     _traceback = ""
 
     def enable_gui(self, gui: str | None = None) -> None:
-        """matplotlib asks for its event loop, and inline figures need none."""
+        """Ignore matplotlib's request for an event loop, since inline figures need none."""
 
     def ask_exit(self) -> None:
         raise SystemExit
@@ -133,7 +133,7 @@ def _as_text(value: object) -> str:
 
 
 def _structure_of(value: Any) -> dict[str, object]:
-    """Beside its text, a list or a dict comes as `json`, and a DataFrame as `data`."""
+    """Give a result's structured form: `json` for a list or a dict, `data` for a DataFrame."""
     pandas = sys.modules.get("pandas")
     with suppress(TypeError, ValueError, OverflowError, RecursionError):
         if isinstance(value, dict | list):

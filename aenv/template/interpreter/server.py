@@ -9,7 +9,7 @@ from itertools import chain, islice
 from typing import Any
 from urllib.parse import urlsplit
 
-from .contexts import Contexts, Refusal
+from .contexts import Contexts, HttpError
 
 PORT = 49999
 MAX_BODY_SIZE = 64 << 20
@@ -32,8 +32,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         try:
             self._route(self._read_body())
-        except Refusal as refusal:
-            self._reply(refusal.status, str(refusal))
+        except HttpError as error:
+            self._reply(error.status, str(error))
         except (OSError, ValueError) as error:
             with suppress(OSError):
                 self._reply(HTTPStatus.INTERNAL_SERVER_ERROR, str(error))
@@ -41,7 +41,7 @@ class Handler(BaseHTTPRequestHandler):
     do_POST = do_DELETE = do_GET
 
     def log_request(self, code: int | str = "-", size: int | str = "-") -> None:
-        """Nobody reads this server's output."""
+        """Log nothing, since nobody reads this server's output."""
 
     def _route(self, body: dict[str, Any]) -> None:
         contexts = self.server.contexts
@@ -51,7 +51,7 @@ class Handler(BaseHTTPRequestHandler):
             case "GET", "contexts":
                 self._reply(HTTPStatus.OK, [each.describe() for each in contexts.listed()])
             case "POST", "contexts":
-                made = contexts.create(*_texts(body, "language", "cwd"))
+                made = contexts.create(*_string_fields(body, "language", "cwd"))
                 self._reply(HTTPStatus.OK, made.describe())
             case "POST", "contexts", context_id, "restart":
                 contexts.find(context_id).restart()
@@ -60,17 +60,17 @@ class Handler(BaseHTTPRequestHandler):
                 contexts.remove(context_id)
                 self._reply(HTTPStatus.OK, {})
             case _:
-                raise Refusal(HTTPStatus.NOT_FOUND, f"there is no {self.command} {self.path}")
+                raise HttpError(HTTPStatus.NOT_FOUND, f"there is no {self.command} {self.path}")
 
     def _execute(self, body: dict[str, Any]) -> None:
         env = _variables(body.pop("env_vars", None) or {})
-        code, context_id, language = _texts(body, "code", "context_id", "language")
+        code, context_id, language = _string_fields(body, "code", "context_id", "language")
         if code is None or (context_id and language):
             message = "give code, and at most one of context_id and language"
-            raise Refusal(HTTPStatus.BAD_REQUEST, message)
+            raise HttpError(HTTPStatus.BAD_REQUEST, message)
         contexts = self.server.contexts
         context = contexts.find(context_id) if context_id else contexts.default(language)
-        events = context.run(code, env, self._has_hung_up)
+        events = context.run(code, env, self._is_disconnected)
         first = list(islice(events, 1))  # Until then, a failure can still be a status.
         with suppress(OSError):
             self._begin(HTTPStatus.OK, "Transfer-Encoding", "chunked")
@@ -78,7 +78,7 @@ class Handler(BaseHTTPRequestHandler):
             self._send_chunk(f"{json.dumps(event)}\n".encode())
         self._send_chunk(b"")
 
-    def _has_hung_up(self) -> bool:
+    def _is_disconnected(self) -> bool:
         poll = select.poll()
         poll.register(self.connection, select.POLLRDHUP)
         return bool(poll.poll(0))
@@ -86,14 +86,14 @@ class Handler(BaseHTTPRequestHandler):
     def _read_body(self) -> dict[str, Any]:
         length = self.headers.get("Content-Length", "0")
         if "Transfer-Encoding" in self.headers or not length.isdecimal():
-            raise Refusal(HTTPStatus.LENGTH_REQUIRED, "a body needs a Content-Length")
+            raise HttpError(HTTPStatus.LENGTH_REQUIRED, "a body needs a Content-Length")
         if int(length) > MAX_BODY_SIZE:
             message = f"a body is limited to {MAX_BODY_SIZE} bytes"
-            raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
+            raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
         with suppress(ValueError, RecursionError):
             if isinstance(body := json.loads(self.rfile.read(int(length)) or b"{}"), dict):
                 return body
-        raise Refusal(HTTPStatus.BAD_REQUEST, "the body is not a JSON object")
+        raise HttpError(HTTPStatus.BAD_REQUEST, "the body is not a JSON object")
 
     def _reply(self, status: HTTPStatus, content: object) -> None:
         body = json.dumps(content).encode()
@@ -112,10 +112,11 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))
 
 
-def _texts(body: dict[str, Any], *names: str) -> list[str | None]:
+def _string_fields(body: dict[str, Any], *names: str) -> list[str | None]:
     for name, value in body.items():
         if name not in names or not isinstance(value, str | None):
-            raise Refusal(HTTPStatus.BAD_REQUEST, f"the field {name!r} is unknown, or is not text")
+            message = f"the field {name!r} is unknown, or is not text"
+            raise HttpError(HTTPStatus.BAD_REQUEST, message)
     return [body.get(name) for name in names]
 
 
@@ -125,7 +126,8 @@ def _variables(given: object) -> dict[str, str]:
         for name, value in given.items()
     ):
         return given
-    raise Refusal(HTTPStatus.BAD_REQUEST, "env_vars must map names without '=' to text without NUL")
+    message = "env_vars must map names without '=' to text without NUL"
+    raise HttpError(HTTPStatus.BAD_REQUEST, message)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.vm
 
 
 def size_of(sandbox):
-    """As reported, once the guest has been seen to agree."""
+    """Return the reported size, after checking that the guest agrees."""
     info = sandbox.get_info()
     cpus, kib = run(sandbox, "nproc; awk '/MemTotal/ { print $2 }' /proc/meminfo").split()
     assert int(cpus) == info.cpu_count
@@ -17,22 +17,22 @@ def size_of(sandbox):
     return info.cpu_count, info.memory_mb
 
 
-def leave_traces(sandbox, text):
-    """One in RAM, and one that is bound for the disk but has not got there."""
+def write_markers(sandbox, text):
+    """Write one marker to RAM, and one to the disk without flushing it."""
     run(sandbox, f"echo {text} | tee note > /dev/shm/note")
 
 
-def traces(sandbox):
+def read_markers(sandbox):
     return run(sandbox, "cat note; cat /dev/shm/note || echo none").split()
 
 
 def test_a_pause_without_memory_keeps_the_disk(node, create):
     sandbox = create(envs={"KEPT": "yes"})
-    leave_traces(sandbox, "paused")
+    write_markers(sandbox, "paused")
     assert sandbox.pause(mode="filesystem")
     assert node.info(sandbox)["pauseMode"] == "filesystem"
     sandbox.connect()
-    assert traces(sandbox) == ["paused", "none"]
+    assert read_markers(sandbox) == ["paused", "none"]
     assert run(sandbox, "echo $KEPT $E2B_SANDBOX_ID") == f"yes {sandbox.sandbox_id}"
 
 
@@ -45,29 +45,29 @@ def test_expiry_may_pause_without_memory(node, tidy):
 
 
 def test_a_reboot_on_connect_loses_no_write_and_may_resize(sandbox):
-    leave_traces(sandbox, "rebooted")
+    write_markers(sandbox, "rebooted")
     with pytest.raises(SandboxException, match="cannot change"):
         sandbox.connect(on_resume={"action": "reboot", "cpu_count": BASE_CPUS + 1})
     sandbox.pause()
     with pytest.raises(SandboxException, match="only with a reboot"):
         sandbox.connect(on_resume={"action": "restore", "memory_mb": 384})
     sandbox.connect(on_resume={"action": "reboot", "cpu_count": 1, "memory_mb": 384})
-    assert traces(sandbox) == ["rebooted", "none"]
+    assert read_markers(sandbox) == ["rebooted", "none"]
     assert size_of(sandbox) == (1, 384)
 
 
 def test_a_snapshot_without_memory_boots_at_any_size(node, sandbox):
-    leave_traces(sandbox, "taken")
+    write_markers(sandbox, "taken")
     with pytest.raises(SandboxException, match="without memory"):
         node.create(sandbox.create_snapshot().snapshot_id, cpu_count=BASE_CPUS + 1)
     snapshot = sandbox.create_snapshot(mode="filesystem")
-    leave_traces(sandbox, "thawed")
-    assert traces(sandbox) == ["thawed", "thawed"]
+    write_markers(sandbox, "thawed")
+    assert read_markers(sandbox) == ["thawed", "thawed"]
 
     child = node.create(snapshot.snapshot_id, cpu_count=1, memory_mb=256)
-    leave_traces(child, "undone")
+    write_markers(child, "undone")
     node.api.post(f"/sandboxes/{child.sandbox_id}/rollback").raise_for_status()
-    assert traces(child) == ["taken", "none"]
+    assert read_markers(child) == ["taken", "none"]
     assert size_of(child) == (1, 256)
 
 

@@ -12,11 +12,11 @@ from tests.support.harness import BASE_CPUS, eventually, run
 pytestmark = pytest.mark.vm
 
 MIB = 1 << 20
-WAKES = {"on_timeout": "pause", "auto_resume": True}
+AUTO_RESUME = {"on_timeout": "pause", "auto_resume": True}
 
 
 def test_info(node, create):
-    lifecycle = WAKES | {"paused_retention": 7200}
+    lifecycle = AUTO_RESUME | {"paused_retention": 7200}
     sandbox = create(metadata={"a": "b"}, lifecycle=lifecycle)
     info = sandbox.get_info()
     assert (info.sandbox_id, info.name, info.metadata) == (sandbox.sandbox_id, "base", {"a": "b"})
@@ -134,7 +134,7 @@ def test_racing_creates_with_one_key_make_one_sandbox(node, tidy):
 
 
 def test_a_call_wakes_only_a_sandbox_that_asked_for_it(create):
-    sandbox, plain = create(lifecycle=WAKES), create()
+    sandbox, plain = create(lifecycle=AUTO_RESUME), create()
     sandbox.files.write("note", "kept")
     for wake in (lambda: run(sandbox, "cat note"), lambda: sandbox.files.read("note")):
         sandbox.pause()
@@ -147,7 +147,7 @@ def test_a_call_wakes_only_a_sandbox_that_asked_for_it(create):
 
 
 def test_calls_that_race_to_wake_a_sandbox_all_get_through(node, tidy):
-    sandbox = node.create(lifecycle=WAKES)
+    sandbox = node.create(lifecycle=AUTO_RESUME)
     sandbox.set_timeout(0)
     eventually(lambda: node.info(sandbox)["state"] == "paused")
     with ThreadPoolExecutor() as pool:

@@ -1,4 +1,4 @@
-"""Why a sandbox ended, and what its open streams make of that."""
+"""Why a sandbox ended, and how its open streams report that."""
 
 import signal
 

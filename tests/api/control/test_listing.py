@@ -6,43 +6,45 @@ from urllib.parse import urlencode
 import pytest
 from e2b import SandboxException, SandboxQuery, SandboxState
 
-from tests.api.helpers import AWKWARD, pages
+from tests.api.helpers import ODD_METADATA, pages
 
 pytestmark = pytest.mark.vm
 
-OURS = {"suite": "listing"}
+SUITE_METADATA = {"suite": "listing"}
 
 
 @pytest.fixture(scope="module")
-def made(node):
-    """In the order of their start. The second is paused, and the third has another template."""
-    first = node.create(metadata=OURS | AWKWARD | {"empty": ""})
-    second = node.create(metadata=OURS | {"a b": "x", "kind": "even"})
+def sandboxes(node):
+    """Four sandboxes, oldest first. The second is paused, and the third has another template."""
+    first = node.create(metadata=SUITE_METADATA | ODD_METADATA | {"empty": ""})
+    second = node.create(metadata=SUITE_METADATA | {"a b": "x", "kind": "even"})
     second.pause()
     first.create_snapshot("listing/other:v1")
-    third = node.create("listing/other:v1", metadata=OURS)
-    fourth = node.create(metadata=OURS | {"kind": "even"})
+    third = node.create("listing/other:v1", metadata=SUITE_METADATA)
+    fourth = node.create(metadata=SUITE_METADATA | {"kind": "even"})
     yield [each.sandbox_id for each in (first, second, third, fourth)]
     node.api.delete("/sandboxes", params={"metadata": "suite=listing"})
     first.delete_snapshot("listing/other")
 
 
 @pytest.fixture
-def find(made, sdk):
-    """The positions in `made` of those that match, oldest first."""
+def find(sandboxes, sdk):
+    """Return the positions in `sandboxes` of those that match, oldest first."""
 
     def search(metadata=None, **filters):
-        query = SandboxQuery(metadata=OURS | (metadata or {}), **filters)
-        return [made.index(each.sandbox_id) for each in sdk.list(query, order="asc").next_items()]
+        query = SandboxQuery(metadata=SUITE_METADATA | (metadata or {}), **filters)
+        return [
+            sandboxes.index(each.sandbox_id) for each in sdk.list(query, order="asc").next_items()
+        ]
 
     return search
 
 
-def test_metadata_stays_text(made, sdk, find):
-    assert sdk.get_info(made[0]).metadata == OURS | AWKWARD | {"empty": ""}
-    for key, value in [*AWKWARD.items(), ("empty", "")]:
+def test_metadata_stays_text(sandboxes, sdk, find):
+    assert sdk.get_info(sandboxes[0]).metadata == SUITE_METADATA | ODD_METADATA | {"empty": ""}
+    for key, value in [*ODD_METADATA.items(), ("empty", "")]:
         assert find({key: value}) == [0], key
-    assert find(AWKWARD) == [0]
+    assert find(ODD_METADATA) == [0]
     assert find({"100%": " %zz"}) == []
 
 
@@ -58,24 +60,24 @@ def test_by_state(find):
     assert find(state=[SandboxState.RUNNING, SandboxState.PAUSED]) == find() == [0, 1, 2, 3]
 
 
-def test_by_template(made, sdk, find):
+def test_by_template(sandboxes, sdk, find):
     assert find(template="base") == [0, 1, 3]
     assert find(template="listing/other") == [2]
-    assert find(template=sdk.get_info(made[2]).template_id) == [2]
+    assert find(template=sdk.get_info(sandboxes[2]).template_id) == [2]
     assert find(template="unknown") == []
 
 
-def test_by_time_of_start(made, sdk, find):
-    start = sdk.get_info(made[2]).started_at
+def test_by_time_of_start(sandboxes, sdk, find):
+    start = sdk.get_info(sandboxes[2]).started_at
     assert find(started_after=start) == [2, 3]
     assert find(started_after=start.astimezone(timezone(timedelta(hours=5.5)))) == [2, 3]
     assert find(started_after=start + timedelta(milliseconds=1)) == [3]
 
 
-def test_pages_in_both_orders(made, sdk):
+def test_pages_in_both_orders(sandboxes, sdk):
     def paged(**options):
-        found = pages(sdk.list(SandboxQuery(metadata=OURS), **options))
-        return [[made.index(each.sandbox_id) for each in page] for page in found]
+        found = pages(sdk.list(SandboxQuery(metadata=SUITE_METADATA), **options))
+        return [[sandboxes.index(each.sandbox_id) for each in page] for page in found]
 
     assert paged() == [[3, 2, 1, 0]]
     assert paged(limit=3) == [[3, 2, 1], [0]]
@@ -84,20 +86,20 @@ def test_pages_in_both_orders(made, sdk):
         paged(next_token="nonsense")
 
 
-def test_a_page_may_follow_a_sandbox_that_has_gone(made, sdk, create):
-    newest = create(metadata=OURS)
-    paginator = sdk.list(SandboxQuery(metadata=OURS), limit=1)
+def test_a_page_may_follow_a_sandbox_that_has_gone(sandboxes, sdk, create):
+    newest = create(metadata=SUITE_METADATA)
+    paginator = sdk.list(SandboxQuery(metadata=SUITE_METADATA), limit=1)
     assert paginator.next_items()[0].sandbox_id == newest.sandbox_id
     newest.kill()
-    assert [each.sandbox_id for (each,) in pages(paginator)] == made[::-1]
+    assert [each.sandbox_id for (each,) in pages(paginator)] == sandboxes[::-1]
 
 
-def test_the_older_route_lists_the_running(node, made):
+def test_the_older_route_lists_the_running(node, sandboxes):
     listed = node.api.get("/sandboxes", params={"metadata": "kind=even"}).json()
-    assert [each["sandboxID"] for each in listed] == [made[3]]
+    assert [each["sandboxID"] for each in listed] == [sandboxes[3]]
 
 
-def test_a_bulk_kill_ends_what_matches_and_nothing_else(node, made, tidy):
+def test_a_bulk_kill_ends_what_matches_and_nothing_else(node, sandboxes, tidy):
     running, paused = (node.create(metadata={"run": "4 2"}) for _ in range(2))
     paused.pause()
     for careless in ({}, {"metadata": ""}, {"metadata": "run"}, {"state": "paused"}):
@@ -110,4 +112,4 @@ def test_a_bulk_kill_ends_what_matches_and_nothing_else(node, made, tidy):
     assert kill(state="paused") == [paused.sandbox_id]
     assert kill() == [running.sandbox_id]
     assert kill() == []
-    assert node.sandbox_ids() >= set(made)
+    assert node.sandbox_ids() >= set(sandboxes)

@@ -1,4 +1,4 @@
-"""The OpenAPI document, held against the routes, their real replies, and generated requests."""
+"""The OpenAPI document, checked against the routes, their real replies, and generated requests."""
 
 import os
 import re
@@ -18,9 +18,9 @@ METHODS = {"GET", "POST", "PUT", "PATCH", "DELETE"}
 # Raise it for a longer search.
 EXAMPLES = os.environ.get("AENV_TEST_EXAMPLES", "3")
 # These fetch an image by its name, and a generated name would aim them at somebody's registry.
-PULLS = r"^/(sandboxes-cold|images.*|v2/templates/.*/builds/.*)$"
+PULL_ROUTES = r"^/(sandboxes-cold|images.*|v2/templates/.*/builds/.*)$"
 # After a new key, every other request would only be refused.
-APART = f"{PULLS}|^/api-key$"
+EXCLUDED_ROUTES = f"{PULL_ROUTES}|^/api-key$"
 
 
 @pytest.fixture(scope="module")
@@ -105,11 +105,13 @@ def test_real_replies_fit_the_document(node, document, tidy):
 
     # The routes of templates, images and the key have tests of their own.
     ours = {(each.method, each.path) for each in OPERATIONS if each.statuses != (501,)}
-    assert {path for _, path in ours - called if not re.search(f"templates|{APART}", path)} == set()
+    assert {
+        path for _, path in ours - called if not re.search(f"templates|{EXCLUDED_ROUTES}", path)
+    } == set()
 
 
 def closed(schema):
-    """So that a field which the document leaves out fails too."""
+    """Forbid extra properties, so that a field which the document omits fails too."""
     if isinstance(schema, list):
         return [closed(each) for each in schema]
     if not isinstance(schema, dict):
@@ -138,10 +140,10 @@ def test_schemathesis_finds_no_server_error(start_node, tmp_path):
     options = (
         f"run {node.url}/openapi.json --header X-API-Key:{node.key} --request-timeout {PATIENCE}"
         f" --phases fuzzing --max-examples {EXAMPLES} --generation-deterministic"
-        f" --suppress-health-check all --exclude-path-regex {APART}"
+        f" --suppress-health-check all --exclude-path-regex {EXCLUDED_ROUTES}"
     )
     program = Path(sys.executable).with_name("schemathesis")
     run = subprocess.run([program, *options.split()], cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
-    tested = sum(not re.match(APART, each.path) for each in OPERATIONS)
+    tested = sum(not re.match(EXCLUDED_ROUTES, each.path) for each in OPERATIONS)
     assert re.search(rf"Tested: {tested}\b", run.stdout), run.stdout

@@ -48,7 +48,7 @@ def test_routes_that_are_not_supported(node):
                 call()
 
 
-def test_a_gateway_that_cannot_start_takes_its_sandbox_along(node):
+def test_a_gateway_that_cannot_start_kills_its_sandbox(node):
     with pytest.raises(SandboxException, match="Failed to start MCP gateway"):
         node.create("base", mcp={"server": {}})
 
@@ -84,7 +84,7 @@ def test_a_route_without_parameters_ignores_none(node):
     assert node.api.get("/health?from=balancer").status_code == 204
 
 
-def test_a_value_at_its_limit_is_taken(node):
+def test_a_value_at_its_limit_is_accepted(node):
     metadata = {"k": "v" * (requests.MAX_METADATA_SIZE - len("k="))}
     with node.create(metadata=metadata) as sandbox:
         assert sandbox.get_info().metadata == metadata

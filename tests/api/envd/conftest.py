@@ -32,7 +32,7 @@ def sh(shared: Sandbox) -> Callable[..., str]:
 
 @pytest.fixture
 def envd(shared: Sandbox) -> Iterator[httpx.Client]:
-    """For what the SDK does not send."""
+    """A raw client of envd, for requests that the SDK does not send."""
     headers = shared.connection_config.sandbox_headers
     with httpx.Client(
         base_url=shared.envd_api_url, headers=headers, timeout=PATIENCE, trust_env=False

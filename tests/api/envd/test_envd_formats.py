@@ -19,11 +19,11 @@ def pieces(data: bytes, size: int) -> list[bytes]:
 
 @given(st.lists(st.binary(max_size=20)), st.integers(1, 30))
 def test_envelopes_survive_any_split(sent: list[bytes], size: int) -> None:
-    unwrapper, received = EnvelopeDecoder(), []
+    decoder, received = EnvelopeDecoder(), []
     for piece in pieces(b"".join(map(encode_envelope, sent)), size):
-        unwrapper.feed(piece)
-        received += iter(unwrapper.next_message, None)
-    unwrapper.check_complete()
+        decoder.feed(piece)
+        received += iter(decoder.next_message, None)
+    decoder.check_complete()
     assert received == sent
 
 

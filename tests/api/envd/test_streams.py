@@ -42,7 +42,7 @@ def stays_flat(node: Node, shared: Sandbox) -> Callable[[], None]:
 
 
 def wait_until_blocked(shared: Sandbox, pid: int) -> None:
-    """Until the process has written something, and then nothing for several looks."""
+    """Wait until the process has written something, and then nothing for several polls."""
     looks: list[int] = []
 
     def blocked() -> bool:

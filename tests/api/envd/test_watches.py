@@ -15,21 +15,21 @@ def summary(event: FilesystemEvent) -> str:
     return f"{event.type.value} {event.name}"
 
 
-def news(handle: WatchHandle) -> list[str]:
+def new_events(handle: WatchHandle) -> list[str]:
     return [summary(event) for event in handle.get_new_events()]
 
 
 def test_each_kind_of_change(shared: Sandbox, folder: str) -> None:
     handle = shared.files.watch_dir(folder)
-    assert news(handle) == []
+    assert new_events(handle) == []
     shared.files.write(f"{folder}/é f", "text")
-    assert news(handle) == ["create é f", "chmod é f", "write é f"]
+    assert new_events(handle) == ["create é f", "chmod é f", "write é f"]
     shared.files.rename(f"{folder}/é f", f"{folder}/g")
-    assert news(handle) == ["rename é f", "create g"]
+    assert new_events(handle) == ["rename é f", "create g"]
     shared.files.write(f"{folder}/sub/unseen", "text")
-    assert news(handle) == ["create sub", "chmod sub"]
+    assert new_events(handle) == ["create sub", "chmod sub"]
     shared.files.remove(folder)
-    assert sorted(news(handle)) == ["remove .", "remove g", "remove sub"]
+    assert sorted(new_events(handle)) == ["remove .", "remove g", "remove sub"]
     handle.stop()
     with pytest.raises(SandboxException, match="not found"):
         handle.stop()
@@ -41,7 +41,7 @@ def test_a_recursive_watch_follows_the_tree(shared: Sandbox, folder: str, sh: Sh
 
     def after(command: str) -> set[str]:
         sh(f"cd {folder}/watched; {command}")
-        return set(news(handle))
+        return set(new_events(handle))
 
     assert after("echo > old/deep/f") == {"create old/deep/f", "write old/deep/f"}
     assert after("mkdir -p a/b/c; : > a/b/c/f") >= {"create a/b/c", "create a/b/c/f"}

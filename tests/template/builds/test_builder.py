@@ -43,10 +43,12 @@ def build_store(store):
 
 @pytest.fixture
 async def builder(build_store, nursery):
-    """It has one build waiting, which will fail at its base."""
+    """A builder with one waiting build, which will fail at its base."""
     config = SimpleNamespace(max_builds=1, build_timeout=60)
-    context = SimpleNamespace(config=config, uploads=None, catalog=SimpleNamespace(resolve=resolve))
-    builder = Builder(context, build_store)
+    services = SimpleNamespace(
+        config=config, uploads=None, catalog=SimpleNamespace(resolve=resolve)
+    )
+    builder = Builder(services, build_store)
     await nursery.start(builder.run)
     now = time.time()
     await build_store.add(
@@ -56,7 +58,7 @@ async def builder(build_store, nursery):
 
 
 @pytest.mark.parametrize(("folder", "status"), [("build-logs", "error"), ("builds", "building")])
-async def test_a_fault_in_recording_the_end_spares_the_node(
+async def test_a_fault_in_recording_the_end_does_not_stop_the_node(
     autojump_clock, builder, store, caplog, folder, status
 ):
     store.faulty_folder = folder

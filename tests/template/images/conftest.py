@@ -15,13 +15,13 @@ from aenv.template.images.converter import ImageConverter
 from aenv.template.snapshot_cache import SnapshotCache
 from aenv.vm.isolation.launcher import open_launcher
 from tests.template.images.registry import private_registry, registry  # noqa: F401
-from tests.template.images.registry_proxy import open_gate
+from tests.template.images.registry_proxy import open_proxy
 
 
 @pytest.fixture
-def gate(registry):  # noqa: F811
-    with open_gate(registry) as gate:
-        yield gate
+def proxy(registry):  # noqa: F811
+    with open_proxy(registry) as proxy:
+        yield proxy
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ async def images(open_images):
 
 @pytest.fixture
 def mounted(tmp_path):
-    """Checks a snapshot's file system, and shows it."""
+    """Check a snapshot's file system, and mount it."""
 
     @contextmanager
     def mounted(snapshot):

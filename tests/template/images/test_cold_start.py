@@ -135,12 +135,12 @@ def test_refusals(node, registry, fields, status, cause):
     assert (reply.status_code, cause in reply.json()["message"]) == (status, True), reply.text
 
 
-def test_the_metadata_key_and_a_cache_smaller_than_the_image(start_node, registry, gate, tmp_path):
+def test_the_metadata_key_and_a_cache_smaller_than_the_image(start_node, registry, proxy, tmp_path):
     files = {f"/data/{number}": os.urandom(2 * MIB) for number in range(16)}
     tar = layer(*(entry(name, content) for name, content in files.items()))
     registry.push("large", busybox_layer(), tar)
     hashes = "\n".join(f"{hashlib.md5(data).hexdigest()}  {name}" for name, data in files.items())
-    metadata = {"image": f"{gate.address}/large"}
+    metadata = {"image": f"{proxy.address}/large"}
     settings = {"image_metadata_key": "image", "cache_size": "16MiB"}
 
     def hash_in_several(node):
@@ -153,7 +153,7 @@ def test_the_metadata_key_and_a_cache_smaller_than_the_image(start_node, registr
 
     first = start_node(**settings)
     hash_in_several(first)
-    assert gate.count(digest(gzipped(tar))) == 1
+    assert proxy.count(digest(gzipped(tar))) == 1
     assert size_of(first.home / "cache") <= 16 * MIB
     assert run(first.create(metadata={"other": "key"}), "whoami") == "user"
 
@@ -163,23 +163,23 @@ def test_the_metadata_key_and_a_cache_smaller_than_the_image(start_node, registr
         hash_in_several(start_node(store=str(first.store), **settings))
     finally:
         subprocess.run(["umount", "--lazy", cache], check=True)
-    assert gate.count(digest(gzipped(tar))) == 1
+    assert proxy.count(digest(gzipped(tar))) == 1
 
 
 def loop_devices():
     return subprocess.check_output(["losetup", "--list", "--output=BACK-FILE"], text=True)
 
 
-def test_a_conversion_ends_with_its_last_request_or_its_node(start_node, registry, gate):
+def test_a_conversion_ends_with_its_last_request_or_its_node(start_node, registry, proxy):
     tar = layer(entry("file", os.urandom(8 * MIB)))
     registry.push("hangs", tar)
     node = start_node()
 
     def begin():
         """Returns the request's connection, the converting processes, and their disk's name."""
-        gate.faults = {digest(gzipped(tar)): ["hang"]}
+        proxy.faults = {digest(gzipped(tar)): ["hang"]}
         connection = HTTPConnection("127.0.0.1", node.port)
-        body = json.dumps({"image": f"{gate.address}/hangs"})
+        body = json.dumps({"image": f"{proxy.address}/hangs"})
         connection.request("POST", "/sandboxes-cold", body, {"X-API-Key": node.key})
         line = eventually(
             lambda: next((c for c in node.children().values() if digest(tar) in c), "")

@@ -55,14 +55,14 @@ async def test_platforms(images, registry, mounted, flavour, pins):
         await images.open(f"{both}:arm64", pins)
 
 
-async def test_settings_tags_and_digests(images, registry, gate, pins):
+async def test_settings_tags_and_digests(images, registry, proxy, pins):
     config = {"Env": ["A=b=c", "EMPTY=", "BARE"], "User": "1000:50", "WorkingDir": "/srv"}
     first = await images.open(name := registry.push("moves:v1", SMALL, config=config), pins)
     assert (first.guest.env, first.guest.user) == ({"A": "b=c", "EMPTY": ""}, "1000:50")
     assert first.committed and first.memory is None
     assert (await images.open(name, pins)).id == first.id
     accept = {"Accept": "application/vnd.oci.image.manifest.v1+json"}
-    pinned = digest(gate.upstream.get("/v2/moves/manifests/v1", headers=accept).content)
+    pinned = digest(proxy.upstream.get("/v2/moves/manifests/v1", headers=accept).content)
 
     assert (await images.open(registry.push("moves:v1", SMALL), pins)).guest.env == {}
     assert (await images.open(f"{name}@{pinned}", pins)).id == first.id
@@ -79,11 +79,11 @@ async def test_what_is_not_there(images, registry, pins):
 
 @pytest.mark.parametrize("scheme", ["basic", "token"])
 async def test_every_use_needs_the_credentials(
-    images, registry, private_registry, gate, tmp_path, scheme, pins
+    images, registry, private_registry, proxy, tmp_path, scheme, pins
 ):
     registry.push("private", SMALL)
-    gate.wants_token = True
-    name = f"{private_registry if scheme == 'basic' else gate.address}/private"
+    proxy.wants_token = True
+    name = f"{private_registry if scheme == 'basic' else proxy.address}/private"
     assert (await images.open(name, pins, login=READER)).committed
     for login in (None, Login(USERNAME, "not-the-password")):
         with pytest.raises(Forbidden, match="credentials are wrong or missing") as refusal:
@@ -135,29 +135,29 @@ async def test_a_damaged_layer_is_named_and_not_kept(images, registry, compress,
     assert (lines[0], lines[-1]) == ("layer 1/2: already converted", "layer 2/2: converted")
 
 
-async def test_retries(images, registry, gate, pins):
+async def test_retries(images, registry, proxy, pins):
     tar = random_layer(MIB)
     registry.push("flaky", SMALL, tar)
-    gate.faults = {"/manifests/": [429, 503], digest(gzipped(tar)): [502, "cut"]}
-    assert (await images.open(f"{gate.address}/flaky", pins)).committed
-    assert not any(gate.faults.values())
-    assert gate.count(digest(gzipped(SMALL))) == 1
+    proxy.faults = {"/manifests/": [429, 503], digest(gzipped(tar)): [502, "cut"]}
+    assert (await images.open(f"{proxy.address}/flaky", pins)).committed
+    assert not any(proxy.faults.values())
+    assert proxy.count(digest(gzipped(SMALL))) == 1
 
-    gate.faults = {"/manifests/": [500] * 100}
+    proxy.faults = {"/manifests/": [500] * 100}
     with pytest.raises(Unavailable, match=r"the registry failed.*500.*in 5 tries"):
-        await images.open(f"{gate.address}/flaky", pins)
+        await images.open(f"{proxy.address}/flaky", pins)
 
 
-async def test_images_on_one_base_share_its_conversion(images, registry, gate, tmp_path, pins):
+async def test_images_on_one_base_share_its_conversion(images, registry, proxy, tmp_path, pins):
     base = random_layer(8 * MIB)
     names = [f"task-{number}" for number in range(4)]
     for name in names:
         registry.push(name, base, random_layer(MIB))
     opened = await gather(
-        partial(images.open, f"{gate.address}/{name}", pins) for name in names * 2
+        partial(images.open, f"{proxy.address}/{name}", pins) for name in names * 2
     )
     assert len({snapshot.id for snapshot in opened}) == 4
-    assert gate.count(digest(gzipped(base))) == 1
+    assert proxy.count(digest(gzipped(base))) == 1
     assert size_of(tmp_path / "store") < (8 + 4 * 1.25) * MIB
 
     recompressed = registry.push("again", base, compress=zstandard.compress)
@@ -165,16 +165,16 @@ async def test_images_on_one_base_share_its_conversion(images, registry, gate, t
     assert lines == ["layer 1/1: already converted"]
 
 
-async def test_a_password_is_on_no_command_line(images, registry, gate, pins):
+async def test_a_password_is_on_no_command_line(images, registry, proxy, pins):
     registry.push("slow", SMALL)
-    gate.wants_token, gate.faults = True, {digest(gzipped(SMALL)): ["hang"]}
+    proxy.wants_token, proxy.faults = True, {digest(gzipped(SMALL)): ["hang"]}
 
     def look_at_skopeo():
-        assert gate.hanging.wait(PATIENCE)
+        assert proxy.is_hanging.wait(PATIENCE)
         listed = subprocess.check_output(["ps", "--ppid", str(os.getpid()), "-wwo", "args"])
         return next(line for line in listed.splitlines() if b"image-proxy" in line)
 
-    pull = partial(images.open, f"{gate.address}/slow", pins, login=READER)
+    pull = partial(images.open, f"{proxy.address}/slow", pins, login=READER)
     line = await race(pull, partial(trio.to_thread.run_sync, look_at_skopeo))
     assert PASSWORD[:5].encode() not in line
-    assert (await pull()).committed  # The cancelled one is in nobody's way.
+    assert (await pull()).committed  # The cancelled one blocks nobody.

@@ -1,0 +1,1 @@
+"""The handlers, by resource. Their docstrings are the OpenAPI summaries; none imports Quart."""

@@ -8,10 +8,11 @@ from typing import Annotated, Literal, NotRequired, Self
 from pydantic import AfterValidator, ConfigDict, Field, SecretStr, model_validator
 from typing_extensions import TypedDict
 
+from aenv.api import auth
 from aenv.api.control import requests
 from aenv.api.control.operations import Body, Headers, Query, Routes
 from aenv.api.control.replies import timestamp
-from aenv.api.control.routes.uploads import upload_path
+from aenv.api.control.routes.uploads import ARCHIVE_PREFIX
 from aenv.api.control.services import Services
 from aenv.config import KIB, MIB
 from aenv.errors import InvalidRequest, NotFound, Unsupported
@@ -23,7 +24,7 @@ from aenv.template.images.references import Login
 from aenv.template.names import DEFAULT_TAG, Reference, check_tag, is_build_id
 
 MAX_STEPS = 1000
-MAX_TAGS_AT_ONCE = 100
+MAX_TAGS = 100
 MAX_TEXT_SIZE = 120 * KIB  # Linux takes no argument above 128 KiB.
 MAX_DISK_MIB = 1 << 20
 
@@ -40,9 +41,7 @@ def _check_text(text: str) -> str:
 
 
 Text = Annotated[str, AfterValidator(_check_text)]
-Tags = Annotated[
-    list[Annotated[str, AfterValidator(check_tag)]], Field(max_length=MAX_TAGS_AT_ONCE)
-]
+Tags = Annotated[list[Annotated[str, AfterValidator(check_tag)]], Field(max_length=MAX_TAGS)]
 
 
 class RequestBuild(requests.Sized):
@@ -55,7 +54,7 @@ class RequestBuild(requests.Sized):
     maxMemoryMB: int | None = None
 
     @model_validator(mode="after")
-    def _has_one_size(self) -> Self:
+    def _reject_size_range(self) -> Self:
         if self.maxCpuCount is not None or self.maxMemoryMB is not None:
             raise Unsupported(
                 "maxCpuCount and maxMemoryMB are not supported; "
@@ -224,9 +223,10 @@ async def upload_link(
         raise InvalidRequest(f"the hash {digest[:80]!r} is not 64 hexadecimal digits")
     config = services.config
     scheme = headers.scheme or ("https" if config.tls or config.tls_certificate else "http")
+    signature = auth.sign_upload(services.credentials, digest)
     return {
         "present": await services.builder.uploads.is_present(digest),
-        "url": f"{scheme}://{headers.host}{upload_path(services.credentials, digest)}",
+        "url": f"{scheme}://{headers.host}{ARCHIVE_PREFIX}{digest}?{signature}",
     }
 
 
@@ -261,6 +261,6 @@ async def status(services: Services, template_id: str, build_id: str, query: Log
 
 
 def _check_ids(template_id: str, build_id: str) -> None:
-    """They become a key of the store."""
+    """Validate the ids, since they become a key in the store."""
     if not (is_id(template_id) and is_build_id(build_id)):
         raise NotFound(f"template {template_id[:80]!r} has no build {build_id[:80]!r}")

@@ -1,4 +1,4 @@
-"""Sandboxes that start from an image, with no template."""
+"""The cold start route: a sandbox from an image, with no template."""
 
 import posixpath
 from functools import partial
@@ -18,7 +18,7 @@ from aenv.template.images.cold_start import ImageDisk, ImageSpec
 from aenv.template.images.references import MAX_LENGTH
 
 # The guest's own file systems, which a drive must not cover.
-RESERVED_FOLDERS = ("/dev", "/proc", "/sys", "/.aenv")
+RESERVED_PATHS = ("/dev", "/proc", "/sys", "/.aenv")
 
 routes = Routes()
 
@@ -27,8 +27,8 @@ def _check_mount_path(path: str) -> str:
     clean = posixpath.normpath("/" + path.lstrip("/"))
     if not path.startswith("/") or clean == "/":
         raise ValueError("it must be an absolute path other than /")
-    if any(f"{clean}/".startswith(f"{folder}/") for folder in RESERVED_FOLDERS):
-        raise ValueError(f"it must lie outside {', '.join(RESERVED_FOLDERS)}")
+    if any(f"{clean}/".startswith(f"{folder}/") for folder in RESERVED_PATHS):
+        raise ValueError(f"it must lie outside {', '.join(RESERVED_PATHS)}")
     return clean
 
 
@@ -76,7 +76,7 @@ class ColdCreate(requests.NewSandbox):
     extraBootArgs: str | None = Field(None, description="Not supported.")
 
     @model_validator(mode="after")
-    def _is_possible(self) -> Self:
+    def _check_options(self) -> Self:
         if self.extraBootArgs:
             raise Unsupported("kernel arguments (extraBootArgs) are not supported")
         mounts = [drive.mount for drive in self.attachedDrives or ()]
@@ -104,4 +104,4 @@ async def create_cold(
 ) -> replies.Connection:
     """Start a sandbox from an image, with further images as drives."""
     start = partial(sandboxes.start_from_images, services, body, body.spec)
-    return await sandboxes.start_once(services, body, headers, start)
+    return await sandboxes.start_idempotently(services, body, headers, start)

@@ -3,9 +3,9 @@
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from aenv.api import auth
 from aenv.api.control.operations import Body, Headers, Routes
 from aenv.api.control.services import Services
-from aenv.api.credentials import given_key
 
 MAX_GRACE = 90 * 86400
 
@@ -28,5 +28,5 @@ class Rotated(TypedDict):
 @routes.route("POST", "/api-key", 201)
 async def rotate(services: Services, body: Rotate, headers: Caller) -> Rotated:
     """Replace the API key on every node. The old one works for `graceSeconds` more."""
-    key = given_key(headers.key, headers.authorization)
+    key = auth.api_key(headers.key, headers.authorization)
     return Rotated(apiKey=await services.credentials.rotate(key, body.graceSeconds))

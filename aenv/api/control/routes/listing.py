@@ -12,7 +12,7 @@ from typing_extensions import TypedDict
 from aenv.api.control import replies
 from aenv.api.control.operations import Query, Reply, Routes
 from aenv.api.control.paging import Paged
-from aenv.api.control.routes.nodes import noting_silence
+from aenv.api.control.routes.nodes import with_unreachable
 from aenv.api.control.services import Services
 from aenv.errors import InvalidRequest, NotFound
 from aenv.sandbox.registry import Position
@@ -22,8 +22,8 @@ from aenv.storage.table import from_fields
 from aenv.tasks import gather
 from aenv.template.names import Reference
 
-KILLS_AT_ONCE = 32
-KILL_PATIENCE = 600.0
+MAX_CONCURRENT_KILLS = 32
+KILL_TIMEOUT = 600.0
 
 routes = Routes()
 
@@ -66,7 +66,7 @@ class Killed(TypedDict):
 
 
 def register_peer_calls(services: Services) -> None:
-    """Each node filters its own sandboxes, for whichever node was asked."""
+    """Provide the calls by which any node has this one filter its own sandboxes."""
     registry = services.manager.registry
 
     async def select(query: str, most: int | None) -> list[object]:
@@ -75,8 +75,9 @@ def register_peer_calls(services: Services) -> None:
         return [each.record.model_dump() for each in islice(search.select(ordered), most)]
 
     async def kill(query: str) -> list[str]:
-        doomed = Filter.model_validate_json(query).select(registry.listed())
-        killed = await gather([partial(_kill, each) for each in doomed], at_once=KILLS_AT_ONCE)
+        matching = Filter.model_validate_json(query).select(registry.listed())
+        kills = [partial(_kill, each) for each in matching]
+        killed = await gather(kills, at_once=MAX_CONCURRENT_KILLS)
         return list(filter(None, killed))
 
     services.peers.provide("select", select)
@@ -86,8 +87,8 @@ def register_peer_calls(services: Services) -> None:
 @routes.route("GET", "/v2/sandboxes", 200)
 async def search(services: Services, query: Search) -> Reply[list[replies.Listed]]:
     """List running and paused sandboxes, a page at a time."""
-    records, silent = await collect(services, query, query.limit + 1)
-    return noting_silence(query.page(records, _position, replies.listed), silent)
+    records, unreachable = await find_in_cluster(services, query, query.limit + 1)
+    return with_unreachable(query.page(records, _position, replies.listed), unreachable)
 
 
 @routes.route("GET", "/sandboxes", 200)
@@ -95,8 +96,9 @@ async def list_running(services: Services, query: Filter) -> Reply[list[replies.
     """List all running sandboxes."""
     if "running" not in query.state:
         return Reply([])
-    records, silent = await collect(services, query.model_copy(update={"state": "running"}), None)
-    return noting_silence(Reply([replies.listed(record) for record in records]), silent)
+    running = query.model_copy(update={"state": "running"})
+    records, unreachable = await find_in_cluster(services, running, None)
+    return with_unreachable(Reply([replies.listed(record) for record in records]), unreachable)
 
 
 @routes.route("DELETE", "/sandboxes", 200)
@@ -104,16 +106,16 @@ async def kill_matching(services: Services, query: Filter) -> Reply[Killed]:
     """End every sandbox that matches. `metadata` is required, so that a slip cannot end all."""
     if not query.pairs():
         raise InvalidRequest("a bulk kill needs a metadata filter, like ?metadata=run%3D42")
-    killed, silent = await services.peers.ask_all(
-        "kill_matching", timeout=KILL_PATIENCE, query=query.model_dump_json()
+    killed, unreachable = await services.peers.ask_all(
+        "kill_matching", timeout=KILL_TIMEOUT, query=query.model_dump_json()
     )
-    return noting_silence(Reply(Killed(sandboxIDs=list(chain(*killed.values())))), silent)
+    return with_unreachable(Reply(Killed(sandboxIDs=list(chain(*killed.values())))), unreachable)
 
 
-async def collect(
+async def find_in_cluster(
     services: Services, query: Filter, most: int | None
 ) -> tuple[list[SandboxRecord], list[str]]:
-    answers, silent = await services.peers.ask_all(
+    answers, unreachable = await services.peers.ask_all(
         "select", query=query.model_dump_json(), most=most
     )
     found = (
@@ -121,10 +123,10 @@ async def collect(
         for node_id, records in answers.items()
         for fields in records
     )
-    # In the middle of a move, two nodes list one sandbox.
+    # During a migration, two nodes list one sandbox.
     newest = {record.id: record for record in sorted(found, key=lambda record: record.epoch)}
     ascending = isinstance(query, Search) and query.order == "asc"
-    return sorted(newest.values(), key=_position, reverse=not ascending), silent
+    return sorted(newest.values(), key=_position, reverse=not ascending), unreachable
 
 
 async def _kill(sandbox: Sandbox) -> str | None:

@@ -1,4 +1,4 @@
-"""`GET /metrics`: this node's figures, for Prometheus."""
+"""`GET /metrics`: this node's metrics, for Prometheus."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -13,25 +13,25 @@ from aenv.api.control.services import Services
 from aenv.errors import Unavailable
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-BLOCK_SERVER_PATIENCE = 2.0
+BLOCK_SERVER_TIMEOUT = 2.0
 
 Gauge, Counter = GaugeMetricFamily, CounterMetricFamily
 
 
 async def render(services: Services) -> bytes:
     blocks: Mapping[str, int] = {}
-    # The other figures matter most when the block server is in trouble.
-    with trio.move_on_after(BLOCK_SERVER_PATIENCE), suppress(Unavailable):
+    # The other metrics matter most when the block server is in trouble.
+    with trio.move_on_after(BLOCK_SERVER_TIMEOUT), suppress(Unavailable):
         blocks = await (await services.manager.host.blocks.client()).statistics()
-    present = CollectorRegistry()
-    ProcessCollector(registry=present)
-    present.register(_Present(services, blocks))
-    present.register(services.manager.metrics.registry)
-    return generate_latest(present)
+    collectors = CollectorRegistry()
+    ProcessCollector(registry=collectors)
+    collectors.register(_NodeCollector(services, blocks))
+    collectors.register(services.manager.metrics.registry)
+    return generate_latest(collectors)
 
 
 @dataclass(eq=False)
-class _Present:
+class _NodeCollector:
     services: Services
     blocks: Mapping[str, int]
 
@@ -51,7 +51,7 @@ class _Present:
         running = len(registry.running())
         states = {"starting": admitted - running, "running": running}
         states["paused"] = len(registry.sandboxes) - admitted
-        yield _by("state", states, Gauge, "sandboxes", "Sandboxes of this node.")
+        yield _family("state", states, Gauge, "sandboxes", "Sandboxes of this node.")
         yield Gauge("aenv_max_sandboxes", "How many may run at once.", manager.admission.capacity)
         yield Gauge("aenv_spare_vmms", "VMMs started ahead of need.", len(manager.host.warm_pool))
         yield Gauge("aenv_peers", "Other nodes that it hears.", len(self.services.peers.heard()))
@@ -63,32 +63,33 @@ class _Present:
         promised = sum(each.record.memory for each in manager.registry.running())
         amounts = {"total": total, "available": available, "promised": promised}
         amounts["reserve"] = manager.host.memory_pressure.reserve
-        yield _by("kind", amounts, Gauge, "memory_bytes", "The host's memory, and its guests'.")
-        meaning = "RAM promised to running sandboxes, over all the memory that the host uses."
-        yield Gauge("aenv_overcommit_ratio", meaning, promised / max(1, total - available))
+        description = "The host's memory, and its guests'."
+        yield _family("kind", amounts, Gauge, "memory_bytes", description)
+        description = "RAM promised to running sandboxes, over all the memory that the host uses."
+        yield Gauge("aenv_overcommit_ratio", description, promised / max(1, total - available))
 
     def _storage(self) -> Iterator[Metric]:
-        blocks, behind = self.blocks, len(self.services.manager.snapshots.commit_queue)
+        blocks, queued = self.blocks, len(self.services.manager.snapshots.commit_queue)
         reads = {"hit": blocks["hits"], "miss": blocks["misses"]}
-        meaning = "Reads of a frame. A miss had to wait for a peer or the store."
-        yield _by("result", reads, Counter, "cache_reads", meaning)
+        description = "Reads of a frame. A miss had to wait for a peer or the store."
+        yield _family("result", reads, Counter, "cache_reads", description)
         sources = {"cache": blocks["cache_read_bytes"], "peer": blocks["peer_bytes"]}
         sources["store"] = blocks["fetched_bytes"] - blocks["peer_bytes"]
-        yield _by("source", sources, Counter, "read_bytes", "Compressed bytes of frames read.")
+        yield _family("source", sources, Counter, "read_bytes", "Compressed bytes of frames read.")
         targets = {"store": blocks["stored_bytes"], "peer": blocks["served_bytes"]}
-        yield _by("target", targets, Counter, "sent_bytes", "Compressed bytes of layers sent.")
+        yield _family("target", targets, Counter, "sent_bytes", "Compressed bytes of layers sent.")
         yield Gauge("aenv_cache_bytes", "Size of the cache of frames.", blocks["cache_bytes"])
-        yield Gauge("aenv_commits_behind", "Snapshots that wait for their commit.", behind)
+        yield Gauge("aenv_commits_behind", "Snapshots that wait for their commit.", queued)
 
 
-def _by(
+def _family(
     label: str,
     values: Mapping[str, int],
     kind: type[GaugeMetricFamily] | type[CounterMetricFamily],
     name: str,
-    meaning: str,
+    description: str,
 ) -> Metric:
-    family = kind(f"aenv_{name}", meaning, labels=[label])
+    family = kind(f"aenv_{name}", description, labels=[label])
     for key, value in values.items():
         family.add_metric([key], value)
     return family

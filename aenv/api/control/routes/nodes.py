@@ -1,4 +1,4 @@
-"""Routes about the node itself."""
+"""Routes for nodes: health, load and draining."""
 
 import os
 from functools import partial
@@ -53,41 +53,41 @@ async def health(services: Services) -> None:
 @routes.route("GET", "/nodes", 200)
 async def list_nodes(services: Services) -> Reply[list[NodeInfo]]:
     """List the nodes with their load, the one that was asked first."""
-    answers, silent = await services.peers.ask_all("info")
+    answers, unreachable = await services.peers.ask_all("info")
     order = sorted(answers, key=lambda node_id: (node_id != services.manager.node_id, node_id))
-    return noting_silence(Reply([answers[node_id] for node_id in order]), silent)
+    return with_unreachable(Reply([answers[node_id] for node_id in order]), unreachable)
 
 
 @routes.route("GET", "/nodes/{node_id}", 200)
 async def get_node(services: Services, node_id: str) -> NodeInfo:
     """Describe one node."""
-    return cast(NodeInfo, await _ask(services, node_id, "info"))
+    return cast(NodeInfo, await _call_node(services, node_id, "info"))
 
 
 @routes.route("POST", "/nodes/{node_id}/drain", 200)
 async def drain(services: Services, node_id: str) -> Drained:
     """Move a node's running sandboxes to others, and have it start no more."""
-    return cast(Drained, await _ask(services, node_id, "drain", drained=True))
+    return cast(Drained, await _call_node(services, node_id, "drain", drained=True))
 
 
 @routes.route("DELETE", "/nodes/{node_id}/drain", 204)
 async def undrain(services: Services, node_id: str) -> None:
     """Have a drained node take sandboxes again."""
-    await _ask(services, node_id, "drain", drained=False)
+    await _call_node(services, node_id, "drain", drained=False)
 
 
 def register_peer_calls(services: Services) -> None:
     services.peers.provide("info", partial(_describe, services))
 
 
-def noting_silence(reply: Reply[T], silent: list[str]) -> Reply[T]:
-    """The SDKs need a bare list, so a header says that it may be short."""
-    if silent:
-        reply.headers["X-Unreachable-Nodes"] = ",".join(sorted(silent))
+def with_unreachable(reply: Reply[T], unreachable: list[str]) -> Reply[T]:
+    """Name the nodes that did not answer. It takes a header, since the SDKs need a bare list."""
+    if unreachable:
+        reply.headers["X-Unreachable-Nodes"] = ",".join(sorted(unreachable))
     return reply
 
 
-async def _ask(services: Services, node_id: str, method: str, **arguments: object) -> object:
+async def _call_node(services: Services, node_id: str, method: str, **arguments: object) -> object:
     peers = services.peers
     known = {peers.node_id, *peers.in_store, *(each.node_id for each in peers.heard())}
     if node_id not in known:

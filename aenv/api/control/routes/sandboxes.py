@@ -20,7 +20,7 @@ from aenv.template.boot import BASE
 from aenv.template.images.cold_start import ImageDisk, ImageSpec
 
 DEFAULT_TIMEOUT = 300
-OLD_DEFAULT_TIMEOUT = 15
+V1_DEFAULT_TIMEOUT = 15
 
 routes = Routes()
 
@@ -30,10 +30,10 @@ async def create(
     services: Services, body: requests.Create, headers: requests.CreateHeaders
 ) -> replies.Connection:
     """Start a sandbox from a template or a snapshot."""
-    return await start_once(services, body, headers, partial(_start, services, body))
+    return await start_idempotently(services, body, headers, partial(_start, services, body))
 
 
-async def start_once(
+async def start_idempotently(
     services: Services,
     body: requests.NewSandbox,
     headers: requests.CreateHeaders,
@@ -43,10 +43,10 @@ async def start_once(
         return replies.connection(services, await start())
     request = derived_id(body.model_dump_json(exclude_unset=True))
 
-    async def start_and_name() -> str:
+    async def start_and_get_id() -> str:
         return (await start()).id
 
-    sandbox_id = await services.creates.once(headers.key, request, start_and_name)
+    sandbox_id = await services.creates.once(headers.key, request, start_and_get_id)
     return replies.connection(services, await services.migrator.record_of(sandbox_id))
 
 
@@ -56,7 +56,7 @@ async def create_v1(
 ) -> replies.Connection:
     """Start a sandbox, by default for 15 seconds."""
     if body.timeout is None:
-        body = body.model_copy(update={"timeout": OLD_DEFAULT_TIMEOUT})
+        body = body.model_copy(update={"timeout": V1_DEFAULT_TIMEOUT})
     return await create(services, body, headers)
 
 
@@ -85,7 +85,7 @@ async def start_from_images(
 
 
 def _settings(config: Config, body: requests.NewSandbox) -> SandboxSettings:
-    """All but the template, so that a bad request is refused before any work."""
+    """Build all settings but the template, so that a bad request fails before any work."""
     pauses = config.on_timeout == "pause" if body.autoPause is None else body.autoPause
     auto_resume = body.autoResume is not None and body.autoResume.enabled
     action: Literal["pause", "pause_disk", "kill"] = "pause" if pauses else "kill"
@@ -210,7 +210,7 @@ async def set_timeout(services: Services, sandbox_id: str, body: requests.Timeou
 async def refresh(services: Services, sandbox_id: str, body: requests.Refresh) -> None:
     """Move the deadline to at least `duration` seconds from now."""
     sandbox = await services.manager.find(sandbox_id)
-    duration = OLD_DEFAULT_TIMEOUT if body.duration is None else body.duration
+    duration = V1_DEFAULT_TIMEOUT if body.duration is None else body.duration
     await sandbox.set_timeout(duration, only_later=True)
 
 

@@ -10,15 +10,15 @@ from aenv.api.control import replies, requests
 from aenv.api.control.operations import Reply, Routes
 from aenv.api.control.paging import Paged
 from aenv.api.control.replies import timestamp
-from aenv.api.control.routes.listing import Filter, collect
-from aenv.api.control.routes.nodes import noting_silence
+from aenv.api.control.routes.listing import Filter, find_in_cluster
+from aenv.api.control.routes.nodes import with_unreachable
 from aenv.api.control.services import Services
 from aenv.sandbox.registry import Position
 from aenv.storage import lineage
 from aenv.storage.pins import Pins
 from aenv.template.names import Reference, ResolvedTemplate
 
-DEFAULT_LINEAGE, MAX_LINEAGE = 1000, 10_000
+DEFAULT_LIMIT, MAX_LIMIT = 1000, 10_000
 
 routes = Routes()
 
@@ -56,7 +56,7 @@ class Lineage(TypedDict):
 
 class LineageSearch(Filter):
     limit: int = Field(
-        DEFAULT_LINEAGE, ge=1, le=MAX_LINEAGE, description="Of sandboxes, and of snapshots."
+        DEFAULT_LIMIT, ge=1, le=MAX_LIMIT, description="Of sandboxes, and of snapshots."
     )
 
 
@@ -98,7 +98,7 @@ async def get(services: Services, reference: str) -> SnapshotInfo:
 async def trace(services: Services, query: LineageSearch) -> Reply[Lineage]:
     """Give the newest sandboxes and the snapshots behind them; with no filter, all named ones."""
     wanted = Filter.model_construct(**query.model_dump(exclude={"limit"}))
-    found, silent = await collect(services, wanted, query.limit + 1)
+    found, unreachable = await find_in_cluster(services, wanted, query.limit + 1)
     records = found[: query.limit]
 
     names: dict[str, list[str]] = defaultdict(list)
@@ -128,15 +128,15 @@ async def trace(services: Services, query: LineageSearch) -> Reply[Lineage]:
         snapshots=snapshots,
         truncated=has_more or len(found) > query.limit,
     )
-    return noting_silence(Reply(content), silent)
+    return with_unreachable(Reply(content), unreachable)
 
 
 @routes.route("DELETE", "/templates/{reference}", 204)
 async def delete(services: Services, reference: str) -> None:
     """Delete a template or a snapshot, or one tag of it. Its sandboxes go on."""
-    left = await services.catalog.delete(reference)
-    if not left.tags:
-        await services.builder.build_store.forget(left.id)
+    remaining = await services.catalog.delete(reference)
+    if not remaining.tags:
+        await services.builder.build_store.delete_finished(remaining.id)
 
 
 def _position(resolved: ResolvedTemplate) -> Position:

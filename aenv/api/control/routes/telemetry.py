@@ -108,8 +108,8 @@ def register_peer_calls(services: Services) -> None:
 @routes.route("GET", "/sandboxes/{sandbox_id}/logs", 200)
 async def logs(services: Services, sandbox_id: str, query: LogRange) -> Logs:
     """Give what has happened to a sandbox, even one that has ended."""
-    whole = await services.manager.log_of(sandbox_id)
-    entries = [_entry(each) for each in whole if _milliseconds(each) >= query.start][: query.limit]
+    log = await services.manager.log_of(sandbox_id)
+    entries = [_entry(each) for each in log if _milliseconds(each) >= query.start][: query.limit]
     lines = [Line(timestamp=each["timestamp"], line=each["message"]) for each in entries]
     return {"logs": lines, "logEntries": entries}
 

@@ -172,7 +172,7 @@ async def remove_tags(services: Services, body: RemoveTags) -> None:
 async def _builds(
     services: Services, template_id: str, template: TemplateRecord | None
 ) -> list[BuildRecord]:
-    """The ledger has forgotten old builds, and never knew snapshots. Tags may point at either."""
+    """List builds, adding those that only a tag records: old ones, and snapshots."""
     known = {build.id: build for build in await services.builder.build_store.history(template_id)}
     for build in template.tags.values() if template else ():
         if build.id not in known or known[build.id].status != "ready":
@@ -213,20 +213,20 @@ def _describe(template: TemplateRecord, build_count: int, status: BuildStatus) -
 
 
 def _build_info(template: TemplateRecord | None, build: BuildRecord) -> BuildInfo:
-    course = {
+    progress = {
         "status": build.status,
         "createdAt": timestamp(build.created_at),
         "updatedAt": timestamp(build.updated_at),
         "tags": _tags_of(template, build),
     }
-    reply = cast(BuildInfo, {**_machine(build), **course})
+    reply = cast(BuildInfo, {**_machine(build), **progress})
     if build.status in ("ready", "error"):
         reply["finishedAt"] = reply["updatedAt"]
     return reply
 
 
 def _machine(build: Build | BuildRecord) -> _Machine:
-    """Sizes that were left to the base are 0 until the build is ready."""
+    """Describe a build's size. What it inherits from its base is 0 until it is ready."""
     return {
         "buildID": build.id,
         "cpuCount": build.cpus or 0,
@@ -237,7 +237,7 @@ def _machine(build: Build | BuildRecord) -> _Machine:
 
 
 def _tags_of(template: TemplateRecord | None, build: BuildRecord) -> list[str]:
-    """Those that point at it now."""
+    """The tags that point at the build now."""
     return [tag for tag, each in template.tags.items() if each.id == build.id] if template else []
 
 

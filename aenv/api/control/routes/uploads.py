@@ -1,77 +1,58 @@
-"""PUT /uploads/{digest}: a build's files, streamed, at a URL that authorises itself."""
+"""Uploads of build archives and image blobs. They use raw ASGI, since Quart buffers a body."""
 
 import os
 import re
 import tempfile
-import time
+from collections.abc import AsyncIterator
 from typing import IO
 
 import trio
 
-from aenv.api.asgi import Receive, Scope, Send, header, query, send_json
+from aenv.api import auth
+from aenv.api.asgi import Receive, Scope, Send, header, send_json
 from aenv.api.control.services import Services
-from aenv.api.credentials import Credentials, matches
-from aenv.errors import Busy, InvalidRequest, TooLarge, Unauthenticated, Unavailable
+from aenv.api.exchange import Exchange, open_exchange
+from aenv.errors import AenvError, Busy, InvalidRequest, TooLarge, Unavailable
 from aenv.tasks import time_limit
 from aenv.template.builds.uploads import MAX_UPLOAD_SIZE
+from aenv.template.images.formats import Descriptor
+from aenv.template.images.references import DIGEST
 from aenv.template.images.unpacker.disk import HOST_RESERVE
 
-PREFIX = "/uploads/"
-LINK_LIFETIME = 3600
-SILENCE_LIMIT = 120.0
-MAX_UPLOADS_AT_ONCE = 256
+ARCHIVE_PREFIX, BLOB_PREFIX = "/uploads/", "/images/blobs/"
+STALL_TIMEOUT = 120.0
+DISCARD_TIMEOUT = 5.0
+MAX_CONCURRENT_ARCHIVES = 256
 
 
-def upload_path(credentials: Credentials, digest: str) -> str:
-    expiry = str(int(time.time()) + LINK_LIFETIME)
-    return f"{PREFIX}{digest}?expires={expiry}&signature={credentials.upload_token(digest, expiry)}"
-
-
-class UploadReceiver:
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        self._receiving = trio.CapacityLimiter(MAX_UPLOADS_AT_ONCE)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        digest = self._authorise(scope)
-        if int(header(scope, "content-length") or 0) > MAX_UPLOAD_SIZE:
-            raise _too_large()
-        if not self._receiving.available_tokens:
-            raise Busy(f"the node is already receiving {MAX_UPLOADS_AT_ONCE} uploads")
-        async with self._receiving:
-            try:
-                # By way of a file, so that a slow client holds none of the store's threads.
-                with tempfile.TemporaryFile(dir=self._services.config.home) as file:
-                    await _receive_into(file, receive)
-                    file.seek(0)
-                    await self._services.builder.uploads.put(digest, file)
-            except OSError as error:
-                raise Unavailable(f"the node cannot hold the upload: {error.strerror}") from None
-        await send_json(send, 200, {})
-
-    def _authorise(self, scope: Scope) -> str:
-        digest, given = scope["path"].removeprefix(PREFIX), query(scope)
-        expiry = given.get("expires", "")
-        if not (
-            re.fullmatch(r"[0-9a-f]{64} [0-9]{1,18}", f"{digest} {expiry}")
-            and matches(
-                given.get("signature"), self._services.credentials.upload_token(digest, expiry)
-            )
-        ):
-            raise Unauthenticated("the upload's signature is missing or wrong")
-        if int(expiry) < time.time():
-            raise Unauthenticated("the upload's link has expired; ask for another")
-        return str(digest)
+async def receive_archive(
+    services: Services, slots: trio.CapacityLimiter, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """`PUT /uploads/{digest}`: the files of a COPY step, at a signed URL."""
+    digest = scope["path"].removeprefix(ARCHIVE_PREFIX)
+    auth.check_upload(services.credentials, scope, digest)
+    _check_size(int(header(scope, "content-length") or 0))
+    if not slots.available_tokens:
+        raise Busy(f"the node is already receiving {MAX_CONCURRENT_ARCHIVES} uploads")
+    async with slots:
+        try:
+            # Spooled to a file, so that a slow client holds none of the store's threads.
+            with tempfile.TemporaryFile(dir=services.config.home) as file:
+                await _receive_into(file, receive)
+                file.seek(0)
+                await services.builder.uploads.put(digest, file)
+        except OSError as error:
+            raise Unavailable(f"the node cannot hold the upload: {error.strerror}") from None
+    await send_json(send, 200, {})
 
 
 async def _receive_into(file: IO[bytes], receive: Receive) -> None:
     while True:
-        with time_limit(SILENCE_LIMIT, InvalidRequest("the upload has stalled")):
+        with time_limit(STALL_TIMEOUT, InvalidRequest("the upload has stalled")):
             message = await receive()
         if message["type"] != "http.request":
             raise InvalidRequest("the upload was cut short")
-        if file.tell() + len(body := message.get("body", b"")) > MAX_UPLOAD_SIZE:
-            raise _too_large()
+        _check_size(file.tell() + len(body := message.get("body", b"")))
         disk = os.fstatvfs(file.fileno())
         if disk.f_bavail * disk.f_frsize < len(body) + HOST_RESERVE:
             raise Unavailable("the node's disk has no room for the upload")
@@ -80,5 +61,39 @@ async def _receive_into(file: IO[bytes], receive: Receive) -> None:
             return
 
 
-def _too_large() -> TooLarge:
-    return TooLarge(f"an upload is limited to {MAX_UPLOAD_SIZE} bytes")
+def _check_size(size: int) -> None:
+    if size > MAX_UPLOAD_SIZE:
+        raise TooLarge(f"an upload is limited to {MAX_UPLOAD_SIZE} bytes")
+
+
+async def receive_blob(services: Services, scope: Scope, receive: Receive, send: Send) -> None:
+    """`PUT /images/blobs/{digest}`: a part of an image from the client's own disk."""
+    async with open_exchange(scope, receive, send) as exchange:
+        try:
+            key = auth.api_key(header(scope, "x-api-key") or None, header(scope, "authorization"))
+            await services.credentials.check_key(key)
+            await services.images.upload(_descriptor(exchange), _chunks(exchange))
+        except AenvError:
+            await exchange.discard_body(DISCARD_TIMEOUT)
+            raise
+        await exchange.start(204)
+        await exchange.finish()
+
+
+def _descriptor(exchange: Exchange) -> Descriptor:
+    digest = exchange.scope["path"].removeprefix(BLOB_PREFIX)
+    length = exchange.header("content-length")
+    if not re.fullmatch(DIGEST, digest):
+        raise InvalidRequest(f"{digest[:100]!r} is not a digest: 'sha256:' and 64 hex digits")
+    if not re.fullmatch(r"[0-9]{1,15}", length) or exchange.header("transfer-encoding"):
+        raise InvalidRequest("a blob needs a Content-Length")
+    return Descriptor(digest=digest, size=int(length))
+
+
+async def _chunks(exchange: Exchange) -> AsyncIterator[bytes]:
+    while True:
+        with time_limit(STALL_TIMEOUT, InvalidRequest("the upload has stalled")):
+            chunk = await exchange.read()
+        if not chunk:
+            return
+        yield chunk

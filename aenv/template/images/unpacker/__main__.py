@@ -1,3 +1,5 @@
+"""The unpacker's entry point: serves one `Request`, and reports on its standard output."""
+
 import json
 import os
 import resource
@@ -9,7 +11,7 @@ from aenv.errors import AenvError, HostError, InvalidRequest
 from aenv.template.images.unpacker.changes import Changes
 from aenv.template.images.unpacker.disk import Disk
 from aenv.template.images.unpacker.layer import Layer
-from aenv.template.images.unpacker.request import Order
+from aenv.template.images.unpacker.request import Request
 
 # A header can claim any length, and the name of every entry is remembered.
 MAX_MEMORY = 2 << 30
@@ -19,20 +21,20 @@ def report(**fields: object) -> None:
     print(json.dumps(fields), flush=True)
 
 
-def carry_out(order: Order) -> int:
-    with closing(Disk(order)) as disk:
-        if order.diff_id:
-            layer = Layer(sys.stdin.fileno(), order.max_size, lambda read: report(read=read))
+def unpack(request: Request) -> int:
+    with closing(Disk(request)) as disk:
+        if request.diff_id:
+            layer = Layer(sys.stdin.fileno(), request.max_size, lambda read: report(read=read))
             changes = Changes()
-            for entry, content in layer.entries(order.diff_id):
+            for entry, content in layer.entries(request.diff_id):
                 disk.make_room(entry.size)
                 changes.apply(entry, content)
-        disk.grow(order.min_size, order.min_free)
-        if order.workdir:
+        disk.grow(request.min_size, request.min_free)
+        if request.workdir:
             try:
-                Path(os.path.realpath(order.workdir)).mkdir(parents=True, exist_ok=True)
+                Path(os.path.realpath(request.workdir)).mkdir(parents=True, exist_ok=True)
             except OSError as error:
-                raise InvalidRequest(f"WORKDIR {order.workdir!r}: {error.strerror}") from None
+                raise InvalidRequest(f"WORKDIR {request.workdir!r}: {error.strerror}") from None
     return disk.size
 
 
@@ -42,7 +44,7 @@ def main() -> None:
     # Inside the image, a late import would run the image's code.
     sys.meta_path.clear()
     try:
-        report(size=carry_out(Order(*json.loads(sys.argv[1]))))
+        report(size=unpack(Request(*json.loads(sys.argv[1]))))
     except AenvError as error:
         report(error=type(error).__name__, message=str(error))
     except MemoryError:

@@ -28,37 +28,37 @@ _FOREIGN_XATTRS = {"security.selinux", "system.nfs4_acl"}
 
 class Changes:
     def __init__(self) -> None:
-        # What this layer has made, and the folders on the way there. Whiteouts spare these.
-        self._own = {"/"}
+        # The paths that this layer has added, and their parents. Whiteouts skip these.
+        self._added = {"/"}
 
     def apply(self, entry: TarInfo, content: IO[bytes] | None) -> None:
         try:
             folder, name = _locate(entry.name)
             if name.startswith(WHITEOUT):
-                self._white_out(folder, name)
+                self._apply_whiteout(folder, name)
             else:
                 self._add(folder, name, entry, content)
         except (OSError, ValueError, ArithmeticError, RecursionError, TarError) as error:
             reason = error.strerror if isinstance(error, OSError) else error
             raise InvalidRequest(f"cannot unpack {entry.name[:300]!r}: {reason}") from None
 
-    def _white_out(self, folder: str, name: str) -> None:
+    def _apply_whiteout(self, folder: str, name: str) -> None:
         hidden = name.removeprefix(WHITEOUT)
         if hidden in ("", ".", ".."):
             raise ValueError("it is a whiteout that names no file")
         if name == OPAQUE:
             os.makedirs(folder, exist_ok=True)
-            self._claim(folder)
+            self._mark_added(folder)
             self._remove_lower(folder)
         elif os.path.isdir(folder):
-            with _times_kept(folder):
+            with _preserve_times(folder):
                 self._remove_lower(os.path.join(folder, hidden))
 
     def _remove_lower(self, path: str) -> None:
-        if path not in self._own:
+        if path not in self._added:
             _remove(path)
-        elif _is_folder(path):
-            with _times_kept(path):
+        elif _is_directory(path):
+            with _preserve_times(path):
                 for name in os.listdir(path):
                     self._remove_lower(os.path.join(path, name))
 
@@ -68,27 +68,27 @@ class Changes:
             raise ValueError("the root must be a directory")
         if not os.path.isdir(folder):
             os.makedirs(folder)
-        if not (entry.isdir() and _is_folder(path)):
-            with _times_kept(folder):
+        if not (entry.isdir() and _is_directory(path)):
+            with _preserve_times(folder):
                 _remove(path)
                 _create(path, entry, content)
         if not entry.islnk():
             _set_attributes(path, entry)
-        self._claim(path)
+        self._mark_added(path)
 
-    def _claim(self, path: str) -> None:
-        while path not in self._own:
-            self._own.add(path)
+    def _mark_added(self, path: str) -> None:
+        while path not in self._added:
+            self._added.add(path)
             path = os.path.dirname(path)
 
 
 def _locate(name: str) -> tuple[str, str]:
-    """The folder with its links followed, and the last name, which is never followed."""
+    """Split a name into its resolved folder and its last part, which is never followed."""
     folder, last = os.path.split(os.path.normpath("/" + name.lstrip("/")))
     return os.path.realpath(folder), last
 
 
-def _is_folder(path: str) -> bool:
+def _is_directory(path: str) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
 
 
@@ -102,7 +102,7 @@ def _remove(path: str) -> None:
 
 
 @contextmanager
-def _times_kept(folder: str) -> Iterator[None]:
+def _preserve_times(folder: str) -> Iterator[None]:
     before = os.stat(folder)
     yield
     os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))

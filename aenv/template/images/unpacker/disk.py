@@ -1,4 +1,4 @@
-"""An ext4 file system that is the whole world of this process, and that grows as it fills.
+"""The ext4 file system that this process is chrooted into. It grows as it fills.
 
 The host's kernel only ever mounts what it wrote itself, starting from `mkfs.ext4`.
 """
@@ -8,15 +8,15 @@ import subprocess
 from pathlib import Path
 
 from aenv.errors import HostError, TooLarge, Unavailable
-from aenv.template.images.unpacker.request import Order
+from aenv.template.images.unpacker.request import Request
 from aenv.vm import linux
 
 _MIB = 1 << 20
 
-FIRST_SIZE = 256 * _MIB
+INITIAL_SIZE = 256 * _MIB
 GROUP_SIZE = 128 * _MIB
 # Kept free for the folders and indexes that an entry may need.
-SPARE_BYTES, SPARE_INODES = 8 * _MIB, 2048
+RESERVED_BYTES, RESERVED_INODES = 8 * _MIB, 2048
 HOST_RESERVE = 512 * _MIB
 
 # Without a journal, an idle guest writes nothing. With meta_bg, growing moves nothing.
@@ -26,50 +26,50 @@ _ENVIRONMENT = {"PATH": "/usr/sbin:/sbin:/usr/bin:/bin", "RESIZE2FS_FORCE_LAZY_I
 
 
 class Disk:
-    """However the process ends, the kernel takes back its mount and its loop device."""
+    """A mounted disk. However the process ends, the kernel frees its mount and loop device."""
 
-    def __init__(self, order: Order) -> None:
-        self.size = order.size or FIRST_SIZE
-        self._max_size = order.max_size
-        self._scratch = os.open(order.scratch, os.O_PATH)
-        backing = os.open(order.device, os.O_RDWR)
+    def __init__(self, request: Request) -> None:
+        self.size = request.size or INITIAL_SIZE
+        self._max_size = request.max_size
+        self._scratch = os.open(request.scratch, os.O_PATH)
+        backing = os.open(request.device, os.O_RDWR)
 
         linux.unshare("mnt")
         linux.stop_sharing_mounts()
         self._outside = os.open("/", os.O_PATH)
-        private = Path(order.device).parent
+        private = Path(request.device).parent
         linux.mount_tmpfs(private, "mode=0700")
         self._device, self._root = private / "loop", private / "root"
         self._root.mkdir()
         self._loop = linux.attach_loop(backing, self._device)
 
-        if not order.size:
+        if not request.size:
             lazily = "-E", "lazy_itable_init=1,nodiscard"
             self._run("mkfs.ext4", "-q", "-F", *_LAYOUT, "-O", _FEATURES, *lazily)
         self._enter()
-        if not order.size:
+        if not request.size:
             Path("/lost+found").rmdir()
 
     def make_room(self, size: int) -> None:
-        """For one entry. No file may be open."""
+        """Grow the disk until an entry of this size fits. No file may be open."""
         while True:
             free = os.statvfs("/")
-            lacking = size + size // 256 + SPARE_BYTES - free.f_bavail * free.f_frsize
-            if lacking <= 0 and free.f_favail >= SPARE_INODES:
+            shortfall = size + size // 256 + RESERVED_BYTES - free.f_bavail * free.f_frsize
+            if shortfall <= 0 and free.f_favail >= RESERVED_INODES:
                 return
-            more = max(lacking, self.size // 4)
+            more = max(shortfall, self.size // 4)
             host = os.statvfs(self._scratch)
-            if self.size + lacking <= self._max_size and (
+            if self.size + shortfall <= self._max_size and (
                 host.f_bavail * host.f_frsize < more + HOST_RESERVE
             ):
                 raise Unavailable("the node's disk has no room to convert it")
-            self._grow_by(more, at_least=lacking)
+            self._grow_by(more, at_least=shortfall)
 
     def grow(self, size: int, free: int) -> None:
         if size > self.size:
             self._resize(size)
-        while (lacking := free - (now := os.statvfs("/")).f_bavail * now.f_frsize) > 0:
-            self._grow_by(lacking + lacking // 32, at_least=lacking)
+        while (shortfall := free - (now := os.statvfs("/")).f_bavail * now.f_frsize) > 0:
+            self._grow_by(shortfall + shortfall // 32, at_least=shortfall)
 
     def close(self) -> None:
         self._leave()

@@ -1,4 +1,4 @@
-"""The headers of a tar archive from a stranger. `tarfile` alone is too trusting with them."""
+"""Validates the headers of an untrusted tar archive, which `tarfile` checks too little."""
 
 import tarfile
 from itertools import chain
@@ -8,7 +8,7 @@ MAX_ENTRY_SIZE = 1 << 50  # Well within what a file's offset can hold.
 
 
 class StrictEntry(tarfile.TarInfo):
-    """As an archive's `tarinfo`, it makes a `ReadError` of every bad header."""
+    """A `tarinfo` class that raises `ReadError` for every bad header."""
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Self:

@@ -18,8 +18,8 @@ from aenv.template.images.unpacker.headers import StrictEntry
 from aenv.template.images.unpacker.request import Interrupted
 
 MAX_ENTRIES = 4_000_000
-STALL_LIMIT = 120
-REPORT_EVERY = 0.5
+STALL_TIMEOUT = 120
+REPORT_INTERVAL = 0.5
 CHUNK_SIZE = 64 << 10
 
 _MALFORMED = tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError
@@ -34,7 +34,7 @@ class Layer:
         self._tar = _decompressed(self._blob)
 
     def entries(self, diff_id: str) -> Iterator[tuple[tarfile.TarInfo, IO[bytes] | None]]:
-        """Nothing that was made of them may be kept unless this runs to its end."""
+        """Yield the entries. The digest is checked last, so keep nothing unless this finishes."""
         try:
             yield from self._parse()
         except (tarfile.TarError, ValueError, RecursionError) as error:
@@ -79,19 +79,19 @@ class _Pipe(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        if not select.select([self._pipe], [], [], STALL_LIMIT)[0]:
-            raise Interrupted(f"its download stood still for {STALL_LIMIT} s")
+        if not select.select([self._pipe], [], [], STALL_TIMEOUT)[0]:
+            raise Interrupted(f"its download stood still for {STALL_TIMEOUT} s")
         count = os.readv(self._pipe, [buffer])
         self._size += count
         _check_size(self._size, self._max_size)
-        if time.monotonic() - self._reported_at > REPORT_EVERY:
+        if time.monotonic() - self._reported_at > REPORT_INTERVAL:
             self._reported_at = time.monotonic()
             self._on_progress(self._size)
         return count
 
 
 def _decompressed(blob: "io.BufferedReader[_Pipe]") -> IO[bytes] | gzip.GzipFile:
-    """By its first bytes, since archives give no media type and registries not always the right."""
+    """Decompress by magic number: archives give no media type, and a registry's may be wrong."""
     head = blob.peek(4)[:4]
     if head.startswith(b"\x1f\x8b"):
         return gzip.GzipFile(fileobj=blob)

@@ -1,4 +1,4 @@
-"""What the node asks of the unpacker, as JSON in its one argument.
+"""The unpacker's protocol. Its one argument is a `Request`, as JSON.
 
 It answers in lines of JSON: any number of `{"read": bytes}`, and then either `{"size": bytes}`
 or `{"error": class, "message": text}`. The layer arrives on its standard input.
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from aenv.errors import Unavailable
 
 
-class Order(NamedTuple):
+class Request(NamedTuple):
     device: str  # A file of `max_size` bytes, which begins with the file system.
     size: int  # Of that file system, or 0 if it is yet to be made.
     max_size: int
@@ -21,4 +21,4 @@ class Order(NamedTuple):
 
 
 class Interrupted(Unavailable):
-    """A download failed in a way that another try may mend."""
+    """A download failed in a way that a retry may fix."""

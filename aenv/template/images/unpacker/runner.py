@@ -1,4 +1,4 @@
-"""The node's side of the unpacker: one stack in, the same under one more layer out."""
+"""Runs the unpacker from the node: takes a stack, and returns it with one more layer."""
 
 import json
 import subprocess
@@ -16,18 +16,20 @@ from aenv.storage.blocks.client import StackFile
 from aenv.storage.layers.runs import BLOCK_SIZE
 from aenv.storage.pins import Pins
 from aenv.tasks import time_limit
-from aenv.template.images.unpacker.request import Interrupted, Order
+from aenv.template.images.unpacker.request import Interrupted, Request
 from aenv.vm.isolation.launcher import Child, Launcher
 
-MAX_UNPACKERS = 4
-TIME_LIMIT = 3 * 3600
+MAX_CONCURRENT_UNPACKERS = 4
+TIMEOUT = 3 * 3600
 PROGRESS_INTERVAL = 1.0
+
+OnProgress = Callable[[int], None]  # Is given the number of bytes read so far.
 
 
 class Unpacker:
     def __init__(self, launcher: Launcher, config: Config) -> None:
         # Held from the start of a download, so that no connection idles in the queue.
-        self.turns = trio.CapacityLimiter(MAX_UNPACKERS)
+        self.slots = trio.CapacityLimiter(MAX_CONCURRENT_UNPACKERS)
         self._launcher = launcher
         self._max_size = config.max_image_size // BLOCK_SIZE * BLOCK_SIZE
         self._scratch = str(config.home)
@@ -38,32 +40,32 @@ class Unpacker:
         pins: Pins,
         *,
         pipe: int = subprocess.DEVNULL,
-        on_progress: Callable[[int], None] = lambda read: None,
-        **wishes: Any,
+        on_progress: OnProgress = lambda read: None,
+        **fields: Any,
     ) -> StackFile:
-        """`wishes` are fields of `Order`. A `base` of no size gets a new file system."""
-        roomy = await base.grown(max(self._max_size, base.size), pins)
-        async with roomy.attach(owner=0) as volume:
-            order = Order(str(volume.path), base.size, roomy.size, self._scratch, **wishes)
+        """Unpack onto `base`, with these `Request` fields. An empty base is formatted first."""
+        grown = await base.grown(max(self._max_size, base.size), pins)
+        async with grown.attach(owner=0) as disk:
+            request = Request(str(disk.path), base.size, grown.size, self._scratch, **fields)
             module = "aenv.template.images.unpacker"
-            command = [sys.executable, "-P", "-X", "utf8", "-m", module, json.dumps(order)]
+            command = [sys.executable, "-P", "-X", "utf8", "-m", module, json.dumps(request)]
             child = await self._launcher.spawn(command, stdin=pipe)
             try:
-                with time_limit(TIME_LIMIT, TooLarge(f"it took over {TIME_LIMIT} s to convert")):
-                    await _follow(child, on_progress)
+                with time_limit(TIMEOUT, TooLarge(f"it took over {TIMEOUT} s to convert")):
+                    await _report_progress(child, on_progress)
             except BaseException:
-                await volume.detach()  # A process that waits for its disk cannot die.
+                await disk.detach()  # A process that waits for its disk cannot die.
                 await child.kill()
                 raise
-            if fault := await volume.fault():
+            if fault := await disk.fault():
                 raise Damaged(fault)
-            sealed = await volume.seal(pins)
-        size = _outcome(child)
+            sealed = await disk.seal(pins)
+        size = _result_size(child)
         # Nothing was written past the end of the file system, so the disk can end there too.
         return await base.client.load((await sealed.commit()).replace(size=size), pins)
 
 
-async def _follow(child: Child, on_progress: Callable[[int], None]) -> None:
+async def _report_progress(child: Child, on_progress: OnProgress) -> None:
     while not child.ended.is_set():
         with trio.move_on_after(PROGRESS_INTERVAL):
             await child.ended.wait()
@@ -71,7 +73,7 @@ async def _follow(child: Child, on_progress: Callable[[int], None]) -> None:
             on_progress(read)
 
 
-def _outcome(child: Child) -> int:
+def _result_size(child: Child) -> int:
     match _last_report(child):
         case {"size": int(size)}:
             return size
