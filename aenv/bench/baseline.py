@@ -17,6 +17,7 @@ from aenv.config import MIB
 from aenv.errors import GuestError
 from aenv.storage.layers.runs import BLOCK_SIZE
 from aenv.storage.layers.sparse_file import SparseFile
+from aenv.storage.pins import Pins
 from aenv.template.boot import warm_up
 from aenv.vm.drivers.base import Driver, Hardware, Vm
 from aenv.vm.guest import Guest
@@ -162,9 +163,9 @@ class BareVmm:
 
 
 def _merge_files(sources: tuple[Path, ...], target: Path) -> None:
-    with target.open("r+b", buffering=0) as copy:
+    with target.open("r+b", buffering=0) as copy, Pins() as pins:
         copy.truncate(sources[0].stat().st_size)
-        for source in map(SparseFile.open, sources):
+        for source in (pins.add(SparseFile.open(path)) for path in sources):
             for start, end in source.runs:
                 for first in range(start, end, COPY_BLOCKS):
                     copy.seek(first * BLOCK_SIZE)
