@@ -73,7 +73,7 @@ class Membership:
                 while True:
                     await trio.sleep(RENEW_INTERVAL)
                     try:
-                        await self._renew(on_revoked)
+                        await self.renew(on_revoked)
                     except AenvError as error:
                         log.warning("cannot renew the node's lease: %s", error)
                     except Exception:  # Such as one sandbox's, as all are dropped.
@@ -124,7 +124,8 @@ class Membership:
             version = await self._leases.version_of_damaged(node_id)
             return Row(Lease(node_id=node_id, incarnation=_ANY_INCARNATION, beat=0), version)
 
-    async def _renew(self, on_revoked: OnRevoked) -> None:
+    async def renew(self, on_revoked: OnRevoked) -> None:
+        """Rewrite the lease once. If it was revoked, call `on_revoked` and join anew."""
         has_resigned = self._resigned == self.incarnation
         # The version is unknown at first, and after a write that may or may not have landed.
         if self._version is None or has_resigned:

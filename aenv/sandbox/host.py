@@ -49,7 +49,7 @@ class Host:
     starts: trio.CapacityLimiter
     memory_pressure: MemoryPressure
     warm_pool: WarmPool
-    background: trio.Nursery  # For tidying up that nobody needs to wait for.
+    background: trio.Nursery  # For work that nobody needs to wait for.
 
     @property
     def platform(self) -> Platform:

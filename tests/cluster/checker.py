@@ -12,7 +12,7 @@ from aenv.storage.records import NodeState
 
 @dataclass
 class History:
-    """Of one sandbox."""
+    """What clients know of one sandbox."""
 
     work: int  # The furthest that its guest has got.
     saved_work: int | None = None  # As of the last pause that was acknowledged.
@@ -22,7 +22,7 @@ class History:
 
 
 class Checker:
-    """It collects faults, since a node would take an exception for one sandbox's trouble."""
+    """Collects broken promises in a list, since a node would catch and log an exception."""
 
     def __init__(self, store):
         self.faults = []
@@ -36,7 +36,7 @@ class Checker:
         if not condition:
             self.faults.append(f"at {trio.current_time():.1f} s: {fault}")
 
-    def note_run(self, machine):
+    def record_run(self, machine):
         """A guest starts, or goes on after a capture."""
         name = machine.sandbox_id
         history = self.histories.setdefault(name, History(machine.work))

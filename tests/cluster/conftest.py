@@ -25,5 +25,5 @@ def cluster(shared_node, tmp_path_factory):
 @pytest.fixture
 def nodes(cluster):
     """All three, whole and empty."""
-    cluster.mend()
+    cluster.reset()
     return cluster.nodes

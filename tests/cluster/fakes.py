@@ -37,7 +37,7 @@ class FakeMachine:
         if node.simulation.happens(node.simulation.loss) or node.is_dead:
             raise VmmError("the VMM did not start")
         machine = cls(node, snapshot, spec.sandbox_id)
-        node.simulation.checker.note_run(machine)
+        node.simulation.checker.record_run(machine)
         return machine
 
     @asynccontextmanager
@@ -49,7 +49,7 @@ class FakeMachine:
         finally:
             self.is_still = False
             if not (self._is_closed or self.node.is_dead):
-                self.node.simulation.checker.note_run(self)
+                self.node.simulation.checker.record_run(self)
 
     async def wait_for_end(self):
         await self.disk.client.ended.wait()
@@ -115,7 +115,7 @@ class FakeConnectionManager:
         self.serve = self._handlers.__setitem__
 
     async def run(self, task_status):
-        async with trio.open_nursery() as self._tasks:
+        async with trio.open_nursery() as self.nursery:
             self._node.connections = self
             task_status.started()
             try:
@@ -131,7 +131,7 @@ class FakeConnectionManager:
             raise Unreachable(f"cannot reach node {node_id}")
         ours, theirs = FakeStream(near, far), FakeStream(far, near)
         ours.other_end, theirs.other_end = theirs, ours
-        far.connections._tasks.start_soon(far.connections._handle, protocol, theirs)
+        far.connections.nursery.start_soon(far.connections.handle, protocol, theirs)
         if question:
             try:
                 await ours.send_all(question)
@@ -139,7 +139,7 @@ class FakeConnectionManager:
                 raise Unreachable(f"cannot reach node {node_id}") from None
         return ours
 
-    async def _handle(self, protocol, stream):
+    async def handle(self, protocol, stream):
         with suppress(trio.BrokenResourceError, AenvError):
             async with stream:
                 await self._node.delay()
@@ -151,7 +151,7 @@ class FakeStream(trio.abc.AsyncResource):
 
     def __init__(self, near, far):
         self.near, self.far = near, far
-        self._deliver, self._inbox = trio.open_memory_channel(math.inf)
+        self.deliver, self._inbox = trio.open_memory_channel(math.inf)
 
     async def send_all(self, data):
         await self.near.delay()
@@ -160,7 +160,7 @@ class FakeStream(trio.abc.AsyncResource):
         ):
             self.abort()
         try:
-            self.other_end._deliver.send_nowait(data)
+            self.other_end.deliver.send_nowait(data)
         except trio.ClosedResourceError:
             raise trio.BrokenResourceError("the stream broke") from None
 
@@ -174,8 +174,8 @@ class FakeStream(trio.abc.AsyncResource):
     send_message, receive_message = send_all, receive_some
 
     def abort(self):
-        self._deliver.close()
-        self.other_end._deliver.close()
+        self.deliver.close()
+        self.other_end.deliver.close()
 
     async def aclose(self):
         self.abort()

@@ -13,7 +13,7 @@ from tests.support.minio import Minio
 
 BRIDGE = "cluster0"
 OUTSIDE = "10.99.0.254"  # The tests' own address on the bridge, and MinIO's.
-ROOM = 3
+CAPACITY = 3
 FRAMES_PORT = 7001
 
 
@@ -27,7 +27,7 @@ def ip(command):
 
 
 class Host(Node):
-    """It has a route to the bridge, and no other."""
+    """A node in its own network namespace, with a route to the bridge and no other."""
 
     def __init__(self, folder, number, minio):
         self.address, self.link = f"10.99.0.{number}", f"host{number}"
@@ -37,7 +37,7 @@ class Host(Node):
             cluster=f"{self.address}:7000",
             frames_port=FRAMES_PORT,
             store=minio.url(),
-            max_sandboxes=ROOM,
+            max_sandboxes=CAPACITY,
         )
         self._store_port = minio.port
         with linux.inside("net"):
@@ -68,7 +68,7 @@ class Host(Node):
         os.close(self._network)
 
     def cut_off(self, *, peers=False, store=False):
-        """From those and no others. Clients still reach it."""
+        """Cut it off from its peers, the store or both. Clients still reach it."""
         frames = [f"tcp {end} {FRAMES_PORT} drop" for end in ("sport", "dport")]
         received = ["meta l4proto udp drop", *frames] * peers
         sent = received + [f"tcp dport {self._store_port} drop"] * store
@@ -83,14 +83,14 @@ class Host(Node):
         self.cut_off()
 
     def populate(self, count=1, **options):
-        """Sandboxes that run here. An idle node keeps a create, and any node keeps a fork."""
+        """Start sandboxes here. An idle node keeps a create, and any node keeps a fork."""
         first = self.create(**options)
         sandboxes = [first, *(first.fork(count=count - 1, timeout=3600) if count > 1 else ())]
         assert {self.info(each)["nodeID"] for each in sandboxes} == {self.id}
         return sandboxes
 
-    def tell(self, sandbox, verb):
-        """The bare reply, for when it may be a refusal."""
+    def request(self, sandbox, verb):
+        """Send a lifecycle request, and return the reply even if it is an error."""
         path = f"/sandboxes/{sandbox.sandbox_id}"
         if verb == "kill":
             return self.api.delete(path)
@@ -108,13 +108,13 @@ class Cluster:
         self.nodes = [Host(folder, number, self.minio) for number in (1, 2, 3)]
 
     def start(self, lone_node):
-        """As if the first node had made `base`, which that other one has."""
+        """Start the nodes as if the first had made `base`, which is copied from `lone_node`."""
         self.minio.start().copy_in(lone_node.home.with_name("pristine"))
         cache = self.nodes[0].home / "cache"
         shutil.copytree(lone_node.home / "cache", cache, copy_function=os.link)
-        self.mend()
+        self.reset()
 
-    def mend(self):
+    def reset(self):
         """Undo whatever a test has done, and kill its sandboxes."""
         if self.minio.process.poll() is not None:
             self.minio.start()
@@ -140,8 +140,8 @@ class Cluster:
     def owners(self, sandboxes):
         return [self.nodes[0].info(each)["nodeID"] for each in sandboxes]
 
-    def note_frames(self):
-        """Gives a way to delete from all caches what has come into them since."""
+    def checkpoint_caches(self):
+        """Return a function that deletes from all caches what has come into them since now."""
         before = [node.cached_frames() for node in self.nodes]
 
         def forget():

@@ -1,4 +1,4 @@
-"""A cluster of real fleets, leases, gossip, routing and collectors, in virtual time."""
+"""A cluster of real sandbox managers, leases, gossip, routing and collectors, in virtual time."""
 
 import random
 from contextlib import suppress
@@ -47,26 +47,26 @@ FAULTS = "crash", "freeze", "peers", "store", "both", "drain"
 
 
 class Node:
-    """One life of one node. It stands for its own host and transport too."""
+    """One incarnation of one node. It stands for its own host and transport too."""
 
     memory_pressure = SimpleNamespace(shortage=lambda starting=0: None)
     warm_pool = NO_WARM_POOL
 
-    def __init__(self, simulation, node_id, life):
+    def __init__(self, simulation, node_id, incarnation):
         self.simulation, self.id = simulation, node_id
         self.is_dead = self.is_ready = False
         self.reaches_store = self.reaches_peers = True
         self.frozen_until = 0
         self.connections = None
         self._store = FaultyStore(self)
-        self.blocks = MemoryBlocks(self._store, f"{node_id[0]}{life}x")
+        self.blocks = MemoryBlocks(self._store, f"{node_id[0]}{incarnation}x")
 
     async def run(self):
         with suppress(Unavailable), first_error():  # Which a start without the store ends in.
             async with trio.open_nursery() as self.tasks:
                 await self._start()
                 self.is_ready = True
-                while True:  # Clients skip the HTTP, and call the owner's fleet.
+                while True:  # Clients skip the HTTP, and call the owner's manager.
                     (await self.forwarder.accept()).close()
         self.crash()
 
@@ -167,8 +167,8 @@ class Simulation:
         self.loss = 0
 
     async def _keep_running(self, node_id):
-        for life in range(FOR_EVER):
-            self.nodes[node_id] = Node(self, node_id, life)
+        for incarnation in range(FOR_EVER):
+            self.nodes[node_id] = Node(self, node_id, incarnation)
             await self.nodes[node_id].run()
             await trio.sleep(self.random.uniform(1, 40))
 
@@ -186,7 +186,7 @@ class Simulation:
 
         self.store.delete = delete
 
-    # Trouble.
+    # Faults.
 
     async def _inject_faults(self):
         for kind in cycle(self.random.sample(FAULTS, len(FAULTS))):
@@ -227,19 +227,19 @@ class Simulation:
     # Clients.
 
     async def _run_client(self):
-        orders = [self.pause, self.connect] * 8 + [self.fork, self.publish, self.kill]
-        orders += [self.pause_sealed] * 3
+        actions = [self.pause, self.connect] * 8 + [self.fork, self.publish, self.kill]
+        actions += [self.pause_sealed] * 3
         while True:
             await trio.sleep(self.random.uniform(0, 2))
             if len(self._contested) < CONTESTED:
                 await self._ask(partial(self._any_node().perform, self.create))
                 continue
-            # The same order through several nodes at once is what ownership is for.
+            # The same request through several nodes at once is what ownership is for.
             nodes = self.random.sample(list(self.nodes.values()), self.random.choice([1, 1, 3]))
-            order = partial(
-                self._order, self.random.choice(orders), self.random.choice(self._contested)
+            action = partial(
+                self._act, self.random.choice(actions), self.random.choice(self._contested)
             )
-            await gather(partial(self._ask, partial(order, node)) for node in nodes)
+            await gather(partial(self._ask, partial(action, node)) for node in nodes)
 
     async def _ask(self, request):
         with trio.move_on_after(CLIENT_TIMEOUT):
@@ -248,10 +248,10 @@ class Simulation:
             except AenvError as error:
                 self.checker.require(not isinstance(error, Damaged), error)
 
-    async def _order(self, order, name, node):
+    async def _act(self, action, name, node):
         try:
-            await node.on_owner(name, order)
-            self.checker.seen[order.__name__] += 1
+            await node.on_owner(name, action)
+            self.checker.seen[action.__name__] += 1
             is_left_alone = self.happens(0.03)
         except NotFound:
             is_left_alone = True
@@ -309,8 +309,8 @@ class Simulation:
             await node.catalog.publish(snapshot, Reference(f"t-{snapshot.id}"))
         templates[f"t-{snapshot.id}"] = stored_layers(snapshot.disk)
         if len(templates) > 2:
-            del templates[doomed := list(templates)[1]]
-            await node.catalog.delete(doomed)
+            del templates[oldest := list(templates)[1]]
+            await node.catalog.delete(oldest)
 
     async def kill(self, node, sandbox):
         history = self.checker.histories[sandbox.id]

@@ -18,7 +18,7 @@ from websockets.exceptions import ConnectionClosedError
 from websockets.sync.client import connect
 
 from tests.api.helpers import pages, routing, start_server
-from tests.cluster.hosts import ROOM, at_once, mark, marks
+from tests.cluster.hosts import CAPACITY, at_once, mark, marks
 from tests.support.harness import AENV, PATIENCE, eventually, run
 
 pytestmark = pytest.mark.vm
@@ -63,7 +63,7 @@ def test_commands_files_and_signed_urls_pass_through_other_nodes(nodes):
         assert run(second.connect(sandbox), "echo next") == "next"
 
     assert second.info(sandbox)["nodeID"] == owner.id
-    assert third.tell(sandbox, "kill").status_code == 204
+    assert third.request(sandbox, "kill").status_code == 204
     assert [node.info(sandbox)["endReason"] for node in nodes] == ["killed"] * 3
     for born_on in owner.id, "nobody":
         assert second.api.get(f"/sandboxes/{'a' * 14}{born_on}").status_code == 404
@@ -116,8 +116,8 @@ def test_a_build_on_one_node_is_followed_on_a_second_and_started_on_a_third(node
 def test_forks_stay_local_until_they_are_spread_or_the_node_is_full(cluster, nodes):
     home, second, third = nodes
     (source,) = home.populate()
-    children = source.fork(count=ROOM - 1)
-    assert cluster.owners(children) == [home.id] * (ROOM - 1)
+    children = source.fork(count=CAPACITY - 1)
+    assert cluster.owners(children) == [home.id] * (CAPACITY - 1)
     (overflow,) = source.fork()
     assert cluster.owners([overflow]) != [home.id]
     for child in *children, overflow:
@@ -141,10 +141,10 @@ def test_creates_through_one_node_fill_all_and_are_listed_as_one(cluster, nodes)
     request = {"templateID": "base", "timeout": 3600}
     create = partial(first.api.post, "/v2/sandboxes", json=request)
     # Gossip may still tell of the sandboxes of the last test.
-    for _ in range(3 * ROOM):
+    for _ in range(3 * CAPACITY):
         eventually(lambda: create().status_code == 201, "room")
     listed = second.api.get("/v2/sandboxes").json()
-    assert [node.describe()["sandboxCount"] for node in nodes] == [ROOM] * 3
+    assert [node.describe()["sandboxCount"] for node in nodes] == [CAPACITY] * 3
 
     for node in nodes:
         refusal = node.api.post("/v2/sandboxes", json=request)
@@ -170,17 +170,17 @@ def test_two_resumes_give_one_vm_and_a_delete_beside_one_is_final(cluster, nodes
     sandboxes = owner.populate(3)
     for sandbox in sandboxes:
         sandbox.pause()
-    replies = at_once(*(partial(node.tell, sandboxes[0], "connect") for node in nodes))
+    replies = at_once(*(partial(node.request, sandboxes[0], "connect") for node in nodes))
     assert sorted(reply.status_code for reply in replies) == [200, 200, 201]
     assert len(cluster.vmms()) == 1
 
     for sandbox in sandboxes:
         resumed, killed = at_once(
-            partial(first.tell, sandbox, "connect"), partial(second.tell, sandbox, "kill")
+            partial(first.request, sandbox, "connect"), partial(second.request, sandbox, "kill")
         )
         assert resumed.status_code in (200, 201, 404)
         assert killed.status_code == 204
-        assert [node.tell(sandbox, "connect").status_code for node in nodes] == [404] * 3
+        assert [node.request(sandbox, "connect").status_code for node in nodes] == [404] * 3
     assert not cluster.vmms()
 
 

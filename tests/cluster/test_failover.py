@@ -17,6 +17,7 @@ from aenv.config import Address
 from aenv.p2p.frames import frame_wire
 from aenv.p2p.frames.block_server import join_peers
 from aenv.p2p.frames.exchange import FrameExchange
+from aenv.p2p.gossip.protocol import Gossip
 from aenv.p2p.mesh import Advert, Load, Mesh, Unreachable
 from aenv.p2p.transport.endpoint import open_transport
 from aenv.storage.layers.format import LAYERS
@@ -38,8 +39,8 @@ def wait_for_loss(node, sandbox):
 
 
 @pytest.fixture(scope="class")
-def scene(cluster):
-    cluster.mend()
+def after_failures(cluster):
+    cluster.reset()
     survivor, cut_off, dead = cluster.nodes
 
     def prepare(node):
@@ -61,27 +62,27 @@ def scene(cluster):
 class TestOneNodeDiesAndOneIsCutOff:
     """Together, so that the survivor waits for both leases at once."""
 
-    def test_a_paused_sandbox_resumes_elsewhere(self, scene):
-        survivor, _, dead = scene
+    def test_a_paused_sandbox_resumes_elsewhere(self, after_failures):
+        survivor, _, dead = after_failures
         assert marks(survivor.connect(dead.paused)) == dead.marks["paused"]
         assert survivor.info(dead.paused)["nodeID"] == survivor.id
 
-    def test_a_running_one_is_reported_lost_and_never_rolled_back(self, scene):
-        survivor, _, dead = scene
+    def test_a_running_one_is_reported_lost_and_never_rolled_back(self, after_failures):
+        survivor, _, dead = after_failures
         report = wait_for_loss(survivor, dead.running)
         assert (report["endReason"], report["lastSnapshotID"]) == ("node_lost", dead.snapshot_id)
-        assert survivor.tell(dead.running, "connect").status_code == 404
+        assert survivor.request(dead.running, "connect").status_code == 404
         again = survivor.create(report["lastSnapshotID"])
         assert marks(again) == dead.marks["running"]
         again.kill()
 
-    def test_paused_ones_that_nobody_asks_for_are_inherited(self, scene):
-        survivor, cut_off, dead = scene
+    def test_paused_ones_that_nobody_asks_for_are_inherited(self, after_failures):
+        survivor, cut_off, dead = after_failures
         orphans = {cut_off.unasked.sandbox_id, dead.unasked.sandbox_id}
         eventually(lambda: orphans <= survivor.sandbox_ids(), "the list to have them")
 
-    def test_the_node_that_was_cut_off_cannot_overwrite_a_newer_owner(self, scene):
-        survivor, cut_off, _ = scene
+    def test_the_node_that_was_cut_off_cannot_overwrite_a_newer_owner(self, after_failures):
+        survivor, cut_off, _ = after_failures
         stale, moved = cut_off.node, survivor.connect(cut_off.paused)
         assert marks(moved) == cut_off.marks["paused"]
         moved.files.write("news", "from the survivor")
@@ -90,7 +91,7 @@ class TestOneNodeDiesAndOneIsCutOff:
 
         stale.cut_off(peers=True)
         orders = [(cut_off.running, "pause"), (moved, "connect"), (moved, "kill")]
-        for reply in at_once(*(partial(stale.tell, *order) for order in orders)):
+        for reply in at_once(*(partial(stale.request, *order) for order in orders)):
             assert reply.status_code in (404, 503), reply.text
         eventually(lambda: not stale.vmms(), "it to kill what was reported lost")
 
@@ -110,27 +111,27 @@ def test_across_a_partition_sandboxes_go_on_and_resume_on_one_side_only(cluster,
 
     listed, across, *resumes = at_once(
         partial(first.api.get, "/v2/sandboxes", params={"limit": 1}),
-        partial(first.tell, running, "connect"),
-        *(partial(node.tell, paused, "connect") for node in (first, second)),
+        partial(first.request, running, "connect"),
+        *(partial(node.request, paused, "connect") for node in (first, second)),
     )
     assert listed.headers["X-Unreachable-Nodes"] == apart.id
     assert across.status_code == 503
     assert sorted(reply.status_code for reply in resumes) == [200, 201]
-    assert apart.tell(paused, "connect").status_code == 503
+    assert apart.request(paused, "connect").status_code == 503
     assert (len(apart.vmms()), len(cluster.vmms())) == (1, 3)
     assert run(running, "echo still here") == "still here"
     assert first.sandbox_ids() == {ours.sandbox_id, paused.sandbox_id}
 
     apart.heal()
     eventually(lambda: running.sandbox_id in first.sandbox_ids(), "the partition to heal")
-    eventually(lambda: apart.tell(paused, "connect").is_success, "the other side to see that")
+    eventually(lambda: apart.request(paused, "connect").is_success, "the other side to see that")
     assert marks(apart.connect(paused)) == expected
     assert run(first.connect(running), "echo again") == "again"
 
 
 def test_while_the_store_is_down_sandboxes_go_on_and_reads_wait(cluster, nodes):
     owner, second, third = nodes
-    forget_frames = cluster.note_frames()
+    forget_frames = cluster.checkpoint_caches()
     running, paused = owner.populate(2)
     run(running, "head -c 1M /dev/urandom | tee unread | md5sum > sum; sync")
     running.create_snapshot()
@@ -139,8 +140,8 @@ def test_while_the_store_is_down_sandboxes_go_on_and_reads_wait(cluster, nodes):
     cluster.minio.stop()
 
     refusals = at_once(
-        partial(second.tell, running, "pause"),
-        partial(third.tell, paused, "connect"),
+        partial(second.request, running, "pause"),
+        partial(third.request, paused, "connect"),
         partial(third.api.post, "/v2/sandboxes", json={"templateID": "base"}),
     )
     assert [reply.status_code for reply in refusals] == [503] * 3
@@ -192,12 +193,12 @@ async def test_only_a_key_that_holds_a_lease_is_answered(cluster, nodes):
         async with member(store, name, address=address, leased=False) as stranger:
             with pytest.raises(Unreachable):
                 await stranger.mesh.call(target.id, "info")
-    async with boaster(cluster, "leased") as mesh:
+    async with false_holder(cluster, "leased") as mesh:
         assert (await mesh.call(target.id, "info"))["nodeID"] == target.id
 
 
 @asynccontextmanager
-async def boaster(cluster, node_id):
+async def false_holder(cluster, node_id):
     """A member that claims to hold every layer."""
     advert = Advert(Load(0, 0, 1, accepting=False), list(cluster.minio.sizes(f"store/{LAYERS}")))
     store, address = open_store(cluster.minio.url()), Address(OUTSIDE, 0)
@@ -212,9 +213,9 @@ async def boaster(cluster, node_id):
         trio.open_nursery() as nursery,
     ):
         members = Membership(store, node_id, transport.contact.replace(**contact_fields))
-        mesh = Mesh(transport, members, describe)
-        await nursery.start(members.hold_lease)
-        await nursery.start(mesh.run)
+        mesh = Mesh(transport, members, Gossip(node_id))
+        await nursery.start(members.hold_lease, trio.lowlevel.checkpoint)
+        await nursery.start(mesh.run, describe)
         yield mesh
         nursery.cancel_scope.cancel()
 
@@ -222,7 +223,7 @@ async def boaster(cluster, node_id):
 @pytest.mark.parametrize("fault", ["lies", "stalls"])
 async def test_reads_fall_back_to_the_store_from_a_peer_that(cluster, nodes, monkeypatch, fault):
     maker, reader, _ = nodes
-    forget_frames = cluster.note_frames()
+    forget_frames = cluster.checkpoint_caches()
     (source,) = maker.populate()
     expected, template = mark(source), source.create_snapshot().snapshot_id
     source.kill()
@@ -241,7 +242,7 @@ async def test_reads_fall_back_to_the_store_from_a_peer_that(cluster, nodes, mon
         return marks(reader.populate(template=template)[0])
 
     monkeypatch.setattr(FrameExchange, "serve", serve_frames)
-    async with boaster(cluster, node_id := fault.ljust(6, "0")):
+    async with false_holder(cluster, node_id := fault.ljust(6, "0")):
         assert await trio.to_thread.run_sync(start_and_read) == expected
     assert reader.id in askers
     assert (f"node {node_id} sent wrong bytes" in reader.log) == (fault == "lies")

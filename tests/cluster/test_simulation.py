@@ -1,4 +1,4 @@
-"""Seeded storms of lost replies, pauses, crashes and partitions. AENV_SEEDS=1000 runs more."""
+"""Seeded runs with lost replies, pauses, crashes and partitions. AENV_SEEDS=1000 runs more."""
 
 import math
 import os
@@ -55,9 +55,9 @@ def simulate(monkeypatch, caplog):
 
 
 def test_one_owner_no_snapshot_lost_and_no_needed_layer_deleted(simulate):
-    orders = "pause", "connect", "fork", "publish", "kill"
-    unseen = {*FAULTS, *orders, "moved", "node_lost", "deleted layer"}
-    for seed in range(max(len(SEEDS), 20)):  # Not every storm lets a drain succeed.
+    actions = "pause", "connect", "fork", "publish", "kill"
+    unseen = {*FAULTS, *actions, "moved", "node_lost", "deleted layer"}
+    for seed in range(max(len(SEEDS), 20)):  # Not every run lets a drain succeed.
         if seed in SEEDS or unseen:
             checker = simulate(seed)
             assert not checker.faults, f"seed {seed}"
@@ -70,7 +70,7 @@ class StoreThatOverwritesSandboxes(MemoryStore):
         if not key.startswith(SandboxRecord.folder):
             return await super().compare_and_swap(key, expected, content)
         await self.put(key, [content])
-        return self._version(key)
+        return self.version_of(key)
 
 
 def test_without_the_compare_and_swap_a_sandbox_gets_two_owners(simulate):
@@ -78,20 +78,20 @@ def test_without_the_compare_and_swap_a_sandbox_gets_two_owners(simulate):
     assert any("has two owners" in fault for checker in runs for fault in checker.faults)
 
 
-async def lose_the_store_behind(simulation, node, name, order):
+async def lose_the_store_behind(simulation, node, name, action):
     """The order's write of the record lands, and the node hears nothing more."""
     key = f"{SandboxRecord.folder}/{name}"
-    write = simulation.store._write
+    write = simulation.store.write
 
     def write_and_cut_off(written, content):
         if written == key:
             node.reaches_store = node.reaches_peers = False
-            simulation.store._write = write
+            simulation.store.write = write
         return write(written, content)
 
-    simulation.store._write = write_and_cut_off
+    simulation.store.write = write_and_cut_off
     with pytest.raises(Unavailable):
-        await node.on_owner(name, order)
+        await node.on_owner(name, action)
 
 
 def test_a_guest_whose_pause_is_in_doubt_does_not_run_beside_its_successor(simulate):
@@ -150,7 +150,7 @@ def test_a_death_during_the_upload_leaves_no_early_child_behind(simulate, who):
         (home,) = (node for node in simulation.nodes.values() if name in node.manager.registry)
         put, early = simulation.store.put, []
 
-        async def strike_and_put(key, chunks):
+        async def fail_and_put(key, chunks):
             if key.startswith(LAYERS):
                 simulation.store.put = put
                 await trio.sleep(5)
@@ -164,7 +164,7 @@ def test_a_death_during_the_upload_leaves_no_early_child_behind(simulate, who):
             await put(key, chunks)
 
         await trio.sleep(5)  # For gossip to tell of the load.
-        simulation.store.put = strike_and_put
+        simulation.store.put = fail_and_put
         fork = partial(
             home.on_owner, name, lambda node, x: node.scheduler.fork(x, 2, FOR_EVER, spread=True)
         )
@@ -204,10 +204,10 @@ def test_a_later_releases_node_does_not_keep_the_dead_from_being_settled(simulat
         # Several, so that each node is the heir of one.
         newer = {f"holdings/00000{n}-1": msgpack.packb(["holdings", 99]) for n in range(10)}
         simulation.store.objects |= newer
-        life = f"holdings/{first.id}-{first.members.incarnation}"
+        incarnation = f"holdings/{first.id}-{first.members.incarnation}"
         first.reaches_store = first.reaches_peers = False
         await trio.sleep(90)
-        assert life not in simulation.store.objects
+        assert incarnation not in simulation.store.objects
         assert (await second.ownership.records.get(name)).record.end_reason == "node_lost"
         assert {key: simulation.store.objects.pop(key) for key in newer} == newer
         first.reaches_store = first.reaches_peers = True
@@ -238,7 +238,7 @@ def test_a_fault_in_the_background_is_logged_and_the_node_goes_on(simulate, monk
         name, other = await node.perform(simulation.create), await node.perform(simulation.create)
         manager, sandbox = node.manager, await node.manager.find(name)
         if task == "lease":
-            fail_once(monkeypatch, node.members, "_renew")
+            fail_once(monkeypatch, node.members, "renew")
         elif task == "node state":
             fail_once(monkeypatch, manager.snapshots, "node_state")
         elif task == "sweep":

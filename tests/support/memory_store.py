@@ -19,7 +19,7 @@ class MemoryStore:
     async def get(self, key):
         await self._request()
         self.reads += 1
-        return Stored(self.objects[key], self._version(key)) if key in self.objects else None
+        return Stored(self.objects[key], self.version_of(key)) if key in self.objects else None
 
     async def get_range(self, key, offset, length):
         stored = await self.get(key)
@@ -27,16 +27,16 @@ class MemoryStore:
 
     async def put(self, key, chunks):
         await self._request()
-        self._write(key, b"".join(chunks))
+        self.write(key, b"".join(chunks))
 
     async def put_if_absent(self, key, content):
         return await self.compare_and_swap(key, None, content)
 
     async def compare_and_swap(self, key, expected, content):
         await self._request()
-        if self._version(key) != expected:
+        if self.version_of(key) != expected:
             raise Conflict(key)
-        return self._write(key, content)
+        return self.write(key, content)
 
     async def list(self, folder):
         await self._request()
@@ -63,13 +63,13 @@ class MemoryStore:
         if self.is_down:
             raise Unavailable("the store is down")
 
-    def _version(self, key):
+    def version_of(self, key):
         return hashlib.sha256(self.objects[key]).hexdigest() if key in self.objects else None
 
-    def _write(self, key, content):
+    def write(self, key, content):
         self.objects[key] = content
         self.modified[key] = trio.current_time()
         self.writes += 1
         if self.loses_replies:
             raise Unavailable("the reply was lost")
-        return self._version(key)
+        return self.version_of(key)

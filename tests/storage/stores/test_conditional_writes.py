@@ -8,20 +8,20 @@ from tests.support.memory_store import MemoryStore
 
 class IgnoresConditions(MemoryStore):
     async def compare_and_swap(self, key, expected, content):
-        return self._write(key, content)
+        return self.write(key, content)
 
 
 class IgnoresVersions(MemoryStore):
     async def compare_and_swap(self, key, expected, content):
-        return await super().compare_and_swap(key, expected and self._version(key), content)
+        return await super().compare_and_swap(key, expected and self.version_of(key), content)
 
 
 class ChecksAndThenWrites(MemoryStore):
     async def compare_and_swap(self, key, expected, content):
-        if self._version(key) != expected:
+        if self.version_of(key) != expected:
             raise Conflict(key)
         await trio.sleep(0.01)
-        return self._write(key, content)
+        return self.write(key, content)
 
 
 @pytest.mark.parametrize("kind", [IgnoresConditions, IgnoresVersions, ChecksAndThenWrites])
