@@ -12,6 +12,7 @@ class Operation:
     """A request under test. Each has a sandbox, which it either acts on or must leave alone."""
 
     starts_cold = False  # With an empty cache and no VMM.
+    repeats_vary = False  # Whether the next run may make a call far fewer times.
 
     def __init__(self, harness):
         self.harness, self.node, self.client = harness, harness.node, Client(harness.node)
@@ -147,6 +148,8 @@ class Build(Operation):
 
 class Gc(Operation):
     """Collects a store where a deleted snapshot's layers lie under one that is kept."""
+
+    repeats_vary = True  # The first run also collects what earlier cases left.
 
     def prepare(self):
         super().prepare()

@@ -32,6 +32,8 @@ def order_steps(operation, fault, steps, seed):
     """
     applicable = sorted(FAULTS[fault].applicable_steps(steps))
     promising = set(FAULTS[fault].promising_steps(OPERATIONS[operation], steps))
+    if OPERATIONS[operation].repeats_vary:
+        promising = {step for step in promising if step.endswith(".1")}
     seen = Counter()
 
     def rank(step):

@@ -160,5 +160,7 @@ def test_the_sample_prefers_faults_and_steps_that_can_fire():
     for seed in range(10):
         ordered = sample.order_steps("resume", "kill-new-vmm", steps, seed)
         assert (ordered[0], sorted(ordered)) == ("vmm.restore.1", sorted(steps))
+        reads = [f"store.get.snapshots.{number}" for number in range(1, 9)]
+        assert sample.order_steps("gc", "kill-node", reads, seed)[0] == reads[0]
         preferences = sample.default_sample(seed).values()
         assert len({each[0] for each in preferences}) == len(preferences)
