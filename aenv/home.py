@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from aenv.errors import HostError
-from aenv.ids import NODE_LENGTH, new_id
+from aenv.ids import NODE_ID_LENGTH, new_id
 
 CLIENT_VARIABLES = "client.json"
 
@@ -28,7 +28,7 @@ def lock(home: Path) -> Iterator[str]:
         except BlockingIOError:
             raise HostError(f"another node is using {home}; give this one its own --home") from None
         if not (home / "node-id").exists():
-            write_private(home / "node-id", new_id(NODE_LENGTH).encode())
+            write_private(home / "node-id", new_id(NODE_ID_LENGTH).encode())
         yield (home / "node-id").read_text().strip()
 
 

@@ -6,29 +6,29 @@ import string
 
 from blake3 import blake3
 
-LENGTH = 20
-NODE_LENGTH = 6
+ID_LENGTH = 20
+NODE_ID_LENGTH = 6
 
 _ALPHABET = string.ascii_lowercase + string.digits
 
 
-def new_id(length: int = LENGTH) -> str:
+def new_id(length: int = ID_LENGTH) -> str:
     return "".join(secrets.choice(_ALPHABET) for _ in range(length))
 
 
 def new_sandbox_id(node_id: str) -> str:
     """Make an id that names its origin node: at the end, so that short prefixes stay unique."""
-    return new_id(LENGTH - NODE_LENGTH) + node_id
+    return new_id(ID_LENGTH - NODE_ID_LENGTH) + node_id
 
 
 def origin_node(sandbox_id: str) -> str:
-    return sandbox_id[-NODE_LENGTH:]
+    return sandbox_id[-NODE_ID_LENGTH:]
 
 
 def derived_id(*parts: object) -> str:
     """Hash the parts into an id that is the same on every node."""
-    return blake3(repr(parts).encode()).hexdigest(LENGTH // 2)
+    return blake3(repr(parts).encode()).hexdigest(ID_LENGTH // 2)
 
 
 def is_id(text: str) -> bool:
-    return re.fullmatch(f"[a-z0-9]{{{LENGTH}}}", text) is not None
+    return re.fullmatch(f"[a-z0-9]{{{ID_LENGTH}}}", text) is not None

@@ -25,7 +25,7 @@ def configure(log_format: LogFormat, level: str) -> None:
 
 
 @contextmanager
-def about(**ids: str | None) -> Iterator[None]:
+def context(**ids: str | None) -> Iterator[None]:
     """Add these ids to all that the block logs. None removes an id."""
     token = _context.set({key: x for key, x in {**_context.get(), **ids}.items() if x is not None})
     try:

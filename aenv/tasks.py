@@ -33,7 +33,7 @@ def _first(group: BaseExceptionGroup[BaseException]) -> BaseException:
 
 
 async def gather(
-    calls: Iterable[Callable[[], Awaitable[T]]], *, at_once: float = math.inf
+    calls: Iterable[Callable[[], Awaitable[T]]], *, max_concurrent: float = math.inf
 ) -> list[T]:
     """Run calls concurrently, and return their results. The first to fail cancels the others."""
     results: dict[int, T] = {}
@@ -46,7 +46,7 @@ async def gather(
 
     with first_error():
         async with trio.open_nursery() as nursery:
-            for _ in range(int(min(len(waiting), at_once))):
+            for _ in range(int(min(len(waiting), max_concurrent))):
                 nursery.start_soon(work)
     return [results[position] for position in sorted(results)]
 

@@ -66,7 +66,7 @@ wait_for_node() {
         sleep 1
         if ! systemctl is-active --quiet aenv; then
             "${log[@]}" >&2
-            die "the node did not start; mend that, and run \`systemctl restart aenv\`"
+            die "the node did not start; fix that, and run \`systemctl restart aenv\`"
         elif [[ $("${log[@]}") == *" is ready on "* ]]; then
             say "the node is ready; try \`sudo aenv doctor\`, and \`eval \"\$(sudo aenv env)\"\`"
             return

@@ -18,7 +18,7 @@ from aenv.storage.table import Table
 
 RECORD_NAME = "cluster"
 # How long a key that was replaced through another node may still work on this one.
-REREAD_EVERY = 5.0
+REFRESH_INTERVAL = 5.0
 # An unknown key may be a new one, so it triggers a read of the store. Such reads are rate-limited.
 MIN_REFRESH_INTERVAL, REFRESH_TIMEOUT = 0.2, 2.0
 
@@ -78,7 +78,7 @@ class Credentials:
 
     async def refresh_forever(self) -> None:
         while True:
-            await trio.sleep(REREAD_EVERY)
+            await trio.sleep(REFRESH_INTERVAL)
             await self._refresh()
 
     def access_token(self, sandbox_id: str) -> str:

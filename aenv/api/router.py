@@ -56,7 +56,7 @@ class Router:
         scope, request_id = _with_request_id(scope)
         reply = _Reply(scope, send, request_id if self._is_first_hop else None)
         try:
-            with logs.about(request=request_id), first_error():
+            with logs.context(request=request_id), first_error():
                 await self._route(scope, receive, reply)
         except AenvError as error:
             await reply.fail(error)
@@ -72,7 +72,7 @@ class Router:
         if stream is None:
             logged_id = sandbox_id if sandbox_id and is_id(sandbox_id) else None
             try:
-                with self._migrator.serving(sandbox_id or ""), logs.about(sandbox=logged_id):
+                with self._migrator.serving(sandbox_id or ""), logs.context(sandbox=logged_id):
                     await self._serve_locally(scope, receive, reply, destination)
             except OwnershipLost as lost:  # Only ever raised before the body is read.
                 stream = await forwarder.to_owner(lost.sandbox_id) if forwarder else None

@@ -15,7 +15,7 @@ from aenv.cluster.ownership import Ownership
 from aenv.cluster.peers import Peers
 from aenv.cluster.stream_pool import StreamPool
 from aenv.errors import Unavailable
-from aenv.ids import LENGTH, is_id, origin_node
+from aenv.ids import ID_LENGTH, is_id, origin_node
 from aenv.p2p.mesh import Mesh, PeerStream, Unreachable
 from aenv.sandbox.manager import SandboxManager
 from aenv.sandbox.protocols import OwnershipLost
@@ -24,7 +24,7 @@ PROTOCOL = "http/1"
 MAX_CACHED_OWNERS = 65_536
 MAX_LOOKUPS = 8  # In the store, for a sandbox that keeps changing hands.
 
-_ANY_SANDBOX = "-" * LENGTH  # In place of an id: serve this whatever it is about.
+_ANY_SANDBOX = "-" * ID_LENGTH  # In place of an id: serve this whatever it is about.
 _YES, _NO = b"y", b"n"
 
 
@@ -117,8 +117,8 @@ class Forwarder(trio.abc.Listener["_IncomingStream"]):
     async def _receive(self, stream: PeerStream, node_id: str) -> None:
         with suppress(trio.BrokenResourceError):
             subject = b""
-            while len(subject) < LENGTH and (
-                more := await stream.receive_some(LENGTH - len(subject))
+            while len(subject) < ID_LENGTH and (
+                more := await stream.receive_some(ID_LENGTH - len(subject))
             ):
                 subject += more
             text = subject.decode(errors="replace")

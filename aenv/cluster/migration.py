@@ -155,7 +155,7 @@ class Migrator:
         async with self._moving.hold(sandbox_id):
             sandbox = await self._manager.find(sandbox_id)
             self._peers.record_source(sandbox.record.snapshot_id, source)
-            with logs.about(request=request):
+            with logs.context(request=request):
                 await sandbox.connect(timeout, reboot=reboot, size=Size(**size))
         return sandbox.record.model_dump()
 
@@ -177,7 +177,7 @@ class Migrator:
 
         sandboxes = self._manager.registry.active() if drained else []
         await gather(
-            [partial(move, sandbox) for sandbox in sandboxes], at_once=MAX_CONCURRENT_MOVES
+            [partial(move, sandbox) for sandbox in sandboxes], max_concurrent=MAX_CONCURRENT_MOVES
         )
         return report
 

@@ -181,7 +181,7 @@ class Scheduler:
             if cold_boot is not None:
                 guest = from_fields(GuestSettings, cold_boot, name=name)
                 origin = replace(snapshot, guest=guest, memory=None, original=snapshot)
-            with logs.about(request=request):
+            with logs.context(request=request):
                 results = await self._manager.start(origin, chosen, parent, count)
             if parent is None and snapshot.committed:
                 self._manager.snapshots.keep(snapshot)

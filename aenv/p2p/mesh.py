@@ -25,7 +25,7 @@ __all__ = ["Advert", "Load", "Mesh", "Peer", "PeerStream", "Unreachable"]
 
 Describe = Callable[[], Awaitable[Advert]]
 
-ROUND = 1.0
+ROUND_INTERVAL = 1.0
 EXCHANGE_TIMEOUT = 10.0
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ class Mesh:
             task_status.started()
             nursery.start_soon(self._keep_advertising, describe)
             while True:
-                await trio.sleep(ROUND)
+                await trio.sleep(ROUND_INTERVAL)
                 self._gossip.next_round()
                 for node_id in self._partners.next_round(self._gossip.heard()):
                     nursery.start_soon(self._exchange, node_id)
@@ -79,7 +79,7 @@ class Mesh:
     async def _keep_advertising(self, describe: Describe) -> None:
         """Refresh the advert apart from the rounds, so that a slow `describe` cannot stop them."""
         while True:
-            await trio.sleep(ROUND)
+            await trio.sleep(ROUND_INTERVAL)
             await self._advertise(describe)
 
     async def _advertise(self, describe: Describe) -> None:
@@ -88,7 +88,7 @@ class Mesh:
 
     async def _list_leases(self) -> None:
         with trio.move_on_after(EXCHANGE_TIMEOUT), suppress(AenvError):
-            self._partners.note_leases(await self._leases.recent_node_ids())
+            self._partners.update_leases(await self._leases.recent_node_ids())
 
     async def _contact_of(self, node_id: str) -> Contact | None:
         lease = await self._leases.lease_of(node_id)

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 # The version of the layer under all protocols: the greeting, and how a stream is opened.
 ALPN = "aenv/1"
-LENGTH = struct.Struct("<I")  # The prefix of each message.
+LENGTH_PREFIX = struct.Struct("<I")  # The prefix of each message.
 GREETING_TIMEOUT = 10.0
 
 # Restricted, because a node id becomes part of a key in the store.
@@ -29,7 +29,7 @@ class BadMessage(Unavailable):
 
 
 def checked_length(header: bytes | bytearray, limit: int) -> int:
-    length: int = LENGTH.unpack_from(header)[0]
+    length: int = LENGTH_PREFIX.unpack_from(header)[0]
     if length > limit:
         raise BadMessage(f"a message of {length} bytes is over the limit of {limit}")
     return length

@@ -61,7 +61,7 @@ class CommandQueue:
     async def run_next(self) -> None:
         work, arguments, pins, request, reply = self._waiting[0]
         try:
-            with pins, logs.about(request=request):
+            with pins, logs.context(request=request):
                 result: outcome.Outcome[Any] = outcome.Value(await work(*arguments))
         except Exception as error:  # The caller handles it, or reports it as a bug.
             result = outcome.Error(error)

@@ -174,7 +174,9 @@ class SandboxManager:
             except Exception:  # The others must still be paused.
                 log.exception("cannot pause sandbox %s", sandbox.id)
 
-        await gather([partial(pause, x) for x in self.registry.active()], at_once=CONCURRENCY)
+        await gather(
+            [partial(pause, x) for x in self.registry.active()], max_concurrent=CONCURRENCY
+        )
         await self.snapshots.commit_queue.finish()
         await self.record_pauses()
         with suppress(Unavailable):
@@ -183,7 +185,9 @@ class SandboxManager:
 
     async def record_pauses(self) -> None:
         """Write the records of paused sandboxes that the store may still show as running."""
-        await gather([x.confirm for x in self.registry.unrecorded.values()], at_once=CONCURRENCY)
+        await gather(
+            [x.confirm for x in self.registry.unrecorded.values()], max_concurrent=CONCURRENCY
+        )
 
     async def abandon_all(self) -> None:
         """Drop everything after the lease was revoked: other nodes have reported it as lost."""
@@ -193,7 +197,7 @@ class SandboxManager:
                 await sandbox.abandon()
 
         sandboxes = self.registry.sandboxes.values()
-        await gather([partial(abandon, each) for each in sandboxes], at_once=CONCURRENCY)
+        await gather([partial(abandon, each) for each in sandboxes], max_concurrent=CONCURRENCY)
         await self.host.blocks.restart()  # Its layers were not pinned meanwhile, and may be gone.
 
     async def _current_node_state(self) -> NodeState:

@@ -38,11 +38,11 @@ class Supervisor:
         sandbox.commands.task = trio.lowlevel.current_task()
         try:
             if origin is not None:
-                with logs.about(sandbox=sandbox.id):
+                with logs.context(sandbox=sandbox.id):
                     await sandbox.start(origin)
             state.update(state.record)
             task_status.started()
-            with logs.about(sandbox=sandbox.id, request=None):
+            with logs.context(sandbox=sandbox.id, request=None):
                 while state.record.state != "ended":
                     await self._step()
         finally:

@@ -11,7 +11,7 @@ from aenv.errors import Damaged, NewerFormat
 from aenv.storage.layers.format import HEADER, MAX_INDEX_SIZE, LayerIndex, layer_key
 from aenv.storage.manifests import Manifests
 from aenv.storage.stores.base import Store
-from aenv.storage.table import READ_AT_ONCE
+from aenv.storage.table import MAX_CONCURRENT_READS
 from aenv.tasks import gather
 
 MAX_LAYERS_MEASURED = 20_000
@@ -49,7 +49,9 @@ async def trace(store: Store, wanted: Iterable[str], limit: int) -> tuple[list[A
     waiting = list(dict.fromkeys(wanted))
     while waiting and (room := limit - len(known)):
         batch, waiting = waiting[:room], waiting[room:]
-        generation = await gather((partial(read, each) for each in batch), at_once=READ_AT_ONCE)
+        generation = await gather(
+            (partial(read, each) for each in batch), max_concurrent=MAX_CONCURRENT_READS
+        )
         known |= zip(batch, generation, strict=True)
         waiting += [each.parent for each in generation if each and each.parent]
         waiting = [each for each in dict.fromkeys(waiting) if each not in known]
@@ -60,7 +62,7 @@ async def measure(store: Store, oldest_first: list[Ancestor]) -> list[Sizes]:
     every = dict.fromkeys(layer for each in oldest_first for layer in each.layers)
     layers = list(every)[:MAX_LAYERS_MEASURED]
     reads = (partial(_stored_size, store, layer) for layer in layers)
-    sizes = dict(zip(layers, await gather(reads, at_once=READ_AT_ONCE), strict=True))
+    sizes = dict(zip(layers, await gather(reads, max_concurrent=MAX_CONCURRENT_READS), strict=True))
 
     def size_of(layer_ids: frozenset[str]) -> int | None:
         known = [size for layer in layer_ids if (size := sizes.get(layer)) is not None]

@@ -13,7 +13,7 @@ from aenv.storage.table import Table
 
 BATCH_INTERVAL = 1.0
 # The state is rewritten even without a change, since a collector waits for two writes.
-REWRITE_EVERY = 3.0
+REWRITE_INTERVAL = 3.0
 LAYER_PIN_LENGTH = 12
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ class NodeStateWriter:
             await trio.sleep(BATCH_INTERVAL)
             try:
                 async with self._writing:
-                    is_due = trio.current_time() >= self._written_at + REWRITE_EVERY
+                    is_due = trio.current_time() >= self._written_at + REWRITE_INTERVAL
                     await self._write(force=is_due)
             except AenvError as error:
                 log.debug("cannot write the node's holdings: %s", error)

@@ -14,7 +14,7 @@ from aenv.storage.records import Record, Value
 from aenv.storage.stores.base import Store, Version
 from aenv.tasks import gather
 
-READ_AT_ONCE = 16
+MAX_CONCURRENT_READS = 16
 MAX_UPDATE_TRIES = 100
 
 R = TypeVar("R", bound=Record)
@@ -107,12 +107,14 @@ class Table(Generic[R]):
         """Read all records but those that are damaged or newer, which must not hide the others."""
         names = await self._store.list(self._kind.folder)
         reads = (partial(self._get_readable, name) for name in names)
-        return [row for row in await gather(reads, at_once=READ_AT_ONCE) if row]
+        return [row for row in await gather(reads, max_concurrent=MAX_CONCURRENT_READS) if row]
 
     async def read_all(self) -> dict[str, R]:
         """Read all records, by name. Raises if one cannot be read."""
         names = await self._store.list(self._kind.folder)
-        rows = await gather((partial(self.get, name) for name in names), at_once=READ_AT_ONCE)
+        rows = await gather(
+            (partial(self.get, name) for name in names), max_concurrent=MAX_CONCURRENT_READS
+        )
         return {name: row.record for name, row in zip(names, rows, strict=True) if row}
 
     async def _get_readable(self, name: str) -> Row[R] | None:

@@ -135,7 +135,7 @@ class TemplateBooter:
     async def _record_working_set(self, snapshot: Snapshot, pins: Pins) -> Snapshot:
         """Restore the snapshot once, to record which of its RAM a start touches."""
         assert snapshot.memory is not None
-        unread = await snapshot.memory.ram.grown(snapshot.memory.ram.size, pins)
+        unread = await snapshot.memory.ram.grow(snapshot.memory.ram.size, pins)
         snapshot = pins.add(replace(snapshot, memory=replace(snapshot.memory, ram=unread)))
         offline = LaunchSpec(egress=Egress(deny=(EVERYWHERE,)))  # Its servers must not be seen yet.
         async with aclosing(await Machine.restore(self._host, snapshot, offline)) as machine:

@@ -123,7 +123,7 @@ def mount_tmpfs(target: Path, options: str) -> None:
     _mount("aenv", target, "tmpfs", options=options)
 
 
-def mount_inert(device: Path, target: Path, kind: str, options: str) -> None:
+def mount_noexec(device: Path, target: Path, kind: str, options: str) -> None:
     """Mount a file system on which nothing can be executed or opened as a device."""
     _mount(device, target, kind, _MS_NOSUID_NODEV_NOEXEC_NOATIME, options)
 

@@ -7,7 +7,7 @@ from typing import Any
 import trio
 
 from aenv.api.envd.entries import describe_change, describe_entry
-from aenv.api.envd.text import to_json
+from aenv.api.envd.json_encoding import to_json
 from aenv.errors import AenvError
 from aenv.vm.guest import Guest
 from aenv.vm.guest.accounts import Accounts

@@ -6,7 +6,7 @@ import tarfile
 from pathlib import PurePosixPath
 
 from aenv.errors import InvalidRequest
-from aenv.template.builds.archive import Placement, find_source, repack
+from aenv.template.builds.copy_archive import Placement, find_source, repack
 from fuzz.inputs import with_tar_checksums
 
 MAX_OUTPUT = 4 << 20  # A sparse file may be of any size.

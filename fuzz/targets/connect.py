@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from aenv.api.envd import messages
 from aenv.api.envd.envelopes import EnvelopeDecoder, encode_envelope
-from aenv.api.envd.text import to_json
+from aenv.api.envd.json_encoding import to_json
 from aenv.errors import InvalidRequest, TooLarge, Unsupported
 from fuzz.inputs import choose, in_pieces
 
@@ -17,7 +17,7 @@ KINDS: list[type[messages.Message]] = [
     messages.Move,
     messages.ListDir,
     messages.WatchDir,
-    messages.AtWatcher,
+    messages.WatcherRequest,
     messages.Label,
 ]
 

@@ -7,7 +7,7 @@ import trio
 from multipart import MultipartError
 
 from aenv.api.envd.gunzip import MAX_STEP_SIZE, Gunzip
-from aenv.api.envd.upload import _Form, _GzipBody
+from aenv.api.envd.upload import GzipBody, MultipartForm
 from aenv.errors import InvalidRequest
 from fuzz.inputs import choose, in_pieces
 
@@ -30,7 +30,7 @@ async def _read_form(data: bytes, is_gzip: bool) -> None:
     async def read() -> bytes:
         return next(pieces, b"")
 
-    form = _Form(_GzipBody(read).read if is_gzip else read, content_type.decode("latin-1"))
+    form = MultipartForm(GzipBody(read).read if is_gzip else read, content_type.decode("latin-1"))
     size = 0
     while await form.next_file() is not None:
         while piece := await form.read():

@@ -34,7 +34,7 @@ def _mount_point() -> Path:
 @contextmanager
 def _in_empty_root() -> Iterator[None]:
     root = _mount_point()
-    linux.mount_inert(Path("none"), root, "tmpfs", f"size={MAX_SIZE}")
+    linux.mount_noexec(Path("none"), root, "tmpfs", f"size={MAX_SIZE}")
     outside, here = os.open("/", os.O_PATH), os.open(".", os.O_PATH)
     finders, sys.meta_path = sys.meta_path, []  # A late import would run the input's code.
     try:

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from aenv.api.control.paging import Paged
 from aenv.api.envd.file_headers import parse_metadata, parse_range
-from aenv.api.envd.rpc import _username
+from aenv.api.envd.rpc import parse_username
 from aenv.errors import HostError, InvalidRequest, Unauthenticated
 from aenv.storage.stores.bucket import BucketUrl
 from aenv.template.images.references import Name, is_loopback
@@ -59,7 +59,7 @@ PARSERS: dict[str, Callable[[str], object]] = {
     "template-name": _template_name,
     "range": _range,
     "metadata": _metadata,
-    "authorization": _username,
+    "authorization": parse_username,
     "page-token": lambda text: Paged(nextToken=text).after,
     "store-url": _store_url,
 }

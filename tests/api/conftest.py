@@ -10,7 +10,7 @@ import pytest
 from e2b import AsyncSandbox, Sandbox
 
 from aenv.vm import linux
-from tests.api.world import RESOLV_CONF, NameServer
+from tests.api.fake_network import RESOLV_CONF, NameServer
 from tests.support.harness import Node
 
 

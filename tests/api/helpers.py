@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from tests.api import guest_server
-from tests.support.harness import BASE_CPUS, PATIENCE
+from tests.support.harness import BASE_CPUS, WAIT_TIMEOUT
 
 SDKS = Path(sys.prefix, "sdks")
 
@@ -51,6 +51,6 @@ def run_smoke_test(sdk, variables):
     }[sdk]
     assert Path(command[0]).exists(), "run scripts/install-sdks"
     env = {**variables, "NODE_PATH": str(SDKS / "js/node_modules")}
-    arguments = [str(PATIENCE), json.dumps(ODD_METADATA), str(BASE_CPUS)]
+    arguments = [str(WAIT_TIMEOUT), json.dumps(ODD_METADATA), str(BASE_CPUS)]
     result = subprocess.run([*command, *arguments], env=env, capture_output=True, text=True)
     assert result.stdout == "done\n", result.stderr

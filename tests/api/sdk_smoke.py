@@ -10,11 +10,11 @@ import urllib.request
 
 from e2b import AsyncSandbox, Sandbox, SandboxQuery, SandboxState, TimeoutException
 
-PATIENCE, METADATA, CPUS = map(json.loads, sys.argv[1:])
+WAIT_TIMEOUT, METADATA, CPUS = map(json.loads, sys.argv[1:])
 
 
 def run(sandbox, command):
-    return sandbox.commands.run(command, timeout=PATIENCE).stdout.strip()
+    return sandbox.commands.run(command, timeout=WAIT_TIMEOUT).stdout.strip()
 
 
 def smoke_test(sandbox):
@@ -47,7 +47,7 @@ def smoke_test(sandbox):
 
 async def smoke_test_async(snapshot_id):
     async with await AsyncSandbox.create(snapshot_id, timeout=3600) as sandbox:
-        assert (await sandbox.commands.run("cat a*/*", timeout=PATIENCE)).stdout == "text"
+        assert (await sandbox.commands.run("cat a*/*", timeout=WAIT_TIMEOUT)).stdout == "text"
         assert await sandbox.pause()
         await sandbox.connect()
         assert [each.name for each in await sandbox.files.list("a b")] == ["é%20.txt"]

@@ -5,7 +5,7 @@ import pytest
 from e2b import AuthenticationException, Sandbox
 
 from tests.api.helpers import routing
-from tests.support.harness import PATIENCE
+from tests.support.harness import WAIT_TIMEOUT
 
 pytestmark = pytest.mark.vm
 
@@ -15,7 +15,7 @@ PATHS = ["plain", "/tmp/a b+c", "~/100%20\"'&=?#", "ключ/🙂:read:"]
 @pytest.fixture
 def web(node):
     """An HTTP client without the API key."""
-    with httpx.Client(base_url=node.url, timeout=PATIENCE, trust_env=False) as client:
+    with httpx.Client(base_url=node.url, timeout=WAIT_TIMEOUT, trust_env=False) as client:
         yield client
 
 

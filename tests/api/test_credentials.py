@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import trio
 
-from aenv.api.credentials import REREAD_EVERY, Credentials
+from aenv.api.credentials import REFRESH_INTERVAL, Credentials
 from aenv.errors import Forbidden, Unauthenticated
 from tests.api.test_auth import token_of
 from tests.support.harness import AENV, eventually, run
@@ -58,7 +58,7 @@ async def test_an_old_key_ends_with_its_grace(autojump_clock, nursery, monkeypat
     new = await here.rotate(old, grace=60)
     with pytest.raises(Forbidden):
         await there.rotate(old, grace=0)
-    await trio.sleep(2 * REREAD_EVERY)
+    await trio.sleep(2 * REFRESH_INTERVAL)
     assert (there.api_key, there.access_token("a")) == (new, token)
     await there.check_key(old)
     await trio.sleep(60)

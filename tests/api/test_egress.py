@@ -7,11 +7,11 @@ import time
 import pytest
 from e2b import ALL_TRAFFIC, CommandExitException, Sandbox, SandboxException
 
-from aenv.vm.network.rules import LOOK_UPS_PER_SECOND
-from tests.api import world
+from aenv.vm.network.rules import MAX_DNS_QUERIES_PER_SECOND
+from tests.api import fake_network
+from tests.api.fake_network import HOST, OTHER_PUBLIC, PERMITTED, PORT, PRIVATE, PUBLIC
 from tests.api.helpers import start_server
-from tests.api.world import HOST, OTHER_PUBLIC, PERMITTED, PORT, PRIVATE, PUBLIC
-from tests.support.harness import PATIENCE, eventually, run
+from tests.support.harness import WAIT_TIMEOUT, eventually, run
 
 pytestmark = pytest.mark.vm
 
@@ -29,7 +29,7 @@ print(asker.recv(512)[3] & 15)'"""
 
 @pytest.fixture(scope="module")
 def node(name_server, start_module_node):
-    with world.other_hosts():
+    with fake_network.other_hosts():
         yield start_module_node(guests_may_reach=["10.8.0.0/24"])
 
 
@@ -62,10 +62,10 @@ def host_says(command):
 def test_guests_go_out_under_the_hosts_address(guest):
     address, segment = greeting(guest)
     assert address == HOST
-    assert int(segment) <= world.MTU - 40
+    assert int(segment) <= fake_network.MTU - 40
     udp = f"exec 3<>/dev/udp/{PUBLIC}/{PORT}; echo hello >&3; head -1 <&3"
     assert run(guest, udp) == "hello"
-    assert "1 received" in run(guest, f"ping -c 1 -W {PATIENCE} {PUBLIC}")
+    assert "1 received" in run(guest, f"ping -c 1 -W {WAIT_TIMEOUT} {PUBLIC}")
 
 
 def test_names_resolve_through_the_hosts_loopback_resolver(guest):
@@ -75,12 +75,12 @@ def test_names_resolve_through_the_hosts_loopback_resolver(guest):
 
 
 def test_a_look_up_fails_by_itself_when_no_resolver_answers(guest):
-    settings = world.RESOLV_CONF.read_text()  # The fixture's own file, mounted there.
-    world.RESOLV_CONF.write_text("nameserver 127.0.0.52\n")
+    settings = fake_network.RESOLV_CONF.read_text()  # The fixture's own file, mounted there.
+    fake_network.RESOLV_CONF.write_text("nameserver 127.0.0.52\n")
     try:
         assert run(guest, f"{ASK} 1") == "2"  # SERVFAIL
     finally:
-        world.RESOLV_CONF.write_text(settings)
+        fake_network.RESOLV_CONF.write_text(settings)
     assert run(guest, f"{ASK} 1") == "3"  # NXDOMAIN
 
 
@@ -89,7 +89,7 @@ def test_a_flood_of_look_ups_is_rate_limited(guest, sandbox, name_server):
     start = time.monotonic()
     run(sandbox, f"{ASK} 5000")
     assert resolve(guest) == PUBLIC
-    ration = LOOK_UPS_PER_SECOND * (1 + time.monotonic() - start)
+    ration = MAX_DNS_QUERIES_PER_SECOND * (1 + time.monotonic() - start)
     assert 0 < name_server.asked.count("flood.test") <= ration
 
 
@@ -105,7 +105,7 @@ def test_the_host_is_out_of_reach_at_each_of_its_addresses(guest):
     listed = host_says("ip -4 -oneline address show scope global").splitlines()
     addresses = [line.split()[3].split("/")[0] for line in listed]
     assert HOST in addresses
-    with world.greeter("0.0.0.0"):
+    with fake_network.greeter("0.0.0.0"):
         assert reachable(guest, NAME_SERVER, *addresses) == set()
 
 
@@ -157,7 +157,9 @@ def test_look_ups_can_be_allowed_by_themselves(sandbox):
 
 def test_a_change_cuts_the_open_connections_that_it_denies_and_no_others(sandbox):
     talk = f"exec 3<>/dev/tcp/{PUBLIC}/{PORT}; while echo >&3 && read -u 3; do echo ok; read; done"
-    talker = sandbox.commands.run(f"{talk}; exit 7", background=True, stdin=True, timeout=PATIENCE)
+    talker = sandbox.commands.run(
+        f"{talk}; exit 7", background=True, stdin=True, timeout=WAIT_TIMEOUT
+    )
     output = (text.strip() for text, _, _ in talker if text and text.strip())
     assert next(output) == "ok"
     sandbox.update_network({"deny_out": [OTHER_PUBLIC]})

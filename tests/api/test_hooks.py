@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from aenv.vm import linux
-from tests.api.world import PORT, PUBLIC, greeter, serving
+from tests.api.fake_network import PORT, PUBLIC, greeter, serving
 from tests.support.harness import eventually, run
 
 pytestmark = pytest.mark.vm

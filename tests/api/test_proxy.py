@@ -13,7 +13,7 @@ from websockets.sync.client import connect
 from aenv.vm.guest.link import MAX_CONNECTIONS
 from tests.api.guest_server import BLOCK, LISTENERS
 from tests.api.helpers import routing, start_server
-from tests.support.harness import PATIENCE, descriptors, eventually, run
+from tests.support.harness import WAIT_TIMEOUT, descriptors, eventually, run
 
 pytestmark = pytest.mark.vm
 
@@ -39,7 +39,7 @@ def template(served):
 
 @pytest.fixture
 def web(node):
-    with httpx.Client(base_url=node.url, timeout=PATIENCE, trust_env=False) as client:
+    with httpx.Client(base_url=node.url, timeout=WAIT_TIMEOUT, trust_env=False) as client:
         yield client
 
 
@@ -52,12 +52,12 @@ def port(web, served):
 
 def websocket(node, path, headers, **options):
     url = node.url.replace("http", "ws") + path
-    patience = {"open_timeout": PATIENCE, "close_timeout": PATIENCE, "ping_interval": None}
+    patience = {"open_timeout": WAIT_TIMEOUT, "close_timeout": WAIT_TIMEOUT, "ping_interval": None}
     return connect(url, additional_headers=headers, proxy=None, **patience, **options)
 
 
 def bare_request(node, path, headers):
-    client = socket.create_connection(("127.0.0.1", node.port), PATIENCE)
+    client = socket.create_connection(("127.0.0.1", node.port), WAIT_TIMEOUT)
     lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
     client.sendall(f"GET {path} HTTP/1.1\r\nHost: test\r\n{lines}\r\n".encode())
     return client
@@ -111,7 +111,7 @@ def test_large_bodies_both_ways(port):
 
 
 def test_a_body_in_cleartext_http2(node, served):
-    with httpx.Client(http1=False, http2=True, timeout=PATIENCE, trust_env=False) as client:
+    with httpx.Client(http1=False, http2=True, timeout=WAIT_TIMEOUT, trust_env=False) as client:
         reply = client.post(node.url, headers=routing(served), content=iter([b"a", b"b"]))
     assert reply.json()["md5"] == hashlib.md5(b"ab").hexdigest()
 
@@ -197,7 +197,7 @@ def test_a_websocket_carries_everything_unchanged(node, served):
         for message in ("text 🙂", "", b"\0\xff", BLOCK * 32):
             peer.send(message)
             assert peer.recv() == message
-        assert peer.ping().wait(PATIENCE)
+        assert peer.ping().wait(WAIT_TIMEOUT)
         peer.close(4001, "done")
     wait_for_record(served, "polite", "4001 done")
 
@@ -264,7 +264,7 @@ def test_open_streams_are_reset_when_the_sandbox_stops(node, web, template, tidy
         assert unanswered.recv(12) == b"HTTP/1.1 502"
         poller = select.poll()
         poller.register(unread, select.POLLHUP)
-        assert poller.poll(PATIENCE * 1000)
+        assert poller.poll(WAIT_TIMEOUT * 1000)
     assert "was not found" in web.get("/", headers=routing(sandbox)).json()["message"]
 
 
@@ -293,7 +293,7 @@ def test_the_limit_on_open_streams(node, web, sandbox, served):
             client = stack.enter_context(bare_request(node, "/", routing(sandbox)))
             clients[client.fileno()] = client
             poller.register(client, select.POLLIN)
-        (answered, _), *_ = poller.poll(PATIENCE * 1000)
+        (answered, _), *_ = poller.poll(WAIT_TIMEOUT * 1000)
         assert clients[answered].recv(12) == b"HTTP/1.1 429"
         assert web.get("/", headers=routing(served)).status_code == 200
     eventually(lambda: web.get("/", headers=routing(sandbox, 9)).status_code == 502)

@@ -14,7 +14,7 @@ from aenv.api import tls
 from aenv.errors import HostError
 from tests.api.guest_server import BLOCK
 from tests.api.helpers import run_smoke_test, start_server
-from tests.support.harness import PATIENCE
+from tests.support.harness import WAIT_TIMEOUT
 
 pytestmark = pytest.mark.vm
 
@@ -46,7 +46,7 @@ def trusting(node):
 
 def health(node, context, name=f"api.{DOMAIN}"):
     url = f"https://{name}:{node.port}/health"
-    return httpx.get(url, verify=context, timeout=PATIENCE, trust_env=False).status_code
+    return httpx.get(url, verify=context, timeout=WAIT_TIMEOUT, trust_env=False).status_code
 
 
 @pytest.mark.parametrize("name", ["python", "python-2.45", "javascript"])
@@ -73,12 +73,12 @@ def test_ports_of_a_sandbox_have_names(generated, pytestconfig):
     where = {"env": generated.variables, "cwd": pytestconfig.rootpath}
     host = subprocess.check_output([sys.executable, "-c", serve], text=True, **where).strip()
     context = trusting(generated)
-    with httpx.Client(verify=context, timeout=PATIENCE, trust_env=False) as web:
+    with httpx.Client(verify=context, timeout=WAIT_TIMEOUT, trust_env=False) as web:
         seen = web.get(f"https://{host}/").json()["headers"]
         assert (seen["host"], seen["x-forwarded-proto"]) == (host, "https")
         assert web.get(f"https://{host}/blocks/32").content == BLOCK * 32
     with connect(
-        f"wss://{host}/websocket/x", ssl=context, proxy=None, open_timeout=PATIENCE
+        f"wss://{host}/websocket/x", ssl=context, proxy=None, open_timeout=WAIT_TIMEOUT
     ) as peer:
         assert peer.recv() == host
         peer.send(BLOCK * 4)

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from aenv.cli import app
 from aenv.errors import AenvError
-from tests.support.harness import AENV, PATIENCE, eventually
+from tests.support.harness import AENV, WAIT_TIMEOUT, eventually
 
 
 class Result(NamedTuple):
@@ -98,7 +98,7 @@ class Terminal:
 
     def close(self):
         self.process.kill()
-        self.process.wait(PATIENCE)
+        self.process.wait(WAIT_TIMEOUT)
         os.close(self._keyboard)
         os.close(self._device)
 

@@ -22,7 +22,7 @@ from aenv.storage.stores.directory import DirectoryStore
 from aenv.storage.table import Table
 from aenv.tasks import first_error
 from aenv.vm import linux
-from tests.support.harness import AENV, PATIENCE, eventually, free_port, is_alive, run
+from tests.support.harness import AENV, WAIT_TIMEOUT, eventually, free_port, is_alive, run
 
 DOCTOR = [*AENV, "doctor"]
 
@@ -82,7 +82,7 @@ def test_each_fault_is_named_with_its_fix_and_the_rest_is_still_checked(tmp_path
     assert with_status("warning", findings) == {"cgroups"}
     assert "`Delegate=yes`" in findings["cgroups"].message
     assert with_status("skipped", findings) == {"nftables", "fuse", "kvm"}
-    assert findings["fuse"].message == "mend programs first"
+    assert findings["fuse"].message == "fix programs first"
     assert list(tmp_path.iterdir()) == []
 
 
@@ -110,7 +110,7 @@ def test_stopped_halfway_it_leaves_nothing(tmp_path):
     eventually(lambda: list(tmp_path.glob("*/store")), "its block server")
     started = descendants(process.pid)
     process.send_signal(signal.SIGTERM)
-    assert process.wait(PATIENCE) == 130
+    assert process.wait(WAIT_TIMEOUT) == 130
     assert started
     eventually(lambda: not any(map(is_alive, started)), "its children to end")
     assert list(tmp_path.iterdir()) == []
@@ -168,7 +168,7 @@ def check_peers(folder, cluster="127.0.0.1:7000", *, renews=True, **changes):
     async def answer(transport):
         connections = []  # One that is dropped would close.
         while True:
-            handshake = await transport.next_caller()
+            handshake = await transport.accept()
             with suppress(trio.BrokenResourceError):
                 connections.append(await handshake())
 
@@ -234,5 +234,5 @@ def test_on_a_terminal_prose_wraps_and_commands_do_not(capsys, monkeypatch):
         "                     prose prose prose",
         f"                     {command}",
         "",
-        "To mend: forwarding.",
+        "To fix: forwarding.",
     ]

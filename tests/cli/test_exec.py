@@ -10,7 +10,7 @@ from aenv.cli.output import seconds_until
 from aenv.client.api import connect
 from aenv.client.envd import REFRESH_DURATION, Guest
 from tests.cli.helpers import aenv, error_of, invoke, spawn
-from tests.support.harness import AENV, PATIENCE, eventually, run
+from tests.support.harness import AENV, WAIT_TIMEOUT, eventually, run
 
 pytestmark = pytest.mark.vm
 
@@ -21,7 +21,7 @@ def test_bytes_arguments_and_the_exit_code_pass_unchanged(box):
     script = 'cat; printf "%s\\0" "$(id -un)" "$PWD" "$A" "$@" >&2; exit 42'
     options = "-u", "root", "-w", "/tmp", "-e", "A=b=c"
     process = spawn("exec", *options, box[:8], "--", "sh", "-c", script, "sh", *words)
-    out, err = process.communicate(data, PATIENCE)
+    out, err = process.communicate(data, WAIT_TIMEOUT)
     assert err.split(b"\0")[:-1] == [b"root", b"/tmp", b"b=c", *words]
     assert (process.returncode, out == data) == (42, True)
 
@@ -33,7 +33,7 @@ def test_ctrl_c_reaches_the_commands_children_and_a_second_kills(node, box):
         process.send_signal(signal.SIGINT)
         assert process.stdout.readline() == b"caught\n"  # Only once its child has ended.
         process.send_signal(signal.SIGINT)
-        assert process.wait(PATIENCE) == 128 + signal.SIGINT
+        assert process.wait(WAIT_TIMEOUT) == 128 + signal.SIGINT
     sandbox = node.connect(box)
     eventually(lambda: run(sandbox, f"test -d /proc/{pid} || echo gone"), "the kill")
 
@@ -42,7 +42,7 @@ def test_a_reader_that_leaves_ends_the_command(node, box):
     with spawn("exec", box, "sh", "-c", "echo $$; exec yes") as process:
         pid = int(process.stdout.readline())
         process.stdout.close()
-        assert (process.wait(PATIENCE), process.stderr.read()) == (128 + signal.SIGPIPE, b"")
+        assert (process.wait(WAIT_TIMEOUT), process.stderr.read()) == (128 + signal.SIGPIPE, b"")
     sandbox = node.connect(box)
     eventually(lambda: run(sandbox, f"test -d /proc/{pid} || echo gone"), "the signal")
 
@@ -57,7 +57,7 @@ def test_failures_of_the_command_and_of_aenv_differ(box):
 
 def test_closed_streams_are_not_confused_with_the_connection(box):
     command = [*AENV, "exec", box, "sh", "-c", "cat; echo out; exit 7"]
-    done = subprocess.run(["sh", "-c", 'exec "$@" <&- >&-', "sh", *command], timeout=PATIENCE)
+    done = subprocess.run(["sh", "-c", 'exec "$@" <&- >&-', "sh", *command], timeout=WAIT_TIMEOUT)
     assert done.returncode == 7
 
 

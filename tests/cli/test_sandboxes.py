@@ -7,7 +7,7 @@ import pytest
 
 from aenv.cli.output import seconds_until
 from tests.cli.helpers import aenv, as_json, error_of, invoke, spawn
-from tests.support.harness import PATIENCE, eventually, size_of
+from tests.support.harness import WAIT_TIMEOUT, eventually, size_of
 
 pytestmark = pytest.mark.vm
 
@@ -55,7 +55,7 @@ def test_the_lifecycle_of_a_sandbox_and_its_fork(node, tidy, terminal):
         first = following.stdout.readline()
         done = invoke("rm", "no-such", source[:8])
         lines = [first, *following.stdout]
-        assert following.wait(PATIENCE) == 0
+        assert following.wait(WAIT_TIMEOUT) == 0
     assert (done.code, done.out) == (1, f"{source}\n") and "aenv ls" in done.err
     assert b"".join(lines).decode() == aenv("logs", source) + "\n"
     assert "killed" in json.loads(lines[-1])["message"]
@@ -83,7 +83,7 @@ def test_tables_show_untrusted_text_as_text(node, tidy, terminal):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in (completing | {"COMP_WORDS": f"aenv exec {sandbox_id[:8]}"}).items():
             patch.setenv(name, value)
-        assert spawn().communicate(timeout=PATIENCE)[0].decode().split() == [sandbox_id]
+        assert spawn().communicate(timeout=WAIT_TIMEOUT)[0].decode().split() == [sandbox_id]
 
 
 def test_templates_and_nodes(node):

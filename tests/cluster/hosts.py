@@ -17,7 +17,7 @@ CAPACITY = 3
 FRAMES_PORT = 7001
 
 
-def at_once(*calls):
+def concurrently(*calls):
     with ThreadPoolExecutor(len(calls)) as pool:
         return [future.result() for future in [pool.submit(call) for call in calls]]
 
@@ -118,7 +118,7 @@ class Cluster:
         """Undo whatever a test has done, and kill its sandboxes."""
         if self.minio.process.poll() is not None:
             self.minio.start()
-        at_once(*(node.heal if node.is_up else node.start for node in self.nodes))
+        concurrently(*(node.heal if node.is_up else node.start for node in self.nodes))
         eventually(self._is_whole, "the nodes to hear each other")
         first = self.nodes[0]
         for node in self.nodes:
@@ -153,7 +153,7 @@ class Cluster:
 
     def _is_whole(self):
         ids = {node.id for node in self.nodes}
-        views = at_once(*(partial(node.api.get, "/nodes") for node in self.nodes))
+        views = concurrently(*(partial(node.api.get, "/nodes") for node in self.nodes))
         return all(ids <= {each["nodeID"] for each in view.json()} for view in views)
 
 

@@ -18,15 +18,15 @@ from websockets.exceptions import ConnectionClosedError
 from websockets.sync.client import connect
 
 from tests.api.helpers import pages, routing, start_server
-from tests.cluster.hosts import CAPACITY, at_once, mark, marks
-from tests.support.harness import AENV, PATIENCE, eventually, run
+from tests.cluster.hosts import CAPACITY, concurrently, mark, marks
+from tests.support.harness import AENV, WAIT_TIMEOUT, eventually, run
 
 pytestmark = pytest.mark.vm
 
 
 def websocket(node, sandbox):
     url = node.url.replace("http", "ws") + "/websocket/note"
-    patience = {"open_timeout": PATIENCE, "close_timeout": PATIENCE, "ping_interval": None}
+    patience = {"open_timeout": WAIT_TIMEOUT, "close_timeout": WAIT_TIMEOUT, "ping_interval": None}
     return connect(url, additional_headers=routing(sandbox), proxy=None, **patience)
 
 
@@ -46,7 +46,7 @@ def test_commands_files_and_signed_urls_pass_through_other_nodes(nodes):
         assert run(sandbox, "md5sum < file").split()[0] == hashlib.md5(content).hexdigest()
         assert third.connect(sandbox).files.read("file", format="bytes") == content
 
-    with httpx.Client(timeout=PATIENCE, trust_env=False) as web:
+    with httpx.Client(timeout=WAIT_TIMEOUT, trust_env=False) as web:
         upload = second.connect(sandbox).upload_url("signed", use_signature_expiration=3600)
         download = third.connect(sandbox).download_url("signed")
         assert upload.startswith(second.url)
@@ -75,20 +75,20 @@ def test_forwarded_streams_carry_everything_and_are_reset_by_a_kill(nodes):
     start_server(sandbox)
     with (
         websocket(second, sandbox) as peer,
-        httpx.Client(headers=routing(sandbox), timeout=PATIENCE, trust_env=False) as web,
+        httpx.Client(headers=routing(sandbox), timeout=WAIT_TIMEOUT, trust_env=False) as web,
         web.stream("GET", f"{third.url}/events/events") as reply,
     ):
-        assert peer.recv(PATIENCE) == f"{second.address}:8000"
+        assert peer.recv(WAIT_TIMEOUT) == f"{second.address}:8000"
         for message in "text 🙂", random.randbytes(500_000):
             peer.send(message)
-            assert peer.recv(PATIENCE) == message
+            assert peer.recv(WAIT_TIMEOUT) == message
         events = reply.iter_lines()
         assert next(events) == "data: first"
         command = third.connect(sandbox).commands.run("sleep 1d", background=True, timeout=0)
 
         sandbox.kill()
         with pytest.raises(ConnectionClosedError):
-            peer.recv(PATIENCE)
+            peer.recv(WAIT_TIMEOUT)
         with pytest.raises((httpx.ReadError, httpx.RemoteProtocolError)):
             list(events)
         with pytest.raises(TimeoutException, match="sandbox was killed"):
@@ -131,7 +131,7 @@ def test_forks_stay_local_until_they_are_spread_or_the_node_is_full(cluster, nod
     children = [Sandbox.connect(each, **third.sdk) for each in ids]
     shares = Counter(cluster.owners([source, *children]))
     assert shares.keys() == {node.id for node in nodes}
-    assert at_once(*(partial(marks, child) for child in children)) == [expected] * 5
+    assert concurrently(*(partial(marks, child) for child in children)) == [expected] * 5
     for node, earlier in zip((second, third), before, strict=True):
         assert node.describe()["peerBytes"] >= earlier + (2 << 20)
 
@@ -161,7 +161,7 @@ def test_creates_through_one_node_fill_all_and_are_listed_as_one(cluster, nodes)
 
 def test_one_idempotency_key_starts_one_sandbox_whichever_nodes_get_it(cluster, nodes):
     request = {"json": {"templateID": "base"}, "headers": {"Idempotency-Key": "once"}}
-    replies = at_once(*(partial(node.api.post, "/v2/sandboxes", **request) for node in nodes))
+    replies = concurrently(*(partial(node.api.post, "/v2/sandboxes", **request) for node in nodes))
     assert len({reply.json()["sandboxID"] for reply in replies}) == len(cluster.vmms()) == 1
 
 
@@ -170,12 +170,12 @@ def test_two_resumes_give_one_vm_and_a_delete_beside_one_is_final(cluster, nodes
     sandboxes = owner.populate(3)
     for sandbox in sandboxes:
         sandbox.pause()
-    replies = at_once(*(partial(node.request, sandboxes[0], "connect") for node in nodes))
+    replies = concurrently(*(partial(node.request, sandboxes[0], "connect") for node in nodes))
     assert sorted(reply.status_code for reply in replies) == [200, 200, 201]
     assert len(cluster.vmms()) == 1
 
     for sandbox in sandboxes:
-        resumed, killed = at_once(
+        resumed, killed = concurrently(
             partial(first.request, sandbox, "connect"), partial(second.request, sandbox, "kill")
         )
         assert resumed.status_code in (200, 201, 404)

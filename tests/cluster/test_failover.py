@@ -22,7 +22,7 @@ from aenv.p2p.mesh import Advert, Load, Mesh, Unreachable
 from aenv.p2p.transport.endpoint import open_transport
 from aenv.storage.layers.format import LAYERS
 from aenv.storage.stores.locations import open_store
-from tests.cluster.hosts import OUTSIDE, at_once, mark, marks
+from tests.cluster.hosts import OUTSIDE, concurrently, mark, marks
 from tests.p2p.peers import block_settings, member
 from tests.support.harness import AENV, eventually, run
 
@@ -53,7 +53,7 @@ def after_failures(cluster):
         held = {"running": running, "paused": paused, "unasked": unasked}
         return SimpleNamespace(node=node, marks=expected, snapshot_id=snapshot_id, **held)
 
-    prepared = at_once(partial(prepare, cut_off), partial(prepare, dead))
+    prepared = concurrently(partial(prepare, cut_off), partial(prepare, dead))
     cut_off.cut_off(peers=True, store=True)
     dead.stop(signal.SIGKILL)
     return survivor, *prepared
@@ -91,7 +91,7 @@ class TestOneNodeDiesAndOneIsCutOff:
 
         stale.cut_off(peers=True)
         orders = [(cut_off.running, "pause"), (moved, "connect"), (moved, "kill")]
-        for reply in at_once(*(partial(stale.request, *order) for order in orders)):
+        for reply in concurrently(*(partial(stale.request, *order) for order in orders)):
             assert reply.status_code in (404, 503), reply.text
         eventually(lambda: not stale.vmms(), "it to kill what was reported lost")
 
@@ -109,7 +109,7 @@ def test_across_a_partition_sandboxes_go_on_and_resume_on_one_side_only(cluster,
     paused.pause()
     apart.cut_off(peers=True)
 
-    listed, across, *resumes = at_once(
+    listed, across, *resumes = concurrently(
         partial(first.api.get, "/v2/sandboxes", params={"limit": 1}),
         partial(first.request, running, "connect"),
         *(partial(node.request, paused, "connect") for node in (first, second)),
@@ -139,7 +139,7 @@ def test_while_the_store_is_down_sandboxes_go_on_and_reads_wait(cluster, nodes):
     through_second = second.connect(running)
     cluster.minio.stop()
 
-    refusals = at_once(
+    refusals = concurrently(
         partial(second.request, running, "pause"),
         partial(third.request, paused, "connect"),
         partial(third.api.post, "/v2/sandboxes", json={"templateID": "base"}),

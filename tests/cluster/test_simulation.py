@@ -26,6 +26,7 @@ from aenv.storage.records import SandboxRecord
 from tests.cluster.fakes import FakeConnectionManager, FakeMachine
 from tests.cluster.simulation import FAULTS, FOR_EVER, Simulation
 from tests.support.memory_store import MemoryStore
+from tests.support.repeatable import schedule_by
 
 SEEDS = range(int(os.environ.get("AENV_SEEDS", 4)))
 
@@ -38,9 +39,7 @@ def simulate(monkeypatch, caplog):
     monkeypatch.setattr(lifecycle, "time", SimpleNamespace(time=trio.current_time))
     monkeypatch.setattr(sandbox_module, "Machine", FakeMachine)
     monkeypatch.setattr(mesh, "ConnectionManager", FakeConnectionManager)
-    # Trio shuffles its tasks, and has these two for those who need that repeatable.
-    monkeypatch.setattr(trio._core._run, "_ALLOW_DETERMINISTIC_SCHEDULING", True)
-    monkeypatch.setattr(trio._core._run, "_r", random)
+    schedule_by(monkeypatch, random)
 
     def simulate(seed, store=None, scenario=Simulation.run_with_faults):
         random.seed(seed)

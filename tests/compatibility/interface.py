@@ -14,7 +14,7 @@ from pathlib import Path
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.harness import PATIENCE
+from tests.support.harness import WAIT_TIMEOUT
 
 RECORDINGS = Path(__file__).with_name("offered")
 REQUIRED = " is required"
@@ -105,7 +105,7 @@ def _fields(subject, schema, schemas, *, is_input=False):
 
 def _other_routes(node, sandbox):
     headers = sandbox.connection_config.sandbox_headers
-    with httpx.Client(base_url=node.url, headers=headers, timeout=PATIENCE) as envd:
+    with httpx.Client(base_url=node.url, headers=headers, timeout=WAIT_TIMEOUT) as envd:
         for kind, client, routes in ("route", node.api, NODE_ROUTES), ("envd", envd, ENVD_ROUTES):
             for route in routes:
                 if client.request(*route.split()).status_code not in (404, 405, 501):

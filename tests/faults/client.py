@@ -5,7 +5,7 @@ import json
 import socket
 from contextlib import closing, suppress
 
-from tests.support.harness import PATIENCE
+from tests.support.harness import WAIT_TIMEOUT
 
 
 class Unacknowledged(Exception):
@@ -19,7 +19,7 @@ class Client:
         self.was_cut_off = False  # Whether a connection ended before its reply came.
 
     def post(self, path, **body):
-        connection = http.client.HTTPConnection("127.0.0.1", self._node.port, timeout=PATIENCE)
+        connection = http.client.HTTPConnection("127.0.0.1", self._node.port, timeout=WAIT_TIMEOUT)
         try:
             with closing(connection):
                 connection.connect()

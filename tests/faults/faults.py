@@ -6,7 +6,7 @@ import signal
 import time
 from contextlib import suppress
 
-from aenv.storage.blocks.server import SLOW_READ
+from aenv.storage.blocks.server import SLOW_READ_THRESHOLD
 from tests.faults.interceptors import effect_marker
 from tests.support.harness import eventually, is_alive
 
@@ -160,7 +160,7 @@ class SlowStore(Fault):
 
     def inject(self):
         self._marker.touch()
-        time.sleep(SLOW_READ * 1.25)
+        time.sleep(SLOW_READ_THRESHOLD * 1.25)
 
 
 class FailingStore(Fault):

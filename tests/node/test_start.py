@@ -7,13 +7,13 @@ import subprocess
 import pytest
 
 from aenv.vm.assets.firecracker import host_has_kvm
-from tests.support.harness import AENV, PATIENCE
+from tests.support.harness import AENV, WAIT_TIMEOUT
 
 
 def failed_start(home, *flags, before=(), **variables):
     command = [*before, *AENV, "serve", "--home", home, "--listen", "127.0.0.1:0", *flags]
     ended = subprocess.run(
-        command, env=os.environ | variables, capture_output=True, text=True, timeout=PATIENCE
+        command, env=os.environ | variables, capture_output=True, text=True, timeout=WAIT_TIMEOUT
     )
     assert ended.returncode == 1
     assert "Traceback" not in ended.stderr

@@ -152,7 +152,7 @@ async def test_a_key_without_a_lease_is_refused(store, pair, claimed_id):
 
 async def test_a_revoked_lease_ends_its_connections(store, monkeypatch):
     monkeypatch.setattr(connection_manager, "LEASE_CHECK_INTERVAL", 0.1)
-    monkeypatch.setattr(address_book, "TRUST_FOR", 0.1)
+    monkeypatch.setattr(address_book, "CACHE_TTL", 0.1)
     async with member(store, "a"), member(store, "b") as b:
         stream = await b.mesh.open("a", "echo")
         await write_lease(store, "b", b.transport.contact, released=True)
@@ -161,7 +161,7 @@ async def test_a_revoked_lease_ends_its_connections(store, monkeypatch):
 
 
 async def test_known_peers_work_while_the_store_is_down(store, monkeypatch):
-    monkeypatch.setattr(address_book, "TRUST_FOR", 0)
+    monkeypatch.setattr(address_book, "CACHE_TTL", 0)
     async with member(store, "a") as a, member(store, "b") as b:
         store.is_down = True
         assert await echoes(a.mesh, "b")  # The first connection in this direction.

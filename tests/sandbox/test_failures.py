@@ -13,13 +13,13 @@ import pytest
 import trio
 from e2b import AuthenticationException, Sandbox, SandboxException, ServiceBusyException
 
-from aenv.storage.blocks.server import SLOW_READ
+from aenv.storage.blocks.server import SLOW_READ_THRESHOLD
 from aenv.storage.records import Manifest
 from aenv.storage.stores.directory import DirectoryStore
 from aenv.storage.table import Table
 from aenv.vm import linux
 from tests.sandbox.test_state import COUNT, start_counter
-from tests.support.harness import PATIENCE, eventually, run
+from tests.support.harness import WAIT_TIMEOUT, eventually, run
 
 pytestmark = pytest.mark.vm
 
@@ -167,12 +167,12 @@ def test_a_guest_that_waits_for_the_store_neither_dies_nor_stalls_others(start_n
             for offset in range(0, 400 << 20, 4 << 20):
                 os.posix_fadvise(file.fileno(), offset, 1 << 17, os.POSIX_FADV_WILLNEED)
             eventually(lambda: "a read waits for the store" in node.log)
-            time.sleep(SLOW_READ)
+            time.sleep(SLOW_READ_THRESHOLD)
             reply = node.api.post(f"/sandboxes/{sandbox.sandbox_id}/pause")
             assert reply.status_code == 503
             assert "waiting for the store" in reply.json()["message"]
             unused_space = pool.submit(os.pread, file.fileno(), 4096, 9_000_000_000)
-            assert unused_space.result(PATIENCE) == bytes(4096)
+            assert unused_space.result(WAIT_TIMEOUT) == bytes(4096)
         finally:
             (tmp_path / "away").rename(node.store)
     assert reader.result().endswith("/usr/bin/git")

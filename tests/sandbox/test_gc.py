@@ -9,7 +9,7 @@ import subprocess
 import pytest
 from e2b import Sandbox
 
-from tests.support.harness import AENV, PATIENCE, Node, eventually, run, size_of
+from tests.support.harness import AENV, WAIT_TIMEOUT, Node, eventually, run, size_of
 
 pytestmark = pytest.mark.vm
 
@@ -24,7 +24,7 @@ def fill(sandbox, path):
 def aenv_gc(node, *flags):
     """The bytes that it reports."""
     output = subprocess.check_output(
-        [*AENV, "gc", *flags], env=os.environ | node.variables, text=True, timeout=PATIENCE
+        [*AENV, "gc", *flags], env=os.environ | node.variables, text=True, timeout=WAIT_TIMEOUT
     )
     return json.loads(output)["bytes"]
 

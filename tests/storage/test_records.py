@@ -4,7 +4,7 @@ import trio
 
 from aenv.errors import Damaged, NewerFormat, Unavailable
 from aenv.storage.envelope import FORMAT_VERSION
-from aenv.storage.node_state import BATCH_INTERVAL, REWRITE_EVERY, NodeStateWriter
+from aenv.storage.node_state import BATCH_INTERVAL, REWRITE_INTERVAL, NodeStateWriter
 from aenv.storage.records import Lease, NodeState
 from aenv.storage.table import Table
 from aenv.tasks import gather
@@ -58,7 +58,7 @@ async def test_node_state_is_written_in_batches_and_seldom_when_unchanged(autoju
     await trio.sleep(BATCH_INTERVAL)
     assert store.writes == 1
     assert len((await Table(store, NodeState).get("n")).record.pins) == 100
-    await trio.sleep(10 * REWRITE_EVERY)
+    await trio.sleep(10 * REWRITE_INTERVAL)
     assert store.writes == (await Table(store, NodeState).get("n")).record.sequence == 11
 
 

@@ -18,13 +18,13 @@ import psutil
 from e2b import Sandbox
 
 # Inside the outer VM everything is emulated twice over.
-PATIENCE = 600 if os.environ.get("AENV_OUTER_VM") else 90
+WAIT_TIMEOUT = 600 if os.environ.get("AENV_OUTER_VM") else 90
 BASE_CPUS = int(os.environ.get("AENV_BASE_CPUS", 2))
 AENV = [sys.executable, "-m", "aenv"]
 
 
 def eventually(condition, what="the condition"):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + WAIT_TIMEOUT
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.05)
@@ -32,7 +32,7 @@ def eventually(condition, what="the condition"):
 
 
 def run(sandbox, command, **options):
-    return sandbox.commands.run(command, timeout=PATIENCE, **options).stdout.strip()
+    return sandbox.commands.run(command, timeout=WAIT_TIMEOUT, **options).stdout.strip()
 
 
 def free_port():
@@ -81,16 +81,16 @@ class Node:
         self.variables = dict(shlex.split(line)[1].split("=", 1) for line in exports.splitlines())
         self.url, self.key = self.variables["E2B_API_URL"], self.variables["E2B_API_KEY"]
         self.api = httpx.Client(
-            base_url=self.url, headers={"X-API-Key": self.key}, timeout=PATIENCE
+            base_url=self.url, headers={"X-API-Key": self.key}, timeout=WAIT_TIMEOUT
         )
         # Options that point one call of the SDK at this node.
         self.sdk = {"api_url": self.url, "sandbox_url": self.url, "api_key": self.key}
-        self.sdk["request_timeout"] = PATIENCE
+        self.sdk["request_timeout"] = WAIT_TIMEOUT
         return self
 
     def stop(self, how=signal.SIGTERM):
         self.process.send_signal(how)
-        return self.process.wait(PATIENCE)
+        return self.process.wait(WAIT_TIMEOUT)
 
     def lose_cache(self):
         """Delete the cache, renaming it first, since a running node may be writing there."""

@@ -14,7 +14,7 @@ import pytest
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from tests.support.harness import PATIENCE, eventually, free_port
+from tests.support.harness import WAIT_TIMEOUT, eventually, free_port
 
 PROGRAM = Path(sys.prefix) / "sdks/minio/bin/minio"
 BUCKET = "aenv"
@@ -65,7 +65,7 @@ class Minio:
 
     def stop(self):
         self.process.send_signal(signal.SIGKILL)
-        self.process.wait(PATIENCE)
+        self.process.wait(WAIT_TIMEOUT)
 
     def copy_in(self, directory_store, prefix="store"):
         """Upload a directory store, without the leases and node state of the nodes that used it."""

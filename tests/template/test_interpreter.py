@@ -8,9 +8,9 @@ import pytest
 from e2b import NotFoundException, SandboxException, TimeoutException
 from e2b_code_interpreter import Sandbox
 
-from tests.support.harness import PATIENCE, eventually
+from tests.support.harness import WAIT_TIMEOUT, eventually
 
-pytestmark = [pytest.mark.vm, pytest.mark.timeout(20 * PATIENCE)]
+pytestmark = [pytest.mark.vm, pytest.mark.timeout(20 * WAIT_TIMEOUT)]
 
 WHEELS = Path(__file__).parents[2] / ".venv/sdks/wheels"
 
@@ -28,7 +28,7 @@ def sandbox(node, tidy, _template):
 
 @pytest.fixture
 def run_code(sandbox):
-    return partial(sandbox.run_code, timeout=5 * PATIENCE)
+    return partial(sandbox.run_code, timeout=5 * WAIT_TIMEOUT)
 
 
 def printed(execution):

@@ -9,8 +9,8 @@ import stat
 from aenv.api.envd import messages
 from aenv.api.envd.caller import Caller
 from aenv.api.envd.entries import METADATA_PREFIX, describe_change, describe_entry
+from aenv.api.envd.json_encoding import ListReply
 from aenv.api.envd.rpc import Json, Method, Rpc
-from aenv.api.envd.text import ListReply
 from aenv.errors import AlreadyExists, GuestError, InvalidRequest, NotFound
 from aenv.vm.guest.entries import Entry
 from aenv.vm.guest.watches import Watch
@@ -83,7 +83,7 @@ async def _create_watcher(rpc: Rpc) -> Json:
 
 
 async def _get_watcher_events(rpc: Rpc) -> Json:
-    request = await rpc.request(messages.AtWatcher)
+    request = await rpc.request(messages.WatcherRequest)
     accounts = await rpc.guest.files.accounts()
     reply = ListReply("events")
     await rpc.guest.watches.drain(
@@ -93,7 +93,7 @@ async def _get_watcher_events(rpc: Rpc) -> Json:
 
 
 async def _remove_watcher(rpc: Rpc) -> Json:
-    await rpc.guest.watches.end((await rpc.request(messages.AtWatcher)).watcher_id)
+    await rpc.guest.watches.end((await rpc.request(messages.WatcherRequest)).watcher_id)
     return {}
 
 

@@ -143,5 +143,5 @@ class WatchDir(PathRequest):
     allow_network_mounts: bool = False
 
 
-class AtWatcher(Message):
+class WatcherRequest(Message):
     watcher_id: str = ""

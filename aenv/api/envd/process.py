@@ -8,9 +8,9 @@ import signal
 import trio
 
 from aenv.api.envd import messages
+from aenv.api.envd.json_encoding import ListReply, to_json
 from aenv.api.envd.messages import Label, Selector
 from aenv.api.envd.rpc import Json, Method, Rpc
-from aenv.api.envd.text import ListReply, to_json
 from aenv.errors import InvalidRequest, NotFound
 from aenv.vm.guest.processes import Channel, Command, Exit, Follower, Output, TerminalSize
 

@@ -3,8 +3,8 @@
 from aenv.api.asgi import Receive, Scope, Send
 from aenv.api.envd import filesystem, process
 from aenv.api.envd.download import download
+from aenv.api.envd.json_encoding import to_json
 from aenv.api.envd.rpc import serve_rpc
-from aenv.api.envd.text import to_json
 from aenv.api.envd.upload import upload
 from aenv.api.exchange import Exchange, open_exchange
 from aenv.errors import AenvError, GuestGone, NotFound

@@ -10,8 +10,8 @@ import trio
 
 from aenv.api.envd.caller import Caller
 from aenv.api.envd.envelopes import MAX_MESSAGE_SIZE, EnvelopeDecoder, encode_end, encode_envelope
+from aenv.api.envd.json_encoding import to_json
 from aenv.api.envd.messages import M, parse
-from aenv.api.envd.text import to_json
 from aenv.api.exchange import Exchange
 from aenv.api.statuses import connect_code
 from aenv.errors import AenvError, GuestGone, InvalidRequest, Unauthenticated, Unsupported
@@ -40,7 +40,9 @@ class Rpc:
         self._decoder = EnvelopeDecoder() if streaming else None
 
     async def caller(self) -> Caller:
-        return await Caller.look_up(self.machine, _username(self._exchange.header("authorization")))
+        return await Caller.look_up(
+            self.machine, parse_username(self._exchange.header("authorization"))
+        )
 
     async def request(self, kind: type[M]) -> M:
         if self._decoder is None:
@@ -132,7 +134,7 @@ def _int_header(exchange: Exchange, name: str) -> int:
     return int(text)
 
 
-def _username(authorization: str) -> str | None:
+def parse_username(authorization: str) -> str | None:
     scheme, _, credentials = authorization.partition(" ")
     if scheme.lower() != "basic":
         return None

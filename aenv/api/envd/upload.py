@@ -11,7 +11,7 @@ from aenv.api.envd.caller import Caller
 from aenv.api.envd.entries import METADATA_PREFIX
 from aenv.api.envd.file_headers import parse_metadata, parse_part_path
 from aenv.api.envd.gunzip import Gunzip
-from aenv.api.envd.text import to_json
+from aenv.api.envd.json_encoding import to_json
 from aenv.api.exchange import Exchange
 from aenv.errors import InvalidRequest
 from aenv.sandbox.machine import Machine
@@ -23,7 +23,7 @@ Read = Callable[[], Awaitable[bytes]]
 """Reads the next chunk. An empty one marks the end."""
 
 
-class _GzipBody:
+class GzipBody:
     def __init__(self, read: Read) -> None:
         self._read = read
         self._gunzip = Gunzip()
@@ -40,7 +40,7 @@ class _GzipBody:
         return piece
 
 
-class _Form:
+class MultipartForm:
     def __init__(self, read: Read, content_type: str) -> None:
         self._read = read
         self._boundary = parse_options_header(content_type)[1].get("boundary", "")
@@ -79,7 +79,7 @@ async def upload(exchange: Exchange, machine: Machine) -> None:
     encoding = exchange.header("content-encoding").lower()
     if encoding not in ("", "identity", "gzip"):
         raise InvalidRequest(f"the content encoding '{encoding}' is not supported: use gzip")
-    read_body = _GzipBody(exchange.read).read if encoding == "gzip" else exchange.read
+    read_body = GzipBody(exchange.read).read if encoding == "gzip" else exchange.read
     caller = await Caller.look_up(machine, parameters.get("username"))
     written: dict[str, object] = {}
 
@@ -99,7 +99,7 @@ async def upload(exchange: Exchange, machine: Machine) -> None:
         await store(parameters.get("path"), read_body)
     else:
         try:
-            form = _Form(read_body, exchange.header("content-type"))
+            form = MultipartForm(read_body, exchange.header("content-type"))
             while (path := await form.next_file()) is not None:
                 await store(parameters.get("path") or path, form.read)
         except MultipartError as error:

@@ -27,7 +27,7 @@ def doctor(
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Check that this host can run a node, and say how to mend what fails.
+    """Check that this host can run a node, and say how to fix what fails.
 
     It boots a real guest, and is safe beside a running node. Exits with 1 if a check fails.
     """
@@ -52,7 +52,7 @@ def print_findings(results: "Iterator[Finding]") -> "list[Finding]":
         typer.echo(f"{status}{finding.check:12}{_wrap(finding.message)}")
         findings.append(finding)
     failed = [finding.check for finding in findings if finding.status == "failed"]
-    print(f"\nTo mend: {', '.join(failed)}." if failed else "\nThis host can run a node.")
+    print(f"\nTo fix: {', '.join(failed)}." if failed else "\nThis host can run a node.")
     return findings
 
 

@@ -38,7 +38,7 @@ def run_check(name: str, check: Callable[[], Awaitable[str]]) -> Finding:
 
 
 def skip(name: str, failed: str) -> Finding:
-    return Finding(name, "skipped", f"mend {failed} first")
+    return Finding(name, "skipped", f"fix {failed} first")
 
 
 @contextmanager

@@ -92,7 +92,7 @@ async def check_cgroups(config: Config) -> str:
     with logged_warnings() as missing:
         group = Cgroup.for_vmms()
     async with open_launcher(group.folders):
-        group.child("trial").fit(config.base_cpus, config.base_memory)
+        group.child("trial").set_limits(config.base_cpus, config.base_memory)
     if not missing:
         return "each VMM gets bounds on its CPU, memory and threads"
     log.warning(

@@ -10,7 +10,7 @@ import trio
 
 from aenv.errors import AenvError
 from aenv.p2p.frames import frame_wire
-from aenv.p2p.frames.peer_selection import Sources
+from aenv.p2p.frames.peer_selection import PeerSelector
 from aenv.p2p.frames.tls_port import FramePort, FrameStream
 from aenv.p2p.wire import BadMessage
 from aenv.storage.layers.format import Frame
@@ -18,14 +18,14 @@ from aenv.storage.layers.frame_cache import FrameCache
 from aenv.tasks import KeyedLock
 
 # For each frame of a reply. A guest's page fault waits this long before it tries elsewhere.
-STALL_LIMIT = 1.0
+STALL_TIMEOUT = 1.0
 # For each kind of request. Each needs a connection, whose handshake costs as much as ten frames.
-REQUESTS_PER_PEER = 4
+MAX_REQUESTS_PER_PEER = 4
 MAX_PRECONNECTS_PER_HINT = 4
 PRECONNECT_TIMEOUT = 5.0
-CLOSE_SPARES_EVERY = 30.0
+CLOSE_IDLE_INTERVAL = 30.0
 # For a caller to send its next request and read the reply.
-SERVE_LIMIT = 120.0
+SERVE_TIMEOUT = 120.0
 
 # Each kind has its own limit, so that a page fault never waits behind the others.
 Kind = Literal["fault", "prefetch", "search"]
@@ -42,8 +42,8 @@ class FrameExchange:
         self._cache = cache
         self._nursery = nursery
         self._fetches = fetches
-        self._sources = Sources()
-        self._limits = KeyedLock[tuple[str, Kind]](lambda: trio.Semaphore(REQUESTS_PER_PEER))
+        self._sources = PeerSelector()
+        self._limits = KeyedLock[tuple[str, Kind]](lambda: trio.Semaphore(MAX_REQUESTS_PER_PEER))
         # Opening a stream costs two round trips, which would triple the time of a page fault.
         self._idle_streams: dict[str, list[FrameStream]] = {}
 
@@ -64,7 +64,7 @@ class FrameExchange:
                 if not self._sources.is_backing_off(node_id, trio.current_time()):
                     await self._ask(node_id, frames, found)
             # However many peers stall, one read waits for only one of them.
-            is_late = trio.current_time() - start >= STALL_LIMIT
+            is_late = trio.current_time() - start >= STALL_TIMEOUT
             if is_late or all(frame.digest in found for frame in frames):
                 break
         return found
@@ -72,7 +72,7 @@ class FrameExchange:
     async def search(self, frame: Frame) -> bytes | None:
         found: dict[bytes, bytes] = {}
         for node_id in self._sources.candidates(frame.layer_id):
-            with trio.move_on_after(STALL_LIMIT) as queueing:  # A stalled peer has a long queue.
+            with trio.move_on_after(STALL_TIMEOUT) as queueing:  # A stalled peer has a long queue.
                 async with self._limits.hold((node_id, "search")):
                     queueing.deadline = math.inf
                     await self._ask(node_id, [frame], found)
@@ -84,7 +84,7 @@ class FrameExchange:
         """Close idle connections periodically, so that none outlasts its peer's lease."""
         while True:
             try:
-                await trio.sleep(CLOSE_SPARES_EVERY)
+                await trio.sleep(CLOSE_IDLE_INTERVAL)
             finally:
                 for node_id in list(self._idle_streams):
                     self._close_idle_of(node_id)
@@ -92,7 +92,7 @@ class FrameExchange:
     async def serve(self, stream: FrameStream, node_id: str) -> None:
         """Answer a peer's requests, from the cache only: it can read the store itself."""
         while True:
-            with trio.fail_after(SERVE_LIMIT):
+            with trio.fail_after(SERVE_TIMEOUT):
                 request = await stream.receive_message(frame_wire.MAX_REQUEST_SIZE)
                 for digest in frame_wire.decode_request(request):
                     compressed = self._cache.get(digest) or b""
@@ -116,15 +116,15 @@ class FrameExchange:
             self._sources.record_corruption(node_id, trio.current_time())
         except (AenvError, trio.BrokenResourceError, trio.TooSlowError) as error:
             log.debug("no frames from node %s: %r", node_id, error)
-            self._sources.note_silence(node_id, trio.current_time())
+            self._sources.record_failure(node_id, trio.current_time())
             self._close_idle_of(node_id)
         else:
             layer_id, had_any = frames[0].layer_id, len(found) > before
-            self._sources.note_answer(node_id, layer_id, trio.current_time(), had_any=had_any)
+            self._sources.record_answer(node_id, layer_id, trio.current_time(), had_any=had_any)
 
     async def _request(self, node_id: str, frames: list[Frame], found: dict[bytes, bytes]) -> None:
         idle = self._idle_streams.setdefault(node_id, [])
-        with trio.fail_after(STALL_LIMIT) as stall:
+        with trio.fail_after(STALL_TIMEOUT) as stall:
             stream = idle.pop() if idle else await self._port.open(node_id)
             try:
                 await stream.send_message(frame_wire.encode_request(frames))
@@ -133,7 +133,7 @@ class FrameExchange:
                         if not frame.matches(compressed):
                             raise BadMessage(f"a frame of layer {frame.layer_id} fails its hash")
                         found[frame.digest] = compressed
-                        stall.relative_deadline = STALL_LIMIT
+                        stall.relative_deadline = STALL_TIMEOUT
             except BaseException:
                 stream.close()
                 raise

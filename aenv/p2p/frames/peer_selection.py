@@ -10,9 +10,9 @@ MAX_HINTED_LAYERS = 16384
 MAX_PEERS_PER_LAYER = 8
 MAX_REMEMBERED_PEERS = 1024
 # A peer that reads a layer lazily holds only parts of it, so one miss says little.
-MISSES_IN_A_ROW = 8
+MAX_CONSECUTIVE_MISSES = 8
 MISS_BACKOFF = 5.0
-FIRST_REST, MAX_BACKOFF = 2.0, 60.0
+MIN_BACKOFF, MAX_BACKOFF = 2.0, 60.0
 
 
 @dataclass
@@ -21,7 +21,7 @@ class _Backoff:
     until: float = float("-inf")
 
 
-class Sources:
+class PeerSelector:
     def __init__(self) -> None:
         self._by_layer: FIFOCache[str, dict[str, _Backoff]] = FIFOCache(MAX_HINTED_LAYERS)
         self._peers: FIFOCache[str, _Backoff] = FIFOCache(MAX_REMEMBERED_PEERS)
@@ -50,17 +50,17 @@ class Sources:
     def is_backing_off(self, node_id: str, now: float) -> bool:
         return self._backoff(node_id).until > now
 
-    def note_answer(self, node_id: str, layer_id: str, now: float, *, had_any: bool) -> None:
+    def record_answer(self, node_id: str, layer_id: str, now: float, *, had_any: bool) -> None:
         self._backoff(node_id).failures = 0
         if holder := self._by_layer.get(layer_id, {}).get(node_id):
             holder.failures = 0 if had_any else holder.failures + 1
-            if holder.failures >= MISSES_IN_A_ROW:
+            if holder.failures >= MAX_CONSECUTIVE_MISSES:
                 holder.until = now + MISS_BACKOFF
 
-    def note_silence(self, node_id: str, now: float) -> None:
+    def record_failure(self, node_id: str, now: float) -> None:
         """Back off from an unresponsive peer. Requests that fail together count only once."""
         if (backoff := self._backoff(node_id)).until <= now:
-            backoff.until = now + min(FIRST_REST * 2**backoff.failures, MAX_BACKOFF)
+            backoff.until = now + min(MIN_BACKOFF * 2**backoff.failures, MAX_BACKOFF)
             backoff.failures = min(backoff.failures + 1, 16)
 
     def record_corruption(self, node_id: str, now: float) -> None:

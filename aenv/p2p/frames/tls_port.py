@@ -46,10 +46,10 @@ class FrameStream:
         return peer_id_of(tls.getpeercert(binary_form=True))
 
     async def send_message(self, message: bytes) -> None:
-        await self._stream.send_all(wire.LENGTH.pack(len(message)) + message)
+        await self._stream.send_all(wire.LENGTH_PREFIX.pack(len(message)) + message)
 
     async def receive_message(self, limit: int) -> bytes:
-        length = wire.checked_length(await self._receive(wire.LENGTH.size), limit)
+        length = wire.checked_length(await self._receive(wire.LENGTH_PREFIX.size), limit)
         return await self._receive(length)
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from hashlib import blake2b
 MAX_PARTNERS = 4
 MAX_FIRST_CONTACTS = 16
 PROBE_INTERVAL = 3  # In rounds, as is the next.
-LIST_EVERY = 60
+LIST_INTERVAL = 60
 
 
 class Partners:
@@ -25,9 +25,9 @@ class Partners:
 
     @property
     def needs_listing(self) -> bool:
-        return self._round % LIST_EVERY == 0
+        return self._round % LIST_INTERVAL == 0
 
-    def note_leases(self, node_ids: Iterable[str]) -> None:
+    def update_leases(self, node_ids: Iterable[str]) -> None:
         """Update the list of nodes. Known ones keep their place, so that all get probed."""
         listed = set(node_ids) - {self._node_id}
         kept = [node_id for node_id in self._listed if node_id in listed]

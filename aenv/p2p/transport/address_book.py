@@ -11,11 +11,11 @@ from aenv.errors import AenvError, Unavailable
 from aenv.storage.records import Contact
 from aenv.tasks import KeyedLock, time_limit
 
-TRUST_FOR = 30.0
+CACHE_TTL = 30.0
 # A peer that fails may have a new key, so its lease is read again if it is older than this.
 REREAD_AFTER = 0.5
 LEASE_CHECK_INTERVAL = 5.0
-STORE_PATIENCE = 2.0
+STORE_TIMEOUT = 2.0
 REFRESH_TIMEOUT = 0.2
 MAX_ENTRIES = 8192
 
@@ -39,13 +39,13 @@ class AddressBook:
 
     async def find(self, node_id: str, max_age: float | None = None) -> Contact | None:
         """Return a live lease's contact. Raises only for an unknown node if the store is down."""
-        oldest = trio.current_time() - (TRUST_FOR if max_age is None else max_age)
+        oldest = trio.current_time() - (CACHE_TTL if max_age is None else max_age)
         async with self._locks.hold(node_id):
             known = self._known.get(node_id)
             if known and known.read_at > oldest:
                 return known.contact
             try:
-                with time_limit(STORE_PATIENCE, Unavailable("the store is slow")):
+                with time_limit(STORE_TIMEOUT, Unavailable("the store is slow")):
                     contact = await self._look_up(node_id)
             except AenvError:
                 if known is None:

@@ -74,7 +74,7 @@ class ConnectionManager:
             try:
                 while True:
                     await self._handshakes.acquire()
-                    nursery.start_soon(self._run_incoming, await self._transport.next_caller())
+                    nursery.start_soon(self._run_incoming, await self._transport.accept())
             finally:
                 self._nursery = None
 

@@ -42,7 +42,7 @@ class Transport:
             where = iroh.EndpointAddr(peer, None, [contact.address])
             return Connection(await self.endpoint.connect(where, ALPN.encode()))
 
-    async def next_caller(self) -> Callable[[], Awaitable[Connection]]:
+    async def accept(self) -> Callable[[], Awaitable[Connection]]:
         """Wait for a caller, and return its handshake to run apart, since it may be slow."""
         while True:
             with suppress(trio.BrokenResourceError), translate_errors():

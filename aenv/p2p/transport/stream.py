@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from aenv.config import KIB
-from aenv.p2p.wire import LENGTH, checked_length
+from aenv.p2p.wire import LENGTH_PREFIX, checked_length
 
 if TYPE_CHECKING:
     from iroh import RecvStream, SendStream
@@ -93,14 +93,14 @@ class PeerStream(trio.abc.HalfCloseableStream):
             return self._take(size)
 
     async def send_message(self, message: bytes, *, then: bytes = b"") -> None:
-        await self.send_all(LENGTH.pack(len(message)) + message + then)
+        await self.send_all(LENGTH_PREFIX.pack(len(message)) + message + then)
 
     async def receive_message(self, limit: int) -> bytes:
         with self._receiving.use(), self._connection.translate_errors():
-            await self._fill(LENGTH.size)
+            await self._fill(LENGTH_PREFIX.size)
             length = checked_length(self._unread, limit)
-            await self._fill(LENGTH.size + length)
-            del self._unread[: LENGTH.size]
+            await self._fill(LENGTH_PREFIX.size + length)
+            del self._unread[: LENGTH_PREFIX.size]
             return self._take(length)
 
     async def aclose(self) -> None:

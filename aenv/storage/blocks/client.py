@@ -215,7 +215,7 @@ class StackFile(_File, Pinnable):
         name = await self.client.call("extend", self.path.name, str(sparse_file))
         return pins.add(StackFile(self.client, name, self.size))
 
-    async def grown(self, size: int, pins: Pins) -> "StackFile":
+    async def grow(self, size: int, pins: Pins) -> "StackFile":
         """Make a larger stack with the same content, and zeros after it."""
         name = await self.client.call("grow", self.path.name, size)
         return pins.add(StackFile(self.client, name, size))

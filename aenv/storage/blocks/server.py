@@ -30,7 +30,7 @@ from aenv.storage.pins import Pins
 from aenv.storage.stores.base import Store
 from aenv.storage.stores.locations import open_store
 
-SLOW_READ = 2.0
+SLOW_READ_THRESHOLD = 2.0
 RUNS_PER_CHECKPOINT = 128  # How much of a prefetch is planned while guests' requests wait.
 # A page fault should not wait Python's usual 5 ms for a thread that packs a layer.
 SWITCH_INTERVAL = 0.0005
@@ -132,7 +132,7 @@ class Calls:
 
     async def has_slow_reads(self, names: list[str]) -> bool:
         oldest = (next(iter(self._files.find(name).reads.values()), math.inf) for name in names)
-        return min(oldest) < trio.current_time() - SLOW_READ
+        return min(oldest) < trio.current_time() - SLOW_READ_THRESHOLD
 
     async def release(self, name: str) -> None:
         self._files.remove(name)

@@ -9,7 +9,7 @@ from aenv.errors import Damaged, NewerFormat
 from aenv.storage.records import BuildRecord, CachedSnapshot, Lease, LogPage, NodeState, Record
 from aenv.storage.stores import conditional_writes
 from aenv.storage.stores.base import Entry, Store
-from aenv.storage.table import READ_AT_ONCE, Table
+from aenv.storage.table import MAX_CONCURRENT_READS, Table
 from aenv.tasks import gather
 
 DAY = 86400
@@ -47,7 +47,9 @@ async def find_expired(
 
 
 async def _select(entries: list[Entry], test: Callable[[str], Awaitable[bool]]) -> list[Entry]:
-    passed = await gather((partial(test, entry.name) for entry in entries), at_once=READ_AT_ONCE)
+    passed = await gather(
+        (partial(test, entry.name) for entry in entries), max_concurrent=MAX_CONCURRENT_READS
+    )
     return list(compress(entries, passed))
 
 

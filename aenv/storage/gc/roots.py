@@ -11,7 +11,7 @@ from aenv.errors import Damaged, Unavailable
 from aenv.storage.node_state import parse_node_state_name
 from aenv.storage.records import CachedSnapshot, NodeState, SandboxRecord, TemplateRecord
 from aenv.storage.stores.base import Store
-from aenv.storage.table import READ_AT_ONCE, Table
+from aenv.storage.table import MAX_CONCURRENT_READS, Table
 from aenv.tasks import gather
 
 POLL_INTERVAL = 1.0
@@ -70,7 +70,9 @@ class Roots:
 
         for _ in range(round(NODE_STATE_TIMEOUT / POLL_INTERVAL)):
             with reading_references():
-                await gather((partial(poll, x) for x in sorted(waiting)), at_once=READ_AT_ONCE)
+                await gather(
+                    (partial(poll, x) for x in sorted(waiting)), max_concurrent=MAX_CONCURRENT_READS
+                )
             if not waiting:
                 return pins
             await trio.sleep(POLL_INTERVAL)

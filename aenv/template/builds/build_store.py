@@ -13,7 +13,7 @@ from aenv.cluster.membership import Membership
 from aenv.errors import Conflict, Damaged, NotFound, Unavailable
 from aenv.storage.records import BuildRecord, LogLine, LogPage
 from aenv.storage.stores.base import Store, Version
-from aenv.storage.table import READ_AT_ONCE, Row, Table
+from aenv.storage.table import MAX_CONCURRENT_READS, Row, Table
 from aenv.tasks import gather
 from aenv.template.catalog import Catalog
 from aenv.template.names import Reference
@@ -83,7 +83,7 @@ class BuildStore:
             return None
 
         reads = (partial(get_if_intact, each) for each in await self._ids(template_id))
-        builds = await gather(reads, at_once=READ_AT_ONCE)
+        builds = await gather(reads, max_concurrent=MAX_CONCURRENT_READS)
         return sorted(filter(None, builds), key=lambda build: build.created_at, reverse=True)
 
     async def delete_finished(self, template_id: str, keep_newest: int = 0) -> None:

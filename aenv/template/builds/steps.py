@@ -14,7 +14,7 @@ from aenv.config import KIB
 from aenv.errors import AenvError, GuestError, InvalidRequest, NotFound, Unauthenticated
 from aenv.sandbox.machine import Machine
 from aenv.tasks import gather
-from aenv.template.builds.archive import Placement, find_source, repack
+from aenv.template.builds.copy_archive import Placement, find_source, repack
 from aenv.template.builds.recipe import Recipe, Step
 from aenv.template.builds.uploads import Uploads
 from aenv.template.guest_commands import (

@@ -39,7 +39,7 @@ def prepare_assets(folder: Path, progress: Progress) -> Assets:
             with _world_readable(), exclusive(where, progress):
                 _build_missing(where, optional, shell, progress)
         except OSError as error:
-            raise HostError(f"{error}: mend that and run `aenv setup` again") from error
+            raise HostError(f"{error}: fix that and run `aenv setup` again") from error
     return load_assets(where.folder)
 
 

@@ -59,7 +59,7 @@ class Shell:
             tail = "".join(f"\n  {line}" for line in lines[-LINES_SHOWN_ON_FAILURE:])
             raise HostError(
                 f"{command[0]} failed with status {process.returncode}:{tail}\n"
-                "Mend that and run `aenv setup` again."
+                "Fix that and run `aenv setup` again."
             )
         return lines
 

@@ -65,7 +65,7 @@ class Cgroup:
             with suppress(ProcessLookupError):  # The driver will report why it ended.
                 (folder / "cgroup.procs").write_text(str(pid))
 
-    def fit(self, cpus: int, memory: int) -> None:
+    def set_limits(self, cpus: int, memory: int) -> None:
         """Set the CPU and memory limits for a guest of this size."""
         quota = round((cpus + VMM_CPUS) * PERIOD_MICROSECONDS)
         if self.is_v2:

@@ -82,7 +82,7 @@ class JailedProcess:
         """Set the limits for a guest of this size and mount its files, before it runs."""
 
         def work() -> None:
-            self.cgroup.fit(cpus, memory)
+            self.cgroup.set_limits(cpus, memory)
             if extra_files:
                 add_files(self.process.pid, self.folder, extra_files)
 

@@ -13,7 +13,7 @@ SLOT_LINKS = IPv4Network("240.1.0.0/16")
 HUB_LINKS = IPv4Network("169.254.128.0/23")
 
 # All guests share the node's resolver, so one must not be able to flood it.
-LOOK_UPS_PER_SECOND = 200
+MAX_DNS_QUERIES_PER_SECOND = 200
 # They share the host's table of connections too, where even a closed one stays for two minutes.
 MAX_CONNECTIONS = 4096
 CONNECTIONS_PER_SECOND = 250
@@ -82,8 +82,8 @@ def slot_rules(egress: Egress) -> str:
                 iifname "lo" accept; iifname != "{WORKLOAD.tap}" {_REPLIES}; }}
             chain outbound {{
                 ct state invalid drop;
-                ip daddr {RESOLVER} limit rate over {LOOK_UPS_PER_SECOND}/second \
-                    burst {LOOK_UPS_PER_SECOND} packets drop;
+                ip daddr {RESOLVER} limit rate over {MAX_DNS_QUERIES_PER_SECOND}/second \
+                    burst {MAX_DNS_QUERIES_PER_SECOND} packets drop;
                 ip daddr {RESOLVER} {"accept" if egress.may_resolve else "goto refuse"};
                 ct state new limit rate over {CONNECTIONS_PER_SECOND}/second \
                     burst {MAX_CONNECTIONS} packets drop;

@@ -6,7 +6,7 @@ import pytest
 from e2b import SandboxNotFoundException, SandboxNotRunningException
 
 from tests.api.helpers import end_reason
-from tests.support.harness import PATIENCE, eventually
+from tests.support.harness import WAIT_TIMEOUT, eventually
 
 pytestmark = pytest.mark.vm
 
@@ -34,7 +34,7 @@ def reboot_call(command):
 )
 def test_a_guest_that_ends_by_itself(node, sandbox, command, reason):
     with pytest.raises(SandboxNotRunningException):
-        sandbox.commands.run(f"{command}; sleep 9999", user="root", timeout=PATIENCE)
+        sandbox.commands.run(f"{command}; sleep 9999", user="root", timeout=WAIT_TIMEOUT)
     assert eventually(lambda: end_reason(node, sandbox)) == reason
     assert sandbox.sandbox_id not in node.sandbox_ids()
     with pytest.raises(SandboxNotFoundException):

@@ -10,7 +10,7 @@ import jsonschema_rs
 import pytest
 
 from aenv.api.control.app import OPERATIONS
-from tests.support.harness import PATIENCE
+from tests.support.harness import WAIT_TIMEOUT
 
 pytestmark = pytest.mark.vm
 
@@ -138,7 +138,8 @@ def test_schemathesis_finds_no_server_error(start_node, tmp_path):
         """
     )
     options = (
-        f"run {node.url}/openapi.json --header X-API-Key:{node.key} --request-timeout {PATIENCE}"
+        f"run {node.url}/openapi.json --header X-API-Key:{node.key}"
+        f" --request-timeout {WAIT_TIMEOUT}"
         f" --phases fuzzing --max-examples {EXAMPLES} --generation-deterministic"
         f" --suppress-health-check all --exclude-path-regex {EXCLUDED_ROUTES}"
     )

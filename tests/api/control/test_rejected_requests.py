@@ -8,7 +8,7 @@ from e2b import SandboxException, Secret, Volume
 from aenv.api.control import app, requests
 from aenv.api.control.paging import MAX_PAGE
 from aenv.api.server import MAX_HEAD_SIZE
-from tests.support.harness import PATIENCE
+from tests.support.harness import WAIT_TIMEOUT
 
 pytestmark = pytest.mark.vm
 
@@ -110,7 +110,7 @@ def test_a_large_body_is_refused(node):
     ids=["a body", "a body without the key", "a head"],
 )
 def test_a_refusal_does_not_wait_for_the_rest(node, start, status):
-    with socket.create_connection(("127.0.0.1", node.port), PATIENCE) as client:
+    with socket.create_connection(("127.0.0.1", node.port), WAIT_TIMEOUT) as client:
         request = f"POST /v2/sandboxes HTTP/1.1\r\nHost: test\r\n{start.format(key=node.key)}"
         client.sendall(request.encode())
         assert client.recv(12).split()[1] == status

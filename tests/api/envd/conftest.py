@@ -8,7 +8,7 @@ import httpx
 import pytest
 from e2b import Sandbox
 
-from tests.support.harness import PATIENCE, Node, run
+from tests.support.harness import WAIT_TIMEOUT, Node, run
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +35,6 @@ def envd(shared: Sandbox) -> Iterator[httpx.Client]:
     """A raw client of envd, for requests that the SDK does not send."""
     headers = shared.connection_config.sandbox_headers
     with httpx.Client(
-        base_url=shared.envd_api_url, headers=headers, timeout=PATIENCE, trust_env=False
+        base_url=shared.envd_api_url, headers=headers, timeout=WAIT_TIMEOUT, trust_env=False
     ) as client:
         yield client

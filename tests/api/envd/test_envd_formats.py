@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aenv.api.envd import messages, text
+from aenv.api.envd import json_encoding, messages
 from aenv.api.envd.entries import permissions, timestamp
 from aenv.api.envd.envelopes import EnvelopeDecoder, encode_envelope
 from aenv.api.envd.file_headers import parse_metadata, parse_part_path, parse_range
@@ -98,8 +98,8 @@ def test_messages_take_every_spelling_of_proto3() -> None:
 
 
 def test_a_list_reply_is_json_and_bounded(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(text, "MAX_LIST_REPLY_SIZE", 20)
-    reply = text.ListReply("entries")
+    monkeypatch.setattr(json_encoding, "MAX_LIST_REPLY_SIZE", 20)
+    reply = json_encoding.ListReply("entries")
     assert json.loads(reply.encode()) == {"entries": []}
     reply.append("é\udcff")
     reply.append(2)

@@ -99,7 +99,7 @@ async def test_a_peer_that_keeps_lacking_is_left_alone(cluster):
     async with cluster.node("a") as a, cluster.node("b", asks=["a"]) as b:
         asked = count_requests(a.cache, None)
         assert await cluster.read(b, SCATTERED) == 0
-        assert len(asked) == peer_selection.MISSES_IN_A_ROW
+        assert len(asked) == peer_selection.MAX_CONSECUTIVE_MISSES
 
 
 @pytest.mark.parametrize("wrong", [b"wrong", bytes(2 * FRAME_SIZE)], ids=["short", "too long"])
@@ -118,9 +118,9 @@ async def test_peers_that_stall_cost_one_short_wait_each(cluster, monkeypatch):
         stalls.append(node_id)
         await trio.sleep_forever()
 
-    monkeypatch.setattr(exchange, "STALL_LIMIT", 0.4)
+    monkeypatch.setattr(exchange, "STALL_TIMEOUT", 0.4)
     monkeypatch.setattr(exchange.FrameExchange, "serve", stall)
-    monkeypatch.setattr(peer_selection, "FIRST_REST", 60)
+    monkeypatch.setattr(peer_selection, "MIN_BACKOFF", 60)
     async with cluster.node("a"), cluster.node("b"), cluster.node("c", asks=["a", "b"]) as c:
         assert await cluster.read(c, [0]) == 0
         assert len(stalls) == 1
@@ -139,12 +139,12 @@ async def test_a_page_fault_does_not_wait_behind_prefetches(cluster, monkeypatch
             stalled.release()
         await trio.sleep_forever()
 
-    monkeypatch.setattr(exchange, "STALL_LIMIT", 60)
+    monkeypatch.setattr(exchange, "STALL_TIMEOUT", 60)
     monkeypatch.setattr(exchange.FrameExchange, "serve", serve_only_single_frames)
     several = [cluster.index.frame(1), cluster.index.frame(2)]
     async with cluster.node("a"), cluster.node("b", asks=["a"]) as b:
         with trio.fail_after(5):
-            for _ in range(exchange.REQUESTS_PER_PEER):
+            for _ in range(exchange.MAX_REQUESTS_PER_PEER):
                 nursery.start_soon(b.reader.peers.fetch, several)
                 await stalled.acquire()
             assert await cluster.read(b, [0]) == 1
@@ -173,19 +173,19 @@ async def test_many_reads_that_wait_for_the_store_share_a_few_connections(cluste
         callers.append(node_id)
         await serve(self, stream, node_id)
 
-    monkeypatch.setattr(exchange, "STALL_LIMIT", 60)
+    monkeypatch.setattr(exchange, "STALL_TIMEOUT", 60)
     monkeypatch.setattr(exchange.FrameExchange, "serve", count_and_serve)
     async with cluster.node("a", holds=[0]), cluster.node("b", asks=["a"]) as b:
         found = await gather([partial(b.reader.peers.search, cluster.index.frame(0))] * 100)
     assert found == [cluster.packed[0].compressed] * 100
-    assert len(callers) <= exchange.REQUESTS_PER_PEER + 1  # The hint has prepared one.
+    assert len(callers) <= exchange.MAX_REQUESTS_PER_PEER + 1  # The hint has prepared one.
 
 
 async def test_known_peers_connect_anew_while_the_store_hangs(cluster, monkeypatch):
-    monkeypatch.setattr(address_book, "TRUST_FOR", 0)
-    monkeypatch.setattr(address_book, "STORE_PATIENCE", 60)
-    monkeypatch.setattr(exchange, "STALL_LIMIT", 5)
-    monkeypatch.setattr(exchange, "CLOSE_SPARES_EVERY", 0.05)
+    monkeypatch.setattr(address_book, "CACHE_TTL", 0)
+    monkeypatch.setattr(address_book, "STORE_TIMEOUT", 60)
+    monkeypatch.setattr(exchange, "STALL_TIMEOUT", 5)
+    monkeypatch.setattr(exchange, "CLOSE_IDLE_INTERVAL", 0.05)
     async with cluster.node("a", holds=[0, 2]), cluster.node("b", asks=["a"]) as b:
         assert await cluster.read(b, [0]) == 1
         cluster.store.get = lambda key: trio.Event().wait()
@@ -194,8 +194,8 @@ async def test_known_peers_connect_anew_while_the_store_hangs(cluster, monkeypat
 
 
 async def test_a_peer_whose_lease_is_revoked_is_asked_no_more(cluster, monkeypatch):
-    monkeypatch.setattr(address_book, "TRUST_FOR", 0)
-    monkeypatch.setattr(exchange, "CLOSE_SPARES_EVERY", 0.05)
+    monkeypatch.setattr(address_book, "CACHE_TTL", 0)
+    monkeypatch.setattr(exchange, "CLOSE_IDLE_INTERVAL", 0.05)
     async with cluster.node("a", holds=[0, 2]), cluster.node("b", asks=["a"]) as b:
         assert await cluster.read(b, [0]) == 1
         await write_lease(cluster.store, "a", None, released=True)
@@ -211,7 +211,7 @@ async def test_a_hint_opens_a_connection_which_the_callee_ends_if_unused(cluster
             await serve(self, stream, node_id)
         ended.set()
 
-    monkeypatch.setattr(exchange, "SERVE_LIMIT", 0.05)
+    monkeypatch.setattr(exchange, "SERVE_TIMEOUT", 0.05)
     monkeypatch.setattr(exchange.FrameExchange, "serve", serve_and_signal)
     async with cluster.node("a"), cluster.node("b", asks=["a"]):
         with trio.fail_after(5):
@@ -220,7 +220,7 @@ async def test_a_hint_opens_a_connection_which_the_callee_ends_if_unused(cluster
 
 async def test_a_peer_that_has_started_again_is_used_again(cluster, monkeypatch):
     monkeypatch.setattr(tls_port, "REREAD_AFTER", 0)
-    monkeypatch.setattr(peer_selection, "FIRST_REST", 0)
+    monkeypatch.setattr(peer_selection, "MIN_BACKOFF", 0)
     async with cluster.node("b", asks=["a"]) as b:
         async with cluster.node("a", holds=[0]):
             assert await cluster.read(b, [0]) == 1
@@ -240,22 +240,22 @@ async def test_no_frames_reach_an_unknown_node_or_a_node_that_wants_none(cluster
 
 
 def test_a_silent_peer_is_backed_off_longer_each_time_until_it_answers():
-    known = peer_selection.Sources()
+    known = peer_selection.PeerSelector()
     known.hint({"layer": ["a", "b"]})
     now = 0
     for rest in 2, 4, 8, 16, 32, 60, 60:
-        known.note_silence("a", now)
-        known.note_silence("a", now)
+        known.record_failure("a", now)
+        known.record_failure("a", now)
         assert known.likely("layer", now + rest - 0.1) == ["b"]
         now += rest
         assert known.likely("layer", now) == ["a", "b"]
-    known.note_answer("a", "layer", now, had_any=True)
-    known.note_silence("a", now)
+    known.record_answer("a", "layer", now, had_any=True)
+    known.record_failure("a", now)
     assert known.likely("layer", now + 2) == ["a", "b"]
 
 
 def test_hints_are_bounded_and_the_newest_come_first():
-    known = peer_selection.Sources()
+    known = peer_selection.PeerSelector()
     for number in range(peer_selection.MAX_HINTED_LAYERS + 1):
         known.hint({str(number): ["a"]})
     known.hint({"1": [f"n{number}" for number in range(100)], "2": ["b"]})

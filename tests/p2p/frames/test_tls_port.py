@@ -16,7 +16,7 @@ from aenv.p2p.frames.certificate import Identity
 from aenv.p2p.frames.tls_port import FramePort, listen
 from aenv.p2p.transport import address_book
 from aenv.p2p.transport.address_book import AddressBook
-from aenv.p2p.wire import LENGTH, Unreachable
+from aenv.p2p.wire import LENGTH_PREFIX, Unreachable
 from aenv.storage.records import Contact
 from tests.p2p.peers import ANY_PORT
 
@@ -160,7 +160,7 @@ async def test_a_peer_with_another_version_is_unsupported(network, monkeypatch):
 
 async def test_a_revoked_lease_ends_its_connections(network, monkeypatch):
     monkeypatch.setattr(tls_port, "LEASE_CHECK_INTERVAL", 0.05)
-    monkeypatch.setattr(address_book, "TRUST_FOR", 0)
+    monkeypatch.setattr(address_book, "CACHE_TTL", 0)
     async with network.server("a"):
         stream = await network.port("b").open("a")
         await trio.sleep(0.15)
@@ -172,7 +172,7 @@ async def test_a_revoked_lease_ends_its_connections(network, monkeypatch):
 
 
 async def test_known_peers_connect_while_the_store_is_down(network, monkeypatch):
-    monkeypatch.setattr(address_book, "TRUST_FOR", 0)
+    monkeypatch.setattr(address_book, "CACHE_TTL", 0)
     known, new = network.port("b"), network.port("c")
     async with network.server("a"):
         assert await reaches(known, "a")
@@ -241,7 +241,7 @@ async def test_a_fault_in_serving_ends_only_its_connection(network, caplog):
 
 
 def framed(message):
-    return LENGTH.pack(len(message)) + message
+    return LENGTH_PREFIX.pack(len(message)) + message
 
 
 @pytest.mark.parametrize(

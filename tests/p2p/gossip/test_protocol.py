@@ -25,7 +25,7 @@ def exchange(caller, callee):
 
 def play(cluster, rounds):
     for _ in range(rounds):
-        cluster.play_round()
+        cluster.run_round()
 
 
 def test_a_filter_holds_its_layers_and_few_others():
@@ -85,7 +85,7 @@ def test_gossip_recovers_from_loss_partitions_restarts_and_deaths(seed):
     cluster.delivers = lambda sender, receiver: (
         cluster.random.random() > 0.1 and (sender in cut_off) == (receiver in cut_off)
     )
-    assert cluster.rounds_until(cluster.all_hear_all) < 20
+    assert cluster.rounds_until(cluster.has_converged) < 20
 
     cut_off.update(cluster.ids[:15])
     play(cluster, gossip.FORGET_AFTER + 10)
@@ -93,15 +93,15 @@ def test_gossip_recovers_from_loss_partitions_restarts_and_deaths(seed):
         side = {other for other in cluster.ids if (other in cut_off) == (node_id in cut_off)}
         assert node.gossip.digest().keys() == side
     cut_off.clear()
-    assert cluster.rounds_until(cluster.all_hear_all) < 15
+    assert cluster.rounds_until(cluster.has_converged) < 15
 
     restarted, *dead = cluster.random.sample(cluster.ids, 6)
     cluster.nodes[restarted] = SimulatedNode(restarted, cluster.ids)
     cluster.nodes[restarted].gossip.advertise(Advert(LOAD, ["new"]))
     for node_id in dead:
         del cluster.nodes[node_id]
-    assert cluster.rounds_until(lambda: cluster.share_that_knows(restarted, "new") == 1) < 20
-    assert cluster.rounds_until(cluster.all_hear_all) < 25
+    assert cluster.rounds_until(lambda: cluster.fraction_that_knows(restarted, "new") == 1) < 20
+    assert cluster.rounds_until(cluster.has_converged) < 25
     play(cluster, gossip.FORGET_AFTER)
     assert all(
         node.gossip.digest().keys() == cluster.nodes.keys() for node in cluster.nodes.values()

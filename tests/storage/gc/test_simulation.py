@@ -19,6 +19,7 @@ from aenv.storage.table import Table
 from aenv.template.names import Reference
 from tests.storage.gc.small_node import SmallNode, missing_keys, names_in, needed_keys
 from tests.support.memory_store import MemoryStore
+from tests.support.repeatable import schedule_by
 
 # Raise it for a longer search.
 SEEDS = range(int(os.environ.get("AENV_TEST_SEEDS", "4")))
@@ -185,11 +186,8 @@ class World:
 
 @pytest.fixture
 def simulate(monkeypatch):
-    # Trio's hooks for Hypothesis, which make its scheduling follow a seed.
-    monkeypatch.setattr(trio._core._run, "_ALLOW_DETERMINISTIC_SCHEDULING", True)
-
     def run(main, seed=0):
-        monkeypatch.setattr(trio._core._run, "_r", random.Random(seed))
+        schedule_by(monkeypatch, random.Random(seed))
         return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
 
     return run

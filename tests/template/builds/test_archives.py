@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 import pytest
 
 from aenv.errors import InvalidRequest
-from aenv.template.builds.archive import Placement, repack
+from aenv.template.builds.copy_archive import Placement, repack
 from tests.template.images.registry import entry, folder, gzipped, hard_link, layer
 
 PLACEMENT = Placement(PurePosixPath("src"), PurePosixPath("/app"), 7, 8, None)

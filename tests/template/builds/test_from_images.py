@@ -12,7 +12,7 @@ from e2b import (
     wait_for_url,
 )
 
-from tests.support.harness import PATIENCE, run
+from tests.support.harness import WAIT_TIMEOUT, run
 from tests.template.images.registry import busybox_layer, entry, layer
 
 pytestmark = [pytest.mark.vm, pytest.mark.usefixtures("tidy")]
@@ -62,7 +62,7 @@ def test_harbors_sequence(node, name, registry, tmp_path):
         await AsyncTemplate.build(template, alias=name, cpu_count=1, memory_mb=256)
         assert await AsyncTemplate.alias_exists(name)
 
-        sandbox = await AsyncSandbox.create(name, timeout=86400, request_timeout=PATIENCE)
+        sandbox = await AsyncSandbox.create(name, timeout=86400, request_timeout=WAIT_TIMEOUT)
         assert await sandbox.files.make_dir("/logs/agent", user="root")
         files = [{"path": f"/tests/{n}.txt", "data": str(n)} for n in range(20)]
         await sandbox.files.write_files(files, user="root")

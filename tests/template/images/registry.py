@@ -17,7 +17,7 @@ import pytest
 
 from aenv.config import load_config
 from aenv.vm.assets import load_assets
-from tests.support.harness import PATIENCE, eventually, free_port
+from tests.support.harness import WAIT_TIMEOUT, eventually, free_port
 
 USERNAME, PASSWORD = "reader", "pa:ss wörd"
 HTPASSWD = "reader:$2b$04$5DppjHujTSFfJHsRp8WrgOhY5MSnA8JB0IKqtvkUOAoWvpiPFwHtu\n"
@@ -110,7 +110,7 @@ class Registry:
     def __init__(self, address, storage):
         self.address = address
         self.storage = storage
-        self._http = httpx.Client(base_url=f"http://{address}/v2/", timeout=PATIENCE)
+        self._http = httpx.Client(base_url=f"http://{address}/v2/", timeout=WAIT_TIMEOUT)
 
     def push(
         self,

@@ -15,7 +15,7 @@ from aenv.errors import Forbidden, HostError, InvalidRequest, NotFound, Unavaila
 from aenv.tasks import gather, race
 from aenv.template.images import converter as images_module
 from aenv.template.images.references import Login
-from tests.support.harness import PATIENCE, free_port, size_of
+from tests.support.harness import WAIT_TIMEOUT, free_port, size_of
 from tests.template.images.registry import PASSWORD, USERNAME, digest, entry, gzipped, layer
 
 READER = Login(USERNAME, PASSWORD)
@@ -170,7 +170,7 @@ async def test_a_password_is_on_no_command_line(images, registry, proxy, pins):
     proxy.wants_token, proxy.faults = True, {digest(gzipped(SMALL)): ["hang"]}
 
     def look_at_skopeo():
-        assert proxy.is_hanging.wait(PATIENCE)
+        assert proxy.is_hanging.wait(WAIT_TIMEOUT)
         listed = subprocess.check_output(["ps", "--ppid", str(os.getpid()), "-wwo", "args"])
         return next(line for line in listed.splitlines() if b"image-proxy" in line)
 

@@ -8,8 +8,8 @@ from e2b import SandboxException
 
 from aenv.bench.procfs import status_mib
 from aenv.vm.network.rules import CONNECTIONS_PER_SECOND, MAX_CONNECTIONS
-from tests.api import world
-from tests.api.world import PORT, PUBLIC
+from tests.api import fake_network
+from tests.api.fake_network import PORT, PUBLIC
 from tests.support.harness import eventually, is_alive, run
 
 pytestmark = pytest.mark.vm
@@ -45,7 +45,7 @@ for port in range(10000, 30000):
 
 @pytest.fixture(scope="module")
 def neighbour(node):
-    with world.other_hosts():
+    with fake_network.other_hosts():
         yield (sandbox := node.create())
         sandbox.kill()
 

@@ -6,8 +6,8 @@ import time
 import pytest
 
 from aenv.vm import linux
-from tests.api import world
-from tests.api.world import PUBLIC
+from tests.api import fake_network
+from tests.api.fake_network import PUBLIC
 from tests.support.harness import run
 
 pytestmark = pytest.mark.vm
@@ -35,10 +35,10 @@ def test_rates_hold_in_both_directions_and_across_a_fork(start_node):
         run(sandbox, "dd if=/dev/zero of=file bs=1M count=16 oflag=direct")
         assert time.monotonic() - start > 2.5  # The first second's worth may go at once.
 
-    with world.other_hosts() as far:
+    with fake_network.other_hosts() as far:
         with linux.inside("net", far):
             server = socketserver.ThreadingTCPServer((PUBLIC, PORT), Exchange)
-        with world.serving(server):
+        with fake_network.serving(server):
             start = time.monotonic()
             both_ways = f"exec 3<>/dev/tcp/{PUBLIC}/{PORT}; head -c 1M /dev/zero >&3; wc -c <&3"
             assert run(child, both_ways) == str(1 << 20)

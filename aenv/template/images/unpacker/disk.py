@@ -92,7 +92,7 @@ class Disk:
             self._enter()
 
     def _enter(self) -> None:
-        linux.mount_inert(self._device, self._root, "ext4", "noinit_itable,errors=remount-ro")
+        linux.mount_noexec(self._device, self._root, "ext4", "noinit_itable,errors=remount-ro")
         os.chroot(self._root)
         os.chdir("/")
 

@@ -44,7 +44,7 @@ class Unpacker:
         **fields: Any,
     ) -> StackFile:
         """Unpack onto `base`, with these `Request` fields. An empty base is formatted first."""
-        grown = await base.grown(max(self._max_size, base.size), pins)
+        grown = await base.grow(max(self._max_size, base.size), pins)
         async with grown.attach(owner=0) as disk:
             request = Request(str(disk.path), base.size, grown.size, self._scratch, **fields)
             module = "aenv.template.images.unpacker"
