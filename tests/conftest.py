@@ -10,7 +10,7 @@ import pytest
 
 from aenv.storage.pins import Pins
 from aenv.vm import linux
-from aenv.vm.isolation.launcher import enter_private_mounts
+from aenv.vm.isolation.child_processes import enter_private_mounts
 from tests.support.harness import Node
 
 pytest_plugins = ["tests.support.minio"]

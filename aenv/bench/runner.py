@@ -36,7 +36,7 @@ from aenv.config import GIB, Config
 from aenv.errors import InvalidRequest
 from aenv.sandbox.host import open_host
 from aenv.vm import linux
-from aenv.vm.isolation.launcher import enter_private_mounts
+from aenv.vm.isolation.child_processes import enter_private_mounts
 
 SCENARIOS: dict[str, Callable[[BenchContext], Awaitable[list[Row]]]] = {
     "create": latency.create,

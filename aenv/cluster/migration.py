@@ -18,12 +18,12 @@ from aenv.cluster.scheduler import MAX_ROUNDS, NO_ROOM, REFUSALS, Scheduler
 from aenv.errors import AenvError, Busy, NotFound
 from aenv.ids import origin_node
 from aenv.p2p.mesh import Unreachable
-from aenv.sandbox.lifecycle import now
 from aenv.sandbox.machine import Machine
 from aenv.sandbox.manager import SandboxManager
 from aenv.sandbox.protocols import OwnershipLost
 from aenv.sandbox.sandbox import MIN_WAKE_TIMEOUT, Sandbox
 from aenv.sandbox.snapshot import Size
+from aenv.sandbox.state import now
 from aenv.storage.records import SandboxRecord
 from aenv.storage.table import from_fields
 from aenv.tasks import KeyedLock, gather

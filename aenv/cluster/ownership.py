@@ -10,8 +10,8 @@ from aenv.cluster.membership import Membership
 from aenv.cluster.peers import Peers
 from aenv.errors import AenvError, Conflict, Damaged, Unavailable
 from aenv.ids import origin_node
-from aenv.sandbox.lifecycle import now
 from aenv.sandbox.protocols import OwnershipLost, SandboxRow
+from aenv.sandbox.state import now
 from aenv.storage.node_state import parse_node_state_name
 from aenv.storage.records import NodeState, SandboxRecord
 from aenv.storage.stores.base import Store, Version

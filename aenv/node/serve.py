@@ -40,7 +40,7 @@ from aenv.template.catalog import Catalog
 from aenv.template.images.cold_start import ColdStarts
 from aenv.template.images.converter import ImageConverter
 from aenv.template.snapshot_cache import SnapshotCache
-from aenv.vm.isolation.launcher import enter_private_mounts
+from aenv.vm.isolation.child_processes import enter_private_mounts
 
 if TYPE_CHECKING:
     from aenv.p2p.transport.endpoint import Transport

@@ -16,7 +16,7 @@ from aenv.storage.blocks.channel import Channel
 from aenv.storage.blocks.client import BlockClient
 from aenv.tasks import time_limit
 from aenv.vm import linux
-from aenv.vm.isolation.launcher import RUN_FOLDER, Child, Launcher
+from aenv.vm.isolation.child_processes import RUN_FOLDER, Child, Launcher
 
 MOUNT = RUN_FOLDER / "blocks"
 # What all guests together may have written that the kernel has not yet handed to the block server.

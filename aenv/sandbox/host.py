@@ -27,8 +27,8 @@ from aenv.vm.drivers.base import Driver
 from aenv.vm.drivers.selection import choose_driver
 from aenv.vm.guest import PROTOCOL_VERSION
 from aenv.vm.isolation.cgroups import Cgroup
+from aenv.vm.isolation.child_processes import Launcher, open_launcher
 from aenv.vm.isolation.jailed_process import VmmContext, lower_oom_score
-from aenv.vm.isolation.launcher import Launcher, open_launcher
 from aenv.vm.network.hub import open_hub
 from aenv.vm.network.slots import SlotPool
 

@@ -1,4 +1,4 @@
-"""The task of one sandbox. It runs commands, and watches for a crash and for the deadline."""
+"""The task that owns one sandbox: it runs its commands, and acts on a crash or the deadline."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -9,9 +9,9 @@ import trio
 
 from aenv import logs
 from aenv.errors import AenvError, Damaged, GuestUnresponsive
-from aenv.sandbox.lifecycle import now
 from aenv.sandbox.sandbox import Sandbox
 from aenv.sandbox.snapshot import Snapshot
+from aenv.sandbox.state import now
 from aenv.tasks import race
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ Work = Callable[[], Awaitable[None]]
 log = logging.getLogger(__name__)
 
 
-class Supervisor:
+class Lifecycle:
     def __init__(self, manager: "SandboxManager", sandbox: Sandbox) -> None:
         self._manager = manager
         self._sandbox = sandbox

@@ -13,14 +13,14 @@ from aenv.sandbox.admission import Admission
 from aenv.sandbox.event_log import LogEntry
 from aenv.sandbox.hooks import HookClient
 from aenv.sandbox.host import Host
-from aenv.sandbox.lifecycle import ended_error, now
+from aenv.sandbox.lifecycle import Lifecycle
 from aenv.sandbox.metrics import Metrics
 from aenv.sandbox.protocols import LayerLocator, NodeLease, Owners, SandboxRow
 from aenv.sandbox.registry import SandboxRegistry
 from aenv.sandbox.sandbox import Sandbox
 from aenv.sandbox.snapshot import Snapshot
 from aenv.sandbox.snapshot_store import SnapshotStore
-from aenv.sandbox.supervisor import Supervisor
+from aenv.sandbox.state import ended_error, now
 from aenv.storage.node_state import NodeStateWriter, node_state_name
 from aenv.storage.records import NodeState, SandboxRecord, SandboxSettings
 from aenv.storage.stores.base import Store
@@ -116,7 +116,7 @@ class SandboxManager:
         sandbox = Sandbox(self, record, self._owners.new_claim())
         self.registry.sandboxes[sandbox.id] = sandbox
         try:
-            await self._nursery.start(Supervisor(self, sandbox).run, snapshot)
+            await self._nursery.start(Lifecycle(self, sandbox).run, snapshot)
         except BaseException:
             self.registry.remove(sandbox.id)
             raise
@@ -154,7 +154,7 @@ class SandboxManager:
         if record.state == "paused" and record.id not in self.registry:
             sandbox = self.registry.sandboxes[record.id] = Sandbox(self, record, claim)
             self.registry.update(sandbox)
-            self._nursery.start_soon(Supervisor(self, sandbox).run, None)
+            self._nursery.start_soon(Lifecycle(self, sandbox).run, None)
 
     async def log_of(self, sandbox_id: str) -> list[LogEntry]:
         if ended := self.registry.ended.get(sandbox_id):

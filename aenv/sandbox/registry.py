@@ -9,8 +9,8 @@ import msgpack
 from sortedcontainers import SortedList
 
 from aenv.sandbox.event_log import LogEntry
-from aenv.sandbox.lifecycle import now
 from aenv.sandbox.sandbox import Sandbox
+from aenv.sandbox.state import now
 from aenv.storage.records import SandboxRecord
 
 ENDED_KEPT_FOR = 3600.0

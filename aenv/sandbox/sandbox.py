@@ -23,11 +23,11 @@ from aenv.errors import (
 from aenv.sandbox.command_queue import CommandQueue
 from aenv.sandbox.event_log import EventLog
 from aenv.sandbox.hooks import Cause, Hooks, patch_params
-from aenv.sandbox.lifecycle import SandboxState, next_state, now
 from aenv.sandbox.machine import LaunchSpec, Machine, egress_of
+from aenv.sandbox.memory_reclaim import Reclaim
 from aenv.sandbox.protocols import Claim
-from aenv.sandbox.reclaim import Reclaim
 from aenv.sandbox.snapshot import SAME_SIZE, Size, Snapshot
+from aenv.sandbox.state import SandboxState, next_state, now
 from aenv.storage.pins import Pins
 from aenv.storage.records import EndReason, SandboxRecord
 from aenv.tasks import first_error, race, time_limit
@@ -54,7 +54,7 @@ def command(method: Method) -> Method:
 
 
 class Sandbox:
-    """A running or paused sandbox. Its task, in `supervisor`, owns its machine."""
+    """A running or paused sandbox. Its task, in `lifecycle`, owns its machine."""
 
     def __init__(self, manager: "SandboxManager", record: SandboxRecord, claim: Claim) -> None:
         self.id = record.id

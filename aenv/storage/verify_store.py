@@ -15,7 +15,6 @@ from typing import Literal, NamedTuple
 import zstandard
 
 from aenv.errors import Damaged, NewerFormat
-from aenv.storage.content_checks import ContentChecks, Vanished
 from aenv.storage.gc.expiry import UPLOADS
 from aenv.storage.layers.format import LAYERS, layer_key
 from aenv.storage.records import (
@@ -29,6 +28,7 @@ from aenv.storage.records import (
 )
 from aenv.storage.stores.base import Store
 from aenv.storage.table import decode
+from aenv.storage.verify_contents import ContentChecks, Vanished
 from aenv.tasks import gather
 
 MAX_CONCURRENT_CHECKS = 8

@@ -9,7 +9,7 @@ from aenv.cli.output import print_error, table
 from aenv.cli.sandbox.listing import SANDBOX_COLUMNS
 from aenv.cli.snapshot.tree import LineageTree
 from aenv.errors import AenvError, InvalidRequest, NotFound
-from aenv.storage.verification import Problem, Report
+from aenv.storage.verify_store import Problem, Report
 
 TIME = "2020-01-01T00:00:00.000Z"
 

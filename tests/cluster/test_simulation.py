@@ -18,8 +18,8 @@ from aenv.cluster import membership
 from aenv.cluster.peers import Peers
 from aenv.errors import NewerFormat, SandboxEnded, Unavailable
 from aenv.p2p import mesh
-from aenv.sandbox import lifecycle
 from aenv.sandbox import sandbox as sandbox_module
+from aenv.sandbox import state
 from aenv.storage.layers.format import LAYERS
 from aenv.storage.pins import Pins
 from aenv.storage.records import SandboxRecord
@@ -36,7 +36,7 @@ def simulate(monkeypatch, caplog):
     chance = SimpleNamespace(choice=random.choice, token_hex=lambda n: random.randbytes(n).hex())
     monkeypatch.setattr(ids, "secrets", chance)
     monkeypatch.setattr(membership, "secrets", chance)
-    monkeypatch.setattr(lifecycle, "time", SimpleNamespace(time=trio.current_time))
+    monkeypatch.setattr(state, "time", SimpleNamespace(time=trio.current_time))
     monkeypatch.setattr(sandbox_module, "Machine", FakeMachine)
     monkeypatch.setattr(mesh, "ConnectionManager", FakeConnectionManager)
     schedule_by(monkeypatch, random)

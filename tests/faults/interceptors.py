@@ -52,7 +52,7 @@ def _install_in_node():
         selection,  # noqa: F401  It imports every driver.
     )
     from aenv.vm.guest.link import Connection
-    from aenv.vm.isolation.launcher import Launcher
+    from aenv.vm.isolation.child_processes import Launcher
 
     for function in Membership.hold_lease, SandboxManager.run, Failover.run, BlockClient.release:
         _background_tasks.add(function.__code__)

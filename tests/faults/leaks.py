@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from aenv.vm import linux
-from aenv.vm.isolation.launcher import RUN_FOLDER
+from aenv.vm.isolation.child_processes import RUN_FOLDER
 from tests.support.harness import cgroups_of, descriptors
 
 

@@ -8,7 +8,7 @@ import pytest
 from aenv.config import GIB, MIB
 from aenv.sandbox.event_log import Sample
 from aenv.sandbox.memory_pressure import MemoryPressure
-from aenv.sandbox.reclaim import Reclaim
+from aenv.sandbox.memory_reclaim import Reclaim
 from tests.support.harness import eventually, run
 
 HOST = {"proc/meminfo": f"MemTotal: {64 << 20} kB\nMemAvailable: {32 << 20} kB\n"}

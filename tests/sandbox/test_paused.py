@@ -11,11 +11,11 @@ from aenv.cluster.ownership import Claim, Ownership
 from aenv.cluster.peers import Peers
 from aenv.config import Config
 from aenv.errors import SandboxEnded, Unavailable
-from aenv.sandbox.lifecycle import now
 from aenv.sandbox.machine import Machine
 from aenv.sandbox.manager import SandboxManager
 from aenv.sandbox.protocols import OwnershipLost
 from aenv.sandbox.sandbox import KILL_TIMEOUT
+from aenv.sandbox.state import now
 from aenv.storage.records import SandboxRecord, SandboxSettings
 from aenv.storage.table import Table
 from tests.cluster.fakes import NO_WARM_POOL

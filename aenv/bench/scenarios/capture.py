@@ -16,7 +16,7 @@ from aenv.bench.waiting import wait_until_idle
 from aenv.config import KIB, MIB
 from aenv.vm.drivers.base import STATE
 from aenv.vm.drivers.firecracker import FirecrackerVm
-from aenv.vm.isolation.launcher import RUN_FOLDER
+from aenv.vm.isolation.child_processes import RUN_FOLDER
 
 DIRECT_WRITES_MIB = 1024
 DIRTIED_MIB, COPIES_ALLOWED = 256, 1.5

@@ -16,7 +16,7 @@ from aenv.bench.waiting import wait_until_idle
 from aenv.config import KIB
 from aenv.tasks import gather
 from aenv.vm import linux
-from aenv.vm.isolation.launcher import RUN_FOLDER
+from aenv.vm.isolation.child_processes import RUN_FOLDER
 
 ROUNDS, WARM_UP, MAX_CONCURRENT_ROUNDS = 1000, 300, 2
 # For the pools to fill, idle threads to end, and the kernel to remove links.

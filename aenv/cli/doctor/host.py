@@ -24,7 +24,7 @@ from aenv.template.boot import supervise, warm_up
 from aenv.vm import linux
 from aenv.vm.assets import load_assets
 from aenv.vm.isolation.cgroups import CONTROLLERS, Cgroup
-from aenv.vm.isolation.launcher import enter_private_mounts, open_launcher
+from aenv.vm.isolation.child_processes import enter_private_mounts, open_launcher
 from aenv.vm.network.hub import open_hub
 from aenv.vm.network.slots import SlotPool
 

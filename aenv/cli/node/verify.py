@@ -12,7 +12,7 @@ from aenv.config import load_config
 from aenv.errors import AenvError, HostError
 
 if TYPE_CHECKING:
-    from aenv.storage.verification import Report
+    from aenv.storage.verify_store import Report
 
 FOUND_PROBLEMS, COULD_NOT_CHECK = 1, 2
 MAX_DEPENDENTS = 20
@@ -43,7 +43,7 @@ def verify(
 def _check(location: str) -> "Report":
     import trio
 
-    from aenv.storage import verification
+    from aenv.storage import verify_store
     from aenv.storage.records import KINDS
     from aenv.storage.stores.locations import open_store
 
@@ -56,7 +56,7 @@ def _check(location: str) -> "Report":
             raise no_store
     except OSError as error:
         raise HostError(f"cannot read the store {location}: {error.strerror}") from None
-    report = trio.run(verification.verify, open_store(location))
+    report = trio.run(verify_store.verify, open_store(location))
     if not report.objects:
         raise no_store
     return report

@@ -24,7 +24,7 @@ from aenv.storage.blocks import SPECULATIVE
 from aenv.storage.blocks import fuse_wire as wire
 from aenv.storage.blocks.files import File, Files
 from aenv.storage.blocks.fuse_wire import Attributes, Opcode
-from aenv.storage.blocks.reclaimer import Reclaimer
+from aenv.storage.blocks.memory_reclaimer import Reclaimer
 from aenv.storage.layers.cow_disk import CowDisk
 from aenv.storage.layers.frame_reader import FrameReader, Part, Piece
 from aenv.storage.layers.runs import BLOCK_SIZE, Run

@@ -16,7 +16,7 @@ from aenv.errors import AenvError, Damaged, HostError, InvalidRequest, Unavailab
 from aenv.storage.blocks.channel import Channel
 from aenv.storage.blocks.files import File, Files
 from aenv.storage.blocks.filesystem import BlockFilesystem
-from aenv.storage.blocks.reclaimer import Reclaimer
+from aenv.storage.blocks.memory_reclaimer import Reclaimer
 from aenv.storage.layers.cow_disk import CowDisk
 from aenv.storage.layers.format import LayerIndex
 from aenv.storage.layers.frame_cache import FrameCache

@@ -23,7 +23,7 @@ from aenv.template.images.unpacker.request import Interrupted
 from aenv.template.images.unpacker.runner import OnProgress, Unpacker
 from aenv.template.images.uploads import UploadedImage, store_blob
 from aenv.template.snapshot_cache import SnapshotCache
-from aenv.vm.isolation.launcher import Launcher
+from aenv.vm.isolation.child_processes import Launcher
 
 DEFAULT_DISK_SIZE = 10 * GIB
 DEFAULT_FREE_SPACE = 4 * GIB

@@ -37,7 +37,7 @@ from aenv.template.images.formats import (
 )
 from aenv.template.images.references import DOCKER_HUB, Login, Name, is_loopback
 from aenv.template.images.unpacker.request import Interrupted
-from aenv.vm.isolation.launcher import Child, Launcher
+from aenv.vm.isolation.child_processes import Child, Launcher
 
 REPLY_TIMEOUT = 180.0  # skopeo itself waits out several 429s.
 MAX_REPLY_SIZE = 64 * KIB

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from aenv.errors import HostError
 from aenv.vm import linux
-from aenv.vm.isolation.launcher import RUN_FOLDER
+from aenv.vm.isolation.child_processes import RUN_FOLDER
 
 VM_FOLDER = Path("/vm")
 

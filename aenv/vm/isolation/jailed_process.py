@@ -12,8 +12,8 @@ import trio
 
 from aenv.vm.isolation import seccomp
 from aenv.vm.isolation.cgroups import Cgroup
+from aenv.vm.isolation.child_processes import RUN_FOLDER, Child, Launcher
 from aenv.vm.isolation.jail import Jail, add_files
-from aenv.vm.isolation.launcher import RUN_FOLDER, Child, Launcher
 from aenv.vm.network.slots import Slot
 
 # Should the host run out of memory, its kernel ends one guest and not the node with all of them.

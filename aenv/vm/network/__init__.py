@@ -1,4 +1,4 @@
-"""Networks for guests. Of `vm`, this imports only `linux` and `isolation.launcher`.
+"""Networks for guests. Of `vm`, this imports only `linux` and `isolation`.
 
     guest ── tap0 ── slot ── veth ── hub ── veth ── host
           └─ tap1 ─┘

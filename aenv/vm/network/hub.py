@@ -11,7 +11,7 @@ import trio
 
 from aenv.errors import HostError
 from aenv.tasks import first_error, race
-from aenv.vm.isolation.launcher import Launcher
+from aenv.vm.isolation.child_processes import Launcher
 from aenv.vm.network import links, rules
 from aenv.vm.network.resolver import Resolver
 

@@ -17,7 +17,7 @@ import trio
 
 from aenv.vm import linux
 from aenv.vm.guest import PROTOCOL_VERSION
-from aenv.vm.isolation.launcher import enter_private_mounts
+from aenv.vm.isolation.child_processes import enter_private_mounts
 from tests.compatibility.formats.conversation import converse
 from tests.vm.guest.empty_guest import booted
 

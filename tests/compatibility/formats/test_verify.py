@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 from aenv.cli import app
 from aenv.config import MIB
-from aenv.storage import content_checks
+from aenv.storage import verify_contents
 from aenv.storage.layers.format import FRAME_SIZE
 from aenv.storage.layers.frame_cache import FrameCache
 from aenv.storage.layers.layer_store import LayerStore
@@ -24,7 +24,7 @@ from aenv.storage.layers.stack import Layer, Stack
 from aenv.storage.manifests import Manifests
 from aenv.storage.pins import Pins
 from aenv.storage.stores.base import Store
-from aenv.storage.verification import verify
+from aenv.storage.verify_store import verify
 from tests.compatibility.formats import contents
 from tests.compatibility.formats.contents import (
     BASE,
@@ -237,7 +237,7 @@ async def test_no_false_alarm_whenever_a_commit_or_a_collection_comes_between(fo
 async def test_a_large_layer_is_read_in_pieces_and_an_error_in_transit_is_retried(
     store: Store, folder: Path, nursery: trio.Nursery, monkeypatch: pytest.MonkeyPatch, pins: Pins
 ) -> None:
-    monkeypatch.setattr(content_checks, "FIRST_READ_SIZE", 100)
+    monkeypatch.setattr(verify_contents, "FIRST_READ_SIZE", 100)
     overlay = pins.add(SparseFile.create_in_memory())
     overlay.write(0, random.Random(0).randbytes(9 * MIB))
     layers = LayerStore(store, FrameCache(folder.parent / "cache", MIB), folder.parent, nursery)
@@ -255,7 +255,7 @@ async def test_a_large_layer_is_read_in_pieces_and_an_error_in_transit_is_retrie
 
     monkeypatch.setattr(store, "get_range", corrupt_once)
     assert await findings(store) == {}
-    assert max(lengths) <= content_checks.PIECE_SIZE
+    assert max(lengths) <= verify_contents.PIECE_SIZE
 
     for at in 5 * MIB, -1:
         damage(folder / "layers" / layer_id, at)

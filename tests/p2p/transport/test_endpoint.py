@@ -21,7 +21,7 @@ from aenv.p2p.transport.endpoint import open_transport
 from aenv.p2p.transport.iroh_seccomp import confined
 from aenv.sandbox.block_server import BlockServer
 from aenv.vm import linux
-from aenv.vm.isolation.launcher import open_launcher
+from aenv.vm.isolation.child_processes import open_launcher
 from tests.p2p.peers import ANY_PORT, echoes, member
 
 ETH_P_IP = 0x0800

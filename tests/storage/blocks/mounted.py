@@ -12,7 +12,7 @@ from aenv.sandbox.block_server import BlockServer
 from aenv.storage.layers.runs import BLOCK_SIZE
 from aenv.storage.pins import Pins
 from aenv.tasks import first_error
-from aenv.vm.isolation.launcher import open_launcher
+from aenv.vm.isolation.child_processes import open_launcher
 
 WAIT_TIMEOUT = 30
 CONTENT = random.Random(0).randbytes(8 * MIB)

@@ -4,7 +4,7 @@ import trio
 
 from aenv.config import MIB
 from aenv.storage.blocks.files import Files
-from aenv.storage.blocks.reclaimer import Reclaimer
+from aenv.storage.blocks.memory_reclaimer import Reclaimer
 from aenv.storage.layers.cow_disk import CowDisk
 from aenv.storage.layers.frame_cache import FrameCache
 from aenv.storage.layers.frame_reader import FrameReader

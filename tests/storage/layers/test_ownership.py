@@ -17,7 +17,7 @@ from aenv.errors import Damaged, Unavailable
 from aenv.storage.blocks import fuse_wire
 from aenv.storage.blocks.files import Files
 from aenv.storage.blocks.filesystem import BlockFilesystem
-from aenv.storage.blocks.reclaimer import Reclaimer
+from aenv.storage.blocks.memory_reclaimer import Reclaimer
 from aenv.storage.blocks.server import Calls
 from aenv.storage.layers import layer_store
 from aenv.storage.layers.cow_disk import CowDisk

@@ -13,7 +13,7 @@ from aenv.storage.stores.locations import open_store
 from aenv.tasks import first_error
 from aenv.template.images.converter import ImageConverter
 from aenv.template.snapshot_cache import SnapshotCache
-from aenv.vm.isolation.launcher import open_launcher
+from aenv.vm.isolation.child_processes import open_launcher
 from tests.template.images.registry import private_registry, registry  # noqa: F401
 from tests.template.images.registry_proxy import open_proxy
 

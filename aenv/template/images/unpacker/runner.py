@@ -17,7 +17,7 @@ from aenv.storage.layers.runs import BLOCK_SIZE
 from aenv.storage.pins import Pins
 from aenv.tasks import time_limit
 from aenv.template.images.unpacker.request import Interrupted, Request
-from aenv.vm.isolation.launcher import Child, Launcher
+from aenv.vm.isolation.child_processes import Child, Launcher
 
 MAX_CONCURRENT_UNPACKERS = 4
 TIMEOUT = 3 * 3600
