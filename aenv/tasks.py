@@ -33,9 +33,9 @@ def _first(group: BaseExceptionGroup[BaseException]) -> BaseException:
 
 
 async def gather(
-    calls: Iterable[Callable[[], Awaitable[T]]], *, max_concurrent: float = math.inf
+    calls: Iterable[Callable[[], Awaitable[T]]], *, limit: float = math.inf
 ) -> list[T]:
-    """Run calls concurrently, and return their results. The first to fail cancels the others."""
+    """Return the results of calls, run `limit` at a time. The first to fail cancels the others."""
     results: dict[int, T] = {}
     waiting = list(enumerate(calls))[::-1]
 
@@ -46,7 +46,7 @@ async def gather(
 
     with first_error():
         async with trio.open_nursery() as nursery:
-            for _ in range(int(min(len(waiting), max_concurrent))):
+            for _ in range(int(min(len(waiting), limit))):
                 nursery.start_soon(work)
     return [results[position] for position in sorted(results)]
 

@@ -84,7 +84,7 @@ class Failover:
                     await self._manager.adopt(row)
 
         ours = (row for row in rows if row.record.owner in gone and row.record.id not in registry)
-        await gather([partial(adopt, row) for row in ours], max_concurrent=CONCURRENCY)
+        await gather([partial(adopt, row) for row in ours], limit=CONCURRENCY)
 
     async def _delete_expired_records(self) -> None:
         registry = self._manager.registry

@@ -176,9 +176,7 @@ class Migrator:
                 report["stayed"][sandbox.id] = str(error)
 
         sandboxes = self._manager.registry.active() if drained else []
-        await gather(
-            [partial(move, sandbox) for sandbox in sandboxes], max_concurrent=MAX_CONCURRENT_MOVES
-        )
+        await gather([partial(move, sandbox) for sandbox in sandboxes], limit=MAX_CONCURRENT_MOVES)
         return report
 
     async def _move(self, sandbox: Sandbox) -> str | None:

@@ -85,36 +85,38 @@ class Ownership:
         self._members = members
         self._peers = peers
         self._nursery = nursery
+        self._notifying: set[tuple[str, str]] = set()
 
     def new_claim(self, version: Version | None = None) -> Claim:
         return Claim(self.records, self._members, version)
 
     async def take_over(self, row: SandboxRow) -> tuple[SandboxRecord, Claim]:
         """Become the owner of a paused sandbox. Any node may, even while its owner lives."""
-        us = self._members.node_id
-        if row.record.owner != us and row.record.state == "paused":
-            record = _owned_by(self._members, row.record).replace(epoch=row.record.epoch + 1)
-            try:
-                version = await self.records.swap(record.id, row.version, record)
-            except Conflict:
-                found = await self.records.get(record.id)
-                if found is None or found.record.owner != us:
-                    raise OwnershipLost(record.id, found) from None
-                record, version = found  # Another of our own requests was first.
-            if self._peers.mesh:
-                self._nursery.start_soon(self._notify_former_owner, row.record)
-            return record, self.new_claim(version)
-        if row.record.owner != us:
-            raise OwnershipLost(row.record.id, row)
-        return row.record, self.new_claim(row.version)
+        record, us = row.record, self._members.node_id
+        if record.owner == us:
+            return record, self.new_claim(row.version)
+        if record.state != "paused":
+            raise OwnershipLost(record.id, row)
+        ours = _owned_by(self._members, record).replace(epoch=record.epoch + 1)
+        try:
+            version = await self.records.swap(record.id, row.version, ours)
+        except Conflict:
+            found = await self.records.get(record.id)
+            if found is None or found.record.owner != us:
+                raise OwnershipLost(record.id, found) from None
+            ours, version = found  # Another of our own requests was first.
+        if self._peers.mesh and (record.owner, record.id) not in self._notifying:
+            self._notifying.add((record.owner, record.id))
+            self._nursery.start_soon(self._notify_former_owner, record.owner, record.id)
+        return ours, self.new_claim(version)
 
-    async def _notify_former_owner(self, record: SandboxRecord) -> None:
+    async def _notify_former_owner(self, node_id: str, sandbox_id: str) -> None:
         """Tell it of a takeover, or it would go on listing the sandbox as paused."""
         while True:
             with suppress(AenvError):
-                if await self._members.lease_of(record.owner):
-                    await self._peers.call(record.owner, "taken", sandbox_id=record.id)
-                return
+                if await self._members.lease_of(node_id):
+                    await self._peers.call(node_id, "taken", sandbox_id=sandbox_id)
+                return self._notifying.remove((node_id, sandbox_id))
             await trio.sleep(NOTIFY_RETRY_DELAY)
 
     async def look_up(self, sandbox_id: str) -> SandboxRow | None:
@@ -129,12 +131,9 @@ class Ownership:
                 raise Unavailable(f"node {node_id}, which would know sandbox {sandbox_id}, is away")
             if row:  # Another of our own requests has resumed it meanwhile.
                 return row
-        for name in (
-            name
-            for name in await self.node_state_names()
-            if parse_node_state_name(name)[0] == node_id
-        ):
-            is_dead = not await self._members.is_alive(*parse_node_state_name(name))
+        for name in await self.node_state_names():
+            owner, incarnation = parse_node_state_name(name)
+            is_dead = owner == node_id and not await self._members.is_alive(owner, incarnation)
             if is_dead and (held := (await self._running_on(name)).get(sandbox_id)):
                 return await self._declare_lost(held, row)
         return await (self._declare_lost(row.record, row) if row else self.records.get(sandbox_id))
@@ -145,14 +144,11 @@ class Ownership:
 
     async def declare_all_lost(self, name: str) -> None:
         """Record a dead node's running sandboxes as lost. None may silently go back in time."""
-        held = await self._running_on(name)
+        held, dead = await self._running_on(name), parse_node_state_name(name)
         losses = []
         for row in await self.records.scan():
             record, newest = row.record, held.pop(row.record.id, row.record)
-            if record.state == "running" and (
-                record.owner,
-                record.incarnation,
-            ) == parse_node_state_name(name):
+            if record.state == "running" and (record.owner, record.incarnation) == dead:
                 losses.append(partial(self._declare_lost, newest, row))
         await gather(losses + [partial(self._declare_lost, each, None) for each in held.values()])
 

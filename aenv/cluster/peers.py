@@ -77,9 +77,7 @@ class Peers:
 
         ours = partial(self.call, self.node_id, method, **arguments)
         asks = [partial(ask, node_id) for node_id in sorted(others)]
-        answers.by_node[self.node_id], *_ = await gather(
-            [ours, *asks], max_concurrent=MAX_CONCURRENT_ASKS
-        )
+        answers.by_node[self.node_id], *_ = await gather([ours, *asks], limit=MAX_CONCURRENT_ASKS)
         return answers
 
     def record_source(self, snapshot_id: str, node_id: str) -> None:

@@ -61,13 +61,8 @@ class Disks:
         for number, drive in enumerate(self._origin.drives):
             mount, device = drive.mount, f"/dev/vd{ascii_lowercase[2 + number]}"
             options = "ro" if mount.read_only else "noinit_itable"
-            arguments = (
-                device,
-                f"{_PRIVATE_MOUNTS}/{number}",
-                options,
-                mount.path,
-                mount.sub_path or "",
-            )
+            private = f"{_PRIVATE_MOUNTS}/{number}"
+            arguments = device, private, options, mount.path, mount.sub_path or ""
             result = await guest.run(["/.aenv/bin/bash", "-c", _MOUNT, "mount", *arguments])
             if result.exit_code:
                 reason = result.stderr.decode(errors="replace").strip()[:500]

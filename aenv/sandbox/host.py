@@ -103,28 +103,20 @@ async def open_host(config: Config, *, bounded: bool = True) -> AsyncIterator[Ho
             blocks = BlockServer(launcher, config, driver.shared_file_mode)
             starts = trio.CapacityLimiter(STARTS_PER_CPU * len(os.sched_getaffinity(0)))
             slots = SlotPool(hub, config.pool_size, config.max_network_rate)
-            memory_pressure = MemoryPressure(config.memory_reserve, driver.footprint)
-            warm_pool = WarmPool(
+            pressure = MemoryPressure(config.memory_reserve, driver.footprint)
+            pool = WarmPool(
                 config.pool_size,
                 partial(VmResources, driver, slots, assets),
-                lambda: memory_pressure.shortage() is None,
+                lambda: pressure.shortage() is None,
                 blank=driver.starts_blank,
             )
             with first_error():
                 async with trio.open_nursery() as nursery:
                     await nursery.start(slots.refill_forever)
                     await nursery.start(blocks.run)
-                    nursery.start_soon(warm_pool.refill_forever)
+                    nursery.start_soon(pool.refill_forever)
                     yield Host(
-                        assets,
-                        launcher,
-                        driver,
-                        slots,
-                        blocks,
-                        starts,
-                        memory_pressure,
-                        warm_pool,
-                        nursery,
+                        assets, launcher, driver, slots, blocks, starts, pressure, pool, nursery
                     )
                     nursery.cancel_scope.cancel()
 

@@ -40,6 +40,7 @@ class Lifecycle:
             if origin is not None:
                 with logs.context(sandbox=sandbox.id):
                     await sandbox.start(origin)
+                del origin  # Or its VMM state would stay in memory through every pause.
             state.update(state.record)
             task_status.started()
             with logs.context(sandbox=sandbox.id, request=None):

@@ -174,9 +174,7 @@ class SandboxManager:
             except Exception:  # The others must still be paused.
                 log.exception("cannot pause sandbox %s", sandbox.id)
 
-        await gather(
-            [partial(pause, x) for x in self.registry.active()], max_concurrent=CONCURRENCY
-        )
+        await gather([partial(pause, x) for x in self.registry.active()], limit=CONCURRENCY)
         await self.snapshots.commit_queue.finish()
         await self.record_pauses()
         with suppress(Unavailable):
@@ -185,9 +183,7 @@ class SandboxManager:
 
     async def record_pauses(self) -> None:
         """Write the records of paused sandboxes that the store may still show as running."""
-        await gather(
-            [x.confirm for x in self.registry.unrecorded.values()], max_concurrent=CONCURRENCY
-        )
+        await gather([x.confirm for x in self.registry.unrecorded.values()], limit=CONCURRENCY)
 
     async def abandon_all(self) -> None:
         """Drop everything after the lease was revoked: other nodes have reported it as lost."""
@@ -197,7 +193,7 @@ class SandboxManager:
                 await sandbox.abandon()
 
         sandboxes = self.registry.sandboxes.values()
-        await gather([partial(abandon, each) for each in sandboxes], max_concurrent=CONCURRENCY)
+        await gather([partial(abandon, each) for each in sandboxes], limit=CONCURRENCY)
         await self.host.blocks.restart()  # Its layers were not pinned meanwhile, and may be gone.
 
     async def _current_node_state(self) -> NodeState:

@@ -131,6 +131,7 @@ class Snapshot(Pinnable):
 class Size:
     """The CPUs and memory that a request asks for. None keeps what the snapshot has."""
 
+    # Its `repr` is part of the keys of the build cache, so keep the names.
     cpus: int | None = None
     memory: int | None = None
 

@@ -54,11 +54,8 @@ class VmResources:
 
     async def load(self, snapshot: Snapshot, timing: Timing) -> None:
         """Load a stopped VMM, on fresh overlays. A snapshot without memory will boot."""
-        self.origin, memory, blocks = (
-            self._pins.add(snapshot),
-            snapshot.memory,
-            snapshot.disk.client,
-        )
+        self.origin = self._pins.add(snapshot)
+        memory, blocks = snapshot.memory, snapshot.disk.client
         await snapshot.prefetch()
         if self._vm is None:
             await self._take_slot()

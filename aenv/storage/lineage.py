@@ -50,7 +50,7 @@ async def trace(store: Store, wanted: Iterable[str], limit: int) -> tuple[list[A
     while waiting and (room := limit - len(known)):
         batch, waiting = waiting[:room], waiting[room:]
         generation = await gather(
-            (partial(read, each) for each in batch), max_concurrent=MAX_CONCURRENT_READS
+            (partial(read, each) for each in batch), limit=MAX_CONCURRENT_READS
         )
         known |= zip(batch, generation, strict=True)
         waiting += [each.parent for each in generation if each and each.parent]
@@ -62,7 +62,7 @@ async def measure(store: Store, oldest_first: list[Ancestor]) -> list[Sizes]:
     every = dict.fromkeys(layer for each in oldest_first for layer in each.layers)
     layers = list(every)[:MAX_LAYERS_MEASURED]
     reads = (partial(_stored_size, store, layer) for layer in layers)
-    sizes = dict(zip(layers, await gather(reads, max_concurrent=MAX_CONCURRENT_READS), strict=True))
+    sizes = dict(zip(layers, await gather(reads, limit=MAX_CONCURRENT_READS), strict=True))
 
     def size_of(layer_ids: frozenset[str]) -> int | None:
         known = [size for layer in layer_ids if (size := sizes.get(layer)) is not None]

@@ -107,14 +107,12 @@ class Table(Generic[R]):
         """Read all records but those that are damaged or newer, which must not hide the others."""
         names = await self._store.list(self._kind.folder)
         reads = (partial(self._get_readable, name) for name in names)
-        return [row for row in await gather(reads, max_concurrent=MAX_CONCURRENT_READS) if row]
+        return [row for row in await gather(reads, limit=MAX_CONCURRENT_READS) if row]
 
     async def read_all(self) -> dict[str, R]:
         """Read all records, by name. Raises if one cannot be read."""
         names = await self._store.list(self._kind.folder)
-        rows = await gather(
-            (partial(self.get, name) for name in names), max_concurrent=MAX_CONCURRENT_READS
-        )
+        rows = await gather((partial(self.get, name) for name in names), limit=MAX_CONCURRENT_READS)
         return {name: row.record for name, row in zip(names, rows, strict=True) if row}
 
     async def _get_readable(self, name: str) -> Row[R] | None:

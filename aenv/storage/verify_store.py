@@ -84,10 +84,10 @@ class _Verifier:
         for folder in folders:
             keys = [f"{folder}/{entry.name}" for entry in await self.store.walk(folder)]
             checks = (partial(self._check, key, contents) for key in keys)
-            await gather(checks, max_concurrent=MAX_CONCURRENT_CHECKS)
+            await gather(checks, limit=MAX_CONCURRENT_CHECKS)
         absent = sorted(self.referrers.keys() - self.present)
         checks = (partial(self._confirm_missing, key) for key in absent)
-        await gather(checks, max_concurrent=MAX_CONCURRENT_CHECKS)
+        await gather(checks, limit=MAX_CONCURRENT_CHECKS)
         problems = [
             Problem(key, *self.faults[key], sorted(set(self._dependents(key))))
             for key in sorted(self.faults)

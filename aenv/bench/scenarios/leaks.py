@@ -54,7 +54,7 @@ async def _churn(node: BenchNode, rounds: int) -> ResourceUsage:
     async def run_round() -> None:
         await node.kill(await node.create_and_run())
 
-    await gather([run_round] * rounds, max_concurrent=MAX_CONCURRENT_ROUNDS)
+    await gather([run_round] * rounds, limit=MAX_CONCURRENT_ROUNDS)
     await trio.sleep(CLEANUP_DELAY)
     await wait_until_idle(node)
     own = [node.pid, *node.block_server()]

@@ -64,9 +64,7 @@ async def _copy_home(seed: Path, home: Path, count: int) -> None:
         real.replace(id=new_sandbox_id(real.owner), started_at=real.started_at - age)
         for age in range(1, count)
     )
-    await gather(
-        (partial(records.put, each.id, each) for each in copies), max_concurrent=MAX_THREADS
-    )
+    await gather((partial(records.put, each.id, each) for each in copies), limit=MAX_THREADS)
 
 
 async def _count(node: BenchNode) -> int:

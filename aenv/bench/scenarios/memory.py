@@ -97,7 +97,7 @@ async def overcommit(bench: BenchContext) -> list[Row]:
             await node.run(sandbox, workloads.run_test_suite())
             return await node.run(sandbox, workloads.fill_and_free(FILLED_MIB))
 
-        sandboxes = await gather([work] * count, max_concurrent=len(os.sched_getaffinity(0)))
+        sandboxes = await gather([work] * count, limit=len(os.sched_getaffinity(0)))
         await trio.sleep(Config().reclaim_after)  # Until then it could be stable, and fall later.
         used = await read_when_stable(group.used_mib, STABLE_FOR, MEMORY_TIMEOUT)
         page_cache = Series("aenv", [group.page_cache_mib()])

@@ -89,7 +89,7 @@ async def _unreachable_addresses(
             if frames := contact.frames_address:
                 dials[node_id, f"TCP {frames}"] = partial(_connect, frames)
         tries = (partial(_answers, dial) for dial in dials.values())
-        answers = await gather(tries, max_concurrent=MAX_CONCURRENT_DIALS)
+        answers = await gather(tries, limit=MAX_CONCURRENT_DIALS)
     unreachable: dict[str, list[str]] = {}
     for (node_id, address), answered in zip(dials, answers, strict=True):
         if not answered:

@@ -158,7 +158,7 @@ class Sweep:
 
         entries = await self._store.walk(Manifest.folder)
         calls = (partial(condemn_if_unreferenced, entry) for entry in entries)
-        await gather(calls, max_concurrent=MAX_CONCURRENCY)
+        await gather(calls, limit=MAX_CONCURRENCY)
         return [entry.name for entry in entries if entry.name not in recorded]
 
     async def find_references(self) -> PinnedIds:
@@ -177,9 +177,7 @@ class Sweep:
         self._count(Manifest.folder, [])
         unneeded = (info for name, info in self._infos.items() if name not in needed)
         garbage = (info for info in unneeded if info.condemned or info.damage)
-        await gather(
-            (partial(mark_deleted, info) for info in garbage), max_concurrent=MAX_CONCURRENCY
-        )
+        await gather((partial(mark_deleted, info) for info in garbage), limit=MAX_CONCURRENCY)
 
     async def find_unused_layers(self, pinned: set[str]) -> list[Entry]:
         """Find the layers that nothing pins and no manifest names.
@@ -187,7 +185,7 @@ class Sweep:
         Manifests are listed after the pins, since a pin is dropped only once its manifest exists.
         """
         new = [x for x in await self._store.walk(Manifest.folder) if x.name not in self._infos]
-        await gather((partial(self._read, entry) for entry in new), max_concurrent=MAX_CONCURRENCY)
+        await gather((partial(self._read, entry) for entry in new), limit=MAX_CONCURRENCY)
         used: set[str] = set()
         for info in self._infos.values():
             if not info.is_tombstone:
@@ -227,7 +225,7 @@ class Sweep:
 
     async def _remove(self, folder: str, names: Sequence[str]) -> None:
         deletions = (partial(self._store.delete, f"{folder}/{name}") for name in names)
-        await gather(deletions, max_concurrent=MAX_CONCURRENCY)
+        await gather(deletions, limit=MAX_CONCURRENCY)
 
     def _count(self, folder: str, entries: Sequence[Entry]) -> None:
         objects, size = self.totals.get(folder, (0, 0))

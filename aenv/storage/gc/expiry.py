@@ -48,7 +48,7 @@ async def find_expired(
 
 async def _select(entries: list[Entry], test: Callable[[str], Awaitable[bool]]) -> list[Entry]:
     passed = await gather(
-        (partial(test, entry.name) for entry in entries), max_concurrent=MAX_CONCURRENT_READS
+        (partial(test, entry.name) for entry in entries), limit=MAX_CONCURRENT_READS
     )
     return list(compress(entries, passed))
 

@@ -71,7 +71,7 @@ class Roots:
         for _ in range(round(NODE_STATE_TIMEOUT / POLL_INTERVAL)):
             with reading_references():
                 await gather(
-                    (partial(poll, x) for x in sorted(waiting)), max_concurrent=MAX_CONCURRENT_READS
+                    (partial(poll, x) for x in sorted(waiting)), limit=MAX_CONCURRENT_READS
                 )
             if not waiting:
                 return pins

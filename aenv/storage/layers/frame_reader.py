@@ -148,7 +148,7 @@ class FrameReader:
                 self._cache.warm([frame])
         loads = (partial(self._load_span, span) for span in _spans(wanted))
         with suppress(Unavailable):
-            await gather(loads, max_concurrent=MAX_CONCURRENT_SPANS)
+            await gather(loads, limit=MAX_CONCURRENT_SPANS)
 
     async def _load_span(self, span: list[Frame]) -> None:
         async with self._spans:

@@ -83,7 +83,7 @@ class BuildStore:
             return None
 
         reads = (partial(get_if_intact, each) for each in await self._ids(template_id))
-        builds = await gather(reads, max_concurrent=MAX_CONCURRENT_READS)
+        builds = await gather(reads, limit=MAX_CONCURRENT_READS)
         return sorted(filter(None, builds), key=lambda build: build.created_at, reverse=True)
 
     async def delete_finished(self, template_id: str, keep_newest: int = 0) -> None:

@@ -15,15 +15,7 @@ from aenv.config import MIB
 from aenv.errors import VmmError
 from aenv.vm import linux
 from aenv.vm.assets import Assets
-from aenv.vm.drivers.base import (
-    KERNEL_ARGUMENTS,
-    RAM,
-    STATE,
-    Driver,
-    Hardware,
-    Vm,
-    parse_version,
-)
+from aenv.vm.drivers.base import KERNEL_ARGUMENTS, RAM, STATE, Driver, Hardware, Vm, parse_version
 from aenv.vm.drivers.private_pages import copy_private_pages
 from aenv.vm.isolation import seccomp
 from aenv.vm.isolation.jail import VM_FOLDER, Jail

@@ -77,7 +77,7 @@ def register_peer_calls(services: Services) -> None:
     async def kill(query: str) -> list[str]:
         matching = Filter.model_validate_json(query).select(registry.listed())
         kills = [partial(_kill, each) for each in matching]
-        killed = await gather(kills, max_concurrent=MAX_CONCURRENT_KILLS)
+        killed = await gather(kills, limit=MAX_CONCURRENT_KILLS)
         return list(filter(None, killed))
 
     services.peers.provide("select", select)
