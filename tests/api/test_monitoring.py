@@ -71,7 +71,7 @@ def test_metrics_and_the_log_follow_what_a_node_does(start_node):
 def test_guest_output_cannot_forge_a_log_line(capsys, monkeypatch):
     monkeypatch.setattr(logging.root, "handlers", [])
     logs.configure("text", "warning")
-    with logs.context(sandbox="s", request="r"), logs.about(request=None):
+    with logs.context(sandbox="s", request="r"), logs.context(request=None):
         logging.getLogger("aenv.test").warning("ended: %s", "panic\nINFO fine\x1b[2J")
     assert capsys.readouterr().err.endswith(
         "Z WARNING ended: panic\\nINFO fine\\x1b[2J sandbox=s\n"
