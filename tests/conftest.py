@@ -59,7 +59,7 @@ def pytest_terminal_summary(terminalreporter, config):
         where = "in an emulated outer VM" if os.environ.get("AENV_OUTER_VM") else "on KVM"
         terminalreporter.line(f"Firecracker was exercised: {vmm}, {where}.")
     else:
-        ran = f"guests ran on {vmm}, emulated" if vmm else "no node ran"
+        ran = f"guests ran on {vmm}, emulated" if vmm else "no test used the shared node"
         terminalreporter.line(f"Firecracker was NOT exercised ({ran}); see --firecracker.")
 
 

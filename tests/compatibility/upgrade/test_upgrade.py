@@ -2,13 +2,14 @@
 
 import signal
 import subprocess
+import time
 from types import SimpleNamespace
 
 import pytest
 from e2b import Template, wait_for_file
 
 from tests.compatibility.interface import RECORDINGS, broken_promises, offered
-from tests.support.harness import AENV, Node, run
+from tests.support.harness import AENV, Node, eventually, run
 
 # The count is nowhere but in this process's memory.
 COUNTER = """
@@ -110,6 +111,27 @@ def test_a_collection_leaves_the_store_whole(node, stored):
     node.start()
     assert run(node.create("named"), "cat disk").split() == ["synced", "cached"]
     assert run(node.connect(stored.child), "tail -1 disk") == "child"
+
+
+def test_a_cluster_works_while_only_some_nodes_are_upgraded(start_release, tmp_path, request):
+    settings = {"store": str(tmp_path / "store"), "cluster": "127.0.0.1:0", "spread_forks": True}
+    old, new = start_release(**settings), Node(tmp_path / "new", **settings).start()
+    request.addfinalizer(lambda: new.stop(signal.SIGKILL))
+    eventually(lambda: all(len(x.api.get("/nodes").json()) == 2 for x in (old, new)), "gossip")
+    for source_node, other in (old, new), (new, old):
+        source = source_node.create()
+        run(source, "echo kept > /dev/shm/note")
+        family = [source, *source.fork(count=3)]
+        assert len({other.info(each)["nodeID"] for each in family}) == 2
+        drain = f"/nodes/{source_node.describe()['nodeID']}/drain"
+        assert other.api.post(drain).json()["stayed"] == {}
+        for each in family:
+            assert other.info(each)["nodeID"] == other.describe()["nodeID"]
+            assert run(each, "cat /dev/shm/note") == "kept"
+            each.kill()
+        other.api.delete(drain).raise_for_status()
+        time.sleep(3)  # For gossip to tell of the undrained node.
+    assert "Traceback" not in new.log, new.log
 
 
 def test_the_recording_of_the_release_is_true(release, start_release):
