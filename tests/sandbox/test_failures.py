@@ -18,7 +18,7 @@ from aenv.storage.records import Manifest
 from aenv.storage.stores.directory import DirectoryStore
 from aenv.storage.table import Table
 from aenv.vm import linux
-from tests.sandbox.test_state import COUNT, start_counter
+from tests.support.counter import COUNT, start_counter
 from tests.support.harness import WAIT_TIMEOUT, eventually, run
 
 pytestmark = pytest.mark.vm

@@ -13,7 +13,7 @@ from e2b import Sandbox, SandboxNotFoundException
 
 from aenv.config import Config
 from aenv.vm.network.nics import LINKS
-from tests.sandbox.test_state import COUNT, start_counter
+from tests.support.counter import COUNT, start_counter
 from tests.support.harness import cgroups_of, descriptors, eventually, is_alive, run
 
 pytestmark = pytest.mark.vm

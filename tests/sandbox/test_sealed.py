@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.sandbox.test_state import COUNT, start_counter
+from tests.support.counter import COUNT, start_counter
 from tests.support.harness import eventually, run
 
 pytestmark = pytest.mark.vm

@@ -6,22 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from e2b import Sandbox, SandboxException
 
+from tests.support.counter import COUNT, start_counter
 from tests.support.harness import run, size_of
 
 pytestmark = pytest.mark.vm
-
-# The count is nowhere but in this process's memory.
-COUNTER = """
-mkfifo /tmp/ask /tmp/answer; echo ready
-for ((count = 1; ; count++)); do read < /tmp/ask; echo $count > /tmp/answer; done
-"""
-COUNT = "echo > /tmp/ask; read count < /tmp/answer; echo $count"
-
-
-def start_counter(sandbox):
-    handle = sandbox.commands.run(COUNTER, background=True, timeout=0)
-    next(iter(handle))
-    handle.disconnect()
 
 
 def test_a_process_and_unsynced_writes_survive_20_pauses(sandbox):

@@ -9,14 +9,9 @@ import pytest
 from e2b import Template, wait_for_file
 
 from tests.compatibility.interface import RECORDINGS, broken_promises, offered
+from tests.support.counter import COUNT, start_counter
 from tests.support.harness import AENV, Node, eventually, run
 
-# The count is nowhere but in this process's memory.
-COUNTER = """
-mkfifo /tmp/ask /tmp/answer; echo ready
-for ((count = 1; ; count++)); do read < /tmp/ask; echo $count > /tmp/answer; done
-"""
-COUNT = "echo > /tmp/ask; read count < /tmp/answer; echo $count"
 TEMPLATE = (
     Template()
     .from_base_image()
@@ -38,9 +33,7 @@ def stored(start_release):
     old = start_release()
     build(old)
     source = old.create(metadata={"run": "7"}, envs={"FROM_CREATE": "kept"})
-    counter = source.commands.run(COUNTER, background=True, timeout=0)
-    next(iter(counter))
-    counter.disconnect()
+    pid = start_counter(source)
     assert run(source, f"echo synced > disk; sync; echo cached >> disk; {COUNT}") == "1"
     source.create_snapshot("named")
     assert run(source, COUNT) == "2"
@@ -51,7 +44,7 @@ def stored(start_release):
     token = run(built, "cat token")
     built.kill()
     assert old.stop() == 0  # Which pauses the child.
-    return SimpleNamespace(old=old, source=source, child=child, pid=counter.pid, token=token)
+    return SimpleNamespace(old=old, source=source, child=child, pid=pid, token=token)
 
 
 @pytest.fixture(scope="module")
