@@ -50,7 +50,7 @@ class Lifecycle:
             if state.record.state != "ended":
                 state.record = state.record.replace(state="ended", end_reason="node_lost")
             await sandbox.close_machine()
-            sandbox.set_sealed(None)
+            sandbox.commits.set_sealed(None)
             sandbox.commands.close(state.gone_error)
 
     async def _step(self) -> None:
@@ -77,8 +77,8 @@ class Lifecycle:
                 return sandbox.commands.run_next
             if sandbox.machine:
                 return await race(self._await_command, self._await_crash, self._sample_forever)
-            if sandbox.sealed:
-                return await race(self._await_command, partial(self._await_loss, sandbox.sealed))
+            if sealed := sandbox.commits.sealed:
+                return await race(self._await_command, partial(self._await_loss, sealed))
             return await self._await_command()
         return self._expire
 

@@ -71,7 +71,7 @@ class SandboxRegistry:
             return
         if record.state == "paused":
             self.admitted.discard(record.id)
-        _index(self.unrecorded, sandbox, sandbox.is_unrecorded)
+        _index(self.unrecorded, sandbox, sandbox.commits.is_unrecorded)
         _index(self.suspended, sandbox, record.is_suspended)
         if self._positions.get(record.id) != (position := (record.started_at, record.id)):
             self._unlist(record.id)

@@ -1,8 +1,7 @@
 """What can be done to one sandbox: start, pause, resume, capture, roll back and end."""
 
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import aclosing, asynccontextmanager, suppress
-from dataclasses import replace
+from contextlib import asynccontextmanager, suppress
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -11,36 +10,30 @@ import trio
 from aenv.config import Durability
 from aenv.errors import (
     AenvError,
-    Busy,
-    Conflict,
-    GuestError,
     GuestGone,
-    GuestStalled,
     GuestUnresponsive,
     InvalidRequest,
     SandboxEnded,
     Unavailable,
-    VmmError,
 )
 from aenv.sandbox.command_queue import CommandQueue
+from aenv.sandbox.commit_tracker import CommitTracker
 from aenv.sandbox.event_log import EventLog
-from aenv.sandbox.hooks import Cause, Hooks, patch_params
-from aenv.sandbox.machine import LaunchSpec, Machine, egress_of
+from aenv.sandbox.hooks import patch_params
+from aenv.sandbox.machine import Machine, egress_of
 from aenv.sandbox.memory_reclaim import Reclaim
 from aenv.sandbox.protocols import Claim
+from aenv.sandbox.restorer import Restorer
 from aenv.sandbox.snapshot import SAME_SIZE, Size, Snapshot
 from aenv.sandbox.state import SandboxState, next_state, now
 from aenv.storage.pins import Pins
 from aenv.storage.records import EndReason, SandboxRecord
-from aenv.tasks import first_error, race, time_limit
+from aenv.tasks import first_error, race
 
 if TYPE_CHECKING:
     from aenv.sandbox.manager import SandboxManager
 
-COMMIT_TIMEOUT = 900.0
 MIN_WAKE_TIMEOUT = 300
-# While the store is unavailable, one sandbox's `sealed` calls may leave this many captures waiting.
-MAX_UNCOMMITTED = 16
 # A kill waits this long for the commands before it, and then ends the VMM under them.
 KILL_TIMEOUT, ABORT_INTERVAL = 30.0, 0.1
 
@@ -65,45 +58,31 @@ class Sandbox:
         on_change = partial(manager.registry.update, self)
         self.state = SandboxState(record, claim, on_change, self.close_machine)
         self.commands = CommandQueue()
+        self.commits = CommitTracker(self.state, self.commands, manager.snapshots)
         self.events = EventLog()
         self.machine: Machine | None = None
         self.is_changing_machine = False
         self.was_suspended = False  # Whether that is why it last lost its machine.
-        # The snapshot of a `sealed` pause, while the store still says that it runs here.
-        self.sealed: Snapshot | None = None
-        self._sealed_pins = Pins()
         self._manager = manager
         self._snapshots = manager.snapshots
         self._reclaim = Reclaim()
-        self._restoring = trio.CancelScope()
-        self._captures = 0
-        self._recorded_capture = 0  # The record names this capture, or something later.
+        self._restorer = Restorer(manager, self.state, self.events)
 
     @property
     def record(self) -> SandboxRecord:
         return self.state.record
 
     @property
-    def is_unrecorded(self) -> bool:
-        """Whether it is paused while the store may say otherwise."""
-        return self.record.state == "paused" and bool(self.sealed or self.state.claim.in_doubt)
-
-    @property
     def running_machine(self) -> Machine:
         assert self.machine is not None
         return self.machine
-
-    @property
-    def paused_record(self) -> SandboxRecord:
-        """What the store must say of it, once its pause is committed."""
-        return _with_snapshot(self.record, self.sealed) if self.sealed else self.record
 
     # Start and resume.
 
     @command
     async def start(self, origin: Snapshot) -> None:
         began = trio.current_time()
-        machine = self.machine = await self._restore(origin, "start")
+        machine = self.machine = await self._restorer.restore(origin, "start")
         if origin.uploaded is not None:
             # Until then, a snapshot of it would stand on layers that may never be stored.
             ending = await race(origin.uploaded.wait, machine.wait_for_end)
@@ -162,92 +141,39 @@ class Sandbox:
         await self.resume_suspended()
         self.is_changing_machine, self.was_suspended, began = True, False, trio.current_time()
         if self.record.state == "paused":
-            async with self._leaving_pause():
-                self.machine = await self._restore(snapshot, "rollback")
+            self._manager.admission.admit(self.id)
+            async with self.commits.leaving_pause():
+                self.machine = await self._restorer.restore(snapshot, "rollback")
             left: float = self.record.settings.timeout if timeout is None else timeout
             record = self._running_record(left)
         else:
             # Restore first, so that a failure changes nothing.
-            machine = await self._restore(snapshot, "rollback")
+            machine = await self._restorer.restore(snapshot, "rollback")
             await self.close_machine()
             self.machine = machine
             left = self.record.end_at - now() if timeout is None else timeout
             record = self._running_record(left).replace(started_at=self.record.started_at)
         message = f"rolled back to snapshot {snapshot.id}"
         self._report("rollback", message, self.running_machine, began)
-        if snapshot.is_committed:
-            self._recorded_capture = self._captures
-            self.state.update(_with_snapshot(record, snapshot))
-        else:
-            self.state.update(record)
-            self._commit_in_background(snapshot.original or snapshot)
+        self.commits.record_rollback(record, snapshot)
 
     async def _resume(self, reboot: bool, size: Size) -> None:
         began, record = trio.current_time(), self.record
         self._manager.admission.require_room(self.id)  # Before any work in the store.
         with Pins() as pins:
-            snapshot = self.sealed or await self._snapshots.load(record.snapshot_id, pins)
+            snapshot = self.commits.sealed or await self._snapshots.load(record.snapshot_id, pins)
             if snapshot.memory and not reboot and not size.fits(record.cpus, record.memory):
                 raise InvalidRequest(
                     "CPUs and memory can change only with a reboot (`memory: false`)"
                 )
-            async with self._leaving_pause():
+            self._manager.admission.admit(self.id)
+            async with self.commits.leaving_pause():
                 if snapshot.memory is None or reboot:
-                    snapshot = size.cold_boot(await self._sync_disks(snapshot, pins))
-                machine = self.machine = await self._restore(snapshot, "resume")
+                    snapshot = size.cold_boot(await self._restorer.sync_disks(snapshot, pins))
+                machine = self.machine = await self._restorer.restore(snapshot, "resume")
         self._snapshots.evict([snapshot.id])
         message = "resumed" if snapshot.memory else "resumed by a cold boot"
         self._report("resume", message, machine, began)
-
-    async def _sync_disks(self, snapshot: Snapshot, pins: Pins) -> Snapshot:
-        """Run the guest once more before its RAM is dropped, to save its unwritten data."""
-        if snapshot.memory is None:
-            return snapshot
-        try:
-            async with aclosing(await self._restore(snapshot, "resume")) as machine:
-                synced = await machine.capture(pins, memory=False)
-            return replace(synced, id=snapshot.id, original=snapshot)
-        except GuestStalled as error:  # It stays paused, with all that it has yet to write.
-            raise Busy(str(error)) from error
-        except (Conflict, GuestError, VmmError) as error:
-            self.events.add(f"reboots as after a power cut, because {error}", "warn")
-            return snapshot
-
-    @asynccontextmanager
-    async def _leaving_pause(self) -> AsyncIterator[None]:
-        """Record that it runs before it does, so that no other node can run it too."""
-        self._manager.admission.admit(self.id)
-        if self.sealed:
-            yield
-            self.set_sealed(None)
-            return
-        paused = self.record
-        running = paused.replace(state="running", epoch=paused.epoch + 1)
-        try:
-            running = await self.state.save(running)
-            yield
-        except Exception:
-            if not self.state.lost:
-                self.state.record = paused.replace(epoch=running.epoch)
-                await self.state.try_to_save(self.record)
-            raise
-        self.state.record = running
-
-    async def _restore(self, snapshot: Snapshot, cause: Cause) -> Machine:
-        settings = self.record.settings
-        identity = {
-            "E2B_SANDBOX": "true",
-            "E2B_SANDBOX_ID": self.id,
-            "E2B_TEMPLATE_ID": settings.template_id,
-        }
-        hooks = Hooks(self._manager.hook_client, cause, lambda: self.record)
-        egress = egress_of(settings.network)
-        spec = LaunchSpec(self.id, identity, settings.env, egress, hooks, warn=self.events.warn)
-        with trio.CancelScope() as self._restoring:
-            machine = await Machine.restore(self._manager.host, snapshot, spec)
-            hooks.is_ready = True
-            return machine
-        raise Unavailable(f"sandbox {self.id} was killed as it started")
 
     def _running_record(self, timeout: float) -> SandboxRecord:
         """Return the record of a sandbox that has just become ready."""
@@ -274,11 +200,11 @@ class Sandbox:
         await self.resume_suspended()
         if require_responsive and not await self.running_machine.is_responsive():
             raise GuestUnresponsive(f"the guest of sandbox {self.id} does not answer")
-        commit = not self._may_defer_commit(durability)
+        commit = not self.commits.may_defer(durability)
         with Pins() as pins:
             snapshot = await self._pause(pins, memory=memory, commit=commit, suspend=False)
             if not commit:
-                self._commit_in_background(snapshot)
+                self.commits.commit_in_background(snapshot)
             host = self._manager.host
             if expect_resume and self._snapshots.has_room and not host.memory_pressure.shortage():
                 host.prefetch_in_background(snapshot)
@@ -304,32 +230,19 @@ class Sandbox:
 
         async with machine.hold(pins, memory=memory) as snapshot:
             if commit:
-                await self._commit_now(snapshot)
-                await self._record_pause(_with_snapshot(paused(), snapshot), snapshot)
+                await self.commits.commit_now(snapshot)
+                await self.commits.record_pause(paused(), snapshot)
                 await self.close_machine()
             else:
                 self.machine = None
-                self.set_sealed(snapshot)
+                self.commits.set_sealed(snapshot)
                 self.state.update(paused())
                 machine.close_in_background()
         verb = "suspended" if suspend else "paused"
         self._report("pause", f"{verb} as snapshot {snapshot.id}", machine, began)
         if commit:
-            self._require_recorded()
+            self.commits.require_recorded()
         return snapshot
-
-    async def _commit_now(self, snapshot: Snapshot) -> None:
-        too_slow = f"the store took over {COMMIT_TIMEOUT:.0f} s for a pause"
-        try:
-            with time_limit(COMMIT_TIMEOUT, Unavailable(too_slow)):
-                await self._snapshots.commit(snapshot)
-        except Unavailable:
-            self._commit_in_background(snapshot)  # Its layers stay until they are committed.
-            raise
-
-    def _may_defer_commit(self, durability: Durability) -> bool:
-        has_room = self._captures - self._recorded_capture < MAX_UNCOMMITTED
-        return durability == "sealed" and has_room and not self._snapshots.commit_queue.is_full
 
     @asynccontextmanager
     async def capturing(
@@ -363,7 +276,7 @@ class Sandbox:
     ) -> None:
         next_state(self.record, "capture")
         await self.resume_suspended()
-        if not self._may_defer_commit(durability):
+        if not self.commits.may_defer(durability):
             await self._manager.require_store(self.id)
             await self._snapshots.commit_queue.wait_for_room()
         machine, began = self._machine_to_capture(), trio.current_time()
@@ -371,7 +284,7 @@ class Sandbox:
         with Pins() as pins:
             async with machine.hold(pins, memory=memory) as snapshot:
                 deliver(snapshot)
-            self._commit_in_background(snapshot)
+            self.commits.commit_in_background(snapshot)
         stall = machine.timing.seconds["stall"] * 1000
         message = f"captured as snapshot {snapshot.id}; it stood still for {stall:.1f} ms"
         self._report("capture", message, machine, began)
@@ -381,50 +294,14 @@ class Sandbox:
         machine.settings = machine.settings.replace(extension_params=params)
         return machine
 
-    def set_sealed(self, snapshot: Snapshot | None) -> None:
-        self.sealed = snapshot
-        self._sealed_pins.replace(*filter(None, [snapshot]))
-
-    async def _record_pause(self, paused: SandboxRecord, snapshot: Snapshot) -> None:
-        with Pins(snapshot):
-            # No way back now: a write that seems to fail may land, and another node resume it.
-            await self.state.try_to_save(paused)
-            self.set_sealed(None)
-            self._recorded_capture = self._captures
-            if self.state.lost:
-                raise self.state.gone_error()
-            self.state.update(paused)
-            self._snapshots.keep(snapshot)
-
-    def _commit_in_background(self, snapshot: Snapshot) -> None:
-        number = self._captures = self._captures + 1
-
-        def is_newest() -> bool:
-            is_recorded = self._recorded_capture >= number
-            return self._captures == number and not is_recorded and self.record.state != "ended"
-
-        then = partial(self.commands.post, self._record_commit, snapshot, number)
-        self._snapshots.commit_in_background(snapshot, then, should_retry=is_newest)
-
-    async def _record_commit(self, snapshot: Snapshot, number: int) -> None:
-        if self.sealed is snapshot:
-            await self._record_pause(self.paused_record, snapshot)
-        elif number > self._recorded_capture:
-            self._recorded_capture = number
-            self.state.update(_with_snapshot(self.record, snapshot))
-
     async def commit_pause(self) -> None:
         """Wait until another node could resume it, which a `sealed` pause does not."""
-        if self.sealed:
-            with Pins(self.sealed):
-                await self._snapshots.commit(self.sealed)
-        if self.is_unrecorded:
+        if sealed := self.commits.sealed:
+            with Pins(sealed):
+                await self._snapshots.commit(sealed)
+        if self.commits.is_unrecorded:
             await self.confirm()
-        self._require_recorded()
-
-    def _require_recorded(self) -> None:
-        if self.is_unrecorded:
-            raise Unavailable(f"sandbox {self.id} is paused, but the store has yet to record that")
+        self.commits.require_recorded()
 
     async def confirm(self) -> None:
         """Make the store say that it is paused, if it is. Give it up if another node has it."""
@@ -433,15 +310,15 @@ class Sandbox:
 
     @command
     async def _confirm(self) -> None:
-        if self.sealed and self.sealed.is_committed:
-            await self._record_pause(self.paused_record, self.sealed)
+        if (sealed := self.commits.sealed) and sealed.is_committed:
+            await self.commits.record_pause(self.record, sealed)
         elif self._is_only_in_store:
             await self.state.confirm()
 
     @property
     def _is_only_in_store(self) -> bool:
         """Whether another node could take it, so that every change must go to the store first."""
-        return self.machine is None and self.sealed is None
+        return self.machine is None and self.commits.sealed is None
 
     # Settings and metrics.
 
@@ -473,7 +350,7 @@ class Sandbox:
 
     def _require_not_in_outbox(self) -> None:
         """Refuse a change that the next start would undo, as it commits the outbox."""
-        if self.sealed and self._manager.admission.is_stopping:
+        if self.commits.sealed and self._manager.admission.is_stopping:
             raise Unavailable("the node is stopping")
 
     @command
@@ -517,7 +394,7 @@ class Sandbox:
     async def _abort_commands(self, *, after: float) -> None:
         await trio.sleep(after)
         while True:  # The next command may start another machine.
-            self._restoring.cancel()
+            self._restorer.abort()
             if self.machine is not None:
                 self.machine.abort()
             await trio.sleep(ABORT_INTERVAL)
@@ -535,7 +412,7 @@ class Sandbox:
             self._snapshots.evict([ended.snapshot_id])
         else:
             self.state.record = ended
-            self.set_sealed(None)
+            self.commits.set_sealed(None)
             await self.close_machine()
             # After a crash, the record keeps its last snapshot from the garbage collector.
             if self.state.claim.may_be_stored or not expected:
@@ -549,7 +426,3 @@ class Sandbox:
         machine, self.machine = self.machine, None
         if machine is not None:
             await machine.aclose()
-
-
-def _with_snapshot(record: SandboxRecord, snapshot: Snapshot) -> SandboxRecord:
-    return record.replace(snapshot_id=snapshot.id, has_memory=snapshot.memory is not None)

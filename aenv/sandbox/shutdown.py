@@ -85,7 +85,7 @@ class Shutdown:
         return builds | {each.id for each in self._manager.registry.not_durable()}
 
     def _may_yet_save(self, sandbox: Sandbox) -> bool:
-        is_lost = sandbox.sealed and sandbox.sealed.lost.is_set()
+        is_lost = sandbox.commits.sealed and sandbox.commits.sealed.lost.is_set()
         return not is_lost and self._capture_failures[sandbox.id] < MAX_CAPTURE_FAILURES
 
     def _time_left(self) -> float:
@@ -99,9 +99,9 @@ class Shutdown:
                 self._capture_failures[sandbox.id] += not isinstance(error, Unavailable)
                 raise
             await self._try_store(sandbox.commit_pause)
-            if sandbox.is_unrecorded and sandbox.id not in self.in_outbox:
-                record = sandbox.paused_record
-                await self._export(sandbox.sealed)
+            if sandbox.commits.is_unrecorded and sandbox.id not in self.in_outbox:
+                record = sandbox.commits.paused_record
+                await self._export(sandbox.commits.sealed)
                 await self._outbox.sandboxes.put(sandbox.id, record)
                 self.in_outbox.add(sandbox.id)
 

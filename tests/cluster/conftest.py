@@ -9,8 +9,7 @@ import trio.testing
 from aenv import ids
 from aenv.cluster import membership
 from aenv.p2p import mesh
-from aenv.sandbox import sandbox as sandbox_module
-from aenv.sandbox import state
+from aenv.sandbox import restorer, state
 from tests.cluster.fakes import FakeConnectionManager, FakeMachine
 from tests.cluster.hosts import Cluster
 from tests.cluster.simulation import Simulation
@@ -47,7 +46,7 @@ def simulate(monkeypatch, caplog):
     monkeypatch.setattr(ids, "secrets", chance)
     monkeypatch.setattr(membership, "secrets", chance)
     monkeypatch.setattr(state, "time", SimpleNamespace(time=trio.current_time))
-    monkeypatch.setattr(sandbox_module, "Machine", FakeMachine)
+    monkeypatch.setattr(restorer, "Machine", FakeMachine)
     monkeypatch.setattr(mesh, "ConnectionManager", FakeConnectionManager)
     schedule_by(monkeypatch, random)
 

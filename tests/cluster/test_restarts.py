@@ -8,7 +8,7 @@ import trio
 
 from aenv.cluster.membership import REVOKE_AFTER
 from aenv.errors import Busy, Conflict, SandboxEnded, Unavailable, VmmError
-from aenv.sandbox.sandbox import MAX_UNCOMMITTED
+from aenv.sandbox.commit_tracker import MAX_UNCOMMITTED
 from aenv.sandbox.state import now
 from aenv.storage.pins import Pins
 from aenv.template.names import Reference

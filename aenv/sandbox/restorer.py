@@ -1,0 +1,60 @@
+"""Restores machines for one sandbox, with its identity, variables, egress rules and hooks."""
+
+from contextlib import aclosing
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import trio
+
+from aenv.errors import Busy, Conflict, GuestError, GuestStalled, Unavailable, VmmError
+from aenv.sandbox.event_log import EventLog
+from aenv.sandbox.hooks import Cause, Hooks
+from aenv.sandbox.machine import LaunchSpec, Machine, egress_of
+from aenv.sandbox.snapshot import Snapshot
+from aenv.sandbox.state import SandboxState
+from aenv.storage.pins import Pins
+
+if TYPE_CHECKING:
+    from aenv.sandbox.manager import SandboxManager
+
+
+class Restorer:
+    def __init__(self, manager: "SandboxManager", state: SandboxState, events: EventLog) -> None:
+        self._manager = manager
+        self._state = state
+        self._events = events
+        self._restoring = trio.CancelScope()
+
+    async def restore(self, snapshot: Snapshot, cause: Cause) -> Machine:
+        sandbox_id, settings = self._state.record.id, self._state.record.settings
+        identity = {
+            "E2B_SANDBOX": "true",
+            "E2B_SANDBOX_ID": sandbox_id,
+            "E2B_TEMPLATE_ID": settings.template_id,
+        }
+        hooks = Hooks(self._manager.hook_client, cause, lambda: self._state.record)
+        egress = egress_of(settings.network)
+        spec = LaunchSpec(sandbox_id, identity, settings.env, egress, hooks, warn=self._events.warn)
+        with trio.CancelScope() as self._restoring:
+            machine = await Machine.restore(self._manager.host, snapshot, spec)
+            hooks.is_ready = True
+            return machine
+        raise Unavailable(f"sandbox {sandbox_id} was killed as it started")
+
+    def abort(self) -> None:
+        """Fail the restore that is under way, if there is one."""
+        self._restoring.cancel()
+
+    async def sync_disks(self, snapshot: Snapshot, pins: Pins) -> Snapshot:
+        """Run the guest once more before its RAM is dropped, to save its unwritten data."""
+        if snapshot.memory is None:
+            return snapshot
+        try:
+            async with aclosing(await self.restore(snapshot, "resume")) as machine:
+                synced = await machine.capture(pins, memory=False)
+            return replace(synced, id=snapshot.id, original=snapshot)
+        except GuestStalled as error:  # It stays paused, with all that it has yet to write.
+            raise Busy(str(error)) from error
+        except (Conflict, GuestError, VmmError) as error:
+            self._events.add(f"reboots as after a power cut, because {error}", "warn")
+            return snapshot
