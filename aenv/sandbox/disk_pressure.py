@@ -31,9 +31,7 @@ class DiskPressure:
     @property
     def budget(self) -> DiskBudget:
         capacity, client = Capacity.of(self._config.home), self._blocks.latest_client
-        if (reserve := self._config.disk_reserve) is None:
-            reserve = capacity.default_reserve()
-        return DiskBudget(capacity, client.disk_usage, reserve)
+        return DiskBudget(capacity, client.disk_usage, capacity.reserve(self._config.disk_reserve))
 
     @property
     def stalled_disks(self) -> int:
@@ -45,10 +43,9 @@ class DiskPressure:
 
     def shortage(self) -> str | None:
         """Say why one more machine cannot start. By default that needs room for guests' memory."""
-        budget, wanted = self.budget, 0
-        if self._config.disk_reserve is None:
-            wanted = budget.capacity.default_reserve(self._guest_memory) - budget.reserve
-        return budget.shortage(wanted) or self._stall() or tmpfs_shortage()
+        budget = self.budget
+        reserve = budget.capacity.reserve(self._config.disk_reserve, self._guest_memory)
+        return budget.shortage(reserve - budget.reserve) or self._stall() or tmpfs_shortage()
 
     def _stall(self) -> str | None:
         """The block server measures at other moments than the node, and a stall outranks that."""
@@ -74,17 +71,21 @@ class DiskPressure:
         logged: State = "ok"
         while True:
             await trio.sleep(SAMPLE_INTERVAL)
-            changed = 0
-            for measure in list(self.machines):
-                await trio.lowlevel.checkpoint()
-                changed += measure()
-            self._guest_memory = changed
+            if self._config.disk_reserve is None:
+                self._guest_memory = await self._measure_guest_memory()
             if (state := self.state) != logged:
                 logged = state
                 if shortage := self.shortage():
                     log.warning("starts are refused, because %s", shortage)
                 else:
                     log.info("the node's disk has room again")
+
+    async def _measure_guest_memory(self) -> int:
+        changed = 0
+        for measure in list(self.machines):
+            await trio.lowlevel.checkpoint()
+            changed += measure()
+        return changed
 
 
 def tmpfs_shortage() -> str | None:

@@ -39,5 +39,5 @@ async def check(config: Config) -> str:
 def _measure(config: Config) -> DiskBudget:
     capacity = Capacity.of(next(filter(Path.exists, [config.home, *config.home.parents])))
     sizes = [status.st_size for status, _ in cached_files(config.home / "cache")]
-    reserve = capacity.default_reserve() if config.disk_reserve is None else config.disk_reserve
+    reserve = capacity.reserve(config.disk_reserve)
     return DiskBudget(capacity, Usage(cache_bytes=sum(sizes), cache_files=len(sizes)), reserve)

@@ -49,9 +49,9 @@ class Capacity(NamedTuple):
     def inode_reserve(self) -> int:
         return min(self.inodes // 10, MAX_INODE_RESERVE)
 
-    def default_reserve(self, guest_memory: int = 0) -> int:
-        """Enough to store the memory that guests have changed, within a tenth of the disk."""
-        return min(self.total // 10, BASE_RESERVE + guest_memory)
+    def reserve(self, setting: int | None, guest_memory: int = 0) -> int:
+        """By default, enough to store the memory that guests have changed, up to a tenth."""
+        return min(self.total // 10, BASE_RESERVE + guest_memory) if setting is None else setting
 
 
 class Usage(NamedTuple):

@@ -54,8 +54,7 @@ class DiskSpace:
             next((overlay.error for overlay in overlays if overlay.error), None),
             sum(max(0, each.size - each.copied) for each in overlays) if self.holds_store else 0,
         )
-        reserve = capacity.default_reserve() if self._reserve is None else self._reserve
-        self.budget, self._written = DiskBudget(capacity, usage, reserve), 0
+        self.budget, self._written = DiskBudget(capacity, usage, capacity.reserve(self._reserve)), 0
         self._cache.set_room(self.budget.cache_limit(self._promised))
         return self.budget
 

@@ -84,7 +84,8 @@ def test_the_defaults_follow_the_disk_and_the_guests(total, guest_memory, reserv
     def shortage(free, **usage):
         return DiskBudget(Capacity(total, free), Usage(**usage), reserve).shortage()
 
-    assert Capacity(total, 0).default_reserve(guest_memory) == reserve
+    assert Capacity(total, 0).reserve(None, guest_memory) == reserve
+    assert Capacity(total, 0).reserve(0, guest_memory) == 0
     assert shortage(reserve + margin) is None
     assert "disk_reserve" in shortage(reserve + margin - 1)
     assert shortage(0, cache_bytes=reserve + margin) is None

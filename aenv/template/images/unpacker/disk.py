@@ -17,7 +17,6 @@ INITIAL_SIZE = 256 * _MIB
 GROUP_SIZE = 128 * _MIB
 # Kept free for the folders and indexes that an entry may need.
 RESERVED_BYTES, RESERVED_INODES = 8 * _MIB, 2048
-HOST_RESERVE = 512 * _MIB
 
 # Without a journal, an idle guest writes nothing. With meta_bg, growing moves nothing.
 _FEATURES = "^has_journal,^resize_inode,meta_bg,64bit"
