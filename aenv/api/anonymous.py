@@ -72,9 +72,7 @@ class AnonymousLookup:
         if self._forwarder:
             with trio.move_on_after(2 * LOOKUP_TIMEOUT):
                 async with self._polls:
-                    answers, _ = await self._peers.ask_all(
-                        "is_here", timeout=LOOKUP_TIMEOUT, sandbox_id=sandbox_id
-                    )
-                if any(answers.values()):
-                    return await self._forwarder.to_node(max(answers, key=answers.__getitem__))
+                    holder = await self._peers.find_holder(sandbox_id, LOOKUP_TIMEOUT)
+                if holder:
+                    return await self._forwarder.to_node(holder)
         return None

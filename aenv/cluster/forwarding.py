@@ -101,9 +101,8 @@ class Forwarder(trio.abc.Listener["_IncomingStream"]):
             with time_limit(LOOKUP_TIMEOUT, Unavailable("the store is slow")):
                 row = await self._ownership.records.get(sandbox_id)
         except Unavailable:  # A running sandbox does not need the store, so nor should its traffic.
-            answers, _ = await self._peers.ask_all("is_here", sandbox_id=sandbox_id)
-            if any(answers.values()):
-                return max(answers, key=answers.__getitem__)
+            if holder := await self._peers.find_holder(sandbox_id):
+                return holder
             row = await self._ownership.records.get(sandbox_id)
         owner = row.record.owner if row else origin_node(sandbox_id)
         if row and row.record.state == "paused" and owner in away:

@@ -84,6 +84,11 @@ class Peers:
         answers.by_node[self.node_id], *_ = await gather([ours, *asks], limit=MAX_CONCURRENT_ASKS)
         return answers
 
+    async def find_holder(self, sandbox_id: str, timeout: float = ANSWER_TIMEOUT) -> str | None:
+        """Ask every node whether it has a sandbox, for when the store cannot say."""
+        answers, _ = await self.ask_all("is_here", timeout=timeout, sandbox_id=sandbox_id)
+        return next((node_id for node_id, is_here in answers.items() if is_here), None)
+
     def record_source(self, snapshot_id: str, node_id: str) -> None:
         """Remember which node has just made a snapshot. Gossip would say so too late."""
         self._sources[snapshot_id] = node_id

@@ -111,6 +111,7 @@ class _Recovery:
                 return template
             if tag in stored.tags and stored.tags[tag].created_at >= build.created_at:
                 return stored
+            # It was acknowledged, so the limit on tags must not drop it.
             return stored.replace(tags=stored.tags | template.tags)
 
         await self._require_committed(build.snapshot_id)
