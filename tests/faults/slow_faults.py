@@ -52,8 +52,8 @@ class FullDisk(Fault):
         until = time.monotonic() + 2 * FULL_TIME
         while time.monotonic() < until and wait([self._write], timeout=0.1).not_done:
             fill(self._filler)
-        if self.harness.is_disk_low():
-            self._marker.touch()
+            if self.node.describe()["stalledDisks"]:
+                self._marker.touch()
         self._filler.unlink()
         self.harness.wait_for_room()
 

@@ -117,11 +117,13 @@ class Injector:
 
     async def fill_disk(self, victim: Member) -> bool:
         """Keep a home full while a guest writes to it, taking all that the node gives up."""
-        filler = victim.home / "filler"
+        filler, has_stalled = victim.home / "filler", False
 
         async def keep_full() -> None:
+            nonlocal has_stalled
             while trio.current_time() < until:
                 await trio.to_thread.run_sync(fill, filler)
+                has_stalled = has_stalled or await _has_stalled_guest(victim)
                 await trio.sleep(POLL_INTERVAL)
             filler.unlink()
 
@@ -132,9 +134,9 @@ class Injector:
                 self._report.record_loss(f"{victim.home.name} started a sandbox on a full disk")
 
         await trio.to_thread.run_sync(fill, filler)
-        had_guest, until = _runs(victim, self._witness.sandbox_id), trio.current_time() + FULL_TIME
+        until = trio.current_time() + FULL_TIME
         await gather([keep_full, self._witness.write_much, start_another])
-        return had_guest
+        return has_stalled
 
     async def throttle(self, victim: Member) -> bool:
         before = _refusals(victim)
@@ -210,6 +212,11 @@ FAULTS = {
 
 def _runs(member: Member, sandbox_id: str) -> bool:
     return sandbox_id in member.node.vmms().values()
+
+
+async def _has_stalled_guest(member: Member) -> bool:
+    reply = await member.node.api.get(f"/nodes/{member.node_id}")
+    return reply.is_success and reply.json()["stalledDisks"] > 0
 
 
 def _refusals(member: Member) -> int:
