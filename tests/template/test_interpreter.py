@@ -10,7 +10,7 @@ from e2b_code_interpreter import Sandbox
 
 from tests.support.harness import WAIT_TIMEOUT, eventually
 
-pytestmark = [pytest.mark.vm, pytest.mark.timeout(20 * WAIT_TIMEOUT)]
+pytestmark = [pytest.mark.vm, pytest.mark.slow, pytest.mark.timeout(20 * WAIT_TIMEOUT)]
 
 WHEELS = Path(__file__).parents[2] / ".venv/sdks/wheels"
 
