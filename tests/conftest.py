@@ -12,7 +12,8 @@ import pytest
 from aenv.storage.pins import Pins
 from aenv.vm import linux
 from aenv.vm.isolation.child_processes import enter_private_mounts
-from tests.support.harness import Node
+from tests.support.harness import Node, copy_store
+from tests.support.mounts import tmpfs_on
 
 pytest_plugins = ["tests.support.minio"]
 
@@ -85,9 +86,7 @@ def mount_tmpfs(tmp_path):
 
         def mount(size):
             (folder := tmp_path / f"tmpfs-{size}").mkdir()
-            linux.mount_tmpfs(folder, f"size={size}")
-            mounts.callback(linux.unmount, folder)
-            return folder
+            return mounts.enter_context(tmpfs_on(folder, f"size={size}"))
 
         yield mount
 
@@ -96,7 +95,7 @@ def mount_tmpfs(tmp_path):
 def shared_node(tmp_path_factory, pytestconfig):
     folder = tmp_path_factory.mktemp("shared")
     node = Node(folder / "home").start()
-    _copy_store(node.store, folder / "pristine")
+    copy_store(node.store, folder / "pristine")
     (info,) = node.api.get("/nodes").json()
     pytestconfig.stash[exercised] = f"{info['vmm']} {info['vmmVersion']}"
     getattr(pytestconfig, "workeroutput", {})["exercised"] = pytestconfig.stash[exercised]
@@ -139,7 +138,7 @@ def start_node(shared_node, tmp_path):
     def start(**settings):
         node = Node(tmp_path / f"node{len(nodes)}", **settings)
         if not (node.store / "templates").exists():
-            _copy_store(shared_node.home.with_name("pristine"), node.store)
+            copy_store(shared_node.home.with_name("pristine"), node.store)
         nodes.append(node)
         return node.start()
 
@@ -150,8 +149,3 @@ def start_node(shared_node, tmp_path):
         shutil.rmtree(node.home)
     for node in nodes:
         assert "Traceback" not in node.log, node.log
-
-
-def _copy_store(source, target):
-    others = shutil.ignore_patterns(".*", "leases", "holdings")
-    shutil.copytree(source, target, ignore=others, dirs_exist_ok=True)

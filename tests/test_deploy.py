@@ -104,6 +104,12 @@ def test_the_image_is_given_all_that_the_wheel_is_built_from():
     assert [name for name in included if not (ROOT / name).exists()] == []
 
 
+def test_compose_pins_an_s3_image_that_is_still_public():
+    image = read_yaml("compose.yaml")["services"]["s3"]["image"]
+    assert "minio/minio" not in image
+    assert re.search(r"@sha256:[0-9a-f]{64}", image)
+
+
 @pytest.mark.parametrize("program", ["silo", "minio"])
 def test_compose_starts_the_s3_server_of_either_image(tmp_path, program):
     for name in "mkdir", program:

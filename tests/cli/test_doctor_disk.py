@@ -5,7 +5,7 @@ import pytest
 from aenv.cli.doctor import disk
 from aenv.cli.doctor.findings import run_check
 from aenv.config import Config
-from aenv.vm import linux
+from tests.support.mounts import remount, tmpfs_on
 
 
 @pytest.mark.parametrize(
@@ -15,15 +15,14 @@ from aenv.vm import linux
         ("size=180m", {}, "warning", "about 76 MiB"),
         ("size=20g", {"disk_reserve": "20GiB"}, "failed", "disk_reserve"),
         ("size=20g,nr_inodes=10", {}, "failed", "inodes"),
+        ("ro", {}, "failed", "takes no writes: Read-only"),
     ],
 )
 def test_it_says_what_the_home_has_room_for(tmp_path, options, settings, status, words):
-    linux.mount_tmpfs(tmp_path, options)
-    try:
+    with tmpfs_on(tmp_path, "size=20g,nr_inodes=100000"):
         for number in range(9):
             (tmp_path / str(number)).touch()
+        remount(tmp_path, options)
         finding = run_check("disk", partial(disk.check, Config(home=tmp_path / "new", **settings)))
-    finally:
-        linux.unmount(tmp_path)
     assert finding.status == status
     assert words in finding.message

@@ -13,7 +13,6 @@ from aenv.config import Config
 from aenv.storage.records import GuestSettings, Manifest, MemoryRecord, Platform, StackRecord
 from aenv.storage.stores.directory import DirectoryStore
 from aenv.storage.table import Table
-from aenv.vm import linux
 
 CONFIG = Config(vmm="firecracker", home="/proc/home")  # On no temporary file system.
 UNIT = {
@@ -141,11 +140,8 @@ def test_a_service_that_would_cut_a_stop_short(set_unit, unit, stop_timeout, fix
     assert fix in finding.message if fix else finding.status == "ok"
 
 
-def test_a_home_that_a_reboot_would_empty(tmp_path):
-    (folder := tmp_path / "memory").mkdir()
-    linux.mount_tmpfs(folder, "size=1m")
-    finding = run_check("stop", partial(service.check, Config(home=folder / "home")))
-    linux.unmount(folder)
+def test_a_home_that_a_reboot_would_empty(mount_tmpfs):
+    finding = run_check("stop", partial(service.check, Config(home=mount_tmpfs("1m") / "home")))
     assert finding.status == "warning"
     assert "is on tmpfs" in finding.message
 

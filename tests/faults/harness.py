@@ -1,7 +1,6 @@
 """The node that faults are injected into, and a list of what it must be able to restore."""
 
 import itertools
-import shutil
 import signal
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,7 +10,7 @@ from aenv.bench.soak import guest_probe
 from aenv.vm import linux
 from tests.faults import leaks
 from tests.faults.interceptors import SOCKET_VARIABLE
-from tests.support.harness import Node, eventually, is_alive
+from tests.support.harness import Node, copy_store, eventually, is_alive
 
 HERE = Path(__file__).parent
 DISK_SIZE = "1g"  # Of the store and of the home, each a file system that a fault can fill.
@@ -33,8 +32,7 @@ class FaultHarness:
         for disk in self._disks:
             disk.mkdir()
             linux.mount_tmpfs(disk, f"size={DISK_SIZE},mode=0700")
-        others = shutil.ignore_patterns(".*", "leases", "holdings")
-        shutil.copytree(pristine_store, folder / "store", ignore=others, dirs_exist_ok=True)
+        copy_store(pristine_store, folder / "store")
         path = f"PYTHONPATH={HERE / 'hook'}:{HERE.parents[1]}"
         self.node = Node(
             folder / "home",

@@ -12,9 +12,14 @@ from aenv.storage.layers.disk_budget import Capacity, Usage
 
 
 @pytest.fixture
-def pressure(tmp_path, monkeypatch):
+def block_client():
+    return SimpleNamespace(disk_usage=Usage(), stalled=set())
+
+
+@pytest.fixture
+def pressure(tmp_path, monkeypatch, block_client):
     monkeypatch.setattr(Capacity, "of", lambda folder: Capacity(250 * GIB, 20 * GIB))
-    blocks = SimpleNamespace(latest_client=SimpleNamespace(disk_usage=Usage(), stalled=set()))
+    blocks = SimpleNamespace(latest_client=block_client)
     return lambda **settings: DiskPressure(Config(home=tmp_path, **settings), blocks)
 
 
@@ -26,6 +31,15 @@ async def test_guests_memory_refuses_only_starts(pressure, nursery, autojump_clo
     await trio.sleep(2 * SAMPLE_INTERVAL)
     assert (disk.state, disk.budget.spare) == ("low", 19 * GIB)
     disk.require_room_for_upload(GIB)
+
+
+def test_what_the_block_server_meets_outranks_the_free_space(pressure, block_client):
+    disk = pressure()
+    assert disk.state == "ok"
+    block_client.stalled = {"a disk"}
+    assert (disk.state, "guests are waiting for room" in disk.shortage()) == ("low", True)
+    block_client.disk_usage = Usage(error="Input/output error")
+    assert (disk.state, "Input/output error" in disk.shortage()) == ("failing", True)
 
 
 def test_a_snapshot_leaves_the_reserve_of_a_disk_that_holds_the_store(pressure):

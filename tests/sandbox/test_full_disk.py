@@ -1,18 +1,22 @@
 """Real guests on a host whose disk is small. What they saw written reads back."""
 
+import hashlib
 import os
 import shutil
 import signal
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
+import httpx
 import psutil
 import pytest
 from e2b import Template
 
+from aenv.bench.soak.full_disk import fill
 from aenv.vm import linux
-from tests.support.harness import WAIT_TIMEOUT, Node, eventually, run
+from tests.support.harness import WAIT_TIMEOUT, Node, copy_store, eventually, run
+from tests.support.mounts import remount
 
 pytestmark = pytest.mark.vm
 
@@ -47,17 +51,6 @@ def start_writing(sandbox, name, mebibytes):
     return writer
 
 
-def remount(folder, options, *wrapper):
-    subprocess.run([*wrapper, "mount", "-o", f"remount,{options}", folder], check=True)
-
-
-def fill(folder):
-    with (folder / "filler").open("ab") as file:
-        while free := shutil.disk_usage(folder).free:
-            with suppress(OSError):  # The node took some of it meanwhile.
-                os.posix_fallocate(file.fileno(), os.fstat(file.fileno()).st_size, free)
-
-
 def is_stalled(node, sandbox):
     return psutil.Process(node.vmm_of(sandbox)).status() == psutil.STATUS_STOPPED
 
@@ -84,8 +77,7 @@ def small_node(shared_node, tmp_path):
         linux.mount_tmpfs(home, f"size={size},mode=0700")
         nodes.append(node := Node(home, pool_size=0, **settings))
         if has_base:
-            others = shutil.ignore_patterns(".*", "leases", "holdings")
-            shutil.copytree(shared_node.home.with_name("pristine"), node.store, ignore=others)
+            copy_store(shared_node.home.with_name("pristine"), node.store)
         return node.start()
 
     yield start
@@ -104,6 +96,7 @@ def test_a_write_beside_a_guest_that_fills_the_disk_waits_and_reads_back(small_n
     start_writing(filler, "fill", 1024)
     eventually(lambda: is_stalled(node, filler), "the filler to stall")
     assert disk_state(node) == "low"
+    assert 'aenv_disk_state{state="low"} 1.0' in node.api.get("/metrics").text
     assert_refuses_starts(node, "disk_reserve")
     eventually(lambda: has_no_cache(node), "the cache to go")
     assert run(neighbour, "echo small > note; sync; cat note") == "small"
@@ -122,6 +115,26 @@ def test_a_write_beside_a_guest_that_fills_the_disk_waits_and_reads_back(small_n
     log = node.api.get(f"/v2/sandboxes/{neighbour.sandbox_id}/logs").text
     assert "is stalled until" in log
     assert "runs again" in log
+
+
+def test_snapshots_and_uploads_leave_the_reserve_alone(small_node):
+    node = small_node("400m")
+    sandbox, digest = node.create(), hashlib.sha256(b"x").hexdigest()
+    link = node.api.get(f"/templates/any/files/{digest}").json()["url"]
+    requests = [
+        partial(node.api.post, f"/sandboxes/{sandbox.sandbox_id}/snapshots", json={}),
+        partial(node.api.put, f"/images/blobs/sha256:{digest}", content=b"x"),
+        partial(httpx.put, link, content=b"x"),
+    ]
+    fill(node.home / "filler")
+    eventually(lambda: has_no_cache(node), "the cache to go")
+    fill(node.home / "filler")
+    for request in requests:
+        reply = request()
+        assert (reply.status_code, "disk_reserve" in reply.text) == (429, True), reply.text
+    (node.home / "filler").unlink()
+    eventually(lambda: disk_state(node) == "ok", "the node to find room")
+    assert [request().status_code for request in requests] == [201, 204, 200]
 
 
 @pytest.mark.slow
@@ -150,9 +163,9 @@ def test_the_reserve_lets_stalled_guests_be_captured(small_node):
 def test_a_disk_that_something_else_fills_loses_nothing(small_node, tmp_path):
     node = small_node("400m", store=str(tmp_path / "store"))
     sandbox, quiet = node.create(), node.create()
-    fill(node.home)
+    fill(node.home / "filler")
     eventually(lambda: has_no_cache(node), "the cache to go")
-    fill(node.home)
+    fill(node.home / "filler")
     assert_refuses_starts(node, "short of disk space")
     assert run(quiet, "echo kept > note; sync; cat note") == "kept"
     writer = start_writing(sandbox, "data", 64)

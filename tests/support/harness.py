@@ -176,5 +176,11 @@ def is_alive(pid):
         return False
 
 
+def copy_store(source, target):
+    """Copy a directory store, without what its nodes wrote of themselves."""
+    others = shutil.ignore_patterns(".*", "leases", "holdings")
+    shutil.copytree(source, target, ignore=others, dirs_exist_ok=True)
+
+
 def size_of(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

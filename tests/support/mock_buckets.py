@@ -57,6 +57,7 @@ class S3:
         self.objects, self.uploads, self.requests = {}, {}, []
         self.refusals = iter(())  # Each answers one request. A None lets one pass.
         self.rate_limited = 0
+        self.clock = time.monotonic
         self._written_at = {}
         self._generations = itertools.count(time.time_ns() // 1000)
         self._lock = threading.Lock()
@@ -70,8 +71,8 @@ class S3:
             self.objects[f"store/{path.relative_to(directory_store)}"] = copy
 
     def refuse_for(self, seconds, refusal):
-        end = time.monotonic() + seconds
-        self.refusals = iter(lambda: refusal if time.monotonic() < end else None, None)
+        end = self.clock() + seconds
+        self.refusals = iter(lambda: refusal if self.clock() < end else None, None)
 
     @contextmanager
     def serving(self):
@@ -138,7 +139,7 @@ class S3:
         return routes[request.method]
 
     def _write(self, request, content):
-        key, now = request.key, time.monotonic()
+        key, now = request.key, self.clock()
         if now < self._written_at.get(key, -math.inf) + self.write_interval:
             self.rate_limited += 1
             raise self.too_many_writes()

@@ -23,6 +23,7 @@ from aenv.storage.pins import Pins
 from aenv.vm import linux
 from tests.storage.blocks.mounted import until
 from tests.support.memory_store import MemoryStore
+from tests.support.mounts import remount
 
 BLOCKS = 600
 SIZE = BLOCKS * BLOCK_SIZE
@@ -46,10 +47,6 @@ def thin_disk(tmpfs, tmp_path):
             filler.write(bytes(MIB))
     yield folder
     linux.unmount(folder)
-
-
-def remount(folder, options):
-    subprocess.run(["mount", "-o", f"remount,{options}", folder], check=True)
 
 
 def read(disk):

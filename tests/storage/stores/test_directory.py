@@ -14,10 +14,12 @@ from aenv.storage.layers.runs import BLOCK_SIZE
 from aenv.storage.stores.conditional_writes import wait_for_store
 from aenv.storage.stores.directory import DirectoryStore
 from tests.storage.blocks.mounted import is_tmpfs, resident_blocks
+from tests.support.mounts import remount, tmpfs_on
 
 DIE_WHILE_WRITING = """
 import os, pathlib, sys, trio
 from aenv.storage.stores.directory import DirectoryStore
+from tests.support.mounts import remount, tmpfs_on
 def chunks():
     yield bytes(1 << 20)
     os._exit(9)
@@ -46,9 +48,8 @@ async def test_a_store_that_disappeared_is_unavailable_not_empty(store, tmp_path
 @pytest.fixture
 def small_disk(tmp_path):
     (disk := tmp_path / "disk").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m,nr_inodes=200", "x", disk], check=True)
-    yield disk
-    subprocess.run(["umount", disk], check=True)
+    with tmpfs_on(disk, "size=1m,nr_inodes=200"):
+        yield disk
 
 
 async def assert_writes_fail_and_change_nothing(store, root, cause):
@@ -93,7 +94,7 @@ async def test_a_disk_that_fails_to_sync_loses_nothing(store, tmp_path, monkeypa
 async def test_a_disk_that_turned_read_only_is_still_read_and_fails_a_start(small_disk):
     store = DirectoryStore(small_disk)
     await store.put("a/b", [b"old"])
-    await trio.run_process(["mount", "-o", "remount,ro", small_disk])
+    remount(small_disk, "ro")
     await assert_writes_fail_and_change_nothing(store, small_disk, "Read-only")
     with pytest.raises(Unavailable, match="Read-only"):
         await wait_for_store(store)

@@ -8,32 +8,33 @@ import trio
 
 from aenv.errors import Conflict, Unavailable
 from aenv.storage.stores import bucket
-from aenv.storage.stores.conditional_writes import STARTUP_TIMEOUT, wait_for_store
+from aenv.storage.stores.conditional_writes import (
+    STARTUP_TIMEOUT,
+    require_conditional_writes,
+    wait_for_store,
+)
 from aenv.storage.stores.locations import open_store
 from tests.support.memory_store import MemoryStore
-from tests.support.mock_buckets import S3, Refusal
+from tests.support.mock_buckets import R2, S3, Refusal
 
 SLOW_DOWN, TOO_MANY = Refusal(503, "SlowDown"), Refusal(429, "TooManyRequests")
 
 
 @pytest.fixture
-def server(serve, monkeypatch):
+def server(serve, monkeypatch, autojump_clock):
     async def run_here(call, **options):  # The clock would jump while a thread works.
         await trio.lowlevel.checkpoint()
         return call()
 
     monkeypatch.setattr(trio.to_thread, "run_sync", run_here)
-    return serve(S3)
+    server = serve(S3)
+    server.clock = autojump_clock.current_time
+    return server
 
 
 @pytest.fixture
 def store(server):
     return open_store(server.url())
-
-
-def refuse_for(server, clock, seconds, refusal):
-    end = clock.current_time() + seconds
-    server.refusals = iter(lambda: refusal if clock.current_time() < end else None, None)
 
 
 async def test_seconds_of_throttling_do_not_show(server, store, autojump_clock):
@@ -44,7 +45,7 @@ async def test_seconds_of_throttling_do_not_show(server, store, autojump_clock):
             partial(store.list, "a"),
             partial(store.delete, "a/c"),
         ):
-            refuse_for(server, autojump_clock, 8, refusal)
+            server.refuse_for(8, refusal)
             await call()
         assert await store.list("a") == ["b"]
 
@@ -71,7 +72,7 @@ async def test_calls_in_a_long_outage_fail_together_and_recover(server, store, a
     assert trio.current_time() == bucket.RETRY_TIMEOUT
     server.refusals = iter(())
     await store.put("a/b", [b"x"])
-    refuse_for(server, autojump_clock, 8, SLOW_DOWN)
+    server.refuse_for(8, SLOW_DOWN)
     assert (await store.get("a/b")).content == b"x"
 
 
@@ -93,7 +94,7 @@ async def test_a_throttled_write_that_loses_never_claims_to_have_won(autojump_cl
 
 
 async def test_a_start_waits_for_the_store_and_says_so(server, store, autojump_clock, caplog):
-    refuse_for(server, autojump_clock, 30, SLOW_DOWN)
+    server.refuse_for(30, SLOW_DOWN)
     await wait_for_store(store)
     assert caplog.text.count("waiting up to 300 s for the store: the bucket aenv answered") == 1
 
@@ -116,3 +117,9 @@ async def test_a_start_gives_up_in_the_end(autojump_clock):
     with pytest.raises(Unavailable):
         await wait_for_store(store)
     assert trio.current_time() == STARTUP_TIMEOUT
+
+
+async def test_the_probe_passes_even_if_losers_use_up_the_rate(autojump_clock, server, store):
+    server.counts_failed_writes, server.write_interval = True, R2.write_interval
+    await require_conditional_writes(store)
+    assert server.rate_limited

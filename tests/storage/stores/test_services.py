@@ -9,7 +9,7 @@ import pytest
 from aenv.errors import HostError, TooLarge, Unavailable
 from aenv.storage.node_state import NodeStateWriter
 from aenv.storage.records import NodeState
-from aenv.storage.stores import bucket, gcs, s3
+from aenv.storage.stores import gcs, s3
 from aenv.storage.stores.base import SizedChunks
 from aenv.storage.stores.conditional_writes import require_conditional_writes
 from aenv.storage.stores.locations import open_store
@@ -54,14 +54,6 @@ async def test_an_object_of_too_many_parts_gets_larger_ones(serve_fast, small_pa
     assert (await store.get("a/b")).content == content
     with pytest.raises(TooLarge):
         await store.put("a/c", [content])
-
-
-async def test_the_probe_passes_even_if_losers_use_up_the_rate(serve_fast, monkeypatch):
-    server = serve_fast(R2)
-    server.counts_failed_writes, server.write_interval = True, 0.1
-    monkeypatch.setattr(bucket, "RETRY_TIMEOUT", 0.6)
-    await require_conditional_writes(open_store(server.url()))
-    assert server.rate_limited
 
 
 async def test_flushes_of_the_node_state_share_the_writes_that_r2_allows(serve_fast):

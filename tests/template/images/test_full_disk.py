@@ -1,19 +1,17 @@
 import os
 
 import pytest
-import trio
 
 from aenv.config import MIB
 from aenv.errors import Busy
-from aenv.vm import linux
+from tests.support.mounts import remount, tmpfs_on
 from tests.template.images.registry import entry, layer
 
 
 @pytest.fixture
 def small_home(tmp_path):
-    linux.mount_tmpfs(tmp_path, "size=64m")
-    yield tmp_path
-    linux.unmount(tmp_path)
+    with tmpfs_on(tmp_path, "size=64m"):
+        yield tmp_path
 
 
 @pytest.mark.slow
@@ -25,6 +23,6 @@ async def test_a_conversion_that_fills_the_disk_is_refused_and_works_once_there_
     name = registry.push("large", layer(entry("file", content)))
     with pytest.raises(Busy, match="no room"):
         await images.open(name, pins)
-    await trio.run_process(["mount", "-o", "remount,size=400m", small_home])
+    remount(small_home, "size=400m")
     with mounted(await images.open(name, pins)) as root:
         assert (root / "file").read_bytes() == content

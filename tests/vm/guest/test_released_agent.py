@@ -18,8 +18,6 @@ from tests.vm.guest.confined_agent import ConfinedAgent, compile_agent, first_re
 from tests.vm.guest.empty_guest import TOOLS, booted
 from tests.vm.guest.odd_calls import PATHS, PLANT_TREE, ROOT, make_calls, use_as_the_node_does
 
-pytestmark = pytest.mark.slow
-
 MS_NOSYMFOLLOW = 256
 TO_THE_ROOT = [
     *("/", "//", "/" * 4095),
@@ -48,6 +46,7 @@ def released(source: Path) -> Path:
     return source / "agent"
 
 
+@pytest.mark.slow
 async def test_what_kills_it(sanitized: Path) -> None:
     agent, killers = ConfinedAgent(sanitized), set()
     for value, groups in odd_calls.all_calls():
@@ -75,6 +74,7 @@ async def test_the_node_sends_it_none_of_that(sanitized: Path) -> None:
         assert agent.report == ""
 
 
+@pytest.mark.slow
 @pytest.mark.vm
 async def test_a_real_guest_lives(released: Path, tmp_path: Path) -> None:
     async with booted(tmp_path, released) as machine:
@@ -108,6 +108,7 @@ async def test_a_real_guest_lives(released: Path, tmp_path: Path) -> None:
         await shell("test ! -e /strict/d")
 
 
+@pytest.mark.slow
 @pytest.mark.vm
 @pytest.mark.parametrize("direction", ["up", "down"])
 async def test_many_transfers_fit_a_small_guest(
