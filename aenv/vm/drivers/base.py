@@ -1,6 +1,7 @@
 """The interface of a VMM driver, and the code that both drivers share."""
 
 import os
+import re
 import signal
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -37,6 +38,20 @@ KERNEL_ARGUMENTS = (
 _SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
 
 Ending = Literal["out_of_memory", "panic", "shutdown", "crashed"]
+
+
+def explain_panic(console: str) -> tuple[Ending, str] | None:
+    """Quote the kernel's last panic, if there was one, with the oops that led to it."""
+    before, panicked, after = console.rpartition("Kernel panic")
+    if not panicked:
+        return None
+    line = (panicked + after).splitlines()[0]
+    ending: Ending = "out_of_memory" if "memory" in line else "panic"
+    _, oopsed, oops = before.rpartition("Oops: ")
+    if oopsed and "Fatal exception" in line:
+        kind_and_place = re.findall(r"(?:Oops|RIP): [^\r\n]*", oopsed + oops)[:2]
+        line += f" ({'; '.join(kind_and_place)})"
+    return ending, line[:MAX_EXCERPT]
 
 
 class Disk(NamedTuple):
@@ -123,10 +138,8 @@ class Vm(ABC):
     def explain_end(self) -> tuple[Ending, str]:
         """Return why the process ended by itself, and the evidence for that."""
         console = self.process.output
-        _, panicked, panic = console.rpartition("Kernel panic")
-        if panicked:
-            line = (panicked + panic).splitlines()[0][:MAX_EXCERPT]
-            return "out_of_memory" if "memory" in line else "panic", line
+        if panic := explain_panic(console):
+            return panic
         if self.process.returncode == 0 or any(words in console for words in HALTED):
             return "shutdown", "the guest rebooted or powered off"
         if self.jailed.cgroup.ran_out_of_memory:
