@@ -9,7 +9,7 @@ from aenv.errors import HostError
 from aenv.vm.assets.shell import Shell
 
 SUITE = "bookworm"
-BACKPORTS = f"{SUITE}-backports"
+BACKPORTS, SECURITY = f"{SUITE}-backports", f"{SUITE}-security"
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
 # The host's apt settings that say how to reach a mirror: proxies, certificates, retries.
@@ -48,8 +48,12 @@ class Mirror:
         uris = {suite: uri for uri, _, suite in (line.partition(" ") for line in lines)}
         if SUITE not in uris:
             return self.public_sources
-        suites = (SUITE, f"{SUITE}-updates", f"{SUITE}-security")
-        return [Source(uris[suite], suite) for suite in suites if suite in uris]
+        suites = (SUITE, f"{SUITE}-updates", SECURITY)
+        own = [Source(uris[suite], suite) for suite in suites if suite in uris]
+        if SECURITY in uris:
+            return own
+        # The guests' kernel is only there.
+        return own + [source for source in self.public_sources if source.suite == SECURITY]
 
     @cached_property
     def public_sources(self) -> list[Source]:
