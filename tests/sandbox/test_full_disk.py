@@ -231,7 +231,7 @@ def test_a_build_that_fills_the_disk_waits_for_room(small_node, tmp_path):
         Template()
         .from_template("base")
         .run_cmd(
-            "yes aenv | head -c 128M | dd of=/home/user/data bs=1M iflag=fullblock oflag=direct"
+            "yes aenv | head -c 192M | dd of=/home/user/data bs=1M iflag=fullblock oflag=direct"
         )
     )
     options = {"api_url": node.url, "api_key": node.key}
@@ -243,7 +243,7 @@ def test_a_build_that_fills_the_disk_waits_for_room(small_node, tmp_path):
         finally:
             remount(node.home, "size=1g")
         build.result(WAIT_TIMEOUT)
-    assert run(node.create("large"), "yes aenv | head -c 128M | cmp - data") == ""
+    assert run(node.create("large"), "yes aenv | head -c 192M | cmp - data") == ""
 
 
 @pytest.mark.slow
