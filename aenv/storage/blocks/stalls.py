@@ -32,7 +32,7 @@ class Stalls:
         before = disk.overlay.size + disk.overlay.memory_size if disk.overlay else 0
         overlay = disk.write(start, content, to_memory=self._space.is_exhausted)
         self._space.record_write(overlay, len(content))
-        if name not in self._stalled and self._is_short(disk):
+        if not self._space.is_ample and name not in self._stalled and self._is_short(disk):
             self._overdrawn[name] += min(len(content), overlay.size + overlay.memory_size - before)
             is_memory_full = self._space.budget.usage.in_memory > MAX_IN_MEMORY
             if self._overdrawn[name] > (0 if is_memory_full else self._allowance):
@@ -81,8 +81,6 @@ class Stalls:
         """The more a disk holds, the sooner it runs short. So a neighbour can use the margin."""
         budget = self._space.budget
         spare, margin = budget.spare - wanted, budget.capacity.margin
-        if spare >= margin and not (budget.usage.in_memory or budget.error):
-            return False
         overlays = disk.uncommitted
         is_in_memory = any(overlay.memory_size for overlay in overlays)
         return is_in_memory or spare < min(margin, sum(overlay.size for overlay in overlays))

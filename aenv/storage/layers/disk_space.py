@@ -33,17 +33,16 @@ class DiskSpace:
         self._measure = measure
         self._reserve = reserve
         self._overlays: set[Overlay] = set()
-        self._promised = self._written = 0
+        self._promised = 0
+        # These follow from the budget, and are kept because every write asks.
+        self.is_exhausted = False  # Whether a write would take from the reserve.
+        self.is_ample = True  # Whether no disk can be short.
+        self._until_measure = 0  # In bytes written.
         self.budget = self.refresh()
 
     @classmethod
     def of(cls, folder: Path, cache: FrameCache, reserve: int | None = None) -> "DiskSpace":
         return cls(cache, partial(Capacity.of, folder), reserve)
-
-    @property
-    def is_exhausted(self) -> bool:
-        """Whether a write would take from the reserve."""
-        return self.budget.capacity.free < self.budget.reserve
 
     def refresh(self) -> DiskBudget:
         capacity, overlays = self._measure(), self._overlays
@@ -54,19 +53,22 @@ class DiskSpace:
             next((overlay.error for overlay in overlays if overlay.error), None),
             sum(max(0, each.size - each.copied) for each in overlays) if self.holds_store else 0,
         )
-        self.budget, self._written = DiskBudget(capacity, usage, capacity.reserve(self._reserve)), 0
-        self._cache.set_room(self.budget.cache_limit(self._promised))
-        return self.budget
+        budget = self.budget = DiskBudget(capacity, usage, capacity.reserve(self._reserve))
+        self.is_exhausted = capacity.free < budget.reserve
+        self.is_ample = budget.spare >= capacity.margin and not (usage.in_memory or budget.error)
+        self._until_measure = capacity.margin // MEASURES_PER_MARGIN
+        self._cache.set_room(budget.cache_limit(self._promised))
+        return budget
 
     def record_write(self, overlay: Overlay, size: int) -> None:
         if overlay not in self._overlays:
             self._overlays.add(overlay)
             overlay.on_release(partial(self._overlays.remove, overlay))
-        self._written += size
+        self._until_measure -= size
         if overlay.unsynced_size > SYNC_SIZE:
             self._sync_is_due.set()
         is_news = overlay.error and not self.budget.error
-        if is_news or self._written > self.budget.capacity.margin // MEASURES_PER_MARGIN:
+        if is_news or self._until_measure < 0:
             self.refresh()
 
     def is_behind(self, overlay: Overlay) -> bool:

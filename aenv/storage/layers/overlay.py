@@ -3,13 +3,14 @@
 import errno
 import os
 import tempfile
-import zlib
 from array import array
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 from itertools import chain, groupby, islice
 from pathlib import Path
 
 import trio
+from xxhash import xxh3_64_intdigest as checksum
 
 from aenv.config import MIB
 from aenv.storage.layers.runs import BLOCK_SIZE, Run, RunSet
@@ -39,8 +40,9 @@ class Overlay(SparseFile):
         self.error: str | None = None  # Why the disk failed, until it takes a write again.
         self._folder = folder
         self._in_memory: dict[int, bytes] = {}  # These blocks are newer than the file's.
-        self._checksums: dict[int, array[int]] = {}  # Of the file's blocks, by chunk.
-        self._unsynced = RunSet()
+        # Of the file's blocks, by chunk.
+        self._checksums = defaultdict[int, "array[int]"](lambda: array("Q", [0]) * CHUNK_BLOCKS)
+        self._unsynced: list[Run] = []
         self._syncing = trio.Lock()
 
     @property
@@ -61,14 +63,13 @@ class Overlay(SparseFile):
     def write(self, start: int, content: bytes | memoryview, *, to_memory: bool = False) -> None:
         end = start + len(content) // BLOCK_SIZE
         if not (to_memory or self.error) and self._write_file(start, content):
-            self._unsynced.add(start, end)
+            self._unsynced.append((start, end))
             self.unsynced_size += len(content)
             for block in range(start, end) if self._in_memory else ():
                 self._in_memory.pop(block, None)
         else:
             self._in_memory.update(enumerate(map(bytes, _blocks(content)), start))
-        parts = self.runs.split(start, end)
-        self.size += sum(after - first for first, after, is_old in parts if not is_old) * BLOCK_SIZE
+        self.size += self.runs.count_missing(start, end) * BLOCK_SIZE
         self.runs.add(start, end)
 
     async def sync(self, *, above: int = 0, drop_pages: bool = False) -> None:
@@ -77,7 +78,7 @@ class Overlay(SparseFile):
             async with self._syncing:
                 if self.unsynced_size > above:
                     await self._sync()
-                if drop_pages and self._descriptor >= 0 and not self._unsynced.end:
+                if drop_pages and self._descriptor >= 0 and not self._unsynced:
                     await trio.to_thread.run_sync(self.drop_pages)
 
     async def write_out(self) -> bool:
@@ -94,14 +95,14 @@ class Overlay(SparseFile):
         return True
 
     async def _sync(self) -> bool:
-        unsynced, self._unsynced, size = self._unsynced, RunSet(), self.unsynced_size
+        unsynced, self._unsynced, size = self._unsynced, [], self.unsynced_size
         try:
             if self._descriptor >= 0:
                 await trio.to_thread.run_sync(os.fdatasync, self._descriptor)
         except OSError as error:
             self.error = error.strerror
             # The error may be about a write that came during the sync.
-            later, self._unsynced, self.unsynced_size = self._unsynced, RunSet(), 0
+            later, self._unsynced, self.unsynced_size = self._unsynced, [], 0
             await self._take_back(chain(unsynced, later))
             return False
         self.unsynced_size -= size
@@ -128,16 +129,14 @@ class Overlay(SparseFile):
         except OSError as error:
             self.error = error.strerror
             return False
-        for number, first, checksums in _checksums_by_chunk(start, content):
-            if number not in self._checksums:
-                self._checksums[number] = array("I", [0]) * CHUNK_BLOCKS
-            self._checksums[number][first : first + len(checksums)] = checksums
+        for number, block in enumerate(_blocks(view), start):
+            self._checksums[number // CHUNK_BLOCKS][number % CHUNK_BLOCKS] = checksum(block)
         return True
 
     def _read_file(self, start: int, end: int) -> bytes:
         content = super().read(start, end)
-        for number, first, checksums in _checksums_by_chunk(start, content):
-            if self._checksums[number][first : first + len(checksums)] != checksums:
+        for number, block in enumerate(_blocks(content), start):
+            if self._checksums[number // CHUNK_BLOCKS][number % CHUNK_BLOCKS] != checksum(block):
                 raise LostWrite(errno.EIO, "the host's disk has lost a write")
         return content
 
@@ -145,14 +144,3 @@ class Overlay(SparseFile):
 def _blocks(content: bytes | memoryview) -> list[memoryview]:
     view = memoryview(content)
     return [view[offset : offset + BLOCK_SIZE] for offset in range(0, len(view), BLOCK_SIZE)]
-
-
-def _checksums_by_chunk(
-    start: int, content: bytes | memoryview
-) -> Iterator[tuple[int, int, "array[int]"]]:
-    """Yield each chunk's number, where in it the content starts, and its blocks' checksums."""
-    checksums = array("I", map(zlib.crc32, _blocks(content)))
-    number, first = divmod(start, CHUNK_BLOCKS)
-    while checksums:
-        yield number, first, checksums[: CHUNK_BLOCKS - first]
-        number, first, checksums = number + 1, 0, checksums[CHUNK_BLOCKS - first :]

@@ -30,6 +30,12 @@ class RunSet:
             yield start, edge, inside
             start, inside = edge, not inside
 
+    def count_missing(self, start: int, end: int) -> int:
+        """Count the blocks of a range that are not in the set."""
+        left, right = bisect_right(self._edges, start), bisect_left(self._edges, end)
+        edges = [start, *self._edges[left:right], end][left % 2 :]
+        return sum(edges[1::2]) - sum(edges[:-1:2])
+
     def __iter__(self) -> Iterator[Run]:
         return zip(self._edges[::2], self._edges[1::2], strict=True)
 
