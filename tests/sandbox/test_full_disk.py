@@ -129,6 +129,7 @@ def test_snapshots_and_uploads_leave_the_reserve_alone(small_node):
     fill(node.home / "filler")
     eventually(lambda: has_no_cache(node), "the cache to go")
     fill(node.home / "filler")
+    eventually(lambda: disk_state(node) == "low", "the node to find its disk full")
     for request in requests:
         reply = request()
         assert (reply.status_code, "disk_reserve" in reply.text) == (429, True), reply.text

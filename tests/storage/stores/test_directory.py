@@ -19,7 +19,6 @@ from tests.support.mounts import remount, tmpfs_on
 DIE_WHILE_WRITING = """
 import os, pathlib, sys, trio
 from aenv.storage.stores.directory import DirectoryStore
-from tests.support.mounts import remount, tmpfs_on
 def chunks():
     yield bytes(1 << 20)
     os._exit(9)
