@@ -69,8 +69,9 @@ def test_orphans_are_reaped(sh: Shell) -> None:
 
 def test_the_agent_sleeps_when_idle(sh: Shell) -> None:
     count = "cat /proc/1/task/*/status | awk '/^voluntary_ctxt/ { n += $2 } END { print n }'"
-    before, after = sh(f"sleep 1; a=$({count}); sleep 2; echo $a $({count})").split()
-    assert int(after) - int(before) <= 1  # the timer of an earlier command may run out
+    wake_ups = f"sleep 0.5; before=$({count}); sleep 2; echo $(($({count}) - before))"
+    # The node's samples wake it, and so does the timer of each earlier command.
+    eventually(lambda: sh(wake_ups).split() == ["0"], "two seconds without a wake-up")
 
 
 def test_killing_everything(shared: Sandbox, sh: Shell) -> None:

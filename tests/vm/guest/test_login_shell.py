@@ -21,6 +21,7 @@ def login(tmp_path):
         (tmp_path / ".profile").write_text(profile)
         env = {"HOME": str(tmp_path), "PATH": "/usr/bin:/bin", **variables}
         argv, env = without_login(["/bin/bash", *options.split(), script, *words], env, str(reader))
+        argv = ["env", "--default-signal", *argv]  # Or `trap -p` lists what pytest ignores.
         done = subprocess.run(argv, env=env, input=stdin, capture_output=True, text=True)
         return done.returncode, done.stdout, done.stderr
 
