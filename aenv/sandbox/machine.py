@@ -143,7 +143,8 @@ class Machine:
         too_slow = Unavailable(f"the capture took more than {CAPTURE_TIMEOUT:.0f} s")
         self.timing = Timing()
         async with AsyncExitStack() as frozen:
-            await self._require_no_waiting_reads()
+            if await self.waits_for_store():
+                raise Unavailable("the guest is waiting for the store, and cannot be captured now")
             if not memory:
                 with self.timing.of("guest"):
                     await race(partial(self._freeze, frozen), partial(self._fail_at_end, "froze"))
@@ -167,6 +168,12 @@ class Machine:
                     await self._resume_guest(snapshot, stopped_at)
                     with self.timing.of("guest"):
                         await self._thaw(frozen)
+
+    async def waits_for_store(self) -> bool:
+        """Whether one of the guest's reads is slow. Its VMM cannot stop until that read ends."""
+        with suppress(Unavailable):  # Its files are gone, and their reads with them.
+            return await self.resources.waits_for_reads()
+        return False
 
     async def is_responsive(self) -> bool:
         """Check that the agent answers, by setting the guest's clock."""
@@ -272,11 +279,6 @@ class Machine:
     async def _fail_at_end(self, doing: str) -> None:
         _, evidence = await self.wait_for_end()
         raise VmmError(f"the guest ended as it {doing}: {evidence}")
-
-    async def _require_no_waiting_reads(self) -> None:
-        """Refuse a capture during a read: the VMM cannot stop then, and does not recover."""
-        if await self.resources.waits_for_reads():
-            raise Unavailable("the guest is waiting for the store, and cannot be captured now")
 
     async def _freeze(self, until: AsyncExitStack) -> None:
         """Freeze the guest's file systems, so that its disks are whole without its RAM."""

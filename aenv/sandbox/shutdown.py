@@ -22,6 +22,7 @@ from aenv.tasks import gather, race, time_limit
 # What takes longer to commit goes to the outbox too, in case the node is killed meanwhile.
 COMMIT_TIMEOUT = 20.0
 FLUSH_TIMEOUT = 3.0
+POLL_INTERVAL = 1.0
 MAX_CAPTURE_FAILURES = 3  # Of those that waiting is not likely to fix.
 
 log = logging.getLogger(__name__)
@@ -94,7 +95,7 @@ class Shutdown:
     async def _save(self, sandbox: Sandbox) -> None:
         with _logged(f"save sandbox {sandbox.id}"):
             try:
-                await sandbox.suspend(commit=False)
+                await self._suspend(sandbox)
             except Exception as error:
                 self._capture_failures[sandbox.id] += not isinstance(error, Unavailable)
                 raise
@@ -104,6 +105,24 @@ class Shutdown:
                 await self._export(sandbox.commits.sealed)
                 await self._outbox.sandboxes.put(sandbox.id, record)
                 self.in_outbox.add(sandbox.id)
+
+    async def _suspend(self, sandbox: Sandbox) -> None:
+        """Suspend it, but let no guest that waits for the store hold up the others or the exit."""
+
+        async def waits_for_store() -> bool:
+            return sandbox.machine is not None and await sandbox.machine.waits_for_store()
+
+        async def wait_until_blocked() -> None:
+            while not await waits_for_store():
+                await trio.sleep(POLL_INTERVAL)
+                if not self._time_left():
+                    sandbox.abort_restore()
+
+        if not await waits_for_store():
+            # A capture that has begun goes on, and a later round finds it done.
+            await race(partial(sandbox.suspend, commit=False), wait_until_blocked)
+        if sandbox.record.state == "running":
+            raise Unavailable("its guest is waiting for the store, and cannot be captured now")
 
     async def _finish(self, job: Job) -> None:
         """Wait for a background commit: that of a fork's capture, or of a `sealed` call."""

@@ -43,6 +43,9 @@ class FakeMachine:
     def require_room_for_snapshot(self, *, memory):
         pass
 
+    async def waits_for_store(self):
+        return False
+
     @asynccontextmanager
     async def hold(self, pins, *, memory):
         self.is_still, self.disk = True, self.disk.extended(self._pins)

@@ -1,6 +1,7 @@
 """Stops, drains, outages of the store and lost leases, as users see them, in virtual time."""
 
-from contextlib import contextmanager
+import math
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
 import pytest
@@ -8,6 +9,7 @@ import trio
 
 from aenv.cluster.membership import REVOKE_AFTER
 from aenv.errors import Busy, Conflict, SandboxEnded, Unavailable, VmmError
+from aenv.retry import retry
 from aenv.sandbox.commit_tracker import MAX_UNCOMMITTED
 from aenv.sandbox.state import now
 from aenv.storage.pins import Pins
@@ -211,6 +213,73 @@ def test_a_sealed_snapshot_waits_in_the_outbox_with_its_name(check, block_server
         assert (await other.catalog.resolve("late")).build.snapshot_id == snapshot.id
         with Pins() as pins:
             await other.manager.snapshots.load(snapshot.id, pins)
+
+    check(scenario)
+
+
+def block_next_capture(machine, simulation):
+    """Have its guest begin a read as the capture begins, too late for a refusal."""
+    hold, began = machine.hold, trio.Event()
+
+    async def waits_for_store():
+        return began.is_set() and simulation.store.is_down
+
+    @asynccontextmanager
+    async def hold_after_read(pins, *, memory):
+        began.set()
+        await retry(partial(simulation.store.get, "frame"), math.inf)
+        async with hold(pins, memory=memory) as snapshot:
+            yield snapshot
+
+    machine.hold, machine.waits_for_store = hold_after_read, waits_for_store
+
+
+@pytest.mark.parametrize("seconds", [20, 100], ids="outage of {} s".format)
+def test_a_capture_that_waits_for_a_read_holds_up_nothing_else(check, monkeypatch, seconds):
+    monkeypatch.setattr("aenv.sandbox.shutdown.CONCURRENCY", 1)
+
+    async def scenario(simulation, node, sandbox):
+        second = await node.manager.find(await node.perform(simulation.create))
+        blocked, other = sorted([sandbox, second], key=lambda each: each.id)
+        block_next_capture(*machines_of(simulation, blocked), simulation)
+        is_lost = seconds > CONFIG.stop_timeout
+
+        async def stop():
+            with trio.fail_after(CONFIG.stop_timeout + 30):
+                assert await node.stop() == [blocked.id] * is_lost
+
+        async with trio.open_nursery() as nursery:
+            with outage(simulation):
+                nursery.start_soon(stop)
+                await trio.sleep(15)
+                assert await node.outbox.sandboxes.get(other.id)
+                await trio.sleep(seconds - 15)
+        await trio.sleep(30)
+        assert len(machines_of(simulation, other)) == 1
+        assert len(machines_of(simulation, blocked)) == (not is_lost)
+
+    check(scenario)
+
+
+def test_a_resume_that_hangs_does_not_hold_up_a_stop(check, monkeypatch):
+    async def scenario(simulation, node, sandbox):
+        async def hang(*_):
+            await trio.sleep_forever()
+
+        async def resume():
+            with pytest.raises(Unavailable):
+                await sandbox.connect(FOR_EVER)
+
+        await sandbox.pause()
+        async with trio.open_nursery() as nursery:
+            with monkeypatch.context() as patch:
+                patch.setattr(FakeMachine, "restore", hang)
+                nursery.start_soon(resume)
+                await trio.sleep(5)
+            with outage(simulation), trio.fail_after(CONFIG.stop_timeout + 30):
+                assert await node.stop() == []
+        await trio.sleep(30)
+        assert (await record_of(simulation, sandbox)).visible_state == "paused"
 
     check(scenario)
 

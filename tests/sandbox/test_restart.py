@@ -5,6 +5,7 @@ import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from e2b import Sandbox
@@ -42,6 +43,13 @@ def no_store(node):
         aside.rename(node.store)
 
 
+def cache_ram(node, sandbox):
+    """Even an idle guest may touch a page that only the store has, and then cannot be captured."""
+    with Path(f"/proc/{node.vmm_of(sandbox)}/cwd/ram").open("rb") as ram:
+        while ram.read(1 << 20):
+            pass
+
+
 def test_a_sandbox_answers_its_next_call_with_its_deadline_as_it_was(start_node, tmp_path):
     first = start_node(store=str(tmp_path / "store"))
     running = first.create(metadata={"a": "b"}, lifecycle={"on_timeout": "kill"})
@@ -76,6 +84,7 @@ def test_what_a_stop_cannot_commit_is_committed_at_the_next_start(start_node, tm
     (child,) = parent.fork()
     assert run(child, COUNT) == "2"
     before = shown(node, parent), shown(node, child)
+    cache_ram(node, child)
     with no_store(node):
         parent.create_snapshot(name="late")
         assert node.stop() == 0, node.log
@@ -93,6 +102,27 @@ def test_what_a_stop_cannot_commit_is_committed_at_the_next_start(start_node, tm
         assert (run(sandbox, READ_BACK), run(sandbox, COUNT)) == (written, count)
 
 
+def test_a_guest_that_waits_for_the_store_costs_a_stop_nothing_else(start_node, tmp_path):
+    node = start_node(store=str(tmp_path / "store"), stop_timeout="1s", durability="sealed")
+    reader = node.create()
+    run(reader, "echo kept >file")
+    cache_ram(node, reader)
+    late_read = "echo; read; read -t 0.5; mapfile </usr/bin/git"
+    handle = reader.commands.run(late_read, background=True, stdin=True, timeout=0)
+    next(iter(handle))
+    handle.disconnect()
+    with no_store(node):
+        reader.create_snapshot(name="late")
+        reader.commands.send_stdin(handle.pid, "\n")
+        eventually(lambda: "a read waits for the store" in node.log)
+        assert node.stop() == 1, node.log  # Before the read counts as slow.
+    assert f"are lost: {reader.sandbox_id}\n" in node.log
+
+    node.start()
+    assert node.info(reader)["endReason"] == "node_lost"
+    assert run(node.create("late"), "cat file") == "kept"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", ["the store returns", "a second signal", "SIGKILL"])
 def test_a_stop_keeps_trying_and_loses_nothing_however_it_ends(start_node, tmp_path, ending):
@@ -100,6 +130,7 @@ def test_a_stop_keeps_trying_and_loses_nothing_however_it_ends(start_node, tmp_p
     sandbox = node.create()
     start_counter(sandbox)
     assert run(sandbox, COUNT) == "1"
+    cache_ram(node, sandbox)
     with no_store(node):
         node.process.terminate()
         eventually((node.home / "outbox/sandboxes" / sandbox.sandbox_id).exists, "the outbox")
