@@ -118,7 +118,9 @@ class Scheduler:
             with trio.move_on_after(DISCARD_TIMEOUT, shield=True):
                 await self._discard_all([x for x in results if isinstance(x, SandboxRecord)])
             raise
-        return results + [self._summary(refusals)] * (count - len(results))
+        if missing := count - len(results):
+            results += [self._summary(refusals) if refusals else self._local_refusal()] * missing
+        return results
 
     async def _start_on(
         self,

@@ -24,6 +24,7 @@ class Restorer:
         self._state = state
         self._events = events
         self._restoring = trio.CancelScope()
+        self._abort_message = ""
 
     async def restore(self, snapshot: Snapshot, cause: Cause) -> Machine:
         sandbox_id, settings = self._state.record.id, self._state.record.settings
@@ -39,10 +40,11 @@ class Restorer:
             machine = await Machine.restore(self._manager.host, snapshot, spec)
             hooks.is_ready = True
             return machine
-        raise Unavailable(f"sandbox {sandbox_id} was killed as it started")
+        raise Unavailable(self._abort_message)
 
-    def abort(self) -> None:
+    def abort(self, message: str) -> None:
         """Fail the restore that is under way, if there is one."""
+        self._abort_message = message
         self._restoring.cancel()
 
     async def sync_disks(self, snapshot: Snapshot, pins: Pins) -> Snapshot:

@@ -391,14 +391,14 @@ class Sandbox:
         else:
             await self.end("node_lost", "its node was cut off from the others for too long")
 
-    def abort_restore(self) -> None:
+    def abort_restore(self, message: str) -> None:
         """Fail a start, resume or rollback that is under way. That leaves it as it was before."""
-        self._restorer.abort()
+        self._restorer.abort(message)
 
     async def _abort_commands(self, *, after: float) -> None:
         await trio.sleep(after)
         while True:  # The next command may start another machine.
-            self.abort_restore()
+            self.abort_restore(f"sandbox {self.id} was killed as it started")
             if self.machine is not None:
                 self.machine.abort()
             await trio.sleep(ABORT_INTERVAL)

@@ -116,7 +116,7 @@ class Shutdown:
             while not await waits_for_store():
                 await trio.sleep(POLL_INTERVAL)
                 if not self._time_left():
-                    sandbox.abort_restore()
+                    sandbox.abort_restore("the node is stopping")
 
         if not await waits_for_store():
             # A capture that has begun goes on, and a later round finds it done.

@@ -267,7 +267,7 @@ def test_a_resume_that_hangs_does_not_hold_up_a_stop(check, monkeypatch):
             await trio.sleep_forever()
 
         async def resume():
-            with pytest.raises(Unavailable):
+            with pytest.raises(Unavailable, match="the node is stopping"):
                 await sandbox.connect(FOR_EVER)
 
         await sandbox.pause()
@@ -315,6 +315,25 @@ def test_a_fork_without_room_is_refused_before_the_capture(check):
         children = await node.scheduler.fork(sandbox, 2, FOR_EVER, spread=False)
         assert [type(child) for child in children] == [Busy, Busy]
         assert machine.disk is disk
+
+    check(scenario)
+
+
+def test_a_fork_that_a_stop_overtakes_does_not_blame_a_lack_of_room(check):
+    async def scenario(simulation, node, sandbox):
+        (machine,) = machines_of(simulation, sandbox)
+        hold = machine.hold
+
+        def hold_as_the_stop_begins(pins, *, memory):
+            node.manager.admission.is_stopping = True
+            return hold(pins, memory=memory)
+
+        machine.hold = hold_as_the_stop_begins
+        for each in simulation.nodes.values():
+            each.manager.admission.is_drained = each is not node
+        await trio.sleep(10)
+        (refusal,) = await node.scheduler.fork(sandbox, 1, FOR_EVER, spread=False)
+        assert (type(refusal), str(refusal)) == (Unavailable, "the node is stopping")
 
     check(scenario)
 
