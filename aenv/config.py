@@ -122,6 +122,7 @@ class Config(BaseModel):
     memory_reserve: Size | None = None
     disk_reserve: Size | None = None
     stop_timeout: Duration = Field(10 * _SECONDS["m"], ge=1)
+    room_timeout: Duration = Field(5, le=300)
     pool_size: int = Field(8, ge=0, le=256)
     reclaim_after: Duration = 30
     durability: Durability = "committed"
