@@ -9,6 +9,7 @@ import trio
 
 from aenv.bench.baseline import BareSnapshot, BareVmm
 from aenv.bench.node import BenchNode, run_node
+from aenv.bench.release import Release
 from aenv.sandbox.host import Host
 
 FULL_ROUNDS = 9
@@ -22,6 +23,7 @@ class BenchContext:
     rounds: int
     environment: Mapping[str, str]  # The node's, for scenarios that start another.
     host: Host  # The benchmark's own, which the bare VMM runs on.
+    against: Release | None = None
 
     @property
     def few_rounds(self) -> int:

@@ -20,6 +20,8 @@ from aenv.home import read_client_variables
 
 SDK_TIMEOUT = 1800
 SDK_THREADS = 128
+# In a node's environment, this names the Python that runs it, if that is not the benchmark's.
+INTERPRETER = "BENCH_PYTHON"
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -53,6 +55,9 @@ class BenchNode:
 
     async def create(self, template: str | None = None, **options: Any) -> Sandbox:
         return await self.call(Sandbox.create, template, timeout=7200, **self.options, **options)
+
+    async def connect(self, sandbox_id: str) -> Sandbox:
+        return await self.call(lambda: Sandbox.connect(sandbox_id, timeout=7200, **self.options))
 
     async def output(self, sandbox: Sandbox, command: str) -> str:
         return await self.call(lambda: sandbox.commands.run(command, timeout=SDK_TIMEOUT).stdout)
@@ -132,11 +137,16 @@ def require_all(children: Sequence[Sandbox | Exception]) -> list[Sandbox]:
 
 @asynccontextmanager
 async def run_node(
-    home: Path, settings: Mapping[str, str], prefix: Sequence[str] = (), port: int = 0
+    home: Path,
+    settings: Mapping[str, str],
+    prefix: Sequence[str] = (),
+    port: int = 0,
+    module: str = "aenv",
 ) -> AsyncIterator[BenchNode]:
     """Run a node whose whole environment is `settings`. A `prefix` must `exec` what follows it."""
     options = "--home", str(home), "--listen", f"127.0.0.1:{port}"
-    command = [*prefix, sys.executable, "-m", "aenv", "serve", *options]
+    command = [*prefix, settings.get(INTERPRETER, sys.executable), "-P", "-m", module]
+    command += ["serve", *options]
     log = home.with_suffix(".log")
     with log.open("w") as output:
         process = await trio.lowlevel.open_process(command, env=settings, stderr=output)

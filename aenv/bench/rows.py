@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeVar
 
 T = TypeVar("T")
-Unit = Literal["ms", "KiB", "MiB", "MB/s", "%", "count"]
+Unit = Literal["ms", "KiB", "MiB", "MB/s", "%", "count", "/s"]
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,12 @@ def breakdown_markdown(rows: Sequence[Row]) -> str:
             medians = (_format(series.p50, row.unit) for series in (row.measured, *row.breakdown))
             lines.append([row.name, *medians])
     return _table(lines)
+
+
+def compare(ours: Sequence[Row], theirs: Sequence[Row], label: str) -> list[Row]:
+    """Put each row beside the same row of another release."""
+    others = {row.name: Series(label, row.measured.samples) for row in theirs}
+    return [Row(x.name, x.unit, x.measured, others[x.name]) for x in ours if x.name in others]
 
 
 def drop_warm_up(*all_series: Series) -> None:

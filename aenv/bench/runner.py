@@ -6,7 +6,7 @@ import platform
 import re
 import subprocess
 import tempfile
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
@@ -17,13 +17,15 @@ import trio
 from aenv.bench.baseline import BareVmm
 from aenv.bench.context import BenchContext
 from aenv.bench.node import BenchNode, run_node
+from aenv.bench.release import Release, install_release
 from aenv.bench.report import Report
-from aenv.bench.rows import Row
+from aenv.bench.rows import Row, compare
 from aenv.bench.scenarios import (
     blocks,
     capture,
     cluster,
     cold,
+    cpu,
     gossip,
     health,
     images,
@@ -39,6 +41,7 @@ from aenv.vm import linux
 from aenv.vm.isolation.child_processes import enter_private_mounts
 
 SCENARIOS: dict[str, Callable[[BenchContext], Awaitable[list[Row]]]] = {
+    "cpu": cpu.operations,
     "create": latency.create,
     "burst": latency.burst,
     "cold": cold.empty_cache,
@@ -65,18 +68,21 @@ SCENARIOS: dict[str, Callable[[BenchContext], Awaitable[list[Row]]]] = {
     "cluster": cluster.cluster,
     "gossip": gossip.scaling,
 }
+# With `--against`, these alternate between the releases by themselves, or have nothing to compare.
+RUN_ONCE = {"cpu", "workers", "crowd", "paused", "faults", "blocks", "gossip"}
 LOG_TAIL_LINES = 20
 
 log = logging.getLogger(__name__)
 
 
-def run_bench(config: Config, only: Sequence[str], rounds: int) -> Report:
+def run_bench(config: Config, only: Sequence[str], rounds: int, ref: str | None) -> Report:
     if unknown := set(only) - set(SCENARIOS):
         raise InvalidRequest(f"no scenario {min(unknown)!r}; there are {', '.join(SCENARIOS)}")
+    against = install_release(ref) if ref else None
     enter_own_namespaces()
     # Beside the assets, so on the kind of disk that a node's home is on.
     with tempfile.TemporaryDirectory(prefix="bench-", dir=config.assets.parent) as folder:
-        return trio.run(_run, config, Path(folder), only or list(SCENARIOS), rounds)
+        return trio.run(_run, config, Path(folder), only or list(SCENARIOS), rounds, against)
 
 
 def enter_own_namespaces() -> None:
@@ -85,7 +91,9 @@ def enter_own_namespaces() -> None:
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
 
-async def _run(config: Config, folder: Path, names: Sequence[str], rounds: int) -> Report:
+async def _run(
+    config: Config, folder: Path, names: Sequence[str], rounds: int, against: Release | None
+) -> Report:
     unset = dict.fromkeys(["store", "cluster", "max_disk_rate", "max_network_rate"])
     config = config.model_copy(update={"home": folder, **unset})
     async with open_host(config, bounded=False) as host:
@@ -97,12 +105,20 @@ async def _run(config: Config, folder: Path, names: Sequence[str], rounds: int) 
         vmm = f"{host.driver.name} {host.driver.version}" + " in an outer VM" * in_outer_vm
         report = Report(vmm, in_outer_vm or host.driver.name == "qemu", describe_hardware())
         environment = node_environment(config, host.driver.name)
-        node: BenchNode | None = None
+        nodes: dict[str, BenchNode] = {}
+
+        async def run_on(home: str, environment: Mapping[str, str], name: str) -> list[Row]:
+            if home not in nodes:
+                nodes[home] = await stack.enter_async_context(run_node(folder / home, environment))
+            bench = BenchContext(nodes[home], bare, base, rounds, environment, host, against)
+            return await SCENARIOS[name](bench)
 
         async def run_scenario(name: str) -> list[Row]:
-            nonlocal node
-            node = node or await stack.enter_async_context(run_node(folder / "node", environment))
-            return await SCENARIOS[name](BenchContext(node, bare, base, rounds, environment, host))
+            rows = await run_on("node", environment, name)
+            if against and name not in RUN_ONCE:
+                theirs = await run_on(against.commit, against.environment(environment), name)
+                rows += compare(rows, theirs, against.commit)
+            return rows
 
         async with AsyncExitStack() as stack:
             for name in names:
@@ -110,7 +126,7 @@ async def _run(config: Config, folder: Path, names: Sequence[str], rounds: int) 
                 if name in report.failures:  # Whatever it left running ends with the node.
                     await trio.to_thread.run_sync(_print_log_tails, folder)
                     await stack.aclose()
-                    node = None
+                    nodes.clear()
         return report
 
 

@@ -28,6 +28,10 @@ def bench(
             min=1, help="Slow scenarios run a third as many. Below 9, large ones shrink too."
         ),
     ] = DEFAULT_ROUNDS,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="REF", help="Also run the nodes of this commit, and compare."),
+    ] = None,
     soak: Annotated[
         float | None,
         typer.Option(
@@ -52,8 +56,8 @@ def bench(
     logging.basicConfig(format="%(message)s" if soak is None else "%(asctime)s %(message)s")
     logging.getLogger("aenv.bench").setLevel(logging.INFO)
     if soak is not None:
-        if only or check or rounds != DEFAULT_ROUNDS:
-            raise InvalidRequest("--soak cannot go with --only, --check or --rounds")
+        if only or check or against or rounds != DEFAULT_ROUNDS:
+            raise InvalidRequest("--soak cannot go with --only, --check, --against or --rounds")
         from aenv.bench.soak.run import run_soak
 
         seed = secrets.randbits(32) if seed is None else seed
@@ -64,6 +68,6 @@ def bench(
         raise InvalidRequest("--seed and --fault need --soak")
     from aenv.bench.runner import run_bench
 
-    report = run_bench(load_config(config), only or (), rounds)
+    report = run_bench(load_config(config), only or (), rounds, against)
     print(json.dumps(report.as_json(), indent=2) if as_json else report.as_text())
     raise typer.Exit(1 if report.failures or (check and report.misses_a_target) else 0)
