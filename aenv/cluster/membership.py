@@ -99,6 +99,13 @@ class Membership:
                 while not self._is_trusted:
                     await self._renewed.wait()
 
+    async def confirm_lease(self) -> None:
+        """Raise unless the store shows that no failover of this incarnation has begun."""
+        lease = await self.lease_of(self.node_id)
+        is_ours = lease and lease.incarnation in (self.incarnation, _ANY_INCARNATION)
+        if not is_ours or self._resigned == self.incarnation:
+            raise Unavailable("this node was given up for dead, and has yet to join again")
+
     @property
     def _is_trusted(self) -> bool:
         return trio.current_time() < self._trusted_until and not self.is_rejoining

@@ -1,7 +1,8 @@
 """Hands work to a sandbox's task, so that a client that hangs up cannot cut it short."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import outcome
@@ -30,11 +31,16 @@ class CommandQueue:
     def __init__(self) -> None:
         self.task: trio.lowlevel.Task | None = None  # The one that runs them.
         self._waiting: deque[_Command] = deque()
-        self._arrived = trio.Event()
+        self._idle: trio.CancelScope | None = None
         self._closed_error: Callable[[], AenvError] | None = None
 
     def __len__(self) -> int:
         return len(self._waiting)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether a command would run at once."""
+        return self._idle is not None and not self._waiting
 
     async def submit(self, work: Callable[..., Awaitable[T]], *arguments: object) -> T:
         """Queue a command and wait for its result. It runs even if the caller is cancelled."""
@@ -53,10 +59,14 @@ class CommandQueue:
         if not self._closed_error:
             self._append(_Command(work, arguments, _pin(arguments), None, None))
 
-    async def wait(self) -> None:
-        while not self._waiting:
-            self._arrived = trio.Event()
-            await self._arrived.wait()
+    @contextmanager
+    def until_next(self) -> Iterator[None]:
+        """Cancel the block when a command arrives. None may be waiting already."""
+        try:
+            with trio.CancelScope() as self._idle:
+                yield
+        finally:
+            self._idle = None
 
     async def run_next(self) -> None:
         work, arguments, pins, request, reply = self._waiting[0]
@@ -82,7 +92,8 @@ class CommandQueue:
 
     def _append(self, command: _Command) -> None:
         self._waiting.append(command)
-        self._arrived.set()
+        if self._idle:
+            self._idle.cancel()
 
 
 def _pin(arguments: tuple[object, ...]) -> Pins:

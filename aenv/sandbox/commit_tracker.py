@@ -8,7 +8,7 @@ from aenv.config import Durability
 from aenv.errors import Unavailable
 from aenv.sandbox.command_queue import CommandQueue
 from aenv.sandbox.snapshot import Snapshot
-from aenv.sandbox.snapshot_store import SnapshotStore
+from aenv.sandbox.snapshot_store import PauseChecks, SnapshotStore
 from aenv.sandbox.state import SandboxState
 from aenv.storage.pins import Pins
 from aenv.storage.records import SandboxRecord
@@ -61,11 +61,12 @@ class CommitTracker:
         self.sealed = snapshot
         self._sealed_pins.replace(*filter(None, [snapshot]))
 
-    async def commit_now(self, snapshot: Snapshot) -> None:
+    async def commit_now(self, snapshot: Snapshot, checks: PauseChecks) -> None:
+        """Commit a pause's snapshot. `record_pause` must follow."""
         too_slow = f"the store took over {COMMIT_TIMEOUT:.0f} s for a pause"
         try:
             with time_limit(COMMIT_TIMEOUT, Unavailable(too_slow)):
-                await self._snapshots.commit(snapshot)
+                await self._snapshots.commit_for_pause(snapshot, checks)
         except Unavailable:
             self.commit_in_background(snapshot)  # Its layers stay until they are committed.
             raise

@@ -73,18 +73,24 @@ class Lifecycle:
         sandbox = self._sandbox
         with trio.CancelScope(deadline=sandbox.state.deadline) as sandbox.state.timer:
             await trio.lowlevel.checkpoint_if_cancelled()
-            if sandbox.commands:
-                return sandbox.commands.run_next
-            if sandbox.machine:
-                return await race(self._await_command, self._await_crash, self._sample_forever)
-            if sealed := sandbox.commits.sealed:
-                return await race(self._await_command, partial(self._await_loss, sealed))
-            return await self._await_command()
+            if not sandbox.commands:
+                with sandbox.commands.until_next():
+                    return await self._await_event()
+            return sandbox.commands.run_next
         return self._expire
 
-    async def _await_command(self) -> Work:
-        await self._sandbox.commands.wait()
-        return self._sandbox.commands.run_next
+    async def _await_event(self) -> Work:
+        sandbox = self._sandbox
+        if sandbox.machine:
+            interval = self._manager.config.metrics_interval
+            after_start = trio.current_time() + sandbox.record.started_at - now() + interval
+            self._next_sample = max(self._next_sample, after_start)
+            with trio.move_on_at(self._next_sample):  # Most waits are shorter, and need no tasks.
+                return await self._await_crash()
+            return await race(self._await_crash, self._sample_forever)
+        if sealed := sandbox.commits.sealed:
+            return await self._await_loss(sealed)
+        return await trio.sleep_forever()
 
     async def _await_crash(self) -> Work:
         return partial(self._sandbox.end, *await self._sandbox.running_machine.wait_for_end())
@@ -98,8 +104,6 @@ class Lifecycle:
 
     async def _sample_forever(self) -> Work:
         interval = self._manager.config.metrics_interval
-        after_start = trio.current_time() + self._sandbox.record.started_at - now() + interval
-        self._next_sample = max(self._next_sample, after_start)
         while True:
             await trio.sleep_until(self._next_sample)
             self._next_sample = trio.current_time() + interval

@@ -19,7 +19,7 @@ from aenv.sandbox.protocols import LayerLocator, NodeLease, Owners, SandboxRow
 from aenv.sandbox.registry import SandboxRegistry
 from aenv.sandbox.sandbox import Sandbox
 from aenv.sandbox.snapshot import Snapshot
-from aenv.sandbox.snapshot_store import SnapshotStore
+from aenv.sandbox.snapshot_store import PauseChecks, SnapshotStore
 from aenv.sandbox.state import ended_error, now
 from aenv.storage.node_state import NodeStateWriter, node_state_name
 from aenv.storage.pins import Pins
@@ -174,6 +174,12 @@ class SandboxManager:
         if own := [snapshot for snapshot in failed if snapshot.sandbox_id == sandbox_id]:
             with Pins(own[-1]):
                 await self.snapshots.commit(own[-1])
+
+    def pause_checks(self, sandbox: Sandbox) -> PauseChecks:
+        claim = sandbox.state.claim
+        has_record = claim.may_be_stored and not claim.in_doubt
+        is_known = has_record or self.node_state.lists(sandbox.id)
+        return PauseChecks(None if is_known else self.node_state.flush, self.lease.confirm_lease)
 
     async def record_pauses(self) -> None:
         """Write the records of paused sandboxes that the store may still show as running."""

@@ -28,9 +28,8 @@ class EndedSandbox(NamedTuple):
 
     @classmethod
     def of(cls, record: SandboxRecord, log: list[LogEntry], stored: bool) -> "EndedSandbox":
-        fields = record.model_dump(exclude_defaults=True, exclude={"settings"})
-        fields["settings"] = {"template_id": record.settings.template_id}  # Without its bulk.
-        return cls(zlib.compress(msgpack.packb([fields, log], unicode_errors="replace")), stored)
+        content = msgpack.packb([record.summary(), log], unicode_errors="replace")
+        return cls(zlib.compress(content), stored)
 
     @property
     def record(self) -> SandboxRecord:

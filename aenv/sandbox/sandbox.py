@@ -230,7 +230,7 @@ class Sandbox:
 
         async with machine.hold(pins, memory=memory) as snapshot:
             if commit:
-                await self.commits.commit_now(snapshot)
+                await self.commits.commit_now(snapshot, self._manager.pause_checks(self))
                 await self.commits.record_pause(paused(), snapshot)
                 await self.close_machine()
             else:
@@ -378,7 +378,11 @@ class Sandbox:
     # End.
 
     async def kill(self) -> None:
-        await race(partial(self.end, "killed"), partial(self._abort_commands, after=KILL_TIMEOUT))
+        end = partial(self.end, "killed")
+        if self.commands.is_idle and self.state.deadline > trio.current_time() + KILL_TIMEOUT:
+            await end()  # Nothing can come before it.
+        else:
+            await race(end, partial(self._abort_commands, after=KILL_TIMEOUT))
 
     async def abandon(self) -> None:
         """End it if it runs, because this node's lease was revoked."""

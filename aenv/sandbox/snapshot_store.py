@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import trio
 
@@ -33,6 +34,16 @@ class Preview(Value):
 
     manifest: Manifest
     indexes: dict[str, bytes]  # Of the layers that the store lacks.
+
+
+class PauseChecks(NamedTuple):
+    """What lets the swap of a pause's record prove that its pins held, in place of `confirm`.
+
+    The order is the proof, which docs/internals/storage.md gives.
+    """
+
+    list_as_running: Callable[[], Awaitable[None]] | None  # None if the store knows already.
+    confirm_lease: Callable[[], Awaitable[None]]
 
 
 class SnapshotStore:
@@ -95,6 +106,18 @@ class SnapshotStore:
                 await self.confirm(snapshot)
                 snapshot.committed = True
 
+    async def commit_for_pause(self, snapshot: Snapshot, checks: PauseChecks) -> None:
+        """Like `commit`, but the snapshot is known to be whole only once its record is swapped."""
+        self._register(snapshot)
+        async with self._locks.hold(snapshot.id):
+            commits = [stack.commit for stack in snapshot.stacks]
+            async with _beside(checks.list_as_running):
+                stacks = await gather(commits)
+            async with _beside(checks.confirm_lease):
+                await self._manifests.put(snapshot.id, await snapshot.manifest(stacks))
+            _require_not_lost(snapshot)
+            snapshot.committed = True
+
     async def export(self, snapshot: Snapshot, folder: Path) -> Manifest:
         """Write a snapshot's uncommitted layers to a directory store, and return its manifest."""
         stacks = await gather(partial(stack.export, folder) for stack in snapshot.stacks)
@@ -108,8 +131,7 @@ class SnapshotStore:
         They lapse when the node's lease is revoked, which the node may be the last to learn.
         """
         await self._write_pins()
-        if snapshot.lost.is_set():
-            raise Unavailable("the block server ended")
+        _require_not_lost(snapshot)
 
     def commit_in_background(
         self, snapshot: Snapshot, then: Callable[[], None], should_retry: Callable[[], bool]
@@ -228,3 +250,18 @@ class SnapshotStore:
             await blocks.hint_peers(hints)
         stacks = await gather(partial(blocks.load, x, pins, indexes) for x in manifest.stacks)
         return pins.add(Snapshot.from_manifest(manifest, stacks))
+
+
+def _require_not_lost(snapshot: Snapshot) -> None:
+    if snapshot.lost.is_set():
+        raise Unavailable("the block server ended")
+
+
+@asynccontextmanager
+async def _beside(work: Callable[[], Awaitable[None]] | None) -> AsyncIterator[None]:
+    """Do the work during the block, and wait for both."""
+    with first_error():
+        async with trio.open_nursery() as nursery:
+            if work:
+                nursery.start_soon(work)
+            yield

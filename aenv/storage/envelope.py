@@ -11,7 +11,10 @@ FORMAT_VERSION = 1
 
 
 def wrap(kind: str, fields: dict[str, Any]) -> bytes:
-    body = msgpack.packb(fields)
+    return wrap_packed(kind, msgpack.packb(fields))
+
+
+def wrap_packed(kind: str, body: bytes) -> bytes:
     wrapped: bytes = msgpack.packb([kind, FORMAT_VERSION, body, blake3(body).digest()])
     return wrapped
 

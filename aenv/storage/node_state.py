@@ -1,13 +1,15 @@
 """A node's pins and its running sandboxes, written to the store in batches."""
 
 import logging
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass, field
 
+import msgpack
 import trio
 
 from aenv.errors import AenvError, Conflict, Damaged, Unavailable
-from aenv.storage.records import NodeState
+from aenv.storage.envelope import wrap_packed
+from aenv.storage.records import NodeState, SandboxRecord
 from aenv.storage.stores.base import Store, Version
 from aenv.storage.table import Table
 
@@ -33,6 +35,27 @@ def layer_pin(layer_id: str) -> str:
     return layer_id[:LAYER_PIN_LENGTH]
 
 
+class _Encoder:
+    """Encodes node states. A sandbox's entry is encoded again only when its record has changed."""
+
+    def __init__(self) -> None:
+        self.entries: dict[str, tuple[SandboxRecord, bytes]] = {}  # Of the last state, by id.
+
+    def encode(self, state: NodeState) -> bytes:
+        self.entries = {record.id: self._entry(record) for record in state.running}
+        packer, fields = msgpack.Packer(), state.model_dump(exclude={"running"})
+        parts = [packer.pack_map_header(len(fields) + 1)]
+        parts += [packer.pack(each) for pair in fields.items() for each in pair]
+        parts += [packer.pack("running"), packer.pack_array_header(len(self.entries))]
+        parts += [packed for _, packed in self.entries.values()]
+        return wrap_packed(NodeState.folder, b"".join(parts))
+
+    def _entry(self, record: SandboxRecord) -> tuple[SandboxRecord, bytes]:
+        if (known := self.entries.get(record.id)) and known[0] is record:
+            return known
+        return record, msgpack.packb(record.summary())
+
+
 @dataclass
 class _StoredCopy:
     """What is known of the store's copy of one incarnation's node state."""
@@ -41,6 +64,7 @@ class _StoredCopy:
     version: Version | None = None
     sequence: int = 0
     content: NodeState | None = None
+    running: Collection[str] = field(default_factory=set)  # As of the last write that succeeded.
     in_doubt: bool = False  # Whether a write that failed may have landed all the same.
 
 
@@ -60,6 +84,7 @@ class NodeStateWriter:
         on_lapse: Callable[[], None] = lambda: None,
     ) -> None:
         self._table = Table(store, NodeState)
+        self._encoder = _Encoder()
         self._name = name
         self._current_state = current_state
         self._on_lapse = on_lapse
@@ -73,6 +98,10 @@ class NodeStateWriter:
     def is_failing(self) -> bool:
         """Whether a regular write is overdue, which is how an outage of the store first shows."""
         return trio.current_time() > self._written_at + REWRITE_INTERVAL + 2 * BATCH_INTERVAL
+
+    def lists(self, sandbox_id: str) -> bool:
+        """Whether the store's copy has that sandbox among its running ones."""
+        return self._copy.name == self._name() and sandbox_id in self._copy.running
 
     async def flush(self) -> None:
         """Return once what the node holds now is in the store. Callers share writes."""
@@ -113,12 +142,14 @@ class NodeStateWriter:
             return
         copy.in_doubt, copy.content = True, None
         numbered = content.replace(sequence=copy.sequence + 1)
+        encoded = self._encoder.encode(numbered)
         try:
-            copy.version = await self._table.swap(copy.name, copy.version, numbered)
+            copy.version = await self._table.swap_encoded(copy.name, copy.version, encoded)
         except Conflict:
             await self._read_back(copy)
             raise Unavailable("an earlier write of the node's holdings came between") from None
         copy.in_doubt, copy.content, copy.sequence = False, content, numbered.sequence
+        copy.running = self._encoder.entries
         self._flushes_served, self._written_at = requested, trio.current_time()
 
     async def _read_back(self, copy: _StoredCopy) -> None:

@@ -3,7 +3,7 @@
 No snapshot holds a path or an address of a host. Times are Unix seconds.
 """
 
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -229,6 +229,11 @@ class SandboxRecord(Record):
     # still its deadline. A release that lacks this field voids it by resuming the sandbox.
     suspended_run: float | None = None
 
+    def summary(self) -> dict[str, Any]:
+        """Return its fields without the bulk of its settings, which no ended sandbox needs."""
+        fields = self.model_dump(exclude_defaults=True, exclude={"settings"})
+        return fields | {"settings": {"template_id": self.settings.template_id}}
+
     @property
     def is_suspended(self) -> bool:
         return self.state == "paused" and self.suspended_run == self.started_at
@@ -274,7 +279,7 @@ class NodeState(Record):
     folder = "holdings"
 
     pins: tuple[str, ...]  # Of snapshots.
-    running: tuple[SandboxRecord, ...]
+    running: tuple[SandboxRecord, ...]  # Stored as their summaries.
     layers: tuple[str, ...] = ()  # Prefixes of their ids.
     sequence: int = 0  # Rises by one with every write.
 

@@ -75,9 +75,12 @@ class Table(Generic[R]):
 
     async def swap(self, name: str, expected: Version | None, record: R) -> Version:
         """Write only over that version, or over nothing. Raises `Conflict` otherwise."""
+        return await self.swap_encoded(name, expected, encode(record))
+
+    async def swap_encoded(self, name: str, expected: Version | None, content: bytes) -> Version:
         if expected is None:
-            return await self._store.put_if_absent(self._key(name), encode(record))
-        return await self._store.compare_and_swap(self._key(name), expected, encode(record))
+            return await self._store.put_if_absent(self._key(name), content)
+        return await self._store.compare_and_swap(self._key(name), expected, content)
 
     async def update(self, name: str, change: Callable[[R | None], R]) -> R:
         """Read, change and swap, and retry if another writer came between."""

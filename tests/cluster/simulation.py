@@ -74,8 +74,8 @@ class Node:
         self.frozen_until = 0
         self.connections = None
         self.outbox = simulation.outboxes[node_id]
-        self._store = FaultyStore(self)
-        self.blocks = MemoryBlocks(self._store, f"{node_id[0]}{incarnation}x")
+        self.store = FaultyStore(self)
+        self.blocks = MemoryBlocks(self.store, f"{node_id[0]}{incarnation}x")
 
     async def run(self):
         with suppress(Unavailable), first_error():  # Which a start without the store ends in.
@@ -87,7 +87,7 @@ class Node:
         self.crash()
 
     async def _start(self):
-        store, gossip = self._store, Gossip(self.id)
+        store, gossip = self.store, Gossip(self.id)
         self.members = members = Membership(store, self.id, None, gossip)
         self.peers = peers = Peers(members, mesh := Mesh(self, members, gossip))
         self.ownership = ownership = Ownership(store, members, peers, self.tasks)
@@ -307,14 +307,16 @@ class Simulation:
             await node.catalog.publish(snapshot, Reference("base"))
         self.checker.templates["base"] = stored_layers(disk)
 
-    async def _open(self, node, template, pins):
+    async def open_template(self, node, template, pins):
         resolved = await node.catalog.resolve(template)
         return await node.catalog.open(resolved.build.snapshot_id, pins)
 
     async def create(self, node):
         template = self.random.choice(list(self.checker.templates))
         with Pins() as pins:
-            record = await node.scheduler.create(await self._open(node, template, pins), SETTINGS)
+            record = await node.scheduler.create(
+                await self.open_template(node, template, pins), SETTINGS
+            )
         self._track(record)
         return record.id
 
@@ -362,7 +364,9 @@ class Simulation:
         self.checker.check_layers()
         for template in self.checker.templates:
             with Pins() as pins:
-                await self._any_node().perform(partial(self._open, template=template, pins=pins))
+                await self._any_node().perform(
+                    partial(self.open_template, template=template, pins=pins)
+                )
         for name in self._known:
             history = self.checker.histories[name]
             try:

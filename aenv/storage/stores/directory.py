@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 class DirectoryStore:
     def __init__(self, root: Path) -> None:
-        self._root = root
+        self._root = str(root)
         self._threads = trio.CapacityLimiter(MAX_THREADS)
         try:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -63,23 +63,23 @@ class DirectoryStore:
 
     async def list(self, folder: str) -> list[str]:
         def names() -> list[str]:
-            return sorted(x.name for x in self._read_folder(self._root / folder) if x.is_file())
+            return sorted(self._read_folder(folder)[0])
 
         return await self._in_thread(names)
 
     async def walk(self, folder: str) -> Sequence[Entry]:
-        return await self._in_thread(lambda: sorted(self._walk(self._root / folder)))
+        return await self._in_thread(lambda: sorted(self._walk(folder)))
 
     async def discard_unfinished(self, before: float) -> None:
         await self._in_thread(lambda: self._clean_scratch(before))
 
     async def delete(self, key: str) -> None:
         def unlink() -> None:
-            path = self._root / key
-            with self._locked(path.parent):
-                path.unlink(missing_ok=True)
+            folder = _folder_of(key)
+            with self._locked(folder), suppress(FileNotFoundError):
+                os.unlink(f"{self._root}/{key}")
             with suppress(FileNotFoundError):
-                _sync_folder(path.parent)
+                _sync_folder(f"{self._root}/{folder}")
 
         await self._in_thread(unlink)
 
@@ -99,7 +99,7 @@ class DirectoryStore:
             raise Unavailable(f"the store failed: {error.strerror}") from cause
 
     def _read(self, key: str, offset: int = 0, length: int = -1) -> bytes | None:
-        with suppress(FileNotFoundError), (self._root / key).open("rb") as file:
+        with suppress(FileNotFoundError), open(f"{self._root}/{key}", "rb") as file:
             if length < 0:
                 return file.read()
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # No read-ahead.
@@ -110,55 +110,66 @@ class DirectoryStore:
         self._require_root()
         return None
 
-    def _walk(self, base: Path) -> Iterator[Entry]:
-        folders = [base]
-        for folder in folders:
-            for found in self._read_folder(folder):
-                with suppress(FileNotFoundError):
-                    if found.is_dir():
-                        folders.append(Path(found))
-                    else:
-                        name, status = str(Path(found).relative_to(base)), found.stat()
-                        yield Entry(name, status.st_size, status.st_mtime)
+    def _walk(self, base: str) -> Iterator[Entry]:
+        prefixes = [""]
+        for prefix in prefixes:
+            folder = f"{base}/{prefix}".rstrip("/")
+            files, folders = self._read_folder(folder)
+            prefixes += [f"{prefix}{name}/" for name in folders]
+            for name in files:
+                try:
+                    status = os.stat(f"{self._root}/{folder}/{name}")
+                except FileNotFoundError:
+                    continue
+                yield Entry(prefix + name, status.st_size, status.st_mtime)
 
-    def _read_folder(self, folder: Path) -> Sequence[os.DirEntry[str]]:
-        """List a folder under its lock, since `readdir` may skip a name that is being replaced."""
-        with self._locked(folder), suppress(FileNotFoundError), os.scandir(folder) as entries:
-            return tuple(entries)
-        return ()
+    def _read_folder(self, folder: str) -> tuple[Sequence[str], Sequence[str]]:
+        """List files and folders under a lock, since `readdir` may skip a name being replaced."""
+        files, folders, path = [], [], f"{self._root}/{folder}"
+        with self._locked(folder), suppress(FileNotFoundError), os.scandir(path) as entries:
+            for entry in entries:
+                if entry.is_file():
+                    files.append(entry.name)
+                elif entry.is_dir():
+                    folders.append(entry.name)
+        return files, folders
 
     def _require_root(self) -> None:
         """Fail if the store's file system is gone, which must not look like an empty store."""
-        (self._root / ".locks").stat()
+        os.stat(f"{self._root}/.locks")
 
     def _write(self, key: str, chunks: Iterable[bytes], *, allowed: Callable[[], bool]) -> None:
-        path = self._root / key
-        scratch = self._root / ".scratch" / secrets.token_hex(16)
+        folder, scratch = _folder_of(key), f"{self._root}/.scratch/{secrets.token_hex(16)}"
         try:
             with open(os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                 file.writelines(chunks)
                 file.flush()
                 os.fsync(file.fileno())
                 _drop_pages(file.fileno(), 0, file.tell())
-            _make_folder(path.parent)
-            with self._locked(path.parent):
+            _make_folder(f"{self._root}/{folder}")
+            with self._locked(folder):
                 if not allowed():
                     raise Conflict(f"{key} was changed by someone else")
-                scratch.rename(path)
-            _sync_folder(path.parent)
-        finally:
-            scratch.unlink(missing_ok=True)
+                os.rename(scratch, f"{self._root}/{key}")
+        except BaseException:
+            with suppress(FileNotFoundError):
+                os.unlink(scratch)
+            raise
+        _sync_folder(f"{self._root}/{folder}")
 
     @contextmanager
-    def _locked(self, folder: Path) -> Iterator[None]:
-        number = zlib.crc32(bytes(folder.relative_to(self._root))) % LOCK_FILES
+    def _locked(self, folder: str) -> Iterator[None]:
+        number = zlib.crc32(os.fsencode(os.path.normpath(folder))) % LOCK_FILES
         # The kernel drops the lock if we die, and NFS passes it on to its server.
-        with (self._root / ".locks" / str(number)).open("a") as lock:
-            _take_lock(lock.fileno())
+        lock = os.open(f"{self._root}/.locks/{number}", os.O_WRONLY | os.O_CREAT, 0o666)
+        try:
+            _take_lock(lock)
             yield
+        finally:
+            os.close(lock)
 
     def _clean_scratch(self, before: float) -> None:
-        for path in (self._root / ".scratch").iterdir():
+        for path in Path(self._root, ".scratch").iterdir():
             with suppress(FileNotFoundError):
                 if path.stat().st_mtime < before:
                     path.unlink()
@@ -178,11 +189,15 @@ def _version(content: bytes) -> Version:
     return Version(blake3(content).hexdigest(16))
 
 
-def _make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        _make_folder(folder.parent)
-        folder.mkdir(mode=0o700, exist_ok=True)
-        _sync_folder(folder.parent)
+def _folder_of(key: str) -> str:
+    return key.rpartition("/")[0]
+
+
+def _make_folder(folder: str) -> None:
+    if not os.path.isdir(folder):
+        _make_folder(parent := _folder_of(folder))
+        Path(folder).mkdir(mode=0o700, exist_ok=True)
+        _sync_folder(parent)
 
 
 def _drop_pages(descriptor: int, start: int, end: int) -> None:
@@ -191,7 +206,7 @@ def _drop_pages(descriptor: int, start: int, end: int) -> None:
         os.posix_fadvise(descriptor, start, end - start, os.POSIX_FADV_DONTNEED)
 
 
-def _sync_folder(folder: Path) -> None:
+def _sync_folder(folder: str) -> None:
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(descriptor)
