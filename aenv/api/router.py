@@ -32,6 +32,7 @@ REQUEST_ID = b"x-request-id"
 
 _VALID_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _CORS = [(b"access-control-allow-origin", b"*"), (b"access-control-expose-headers", b"*")]
+_RETRY_AFTER = b"retry-after", b"1"
 _NOT_FOUND = "The sandbox was not found"  # The SDKs match on these words.
 
 _Serve = Callable[[], Awaitable[None]]
@@ -242,13 +243,23 @@ class _Reply:
         self.destination: Destination | None = None
         self._scope = scope
         self._send = send
-        self._is_started = False
+        self._is_started = self._has_failed = False
+
+    @property
+    def _is_from_guest(self) -> bool:
+        """Whether it comes from a user's server, whose headers stay as they are."""
+        return not self._has_failed and bool(
+            self.destination and self.destination.port != ENVD_PORT
+        )
 
     async def send(self, message: Message) -> None:
         if not self._is_started:
             headers = [*message.get("headers", ()), *self.extra_headers]
             if self._request_id and all(name != REQUEST_ID for name, _ in headers):
                 headers.append((REQUEST_ID, self._request_id.encode()))
+            is_refusal = message.get("status") == 429 and not self._is_from_guest
+            if is_refusal and all(name.lower() != _RETRY_AFTER[0] for name, _ in headers):
+                headers.append(_RETRY_AFTER)
             message = {**message, "headers": headers}
         if self._scope["type"] == "websocket":  # An HTTP reply rejects the handshake.
             message = {**message, "type": f"websocket.{message['type']}"}
@@ -256,7 +267,7 @@ class _Reply:
         await self._send(message)
 
     async def fail(self, error: AenvError) -> None:
-        body = error_body(error)
+        body, self._has_failed = error_body(error), True
         if self.destination and isinstance(error, GuestGone | BadGateway | Forbidden):
             body |= {"sandboxId": self.destination.sandbox_id, "port": self.destination.port}
         if not self._reset_if_started():

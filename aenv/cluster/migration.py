@@ -121,13 +121,19 @@ class Migrator:
 
     async def resume_suspended(self, sandbox: Sandbox) -> None:
         """Let a suspended sandbox run on, here or else on another node."""
-        async with self._moving.hold(sandbox.id):
-            try:
-                await sandbox.resume_suspended()
-            except AenvError as error:
-                if not self._could_resume_elsewhere(sandbox, error):
-                    raise
-                await self._move_suspended(sandbox)
+
+        async def resume_here() -> None:
+            async with self._moving.hold(sandbox.id):  # Not while it queues: a kill would wait.
+                await sandbox.commands.submit(sandbox.resume_suspended)
+
+        try:
+            await sandbox.in_turn(resume_here)
+        except AenvError as error:
+            if not self._could_resume_elsewhere(sandbox, error):
+                raise
+            async with self._moving.hold(sandbox.id):
+                if sandbox.record.is_suspended:
+                    await self._move_suspended(sandbox)
 
     def _could_resume_elsewhere(self, sandbox: Sandbox, error: AenvError) -> bool:
         # A suspended one may have come from a node with another CPU, which is a conflict.
@@ -196,7 +202,8 @@ class Migrator:
         self._manager.admission.require_room()
         if sandbox_id in self._moving.in_use:  # Each node would wait for the other.
             raise Busy(f"sandbox {sandbox_id} is being moved already")
-        async with self._moving.hold(sandbox_id):
+        turn = self._manager.admission.turn(sandbox_id, wait_for_room=False)
+        async with self._moving.hold(sandbox_id), turn:
             sandbox = await self._manager.find(sandbox_id)
             self._peers.record_source(sandbox.record.snapshot_id, source)
             with logs.context(request=request):

@@ -15,7 +15,8 @@ from aenv import logs
 from aenv.cluster.peers import Handler, Peers
 from aenv.cluster.placement import Candidate, distribute, rank
 from aenv.errors import AenvError, Busy, Conflict, NewerFormat, NotFound, Unavailable
-from aenv.p2p.mesh import Advert, Load
+from aenv.ids import new_id
+from aenv.p2p.mesh import Advert, Load, Peer
 from aenv.p2p.rpc import Failure, describe_error, rebuild_error
 from aenv.p2p.wire import Unreachable
 from aenv.sandbox.manager import SandboxManager
@@ -44,6 +45,7 @@ class Scheduler:
     def __init__(self, manager: SandboxManager, peers: Peers) -> None:
         self._manager = manager
         self._peers = peers
+        manager.admission.has_room_elsewhere = lambda: bool(self._peers_with_room())
         peers.provide("commit", self._commit_for_peer)
         peers.provide("start", self._start_for_peer)
         peers.provide("discard", self._discard)
@@ -56,8 +58,7 @@ class Scheduler:
         self, layers: Collection[str] = (), *, sample: int | None = None, without: Collection[str]
     ) -> list[Candidate]:
         """List this node and the peers with room. A sample keeps all nodes from choosing one."""
-        peers = [x for x in self._peers.heard() if x.load.accepting and x.node_id not in without]
-        peers = [peer for peer in peers if peer.load.running < peer.load.capacity]
+        peers = [peer for peer in self._peers_with_room() if peer.node_id not in without]
         random.shuffle(peers)
         found = []
         if self._manager.node_id not in without:
@@ -68,18 +69,22 @@ class Scheduler:
             found.append(_candidate(peer.node_id, peer.load, missing, is_local=False))
         return found
 
+    def _peers_with_room(self) -> list[Peer]:
+        accepting = (peer for peer in self._peers.heard() if peer.load.accepting)
+        return [peer for peer in accepting if peer.load.running < peer.load.capacity]
+
     def _load(self) -> Load:
         admission, cpus = self._manager.admission, len(os.sched_getaffinity(0))
-        running = len(self._manager.registry.admitted)
-        return Load(running, admission.capacity, cpus, admission.is_accepting)
+        return Load(admission.load, admission.capacity, cpus, admission.is_accepting)
 
     async def create(self, snapshot: Snapshot, settings: SandboxSettings) -> SandboxRecord:
         layers = [layer for each in snapshot.stacks if each.record for layer in each.record.layers]
         refusals: dict[str, AenvError] = {}
         for _ in range(MAX_ROUNDS):
-            candidates = self.candidates(layers, sample=PEERS_COMPARED, without=refusals)
-            # Gossip lags, so with no room in sight this node still gets to give its own answer.
-            node_id = (rank(candidates) or [self._manager.node_id])[0]
+            node_id = self._manager.node_id  # With no room in sight, it waits here for some.
+            if self._peers_with_room():
+                candidates = self.candidates(layers, sample=PEERS_COMPARED, without=refusals)
+                node_id = (rank(candidates) or [node_id])[0]
             if node_id in refusals:
                 break
             (result,) = await self._start_on(node_id, snapshot, settings, None, 1)
@@ -94,7 +99,7 @@ class Scheduler:
         self, source: Sandbox, count: int, timeout: int, *, spread: bool
     ) -> list[Result]:
         """Capture once and restore `count` times. Each restore may fail by itself."""
-        settings = source.record.settings.replace(timeout=timeout)
+        settings, us = source.record.settings.replace(timeout=timeout), self._manager.node_id
         results: list[Result] = []
         refusals: dict[str, AenvError] = {}
 
@@ -107,12 +112,21 @@ class Scheduler:
 
         next_state(source.record, "capture")
         if not rank(self.candidates(without=())):  # A capture that nothing starts from is waste.
-            return [self._local_refusal()] * count
+            try:
+                async with self._manager.admission.turn(new_id()):
+                    pass
+            except AenvError as error:
+                if not rank(self.candidates(without=[us])):
+                    return [self._summary({us: error})] * count
         try:
             async with source.capturing() as snapshot:
                 for _ in range(MAX_ROUNDS):
+                    if not (missing := count - len(results)):
+                        break
                     candidates = self.candidates(without=refusals)
-                    shares = distribute(count - len(results), candidates, spread=spread)
+                    shares = distribute(missing, candidates, spread=spread)
+                    if not shares and us not in refusals:
+                        shares[us] = missing  # They wait here for room.
                     await gather(partial(start_share, snapshot, *each) for each in shares.items())
         except BaseException:  # Nobody will ever learn their ids.
             with trio.move_on_after(DISCARD_TIMEOUT, shield=True):
@@ -188,7 +202,9 @@ class Scheduler:
                 guest = from_fields(GuestSettings, cold_boot, name=name)
                 origin = replace(snapshot, guest=guest, memory=None, original=snapshot)
             with logs.context(request=request):
-                results = await self._manager.start(origin, chosen, parent, count)
+                results = await self._manager.start(
+                    origin, chosen, parent, count, wait_for_room=False
+                )
             if parent is None and snapshot.committed:
                 self._manager.snapshots.keep(snapshot)
             return list(map(_encode, results))

@@ -42,9 +42,13 @@ class CommandQueue:
         """Whether a command would run at once."""
         return self._idle is not None and not self._waiting
 
+    @property
+    def is_current_task(self) -> bool:
+        return trio.lowlevel.current_task() is self.task
+
     async def submit(self, work: Callable[..., Awaitable[T]], *arguments: object) -> T:
         """Queue a command and wait for its result. It runs even if the caller is cancelled."""
-        if trio.lowlevel.current_task() is self.task:  # It is part of another command.
+        if self.is_current_task:  # It is part of another command.
             return await work(*arguments)
         if self._closed_error:
             raise self._closed_error()

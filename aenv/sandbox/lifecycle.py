@@ -52,6 +52,7 @@ class Lifecycle:
             await sandbox.close_machine()
             sandbox.commits.set_sealed(None)
             sandbox.commands.close(state.gone_error)
+            self._manager.admission.dismiss(sandbox.id)
 
     async def _step(self) -> None:
         sandbox, state = self._sandbox, self._sandbox.state

@@ -46,9 +46,7 @@ class SandboxManager:
         self.host = host
         self.node_id = lease.node_id
         self.registry = SandboxRegistry()
-        self.admission = Admission(
-            config.max_sandboxes, self.registry, host.memory_pressure, lease, host.disk_pressure
-        )
+        self.admission = Admission(config, host, self.registry, lease)
         self.node_state = NodeStateWriter(
             store,
             lambda: node_state_name(lease.node_id, lease.incarnation),
@@ -68,6 +66,7 @@ class SandboxManager:
         """Run the sandboxes' tasks until cancelled. The node must hold its lease."""
         async with trio.open_nursery() as self._nursery:
             await self._nursery.start(self.snapshots.run)
+            self._nursery.start_soon(self.admission.run)
             await self.node_state.flush()
             task_status.started()
             try:
@@ -76,30 +75,41 @@ class SandboxManager:
                 self.admission.is_open = False
 
     async def start(
-        self, snapshot: Snapshot, settings: SandboxSettings, parent: str | None, count: int
+        self,
+        snapshot: Snapshot,
+        settings: SandboxSettings,
+        parent: str | None,
+        count: int,
+        *,
+        wait_for_room: bool = True,
     ) -> list[SandboxRecord | AenvError]:
         """Start sandboxes, each of which may fail by itself. Cancelling leaves none behind."""
         started: list[Sandbox] = []
 
         async def start_one() -> SandboxRecord | AenvError:
+            sandbox_id = new_sandbox_id(self.node_id)
             try:
-                started.append(await self._start(snapshot, settings, parent))
+                await self.lease.require_lease()
+                async with self.admission.turn(sandbox_id, wait_for_room=wait_for_room):
+                    await self.lease.require_lease()
+                    self.admission.admit(sandbox_id)
+                started.append(await self._start(sandbox_id, snapshot, settings, parent))
             except AenvError as error:
                 return error
             return started[-1].record
 
         try:
-            return await gather([start_one] * count)
+            return [await start_one()] if count == 1 else await gather([start_one] * count)
         except BaseException:  # Nobody will ever learn their ids.
             for sandbox in started if self.admission.is_open else ():
                 self._nursery.start_soon(self.discard, sandbox.id)
             raise
 
     async def _start(
-        self, snapshot: Snapshot, settings: SandboxSettings, parent: str | None
+        self, sandbox_id: str, snapshot: Snapshot, settings: SandboxSettings, parent: str | None
     ) -> Sandbox:
         record = SandboxRecord(
-            id=new_sandbox_id(self.node_id),
+            id=sandbox_id,
             state="running",
             owner=self.node_id,
             incarnation=self.lease.incarnation,
@@ -115,8 +125,6 @@ class SandboxManager:
             started_at=now(),
             end_at=now(),
         )
-        await self.lease.require_lease()
-        self.admission.admit(record.id)
         sandbox = Sandbox(self, record, self._owners.new_claim())
         self.registry.sandboxes[sandbox.id] = sandbox
         try:

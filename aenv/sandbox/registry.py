@@ -2,7 +2,7 @@
 
 import zlib
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import msgpack
@@ -47,6 +47,8 @@ class SandboxRegistry:
         # Whatever has a machine, or is about to. That is what the node's limit counts.
         self.admitted: set[str] = set()
         self.starting: set[str] = set()  # Those of them that have yet to take their memory.
+        self.restoring: set[str] = set()  # Those of them that use one of the host's turns.
+        self.on_release: Callable[[], None] = lambda: None  # Called when room may have been freed.
         # Paused, while the store may say otherwise.
         self.unrecorded: dict[str, Sandbox] = {}
         self.suspended: dict[str, Sandbox] = {}
@@ -62,6 +64,7 @@ class SandboxRegistry:
         if self.sandboxes.get(record.id) is not sandbox:
             return
         self.starting.discard(record.id)
+        self.restoring.discard(record.id)
         if record.state == "ended":
             self.remove(record.id)
             if not sandbox.state.lost:
@@ -76,6 +79,12 @@ class SandboxRegistry:
             self._unlist(record.id)
             self._positions[record.id] = position
             self._by_start.add(position)
+        self.on_release()
+
+    def end_turn(self, sandbox_id: str) -> None:
+        """Let another machine start, while this one waits for something other than the host."""
+        self.restoring.discard(sandbox_id)
+        self.on_release()
 
     def remove(self, sandbox_id: str) -> None:
         self.sandboxes.pop(sandbox_id, None)
@@ -83,7 +92,9 @@ class SandboxRegistry:
         self.suspended.pop(sandbox_id, None)
         self.admitted.discard(sandbox_id)
         self.starting.discard(sandbox_id)
+        self.restoring.discard(sandbox_id)
         self._unlist(sandbox_id)
+        self.on_release()
 
     def add_ended(self, record: SandboxRecord, log: list[LogEntry], *, stored: bool) -> None:
         self.ended[record.id] = EndedSandbox.of(record, log, stored)

@@ -1,6 +1,6 @@
 """What can be done to one sandbox: start, pause, resume, capture, roll back and end."""
 
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -25,6 +25,7 @@ from aenv.sandbox.memory_reclaim import Reclaim
 from aenv.sandbox.protocols import Claim
 from aenv.sandbox.restorer import Restorer
 from aenv.sandbox.snapshot import SAME_SIZE, Size, Snapshot
+from aenv.sandbox.start_queue import MustQueue
 from aenv.sandbox.state import SandboxState, next_state, now
 from aenv.storage.pins import Pins
 from aenv.storage.records import EndReason, SandboxRecord
@@ -37,6 +38,7 @@ MIN_WAKE_TIMEOUT = 300
 # A kill waits this long for the commands before it, and then ends the VMM under them.
 KILL_TIMEOUT, ABORT_INTERVAL = 30.0, 0.1
 
+T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Coroutine[Any, Any, Any]])
 
 
@@ -45,7 +47,10 @@ def command(method: Method) -> Method:
 
     @wraps(method)
     async def submit(self: "Sandbox", *arguments: object, **keywords: object) -> object:
-        return await self.commands.submit(partial(method, self, **keywords), *arguments)
+        work = partial(method, self, **keywords)
+        if self.commands.is_current_task:  # It is part of another command.
+            return await work(*arguments)
+        return await self.in_turn(partial(self.commands.submit, work, *arguments))
 
     return cast(Method, submit)
 
@@ -77,6 +82,18 @@ class Sandbox:
         assert self.machine is not None
         return self.machine
 
+    async def in_turn(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Submit a command, and again when its turn has come if it must queue to start a machine.
+
+        The caller waits, and not the sandbox's task, so that it holds up no other command.
+        """
+        with suppress(MustQueue):
+            return await attempt()
+        while True:
+            async with self._manager.admission.turn(self.id):
+                with suppress(MustQueue):  # Another request used the turn, and failed.
+                    return await attempt()
+
     # Start and resume.
 
     @command
@@ -84,6 +101,7 @@ class Sandbox:
         began = trio.current_time()
         machine = self.machine = await self._restorer.restore(origin, "start")
         if origin.uploaded is not None:
+            self._manager.registry.end_turn(self.id)
             # Until then, a snapshot of it would stand on layers that may never be stored.
             ending = await race(origin.uploaded.wait, machine.wait_for_end)
             if ending is not None:
@@ -139,9 +157,10 @@ class Sandbox:
     async def rollback(self, snapshot: Snapshot, /, timeout: int | None) -> None:
         next_state(self.record, "rollback")
         await self.resume_suspended()
-        self.is_changing_machine, self.was_suspended, began = True, False, trio.current_time()
         if self.record.state == "paused":
             self._manager.admission.admit(self.id)
+        self.is_changing_machine, self.was_suspended, began = True, False, trio.current_time()
+        if self.record.state == "paused":
             async with self.commits.leaving_pause():
                 self.machine = await self._restorer.restore(snapshot, "rollback")
             left: float = self.record.settings.timeout if timeout is None else timeout
@@ -159,14 +178,14 @@ class Sandbox:
 
     async def _resume(self, reboot: bool, size: Size) -> None:
         began, record = trio.current_time(), self.record
-        self._manager.admission.require_room(self.id)  # Before any work in the store.
+        self._manager.admission.admit(self.id)  # Before any work in the store.
         with Pins() as pins:
             snapshot = self.commits.sealed or await self._snapshots.load(record.snapshot_id, pins)
             if snapshot.memory and not reboot and not size.fits(record.cpus, record.memory):
                 raise InvalidRequest(
                     "CPUs and memory can change only with a reboot (`memory: false`)"
                 )
-            self._manager.admission.admit(self.id)
+            self._manager.admission.require_accepting(self.id)
             async with self.commits.leaving_pause():
                 if snapshot.memory is None or reboot:
                     snapshot = size.cold_boot(await self._restorer.sync_disks(snapshot, pins))

@@ -30,7 +30,7 @@ def test_every_429_has_its_cause_and_the_words(kind):
 
 @pytest.mark.vm
 def test_a_full_node_refuses_starts_with_the_words_and_makes_a_build_wait(start_node):
-    node = start_node(max_sandboxes=1)
+    node = start_node(max_sandboxes=1, room_timeout="0s")
     sandbox = node.create()
     refusal = node.api.post("/v2/sandboxes", json={"templateID": "base"})
     assert refusal.status_code == 429
@@ -56,7 +56,7 @@ def test_a_full_node_refuses_starts_with_the_words_and_makes_a_build_wait(start_
 def test_harbor_runs_more_trials_than_the_node_has_room_for(start_node, tmp_path):
     harbor = SDKS / "harbor/bin"
     assert harbor.exists(), "run scripts/install-sdks harbor"
-    node = start_node(max_sandboxes=1)
+    node = start_node(max_sandboxes=1, room_timeout="0s")
     for name in "first", "second":
         for file, content in TASK.items():
             (path := tmp_path / "tasks" / name / file).parent.mkdir(parents=True, exist_ok=True)

@@ -38,6 +38,7 @@ class Host(Node):
             frames_port=FRAMES_PORT,
             store=minio.url(),
             max_sandboxes=CAPACITY,
+            room_timeout="0s",
         )
         self._store_port = minio.port
         with linux.inside("net"):

@@ -66,6 +66,7 @@ class Node:
 
     memory_pressure = disk_pressure = SimpleNamespace(shortage=lambda starting=0: None)
     warm_pool = NO_WARM_POOL
+    starts = SimpleNamespace(total_tokens=2)
 
     def __init__(self, simulation, node_id, incarnation):
         self.simulation, self.id = simulation, node_id

@@ -52,7 +52,11 @@ async def manager_with(record, store, nursery):
     await Table(store, SandboxRecord).put(ID, record)
     room = SimpleNamespace(shortage=lambda starting=0: None)
     host = SimpleNamespace(
-        blocks=MemoryBlocks(store), warm_pool=NO_WARM_POOL, memory_pressure=room, disk_pressure=room
+        blocks=MemoryBlocks(store),
+        warm_pool=NO_WARM_POOL,
+        memory_pressure=room,
+        disk_pressure=room,
+        starts=trio.CapacityLimiter(2),
     )
     peers = Peers(members := Membership(store, "one"), None)
     ownership = Ownership(store, members, peers, nursery)

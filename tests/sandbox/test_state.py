@@ -119,7 +119,7 @@ while True:
 
 
 def test_a_fork_succeeds_or_fails_child_by_child(start_node):
-    node = start_node(max_sandboxes=3)
+    node = start_node(max_sandboxes=3, room_timeout="0s")
     source = node.create()
     children = source.fork(count=4)
     started = [child for child in children if isinstance(child, Sandbox)]

@@ -121,7 +121,7 @@ def closed(schema):
 
 
 def test_schemathesis_finds_no_server_error(start_node, tmp_path):
-    node = start_node(max_sandboxes=3)
+    node = start_node(max_sandboxes=3, room_timeout="0s")
     sandbox = node.create()
     (tmp_path / "schemathesis.toml").write_text(
         f"""

@@ -56,6 +56,8 @@ class _NodeCollector:
         states["paused"] = len(registry.sandboxes) - admitted
         yield _family("state", states, Gauge, "sandboxes", "Sandboxes of this node.")
         yield Gauge("aenv_max_sandboxes", "How many may run at once.", manager.admission.capacity)
+        queued = len(manager.admission.queue)
+        yield Gauge("aenv_starts_queued", "Starts that wait for their turn or for room.", queued)
         yield Gauge("aenv_spare_vmms", "VMMs started ahead of need.", len(manager.host.warm_pool))
         yield Gauge("aenv_peers", "Other nodes that it hears.", len(self.services.peers.heard()))
         yield Gauge("aenv_drained", "1 while it is drained.", manager.admission.is_drained)
