@@ -10,10 +10,15 @@ ID_LENGTH = 20
 NODE_ID_LENGTH = 6
 
 _ALPHABET = string.ascii_lowercase + string.digits
+_ID = re.compile(f"[a-z0-9]{{{ID_LENGTH}}}")
 
 
 def new_id(length: int = ID_LENGTH) -> str:
-    return "".join(secrets.choice(_ALPHABET) for _ in range(length))
+    number, characters = secrets.randbelow(len(_ALPHABET) ** length), []  # One system call.
+    for _ in range(length):
+        number, digit = divmod(number, len(_ALPHABET))
+        characters.append(_ALPHABET[digit])
+    return "".join(characters)
 
 
 def new_sandbox_id(node_id: str) -> str:
@@ -31,4 +36,4 @@ def derived_id(*parts: object) -> str:
 
 
 def is_id(text: str) -> bool:
-    return re.fullmatch(f"[a-z0-9]{{{ID_LENGTH}}}", text) is not None
+    return _ID.fullmatch(text) is not None

@@ -17,7 +17,9 @@ FAKE = {
     ".venv/bin/python": 'echo "python $*" >>"$NOTES"',
     ".venv/bin/aenv": 'exit "${SETUP_STATUS-0}"',
     "scripts/build-agent": "",
+    "scripts/build-spawn": "",
     "aenv/vm/agent/main.c": "",
+    "aenv/vm/isolation/spawn.c": "",
     "pyproject.toml": "",
     "pins.txt": "",
 }

@@ -13,6 +13,7 @@ from aenv.ids import new_id
 from aenv.logs import current_request
 from aenv.storage.records import SandboxRecord
 from aenv.tasks import time_limit
+from aenv.vm.network.slots import Slot
 
 MAX_QUOTED_REPLY = 500
 MAX_PARAMS_SIZE = 64 * KIB
@@ -66,8 +67,13 @@ class Hooks:
         self._record = record
         self._machine = {"machineID": new_id()}
 
-    async def start(self, namespace: int) -> None:
-        self._machine["networkNamespace"] = f"/proc/{os.getpid()}/fd/{namespace}"
+    @property
+    def are_called(self) -> bool:
+        return self._client._url is not None
+
+    async def start(self, slot: Slot) -> None:
+        slot.is_reusable &= not self.are_called  # A hook may leave anything in the namespace.
+        self._machine["networkNamespace"] = f"/proc/{os.getpid()}/fd/{slot.namespace}"
         await self._client.send(self._cause, self._record(), **self._machine)
 
     async def update(self, proposed: SandboxRecord) -> None:

@@ -252,7 +252,7 @@ class Machine:
         if self.hooks:
             # Even if the start hook fails, since the extension may have done half of its work.
             self.resources.before_closing(self.hooks.stop)
-            await self.hooks.start(self.resources.slot.namespace)
+            await self.hooks.start(self.resources.slot)
         try:
             with self.timing.of("vmm"):
                 await self._vm.resume()

@@ -3,12 +3,14 @@
 import math
 import re
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import trio
 
 from aenv.config import GIB, MIB
+from aenv.vm import linux
 from aenv.vm.isolation.cgroups import own_folders
 
 READ_INTERVAL = 0.1
@@ -16,6 +18,7 @@ MIN_RESERVE, MAX_RESERVE = 256 * MIB, 16 * GIB
 # Shared guest RAM counts as available, so a host can thrash on it with plenty to show.
 MAX_STALLED_PERCENT = 20.0
 
+_TOTALS = re.compile(r"^Mem(?:Total|Available): +(\d+) kB", re.MULTILINE)
 # The limit, the usage, and the lines of memory.stat that give the page cache.
 _CGROUP_V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", r"^total_(?:in)?active_file (\d+)"
 _CGROUP_V2 = "memory.max", "memory.current", r"^(?:in)?active_file (\d+)"
@@ -56,13 +59,11 @@ class MemoryPressure:
         return None
 
     def _read(self) -> Reading:
-        meminfo = (self._root / "proc/meminfo").read_text()
-        total, available = (
-            _sum(rf"^{key}: +(\d+) kB", meminfo) << 10 for key in ("MemTotal", "MemAvailable")
-        )
+        meminfo = _read_text(f"{self._root}/proc/meminfo")
+        total, available = (int(x[1]) << 10 for x in islice(_TOTALS.finditer(meminfo), 2))
         for folder, (limit_file, usage_file, cache_lines) in self._cgroups:
             with suppress(OSError, ValueError):  # "max" is no limit.
-                if (limit := int((folder / limit_file).read_text())) < total:
+                if (limit := int(_read_text(f"{folder}/{limit_file}"))) < total:
                     cache = _sum(cache_lines, (folder / "memory.stat").read_text())
                     left = limit - int((folder / usage_file).read_text()) + cache
                     total, available = limit, min(available, max(0, left))
@@ -70,7 +71,7 @@ class MemoryPressure:
 
     def _stalled_percent(self) -> float:
         with suppress(OSError):  # Some kernels do not count it.
-            stalls = (self._root / "proc/pressure/memory").read_text()
+            stalls = _read_text(f"{self._root}/proc/pressure/memory")
             if found := re.search(r"^full avg10=([\d.]+)", stalls, re.MULTILINE):
                 return float(found[1])
         return 0.0
@@ -82,6 +83,10 @@ def _memory_cgroups(root: Path) -> list[tuple[Path, tuple[str, str, str]]]:
     files, folder = (_CGROUP_V1, own["memory"]) if "memory" in own else (_CGROUP_V2, own.get(""))
     chain = [*reversed(folder.parents), folder] if folder else []
     return [(each, files) for each in chain if (each / files[0]).exists()]
+
+
+def _read_text(path: str) -> str:
+    return linux.read_file(path).decode()
 
 
 def _sum(pattern: str, text: str) -> int:

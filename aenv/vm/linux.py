@@ -1,5 +1,6 @@
 """The system calls and ioctls that VMs need, and that Python 3.11 has no wrappers for."""
 
+import _thread
 import ctypes
 import errno
 import fcntl
@@ -9,31 +10,36 @@ import stat
 import struct
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Literal, TypeVar
+
+import outcome
 
 T = TypeVar("T")
 Namespace = Literal["mnt", "pid", "net", "ipc", "uts"]
 
-_CLONE_FLAGS = {"mnt": 0x0002_0000, "pid": 0x2000_0000, "net": 0x4000_0000}
-_CLONE_FLAGS |= {"ipc": 0x0800_0000, "uts": 0x0400_0000}
+CLONE_FLAGS = {"mnt": 0x0002_0000, "pid": 0x2000_0000, "net": 0x4000_0000}
+CLONE_FLAGS |= {"ipc": 0x0800_0000, "uts": 0x0400_0000}
 _CLONE_FS = 0x200
-_AT_FDCWD, _AT_EMPTY_PATH, _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH = -100, 0x1000, 1, 4
+AT_FDCWD, _AT_EMPTY_PATH, _OPEN_TREE_CLONE, MOVE_MOUNT_F_EMPTY_PATH = -100, 0x1000, 1, 4
 _MOUNT_ATTR_RDONLY, _MOUNT_ATTR_NOSUID_NODEV, _MOUNT_ATTR_NOEXEC = 0x1, 0x2 | 0x4, 0x8
 _MS_PRIVATE, _MS_REC, _MS_SLAVE, _MNT_DETACH = 0x4_0000, 0x4000, 0x8_0000, 2
 _TUNSETIFF, _TUNSETPERSIST, _TUNSETOWNER = 0x4004_54CA, 0x4004_54CB, 0x4004_54CC
 _MS_NOSUID_NODEV_NOEXEC_NOATIME = 0x2 | 0x4 | 0x8 | 0x400
 _LOOP_CONFIGURE, _LOOP_CTL_GET_FREE, _LO_FLAGS_AUTOCLEAR = 0x4C0A, 0x4C82, 4
 _KVM_CREATE_VM = 0xAE01
-_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, _PR_SET_NO_NEW_PRIVS = 22, 2, 38
+_MAX_KERNEL_FILE_SIZE = 16384
+PR_SET_SECCOMP, SECCOMP_MODE_FILTER, PR_SET_NO_NEW_PRIVS = 22, 2, 38
 _TAP_FLAGS = 0x0002 | 0x1000 | 0x4000  # IFF_TAP, IFF_NO_PI, IFF_VNET_HDR
 
-# On x86_64. libc has no wrappers for some, and for the others it would change every thread.
+# On x86_64.
 CALL_NUMBERS = {"connect": 42, "sendto": 44, "setgroups": 116, "setresuid": 117, "setresgid": 119}
 CALL_NUMBERS |= {"pivot_root": 155, "prctl": 157, "fallocate": 285, "open_tree": 428}
-CALL_NUMBERS |= {"move_mount": 429, "mount_setattr": 442, "bind": 49}
+CALL_NUMBERS |= {"move_mount": 429, "mount_setattr": 442, "bind": 49, "write": 1, "dup2": 33}
+CALL_NUMBERS |= {"execve": 59, "fcntl": 72, "chdir": 80, "fchdir": 81, "setsid": 112}
+CALL_NUMBERS |= {"setrlimit": 160, "chroot": 161, "unshare": 272, "setns": 308, "close_range": 436}
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -46,38 +52,49 @@ def _check(result: int, what: object) -> None:
 def _call(name: str, *arguments: int | bytes | Path) -> int:
     words = [ctypes.c_long(x) if isinstance(x, int) else os.fsencode(x) for x in arguments]
     result: int = _libc.syscall(ctypes.c_long(CALL_NUMBERS[name]), *words)
-    _check(result < 0, next((x for x in arguments if isinstance(x, Path)), name))
+    if result < 0:
+        _check(result, next((x for x in arguments if isinstance(x, Path)), name))
     return result
+
+
+def read_file(path: Path | str) -> bytes:
+    """Read a small file of the kernel's. `Path.read_bytes` takes three times as long."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, _MAX_KERNEL_FILE_SIZE)
+    finally:
+        os.close(descriptor)
+
+
+def write_file(path: Path | str, content: bytes) -> None:
+    """Write to a file of the kernel's, which must exist."""
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        os.write(descriptor, content)
+    finally:
+        os.close(descriptor)
 
 
 def in_own_thread(work: Callable[[], T]) -> T:
     """Run `work` in a throwaway thread, which it may change permanently. Blocks."""
-    with ThreadPoolExecutor(1) as thread:
-        try:
-            result = thread.submit(work)
-        except RuntimeError:
-            raise OSError(errno.EAGAIN, "the node may start no more threads") from None
-        return result.result()
-
-
-def drop_privileges(uid: int) -> None:
-    """Switch this thread alone to `uid`, and drop every privilege and every way to gain one."""
-    _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-    _call("setgroups", 0, 0)
-    _call("setresgid", uid, uid, uid)
-    _call("setresuid", uid, uid, uid)
+    results: SimpleQueue[outcome.Outcome[T]] = SimpleQueue()
+    try:
+        _thread.start_new_thread(lambda: results.put(outcome.capture(work)), ())
+    except RuntimeError:
+        raise OSError(errno.EAGAIN, "the node may start no more threads") from None
+    return results.get().unwrap()
 
 
 def unshare(*kinds: Namespace) -> None:
     """Move this thread, and the threads and processes that it starts later, to new namespaces."""
-    flags = sum(_CLONE_FLAGS[kind] for kind in kinds)
+    flags = sum(CLONE_FLAGS[kind] for kind in kinds)
     _check(_libc.unshare(flags), f"a new {kinds[0]} namespace")
 
 
 def join(kind: Namespace, namespace: int) -> None:
     if kind == "mnt":  # Threads share their root unless they ask for their own.
         _check(_libc.unshare(_CLONE_FS), "a root for this thread")
-    _check(_libc.setns(namespace, _CLONE_FLAGS[kind]), f"a {kind} namespace")
+    _check(_libc.setns(namespace, CLONE_FLAGS[kind]), f"a {kind} namespace")
 
 
 def open_namespace(kind: Namespace, process: int | str = "thread-self") -> int:
@@ -96,7 +113,7 @@ def inside(kind: Namespace, namespace: int | None = None) -> Iterator[None]:
         try:
             yield
         finally:
-            if _libc.setns(home, _CLONE_FLAGS[kind]):
+            if _libc.setns(home, CLONE_FLAGS[kind]):
                 os.abort()  # This thread would go on doing the node's work in the wrong namespace.
     finally:
         os.close(home)
@@ -106,7 +123,7 @@ def filter_system_calls(program: bytes) -> None:
     """Put this thread, and those that it starts later, under a permanent seccomp filter."""
     steps = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(steps))
-    _check(_libc.prctl(_PR_SET_SECCOMP, ctypes.c_ulong(_SECCOMP_MODE_FILTER), header), "seccomp")
+    _check(_libc.prctl(PR_SET_SECCOMP, ctypes.c_ulong(SECCOMP_MODE_FILTER), header), "seccomp")
 
 
 def _mount(source: object, target: Path, kind: str = "", flags: int = 0, options: str = "") -> None:
@@ -147,16 +164,16 @@ def attach_loop(backing: int, device: Path) -> int:
                     raise
 
 
-def clone_mount(source: Path, *, writable: bool) -> int:
+def clone_mount(source: Path | bytes, *, writable: bool) -> int:
     """Make a detached bind mount, which is either writable or executable, but never both."""
-    mount = _call("open_tree", _AT_FDCWD, source, _OPEN_TREE_CLONE | os.O_CLOEXEC)
+    mount = _call("open_tree", AT_FDCWD, source, _OPEN_TREE_CLONE | os.O_CLOEXEC)
     flags = _MOUNT_ATTR_NOSUID_NODEV | (_MOUNT_ATTR_NOEXEC if writable else _MOUNT_ATTR_RDONLY)
     _restrict_mount(mount, b"", flags)
     return mount
 
 
-def attach_mount(mount: int, target: Path) -> None:
-    _call("move_mount", mount, b"", _AT_FDCWD, target, _MOVE_MOUNT_F_EMPTY_PATH)
+def attach_mount(mount: int, target: Path | bytes) -> None:
+    _call("move_mount", mount, b"", AT_FDCWD, target, MOVE_MOUNT_F_EMPTY_PATH)
 
 
 def bind(source: Path, target: Path, *, writable: bool = True) -> None:
@@ -168,7 +185,7 @@ def bind(source: Path, target: Path, *, writable: bool = True) -> None:
 
 
 def make_read_only(mount_point: Path) -> None:
-    _restrict_mount(_AT_FDCWD, mount_point, _MOUNT_ATTR_RDONLY)
+    _restrict_mount(AT_FDCWD, mount_point, _MOUNT_ATTR_RDONLY)
 
 
 def _restrict_mount(base: int, path: bytes | Path, flags: int) -> None:
@@ -199,7 +216,7 @@ def open_tap(name: str) -> int:
 
 
 def make_tap(name: str, owner: int) -> None:
-    """Create a tap device that lasts as long as its namespace, and that `owner` may open."""
+    """Let only `owner` open a tap device, which then lasts as long as its namespace."""
     descriptor = open_tap(name)
     try:
         fcntl.ioctl(descriptor, _TUNSETOWNER, owner)

@@ -1,7 +1,6 @@
 """What fails says why, and loses nothing that was acknowledged."""
 
 import os
-import re
 import resource
 import shutil
 import signal
@@ -191,9 +190,6 @@ def test_a_host_that_runs_out_of_descriptors_loses_nothing(start_node):
         resource.prlimit(node.pid, resource.RLIMIT_NOFILE, limits)
     assert run(running, "echo ok") == "ok"
     assert node.stop() == 0
-    # pyroute2 makes an asyncio loop, whose finalizer complains if that was left half made.
-    half_made_loop = r"Exception ignored in: <function BaseEventLoop.__del__.*?'_ssock'\n"
-    node.log_file.write_text(re.sub(half_made_loop, "", node.log, flags=re.DOTALL))
     node.start()
     assert run(paused.connect(), "echo ok") == "ok"
 

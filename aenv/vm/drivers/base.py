@@ -14,6 +14,7 @@ import trio
 from aenv.config import MIB
 from aenv.errors import VmmError
 from aenv.tasks import race
+from aenv.vm import linux
 from aenv.vm.isolation.jail import Jail
 from aenv.vm.isolation.jailed_process import JailedProcess, VmmContext
 from aenv.vm.network.slots import Slot
@@ -119,13 +120,15 @@ class Vm(ABC):
     def private_memory(self) -> int:
         """The anonymous memory of the process, which holds all that its guest has changed."""
         with suppress(OSError):
-            _, resident, shared, *_ = Path(f"/proc/{self.process.pid}/statm").read_text().split()
+            _, resident, shared, *_ = linux.read_file(f"/proc/{self.process.pid}/statm").split()
             return (int(resident) - int(shared)) * os.sysconf("SC_PAGE_SIZE")
         return 0
 
     def set_sandbox_id(self, name: str) -> None:
-        with (self.folder / SANDBOX_ID_FILE).open("x") as file:
-            file.write(name)
+        self._create_file(SANDBOX_ID_FILE, name.encode())
+
+    def clear_sandbox_id(self) -> None:
+        (self.folder / SANDBOX_ID_FILE).unlink()
 
     async def aclose(self) -> None:
         with trio.CancelScope(shield=True):
@@ -159,8 +162,12 @@ class Vm(ABC):
         return VmmError(self.explain_end()[1])
 
     def write_state(self, state: bytes) -> None:
-        (self.folder / STATE).write_bytes(state)
-        os.chown(self.folder / STATE, self.jailed.uid, self.jailed.uid)
+        self._create_file(STATE, state)
+        os.chown(f"{self.folder}/{STATE}", self.jailed.uid, self.jailed.uid, follow_symlinks=False)
+
+    def _create_file(self, name: str, content: bytes) -> None:
+        with open(f"{self.folder}/{name}", "xb") as file:  # Never through a link of the VMM's.
+            file.write(content)
 
     def _take_state(self) -> bytes:
         # The VMM can write to the folder, so its contents are untrusted.

@@ -146,9 +146,9 @@ class Qemu(Driver):
                 [*taps, theirs.fileno(), *descriptors],
                 # To free a page, QEMU first punches a hole in the RAM file, which others share.
                 seccomp.skipping("fallocate"),
+                (hardware.cpus, hardware.memory),
             ) as jailed:
                 theirs.close()
-                await jailed.configure(hardware.cpus, hardware.memory, {})
                 vm = QemuVm(jailed, hardware.memory, trio.SocketStream(ours))
                 await vm.call("qmp_capabilities")
                 yield vm

@@ -6,10 +6,12 @@ import os
 import re
 import secrets
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from aenv.config import MIB
+from aenv.vm import linux
+from aenv.vm.isolation.spawning import Step
 
 CONTROLLERS = ("cpu", "memory", "pids")
 MAX_THREADS = 256
@@ -23,9 +25,10 @@ log = logging.getLogger(__name__)
 class Cgroup:
     """A cgroup, as a folder for each controller that the host offers. In v2 they are the same."""
 
-    def __init__(self, folders: Mapping[str, Path], *, is_v2: bool) -> None:
-        self.by_controller = folders
-        self.folders = sorted(set(folders.values()))
+    def __init__(self, folders: Mapping[str, Path | str], *, is_v2: bool) -> None:
+        # Text, since `Path` would cost each start as much as the kernel's work does.
+        self.by_controller = {controller: str(path) for controller, path in folders.items()}
+        self.folders = sorted(set(self.by_controller.values()))
         self.is_v2 = is_v2
         self._guest_memory = 0
 
@@ -40,7 +43,7 @@ class Cgroup:
             group = _parent_of_vmms(root).child(f"aenv-{secrets.token_hex(8)}")
             if group.is_v2:
                 for folder in group.folders:
-                    _delegate_controllers(folder)
+                    _delegate_controllers(Path(folder))
         except OSError as error:
             log.warning("nothing bounds the VMMs, because no cgroup can be made: %s", error)
             return cls.none()
@@ -49,21 +52,25 @@ class Cgroup:
         return group
 
     def child(self, name: str) -> "Cgroup":
-        folders = {controller: path / name for controller, path in self.by_controller.items()}
+        folders = {controller: f"{path}/{name}" for controller, path in self.by_controller.items()}
         child = Cgroup(folders, is_v2=self.is_v2)
         try:
             for folder in child.folders:
-                folder.mkdir()
+                os.mkdir(folder)  # noqa: PTH102
         except OSError:
             child.remove()
             raise
         return child
 
-    def add_process(self, pid: int) -> None:
+    def entry(self, exits: ExitStack) -> list[Step]:
+        """Return the steps by which a new process joins the group, valid until `exits` closes."""
         self._write("pids", "pids.max", MAX_THREADS)
+        # In v1 a thread can move itself without the lock that stops every fork on the host.
+        name, steps = "cgroup.procs" if self.is_v2 else "tasks", list[Step]()
         for folder in self.folders:
-            with suppress(ProcessLookupError):  # The driver will report why it ended.
-                (folder / "cgroup.procs").write_text(str(pid))
+            exits.callback(os.close, members := os.open(f"{folder}/{name}", os.O_WRONLY))
+            steps.append(("write", members, b"0", 1))
+        return steps
 
     def set_limits(self, cpus: int, memory: int) -> None:
         """Set the CPU and memory limits for a guest of this size."""
@@ -90,10 +97,14 @@ class Cgroup:
     def ran_out_of_memory(self) -> bool:
         return self._count("memory.events" if self.is_v2 else "memory.oom_control", "oom_kill") > 0
 
-    def remove(self) -> None:
+    def remove(self) -> bool:
+        """Remove the group, and return whether it is gone. A process in it would prevent that."""
+        left = set(self.folders)
         for folder in self.folders:
-            with suppress(OSError):  # A process that is stuck in the kernel holds it.
-                folder.rmdir()
+            with suppress(OSError):
+                os.rmdir(folder)  # noqa: PTH106
+                left.remove(folder)
+        return not left
 
     def _limit_memory(self, captured: int) -> None:
         name = "memory.max" if self.is_v2 else "memory.limit_in_bytes"
@@ -102,12 +113,13 @@ class Cgroup:
 
     def _write(self, controller: str, name: str, value: object) -> None:
         # A kernel may be built without one of the files, such as those for CPU quotas.
-        if (folder := self.by_controller.get(controller)) and (folder / name).exists():
-            (folder / name).write_text(str(value))
+        if folder := self.by_controller.get(controller):
+            with suppress(FileNotFoundError):
+                linux.write_file(f"{folder}/{name}", str(value).encode())
 
     def _count(self, name: str, key: str) -> int:
         with suppress(KeyError, OSError):
-            text = (self.by_controller["memory"] / name).read_text()
+            text = linux.read_file(f"{self.by_controller['memory']}/{name}").decode()
             return sum(map(int, re.findall(rf"^{key} (\d+)", text, re.MULTILINE)))
         return 0
 

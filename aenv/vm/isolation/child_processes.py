@@ -7,11 +7,11 @@ files go the same way, since the node has a mount namespace of its own.
 
 import os
 import re
+import shutil
 import signal
 import subprocess
-import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
 import trio
@@ -20,6 +20,7 @@ from aenv.config import KIB
 from aenv.errors import HostError
 from aenv.tasks import first_error
 from aenv.vm import linux
+from aenv.vm.isolation import spawning
 
 # Each node mounts a tmpfs of its own here. The path is short because it holds Unix sockets.
 RUN_FOLDER = Path("/run/aenv")
@@ -28,6 +29,7 @@ MAX_OUTPUT_SIZE = 64 * KIB
 OUTPUT_READ_INTERVAL = 0.02
 KILL_TIMEOUT = 5.0
 
+_STANDARD_ERROR = 2
 _CAPABILITIES = {"SYS_ADMIN": 21, "NET_ADMIN": 12, "CHOWN": 0, "KILL": 5, "SETGID": 6, "SETUID": 7}
 _CAPABILITIES |= {"SYS_CHROOT": 18, "SYS_PTRACE": 19, "MKNOD": 27}
 
@@ -64,22 +66,19 @@ def enter_private_mounts() -> None:
 
 
 class Child:
-    def __init__(self, process: "subprocess.Popen[bytes]") -> None:
-        self.pid = process.pid
+    def __init__(self, pid: int, pipe: int | None) -> None:
+        self.pid = pid
         self.ended = trio.Event()
-        self._process = process
-        try:
-            self._handle = os.pidfd_open(process.pid)
-        except OSError:
-            with process:  # Nobody else would ever end it, or reap it.
-                process.kill()
-            raise
+        self.returncode: int | None = None
+        self._pipe = pipe
         self._output = bytearray()
         self._printed = trio.Event()
-
-    @property
-    def returncode(self) -> int | None:
-        return self._process.returncode
+        try:
+            self._handle = os.pidfd_open(pid)
+        except OSError:
+            os.kill(pid, signal.SIGKILL)  # Nobody else would ever end it, or reap it.
+            os.waitpid(pid, 0)
+            raise
 
     @property
     def output(self) -> str:
@@ -90,7 +89,7 @@ class Child:
     def bytes_moved(self) -> int:
         """The number of bytes that the process has read and written, or 0 once it has ended."""
         with suppress(OSError):
-            counts = re.findall(r"[rw]char: (\d+)", Path(f"/proc/{self.pid}/io").read_text())
+            counts = re.findall(rb"[rw]char: (\d+)", linux.read_file(f"/proc/{self.pid}/io"))
             return sum(map(int, counts))
         return 0
 
@@ -99,7 +98,8 @@ class Child:
             await self._printed.wait()
 
     def signal(self, number: signal.Signals) -> None:
-        self._process.send_signal(number)
+        if self.returncode is None:  # Until it is reaped, the pid is its own.
+            os.kill(self.pid, number)
 
     async def kill(self) -> None:
         self.signal(signal.SIGKILL)
@@ -108,38 +108,45 @@ class Child:
             await self.ended.wait()
 
     async def supervise(self) -> None:
-        """Collect the process's output and reap it when it ends. If cancelled, kill it."""
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._keep_output)
-            try:
+        """Reap the process when it ends. If cancelled, kill it."""
+        try:
+            await trio.lowlevel.wait_readable(self._handle)
+        except trio.Cancelled:
+            self.signal(signal.SIGKILL)
+            with trio.CancelScope(shield=True):
                 await trio.lowlevel.wait_readable(self._handle)
-            finally:
-                self.signal(signal.SIGKILL)
-                with trio.CancelScope(shield=True):
-                    await trio.lowlevel.wait_readable(self._handle)
-                self._process.wait()
-                os.close(self._handle)
-                nursery.cancel_scope.cancel()
-        self.ended.set()
+            raise
+        finally:
+            self.returncode = os.waitstatus_to_exitcode(os.waitpid(self.pid, os.WNOHANG)[1])  # noqa: ASYNC222
+            os.close(self._handle)
+            if self._pipe is not None:
+                self._read_output()  # Its final output.
+                trio.lowlevel.notify_closing(self._pipe)
+                os.close(self._pipe)
+                self._pipe = None
+            self.ended.set()
 
-    async def _keep_output(self) -> None:
-        if (pipe := self._process.stdout) is None:
-            return
-        os.set_blocking(pipe.fileno(), False)
-        with pipe:
-            try:
-                while self._keep(pipe.read(MAX_OUTPUT_SIZE)):
-                    await trio.sleep(OUTPUT_READ_INTERVAL)
-                    await trio.lowlevel.wait_readable(pipe)
-            finally:
-                self._keep(pipe.read(MAX_OUTPUT_SIZE))  # Its final output.
+    async def collect_output(self) -> None:
+        with suppress(trio.ClosedResourceError):
+            while self._pipe is not None:
+                await trio.lowlevel.wait_readable(self._pipe)
+                if self._pipe is None or not self._read_output():
+                    return
+                await trio.sleep(OUTPUT_READ_INTERVAL)
 
-    def _keep(self, chunk: bytes | None) -> bool:
-        self._output += chunk or b""
-        del self._output[:-MAX_OUTPUT_SIZE]
-        self._printed.set()
-        self._printed = trio.Event()
-        return chunk != b""
+    def _read_output(self) -> bool:
+        """Keep what the pipe holds, and return whether more may come."""
+        assert self._pipe is not None
+        try:
+            chunk = os.read(self._pipe, MAX_OUTPUT_SIZE)
+        except BlockingIOError:
+            return True
+        if chunk:
+            self._output += chunk
+            del self._output[:-MAX_OUTPUT_SIZE]
+            self._printed.set()
+            self._printed = trio.Event()
+        return bool(chunk)
 
 
 class Launcher:
@@ -151,40 +158,46 @@ class Launcher:
         self,
         command: Sequence[str | Path],
         *,
-        stdin: int = subprocess.DEVNULL,
+        stdin: int | None = None,
         pass_fds: Sequence[int] = (),
         keep_output: bool = True,
-        confine: Callable[[], None] | None = None,
+        confine: Callable[[ExitStack], list[spawning.Step]] | None = None,
     ) -> Child:
         """Start a child process in the node's PID namespace.
 
-        `confine` restricts the thread that starts the child, which then gets no environment.
-        That lets Popen use vfork, where its own `user=` would fork the whole node.
+        `confine` runs in a thread, and returns what the child must do before its program starts.
+        Such a child gets no environment, and its program must be a full path.
         """
 
-        def start() -> "subprocess.Popen[bytes]":
-            linux.join("pid", self._pid_namespace)
-            if confine is not None:
-                confine()
-            return subprocess.Popen(
-                command,
-                bufsize=0,
-                stdin=stdin,
-                stdout=subprocess.PIPE if keep_output else sys.stderr.fileno(),
-                stderr=subprocess.STDOUT,
-                pass_fds=pass_fds,
-                cwd=None if confine else "/",
-                env={} if confine else None,
-                start_new_session=True,
-            )
+        def start() -> Child:
+            with ExitStack() as exits, ExitStack() as on_failure:
+                arguments = list(map(os.fsencode, command))
+                if confine is None:
+                    arguments[0] = shutil.which(arguments[0]) or arguments[0]
+                if (given := stdin) is None:
+                    exits.callback(os.close, given := os.open(os.devnull, os.O_RDWR))
+                pipe, output = None, _STANDARD_ERROR
+                if keep_output:
+                    pipe, output = os.pipe()
+                    on_failure.callback(os.close, pipe)
+                    exits.callback(os.close, output)
+                    os.set_blocking(pipe, False)
+                steps: list[spawning.Step] = confine(exits) if confine else [("chdir", b"/")]
+                variables = {} if confine else os.environb
+                with linux.inside("pid", self._pid_namespace):
+                    pid = spawning.spawn(arguments, variables, (given, output), pass_fds, steps)
+                child = Child(pid, pipe)
+                on_failure.pop_all()
+                return child
 
-        child = Child(await trio.to_thread.run_sync(linux.in_own_thread, start))
+        child = await trio.to_thread.run_sync(start)
         self._nursery.start_soon(child.supervise)
+        self._nursery.start_soon(child.collect_output)
         return child
 
 
 @asynccontextmanager
-async def open_launcher(cgroups: Sequence[Path] = ()) -> AsyncIterator[Launcher]:
+async def open_launcher(cgroups: Sequence[str] = ()) -> AsyncIterator[Launcher]:
     """Create the PID namespace and the run folder. `cgroups` are removed once all children end."""
     with _pid_namespace(cgroups) as (init, namespace), _run_folder(), first_error():
         async with trio.open_nursery() as nursery:
@@ -219,7 +232,7 @@ def _require_exact_holes(probe: Path) -> None:
 
 
 @contextmanager
-def _pid_namespace(cgroups: Sequence[Path]) -> Iterator[tuple["subprocess.Popen[bytes]", int]]:
+def _pid_namespace(cgroups: Sequence[str]) -> Iterator[tuple["subprocess.Popen[bytes]", int]]:
     with linux.inside("pid"):
         init = subprocess.Popen(
             ["sh", "-c", _INIT_SCRIPT, "warden", *cgroups],

@@ -5,17 +5,14 @@ however many mounts the host has.
 """
 
 import os
-import re
-import resource
-import shutil
 import stat
-import subprocess
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 from aenv.errors import HostError
 from aenv.vm import linux
+from aenv.vm.isolation import spawning
 from aenv.vm.isolation.child_processes import RUN_FOLDER
 
 VM_FOLDER = Path("/vm")
@@ -31,11 +28,7 @@ _LIBRARIES = [
 class Jail:
     def __init__(self, program: Path, files: Iterable[Path], devices: Iterable[Path] = ()) -> None:
         """Build the root. The program, files and devices keep their paths, read-only. Blocks."""
-        if (prlimit := shutil.which("prlimit")) is None:
-            raise HostError("the program prlimit is not on PATH; run `apt-get install util-linux`")
-        self._prlimit = Path(prlimit).absolute()
-        libraries = _LIBRARIES if is_dynamic(program) else _libraries_of(self._prlimit)
-        visible = [program, self._prlimit, *files, *libraries]
+        visible = [program, *files, *(_LIBRARIES if is_dynamic(program) else ())]
         try:
             self._namespace, self._root = linux.in_own_thread(
                 lambda: _build(filter(Path.exists, visible), [*_DEVICES, *devices])
@@ -47,20 +40,25 @@ class Jail:
         os.close(self._root)
         os.close(self._namespace)
 
-    def with_limits(self, command: Sequence[str | Path]) -> list[str | Path]:
-        """Wrap a command in its limits. A thread cannot set them: they are the whole node's."""
-        _, ours = resource.getrlimit(resource.RLIMIT_NOFILE)
-        return [self._prlimit, f"--nofile={min(MAX_OPEN_FILES, ours)}", "--", *command]
-
-    def enter(self, folder: Path, files: Mapping[str, Path], network: int, uid: int) -> None:
-        """Move this thread into the jail permanently, so that a VMM that it starts is confined."""
-        with _detached(folder, files) as mounts:
-            linux.join("net", network)
-            _join(self._namespace, self._root)
-            linux.unshare("mnt", "ipc", "uts")
-            _attach(mounts)
-        os.chdir(VM_FOLDER)
-        linux.drop_privileges(uid)
+    def entry(
+        self, folder: Path, files: Mapping[str, Path], network: int, uid: int, exits: ExitStack
+    ) -> list[spawning.Step]:
+        """Return the steps by which a new process enters the jail, valid until `exits` closes."""
+        own = linux.clone_mount(folder, writable=True)
+        exits.callback(os.close, own)
+        mounts = {bytes(VM_FOLDER): own, **_detached(folder, files, exits)}
+        return [
+            spawning.join("net", network),
+            spawning.join("mnt", self._namespace),
+            # A node that runs in a chroot would otherwise be at the host's root now.
+            ("fchdir", self._root),
+            ("chroot", b"."),
+            spawning.unshare("mnt", "ipc", "uts"),
+            *(spawning.attach_mount(mount, target) for target, mount in mounts.items()),
+            ("chdir", bytes(VM_FOLDER)),
+            spawning.limit_open_files(MAX_OPEN_FILES),
+            *spawning.drop_privileges(uid),
+        ]
 
 
 def is_dynamic(program: Path) -> bool:
@@ -68,48 +66,31 @@ def is_dynamic(program: Path) -> bool:
         return b"/ld-" in file.read(4096)  # It names its loader there.
 
 
-def _libraries_of(program: Path) -> list[Path]:
-    # With no environment, as in the jail.
-    listing = subprocess.run(["ldd", program], capture_output=True, text=True, env={}).stdout
-    return [Path(path) for path in re.findall(r"(/\S+) \(0x", listing)]
-
-
 def add_files(pid: int, folder: Path, files: Mapping[str, Path]) -> None:
     """Mount more files into the folder of a VMM that has not run a guest yet. Blocks."""
 
     def visit() -> None:
-        with _detached(folder, files) as mounts, ExitStack() as exits:
-            exits.callback(os.close, namespace := linux.open_namespace("mnt", pid))
-            exits.callback(os.close, root := os.open(f"/proc/{pid}/root", os.O_PATH))
-            _join(namespace, root)
-            _attach({path: mount for path, mount in mounts.items() if path != VM_FOLDER})
+        linux.join("mnt", namespace)
+        os.fchdir(root)
+        os.chroot(".")
+        for target, mount in mounts.items():
+            linux.attach_mount(mount, target)
 
-    linux.in_own_thread(visit)
-
-
-def _join(namespace: int, root: int) -> None:
-    linux.join("mnt", namespace)
-    # A node that runs in a chroot would otherwise be at the host's root now.
-    os.fchdir(root)
-    os.chroot(".")
-
-
-@contextmanager
-def _detached(folder: Path, files: Mapping[str, Path]) -> Iterator[dict[Path, int]]:
-    """Make detached mounts to carry into a jail, keyed by their paths there."""
-    for name in files:
-        (folder / name).touch(exist_ok=False)
     with ExitStack() as exits:
-        mounts = {}
-        for name, source in {".": folder, **files}.items():
-            mounts[VM_FOLDER / name] = linux.clone_mount(source, writable=True)
-            exits.callback(os.close, mounts[VM_FOLDER / name])
-        yield mounts
+        mounts = _detached(folder, files, exits)
+        exits.callback(os.close, namespace := linux.open_namespace("mnt", pid))
+        exits.callback(os.close, root := os.open(f"/proc/{pid}/root", os.O_PATH))
+        linux.in_own_thread(visit)
 
 
-def _attach(mounts: Mapping[Path, int]) -> None:
-    for target, mount in mounts.items():
-        linux.attach_mount(mount, target)
+def _detached(folder: Path, files: Mapping[str, Path], exits: ExitStack) -> dict[bytes, int]:
+    """Make detached mounts to carry into a jail, keyed by their paths there."""
+    mounts = {}
+    for name, source in files.items():
+        os.mknod(f"{folder}/{name}", stat.S_IFREG | 0o644)
+        mounts[f"{VM_FOLDER}/{name}".encode()] = mount = linux.clone_mount(source, writable=True)
+        exits.callback(os.close, mount)
+    return mounts
 
 
 def _build(visible: Iterable[Path], devices: Iterable[Path]) -> tuple[int, int]:

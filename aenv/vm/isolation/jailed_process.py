@@ -4,13 +4,14 @@ import os
 import secrets
 import shutil
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import trio
 
-from aenv.vm.isolation import seccomp
+from aenv.vm import linux
+from aenv.vm.isolation import seccomp, spawning
 from aenv.vm.isolation.cgroups import Cgroup
 from aenv.vm.isolation.child_processes import RUN_FOLDER, Child, Launcher
 from aenv.vm.isolation.jail import Jail, add_files
@@ -44,7 +45,7 @@ class JailedProcess:
         self.cgroup = Cgroup.none()
         self._context = context
         self._jail = jail
-        self._network = slot.namespace
+        self._slot = slot
 
     @asynccontextmanager
     async def starting(
@@ -53,47 +54,53 @@ class JailedProcess:
         files: Mapping[str, Path],
         pass_fds: Sequence[int] = (),
         call_filter: Sequence[seccomp.Step] = (),
+        size: tuple[int, int] | None = None,
     ) -> AsyncIterator[Self]:
-        """Start the VMM in its jail, with `files` in its folder. Kill it if the body fails."""
+        """Start the VMM in its jail, with `files` in its folder. Kill it if the body fails.
 
-        def confine() -> None:
+        Without the `size` of its guest, in CPUs and bytes, `configure` must follow.
+        """
+
+        def confine(exits: ExitStack) -> list[spawning.Step]:
             self.folder.mkdir(mode=0o700)
             os.chown(self.folder, self.uid, self.uid)
-            self._jail.enter(self.folder, files, self._network, self.uid)
-            if call_filter:
-                seccomp.apply(call_filter)
-
-        def apply_limits() -> None:
-            with suppress(OSError):  # It may have ended already.
-                Path(f"/proc/{self.process.pid}/oom_score_adj").write_text(str(OOM_SCORE))
             self.cgroup = self._context.cgroup.child(self.folder.name)
-            self.cgroup.add_process(self.process.pid)
+            if size:
+                self.cgroup.set_limits(*size)
+            steps = self.cgroup.entry(exits)
+            steps += self._jail.entry(self.folder, files, self._slot.namespace, self.uid, exits)
+            if call_filter:
+                steps.append(spawning.filter_system_calls(seccomp.encode(call_filter)))
+            return steps
 
         try:
-            launcher, command = self._context.launcher, self._jail.with_limits(command)
+            launcher = self._context.launcher
             self.process = await launcher.spawn(command, pass_fds=pass_fds, confine=confine)
-            await trio.to_thread.run_sync(apply_limits)
+            with suppress(OSError):  # It may have ended already.
+                linux.write_file(f"/proc/{self.process.pid}/oom_score_adj", b"%d" % OOM_SCORE)
             yield self
         except BaseException:
             await self.aclose()
             raise
 
-    async def configure(self, cpus: int, memory: int, extra_files: Mapping[str, Path]) -> None:
+    async def configure(self, cpus: int, memory: int, files: Mapping[str, Path]) -> None:
         """Set the limits for a guest of this size and mount its files, before it runs."""
 
         def work() -> None:
             self.cgroup.set_limits(cpus, memory)
-            if extra_files:
-                add_files(self.process.pid, self.folder, extra_files)
+            add_files(self.process.pid, self.folder, files)
 
         await trio.to_thread.run_sync(work)
 
     async def aclose(self) -> None:
         if hasattr(self, "process"):
             await self.process.kill()
+            self._slot.is_reusable &= self.process.ended.is_set()
         with trio.CancelScope(shield=True):
-            await trio.to_thread.run_sync(self._remove)
+            if not await trio.to_thread.run_sync(self._remove):
+                self._slot.is_reusable = False  # A process may remain in its namespace.
 
-    def _remove(self) -> None:
+    def _remove(self) -> bool:
         shutil.rmtree(self.folder, ignore_errors=True)
-        self.cgroup.remove()
+        cgroup, self.cgroup = self.cgroup, Cgroup.none()
+        return cgroup.remove()

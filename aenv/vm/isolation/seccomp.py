@@ -24,9 +24,13 @@ def skipping(call: str) -> list[Step]:
     ]
 
 
+def encode(steps: Sequence[Step]) -> bytes:
+    return b"".join(struct.pack("HBBI", *step) for step in steps)
+
+
 def apply(steps: Sequence[Step]) -> None:
     """Install a filter on this thread, permanently."""
     try:
-        linux.filter_system_calls(b"".join(struct.pack("HBBI", *step) for step in steps))
+        linux.filter_system_calls(encode(steps))
     except OSError as error:
         raise HostError(f"aenv needs a kernel with seccomp: {error.strerror}") from None

@@ -6,6 +6,7 @@ import socket
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from ipaddress import IPv4Network
+from typing import NamedTuple
 
 import trio
 
@@ -18,11 +19,16 @@ from aenv.vm.network.resolver import Resolver
 log = logging.getLogger(__name__)
 
 
+class Hub(NamedTuple):
+    namespace: int
+    number: int  # No other node of this host has it.
+
+
 @asynccontextmanager
 async def open_hub(
     launcher: Launcher, permitted: Sequence[IPv4Network], denied: Sequence[IPv4Network]
-) -> AsyncIterator[int]:
-    """Create the hub and yield its namespace. The networks are the operator's two lists."""
+) -> AsyncIterator[Hub]:
+    """Create the hub. The networks are the operator's two lists."""
     if links.enable_forwarding():
         log.info("turned on net.ipv4.ip_forward, which guests need to reach other hosts")
     for chain in await trio.to_thread.run_sync(links.chains_that_drop_forwarding):
@@ -31,17 +37,18 @@ async def open_hub(
             "aenv*, guests reach no other host; `aenv doctor` tells whether it does",
             chain,
         )
-    hub, link = await trio.to_thread.run_sync(links.make_hub)
+    hub = Hub(*await trio.to_thread.run_sync(links.make_hub))
+    link = links.hub_link_name(hub.number)
     try:
         with first_error():
             async with trio.open_nursery() as nursery:
                 ruleset = rules.host_rules(link, permitted, denied)
                 await nursery.start(_own_table, launcher, link, ruleset)
-                await nursery.start(Resolver(hub).run)
+                await nursery.start(Resolver(hub.namespace).run)
                 yield hub
                 nursery.cancel_scope.cancel()
     finally:
-        os.close(hub)
+        os.close(hub.namespace)
 
 
 async def _own_table(

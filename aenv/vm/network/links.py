@@ -3,76 +3,131 @@
 import errno
 import json
 import os
+import re
+import secrets
 import socket
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, suppress
 from ipaddress import IPv4Address
+from itertools import product
 from pathlib import Path
-
-from pyroute2 import IPRoute, NetlinkError
 
 from aenv.config import KIB
 from aenv.errors import HostError
 from aenv.vm import linux
-from aenv.vm.network import rules
-from aenv.vm.network.nics import LINKS, PREFIX_LENGTH, WORKLOAD
+from aenv.vm.isolation.spawning import wait_for_starts
+from aenv.vm.network import netlink, nftables, rules
+from aenv.vm.network.nics import LINKS, PREFIX_LENGTH, WORKLOAD, Nic
 
-_PERMANENT = 0x80
 # The two ends of every slot's uplink.
 _HUB_MAC, _SLOT_MAC = "02:ae:00:00:02:01", "02:ae:00:00:02:02"
 # A burst must hold the largest packet that offloading makes.
 _QDISC_HANDLE, _BURST, _MAX_LATENCY = 0x1_0000, 128 * KIB, "100ms"
-_FORWARDING = Path("/proc/sys/net/ipv4/ip_forward")
+_SETTINGS, _COUNTERS = Path("/proc/sys/net/ipv4"), Path("/proc/thread-self/net")
+_FORWARDING = _SETTINGS / "ip_forward"
 
 
-def make_hub() -> tuple[int, str]:
-    """Create the hub, and return its namespace and the name of the host's link to it."""
-    with _new_namespace() as hub:
-        with _netlink(None) as host:
-            link, near, far = _claim_hub_link(host, hub)
-            _bring_up(host, link, near)
-        with _netlink(hub) as route:
-            _bring_up(route, "lo", rules.RESOLVER, prefix=32)
-            _bring_up(route, rules.UPLINK, far)
-            route.route("add", gateway=str(near))
-        load_rules(hub, rules.hub_rules())
-        return hub, link
+def make_hub() -> tuple[int, int]:
+    """Create the hub, and return its namespace and the number of the host's link to it."""
+    with _new_namespace() as hub, _explained():
+        number = _claim_hub_link(hub)
+        near, far = rules.HUB_LINKS[2 * number], rules.HUB_LINKS[2 * number + 1]
+        netlink.send(_bring_up(hub_link_name(number), near))
+        with linux.inside("net", hub):
+            links = *_bring_up("lo", rules.RESOLVER, prefix=32), *_bring_up(rules.UPLINK, far)
+            netlink.send([*links, netlink.add_default_route(near)])
+            nftables.load(rules.hub_rules())
+        return hub, number
 
 
-def make_slot(hub: int, number: int, owner: int, rate: int | None) -> int:
-    """Create a namespace with a guest's taps and an uplink to the hub. `rate` is in bytes/s."""
-    near, far = rules.SLOT_LINKS[2 * number], rules.SLOT_LINKS[2 * number + 1]
-    with _new_namespace() as slot:
-        with _netlink(hub) as route:
-            _add_veth(route, f"slot{number}", slot)
-            index = _bring_up(route, f"slot{number}", near, address=_HUB_MAC)
-            _add_neighbour(route, index, str(far), _SLOT_MAC)
-        with _netlink(slot) as route:
-            index = _bring_up(route, rules.UPLINK, far, address=_SLOT_MAC)
-            _add_neighbour(route, index, str(near), _HUB_MAC)
-            route.route("add", gateway=str(near))
-            for link in LINKS:
-                linux.make_tap(link.tap, owner)
-                address = IPv4Address(link.host_address)
-                index = _bring_up(route, link.tap, address, PREFIX_LENGTH, address=link.host_mac)
-                _add_neighbour(route, index, link.guest_address, link.guest_mac)
-            for name in (rules.UPLINK, WORKLOAD.tap) if rate else ():
-                shape = {"rate": rate, "burst": _BURST, "latency": _MAX_LATENCY}
-                route.tc("add", "tbf", socket.if_nametoindex(name), _QDISC_HANDLE, **shape)
-        load_rules(slot, rules.slot_rules(rules.Egress()))
-        return slot
+def hub_link_name(number: int) -> str:
+    return f"aenv{number}"
 
 
-def load_rules(namespace: int, ruleset: str) -> None:
-    """Load an nftables ruleset atomically, so that no packet sees half of a change."""
-    with linux.inside("net", namespace):
-        nft = subprocess.run(["nft", "-f", "-"], input=ruleset, text=True, capture_output=True)
-    if nft.returncode:
-        raise HostError(
-            f"nftables refused aenv's rules; try "
-            f"`modprobe -a nft_masq nft_reject_inet nft_connlimit`: {nft.stderr}"
-        )
+class SlotLinks:
+    """A namespace with a guest's taps, and an uplink to the hub that has addresses by `number`."""
+
+    def __init__(self, hub: int, number: int, owner: int, rate: int | None) -> None:
+        """`owner` may open the taps, and `rate` is in bytes a second."""
+        self.number = number
+        self._hub = hub
+        self._rate = rate
+        self._name = f"slot{secrets.token_hex(5)}"  # Of the hub's end.
+        self._packets = 0  # Until the last wipe.
+        with _new_namespace() as self.namespace, _explained():
+            with linux.inside("net", hub):
+                netlink.send([netlink.add_veth(self._name, rules.UPLINK, self.namespace)])
+                self._hub_index = socket.if_nametoindex(self._name)
+                netlink.send([netlink.bring_up(self._hub_index, _HUB_MAC), *self._hub_side()])
+            with linux.inside("net", self.namespace):
+                self._index = socket.if_nametoindex(rules.UPLINK)
+                requests = [netlink.bring_up(self._index, _SLOT_MAC), *self._slot_side()]
+                _make_taps(owner)
+                for link in LINKS:
+                    requests += _tap_requests(link)
+                netlink.send(requests)
+                self._shape("add")
+                nftables.load(rules.slot_rules(rules.Egress()))
+
+    def load_rules(self, egress: rules.Egress) -> None:
+        with linux.inside("net", self.namespace):
+            nftables.load(rules.slot_rules(egress))
+
+    def wipe(self, number: int, owner: int, egress: rules.Egress) -> bool:
+        """Make it as new once its VMM is reaped, or return False if something would remain.
+
+        If its guest has used the network it moves to `number`, out of reach of late replies.
+        """
+        wait_for_starts()
+        with linux.inside("net", self.namespace):
+            if not _is_vacant():
+                return False
+            _make_taps(owner)
+            linux.write_file(_SETTINGS / "route/flush", b"1")  # What ICMP has taught it.
+            if (packets := _count_packets()) == self._packets:
+                return True
+            _, former = self._addresses
+            self._packets, self.number = packets, number
+            netlink.send([netlink.delete_address(self._index), *self._slot_side()])
+            netlink.flush_connections()
+            self._shape("del", "add")  # They may hold packets.
+            nftables.load(rules.slot_rules(egress))  # Their limits have counted.
+        with linux.inside("net", self._hub):
+            netlink.send([netlink.delete_address(self._hub_index), *self._hub_side()])
+            netlink.flush_connections_from(former)
+        return True
+
+    @property
+    def _addresses(self) -> tuple[IPv4Address, IPv4Address]:
+        """The hub's end of the uplink, and the slot's."""
+        return rules.SLOT_LINKS[2 * self.number], rules.SLOT_LINKS[2 * self.number + 1]
+
+    def _hub_side(self) -> list[netlink.Request]:
+        near, far = self._addresses
+        index = self._hub_index
+        return [netlink.add_address(index, near, 31), netlink.add_neighbour(index, far, _SLOT_MAC)]
+
+    def _slot_side(self) -> list[netlink.Request]:
+        near, far = self._addresses
+        return [
+            netlink.add_address(self._index, far, 31),
+            netlink.add_neighbour(self._index, near, _HUB_MAC),
+            netlink.add_default_route(near),
+        ]
+
+    def _shape(self, *commands: str) -> None:
+        if self._rate is None:
+            return
+        from pyroute2 import IPRoute, NetlinkError  # Slow to load, and most nodes set no rate.
+
+        shape = {"rate": self._rate, "burst": _BURST, "latency": _MAX_LATENCY}
+        try:
+            with IPRoute(groups=0) as route:
+                for command, name in product(commands, (rules.UPLINK, WORKLOAD.tap)):
+                    route.tc(command, "tbf", socket.if_nametoindex(name), _QDISC_HANDLE, **shape)
+        except NetlinkError as error:
+            raise HostError(f"cannot limit a link; try `modprobe sch_tbf`: {error}") from error
 
 
 def chains_that_drop_forwarding() -> list[str]:
@@ -100,6 +155,7 @@ def _new_namespace() -> Iterator[int]:
     """Create a network namespace. The caller keeps its descriptor, unless the body fails."""
     with linux.inside("net"):
         enable_forwarding()
+        linux.write_file(_SETTINGS / "tcp_no_metrics_save", b"1")  # They would outlast a guest.
         if (no_ipv6 := Path("/proc/sys/net/ipv6/conf/default/disable_ipv6")).exists():
             no_ipv6.write_text("1")
         namespace = linux.open_namespace("net")
@@ -111,43 +167,53 @@ def _new_namespace() -> Iterator[int]:
 
 
 @contextmanager
-def _netlink(namespace: int | None) -> Iterator[IPRoute]:
+def _explained() -> Iterator[None]:
     try:
-        inside = nullcontext() if namespace is None else linux.inside("net", namespace)
-        with inside, IPRoute(groups=0) as route:
-            yield route
-    except NetlinkError as error:
-        raise HostError(
-            f"cannot make a network link; try `modprobe -a veth sch_tbf`: {error}"
-        ) from error
+        yield
+    except OSError as error:
+        if error.errno != errno.EOPNOTSUPP:
+            raise
+        raise HostError(f"cannot make a network link; try `modprobe veth`: {error}") from error
 
 
-def _claim_hub_link(host: IPRoute, hub: int) -> tuple[str, IPv4Address, IPv4Address]:
+def _claim_hub_link(hub: int) -> int:
     """Create the first free `aenvN` link. Names are unique, so a host's nodes share no address."""
     for number in range(rules.HUB_LINKS.num_addresses // 2):
-        try:
-            _add_veth(host, f"aenv{number}", hub)
-        except NetlinkError as error:
-            if error.code != errno.EEXIST:
-                raise
-        else:
-            return f"aenv{number}", rules.HUB_LINKS[2 * number], rules.HUB_LINKS[2 * number + 1]
+        with suppress(FileExistsError):
+            netlink.send([netlink.add_veth(hub_link_name(number), rules.UPLINK, hub)])
+            return number
     raise HostError("too many nodes run on this host")
 
 
-def _add_veth(route: IPRoute, name: str, far_side: int) -> None:
-    route.link(
-        "add", ifname=name, kind="veth", peer={"ifname": rules.UPLINK, "net_ns_fd": far_side}
-    )
-
-
-def _add_neighbour(route: IPRoute, index: int, address: str, mac: str) -> None:
-    """Add a permanent entry. Learnt ones count towards a limit that all namespaces share."""
-    route.neigh("add", ifindex=index, dst=address, lladdr=mac, state=_PERMANENT)
-
-
-def _bring_up(route: IPRoute, name: str, ip: IPv4Address, prefix: int = 31, **link: str) -> int:
+def _bring_up(name: str, address: IPv4Address, prefix: int = 31) -> list[netlink.Request]:
     index = socket.if_nametoindex(name)
-    route.link("set", index=index, state="up", **link)
-    route.addr("add", index=index, address=str(ip), prefixlen=prefix)
-    return index
+    return [netlink.bring_up(index), netlink.add_address(index, address, prefix)]
+
+
+def _make_taps(owner: int) -> None:
+    for link in LINKS:
+        linux.make_tap(link.tap, owner)
+    wait_for_starts()  # A tap can be open only once.
+
+
+def _tap_requests(link: Nic) -> list[netlink.Request]:
+    index = socket.if_nametoindex(link.tap)
+    return [
+        netlink.bring_up(index, link.host_mac),
+        netlink.add_address(index, IPv4Address(link.host_address), PREFIX_LENGTH),
+        netlink.add_neighbour(index, IPv4Address(link.guest_address), link.guest_mac),
+    ]
+
+
+def _is_vacant() -> bool:
+    """Whether no socket still sends to the last guest, and none of its fragments or ARP is kept."""
+    is_in_use = re.search(rb"inuse [1-9]", linux.read_file(_COUNTERS / "sockstat"))
+    neighbours = linux.read_file(_COUNTERS / "arp").count(b"\n") - 1
+    return not is_in_use and neighbours == len(LINKS) + 1
+
+
+def _count_packets() -> int:
+    """Count the packets that were not for the namespace itself, as the agent's all are."""
+    names, values, _ = linux.read_file(_COUNTERS / "snmp").split(b"\n", 2)
+    counts = dict(zip(names.split(), values.split(), strict=True))
+    return int(counts[b"InReceives"]) - int(counts[b"InDelivers"])

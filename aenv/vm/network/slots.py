@@ -1,8 +1,8 @@
 """A pool of slots. A slot is the network namespace and the user id of one sandbox."""
 
-import itertools
 import logging
 import os
+import random
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -12,24 +12,33 @@ import trio
 
 from aenv.errors import HostError
 from aenv.vm import linux
-from aenv.vm.network import links
+from aenv.vm.network.hub import Hub
+from aenv.vm.network.links import SlotLinks
 from aenv.vm.network.nics import LINKS
-from aenv.vm.network.rules import SLOT_LINKS, Egress, slot_rules
+from aenv.vm.network.rules import SLOT_LINKS, Egress
 
-# Far above accounts, subordinate ids and systemd's ranges.
+# Far above accounts, subordinate ids and systemd's ranges. Each node of a host has its own.
 FIRST_UID = 1_900_000_000
+MAX_SLOTS = SLOT_LINKS.num_addresses // 2
 # Making a slot competes for the interpreter, so let the start that took one finish first.
 REFILL_DELAY = 0.5
+# Slots beyond the pool's size are kept this long, for the next burst.
+SURPLUS_KEPT_FOR = 60.0
+MAX_THREADS = 8  # They mostly wait for the kernel.
 
 log = logging.getLogger(__name__)
 
 
 class Slot:
-    def __init__(self, number: int, namespace: int) -> None:
-        self.number = number
-        self.namespace = namespace
-        self.uid = FIRST_UID + number
-        self._egress = Egress()
+    """One guest's use of a namespace. The next guest gets another `Slot`, and another user id."""
+
+    def __init__(self, links: SlotLinks, uid: int, egress: Egress) -> None:
+        self.namespace = links.namespace
+        self.uid = uid
+        # False once something that a wipe cannot find may remain, such as a hook's rules.
+        self.is_reusable = True
+        self._links = links
+        self._egress = egress
         self._taps: list[int] = []
 
     def new_socket(self) -> trio.socket.SocketType:
@@ -45,64 +54,123 @@ class Slot:
         return self._taps
 
     async def set_egress(self, egress: Egress) -> None:
+        """Call this before the guest runs: until then, the rules are those of the last one."""
         if egress != self._egress:
-            await trio.to_thread.run_sync(links.load_rules, self.namespace, slot_rules(egress))
+            await trio.to_thread.run_sync(self._links.load_rules, egress)
             self._egress = egress
 
-    def close(self) -> None:
-        for descriptor in (*self._taps, self.namespace):
-            os.close(descriptor)
+    def _wipe(self, number: int, uid: int) -> "Slot | None":
+        """End this use, and return the next. Without one, the namespace is closed. Blocks."""
+        self.namespace = -1
+        while self._taps:  # Their queues go with them.
+            os.close(self._taps.pop())
+        try:
+            if self.is_reusable and self._links.wipe(number, uid, self._egress):
+                return Slot(self._links, uid, self._egress)
+        except (OSError, HostError) as error:
+            log.warning("cannot wipe a network slot, so it is not used again: %s", error)
+        os.close(self._links.namespace)
+        return None
 
 
 class SlotPool:
-    def __init__(self, hub: int, size: int, rate: int | None) -> None:
+    def __init__(
+        self, hub: Hub, size: int, rate: int | None, numbers: range = range(MAX_SLOTS)
+    ) -> None:
+        """`numbers` stand for addresses and user ids. Pools that share a hub share none."""
         self._rate = rate
         self._size = size
         self._hub = hub
-        self._ready: deque[Slot] = deque()
-        self._taken = trio.Event()
-        self._in_use: set[int] = set()
-        # The kernel removes a closed slot's link a little later, so numbers are not reused soon.
-        self._numbers = itertools.cycle(range(SLOT_LINKS.num_addresses // 2))
-        self._limiter = trio.CapacityLimiter(2)
+        self._first_uid = FIRST_UID + hub.number * MAX_SLOTS
+        self._ready: deque[tuple[Slot, float]] = deque()  # With when each came, oldest first.
+        self._changed = trio.Event()
+        # Each comes back as late as possible. A former pool's last links may linger for a moment.
+        start = random.randrange(len(numbers))
+        self._free = deque([*numbers[start:], *numbers[:start]])
+        self._limiter = trio.CapacityLimiter(MAX_THREADS)
+        self._nursery: trio.Nursery | None = None
 
     @asynccontextmanager
     async def take(self) -> AsyncIterator[Slot]:
-        """Provide a slot that no other guest has used, and destroy it afterwards."""
-        slot = self._ready.popleft() if self._ready else await self._make()
-        self._taken.set()
+        """Provide a slot with nothing of another guest in it. Reap its VMM before leaving."""
+        slot = self._ready.pop()[0] if self._ready else await self._make()
+        if len(self._ready) < self._size:
+            self._changed.set()
         try:
             yield slot
         finally:
-            with trio.CancelScope(shield=True):
-                await trio.to_thread.run_sync(slot.close)
-            self._in_use.remove(slot.number)
+            if self._nursery and self._size and slot.is_reusable:
+                self._nursery.start_soon(self._recycle, slot)
+            else:
+                slot.is_reusable = False
+                await self._recycle(slot)
 
     async def refill_forever(
         self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
     ) -> None:
         try:
-            self._ready.append(await self._make())  # Fail now on a host where none can be made.
-            task_status.started()
-            while True:
-                self._taken = trio.Event()
-                try:
-                    while len(self._ready) < self._size:
-                        self._ready.append(await self._make())
-                except HostError as error:
-                    log.warning("%s", error)
-                await self._taken.wait()
-                await trio.sleep(REFILL_DELAY)
+            self._add(await self._make())  # Fail now on a host where none can be made.
+            async with trio.open_nursery() as self._nursery:
+                task_status.started()
+                while True:
+                    await self._refill()
         finally:
-            for slot in self._ready:
-                slot.close()
+            self._nursery = None
+            while self._ready:
+                os.close(self._ready.pop()[0].namespace)
+
+    async def _refill(self) -> None:
+        self._changed = trio.Event()
+        try:
+            while len(self._ready) < self._size:
+                self._add(await self._make())
+        except HostError as error:
+            log.warning("%s", error)
+        await self._close_surplus()
+        with trio.move_on_after(SURPLUS_KEPT_FOR / 4):
+            await self._changed.wait()
+        await trio.sleep(REFILL_DELAY)
+
+    def _add(self, slot: Slot) -> None:
+        self._ready.append((slot, trio.current_time()))
 
     async def _make(self) -> Slot:
-        number = next(number for number in self._numbers if number not in self._in_use)
+        if not self._free:
+            raise HostError("the node has no address left for another network slot")
+        number = self._free.popleft()
+        uid = self._first_uid + number
         try:
-            make = partial(links.make_slot, self._hub, number, FIRST_UID + number, self._rate)
-            namespace = await trio.to_thread.run_sync(make, limiter=self._limiter)
-        except (OSError, RuntimeError) as error:  # The second if no more threads may start.
-            raise HostError(f"cannot make a network namespace: {error}") from error
-        self._in_use.add(number)
-        return Slot(number, namespace)
+            make = partial(SlotLinks, self._hub.namespace, number, uid, self._rate)
+            return Slot(await trio.to_thread.run_sync(make, limiter=self._limiter), uid, Egress())
+        except BaseException as error:
+            self._free.append(number)
+            if isinstance(
+                error, OSError | RuntimeError
+            ):  # The second if no more threads may start.
+                raise HostError(f"cannot make a network namespace: {error}") from error
+            raise
+
+    async def _recycle(self, slot: Slot) -> None:
+        held = self._numbers_of(slot)
+        slot.is_reusable &= bool(self._free)
+        number = self._free.popleft() if slot.is_reusable else slot._links.number
+        wipe = partial(slot._wipe, number, self._first_uid + number)
+        with trio.CancelScope(shield=True):
+            try:
+                wiped = await trio.to_thread.run_sync(wipe, limiter=self._limiter)
+            except RuntimeError:  # No more threads may start.
+                wiped = wipe()
+        self._free.extend({*held, number} - (self._numbers_of(wiped) if wiped else set()))
+        if wiped:
+            self._add(wiped)
+
+    async def _close_surplus(self) -> None:
+        oldest = trio.current_time() - SURPLUS_KEPT_FOR
+        while len(self._ready) > self._size and self._ready[0][1] < oldest:
+            slot, _ = self._ready.popleft()
+            self._free.extend(self._numbers_of(slot))
+            os.close(slot.namespace)
+            await trio.lowlevel.checkpoint()
+
+    def _numbers_of(self, slot: Slot) -> set[int]:
+        return {slot._links.number, slot.uid - self._first_uid}

@@ -32,7 +32,7 @@ def compile_static(program):
 
 async def test_it_has_its_limit_on_files_from_its_first_instruction(tmp_path):
     program = compile_static(tmp_path / "vmm")
-    slot = SimpleNamespace(uid=FIRST_UID, namespace=linux.open_namespace("net"))
+    slot = SimpleNamespace(uid=FIRST_UID, namespace=linux.open_namespace("net"), is_reusable=True)
     async with open_launcher() as launcher:
         jail = Jail(program, [])
         jailed = JailedProcess(VmmContext(launcher, Cgroup.none(), None), jail, slot)
@@ -41,7 +41,6 @@ async def test_it_has_its_limit_on_files_from_its_first_instruction(tmp_path):
             assert jailed.process.output.split() == [str(MAX_OPEN_FILES)] * 2
             root = Path(f"/proc/{jailed.process.pid}/root")
             files = {each.name for each in root.rglob("*") if each.is_file()}  # noqa: ASYNC240
-            assert {name for name in files if ".so" not in name} == {"vmm", "prlimit"}
-            assert len(files) < 10  # Not the host's other libraries.
+            assert files == {"vmm"}
         await jailed.aclose()
         jail.close()

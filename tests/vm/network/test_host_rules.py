@@ -38,7 +38,7 @@ async def open_slot(permitted=(), denied=()):
         open_hub(launcher, *lists) as hub,
         SlotPool(hub, 0, None).take() as slot,
     ):
-        yield hub, slot.namespace
+        yield hub.namespace, slot.namespace
 
 
 def reachable(namespace, addresses=ALL):
@@ -118,4 +118,5 @@ async def test_the_hub_learns_no_neighbour_from_a_slot():
     async with open_slot() as (hub, slot):
         assert reachable(slot, [PUBLIC]) == {PUBLIC}
         with linux.inside("net", hub):
-            assert output("ip -4 neighbour show dev slot0").split()[-1] == "PERMANENT"
+            (entry,) = (x for x in output("ip -4 neighbour").splitlines() if " dev slot" in x)
+        assert entry.split()[-1] == "PERMANENT"
