@@ -11,10 +11,16 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
+# A message with this key is followed at once by another, and the two go out in one write.
+CORKED = "aenv.corked"
+
 
 def header(scope: Scope, name: str) -> str | None:
     wanted = name.lower().encode()
-    return next((value.decode("latin-1") for key, value in scope["headers"] if key == wanted), None)
+    for key, value in scope["headers"]:
+        if key == wanted:
+            return str(value, "latin-1")
+    return None
 
 
 def query(scope: Scope) -> dict[str, str]:

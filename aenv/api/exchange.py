@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 
 import trio
 
-from aenv.api.asgi import Receive, Scope, Send, header
+from aenv.api.asgi import CORKED, Receive, Scope, Send, header
 from aenv.api.server import connection_of
 from aenv.errors import TooLarge
 from aenv.tasks import first_error
@@ -21,6 +21,7 @@ class Exchange:
         self.scope = scope
         self.started = False
         self._send = send
+        self._is_received = False
         self._writing = False
         self._finishing = False
         self._send_chunk, self._chunks = trio.open_memory_channel[bytes](_MAX_BUFFERED_CHUNKS)
@@ -34,7 +35,12 @@ class Exchange:
 
     async def read(self) -> bytes:
         """Read the next chunk of the body. An empty one marks the end."""
-        return await anext(self._chunks, b"")
+        try:
+            return self._chunks.receive_nowait()
+        except trio.EndOfChannel:
+            return b""
+        except trio.WouldBlock:
+            return await anext(self._chunks, b"")
 
     async def read_all(self, limit: int) -> bytearray:
         body = bytearray()
@@ -46,16 +52,20 @@ class Exchange:
 
     async def discard_body(self, timeout: float) -> None:
         """Drain the request. A client that is still sending would see a reset, not the error."""
+        if self._is_received:
+            return
         with trio.move_on_after(timeout):
             while await self.read():
                 pass
 
-    async def start(self, status: int, headers: Headers = ()) -> None:
+    async def start(self, status: int, headers: Headers = (), *, corked: bool = False) -> None:
+        """Begin the reply. If it is `corked`, a write must follow at once."""
         self.started = True
         encoded = [(name.encode(), value.encode()) for name, value in headers]
+        message = {"type": "http.response.start", "status": status, "headers": encoded}
         # Cancelled halfway, the server would not know whether the reply has begun.
         with trio.CancelScope(shield=True):
-            await self._send({"type": "http.response.start", "status": status, "headers": encoded})
+            await self._send(message | {CORKED: True} if corked else message)
 
     async def write(self, data: bytes) -> None:
         await self._write(data, more=True)
@@ -66,7 +76,7 @@ class Exchange:
         await self._write(data, more=False)
 
     async def reply(self, status: int, body: bytes, headers: Headers) -> None:
-        await self.start(status, [*headers, ("content-length", str(len(body)))])
+        await self.start(status, [*headers, ("content-length", str(len(body)))], corked=True)
         await self.finish(body)
 
     async def reply_json(self, status: int, body: bytes) -> None:
@@ -80,6 +90,7 @@ class Exchange:
                         await self._send_chunk.send(chunk)
                 if not message.get("more_body"):
                     self._send_chunk.close()
+                    self._is_received = True
         except trio.Cancelled:
             # The server's writes cannot be cancelled, so a client that does not read would keep
             # this call alive after its sandbox has gone.

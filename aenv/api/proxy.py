@@ -10,7 +10,8 @@ import trio
 
 from aenv.api import upgrades
 from aenv.api.asgi import Receive, Scope, Send, header
-from aenv.api.server import MAX_HEAD_SIZE, connection_of
+from aenv.api.connection import MAX_HEAD_SIZE
+from aenv.api.server import connection_of
 from aenv.errors import BadGateway, Unavailable
 from aenv.tasks import gather, race
 from aenv.vm.guest import Guest

@@ -3,32 +3,22 @@
 import errno
 import logging
 import math
-import re
-import socket
 import ssl
-import struct
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
-import h11
 import hypercorn
 import trio
 from hypercorn.app_wrappers import ASGIWrapper
-from hypercorn.events import Event, Updated
-from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 
-from aenv.api.asgi import App, Message, Receive, Scope, Send
-from aenv.api.upgrades import leave_h2c_to_guests
+from aenv.api.asgi import CORKED, App, Message, Receive, Scope, Send
+from aenv.api.connection import MAX_HEAD_SIZE, Connection
 from aenv.config import KIB, MIB, Address
 from aenv.errors import HostError
 
-MAX_HEAD_SIZE, MAX_HEADERS = 64 * KIB, 1024
 BACKLOG = 4096
-# The SDKs keep idle connections for 300 s, and do not retry a request that meets a closed one.
-KEEP_ALIVE_TIMEOUT = 640
 # After an early reply, the client may go on sending for this long and still get to read it.
 LINGER_TIMEOUT = 5.0
 # Without a credential, only this much more is read. A small piece counts as `MIN_PIECE_SIZE`.
@@ -52,7 +42,6 @@ async def serve(
     app: App, listeners: Sequence[trio.abc.Listener[Any]], tls: ssl.SSLContext | None
 ) -> None:
     config = hypercorn.Config()
-    config.keep_alive_timeout = KEEP_ALIVE_TIMEOUT
     config.keep_alive_max_requests = cast(int, math.inf)
     config.h11_max_incomplete_size = MAX_HEAD_SIZE
     config.include_server_header = config.include_date_header = False
@@ -74,71 +63,13 @@ async def serve(
     await trio.serve_listeners(serve_connection, list(listeners))
 
 
-def connection_of(scope: Scope) -> "Connection":
+def connection_of(scope: Scope) -> Connection:
     return cast(Connection, scope["state"]["connection"])
 
 
 def mark_authorized(scope: Scope) -> None:
     """Record that a request is allowed, so that its body is drained and its failures are logged."""
     scope["state"]["is_authorized"] = connection_of(scope).was_authorized = True
-
-
-class Connection(TCPServer):
-    def __init__(
-        self,
-        app: ASGIWrapper,
-        config: hypercorn.Config,
-        context: WorkerContext,
-        plain: trio.SocketStream,
-        tls: ssl.SSLContext | None,
-    ) -> None:
-        stream: Any = plain
-        if tls is not None:
-            stream = trio.SSLStream(plain, tls, server_side=True, https_compatible=True)
-        super().__init__(app, config, context, cast(Any, {"connection": self}), stream)
-        self.is_hijacked = self.was_authorized = False
-        self._socket = plain.socket
-        self._reading = trio.CancelScope()
-        self._stopped_reading = trio.Event()
-
-    def reset(self) -> None:
-        """Send a TCP reset, the only way to tell a client that a started reply is incomplete."""
-        with suppress(OSError):
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        self._socket.close()
-
-    async def hijack(self) -> trio.abc.Stream:
-        """Take over the raw stream, for an upgrade. It is closed when the handler returns."""
-        self.is_hijacked = True
-        self._reading.cancel()
-        await self._stopped_reading.wait()
-        return self.stream
-
-    async def protocol_send(self, event: Event) -> None:
-        idles_again = isinstance(event, Updated) and self._stopped_reading.is_set()
-        if not self.is_hijacked and not idles_again:
-            await super().protocol_send(event)
-
-    async def _read_data(self) -> None:
-        parser = _RequestParser(h11.SERVER, max_incomplete_event_size=MAX_HEAD_SIZE)
-        cast(Any, self.protocol.protocol).connection = parser
-        leave_h2c_to_guests(self)
-        with self._reading:
-            await super()._read_data()
-        self._stopped_reading.set()
-        # Otherwise a closed connection would keep its descriptor until its keep-alive ran out.
-        await self.idle_task.stop()
-
-
-class _RequestParser(h11.Connection):
-    """Counts a request's headers before it parses them, since each costs more than its bytes."""
-
-    def next_event(self) -> h11.Event | type[h11.NEED_DATA] | type[h11.PAUSED]:
-        if self.their_state is h11.IDLE:
-            head = re.split(rb"\n\r?\n", self.trailing_data[0], maxsplit=1)[0]
-            if head.count(b"\n") > MAX_HEADERS + 1:
-                raise h11.RemoteProtocolError("too many headers", error_status_hint=431)
-        return super().next_event()
 
 
 async def _close_when_cancelled(stream: trio.SocketStream) -> None:
@@ -153,7 +84,7 @@ async def _handle(app: App, scope: Scope, receive: Receive, send: Send) -> None:
     """Run the app, then drain the request. Hypercorn would wait for ever for it to be read."""
     if scope["type"] != "http":
         return await app(scope, receive, send)
-    unread, is_end_deferred = True, False
+    unread, is_end_deferred, connection = True, False, connection_of(scope)
 
     async def tracked_receive() -> Message:
         nonlocal unread
@@ -165,7 +96,7 @@ async def _handle(app: App, scope: Scope, receive: Receive, send: Send) -> None:
         nonlocal is_end_deferred
         if unread and message["type"] == "http.response.body" and not message.get("more_body"):
             message, is_end_deferred = {**message, "more_body": True}, True
-        await send(message)
+        await connection.write(send, message, hold=CORKED in message)
 
     try:
         await app(scope, tracked_receive, send_deferring_end)
@@ -177,7 +108,7 @@ async def _handle(app: App, scope: Scope, receive: Receive, send: Send) -> None:
             if unread:  # A reset at once could overtake the reply.
                 await trio.sleep_forever()
         if unread:
-            connection_of(scope).reset()
+            connection.reset()
             while unread:
                 await tracked_receive()
     if is_end_deferred:

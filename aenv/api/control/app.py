@@ -14,7 +14,7 @@ from quart_trio import QuartTrio
 from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 
 from aenv.api import auth
-from aenv.api.asgi import App, Message, Receive, Scope, Send, header
+from aenv.api.asgi import CORKED, App, Message, Receive, Scope, Send, header
 from aenv.api.control.openapi import describe
 from aenv.api.control.operations import Operation, Query, Reply
 from aenv.api.control.routes import (
@@ -110,7 +110,7 @@ class ControlPlane:
         else:
             # Route before decoding, since the name of a template may hold an escaped slash.
             undecoded = {**scope, "path": scope["raw_path"].decode()}
-            await cast(App, self._app)(undecoded, receive, send)
+            await cast(App, self._app)(undecoded, receive, partial(_send_corked, send))
 
     def _route_of(self, scope: Scope) -> str | None:
         path = scope["raw_path"]
@@ -141,6 +141,12 @@ def _application(services: Services) -> QuartTrio:
     app.add_url_rule("/metrics", "GET /metrics", partial(_serve_metrics, services))
     app.register_error_handler(HTTPException, _http_error_response)
     return app
+
+
+async def _send_corked(send: Send, message: Message) -> None:
+    """No control reply is streamed, so each goes out in one write."""
+    is_last = message["type"] == "http.response.body" and not message.get("more_body")
+    await send(message if is_last else {**message, CORKED: True})
 
 
 def _is_put(scope: Scope, prefix: str) -> bool:

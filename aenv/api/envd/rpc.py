@@ -125,7 +125,7 @@ async def _run(exchange: Exchange, machine: Machine, method: Method) -> tuple[in
 
 async def _start_stream(exchange: Exchange) -> None:
     if not exchange.started:
-        await exchange.start(200, [("content-type", _STREAM_TYPE)])
+        await exchange.start(200, [("content-type", _STREAM_TYPE)], corked=True)
 
 
 def _encoded(message: Json) -> bytes:

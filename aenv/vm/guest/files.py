@@ -16,6 +16,7 @@ from aenv.vm.guest.transfers import LargeBuffers, Reader, Writer
 from aenv.vm.guest.wire import (
     MAX_FRAME_SIZE,
     Call,
+    PreparedCall,
     Reply,
     Status,
     fields,
@@ -66,6 +67,13 @@ def check_found(status: Status, path: str) -> None:
     status.check(f"path '{path}'")
 
 
+_ACCOUNT_CALLS = [
+    PreparedCall(call)
+    for path in ("/etc/passwd", "/etc/group")
+    for call in read_calls(path, MAX_ACCOUNT_FILE_SIZE)
+]
+
+
 class Files:
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -74,8 +82,7 @@ class Files:
     async def accounts(self, *, reserved: bool = False) -> Accounts:
         """Read the guest's accounts. They are not cached, since any command may add a user."""
         _, passwd, _, _, group, _ = await self._link.exchange(
-            *read_calls("/etc/passwd", MAX_ACCOUNT_FILE_SIZE),
-            *read_calls("/etc/group", MAX_ACCOUNT_FILE_SIZE),
+            *_ACCOUNT_CALLS,
             limit=MAX_ACCOUNT_FILE_SIZE + MAX_REPLY_SIZE,
             reserved=reserved,
         )

@@ -5,9 +5,11 @@ hanging up cancels it. One that is left in a clean state is kept for the next ca
 """
 
 import contextlib
+import os
 import socket
 import struct
 from collections.abc import AsyncIterator, Callable, Iterator
+from typing import NoReturn
 
 import trio
 
@@ -22,6 +24,7 @@ MAX_REPLY_SIZE = 64 << 10
 MAX_REPLY_ITEMS = 1 << 14
 
 _RECEIVE_SIZE = 256 << 10
+_SMALL_CALLS_SIZE = 16 << 10
 _FRAMES_PER_CHECKPOINT = 128
 _TCP_THIN_LINEAR_TIMEOUTS = 16
 # The calls that hold a resource on a connection, and the calls that release it.
@@ -51,7 +54,11 @@ class Connection:
         self._pending_replies += len(calls)
         for name, *_ in calls:
             self._holding = _HOLDS.get(str(name), self._holding)
-        await self.send_bytes(data)
+        if len(data) <= _SMALL_CALLS_SIZE:  # A reply is awaited next, so it needs no checkpoint.
+            with contextlib.suppress(OSError):  # The slower way waits, or reports the error.
+                data = data[os.write(self._socket.fileno(), data) :]
+        if data:
+            await self.send_bytes(data)
 
     async def next_frame(self) -> Item | Status:
         """Receive the next frame. Cancellation loses no data."""
@@ -60,9 +67,7 @@ class Connection:
         if self._frames % _FRAMES_PER_CHECKPOINT == 0:
             await trio.lowlevel.checkpoint()
         while (frame := self._decoder.next_frame()) is None:
-            with self._translating_errors():
-                data = await self._socket.recv(_RECEIVE_SIZE)
-            if not data:
+            if not (data := await self._receive()):
                 raise violation("it hung up in the middle of a reply")
             self._decoder.feed(data)
         if isinstance(frame, Status):
@@ -128,13 +133,28 @@ class Connection:
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self._socket.close()
 
+    async def _receive(self) -> bytes:
+        """Wait first: Trio's `recv` tries first, which takes two more turns of the loop."""
+        try:
+            while True:
+                if (descriptor := self._socket.fileno()) < 0:
+                    raise trio.ClosedResourceError("it is closed")
+                await trio.lowlevel.wait_readable(descriptor)
+                with contextlib.suppress(BlockingIOError):
+                    return os.read(self._socket.fileno(), _RECEIVE_SIZE)
+        except (OSError, trio.ClosedResourceError) as error:
+            self._fail(error)
+
     @contextlib.contextmanager
     def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except (OSError, trio.ClosedResourceError) as error:
-            self._link.check_open()
-            raise Disconnected(f"the connection to the guest's agent failed: {error}") from error
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> NoReturn:
+        self._link.check_open()
+        raise Disconnected(f"the connection to the guest's agent failed: {error}") from error
 
 
 class Disconnected(GuestError):

@@ -13,16 +13,16 @@ from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from itertools import takewhile
 
-from aenv.vm.guest.wire import Call
+from aenv.vm.guest.wire import Call, PreparedCall
 
 PROFILE_READER = (files("aenv.vm.guest") / "login_profile.sh").read_bytes()
 # /dev is in RAM, and is there whatever the guest has done to its disk or to /run.
 READER_PATH = f"/dev/.aenv-profile-{zlib.crc32(PROFILE_READER):08x}"
 # Sent with every command. The file is not truncated, since another shell may be reading it.
 INSTALL_CALLS: Sequence[Call] = (
-    ("open", READER_PATH, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o644),
-    ("write", PROFILE_READER),
-    ("close",),
+    PreparedCall(("open", READER_PATH, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o644)),
+    PreparedCall(("write", PROFILE_READER)),
+    PreparedCall(("close",)),
 )
 
 _OPTION = re.compile(r"--login|-[lceux]+")

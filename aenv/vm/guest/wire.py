@@ -2,7 +2,9 @@
 
 import errno
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 import msgpack
@@ -21,6 +23,7 @@ _LENGTH_PREFIX = 4
 _STATUS, _ITEM = 0, 1
 _MAX_ERRNO = 4095
 _MAX_STEP_SIZE = 32
+_SEQUENCES = list, tuple
 
 _ERRORS: dict[int, type[AenvError]] = {
     number: kind
@@ -111,15 +114,24 @@ def from_guest(data: bytes) -> str:
     return data.decode(errors="surrogateescape")
 
 
-def _plain(value: object) -> object:
-    if isinstance(value, str):
-        return to_guest(value)
-    if isinstance(value, list | tuple):
-        return [_plain(element) for element in value]
-    return value
+def _plain(values: Iterable[object]) -> list[object]:
+    return [
+        to_guest(x) if isinstance(x, str) else _plain(x) if isinstance(x, _SEQUENCES) else x
+        for x in values
+    ]
+
+
+class PreparedCall(Call):
+    """A call that is made often, and so is encoded only once."""
+
+    @cached_property
+    def encoded(self) -> bytes:
+        return encode(tuple(self))
 
 
 def encode(call: Call) -> bytes:
+    if type(call) is PreparedCall:
+        return call.encoded
     body: bytes = msgpack.packb(_plain(call))
     if len(body) > MAX_FRAME_SIZE:
         raise TooLarge(f"a call to the guest is limited to {MAX_FRAME_SIZE} bytes")
@@ -156,6 +168,10 @@ def _decode(body: bytearray) -> Item | Status:
     return Status(number, from_guest(step))
 
 
+# Most frames are this one, as the agent spells it.
+_SUCCESS_FRAME, _SUCCESS = bytes.fromhex("0000000a dc0003 00 00 c600000000"), Status(0)
+
+
 class Decoder:
     """Splits the bytes of a connection into frames."""
 
@@ -168,6 +184,10 @@ class Decoder:
 
     def next_frame(self) -> Item | Status | None:
         """Return the next frame, or None if more bytes are needed."""
+        if self._buffer.startswith(_SUCCESS_FRAME):
+            del self._buffer[: len(_SUCCESS_FRAME)]
+            self.bytes_decoded += len(_SUCCESS_FRAME)
+            return _SUCCESS
         if len(self._buffer) < _LENGTH_PREFIX:
             return None
         size = int.from_bytes(self._buffer[:_LENGTH_PREFIX])

@@ -5,9 +5,9 @@ import socket
 import pytest
 from e2b import SandboxException, Secret, Volume
 
+from aenv.api.connection import MAX_HEAD_SIZE
 from aenv.api.control import app, requests
 from aenv.api.control.paging import MAX_PAGE
-from aenv.api.server import MAX_HEAD_SIZE
 from tests.support.harness import WAIT_TIMEOUT
 
 pytestmark = pytest.mark.vm
