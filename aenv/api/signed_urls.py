@@ -14,6 +14,7 @@ from aenv.api.auth import FileSignature
 from aenv.api.credentials import Credentials
 from aenv.cluster.peers import ANSWER_TIMEOUT, MAX_CONCURRENT_ASKS, Peers
 from aenv.errors import AenvError, Busy, Unauthenticated, Unavailable
+from aenv.sandbox.parked import ParkedSandboxes
 from aenv.sandbox.registry import SandboxRegistry
 from aenv.tasks import gather
 
@@ -23,9 +24,16 @@ MAX_SEARCHES = 256
 
 
 class SignerSearch:
-    def __init__(self, credentials: Credentials, registry: SandboxRegistry, peers: Peers) -> None:
+    def __init__(
+        self,
+        credentials: Credentials,
+        registry: SandboxRegistry,
+        parked: ParkedSandboxes,
+        peers: Peers,
+    ) -> None:
         self._credentials = credentials
         self._registry = registry
+        self._parked = parked
         self._peers = peers
         self._recent_tokens: dict[str, str] = {}  # By sandbox, the latest last.
         self._searches = 0
@@ -60,7 +68,20 @@ class SignerSearch:
     async def _among_own(self, signature: FileSignature) -> str | None:
         """Try this node's sandboxes, the running ones first. Searches take turns by the batch."""
         await self._wait_for_turn()
-        names = [*self._registry.admitted, *self._registry.sandboxes]
+        loaded = [*self._registry.admitted, *self._registry.sandboxes]
+        if found := await self._among(loaded, signature):
+            return found
+        await self._parked.wait_until_complete()
+        before = None
+        while page := await self._parked.index.positions(before, BATCH_SIZE):
+            await self._wait_for_turn()
+            if found := await self._among([name for _, name in page], signature):
+                return found
+            before = page[-1]
+        # One may have left the index meanwhile.
+        return await self._among(list(self._registry.sandboxes.keys() - loaded), signature)
+
+    async def _among(self, names: list[str], signature: FileSignature) -> str | None:
         for start in range(0, len(names), BATCH_SIZE):
             if start:
                 await self._wait_for_turn()

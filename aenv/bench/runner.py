@@ -58,6 +58,7 @@ SCENARIOS: dict[str, Callable[[BenchContext], Awaitable[list[Row]]]] = {
     "density": memory.overcommit,
     "health": health.health,
     "list": listing.listing,
+    "paused": listing.paused,
     "leaks": leaks.leaks,
     "transfers": memory.transfers,
     "blocks": blocks.throughput,

@@ -1,7 +1,7 @@
 """Recovers from dead nodes: records their running sandboxes as lost, and adopts the paused ones."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
@@ -10,13 +10,18 @@ import trio
 from aenv.cluster.membership import Membership
 from aenv.cluster.ownership import Ownership
 from aenv.cluster.peers import Peers
-from aenv.errors import AenvError, NewerFormat
+from aenv.cluster.reconciler import Reconciler
+from aenv.errors import AenvError, Damaged, NewerFormat
 from aenv.sandbox.manager import CONCURRENCY, SandboxManager
 from aenv.sandbox.protocols import OwnershipLost, SandboxRow
 from aenv.storage.node_state import node_state_name, parse_node_state_name
+from aenv.storage.table import Row
 from aenv.tasks import gather
 
 SWEEP_INTERVAL = 5.0
+# The node's own writes get their stamps this often, which spares the next start reading them.
+RECONCILE_INTERVAL = 600.0
+PAGE_SIZE = 1000
 
 log = logging.getLogger(__name__)
 
@@ -30,70 +35,141 @@ class Failover:
         self._members = members
         self._ownership = ownership
         self._peers = peers
+        self._parked = manager.parked
+        self._reconciler = Reconciler(ownership.store, manager.parked)
+        self._reconciled_at = 0.0
+        self._is_starting = True
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        """Recover this node's own past, open it to requests, and then watch the other nodes."""
-        await self._recover_dead_nodes(self._node_id.__eq__)
-        await self._adopt_from(self._is_successor_of)
+        """Open the node to requests, recover its own past meanwhile, and watch the other nodes."""
+        await self._other_node_states()
         self._manager.admission.is_open = True
         task_status.started()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._recover_forever)
+            while True:
+                await _attempt(self._manager.record_pauses)
+                await _attempt(self._delete_expired_records)
+                await trio.sleep(SWEEP_INTERVAL)
+
+    async def _recover_forever(self) -> None:
         while True:
-            try:
-                await self._manager.record_pauses()
-                await self._recover_dead_nodes(self._is_successor_of)
-                await self._delete_expired_records()
-            except AenvError as error:
-                log.debug("a sweep failed, and will be tried again: %s", error)
-            except Exception:  # One record's trouble must not end the node.
-                log.exception("a sweep failed, and will be tried again")
-            await trio.sleep(SWEEP_INTERVAL)
+            if error := await _attempt(self._recover):
+                self._parked.record_failure(error)
+                await trio.sleep(SWEEP_INTERVAL)
+            elif self._parked.is_complete:
+                with trio.move_on_after(SWEEP_INTERVAL):
+                    await self._parked.changed.wait()
+
+    async def _recover(self) -> None:
+        parked = self._parked
+        # Deaths first: the records must be read after them, when they no longer change unseen.
+        dead = [name for name in await self._other_node_states() if await self._is_to_settle(name)]
+        # In a cluster a takeover may go unnoticed: its reply, or the notice of it, can be lost.
+        may_differ = parked.has_unstamped or self._peers.mesh is not None
+        is_due = may_differ and trio.current_time() > self._reconciled_at + RECONCILE_INTERVAL
+        if parked.is_complete and not dead and not is_due:
+            return
+        generation, was_complete = parked.generation, parked.is_complete
+        running = await self._reconciler.run()
+        self._reconciled_at = trio.current_time()
+        if is_due or not was_complete:
+            await self._adopt_from(self._is_successor_of)
+            self._is_starting = False
+            parked.record_reconcile(generation)
+        for name in dead:
+            node_id, incarnation = parse_node_state_name(name)
+            with suppress(NewerFormat):
+                with parked.watching() as touched:
+                    rows = await self._ownership.declare_all_lost(
+                        name, running[node_id, incarnation]
+                    )
+                    await parked.write([(row, None) for row in rows], (), touched)
+                await self._adopt_from(node_id.__eq__)
+                await self._ownership.node_states.delete(name)
+                self._members.others.discard(node_id)
 
     def _is_successor_of(self, node_id: str) -> bool:
         is_heard = self._peers.mesh and self._peers.mesh.is_heard(node_id)
         return not is_heard and self._peers.responsible_node(node_id) == self._node_id
 
-    async def _recover_dead_nodes(self, is_ours: Callable[[str], bool]) -> None:
+    async def _other_node_states(self) -> list[str]:
         own = node_state_name(self._node_id, self._members.incarnation)
         names = [name for name in await self._ownership.node_state_names() if name != own]
         self._members.others = {parse_node_state_name(x)[0] for x in names} - {self._node_id}
-        for name in names:
-            node_id, incarnation = parse_node_state_name(name)
-            ours = node_id == self._node_id or is_ours(node_id)
-            with suppress(NewerFormat):  # Left to a node that can read it.
-                if ours and not await self._members.is_alive(node_id, incarnation):
-                    await self._ownership.declare_all_lost(name)
-                    await self._adopt_from(node_id.__eq__)
-                    await self._ownership.node_states.delete(name)
-                    self._members.others.discard(node_id)
+        return names
+
+    async def _is_to_settle(self, name: str) -> bool:
+        """Whether that node state is a dead node's, and this node's to deal with."""
+        node_id, incarnation = parse_node_state_name(name)
+        ours = node_id == self._node_id or self._is_successor_of(node_id)
+        with suppress(NewerFormat):  # Left to a node that can read it.
+            if ours and not await self._members.is_alive(node_id, incarnation):
+                with suppress(Damaged):
+                    await self._ownership.node_states.get(name)
+                return True
+        return False
 
     async def _adopt_from(self, is_ours: Callable[[str], bool]) -> None:
         """Take in the paused and ended sandboxes of our own past, and of nodes that are gone."""
-        rows = sorted(await self._ownership.records.scan(), key=lambda row: row.record.end_at)
-        others = {row.record.owner for row in rows if is_ours(row.record.owner)} - {self._node_id}
-        gone, registry = {self._node_id}, self._manager.registry
-        for node_id in sorted(others):
-            with suppress(NewerFormat):
-                if not await self._members.lease_of(node_id):
-                    gone.add(node_id)
+        index = self._parked.index
+        for owner in await index.owners_of_stubs():
+            if owner == self._node_id or (is_ours(owner) and await self._is_gone(owner)):
+                after = ""
+                while names := await index.stubs_of(owner, after, PAGE_SIZE):
+                    await self._adopt_page(owner, names)
+                    after = names[-1]
 
-        async def adopt(row: SandboxRow) -> None:
-            if row.record.state == "ended":
-                registry.add_ended(row.record, [], stored=True)
-            elif row.record.state == "paused" and self._may_adopt(row):
-                with suppress(OwnershipLost):
-                    await self._manager.adopt(row)
+    async def _is_gone(self, node_id: str) -> bool:
+        with suppress(NewerFormat):
+            return not await self._members.lease_of(node_id)
+        return False
 
-        ours = (row for row in rows if row.record.owner in gone and row.record.id not in registry)
-        await gather([partial(adopt, row) for row in ours], limit=CONCURRENCY)
+    async def _adopt_page(self, owner: str, names: list[str]) -> None:
+        registry = self._manager.registry
+        with self._parked.watching() as touched:
+            calls = [partial(self._adopt, owner, name) for name in names if name not in registry]
+            rows = list(filter(None, await gather(calls, limit=CONCURRENCY)))
+            for record in sorted((row.record for row in rows), key=lambda record: record.end_at):
+                if record.state == "ended" and record.id not in registry:
+                    registry.add_ended(record, [], stored=True)
+            paused = [(row, None) for row in rows if row.record.state == "paused"]
+            await self._parked.write(paused, (), touched)
 
-    def _may_adopt(self, row: SandboxRow) -> bool:
-        """Leave a restarting node its suspended sandboxes, unless it could forward to this one."""
-        is_starting = not self._manager.admission.is_open
-        return not row.record.is_suspended or is_starting or self._peers.mesh is not None
+    async def _adopt(self, owner: str, sandbox_id: str) -> SandboxRow | None:
+        """Return the sandbox's record if it is now this node's to park, or to report as ended."""
+        row = await self._ownership.records.get_readable(sandbox_id)
+        # It may be ours already, from an attempt that broke off.
+        if row is None or row.record.owner not in (owner, self._node_id):
+            return None
+        if row.record.state != "paused":
+            return row
+        with suppress(OwnershipLost):
+            if not row.record.is_suspended:
+                record, claim = await self._ownership.take_over(row)
+                return Row(record, claim.version) if claim.version else None
+            # Leave a restarting node its suspended sandboxes, unless it could forward to this one.
+            if self._is_starting or self._peers.mesh or row.record.owner == self._node_id:
+                await self._manager.adopt(row)
+        return None
 
     async def _delete_expired_records(self) -> None:
         registry = self._manager.registry
         while ended := registry.expired_ended():
+            sandbox_id = ended.record.id
             if ended.stored:
-                await self._ownership.records.delete(ended.record.id)
-            registry.ended.pop(ended.record.id, None)
+                await self._ownership.records.delete(sandbox_id)
+                await self._parked.write((), [sandbox_id], ())
+            registry.ended.pop(sandbox_id, None)
+
+
+async def _attempt(work: Callable[[], Awaitable[None]]) -> Exception | None:
+    try:
+        await work()
+    except AenvError as error:
+        log.debug("a sweep failed, and will be tried again: %s", error)
+        return error
+    except Exception as error:  # One record's trouble must not end the node.
+        log.exception("a sweep failed, and will be tried again")
+        return error
+    return None

@@ -16,7 +16,7 @@ from aenv.cluster.peers import Peers
 from aenv.cluster.placement import rank
 from aenv.cluster.scheduler import MAX_ROUNDS, NO_ROOM, REFUSALS, Scheduler
 from aenv.errors import AenvError, Busy, Conflict, GuestGone, NotFound, Unavailable
-from aenv.ids import origin_node
+from aenv.ids import is_id, origin_node
 from aenv.p2p.mesh import Unreachable
 from aenv.sandbox.machine import Machine
 from aenv.sandbox.manager import SandboxManager
@@ -59,7 +59,11 @@ class Migrator:
         sandbox = self._manager.registry.sandboxes.get(sandbox_id)
         if sandbox and sandbox.record.state == "paused":
             await sandbox.confirm()
-        return sandbox_id in self._manager.registry
+        registry = self._manager.registry
+        if sandbox_id in registry:
+            return True
+        is_parked = is_id(sandbox_id) and await self._manager.parked.confirm(sandbox_id)
+        return is_parked or sandbox_id in registry
 
     @contextmanager
     def serving(self, sandbox_id: str) -> Iterator[None]:
@@ -168,6 +172,7 @@ class Migrator:
     async def _resume_elsewhere(
         self, sandbox: Sandbox, timeout: int, reboot: bool, size: Size
     ) -> SandboxRecord:
+        is_suspended = sandbox.record.is_suspended
         await sandbox.commit_pause()
         us = self._manager.node_id
         arguments = {"sandbox_id": sandbox.id, "timeout": timeout, "reboot": reboot, "source": us}
@@ -184,6 +189,10 @@ class Migrator:
                     )
                 except REFUSALS as error:
                     refusal = error
+                    # That node may have taken it and left it paused, which the next would undo.
+                    row = await self._ownership.records.get(sandbox.id) if is_suspended else None
+                    if row and row.record.visible_state == "paused":
+                        break
                 else:
                     return from_fields(SandboxRecord, record, name=f"the reply of node {node_id}")
             raise refusal
@@ -253,5 +262,4 @@ class Migrator:
                 raise
 
     async def _confirm(self, sandbox_id: str) -> None:
-        if sandbox := self._manager.registry.sandboxes.get(sandbox_id):
-            await sandbox.confirm()
+        await self._manager.confirm(sandbox_id)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 
@@ -17,7 +18,7 @@ from aenv.sandbox.state import now
 from aenv.storage.node_state import parse_node_state_name
 from aenv.storage.records import NodeState, SandboxRecord
 from aenv.storage.stores.base import Store, Version
-from aenv.storage.table import Row, Table
+from aenv.storage.table import MAX_CONCURRENT_READS, Row, Table
 from aenv.tasks import gather
 
 log = logging.getLogger(__name__)
@@ -81,7 +82,7 @@ class Ownership:
     ) -> None:
         self.records = Table(store, SandboxRecord)
         self.node_states = Table(store, NodeState)
-        self._store = store
+        self.store = store
         self._members = members
         self._peers = peers
         self._nursery = nursery
@@ -141,17 +142,27 @@ class Ownership:
 
     async def node_state_names(self) -> list[str]:
         """List each incarnation of a node that is running, or whose failover is not finished."""
-        return await self._store.list(NodeState.folder)
+        return await self.store.list(NodeState.folder)
 
-    async def declare_all_lost(self, name: str) -> None:
-        """Record a dead node's running sandboxes as lost. None may silently go back in time."""
+    async def declare_all_lost(self, name: str, recorded: Collection[str]) -> list[SandboxRow]:
+        """Record a dead node's running sandboxes as lost. None may silently go back in time.
+
+        `recorded` are those whose records, as read since its death, say that they run there.
+        """
         held, dead = await self._running_on(name), parse_node_state_name(name)
-        losses = []
-        for row in await self.records.scan():
-            record, newest = row.record, held.pop(row.record.id, row.record)
+
+        async def declare(sandbox_id: str) -> SandboxRow | None:
+            if (row := await self.records.get_readable(sandbox_id)) is None:
+                return (
+                    await self._declare_lost(held[sandbox_id], None) if sandbox_id in held else None
+                )
+            record = row.record
             if record.state == "running" and (record.owner, record.incarnation) == dead:
-                losses.append(partial(self._declare_lost, newest, row))
-        await gather(losses + [partial(self._declare_lost, each, None) for each in held.values()])
+                return await self._declare_lost(held.get(sandbox_id, record), row)
+            return row
+
+        calls = (partial(declare, each) for each in sorted({*held, *recorded}))
+        return list(filter(None, await gather(calls, limit=MAX_CONCURRENT_READS)))
 
     async def _running_on(self, name: str) -> dict[str, SandboxRecord]:
         try:

@@ -29,6 +29,7 @@ from aenv.p2p.gossip.protocol import Gossip
 from aenv.p2p.mesh import Mesh
 from aenv.sandbox.host import open_host
 from aenv.sandbox.manager import SandboxManager
+from aenv.sandbox.record_index import RecordIndex, index_path
 from aenv.sandbox.shutdown import Shutdown
 from aenv.storage.gc.collector import Collector
 from aenv.storage.outbox import Outbox
@@ -93,7 +94,8 @@ async def _run(config: Config, node_id: str) -> None:
             mesh = Mesh(transport, members, gossip) if transport else None
             peers = Peers(members, mesh)
             ownership = Ownership(store, members, peers, nursery)
-            manager = SandboxManager(config, host, store, members, ownership, peers)
+            index = RecordIndex(index_path(config.home, node_id))
+            manager = SandboxManager(config, host, store, members, ownership, peers, index)
             scheduler = Scheduler(manager, peers)
             migrator = Migrator(manager, ownership, peers, scheduler)
             forwarder = Forwarder(mesh, manager, ownership, peers, migrator) if mesh else None

@@ -2,11 +2,13 @@
 
 import logging
 import time
+import zlib
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
+import msgpack
 import trio
 
 from aenv.errors import AenvError
@@ -46,6 +48,17 @@ class EventLog:
         self.entries: deque[LogEntry] = deque(maxlen=MAX_LOG_ENTRIES)
         self.samples: deque[Sample] = deque(maxlen=MAX_SAMPLES)
         self._busy_ticks = self._total_ticks = 0
+
+    def pack(self) -> bytes:
+        content = [list(self.entries), list(self.samples)]
+        return zlib.compress(msgpack.packb(content, unicode_errors="replace"), 1)
+
+    def unpack(self, packed: bytes) -> None:
+        """Take in what `pack` returned, unless it has been damaged since."""
+        with suppress(zlib.error):
+            entries, samples = msgpack.unpackb(zlib.decompress(packed))
+            self.entries.extend(LogEntry(*entry) for entry in entries)
+            self.samples.extend(Sample(*sample) for sample in samples)
 
     def add(self, message: str, level: Level = "info", /, **fields: str) -> None:
         self.entries.append(LogEntry(time.time(), level, message, fields))

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 import trio
 
 from aenv import logs
-from aenv.errors import AenvError, Damaged, GuestUnresponsive
+from aenv.errors import AenvError, Damaged, GuestUnresponsive, Unavailable
 from aenv.sandbox.sandbox import Sandbox
 from aenv.sandbox.snapshot import Snapshot
 from aenv.sandbox.state import now
+from aenv.storage.table import Row
 from aenv.tasks import race
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class Lifecycle:
     async def run(
         self, origin: Snapshot | None, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
     ) -> None:
-        """Own the sandbox until it ends. A new one starts from `origin`; a paused one has none."""
+        """Own the sandbox until it ends or is parked. Only a new one has an `origin`."""
         sandbox, state = self._sandbox, self._sandbox.state
         sandbox.commands.task = trio.lowlevel.current_task()
         try:
@@ -41,18 +42,29 @@ class Lifecycle:
                 with logs.context(sandbox=sandbox.id):
                     await sandbox.start(origin)
                 del origin  # Or its VMM state would stay in memory through every pause.
+            else:
+                await self._manager.parked.unpark(sandbox.id)
             state.update(state.record)
             task_status.started()
             with logs.context(sandbox=sandbox.id, request=None):
-                while state.record.state != "ended":
+                while state.record.state != "ended" and not sandbox.is_parked:
                     await self._step()
         finally:
-            if state.record.state != "ended":
-                state.record = state.record.replace(state="ended", end_reason="node_lost")
-            await sandbox.close_machine()
-            sandbox.commits.set_sealed(None)
-            sandbox.commands.close(state.gone_error)
-            self._manager.admission.dismiss(sandbox.id)
+            if sandbox.is_parked:
+                sandbox.commands.close(lambda: Unavailable(f"sandbox {sandbox.id} is not loaded"))
+            else:
+                await self._close()
+
+    async def _close(self) -> None:
+        sandbox, state = self._sandbox, self._sandbox.state
+        if state.record.state != "ended":
+            state.record = state.record.replace(state="ended", end_reason="node_lost")
+        if state.claim.may_be_stored:
+            self._manager.parked.touch(sandbox.id)
+        await sandbox.close_machine()
+        sandbox.commits.set_sealed(None)
+        sandbox.commands.close(state.gone_error)
+        self._manager.admission.dismiss(sandbox.id)
 
     async def _step(self) -> None:
         sandbox, state = self._sandbox, self._sandbox.state
@@ -91,7 +103,21 @@ class Lifecycle:
             return await race(self._await_crash, self._sample_forever)
         if sealed := sandbox.commits.sealed:
             return await self._await_loss(sealed)
-        return await trio.sleep_forever()
+        await trio.sleep(self._manager.parked.park_after)
+        return self._park
+
+    async def _park(self) -> None:
+        """Move the sandbox to the index, unless it is wanted meanwhile."""
+        sandbox, parked = self._sandbox, self._manager.parked
+        if not sandbox.may_park or (version := sandbox.state.claim.version) is None:
+            return
+        await parked.park(Row(sandbox.record, version), sandbox.events.pack())
+        if sandbox.may_park:
+            sandbox.is_parked = True
+            parked.touch(sandbox.id)
+            self._manager.registry.remove(sandbox.id)
+        else:
+            await parked.unpark(sandbox.id)
 
     async def _await_crash(self) -> Work:
         return partial(self._sandbox.end, *await self._sandbox.running_machine.wait_for_end())

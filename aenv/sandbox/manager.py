@@ -7,7 +7,7 @@ from functools import partial
 import trio
 
 from aenv.config import Config
-from aenv.errors import AenvError, NotFound
+from aenv.errors import AenvError, NotFound, Unavailable
 from aenv.ids import is_id, new_sandbox_id
 from aenv.sandbox.admission import Admission
 from aenv.sandbox.event_log import LogEntry
@@ -15,7 +15,9 @@ from aenv.sandbox.hooks import HookClient
 from aenv.sandbox.host import Host
 from aenv.sandbox.lifecycle import Lifecycle
 from aenv.sandbox.metrics import Metrics
+from aenv.sandbox.parked import ParkedSandboxes
 from aenv.sandbox.protocols import LayerLocator, NodeLease, Owners, SandboxRow
+from aenv.sandbox.record_index import RecordIndex
 from aenv.sandbox.registry import SandboxRegistry
 from aenv.sandbox.sandbox import Sandbox
 from aenv.sandbox.snapshot import Snapshot
@@ -25,9 +27,10 @@ from aenv.storage.node_state import NodeStateWriter, node_state_name
 from aenv.storage.pins import Pins
 from aenv.storage.records import NodeState, SandboxRecord, SandboxSettings
 from aenv.storage.stores.base import Store
-from aenv.tasks import gather
+from aenv.tasks import gather, time_limit
 
 CONCURRENCY = 8  # Of work on all sandboxes, such as the pauses when the node stops.
+LOOKUP_TIMEOUT = 2.0  # Then a parked sandbox is loaded as the index has it.
 
 log = logging.getLogger(__name__)
 
@@ -41,11 +44,13 @@ class SandboxManager:
         lease: NodeLease,
         owners: Owners,
         locator: LayerLocator,
+        index: RecordIndex | None = None,
     ) -> None:
         self.config = config
         self.host = host
         self.node_id = lease.node_id
         self.registry = SandboxRegistry()
+        self.parked = ParkedSandboxes(index or RecordIndex(), store, self.registry, self.node_id)
         self.admission = Admission(config, host, self.registry, lease)
         self.node_state = NodeStateWriter(
             store,
@@ -67,6 +72,7 @@ class SandboxManager:
         async with trio.open_nursery() as self._nursery:
             await self._nursery.start(self.snapshots.run)
             self._nursery.start_soon(self.admission.run)
+            self._nursery.start_soon(self.parked.expire_forever, self._expire)
             await self.node_state.flush()
             task_status.started()
             try:
@@ -150,24 +156,62 @@ class SandboxManager:
         await self.lease.require_lease()
         registry = self.registry
         if is_id(sandbox_id) and sandbox_id not in registry:
-            row = await self._owners.look_up(sandbox_id)
-            if row and sandbox_id not in registry:
-                if row.record.state == "ended":
-                    raise ended_error(row.record)
-                await self.adopt(row)
+            await self._load(sandbox_id)
         if ended := registry.ended.get(sandbox_id):
             raise ended_error(ended.record)
         if sandbox := registry.sandboxes.get(sandbox_id):
             return sandbox
         raise NotFound(f"sandbox {sandbox_id!r} was not found")
 
-    async def adopt(self, row: SandboxRow) -> None:
-        """Take over a paused sandbox, unless its record has changed since it was read."""
+    async def _load(self, sandbox_id: str) -> None:
+        cached, history = await self.parked.index.get(sandbox_id)
+        if cached and self.parked.is_complete:
+            try:
+                with time_limit(LOOKUP_TIMEOUT, Unavailable("the store is slow")):
+                    row = await self._owners.look_up(sandbox_id)
+            except Unavailable:  # If it is out of date, any change of it fails at its swap.
+                row = cached if await self.parked.confirm(sandbox_id, LOOKUP_TIMEOUT) else None
+                if row is None and sandbox_id not in self.registry:
+                    raise
+        else:
+            row = await self._owners.look_up(sandbox_id)
+        if cached and not (row and row.record.state == "paused"):
+            await self.parked.confirm(sandbox_id)
+        if row and sandbox_id not in self.registry:
+            if row.record.state == "ended":
+                raise ended_error(row.record)
+            await self.adopt(row, history)
+
+    async def adopt(self, row: SandboxRow, history: bytes | None = None) -> None:
+        """Take over and load a paused sandbox, unless its record has changed since it was read."""
         record, claim = await self._owners.take_over(row)
         if record.state == "paused" and record.id not in self.registry:
             sandbox = self.registry.sandboxes[record.id] = Sandbox(self, record, claim)
+            if history:
+                sandbox.events.unpack(history)
             self.registry.update(sandbox)
             self._nursery.start_soon(Lifecycle(self, sandbox).run, None)
+
+    async def confirm(self, sandbox_id: str) -> None:
+        """Give a paused sandbox up if another node has taken it."""
+        if sandbox := self.registry.sandboxes.get(sandbox_id):
+            await sandbox.confirm()
+        elif is_id(sandbox_id):
+            await self.parked.refresh(sandbox_id)
+
+    async def _expire(self, sandbox_id: str) -> None:
+        """Load a parked sandbox that is past its retention, whose task then ends it."""
+        if self.node_state.is_failing:
+            raise Unavailable("the store takes no writes")
+        try:
+            sandbox = await self.find(sandbox_id)
+        except Unavailable:
+            raise
+        except AenvError as error:
+            log.debug("cannot end sandbox %s: %s", sandbox_id, error)
+            await self.parked.unpark(sandbox_id)
+        else:
+            await sandbox.confirm()  # It waits for that, so that few are loaded at once.
 
     async def log_of(self, sandbox_id: str) -> list[LogEntry]:
         if ended := self.registry.ended.get(sandbox_id):
@@ -203,6 +247,7 @@ class SandboxManager:
         await gather([partial(abandon, each) for each in self.registry.active()])  # All at once.
         others = self.registry.sandboxes.values()
         await gather([partial(abandon, each) for each in others], limit=CONCURRENCY)
+        self.parked.invalidate()  # Peers may have adopted any of them.
         await self.host.blocks.restart()  # Its layers were not pinned meanwhile, and may be gone.
 
     async def _current_node_state(self) -> NodeState:

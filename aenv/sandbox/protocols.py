@@ -5,6 +5,7 @@ from typing import Protocol
 
 from aenv.errors import Unavailable
 from aenv.storage.records import Manifest, SandboxRecord
+from aenv.storage.stores.base import Version
 from aenv.storage.table import Row
 
 SandboxRow = Row[SandboxRecord]
@@ -25,6 +26,8 @@ class OwnershipLost(Unavailable):
 class Claim(Protocol):
     """This node's right to write one sandbox's record. Its calls may raise `OwnershipLost`."""
 
+    @property
+    def version(self) -> Version | None: ...
     @property
     def in_doubt(self) -> bool: ...
     @property

@@ -1,4 +1,4 @@
-"""The index of a node's sandboxes, including those that ended in the last hour."""
+"""The sandboxes that a node has in memory, including those that ended in the last hour."""
 
 import zlib
 from collections import OrderedDict
@@ -10,14 +10,13 @@ from sortedcontainers import SortedList
 
 from aenv.sandbox.event_log import LogEntry
 from aenv.sandbox.sandbox import Sandbox
+from aenv.sandbox.selection import Position
 from aenv.sandbox.state import now
 from aenv.storage.records import SandboxRecord
 
 ENDED_KEPT_FOR = 3600.0
 MAX_ENDED = 10_000
 MAX_ENDED_LOG_ENTRIES = 20
-
-Position = tuple[float, str]  # A place in a list: a time, and an id.
 
 
 class EndedSandbox(NamedTuple):

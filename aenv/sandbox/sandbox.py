@@ -47,6 +47,8 @@ def command(method: Method) -> Method:
 
     @wraps(method)
     async def submit(self: "Sandbox", *arguments: object, **keywords: object) -> object:
+        if self.is_parked:
+            self = await self.bring_back()
         work = partial(method, self, **keywords)
         if self.commands.is_current_task:  # It is part of another command.
             return await work(*arguments)
@@ -68,6 +70,8 @@ class Sandbox:
         self.machine: Machine | None = None
         self.is_changing_machine = False
         self.was_suspended = False  # Whether that is why it last lost its machine.
+        self.is_parked = False  # If so, this object has no task, and passes its commands on.
+        self._successor: Sandbox | None = None
         self._manager = manager
         self._snapshots = manager.snapshots
         self._reclaim = Reclaim()
@@ -75,7 +79,18 @@ class Sandbox:
 
     @property
     def record(self) -> SandboxRecord:
-        return self.state.record
+        return self._successor.record if self._successor else self.state.record
+
+    @property
+    def may_park(self) -> bool:
+        """Whether its record in the store says all there is, and nothing waits for it."""
+        is_at_rest = self.record.visible_state == "paused" and not self.commits.is_unrecorded
+        return is_at_rest and not self.commands and self.id not in self._manager.admission.queue
+
+    async def bring_back(self) -> "Sandbox":
+        """Find the object that has taken over from this parked one."""
+        self._successor = await self._manager.find(self.id)
+        return self._successor
 
     @property
     def running_machine(self) -> Machine:
@@ -325,7 +340,7 @@ class Sandbox:
     async def confirm(self) -> None:
         """Make the store say that it is paused, if it is. Give it up if another node has it."""
         with suppress(AenvError):
-            await self._confirm()
+            await (self._manager.confirm(self.id) if self.is_parked else self._confirm())
 
     @command
     async def _confirm(self) -> None:
@@ -342,16 +357,18 @@ class Sandbox:
     # Settings and metrics.
 
     async def set_timeout(self, seconds: float, *, only_later: bool = False) -> None:
-        async def set_deadline() -> None:
-            next_state(self.record, "set_timeout")
-            end_at = now() + seconds
-            if not only_later or end_at > self.record.end_at:
-                await self._change(end_at=end_at)
-
         if self.machine is None or self.is_changing_machine:
-            await self.commands.submit(set_deadline)
+            await self._set_deadline_in_order(seconds, only_later)
         else:  # It does not queue behind a capture, during which the deadline could pass.
-            await set_deadline()
+            await self._set_deadline(seconds, only_later)
+
+    async def _set_deadline(self, seconds: float, only_later: bool) -> None:
+        next_state(self.record, "set_timeout")
+        end_at = now() + seconds
+        if not only_later or end_at > self.record.end_at:
+            await self._change(end_at=end_at)
+
+    _set_deadline_in_order = command(_set_deadline)
 
     @command
     async def configure(self, **changes: object) -> None:
@@ -398,14 +415,17 @@ class Sandbox:
 
     async def kill(self) -> None:
         end = partial(self.end, "killed")
-        if self.commands.is_idle and self.state.deadline > trio.current_time() + KILL_TIMEOUT:
+        if self.is_parked:
+            await (await self.bring_back()).kill()
+        elif self.commands.is_idle and self.state.deadline > trio.current_time() + KILL_TIMEOUT:
             await end()  # Nothing can come before it.
         else:
             await race(end, partial(self._abort_commands, after=KILL_TIMEOUT))
 
     async def abandon(self) -> None:
         """End it if it runs, because this node's lease was revoked."""
-        await race(self._abandon, partial(self._abort_commands, after=ABORT_INTERVAL))
+        if not self.is_parked:
+            await race(self._abandon, partial(self._abort_commands, after=ABORT_INTERVAL))
 
     @command
     async def _abandon(self) -> None:

@@ -49,6 +49,8 @@ class Shutdown:
             await trio.sleep_forever()
 
         await race(self._save_in_rounds, end_wait)
+        registry = self._manager.registry
+        at_risk = registry.unrecorded.keys() | registry.admitted
         with trio.move_on_after(FLUSH_TIMEOUT), suppress(Unavailable):
             await self._manager.node_state.flush()
         if self.in_outbox:
@@ -60,7 +62,9 @@ class Shutdown:
         else:
             with _logged("clear the outbox"):  # Only now, since a layer is exported only once.
                 await self._outbox.clear()
-        return sorted(self._unsaved() - self.in_outbox)
+        # These are saved, even if a request has since left a change of their records in doubt.
+        saved = registry.unrecorded.keys() - at_risk
+        return sorted(self._unsaved() - self.in_outbox - saved)
 
     async def _save_in_rounds(self) -> None:
         """Try everything at least once, however short the grace period is."""

@@ -115,7 +115,7 @@ class Table(Generic[R]):
     async def scan(self) -> list[Row[R]]:
         """Read all records but those that are damaged or newer, which must not hide the others."""
         names = await self._store.list(self._kind.folder)
-        reads = (partial(self._get_readable, name) for name in names)
+        reads = (partial(self.get_readable, name) for name in names)
         return [row for row in await gather(reads, limit=MAX_CONCURRENT_READS) if row]
 
     async def read_all(self) -> dict[str, R]:
@@ -124,7 +124,8 @@ class Table(Generic[R]):
         rows = await gather((partial(self.get, name) for name in names), limit=MAX_CONCURRENT_READS)
         return {name: row.record for name, row in zip(names, rows, strict=True) if row}
 
-    async def _get_readable(self, name: str) -> Row[R] | None:
+    async def get_readable(self, name: str) -> Row[R] | None:
+        """Like `get`, but log and skip a record that is damaged or newer."""
         try:
             return await self.get(name)
         except (Damaged, NewerFormat) as error:

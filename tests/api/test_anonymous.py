@@ -267,6 +267,7 @@ async def test_searches_share_a_fixed_rate_and_recent_sandboxes_pass_them(autoju
     search = signed_urls.SignerSearch(
         credentials,
         SimpleNamespace(admitted=set(), sandboxes=dict.fromkeys(names)),
+        None,  # No search gets as far as parked sandboxes.
         SimpleNamespace(provide=lambda *_: None),
     )
 

@@ -22,6 +22,8 @@ from aenv.errors import AenvError, Damaged, NotFound, SandboxEnded, Unavailable
 from aenv.p2p.gossip.protocol import Gossip
 from aenv.p2p.mesh import Mesh
 from aenv.sandbox.manager import SandboxManager
+from aenv.sandbox.record_index import RecordIndex
+from aenv.sandbox.selection import Selection
 from aenv.sandbox.shutdown import Shutdown
 from aenv.sandbox.snapshot import Size
 from aenv.storage.gc.collector import Collector
@@ -29,6 +31,7 @@ from aenv.storage.layers.format import LAYERS
 from aenv.storage.outbox import Outbox
 from aenv.storage.pins import Pins
 from aenv.storage.records import GuestSettings, SandboxRecord, SandboxSettings
+from aenv.storage.table import Table
 from aenv.tasks import first_error, gather, race
 from aenv.template.catalog import Catalog
 from aenv.template.names import Reference
@@ -92,7 +95,12 @@ class Node:
         self.members = members = Membership(store, self.id, None, gossip)
         self.peers = peers = Peers(members, mesh := Mesh(self, members, gossip))
         self.ownership = ownership = Ownership(store, members, peers, self.tasks)
-        self.manager = manager = SandboxManager(CONFIG, self, store, members, ownership, peers)
+        index = self.simulation.indexes[self.id]
+        self.manager = manager = SandboxManager(
+            CONFIG, self, store, members, ownership, peers, index
+        )
+        if self.id != NODE_IDS[0]:  # So that parking gets in the way of requests.
+            manager.parked.park_after = 0.5
         self.scheduler = Scheduler(manager, peers)
         self.migrator = Migrator(manager, ownership, peers, self.scheduler)
         self.forwarder = Forwarder(mesh, manager, ownership, peers, self.migrator)
@@ -167,6 +175,7 @@ class Simulation:
         self.checker = Checker(self.store)
         self.nodes = {}
         self.outboxes = {node_id: MemoryOutbox() for node_id in NODE_IDS}
+        self.indexes = {node_id: RecordIndex() for node_id in NODE_IDS}
         self.downtime = 1, 40
         self.loss = 0
         self._known = []  # The sandboxes that a client has been given.
@@ -185,6 +194,7 @@ class Simulation:
             await scenario(self)
             await trio.sleep(CALM_FOR)
             await self._any_node().perform(lambda node: node.collector.collect())
+            await self._check_lists()
             await self._audit()
             await self._check_pins()
             self.tasks.cancel_scope.cancel()
@@ -196,6 +206,9 @@ class Simulation:
             faults = [self._inject_faults] * 2
             await race(*faults, self._keep_collecting, *[self._run_client] * CLIENTS)
         self.loss = 0
+        await trio.sleep(CALM_FOR)
+        for node in self.nodes.values():  # As the regular reconcile would, minutes later.
+            node.manager.parked.invalidate()
 
     async def _keep_running(self, node_id):
         for incarnation in range(FOR_EVER):
@@ -361,6 +374,15 @@ class Simulation:
 
     # Afterwards.
 
+    async def _check_lists(self):
+        """Each node lists exactly the paused sandboxes that the store says are its own."""
+        rows = await Table(self.store, SandboxRecord).scan()
+        paused = [row.record for row in rows if row.record.visible_state == "paused"]
+        for node in self.nodes.values():
+            listed = await node.manager.parked.select(Selection(states=["paused"]), None)
+            wrong = {x.id for x in listed} ^ {x.id for x in paused if x.owner == node.id}
+            self.checker.require(not wrong, f"node {node.id} is wrong about {wrong} in its list")
+
     async def _audit(self):
         self.checker.check_layers()
         for template in self.checker.templates:
@@ -382,9 +404,9 @@ class Simulation:
     async def _check_pins(self):
         """Once no sandbox is left, no node may hold a stack, whatever was cancelled or failed."""
         for node in self.nodes.values():
-            for sandbox in list(node.manager.registry.sandboxes.values()):
+            for record in await node.manager.parked.select(Selection(), None):
                 with suppress(AenvError):
-                    await self.kill(node, sandbox)
+                    await self.kill(node, await node.manager.find(record.id))
         await trio.sleep(CALM_FOR)
         for node in self.nodes.values():
             node.manager.snapshots.evict(list(names_in(self.store, "snapshots")))

@@ -68,8 +68,9 @@ async def manager_with(record, store, nursery):
 
 
 async def test_retention_ends_a_paused_sandbox_once_the_store_can_record_it(
-    autojump_clock, nursery
+    autojump_clock, nursery, monkeypatch
 ):
+    monkeypatch.setattr("aenv.sandbox.state.time", SimpleNamespace(time=trio.current_time))
     store = MemoryStore()
     manager = await manager_with(paused_record(retention=3600), store, nursery)
     await trio.sleep(3590)

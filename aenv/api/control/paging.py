@@ -10,7 +10,7 @@ from pydantic import Field
 
 from aenv.api.control.operations import Query, Reply
 from aenv.errors import InvalidRequest
-from aenv.sandbox.registry import Position
+from aenv.sandbox.selection import Position
 
 DEFAULT_PAGE_SIZE, MAX_PAGE = 100, 1000
 

@@ -40,4 +40,6 @@ class Services:
 
     @cached_property
     def signers(self) -> SignerSearch:
-        return SignerSearch(self.credentials, self.manager.registry, self.peers)
+        return SignerSearch(
+            self.credentials, self.manager.registry, self.manager.parked, self.peers
+        )

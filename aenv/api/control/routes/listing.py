@@ -1,8 +1,8 @@
 """Routes that act on all the sandboxes that match a filter."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from typing import Literal
 from urllib.parse import parse_qsl, unquote
 
@@ -15,8 +15,8 @@ from aenv.api.control.paging import Paged
 from aenv.api.control.routes.nodes import with_unreachable
 from aenv.api.control.services import Services
 from aenv.errors import InvalidRequest, NotFound
-from aenv.sandbox.registry import Position
-from aenv.sandbox.sandbox import Sandbox
+from aenv.sandbox.manager import SandboxManager
+from aenv.sandbox.selection import Selection, position_of
 from aenv.storage.records import SandboxRecord
 from aenv.storage.table import from_fields
 from aenv.tasks import gather
@@ -40,21 +40,14 @@ class Filter(Query):
         except ValueError:
             raise InvalidRequest("invalid metadata: give `key=value&key=value`") from None
 
-    def select(self, sandboxes: Iterator[Sandbox]) -> Iterator[Sandbox]:
-        # The SDKs escape keys and values twice, inside the escaping of the query itself.
-        wanted = {(unquote(key), unquote(value)) for key, value in self.pairs()}
-        states = self.state.split(",")
-        earliest = round(self.startedAfter.timestamp(), 3) if self.startedAfter else 0
-        template = Reference.split(self.template).name if self.template else None
-        for sandbox in sandboxes:
-            record, settings = sandbox.record, sandbox.record.settings
-            if (
-                record.visible_state in states
-                and record.started_at >= earliest
-                and (template is None or template in (settings.template_id, settings.alias))
-                and wanted <= settings.metadata.items()
-            ):
-                yield sandbox
+    def selection(self) -> Selection:
+        return Selection(
+            states=self.state.split(","),
+            earliest=round(self.startedAfter.timestamp(), 3) if self.startedAfter else 0,
+            template=Reference.split(self.template).name if self.template else None,
+            # The SDKs escape keys and values twice, inside the escaping of the query itself.
+            metadata=frozenset((unquote(key), unquote(value)) for key, value in self.pairs()),
+        )
 
 
 class Search(Filter, Paged):
@@ -67,18 +60,20 @@ class Killed(TypedDict):
 
 def register_peer_calls(services: Services) -> None:
     """Provide the calls by which any node has this one filter its own sandboxes."""
-    registry = services.manager.registry
+    manager = services.manager
 
     async def select(query: str, most: int | None) -> list[object]:
-        await services.manager.lease.require_lease()
+        await manager.lease.require_lease()
         search = Search.model_validate_json(query)
-        ordered = registry.listed(newest_first=search.order == "desc", after=search.after)
-        return [each.record.model_dump() for each in islice(search.select(ordered), most)]
+        wanted = replace(
+            search.selection(), newest_first=search.order == "desc", after=search.after
+        )
+        return [record.model_dump() for record in await manager.parked.select(wanted, most)]
 
     async def kill(query: str) -> list[str]:
-        await services.manager.lease.require_lease()
-        matching = Filter.model_validate_json(query).select(registry.listed())
-        kills = [partial(_kill, each) for each in matching]
+        await manager.lease.require_lease()
+        matching = await manager.parked.select(Filter.model_validate_json(query).selection(), None)
+        kills = [partial(_kill, manager, record.id) for record in matching]
         killed = await gather(kills, limit=MAX_CONCURRENT_KILLS)
         return list(filter(None, killed))
 
@@ -90,7 +85,7 @@ def register_peer_calls(services: Services) -> None:
 async def search(services: Services, query: Search) -> Reply[list[replies.Listed]]:
     """List running and paused sandboxes, a page at a time."""
     records, unreachable = await find_in_cluster(services, query, query.limit + 1)
-    return with_unreachable(query.page(records, _position, replies.listed), unreachable)
+    return with_unreachable(query.page(records, position_of, replies.listed), unreachable)
 
 
 @routes.route("GET", "/sandboxes", 200)
@@ -128,16 +123,12 @@ async def find_in_cluster(
     # During a migration, two nodes list one sandbox.
     newest = {record.id: record for record in sorted(found, key=lambda record: record.epoch)}
     ascending = isinstance(query, Search) and query.order == "asc"
-    return sorted(newest.values(), key=_position, reverse=not ascending), unreachable
+    return sorted(newest.values(), key=position_of, reverse=not ascending), unreachable
 
 
-async def _kill(sandbox: Sandbox) -> str | None:
+async def _kill(manager: SandboxManager, sandbox_id: str) -> str | None:
     try:
-        await sandbox.kill()
+        await (await manager.find(sandbox_id)).kill()
     except NotFound:
         return None
-    return sandbox.id
-
-
-def _position(record: SandboxRecord) -> Position:
-    return record.started_at, record.id
+    return sandbox_id

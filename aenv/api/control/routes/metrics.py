@@ -25,9 +25,10 @@ async def render(services: Services) -> bytes:
     # The other metrics matter most when the block server is in trouble.
     with trio.move_on_after(BLOCK_SERVER_TIMEOUT), suppress(Unavailable):
         blocks = await (await services.manager.host.blocks.client()).statistics()
+    parked = await services.manager.parked.index.count_parked()
     collectors = CollectorRegistry()
     ProcessCollector(registry=collectors)
-    collectors.register(_NodeCollector(services, blocks))
+    collectors.register(_NodeCollector(services, blocks, parked))
     collectors.register(services.manager.metrics.registry)
     return generate_latest(collectors)
 
@@ -36,6 +37,7 @@ async def render(services: Services) -> bytes:
 class _NodeCollector:
     services: Services
     blocks: Mapping[str, int]
+    parked: int
 
     def collect(self) -> Iterator[Metric]:
         yield from self._node()
@@ -53,7 +55,7 @@ class _NodeCollector:
         admitted = len(registry.admitted & registry.sandboxes.keys())
         running = len(registry.running())
         states = {"starting": admitted - running, "running": running}
-        states["paused"] = len(registry.sandboxes) - admitted
+        states["paused"] = len(registry.sandboxes) - admitted + self.parked
         yield _family("state", states, Gauge, "sandboxes", "Sandboxes of this node.")
         yield Gauge("aenv_max_sandboxes", "How many may run at once.", manager.admission.capacity)
         queued = len(manager.admission.queue)

@@ -13,7 +13,7 @@ from aenv.api.control.replies import timestamp
 from aenv.api.control.routes.listing import Filter, find_in_cluster
 from aenv.api.control.routes.nodes import with_unreachable
 from aenv.api.control.services import Services
-from aenv.sandbox.registry import Position
+from aenv.sandbox.selection import Position
 from aenv.storage import lineage
 from aenv.storage.pins import Pins
 from aenv.template.names import Reference, ResolvedTemplate

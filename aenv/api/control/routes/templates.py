@@ -14,7 +14,7 @@ from aenv.api.control.routes.builds import Tags
 from aenv.api.control.services import Services
 from aenv.config import MIB
 from aenv.errors import InvalidRequest, NotFound, Unsupported
-from aenv.sandbox.registry import Position
+from aenv.sandbox.selection import Position
 from aenv.storage.records import Build, BuildRecord, BuildStatus, TemplateRecord
 from aenv.tasks import gather
 from aenv.template.boot import BASE
