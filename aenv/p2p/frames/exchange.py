@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Literal
 
 import trio
@@ -26,6 +27,8 @@ PRECONNECT_TIMEOUT = 5.0
 CLOSE_IDLE_INTERVAL = 30.0
 # For a caller to send its next request and read the reply.
 SERVE_TIMEOUT = 120.0
+SERVE_BATCH = 16  # Frames that one turn in a thread reads for a peer.
+MAX_SERVE_THREADS = 8
 
 # Each kind has its own limit, so that a page fault never waits behind the others.
 Kind = Literal["fault", "prefetch", "search"]
@@ -40,6 +43,7 @@ class FrameExchange:
         self.served_bytes = 0
         self._port = port
         self._cache = cache
+        self._threads = trio.CapacityLimiter(MAX_SERVE_THREADS)
         self._nursery = nursery
         self._fetches = fetches
         self._sources = PeerSelector()
@@ -94,10 +98,15 @@ class FrameExchange:
         while True:
             with trio.fail_after(SERVE_TIMEOUT):
                 request = await stream.receive_message(frame_wire.MAX_REQUEST_SIZE)
-                for digest in frame_wire.decode_request(request):
-                    compressed = self._cache.get(digest) or b""
-                    self.served_bytes += len(compressed)
-                    await stream.send_message(compressed)
+                digests = list(frame_wire.decode_request(request))
+                for start in range(0, len(digests), SERVE_BATCH):
+                    read = partial(self._read_cache, digests[start : start + SERVE_BATCH])
+                    for compressed in await trio.to_thread.run_sync(read, limiter=self._threads):
+                        self.served_bytes += len(compressed)
+                        await stream.send_message(compressed)
+
+    def _read_cache(self, digests: list[bytes]) -> list[bytes]:
+        return [self._cache.get(digest) or b"" for digest in digests]
 
     async def _preconnect(self, node_id: str) -> None:
         """Connect before the first read, which has no time to wait for both sides' leases."""

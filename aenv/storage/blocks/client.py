@@ -24,7 +24,7 @@ from aenv.storage.records import StackRecord
 PREFETCH_INTERVAL = 60.0
 MAX_FILL_THREADS = 2  # Threads that fill the kernel's page cache.
 
-_CALLS_THAT_CREATE_A_FILE = {"load", "extend", "grow", "attach", "seal"}
+_CALLS_THAT_CREATE_A_FILE = {"load", "extend", "grow", "trace", "attach", "seal"}
 
 
 class BlockClient:
@@ -218,9 +218,12 @@ class StackFile(_File, Pinnable):
         if (runs, map_in) == self._prefetched and now < self._prefetched_at + PREFETCH_INTERVAL:
             return
         if usable := clamp(runs, self.size):
-            await self.client.call("expect", self.path.name, usable)
+            # Noted first, since all the children of a fork ask at once.
             self._prefetched, self._prefetched_at = (runs, map_in), now
-            self.client.prefetch_soon(self.path.name, usable, map_in=map_in)
+            try:
+                await self.client.call("expect", self.path.name, usable)
+            finally:
+                self.client.prefetch_soon(self.path.name, usable, map_in=map_in)
 
     async def extend(self, sparse_file: Path, pins: Pins) -> "StackFile":
         """Make a stack with the file as one more sealed layer, whose blocks join its working set.
@@ -234,6 +237,14 @@ class StackFile(_File, Pinnable):
         """Make a larger stack with the same content, and zeros after it."""
         name = await self.client.call("grow", self.path.name, size)
         return pins.add(StackFile(self.client, name, size))
+
+    async def trace(self, pins: Pins) -> "StackFile":
+        """Make a copy whose working set is what is touched, without the kernel's read-ahead.
+
+        It is read a page at a time, so it suits only a guest that runs to record that.
+        """
+        name = await self.client.call("trace", self.path.name)
+        return pins.add(StackFile(self.client, name, self.size))
 
     async def preview(self) -> tuple[StackRecord, dict[str, bytes]] | None:
         """Return what `commit` will give, if that is known, and the indexes not yet stored."""

@@ -8,6 +8,7 @@ import trio
 
 from aenv.errors import Unavailable
 from aenv.storage.blocks.fuse_wire import ROOT
+from aenv.storage.blocks.trace import Trace
 from aenv.storage.layers.cow_disk import CowDisk
 from aenv.storage.layers.stack import Stack
 from aenv.storage.layers.working_set import WorkingSet
@@ -27,6 +28,7 @@ class File:
     # Why a read failed, for the node to tell the user: the VMM sees only EIO or SIGBUS.
     fault: str | None = None
     working_set: WorkingSet = field(default_factory=WorkingSet)
+    trace: Trace | None = None  # If set, it has the working set.
     prefetches: set[trio.CancelScope] = field(default_factory=set)
 
 

@@ -1,8 +1,9 @@
 """Serves /dev/fuse: one folder, which cannot be listed, of stacks and COW disks.
 
-A request is answered on the spot, from one buffer and without a task, unless it must wait for a
-frame. What has no handler here gets ENOSYS, after which the kernel opens, closes and syncs files
-without asking. It still writes out their pages, and an overlay need not outlive its node.
+A request is answered on the spot, from one buffer and without a task, if memory has the answer.
+All that waits for a disk or the store, and all decoding, is left to tasks and threads. What has no
+handler here gets ENOSYS, after which the kernel opens, closes and syncs files without asking. It
+still writes out their pages, and an overlay need not outlive its node.
 
 A request that is answered on the spot needs no pin: it cannot be interleaved with a release.
 """
@@ -15,6 +16,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import trio
@@ -26,13 +28,17 @@ from aenv.storage.blocks.files import File, Files
 from aenv.storage.blocks.fuse_wire import Attributes, Opcode
 from aenv.storage.blocks.memory_reclaimer import Reclaimer
 from aenv.storage.blocks.stalls import Stalls
+from aenv.storage.blocks.writer import Writer
 from aenv.storage.layers.cow_disk import CowDisk
-from aenv.storage.layers.frame_reader import FrameReader, Part, Piece
+from aenv.storage.layers.frame_reader import FrameReader
+from aenv.storage.layers.parts import Part, Piece, files_of
 from aenv.storage.layers.runs import BLOCK_SIZE, Run
 from aenv.storage.pins import Pins
 
 # How long requests may keep the node's calls and the fetches waiting.
 TIME_SLICE = 0.001
+# How many speculative reads have their frames decoded together.
+SPECULATIVE_BATCH = 32
 
 # Takes the request's number, its inode and its body. Returns the reply, or None to reply later.
 Handler = Callable[[int, int, memoryview], Sequence[Piece] | None]
@@ -72,10 +78,13 @@ class BlockFilesystem:
         self._files = files
         self._frames = frames
         self._reclaimer = reclaimer
-        self._stalls = stalls
+        self._writer = Writer(device, files, stalls, reclaimer, nursery)
+        self._buffer = self._writer.take_buffer()
         self._nursery = nursery
         # The kernel sends at most MAX_BACKGROUND_REQUESTS of these.
         self._speculative_reads: deque[_Read] = deque()
+        # Those of them that wait for decoding. Each list has a task, which ends when it empties.
+        self._undecoded: dict[File, list[tuple[_Read, list[Part], Pins]]] = {}
         self._handlers: dict[int, Handler] = {
             Opcode.INIT: lambda number, inode, body: [wire.accept_init(body)],
             Opcode.STATFS: lambda number, inode, body: [wire.STATFS],
@@ -88,14 +97,13 @@ class BlockFilesystem:
 
     async def serve(self) -> None:
         os.set_blocking(self._device, False)
-        buffer = memoryview(bytearray(wire.MAX_REQUEST))
         while True:
             if self._speculative_reads:
                 await trio.lowlevel.checkpoint()
             else:
                 await trio.lowlevel.wait_readable(self._device)
             deadline = time.perf_counter() + TIME_SLICE
-            while self._step(buffer) and time.perf_counter() < deadline:
+            while self._step() and time.perf_counter() < deadline:
                 pass
 
     async def invalidate(self, name: str) -> None:
@@ -103,19 +111,19 @@ class BlockFilesystem:
         with suppress(FileNotFoundError):  # It was never opened.
             await trio.to_thread.run_sync(os.write, self._device, wire.invalidate_entry(name))
 
-    def _step(self, buffer: memoryview) -> bool:
+    def _step(self) -> bool:
         """Serve one request, and return whether there may be more.
 
         Speculative reads alternate with the other requests, however many of them wait.
         """
         waiting = len(self._speculative_reads)
         try:
-            length = os.readv(self._device, [buffer])
+            length = os.readv(self._device, [self._buffer])
         except BlockingIOError:
             if not waiting:
                 return False
         else:
-            self._answer(buffer[:length])
+            self._answer(self._buffer[:length])
         if 0 < waiting == len(self._speculative_reads):
             self._answer_speculative(self._speculative_reads.popleft())
         return True
@@ -166,20 +174,30 @@ class BlockFilesystem:
         if flags & SPECULATIVE == SPECULATIVE:
             self._speculative_reads.append(read)
             return None
+        if file.trace and not flags & os.O_DIRECT and not file.trace.admits(*read.blocks):
+            raise _error(errno.EIO)
         self._reclaimer.record_read(file)
         file.working_set.add([read.blocks])
-        try:
-            parts = file.content.parts(*read.blocks)
-        except OSError as error:
-            _record_fault(file, error)
-            raise _error(errno.EIO) from error
-        if (pieces := self._frames.resolve_local(parts, read_ahead=True)) is not None:
+        parts = file.content.parts(*read.blocks, wait=False)
+        if (pieces := self._frames.resolve_decoded(parts, read_ahead=True)) is not None:
             return read.trim(pieces)
-        waiting = trio.CancelScope()
-        file.reads[waiting] = trio.current_time()
-        pins = Pins(*file.content.layers)  # A merge may replace them while the read waits.
-        self._nursery.start_soon(self._wait_for_frames, read, parts, waiting, pins)
+        use, otherwise = partial(self._send, read), partial(self._read_again, read)
+        if not self._frames.resolve_cached(parts, use, otherwise):
+            self._defer(read, parts)
         return None
+
+    def _read_again(self, read: _Read) -> None:
+        if read.file.inode in self._files.by_inode:
+            self._defer(read, read.file.content.parts(*read.blocks, wait=False))
+        else:
+            self._send(read, None)
+
+    def _defer(self, read: _Read, parts: list[Part]) -> None:
+        waiting = trio.CancelScope()
+        read.file.reads[waiting] = trio.current_time()
+        # A merge or a commit may replace them while the read waits.
+        pins = Pins(*read.file.content.layers, *files_of(parts))
+        self._nursery.start_soon(self._wait_for_frames, read, parts, waiting, pins)
 
     async def _wait_for_frames(
         self, read: _Read, parts: list[Part], waiting: trio.CancelScope, pins: Pins
@@ -194,15 +212,39 @@ class BlockFilesystem:
         self._finish(read, pieces)
 
     def _answer_speculative(self, read: _Read) -> None:
-        pieces = None
-        with suppress(OSError):
-            # Look the file up again, since it may have been released while this was queued.
-            parts = self._file(read.file.inode).content.parts(*read.blocks)
-            pieces = self._frames.resolve_local(parts, read_ahead=False)
-        self._finish(read, pieces)
+        file = read.file
+        if file.inode not in self._files.by_inode:  # It was released while this was queued.
+            return self._send(read, None)
+        parts = file.content.parts(*read.blocks, wait=False)
+        if (pieces := self._frames.resolve_decoded(parts, read_ahead=False)) is not None:
+            return self._finish(read, pieces)
+        if file not in self._undecoded:
+            self._nursery.start_soon(self._decode_speculative, file)
+        self._undecoded.setdefault(file, []).append((read, parts, Pins(*files_of(parts))))
+        return None
+
+    async def _decode_speculative(self, file: File) -> None:
+        waiting = self._undecoded[file]
+        while batch := waiting[:SPECULATIVE_BATCH]:
+            del waiting[:SPECULATIVE_BATCH]
+            results: Sequence[list[Piece] | None] = [None] * len(batch)
+            if file.inode in self._files.by_inode:
+                results = await self._frames.resolve_local([parts for _, parts, _ in batch])
+            deadline = time.perf_counter() + TIME_SLICE
+            for (read, _, pins), pieces in zip(batch, results, strict=True):
+                pins.close()
+                self._finish(read, pieces)
+                if time.perf_counter() > deadline:
+                    await trio.lowlevel.checkpoint()
+                    deadline = time.perf_counter() + TIME_SLICE
+        del self._undecoded[file]
 
     def _finish(self, read: _Read, pieces: list[Piece] | None) -> None:
         self._reclaimer.record_read(read.file)
+        self._send(read, pieces)
+
+    def _send(self, read: _Read, pieces: list[Piece] | None) -> None:
+        """Answer a read, with an error if there are no pieces. Any thread may call this."""
         if pieces is None:
             self._reply(read.number, (), errno.EIO)
         else:
@@ -215,17 +257,13 @@ class BlockFilesystem:
             raise _error(errno.EROFS)
         if offset % BLOCK_SIZE or size % BLOCK_SIZE or offset + size > disk.size:
             raise _error(errno.EINVAL)  # The page cache sends only whole pages.
-        self._stalls.write(file.name, disk, offset // BLOCK_SIZE, body[wire.TRANSFER.size :])
-        self._reclaimer.record_write(file)
-        if self._stalls.must_wait(file.name, disk):
-            self._nursery.start_soon(self._finish_write, number, file.name, disk, size)
-            return None
-        return [wire.WRITTEN.pack(size)]
-
-    async def _finish_write(self, number: int, name: str, disk: CowDisk, size: int) -> None:
-        """Reply after the stall or the sync. Until then the limit on dirty pages holds it back."""
-        await self._stalls.wait(name, disk)
-        self._reply(number, [wire.WRITTEN.pack(size)])
+        start, content = offset // BLOCK_SIZE, body[wire.TRANSFER.size :]
+        if size > wire.MAX_TRANSFER // 2:  # The writer gets the buffer, which saves a copy.
+            self._writer.add(file, number, start, content, self._buffer)
+            self._buffer = self._writer.take_buffer()
+        else:
+            self._writer.add(file, number, start, bytes(content))
+        return None
 
     def _file(self, inode: int) -> File:
         if file := self._files.by_inode.get(inode):

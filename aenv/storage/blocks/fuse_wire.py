@@ -46,9 +46,9 @@ UNANSWERED = frozenset({Opcode.FORGET, Opcode.BATCH_FORGET, Opcode.INTERRUPT})
 
 HEADER = struct.Struct("=4xIQQ16x")  # opcode, the request's number, inode
 TRANSFER = struct.Struct("=8xQI12xI4x")  # offset, size, the flags that the file was opened with
-WRITTEN = struct.Struct("=I4x")
 STATFS = struct.pack("=40xIII28x", BLOCK_SIZE, 255, BLOCK_SIZE)
 _REPLY = struct.Struct("=IiQ")
+_WRITTEN = struct.Struct("=IiQI4x")
 
 
 class Attributes(NamedTuple):
@@ -70,6 +70,11 @@ class Attributes(NamedTuple):
 
 def reply_header(number: int, length: int, error: int = 0) -> bytes:
     return _REPLY.pack(_REPLY.size + length, -error, number)
+
+
+def written(number: int, size: int) -> bytes:
+    """Encode the whole reply to a write."""
+    return _WRITTEN.pack(_WRITTEN.size, 0, number, size)
 
 
 def accept_init(body: memoryview) -> bytes:

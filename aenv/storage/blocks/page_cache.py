@@ -13,8 +13,9 @@ from aenv.config import KIB
 from aenv.storage.blocks import SPECULATIVE
 from aenv.storage.layers.runs import BLOCK_SIZE, Run
 
-# The kernel cuts one piece of advice down to the mount's read-ahead, which is at least this.
-ADVICE_BLOCKS = 128 * KIB // BLOCK_SIZE
+# The kernel cuts one piece of advice down to the mount's read-ahead. That is at least 128 KiB, and
+# twice as much for a sequential reader.
+ADVICE_BLOCKS = 256 * KIB // BLOCK_SIZE
 
 
 def flush(path: Path) -> None:
@@ -25,6 +26,7 @@ def flush(path: Path) -> None:
 def fill(path: Path, runs: Iterable[Run]) -> None:
     """Start to read the pages that are absent, and wait for none."""
     with _opened(path, SPECULATIVE) as descriptor:
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
         for start, end in runs:
             for first in range(start, end, ADVICE_BLOCKS):
                 length = min(ADVICE_BLOCKS, end - first) * BLOCK_SIZE

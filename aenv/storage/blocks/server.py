@@ -18,6 +18,8 @@ from aenv.storage.blocks.files import File, Files
 from aenv.storage.blocks.filesystem import BlockFilesystem
 from aenv.storage.blocks.memory_reclaimer import Reclaimer
 from aenv.storage.blocks.stalls import Stalls
+from aenv.storage.blocks.trace import Trace
+from aenv.storage.layers.closer import Closer
 from aenv.storage.layers.cow_disk import CowDisk
 from aenv.storage.layers.disk_budget import Usage, is_on_disk_of
 from aenv.storage.layers.format import LayerIndex
@@ -27,7 +29,7 @@ from aenv.storage.layers.layer_store import LayerStore
 from aenv.storage.layers.runs import BLOCK_SIZE, Run
 from aenv.storage.layers.sparse_file import SparseFile
 from aenv.storage.layers.stack import Layer, Stack
-from aenv.storage.layers.working_set import WorkingSet
+from aenv.storage.layers.working_set import WorkingSet, coalesce
 from aenv.storage.pins import Pins
 from aenv.storage.stores.base import Store
 from aenv.storage.stores.locations import open_store
@@ -76,17 +78,24 @@ class Calls:
 
     async def extend(self, name: str, path: str) -> str:
         with Pins(stack := self._stack(name)) as pins:
-            sparse_file = pins.add(await trio.to_thread.run_sync(SparseFile.open, Path(path)))
+            opening = trio.to_thread.run_sync(SparseFile.open, Path(path), self._layers.close)
+            sparse_file = pins.add(await opening)
             if sparse_file.runs.end * BLOCK_SIZE > stack.size:
                 raise Damaged(f"{path} is larger than the stack that it should extend")
             working_set = self._files.find(name).working_set.copy()
             working_set.add(sparse_file.runs)
-            extended = self._add_file(stack.push(Layer(sparse_file)))
+            extended = self._add_file(await stack.push_in_thread(pins, Layer(sparse_file)))
         extended.working_set = working_set
         return extended.name
 
     async def working_set(self, name: str) -> list[Run]:
-        return self._files.find(name).working_set.runs()
+        file = self._files.find(name)
+        return (file.trace or file.working_set).runs()
+
+    async def trace(self, name: str) -> str:
+        file = self._add_file(self._stack(name).push())
+        file.trace = Trace()
+        return file.name
 
     async def expect(self, name: str, runs: list[Run]) -> None:
         self._files.find(name).working_set.add(runs)
@@ -94,8 +103,10 @@ class Calls:
     async def prefetch(self, name: str, runs: list[Run]) -> list[Run]:
         """Fetch the frames under these runs, as far as possible. Returns the runs accepted."""
         file, stack, bounded = self._files.find(name), self._stack(name), WorkingSet()
-        bounded.add(runs)
-        runs = bounded.runs()
+        bounded.add(coalesce(runs))
+        runs, frames = bounded.runs(), self._layers.frames
+        if all(frames.has_cached(x.body) for x in stack.layers if isinstance(x.body, LayerIndex)):
+            return runs
         with Pins(stack, *stack.layers), trio.CancelScope() as scope:
             file.prefetches.add(scope)
             try:
@@ -104,7 +115,7 @@ class Calls:
                     under |= dict.fromkeys(stack.frames_under(*run))
                     if count % RUNS_PER_CHECKPOINT == 0:
                         await trio.lowlevel.checkpoint()
-                await self._layers.frames.load(index.frame(number) for index, number in under)
+                await frames.load(index.frame(number) for index, number in under)
             finally:
                 file.prefetches.remove(scope)
         return [] if scope.cancel_called else runs
@@ -126,13 +137,15 @@ class Calls:
         return await self._layers.export(self._stack(name), open_store(folder))
 
     async def attach(self, name: str, owner: int) -> str:
-        disk = CowDisk(self._stack(name), self._scratch)
+        disk = CowDisk(self._stack(name), self._scratch, self._layers.close)
         return self._files.add(disk, owner=owner, mode=0o600).name
 
     async def seal(self, name: str) -> str:
         disk = self._files.find(name).content
         assert isinstance(disk, CowDisk)
-        return self._add_file(disk.seal()).name
+        with Pins(disk):
+            async with disk.changing:
+                return self._add_file(await disk.seal_in_thread()).name
 
     async def fault(self, name: str) -> str | None:
         return self._files.find(name).fault
@@ -149,7 +162,7 @@ class Calls:
         return await self._reclaimer.take_stale()
 
     async def watch_disk(self, stopped: list[str]) -> tuple[list[str], Usage]:
-        """Return the COW disks whose guests must stop, as soon as that changes or after a while."""
+        """Return the COW disks whose guests must stop, as soon as that or the usage changes."""
         return list(await self._stalls.exchange(set(stopped))), self._layers.space.budget.usage
 
     async def hint_peers(self, peers_by_layer: dict[str, list[str]]) -> None:
@@ -220,13 +233,15 @@ async def serve(channel: Channel, join_peers: JoinPeers | None) -> None:
                 await channel.send(str(error), {})
                 return
         nursery = await exits.enter_async_context(trio.open_nursery())
-        layers = LayerStore(store, cache, scratch, nursery, peers, settings["disk_reserve"])
+        closer, reserve = Closer(), settings["disk_reserve"]
+        layers = LayerStore(store, cache, scratch, nursery, peers, reserve, closer.close_soon)
         layers.space.holds_store = is_on_disk_of(home, settings["store"])
         files = Files()
         reclaimer = Reclaimer(files, layers.frames)
         stalls, device = Stalls(files, layers.space), settings["device"]
         filesystem = BlockFilesystem(device, files, layers.frames, reclaimer, stalls, nursery)
         calls = Calls(files, filesystem, reclaimer, stalls, layers, scratch, settings["stack_mode"])
+        nursery.start_soon(closer.run)
         nursery.start_soon(layers.space.run)
         nursery.start_soon(filesystem.serve)
         nursery.start_soon(reclaimer.run)

@@ -6,17 +6,21 @@ memory if need be, and the node stops the guest.
 """
 
 from collections import Counter
+from collections.abc import Sequence
 
 import trio
 
 from aenv.config import MIB
 from aenv.storage.blocks.files import Files
 from aenv.storage.layers.cow_disk import CowDisk
-from aenv.storage.layers.disk_space import MEASURE_INTERVAL, DiskSpace
+from aenv.storage.layers.disk_budget import Usage
+from aenv.storage.layers.disk_space import DiskSpace, next_measurement
+from aenv.storage.layers.overlay import Write
 
 # What a guest may write during a shortage before it stalls, so that one which only logs goes on.
 MIN_ALLOWANCE, MAX_ALLOWANCE = 2 * MIB, 16 * MIB
 MAX_IN_MEMORY = 256 * MIB  # For all guests together. Above it there is no allowance.
+MAX_WRITE_THREADS = 32  # A disk uses one at a time.
 
 
 class Stalls:
@@ -27,13 +31,17 @@ class Stalls:
         self._stalled: set[str] = set()
         self._stopped: set[str] = set()  # Those that the node has acted on.
         self._changed = trio.Event()
+        self._reported = Usage()
+        self._threads = trio.CapacityLimiter(MAX_WRITE_THREADS)
 
-    def write(self, name: str, disk: CowDisk, start: int, content: bytes | memoryview) -> None:
-        before = disk.overlay.size + disk.overlay.memory_size if disk.overlay else 0
-        overlay = disk.write(start, content, to_memory=self._space.is_exhausted)
-        self._space.record_write(overlay, len(content))
+    async def write(self, name: str, disk: CowDisk, writes: Sequence[Write]) -> None:
+        """Write to a disk that is pinned, and that nothing else changes meanwhile."""
+        overlay, size = disk.open_overlay(), sum(len(content) for _, content in writes)
+        before = overlay.size + overlay.memory_size
+        await overlay.write_in_thread(writes, self._threads, to_memory=self._space.is_exhausted)
+        self._space.record_write(overlay, size)
         if not self._space.is_ample and name not in self._stalled and self._is_short(disk):
-            self._overdrawn[name] += min(len(content), overlay.size + overlay.memory_size - before)
+            self._overdrawn[name] += min(size, overlay.size + overlay.memory_size - before)
             is_memory_full = self._space.budget.usage.in_memory > MAX_IN_MEMORY
             if self._overdrawn[name] > (0 if is_memory_full else self._allowance):
                 self._stalled.add(name)
@@ -58,13 +66,20 @@ class Stalls:
             await self._changed.wait()
 
     async def exchange(self, stopped: set[str]) -> set[str]:
-        """Take the disks whose guests are stopped, and soon return those that should be."""
+        """Take the disks whose guests are stopped, and return those that should be.
+
+        It returns soon if a disk is short or the usage has changed, and otherwise waits for that.
+        """
         self._stopped = stopped
         self._notify()
-        if self._stalled == stopped:
-            with trio.move_on_after(MEASURE_INTERVAL):
-                await self._changed.wait()
-        self._space.refresh()
+        while True:
+            if self._stalled == stopped:
+                with trio.move_on_at(next_measurement()):
+                    await self._changed.wait()
+            usage = self._space.refresh().usage
+            if self._stalled != stopped or self._overdrawn or usage != self._reported:
+                break
+        self._reported = usage
         for name in list(self._overdrawn):
             disk = file.content if (file := self._files.by_name.get(name)) else None
             if not (isinstance(disk, CowDisk) and self._is_short(disk, self._allowance)):

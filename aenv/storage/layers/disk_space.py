@@ -21,6 +21,11 @@ SYNC_INTERVAL = 15.0
 SYNC_SIZE, MAX_UNSYNCED = 64 * MIB, 256 * MIB
 
 
+def next_measurement() -> float:
+    """Return when to look at the disk again. All who do so share one wake-up of the process."""
+    return (trio.current_time() // MEASURE_INTERVAL + 1) * MEASURE_INTERVAL
+
+
 class DiskSpace:
     """Measures the disk, shrinks the cache, and moves overlays' blocks from memory to the disk."""
 
@@ -29,6 +34,7 @@ class DiskSpace:
     ) -> None:
         self.holds_store = True  # Whether commits go to the same disk.
         self._sync_is_due = trio.Event()
+        self._write_out_is_due = trio.Event()
         self._cache = cache
         self._measure = measure
         self._reserve = reserve
@@ -56,6 +62,8 @@ class DiskSpace:
         budget = self.budget = DiskBudget(capacity, usage, capacity.reserve(self._reserve))
         self.is_exhausted = capacity.free < budget.reserve
         self.is_ample = budget.spare >= capacity.margin and not (usage.in_memory or budget.error)
+        if usage.in_memory or usage.error:
+            self._write_out_is_due.set()
         self._until_measure = capacity.margin // MEASURES_PER_MARGIN
         self._cache.set_room(budget.cache_limit(self._promised))
         return budget
@@ -100,7 +108,7 @@ class DiskSpace:
             nursery.start_soon(self._sync_large_forever)
             while True:
                 await self._shrink_cache()
-                await trio.sleep(MEASURE_INTERVAL)
+                await trio.sleep_until(next_measurement())
 
     async def _shrink_cache(self) -> None:
         self.refresh()
@@ -110,7 +118,9 @@ class DiskSpace:
 
     async def _write_out_forever(self) -> None:
         while True:
-            await trio.sleep(MEASURE_INTERVAL)
+            await self._write_out_is_due.wait()
+            await trio.sleep_until(next_measurement())
+            self._write_out_is_due = trio.Event()
             # The smallest first, which are those of the guests that did not fill the disk.
             waiting = [each for each in self._overlays if each.memory_size or each.error]
             for overlay in sorted(waiting, key=lambda each: each.memory_size):

@@ -66,6 +66,7 @@ class LayerIndex:
 
         runs = list(self._data)
         self._starts = [start for start, _ in runs]
+        self._ends = [end for _, end in runs]
         self._packed_starts = list(accumulate((end - start for start, end in runs), initial=0))
         self.frame_count = -(-self._packed_starts[-1] // FRAME_BLOCKS)
         if not self.frame_count == len(self._offsets) - 1 == len(self._digests) / DIGEST_SIZE:
@@ -77,23 +78,30 @@ class LayerIndex:
 
     def frame(self, number: int) -> Frame:
         offset, end = self._offsets[number : number + 2]
-        digest = self._digests[number * DIGEST_SIZE : (number + 1) * DIGEST_SIZE]
-        return Frame(self.id, offset, end - offset, digest)
+        return Frame(self.id, offset, end - offset, self.digest(number))
+
+    def digest(self, number: int) -> bytes:
+        return self._digests[number * DIGEST_SIZE : (number + 1) * DIGEST_SIZE]
 
     def locate(self, start: int, end: int) -> Iterator[tuple[int | None, int, int]]:
         """Map blocks of this layer to frame numbers (None for zeros) and byte ranges in them."""
-        for first, after, has_data in self._data.split(start, end):
-            if not has_data:
-                yield None, 0, (after - first) * BLOCK_SIZE
-                continue
-            run = bisect_right(self._starts, first) - 1
-            position = self._packed_starts[run] + first - self._starts[run]
-            remaining = after - first
-            while remaining:
-                number, skip = divmod(position, FRAME_BLOCKS)
-                count = min(remaining, FRAME_BLOCKS - skip)
-                yield number, skip * BLOCK_SIZE, (skip + count) * BLOCK_SIZE
-                position, remaining = position + count, remaining - count
+        starts, ends = self._starts, self._ends
+        run = bisect_right(ends, start)
+        while start < end:
+            first = starts[run] if run < len(starts) else end
+            if start < first:
+                after = first if first < end else end
+                yield None, 0, (after - start) * BLOCK_SIZE
+            else:
+                number, skip = divmod(self._packed_starts[run] + start - first, FRAME_BLOCKS)
+                after = start + FRAME_BLOCKS - skip
+                if after >= ends[run]:
+                    after = ends[run]
+                    run += 1
+                if after > end:
+                    after = end
+                yield number, skip * BLOCK_SIZE, (skip + after - start) * BLOCK_SIZE
+            start = after
 
 
 @dataclass(frozen=True)

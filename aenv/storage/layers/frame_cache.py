@@ -3,6 +3,7 @@
 Nothing is synced and nothing is trusted, because every frame is checked when it is read.
 """
 
+import errno
 import logging
 import os
 import threading
@@ -17,6 +18,8 @@ from blake3 import blake3
 from aenv.storage.layers.format import Frame
 from aenv.storage.layers.runs import BLOCK_SIZE
 
+MAX_CREATE_TRIES = 4  # An eviction may remove a folder that has just been made.
+
 log = logging.getLogger(__name__)
 
 
@@ -28,7 +31,11 @@ def cached_files(folder: Path) -> Iterator[tuple[os.stat_result, Path]]:
 
 
 class FrameCache:
-    """An LRU cache on disk. It is safe to call from any thread."""
+    """An LRU cache on disk. It is safe to call from any thread.
+
+    Its lock is never held during I/O. `get`, `warm`, `put` and `shrink` wait for the disk, and so
+    belong in a worker thread.
+    """
 
     def __init__(self, folder: Path, limit: int) -> None:
         self._folder = folder
@@ -38,12 +45,18 @@ class FrameCache:
         )
         self._lock = threading.Lock()
         self._sizes: OrderedDict[bytes, int] = OrderedDict()  # Coldest first.
-        self.used = 0
+        self._busy: set[bytes] = set()  # Those whose files are being written or deleted.
+        self.used = 0  # With what is being written.
         for status, path in sorted(cached_files(folder), key=lambda entry: entry[0].st_mtime):
-            self._admit(bytes.fromhex(path.name), status.st_size)
+            size = _on_disk(status.st_size)
+            self._delete(self._make_room(size))
+            self._sizes[bytes.fromhex(path.name)] = size
 
     def __contains__(self, frame: Frame) -> bool:
         return frame.digest in self._sizes
+
+    def has_all(self, digests: Iterable[bytes]) -> bool:
+        return all(map(self._sizes.__contains__, digests))
 
     @property
     def reclaimable(self) -> tuple[int, int]:
@@ -57,8 +70,10 @@ class FrameCache:
     def shrink(self) -> None:
         while self.used > self.limit:
             with self._lock:
-                if coldest := next(iter(self._sizes), None):
-                    self._remove(coldest)
+                if (coldest := next(iter(self._sizes), None)) is None:
+                    return
+                self._forget(coldest)
+            self._delete([coldest])
 
     def get(self, digest: bytes) -> bytes | None:
         with self._lock:
@@ -74,7 +89,10 @@ class FrameCache:
             if blake3(compressed).digest() == digest:
                 return compressed
         with self._lock:
-            self._remove(digest)
+            if digest not in self._sizes:
+                return None
+            self._forget(digest)
+        self._delete([digest])
         return None
 
     def warm(self, frames: Iterable[Frame]) -> None:
@@ -86,32 +104,63 @@ class FrameCache:
 
     def put(self, digest: bytes, compressed: bytes) -> None:
         """Cache a frame if possible. Without room on the disk, reads go to the store."""
+        size = _on_disk(len(compressed))
         with self._lock:
-            if digest in self._sizes or len(compressed) > self.limit:
+            if digest in self._sizes or digest in self._busy or len(compressed) > self.limit:
                 return
-            self._admit(digest, len(compressed))
-            path = Path(self._path(digest))
-            try:
-                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                path.write_bytes(compressed)
-            except OSError as error:
-                log.debug("cannot cache a frame: %s", error)
-                self._remove(digest)
+            evicted = self._make_room(size)
+            self._busy.add(digest)
+        self._delete(evicted)
+        try:
+            self._write(self._path(digest), compressed)
+        except OSError as error:
+            log.debug("cannot cache a frame: %s", error)
+            with self._lock:
+                self.used -= size
+            self._delete([digest])
+        else:
+            with self._lock:
+                self._sizes[digest] = size
+                self._busy.remove(digest)
 
-    def _admit(self, digest: bytes, length: int) -> None:
-        size = -(-length // BLOCK_SIZE) * BLOCK_SIZE
+    def _make_room(self, size: int) -> list[bytes]:
+        """Count a new frame in, and return the ones whose files must be deleted for it."""
         limit = max(self.limit, self.used)  # Much may be over it, and is left to `shrink`.
+        evicted = []
         while self._sizes and self.used + size > limit:
-            self._remove(next(iter(self._sizes)))
-        self._sizes[digest] = size
+            evicted.append(coldest := next(iter(self._sizes)))
+            self._forget(coldest)
         self.used += size
+        return evicted
 
-    def _remove(self, digest: bytes) -> None:
-        self.used -= self._sizes.pop(digest, 0)
-        with suppress(OSError):
-            (path := Path(self._path(digest))).unlink()
-            path.parent.rmdir()  # If it is empty. It takes an inode too.
+    def _forget(self, digest: bytes) -> None:
+        self.used -= self._sizes.pop(digest)
+        self._busy.add(digest)
+
+    def _delete(self, digests: list[bytes]) -> None:
+        for digest in digests:
+            with suppress(OSError):
+                (path := Path(self._path(digest))).unlink()
+                path.parent.rmdir()  # If it is empty. It takes an inode too.
+            with self._lock:
+                self._busy.discard(digest)
+
+    def _write(self, path: str, compressed: bytes) -> None:
+        for tries_left in reversed(range(MAX_CREATE_TRIES)):
+            try:
+                with FileIO(path, "w") as file:
+                    if file.write(compressed) != len(compressed):
+                        raise OSError(errno.ENOSPC, "the disk took only a part")
+                return
+            except FileNotFoundError:
+                if not tries_left:
+                    raise
+                Path(path).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def _path(self, digest: bytes) -> str:
         name = digest.hex()
         return f"{self._folder}/{name[:2]}/{name}"
+
+
+def _on_disk(length: int) -> int:
+    return -(-length // BLOCK_SIZE) * BLOCK_SIZE

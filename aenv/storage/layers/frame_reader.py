@@ -1,30 +1,43 @@
-"""Reads frames from memory, the cache, peers, and last the store. Every frame is verified."""
+"""Reads frames from memory, the cache, peers, and last the store. Every frame is verified.
+
+Only memory is read on the event loop. Threads read and write the cache, hash and decompress.
+"""
 
 import logging
 import math
-from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import dropwhile, takewhile
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import trio
 import zstandard
 from cachetools import FIFOCache, TTLCache
+from outcome import Error, Outcome
 
 from aenv.config import KIB, MIB
 from aenv.errors import Damaged, Unavailable
 from aenv.retry import delays
+from aenv.storage.layers.decoded_frames import DecodedFrames
 from aenv.storage.layers.format import FRAME_SIZE, Frame, LayerIndex, layer_key
 from aenv.storage.layers.frame_cache import FrameCache
+from aenv.storage.layers.parts import FilePart, Part, Piece, files_of, frames_of
 from aenv.storage.layers.runs import BLOCK_SIZE
+from aenv.storage.pins import Pins
 from aenv.storage.stores.base import Store
 from aenv.tasks import gather, race
 
-# A frame of RAM holds pages from all over, so one burst of faults comes back to it many times.
-# A resume reads some 40 MiB of its template's frames again, through a file that is new.
-MAX_DECODED_FRAMES = 128 * MIB // FRAME_SIZE
+# Reads that somebody waits for have their own threads: more than cores, as they wait for the disk.
+MAX_READ_THREADS = 32
+MAX_AHEAD_THREADS = min(len(os.sched_getaffinity(0)), 8)
+DECODE_BATCH = 8  # Frames for one turn in a thread. A reader of one of them waits for all.
+MAX_DECODE_AHEAD = 3 * DECODE_BATCH
+MAX_CONCURRENT_DECODE_AHEADS = 32
+# Up to this size, it is quicker to look for all of a layer in the cache than to plan a prefetch.
+MAX_CHECKED_FRAMES = 4096
 PEER_SEARCH_INTERVAL = 1.0
 MAX_READ_TRIES = 3  # One bad answer may be a fault in transit.
 UPLOAD_TIMEOUT = 900.0
@@ -42,17 +55,6 @@ MAX_CONCURRENT_SPANS = 8
 CACHE_SHARE = 4  # One working set, or one preview, may fill this part of the cache.
 
 log = logging.getLogger(__name__)
-
-
-class FramePart(NamedTuple):
-    layer: LayerIndex
-    number: int
-    start: int
-    end: int
-
-
-Piece = bytes | memoryview
-Part = bytes | FramePart
 
 
 class FramePeers(Protocol):
@@ -85,52 +87,126 @@ class FrameReader:
         self._store = store
         self._cache = cache
         self._nursery = nursery
-        # By digest, with when each was last used, coldest first.
-        self._decoded: OrderedDict[bytes, tuple[bytes, float]] = OrderedDict()
-        self._fetching: dict[bytes, trio.Event] = {}
+        self._decoded = DecodedFrames()
+        self._claims: dict[bytes, trio.Event] = {}  # The frames being fetched or decoded.
+        self._read_threads = trio.CapacityLimiter(MAX_READ_THREADS)
+        self._ahead_threads = trio.CapacityLimiter(MAX_AHEAD_THREADS)
+        self._of_thread = threading.local()
         self._uploading = TTLCache[str, None](math.inf, UPLOAD_TIMEOUT, trio.current_time)
-        self._decompressor = zstandard.ZstdDecompressor()
-        self._prefetches = 0
+        self._prefetches = self._decode_aheads = 0
         self._spans = trio.Semaphore(MAX_CONCURRENT_SPANS)
         # For the frame that a sequential reader would want next: how many it has read in a row.
         self._streaks = FIFOCache[tuple[str, int], int](MAX_STREAKS)
 
-    async def resolve(self, parts: Iterable[Part]) -> list[Piece]:
-        return [
-            memoryview(await self.read(part.layer, part.number))[part.start : part.end]
-            if isinstance(part, FramePart)
-            else part
-            for part in parts
-        ]
+    async def resolve(self, parts: list[Part]) -> list[Piece]:
+        """Resolve the parts, however long that takes."""
+        pieces: list[Piece] = []
+        with Pins(*files_of(parts)):
+            for part in parts:
+                if isinstance(part, FilePart):
+                    file, start, end = part
+                    pieces.append(await file.read_in_thread(start, end, self._read_threads))
+                elif isinstance(part, tuple):
+                    index, number, start, end = part
+                    pieces.append((await self.read(index, number))[start:end])
+                else:
+                    pieces.append(part)
+        return pieces
 
-    def resolve_local(self, parts: Iterable[Part], *, read_ahead: bool) -> list[Piece] | None:
-        """Resolve the parts without waiting, or return None if a frame is not on this node."""
+    def resolve_decoded(self, parts: list[Part], *, read_ahead: bool) -> list[Piece] | None:
+        """Resolve the parts from memory, or return None."""
         pieces: list[Piece] = []
         found: dict[tuple[LayerIndex, int], memoryview] = {}
+        now = trio.current_time()
         for part in parts:
-            if not isinstance(part, FramePart):
+            if not isinstance(part, tuple):
                 pieces.append(part)
                 continue
+            if isinstance(part, FilePart):
+                return None
             index, number, start, end = part
             if (view := found.get((index, number))) is None:
-                frame = index.frame(number)
-                if read_ahead and frame.digest not in self._decoded:
+                view = self._decoded.get(index.digest(number), now)
+                if read_ahead and (view is None or (index.id, number) in self._streaks):
                     self._prefetch_if_sequential(index, number)
-                if (content := self._read_local(frame)) is None:
+                if view is None:
                     return None
-                view = found[index, number] = memoryview(content)
+                found[index, number] = view
             pieces.append(view[start:end])
         self.hits += len(found)
         return pieces
 
+    def resolve_cached(
+        self, parts: list[Part], use: Callable[[list[Piece]], None], otherwise: Callable[[], None]
+    ) -> bool:
+        """Start a thread that resolves the parts from the cache, and return whether it could.
+
+        That thread calls `use`, so a page fault waits for no further turn of the event loop. If
+        the cache fails it, the loop calls `otherwise`.
+        """
+        if files_of(parts) or not self._read_threads.available_tokens:
+            return False
+        found, wanted = self._find_decoded(parts)
+        if not all(map(self._is_cached, wanted)):
+            return False
+        claim, token = self._claim(wanted), trio.lowlevel.current_trio_token()
+        self._read_threads.acquire_on_behalf_of_nowait(claim)
+        claim.callback(self._read_threads.release_on_behalf_of, claim)
+        decoded: dict[bytes, memoryview] = {}
+
+        def work() -> int | None:
+            read_size = self._decode_cached(wanted, decoded)
+            if len(decoded) < len(wanted):
+                return None
+            use(_cut(parts, found | decoded))
+            return read_size
+
+        def finish(result: Outcome[int | None]) -> None:
+            with claim:
+                self._decoded.add(decoded)
+            if isinstance(result, Error) or (read_size := result.unwrap()) is None:
+                otherwise()
+            else:
+                self.hits += len(found) + len(decoded)
+                self.cache_read_bytes += read_size
+
+        def deliver(result: Outcome[int | None]) -> None:
+            with suppress(trio.RunFinishedError):
+                token.run_sync_soon(finish, result)
+
+        try:
+            trio.lowlevel.start_thread_soon(work, deliver)
+        except RuntimeError:  # The host has no thread to spare.
+            claim.close()
+            return False
+        return True
+
+    async def resolve_local(self, reads: list[list[Part]]) -> list[list[Piece] | None]:
+        """Resolve reads that nobody waits for. Those with a frame that is not here give None."""
+        parts = [part for read in reads for part in read]
+        with Pins(*files_of(parts)):
+            found, wanted = self._find_decoded(parts)
+            found |= await self._decode_ahead(wanted)
+            results: list[list[Piece] | None] = []
+            for read in reads:
+                try:
+                    results.append(_cut([await self._read_file(part) for part in read], found))
+                except (KeyError, OSError):
+                    results.append(None)
+        self.hits += len(found)
+        return results
+
+    def has_cached(self, index: LayerIndex) -> bool:
+        """Whether a layer is known to be wholly in the cache."""
+        digests = map(index.digest, range(index.frame_count))
+        return index.frame_count <= MAX_CHECKED_FRAMES and self._cache.has_all(digests)
+
     @property
     def decoded_bytes(self) -> int:
-        return sum(len(content) for content, _ in self._decoded.values())
+        return self._decoded.size
 
     def evict_decoded(self, *, unused_for: float) -> None:
-        oldest = trio.current_time() - unused_for
-        while self._decoded and next(iter(self._decoded.values()))[1] <= oldest:
-            self._decoded.popitem(last=False)
+        self._decoded.evict(unused_for=unused_for)
 
     def expect_upload(self, layer_id: str) -> None:
         """Have reads wait for a layer that another node is uploading, and not call it missing."""
@@ -144,8 +220,6 @@ class FrameReader:
                 break
             if frame not in self._cache:
                 wanted.append(frame)
-            elif frame.digest not in self._decoded:
-                self._cache.warm([frame])
         loads = (partial(self._load_span, span) for span in _spans(wanted))
         with suppress(Unavailable):
             await gather(loads, limit=MAX_CONCURRENT_SPANS)
@@ -156,30 +230,96 @@ class FrameReader:
                 with self._claim(missing):
                     await self._fetch_together(missing)
         for frame in span:  # Those that others had claimed.
-            if (fetching := self._fetching.get(frame.digest)) is not None:
+            if (fetching := self._claims.get(frame.digest)) is not None:
                 await fetching.wait()
 
-    async def read(self, index: LayerIndex, number: int) -> bytes:
+    async def read(self, index: LayerIndex, number: int) -> memoryview:
         """Return a decoded frame, waiting for as long as the store is unavailable.
 
         It does not give up, since a failed read of mapped RAM kills the guest.
         """
         frame = index.frame(number)
-        if frame.digest not in self._decoded:
+        if frame.digest not in self._decoded or (index.id, number) in self._streaks:
             self._prefetch_if_sequential(index, number)
-        if (content := self._read_local(frame)) is not None:
+        if frame.digest in self._decoded or frame in self._cache:
             self.hits += 1
-            return content
-        self.misses += 1
-        while (content := self._read_local(frame)) is None:
-            if (fetching := self._fetching.get(frame.digest)) is not None:
-                await fetching.wait()
-                continue
-            with self._claim([frame]):
-                compressed = await self._fetch(frame)
-                self._cache.put(frame.digest, compressed)
-                return self._decode(frame, compressed)
+        else:
+            self.misses += 1
+        while (content := self._decoded.get(frame.digest, trio.current_time())) is None:
+            if (claim := self._claims.get(frame.digest)) is not None:
+                await claim.wait()
+            elif frame in self._cache:
+                await self._decode([frame], self._read_threads)
+            else:
+                with self._claim([frame]):
+                    keep = partial(self._cache_and_decompress, frame, await self._fetch(frame))
+                    content = await trio.to_thread.run_sync(keep, limiter=self._read_threads)
+                    self._decoded.add({frame.digest: content})
         return content
+
+    async def _read_file(self, part: Part) -> Part:
+        if isinstance(part, FilePart):
+            return await part.file.read_in_thread(part.start, part.end, self._ahead_threads)
+        return part
+
+    def _find_decoded(self, parts: list[Part]) -> tuple[dict[bytes, memoryview], list[Frame]]:
+        """Return the frames of these parts that are in memory, and list the others."""
+        found, wanted, now = {}, {}, trio.current_time()
+        for index, number in frames_of(parts):
+            if (content := self._decoded.get(digest := index.digest(number), now)) is None:
+                wanted[digest] = index.frame(number)
+            else:
+                found[digest] = content
+        return found, list(wanted.values())
+
+    async def _decode_ahead(self, frames: list[Frame]) -> dict[bytes, memoryview]:
+        """Decode those frames that are cached, in parallel, and return them by digest."""
+        found: dict[bytes, memoryview] = {}
+
+        async def decode(batch: list[Frame]) -> None:
+            async with self._ahead_threads:  # Claimed only now, so no reader waits in this queue.
+                wanted = [x for x in batch if self._is_cached(x) and x.digest not in self._decoded]
+                await self._decode(wanted, trio.CapacityLimiter(1))
+            for frame in batch:
+                if frame in self._cache and (claim := self._claims.get(frame.digest)) is not None:
+                    await claim.wait()
+                if content := self._decoded.get(frame.digest, trio.current_time()):
+                    found[frame.digest] = content
+
+        starts = range(0, len(frames), DECODE_BATCH)
+        batches = (partial(decode, frames[start : start + DECODE_BATCH]) for start in starts)
+        await gather(batches, limit=MAX_AHEAD_THREADS)
+        return found
+
+    async def _decode(self, frames: list[Frame], threads: trio.CapacityLimiter) -> None:
+        """Bring cached frames into memory. A damaged one leaves the cache instead."""
+        if frames:
+            decoded: dict[bytes, memoryview] = {}
+            with self._claim(frames):
+                work = partial(self._decode_cached, frames, decoded)
+                read_size = await trio.to_thread.run_sync(work, limiter=threads)
+                self.cache_read_bytes += read_size
+                self._decoded.add(decoded)
+
+    def _decode_cached(self, frames: list[Frame], decoded: dict[bytes, memoryview]) -> int:
+        """In a thread, add frames of the cache to `decoded`. Returns how many bytes it read."""
+        read_size = 0
+        self._cache.warm(frames[1:])
+        for frame in frames:
+            if (compressed := self._cache.get(frame.digest)) is not None:
+                read_size += len(compressed)
+                decoded[frame.digest] = self._decompress(compressed)
+        return read_size
+
+    def _cache_and_decompress(self, frame: Frame, compressed: bytes) -> memoryview:
+        self._cache.put(frame.digest, compressed)
+        return self._decompress(compressed)
+
+    def _decompress(self, compressed: bytes) -> memoryview:
+        """Decompress a frame that has been verified. Threads cannot share a decompressor."""
+        if not hasattr(self._of_thread, "decompressor"):
+            self._of_thread.decompressor = zstandard.ZstdDecompressor()
+        return memoryview(self._of_thread.decompressor.decompress(compressed))
 
     def _prefetch_if_sequential(self, index: LayerIndex, number: int) -> None:
         if (index.id, number + 1) in self._streaks and (index.id, number) not in self._streaks:
@@ -188,7 +328,13 @@ class FrameReader:
         if streak < SEQUENTIAL_AFTER:
             return
         if streak > STREAM_AFTER:
-            self._decoded.pop(index.frame(number - STREAM_WINDOW).digest, None)
+            self._decoded.discard(index.digest(number - STREAM_WINDOW))
+        if streak % DECODE_BATCH == 0 and self._decode_aheads < MAX_CONCURRENT_DECODE_AHEADS:
+            after = min(number + 1 + min(streak, MAX_DECODE_AHEAD), index.frame_count)
+            numbers = (x for x in range(number + 1, after) if index.digest(x) not in self._decoded)
+            if cached := list(filter(self._is_cached, map(index.frame, numbers))):
+                self._decode_aheads += 1
+                self._nursery.start_soon(self._decode_for_stream, cached)
         # Never more than it has read so far, so that at most half of what is fetched is waste.
         window = min(streak, MAX_PREFETCH_FRAMES, self._cache.limit // FRAME_SIZE // 16)
         step = max(1, window // 4)  # Looking ahead at every frame would cost more than decoding it.
@@ -197,15 +343,21 @@ class FrameReader:
         ahead = list(
             map(index.frame, range(number + 1, min(number + 1 + window, index.frame_count)))
         )
-        self._cache.warm(ahead[-step:])
         if self._prefetches >= MAX_CONCURRENT_PREFETCHES:
             return
         missing = list(
             takewhile(self._is_missing, dropwhile(lambda f: not self._is_missing(f), ahead))
         )
-        if missing and len(missing) >= window // 2:
+        # A short run at the end of the window will grow, so it can wait.
+        if missing and (len(missing) >= window // 2 or missing[-1] is not ahead[-1]):
             self._prefetches += 1
             self._nursery.start_soon(self._prefetch, missing, self._claim(missing))
+
+    async def _decode_for_stream(self, frames: list[Frame]) -> None:
+        try:
+            await self._decode_ahead(frames)
+        finally:
+            self._decode_aheads -= 1
 
     async def _prefetch(self, frames: list[Frame], claim: ExitStack) -> None:
         with claim, suppress(Unavailable):
@@ -237,32 +389,20 @@ class FrameReader:
                 self._cache.put(frame.digest, compressed)
 
     def _is_missing(self, frame: Frame) -> bool:
-        return frame not in self._cache and frame.digest not in self._fetching
+        return frame not in self._cache and frame.digest not in self._claims
+
+    def _is_cached(self, frame: Frame) -> bool:
+        """Whether it is in the cache, and nobody is decoding it."""
+        return frame in self._cache and frame.digest not in self._claims
 
     def _claim(self, frames: list[Frame]) -> ExitStack:
-        """Mark frames as being fetched. Their other readers wait until the result is closed."""
+        """Mark frames as being fetched or decoded. Others wait until the result is closed."""
         done, claim = trio.Event(), ExitStack()
         claim.callback(done.set)
         for digest in {frame.digest for frame in frames}:
-            self._fetching[digest] = done
-            claim.callback(self._fetching.pop, digest)
+            self._claims[digest] = done
+            claim.callback(self._claims.pop, digest)
         return claim
-
-    def _read_local(self, frame: Frame) -> bytes | None:
-        if decoded := self._decoded.pop(frame.digest, None):
-            self._decoded[frame.digest] = decoded[0], trio.current_time()
-            return decoded[0]
-        compressed = self._cache.get(frame.digest)
-        self.cache_read_bytes += len(compressed or b"")
-        return None if compressed is None else self._decode(frame, compressed)
-
-    def _decode(self, frame: Frame, compressed: bytes) -> bytes:
-        """Decompress a frame that has been verified, and keep the result in memory."""
-        content = self._decompressor.decompress(compressed)
-        self._decoded[frame.digest] = content, trio.current_time()
-        if len(self._decoded) > MAX_DECODED_FRAMES:
-            self._decoded.popitem(last=False)
-        return content
 
     async def _fetch(self, frame: Frame) -> bytes:
         if self.peers is None:
@@ -313,6 +453,19 @@ class FrameReader:
                     log.warning("a read waits for the store: %s", error)
                 has_warned = True
             await trio.sleep(next(waits))
+
+
+def _cut(parts: list[Part], frames: dict[bytes, memoryview]) -> list[Piece]:
+    """Resolve parts of frames. Raises `KeyError` if one is not among these."""
+    pieces: list[Piece] = []
+    for part in parts:
+        assert not isinstance(part, FilePart)
+        if isinstance(part, tuple):
+            index, number, start, end = part
+            pieces.append(frames[index.digest(number)][start:end])
+        else:
+            pieces.append(part)
+    return pieces
 
 
 def _spans(frames: list[Frame]) -> list[list[Frame]]:

@@ -15,6 +15,7 @@ from cachetools import TTLCache
 
 from aenv.config import KIB, MIB
 from aenv.errors import AenvError, Damaged, Unavailable
+from aenv.storage.layers.closer import Close, close_now
 from aenv.storage.layers.disk_space import DiskSpace
 from aenv.storage.layers.format import (
     HEADER,
@@ -57,7 +58,9 @@ class LayerStore:
         nursery: trio.Nursery,
         peers: FramePeers | None = None,
         disk_reserve: int | None = None,
+        close: Close = close_now,
     ) -> None:
+        self.close = close  # For the files of this node's layers.
         self.space = DiskSpace.of(scratch, cache, disk_reserve)
         self.frames = FrameReader(store, cache, nursery, peers)
         self.cache = cache
@@ -90,7 +93,7 @@ class LayerStore:
         """Open a stack. `indexes` are those of layers that another node has yet to upload."""
         with Pins() as loading:
             loads = (partial(self._load, id, loading, (indexes or {}).get(id)) for id in layer_ids)
-            return pins.add(Stack(size).push(*await gather(loads)))
+            return await Stack(size).push_in_thread(pins, *await gather(loads))
 
     async def preview(self, stack: Stack) -> tuple[list[str], dict[str, bytes]] | None:
         """Return the ids that `commit` will give if it succeeds, and the indexes not yet stored.
@@ -205,7 +208,7 @@ class LayerStore:
         sealed = source if isinstance(source, SparseFile) else None
         if not (has_room or sealed):
             raise Unavailable("the node's disk has no room for it")
-        spool = Spool(sealed, self._scratch if has_room else None, MAX_SPOOL_IN_MEMORY)
+        spool = Spool(sealed, self._scratch if has_room else None, MAX_SPOOL_IN_MEMORY, self.close)
         with Pins(source, spool), _spool_errors():
             async with self.space.promise(size * has_room):
                 for batch in batches(runs):
@@ -236,9 +239,9 @@ class LayerStore:
             return ((start, source.read(start, end)) for start, end in batch)
         blocks = []
         for start, end in batch:
-            blocks.append((start, b"".join(await self.frames.resolve(source.parts(start, end)))))
+            blocks.append((start, await self.frames.resolve(source.parts(start, end, wait=False))))
             await trio.lowlevel.checkpoint()
-        return blocks
+        return ((start, b"".join(pieces)) for start, pieces in blocks)
 
     def _spool(self, frames: Iterable[EncodedFrame], spool: Spool) -> None:
         """Write frames to the spool and the cache. They are encoded as this iterates."""

@@ -5,7 +5,8 @@ import os
 import tempfile
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import chain, groupby, islice
 from pathlib import Path
 
@@ -13,12 +14,17 @@ import trio
 from xxhash import xxh3_64_intdigest as checksum
 
 from aenv.config import MIB
+from aenv.storage.layers.bitmap import Bitmap
+from aenv.storage.layers.closer import Close, close_now
+from aenv.storage.layers.parts import Piece
 from aenv.storage.layers.runs import BLOCK_SIZE, Run, RunSet
 from aenv.storage.layers.sparse_file import SparseFile
 from aenv.storage.pins import Pins
 
 CHUNK_BLOCKS = MIB // BLOCK_SIZE
 WRITE_OUT_BLOCKS = 4 * MIB // BLOCK_SIZE
+
+Write = tuple[int, Piece]  # The first block, and the content of whole blocks.
 
 
 class LostWrite(OSError):
@@ -32,8 +38,9 @@ class Overlay(SparseFile):
     bytes from the disk. So `sync` takes such pages back, and every read is checked.
     """
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(-1, RunSet())
+    def __init__(self, folder: Path, close: Close = close_now) -> None:
+        super().__init__(-1, RunSet(), close)
+        self.written = Bitmap()
         self.size = 0
         self.copied = 0  # How much its commit has put in the store so far.
         self.unsynced_size = 0  # At least what a failed sync would take back into memory.
@@ -44,33 +51,51 @@ class Overlay(SparseFile):
         self._checksums = defaultdict[int, "array[int]"](lambda: array("Q", [0]) * CHUNK_BLOCKS)
         self._unsynced: list[Run] = []
         self._syncing = trio.Lock()
+        # Held while a thread writes the file, or reads blocks that a write could be changing.
+        self._using_file = trio.Lock()
+
+    @property
+    def runs(self) -> RunSet:
+        return RunSet(self.written)
 
     @property
     def memory_size(self) -> int:
         return len(self._in_memory) * BLOCK_SIZE
 
-    def read(self, start: int, end: int) -> bytes:
+    def read(self, start: int, end: int, *, wait: bool = True) -> bytes:
         if not self._in_memory:
-            return self._read_file(start, end)
+            return self._read_file(start, end, wait)
         pieces: list[bytes] = []
         # Looked up before the file is read, since another thread may move them there.
         blocks = [(block, self._in_memory.get(block)) for block in range(start, end)]
         for is_in_file, group in groupby(blocks, lambda each: each[1] is None):
             numbers, contents = zip(*group, strict=True)
-            pieces += [self._read_file(numbers[0], numbers[-1] + 1)] if is_in_file else contents
+            first, after = numbers[0], numbers[-1] + 1
+            pieces += [self._read_file(first, after, wait)] if is_in_file else contents
         return b"".join(pieces)
 
-    def write(self, start: int, content: bytes | memoryview, *, to_memory: bool = False) -> None:
-        end = start + len(content) // BLOCK_SIZE
-        if not (to_memory or self.error) and self._write_file(start, content):
-            self._unsynced.append((start, end))
-            self.unsynced_size += len(content)
-            for block in range(start, end) if self._in_memory else ():
-                self._in_memory.pop(block, None)
-        else:
-            self._in_memory.update(enumerate(map(bytes, _blocks(content)), start))
-        self.size += self.runs.count_missing(start, end) * BLOCK_SIZE
-        self.runs.add(start, end)
+    async def read_in_thread(self, start: int, end: int, threads: trio.CapacityLimiter) -> bytes:
+        with Pins(self):
+            async with self._using_file:
+                return await super().read_in_thread(start, end, threads)
+
+    def write(self, start: int, content: Piece, *, to_memory: bool = False) -> None:
+        """Write blocks, and wait for the host's disk in this thread."""
+        writes = [(start, content)]
+        self._record(writes, 0 if to_memory or self.error else self._write_file(writes))
+
+    async def write_in_thread(
+        self, writes: Sequence[Write], threads: trio.CapacityLimiter, *, to_memory: bool = False
+    ) -> None:
+        with Pins(self):
+            async with self._using_file:
+                in_file = 0
+                if not (to_memory or self.error):
+                    in_file = await trio.to_thread.run_sync(
+                        self._write_file, writes, limiter=threads
+                    )
+                # If a sync has failed meanwhile, that may have been about these.
+                self._record(writes, 0 if self.error else in_file)
 
     async def sync(self, *, above: int = 0, drop_pages: bool = False) -> None:
         """Have the kernel write the file out. If it cannot, keep those blocks in memory."""
@@ -85,14 +110,29 @@ class Overlay(SparseFile):
         """Move some blocks from memory to the disk, and return whether it took them."""
         with Pins(self):
             async with self._syncing:
-                batch = list(islice(self._in_memory.items(), WRITE_OUT_BLOCKS))
-                if not (all(self._write_file(*each) for each in batch) and await self._sync()):
+                async with self._using_file:
+                    batch = list(islice(self._in_memory.items(), WRITE_OUT_BLOCKS))
+                    in_file = await trio.to_thread.run_sync(self._write_file, batch)
+                if in_file < len(batch) or not await self._sync():
                     return False
         for block, content in batch:
             if self._in_memory.get(block) is content:  # Or it has been written again.
                 del self._in_memory[block]
         self.error = None
         return True
+
+    def _record(self, writes: Sequence[Write], in_file: int) -> None:
+        """Make writes readable. The file has the first `in_file`, and memory gets the rest."""
+        for position, (start, content) in enumerate(writes):
+            end = start + len(content) // BLOCK_SIZE
+            if position < in_file:
+                self._unsynced.append((start, end))
+                self.unsynced_size += len(content)
+                for block in range(start, end) if self._in_memory else ():
+                    self._in_memory.pop(block, None)
+            else:
+                self._in_memory.update(enumerate(map(bytes, _blocks(content)), start))
+            self.size += self.written.add(start, end) * BLOCK_SIZE
 
     async def _sync(self) -> bool:
         unsynced, self._unsynced, size = self._unsynced, [], self.unsynced_size
@@ -110,31 +150,48 @@ class Overlay(SparseFile):
 
     async def _take_back(self, runs: Iterable[Run]) -> None:
         """Copy blocks from the page cache, which keeps them for a while after a failed write."""
-        for count, block in enumerate(chain.from_iterable(range(*run) for run in runs)):
-            if count % CHUNK_BLOCKS == 0:
-                await trio.lowlevel.checkpoint()
+        blocks = chain.from_iterable(range(*run) for run in runs)
+        while batch := list(islice(blocks, CHUNK_BLOCKS)):
+            async with self._using_file:
+                self._in_memory |= await trio.to_thread.run_sync(self._read_intact, batch)
+
+    def _read_intact(self, blocks: list[int]) -> dict[int, bytes]:
+        found = {}
+        for block in blocks:
+            with suppress(OSError):  # Whoever reads it will get the error.
+                found[block] = self.read(block, block + 1)
+        return found
+
+    def _write_file(self, writes: Sequence[Write]) -> int:
+        """Write until the disk fails, and return how many of the writes it took."""
+        for count, (start, content) in enumerate(writes):
             try:
-                self._in_memory[block] = self.read(block, block + 1)
-            except OSError:
-                continue  # Whoever reads it will get the error.
+                self._write_blocks(start, content)
+            except OSError as error:
+                self.error = error.strerror
+                return count
+        return len(writes)
 
-    def _write_file(self, start: int, content: bytes | memoryview) -> bool:
-        try:
-            if self._descriptor < 0:  # It has no name, so not even a crash leaves it behind.
-                with tempfile.TemporaryFile(dir=self._folder) as file:
-                    self._descriptor = os.dup(file.fileno())
-            view, written = memoryview(content), 0
-            while written < len(view):
-                written += os.pwrite(self._descriptor, view[written:], start * BLOCK_SIZE + written)
-        except OSError as error:
-            self.error = error.strerror
-            return False
-        for number, block in enumerate(_blocks(view), start):
-            self._checksums[number // CHUNK_BLOCKS][number % CHUNK_BLOCKS] = checksum(block)
-        return True
+    def _write_blocks(self, start: int, content: Piece) -> None:
+        if self._descriptor < 0:  # It has no name, so not even a crash leaves it behind.
+            with tempfile.TemporaryFile(dir=self._folder) as file:
+                self._descriptor = os.dup(file.fileno())
+        offset = start * BLOCK_SIZE
+        written = os.pwrite(self._descriptor, content, offset)
+        while written < len(content):
+            written += os.pwrite(self._descriptor, content[written:], offset + written)
+        number, skip = divmod(start, CHUNK_BLOCKS)
+        if len(content) == BLOCK_SIZE:
+            self._checksums[number][skip] = checksum(content)
+            return
+        checksums = array("Q", map(checksum, _blocks(content)))
+        while checksums:
+            count = min(len(checksums), CHUNK_BLOCKS - skip)
+            self._checksums[number][skip : skip + count] = checksums[:count]
+            number, skip, checksums = number + 1, 0, checksums[count:]
 
-    def _read_file(self, start: int, end: int) -> bytes:
-        content = super().read(start, end)
+    def _read_file(self, start: int, end: int, wait: bool) -> bytes:
+        content = super().read(start, end, wait=wait)
         for number, block in enumerate(_blocks(content), start):
             if self._checksums[number // CHUNK_BLOCKS][number % CHUNK_BLOCKS] != checksum(block):
                 raise LostWrite(errno.EIO, "the host's disk has lost a write")

@@ -13,10 +13,12 @@ class RunSet:
         self._edges: list[int] = []  # start, end, start, end, ...
         edges = self._edges
         for start, end in runs:
-            if edges and start <= edges[-1]:
-                self.add(start, end)
-            else:
+            if not edges or start > edges[-1]:
                 edges += start, end
+            elif start == edges[-1]:
+                edges[-1] = end
+            else:
+                self.add(start, end)
 
     def add(self, start: int, end: int) -> None:
         left, right = bisect_left(self._edges, start), bisect_right(self._edges, end)
@@ -38,6 +40,9 @@ class RunSet:
 
     def __iter__(self) -> Iterator[Run]:
         return zip(self._edges[::2], self._edges[1::2], strict=True)
+
+    def count_runs(self) -> int:
+        return len(self._edges) // 2
 
     @property
     def end(self) -> int:

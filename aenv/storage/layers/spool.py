@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from aenv.config import MIB
+from aenv.storage.layers.closer import Close, close_now
 from aenv.storage.layers.format import LayerEncoder, LayerIndex
 from aenv.storage.layers.runs import BLOCK_SIZE, Run, RunSet
 from aenv.storage.layers.sparse_file import SparseFile
@@ -23,7 +24,10 @@ class Spool(Pinnable):
     So the commit of a sealed layer needs nothing of the home's disk. A merge has no `source`.
     """
 
-    def __init__(self, source: SparseFile | None, folder: Path | None, max_in_memory: int) -> None:
+    def __init__(
+        self, source: SparseFile | None, folder: Path | None, max_in_memory: int, close: Close
+    ) -> None:
+        self._close = close
         self._source = source
         self._file: IO[bytes] | None = None
         if folder:
@@ -31,14 +35,14 @@ class Spool(Pinnable):
 
     def acquire(self, exits: ExitStack) -> None:
         exits.enter_context(Pins(*filter(None, [self._source])))
-        exits.callback(self._discard_file)
+        exits.callback(self._discard_file, self._close)
 
     def write(self, compressed: bytes) -> None:
         try:
             if self._file is not None:
                 self._file.write(compressed)
         except OSError:
-            self._discard_file()
+            self._discard_file(close_now)
 
     def read(self, index: LayerIndex) -> Iterator[bytes]:
         """Yield the frames in order, each checked against the index."""
@@ -69,11 +73,10 @@ class Spool(Pinnable):
             yield from (frame.compressed for frame in encoder.add(start, source.read(start, end)))
         yield from (frame.compressed for frame in encoder.flush())
 
-    def _discard_file(self) -> None:
+    def _discard_file(self, close: Close) -> None:
         file, self._file = self._file, None
         if file is not None:
-            with suppress(OSError):
-                file.close()
+            close(file.close)
 
 
 def batches(runs: RunSet) -> Iterator[list[Run]]:

@@ -5,13 +5,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+import trio
+
 from aenv.storage.layers.block_map import NO_LAYER, BlockMap
 from aenv.storage.layers.format import LayerIndex
-from aenv.storage.layers.frame_reader import FramePart, Part
+from aenv.storage.layers.parts import Part, file_part, zeros
 from aenv.storage.layers.runs import BLOCK_SIZE
 from aenv.storage.layers.sparse_file import SparseFile
 from aenv.storage.layers.spool import Spool
 from aenv.storage.pins import Pinnable, Pins
+
+MAX_INLINE_RUNS = 1024  # So many take about a millisecond to push.
 
 
 @dataclass(eq=False)
@@ -58,15 +62,6 @@ class Layer(Pinnable):
         self.body, self.packed = stored.body, None
         self._pins.replace(stored)
 
-    def parts(self, start: int, end: int) -> list[Part]:
-        body = self.body
-        if isinstance(body, SparseFile):
-            return [body.read(start, end)]
-        return [
-            bytes(after) if number is None else FramePart(body, number, first, after)
-            for number, first, after in body.locate(start, end)
-        ]
-
 
 class Stack(Pinnable):
     """An ordered list of layers, which it pins. A merge may replace some, with the same content."""
@@ -92,16 +87,30 @@ class Stack(Pinnable):
         stack._last_numbers = (*self._last_numbers, *numbers)
         return stack
 
+    async def push_in_thread(self, pins: Pins, *layers: Layer) -> "Stack":
+        """Like `push`, but pin the result, and keep fragmented layers off the event loop."""
+        if sum(layer.runs.count_runs() for layer in layers) <= MAX_INLINE_RUNS:
+            return pins.add(self.push(*layers))
+        with Pins(copy := self.push()):  # No merge changes a copy.
+            return pins.add(await trio.to_thread.run_sync(copy.push, *layers))
+
     def replace(self, start: int, end: int, merged: Layer) -> None:
         """Put `merged` in the place of `layers[start:end]`. The stack must be pinned."""
         self.layers = (*self.layers[:start], merged, *self.layers[end:])
         self._last_numbers = self._last_numbers[: start + 1] + self._last_numbers[end:]
         self._pins.replace(*self.layers)
 
-    def parts(self, start: int, end: int) -> list[Part]:
+    def parts(self, start: int, end: int, *, wait: bool = True) -> list[Part]:
+        """Plan a read. Without `wait`, what must come from the host's disk is left for later."""
         parts: list[Part] = []
         for first, after, layer in self._split(start, end):
-            parts += layer.parts(first, after) if layer else [bytes((after - first) * BLOCK_SIZE)]
+            if layer is None:
+                parts.append(zeros((after - first) * BLOCK_SIZE))
+            elif isinstance(body := layer.body, LayerIndex):
+                for number, low, high in body.locate(first, after):
+                    parts.append(zeros(high) if number is None else (body, number, low, high))
+            else:
+                parts.append(file_part(body, first, after, wait))
         return parts
 
     def frames_under(self, start: int, end: int) -> Iterator[tuple[LayerIndex, int]]:

@@ -9,6 +9,7 @@ MAX_BLOCKS = 64 * MIB // BLOCK_SIZE
 MAX_RUNS = 4096
 # Deduplication is put off until it is needed, so that it never adds to a guest's stall.
 MAX_PENDING = 64
+MAX_GAP = 8  # Blocks that nobody wants, and that cost less to load than another request.
 
 
 class WorkingSet:
@@ -55,6 +56,17 @@ class WorkingSet:
         self._runs.append((start, end))
         if len(self._runs) == MAX_RUNS:
             self._capacity = 0
+
+
+def coalesce(runs: list[Run]) -> list[Run]:
+    """Join runs that are near, so that they take fewer reads. Each keeps its earliest place."""
+    joined: list[list[int]] = []
+    for start, end, place in sorted((*run, place) for place, run in enumerate(runs)):
+        if joined and start <= (last := joined[-1])[2] + MAX_GAP:
+            last[0], last[2] = min(last[0], place), max(last[2], end)
+        else:
+            joined.append([place, start, end])
+    return [(start, end) for _, start, end in sorted(joined)]
 
 
 def clamp(runs: Iterable[Run], size: int) -> list[Run]:

@@ -174,8 +174,7 @@ async def test_a_release_closes_descriptors_and_drops_layers(tmp_path):
             await sealed.prefetch([(0, BLOCKS)], map_in=True)
 
         async def holds_nothing():
-            return not await client.held_layers()
+            return not (await client.held_layers() or scratch_files(server.process.pid))
 
         await until(holds_nothing)
-        assert not scratch_files(server.process.pid)
         assert not client.ended.is_set()

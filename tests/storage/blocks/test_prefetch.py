@@ -1,5 +1,7 @@
 """Working sets: how they are recorded, and loaded ahead of readers."""
 
+import sys
+
 import pytest
 import trio
 
@@ -12,7 +14,7 @@ from aenv.storage.layers.frame_cache import FrameCache
 from aenv.storage.layers.layer_store import LayerStore
 from aenv.storage.layers.runs import BLOCK_SIZE
 from aenv.storage.layers.stack import Stack
-from aenv.storage.layers.working_set import WorkingSet
+from aenv.storage.layers.working_set import WorkingSet, coalesce
 from tests.storage.blocks.mounted import (
     CONTENT,
     commit_uncached,
@@ -46,6 +48,32 @@ def test_a_working_set_is_bounded_in_blocks_and_in_runs():
         scattered.add([(block, block + 1)])
     assert large.runs() == [(0, working_set.MAX_BLOCKS)]
     assert len(scattered.runs()) == working_set.MAX_RUNS
+
+
+def test_near_runs_are_loaded_together_at_the_place_of_the_first():
+    runs = [(100, 101), (50, 60), (0, 2), (109, 110), (119, 120), (52, 54), (48, 50)]
+    assert coalesce(runs) == [(100, 110), (48, 60), (0, 2), (119, 120)]
+
+
+async def test_a_trace_has_only_what_was_touched_and_its_reader_sees_no_error(tmp_path, pins):
+    record = await commit_uncached(tmp_path)
+    script = """if True:
+        import mmap, os, sys
+        descriptor = os.open(sys.argv[1], os.O_RDONLY)
+        ram = mmap.mmap(descriptor, 0, mmap.MAP_PRIVATE)
+        for block in 1000, 1012, 1002, 20:
+            sys.stdout.buffer.write(ram[block * 4096 : (block + 1) * 4096])
+        sys.stdout.buffer.write(os.pread(descriptor, 40 * 4096, 500 * 4096))
+    """
+    async with open_blocks(tmp_path) as server:
+        stack = await (await server.client()).load(record, pins)
+        traced = await stack.trace(pins)
+        command = [sys.executable, "-c", script, traced.path]
+        touched = (1000, 1001), (1012, 1013), (1002, 1003), (20, 21), (500, 540)
+        result = await trio.run_process(command, capture_stdout=True)
+        assert result.stdout == b"".join(blocks(*run) for run in touched)
+        assert await traced.working_set() == ((1000, 1003), (1012, 1013), (20, 21), (500, 540))
+        assert (await traced.fault(), await stack.working_set()) == (None, ())
 
 
 @pytest.fixture

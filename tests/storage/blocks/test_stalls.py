@@ -42,13 +42,13 @@ class Host:
     def attach(self):
         return self.files.add(CowDisk(Stack(GIB), self.folder), owner=0, mode=0)
 
-    def write(self, file, limit):
+    async def write(self, file, limit):
         """Append until it must stall, and return how much that was."""
         for written in range(0, limit, STEP):
             if file.name in self.stopped or self.stalls.is_ahead_of_node(file.name):
                 return written
             end = file.content.overlay.runs.end if file.content.overlay else 0
-            self.stalls.write(file.name, file.content, end, b"x" * STEP)
+            await self.stalls.write(file.name, file.content, [(end, b"x" * STEP)])
         return limit
 
     async def exchange(self):
@@ -63,7 +63,7 @@ async def host(tmp_path, monkeypatch):
         return function()
 
     # The clock would jump while a thread works.
-    monkeypatch.setattr(trio.to_thread, "run_sync", lambda *call: run_at_once(partial(*call)))
+    monkeypatch.setattr(trio.to_thread, "run_sync", lambda *call, **_: run_at_once(partial(*call)))
     linux.mount_tmpfs(tmp_path, "size=200m")
     host = Host(tmp_path)
     yield host
@@ -105,18 +105,18 @@ def test_the_cache_gives_up_inodes_before_starts_are_refused():
 
 async def test_the_filler_stalls_first_and_with_room_for_its_commit(host, autojump_clock):
     filler, neighbour = host.attach(), host.attach()
-    written = host.write(filler, 100 * MIB)
+    written = await host.write(filler, 100 * MIB)
     assert await host.exchange() == {filler.name}
     budget = host.space.budget
     assert budget.shortage()
     assert budget.capacity.free >= budget.reserve + written > 40 * MIB
-    assert host.write(neighbour, MIN_ALLOWANCE + STEP) == MIN_ALLOWANCE + STEP
-    assert host.write(neighbour, 100 * MIB) < 8 * MIB
+    assert await host.write(neighbour, MIN_ALLOWANCE + STEP) == MIN_ALLOWANCE + STEP
+    assert await host.write(neighbour, 100 * MIB) < 8 * MIB
     assert await host.exchange() == {filler.name, neighbour.name}
 
     host.files.remove(filler.name)
     assert await host.exchange() == set()
-    assert host.write(neighbour, 8 * MIB) == 8 * MIB
+    assert await host.write(neighbour, 8 * MIB) == 8 * MIB
 
 
 @pytest.mark.parametrize(("free", "limit"), [(2, 0), (2.5, 0.5), (3, 1), (4, 1), (10, 7)])
@@ -126,14 +126,14 @@ def test_the_cache_has_room_whenever_starts_do(free, limit):
 
 async def test_with_the_store_elsewhere_a_guest_may_fill_all_that_is_spare(host):
     host.space.holds_store = False
-    assert 56 * MIB <= host.write(host.attach(), 100 * MIB) <= 60 * MIB
+    assert 56 * MIB <= await host.write(host.attach(), 100 * MIB) <= 60 * MIB
 
 
 async def test_there_is_no_allowance_once_too_much_is_in_memory(host, monkeypatch):
     monkeypatch.setattr(stalls, "MAX_IN_MEMORY", MIN_ALLOWANCE)
     host.others = host.total
     host.space.refresh()
-    written = [host.write(host.attach(), 100 * MIB) for _ in range(3)]
+    written = [await host.write(host.attach(), 100 * MIB) for _ in range(3)]
     assert written == [MIN_ALLOWANCE + STEP, STEP, STEP]
 
 
@@ -141,10 +141,10 @@ async def test_unsynced_writes_are_bounded(host, nursery, monkeypatch, autojump_
     monkeypatch.setattr(disk_space, "SYNC_SIZE", MIB)
     monkeypatch.setattr(disk_space, "MAX_UNSYNCED", 2 * MIB)
     file = host.attach()
-    host.write(file, 3 * MIB)
+    await host.write(file, 3 * MIB)
     assert host.stalls.must_wait(file.name, file.content)
     await host.stalls.wait(file.name, file.content)
-    host.write(file, 2 * MIB)
+    await host.write(file, 2 * MIB)
     assert not host.stalls.must_wait(file.name, file.content)
     nursery.start_soon(host.space.run)
     await trio.sleep(1)
@@ -153,7 +153,7 @@ async def test_unsynced_writes_are_bounded(host, nursery, monkeypatch, autojump_
 
 async def test_a_slow_sync_does_not_hold_up_the_reclaimer(host, nursery, autojump_clock):
     frames, file = Mock(), host.attach()
-    host.write(file, STEP)
+    await host.write(file, STEP)
 
     async def sync(drop_pages):
         await trio.sleep_forever()
@@ -172,7 +172,7 @@ async def test_the_cache_goes_before_any_guest_stalls(host, nursery, autojump_cl
     assert host.cache.used == 48 * MIB  # What is free, less the reserve and two margins.
     nursery.start_soon(host.space.run)
     file = host.attach()
-    while host.write(file, 4 * MIB) == 4 * MIB:  # noqa: ASYNC110
+    while await host.write(file, 4 * MIB) == 4 * MIB:  # noqa: ASYNC110
         await trio.sleep(1)
     assert (host.cache.used, list((host.folder / "cache").iterdir())) == (0, [])
     assert file.content.overlay.size >= 28 * MIB
@@ -185,9 +185,9 @@ async def test_on_a_disk_that_others_fill_memory_is_bounded_and_comes_back(
     heavy, light = host.attach(), host.attach()
     host.others = host.total
     await trio.sleep(1)
-    assert host.write(heavy, 100 * MIB) == MIN_ALLOWANCE + STEP
+    assert await host.write(heavy, 100 * MIB) == MIN_ALLOWANCE + STEP
     for _ in range(1000):
-        host.stalls.write(light.name, light.content, 0, b"y" * BLOCK_SIZE)
+        await host.stalls.write(light.name, light.content, [(0, b"y" * BLOCK_SIZE)])
     await trio.sleep(60)
     assert await host.exchange() == {heavy.name}
     assert host.space.budget.usage.in_memory == MIN_ALLOWANCE + STEP + BLOCK_SIZE
@@ -203,7 +203,7 @@ async def test_a_stalled_disks_replies_wait_only_until_the_node_has_acted(
     host, nursery, autojump_clock
 ):
     file, replied = host.attach(), trio.Event()
-    host.write(file, 100 * MIB)
+    await host.write(file, 100 * MIB)
 
     async def reply():
         await host.stalls.wait_for_node(file.name)
