@@ -42,7 +42,9 @@ def nodes(cluster):
 
 @pytest.fixture
 def simulate(monkeypatch, caplog):
-    chance = SimpleNamespace(choice=random.choice, token_hex=lambda n: random.randbytes(n).hex())
+    chance = SimpleNamespace(
+        randbelow=random.randrange, token_hex=lambda n: random.randbytes(n).hex()
+    )
     monkeypatch.setattr(ids, "secrets", chance)
     monkeypatch.setattr(membership, "secrets", chance)
     monkeypatch.setattr(state, "time", SimpleNamespace(time=trio.current_time))
