@@ -20,6 +20,7 @@ from aenv import logs
 from aenv.api import server, signed_urls
 from aenv.api.anonymous import AnonymousLookup
 from aenv.api.asgi import send_json
+from aenv.api.connection import MAX_HEADERS
 from aenv.api.control.app import OPERATIONS, control_plane
 from aenv.api.control.services import Services
 from aenv.api.credentials import Credentials
@@ -323,7 +324,7 @@ async def test_the_body_of_a_refused_request_is_left_unread(connection, monkeypa
 
 @pytest.mark.parametrize(("more", "status"), [(0, b"401"), (2, b"431")])
 async def test_the_number_of_headers_is_limited(connection, more, status):
-    headers = b"Host: a\r\n" + b"a: b\r\n" * (server.MAX_HEADERS - 1 + more)
+    headers = b"Host: a\r\n" + b"a: b\r\n" * (MAX_HEADERS - 1 + more)
     await connection.send_all(b"GET / HTTP/1.1\r\n%b\r\n" % headers)
     assert (await connection.receive_some()).split()[1] == status
 
