@@ -17,6 +17,7 @@ from aenv.errors import NewerFormat, SandboxEnded, Unavailable
 from aenv.storage.layers.format import LAYERS
 from aenv.storage.pins import Pins
 from aenv.storage.records import SandboxRecord
+from aenv.storage.table import Table
 from tests.cluster.simulation import FAULTS, FOR_EVER
 from tests.support.memory_store import MemoryStore
 
@@ -239,7 +240,7 @@ def test_a_fault_in_one_pause_does_not_cost_a_stopping_node_the_others(simulate,
         fail_once(monkeypatch, await node.manager.find(name), "suspend")
         assert await node.stop() == []
         for each in name, other:
-            assert (await node.ownership.records.get(each)).record.is_suspended
+            assert (await Table(simulation.store, SandboxRecord).get(each)).record.is_suspended
 
     assert is_one_logged_fault(simulate(0, scenario=scenario))
 
