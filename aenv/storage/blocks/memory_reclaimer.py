@@ -1,10 +1,9 @@
 """Reclaims the memory that reads and writes have used. It sleeps while there is none."""
 
-import ctypes
-
 import trio
 
 from aenv.storage.blocks.files import File, Files
+from aenv.storage.blocks.tuning import trim_heap
 from aenv.storage.layers.cow_disk import CowDisk
 from aenv.storage.layers.frame_reader import FrameReader
 
@@ -62,7 +61,7 @@ class Reclaimer:
             self._frames.evict_decoded(unused_for=DECODED_FRAME_TTL)
             if self._used or self._overlays or self._frames.decoded_bytes:
                 self._has_work.set()
-            await trio.to_thread.run_sync(_trim_heap)
+            await trio.to_thread.run_sync(trim_heap)
 
     def _find_stale_disks(self) -> None:
         self._used &= self._files.by_name.keys()
@@ -87,9 +86,3 @@ class Reclaimer:
             file = self._files.by_name.get(name)
             if file and isinstance(file.content, CowDisk) and (overlay := file.content.overlay):
                 await overlay.sync(drop_pages=True)
-
-
-def _trim_heap() -> None:
-    """Return free memory to the kernel. glibc keeps all that lies below the last block in use."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

@@ -19,6 +19,7 @@ from aenv.storage.blocks.filesystem import BlockFilesystem
 from aenv.storage.blocks.memory_reclaimer import Reclaimer
 from aenv.storage.blocks.stalls import Stalls
 from aenv.storage.blocks.trace import Trace
+from aenv.storage.blocks.tuning import tune_process
 from aenv.storage.layers.closer import Closer
 from aenv.storage.layers.cow_disk import CowDisk
 from aenv.storage.layers.disk_budget import Usage, is_on_disk_of
@@ -36,8 +37,6 @@ from aenv.storage.stores.locations import open_store
 
 SLOW_READ_THRESHOLD = 2.0
 RUNS_PER_CHECKPOINT = 128  # How much of a prefetch is planned while guests' requests wait.
-# A page fault should not wait Python's usual 5 ms for a thread that packs a layer.
-SWITCH_INTERVAL = 0.0005
 
 # Yields the peers, and the fields of the node's contact by which they know this process.
 JoinPeers = Callable[
@@ -252,7 +251,7 @@ async def serve(channel: Channel, join_peers: JoinPeers | None) -> None:
 
 
 def main(join_peers: JoinPeers | None = None) -> None:
-    sys.setswitchinterval(SWITCH_INTERVAL)
+    tune_process()
     node = trio.socket.from_stdlib_socket(socket.socket(fileno=sys.stdin.fileno()))
     trio.run(serve, Channel(trio.SocketStream(node)), join_peers)
 

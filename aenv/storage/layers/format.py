@@ -83,6 +83,10 @@ class LayerIndex:
     def digest(self, number: int) -> bytes:
         return self._digests[number * DIGEST_SIZE : (number + 1) * DIGEST_SIZE]
 
+    def digests(self, start: int, end: int) -> list[bytes]:
+        offsets = range(start * DIGEST_SIZE, min(end, self.frame_count) * DIGEST_SIZE, DIGEST_SIZE)
+        return [self._digests[offset : offset + DIGEST_SIZE] for offset in offsets]
+
     def locate(self, start: int, end: int) -> Iterator[tuple[int | None, int, int]]:
         """Map blocks of this layer to frame numbers (None for zeros) and byte ranges in them."""
         starts, ends = self._starts, self._ends

@@ -8,7 +8,7 @@ import logging
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
@@ -33,8 +33,8 @@ def cached_files(folder: Path) -> Iterator[tuple[os.stat_result, Path]]:
 class FrameCache:
     """An LRU cache on disk. It is safe to call from any thread.
 
-    Its lock is never held during I/O. `get`, `warm`, `put` and `shrink` wait for the disk, and so
-    belong in a worker thread.
+    Its lock is never held during I/O. `get`, `put` and `shrink` wait for the disk, and so belong
+    in a worker thread.
     """
 
     def __init__(self, folder: Path, limit: int) -> None:
@@ -54,6 +54,9 @@ class FrameCache:
 
     def __contains__(self, frame: Frame) -> bool:
         return frame.digest in self._sizes
+
+    def has(self, digest: bytes) -> bool:
+        return digest in self._sizes
 
     def has_all(self, digests: Iterable[bytes]) -> bool:
         return all(map(self._sizes.__contains__, digests))
@@ -76,31 +79,34 @@ class FrameCache:
             self._delete([coldest])
 
     def get(self, digest: bytes) -> bytes | None:
-        with self._lock:
-            if (size := self._sizes.get(digest)) is None:
-                return None
-            self._sizes.move_to_end(digest)
-        with suppress(OSError):
-            descriptor = os.open(self._path(digest), os.O_RDONLY)
-            try:
-                compressed = os.read(descriptor, size)
-            finally:
-                os.close(descriptor)
-            if blake3(compressed).digest() == digest:
-                return compressed
-        with self._lock:
-            if digest not in self._sizes:
-                return None
-            self._forget(digest)
-        self._delete([digest])
-        return None
+        return dict(self.get_all([digest])).get(digest)
 
-    def warm(self, frames: Iterable[Frame]) -> None:
-        """Start read-ahead of the frames that are cached, so that `get` need not wait for each."""
-        for frame in frames:
-            if frame in self:
-                with suppress(OSError), FileIO(self._path(frame.digest)) as file:
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
+    def get_all(self, digests: Sequence[bytes]) -> Iterator[tuple[bytes, bytes]]:
+        """Yield those frames that are cached and intact. The disk is asked for all at once."""
+        opened: list[tuple[bytes, int, int]] = []
+        try:
+            for digest in digests:
+                with self._lock:
+                    if (size := self._sizes.get(digest)) is None:
+                        continue
+                    self._sizes.move_to_end(digest)
+                try:
+                    opened.append((digest, os.open(self._path(digest), os.O_RDONLY), size))
+                    if len(opened) > 1:
+                        os.posix_fadvise(opened[-1][1], 0, 0, os.POSIX_FADV_WILLNEED)
+                except OSError:
+                    self._discard(digest)
+            for digest, descriptor, size in opened:
+                compressed = b""
+                with suppress(OSError):
+                    compressed = os.read(descriptor, size)
+                if blake3(compressed).digest() == digest:
+                    yield digest, compressed
+                else:
+                    self._discard(digest)
+        finally:
+            for _, descriptor, _ in opened:
+                os.close(descriptor)
 
     def put(self, digest: bytes, compressed: bytes) -> None:
         """Cache a frame if possible. Without room on the disk, reads go to the store."""
@@ -122,6 +128,13 @@ class FrameCache:
             with self._lock:
                 self._sizes[digest] = size
                 self._busy.remove(digest)
+
+    def _discard(self, digest: bytes) -> None:
+        with self._lock:
+            if digest not in self._sizes:
+                return
+            self._forget(digest)
+        self._delete([digest])
 
     def _make_room(self, size: int) -> list[bytes]:
         """Count a new frame in, and return the ones whose files must be deleted for it."""

@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -15,7 +16,7 @@ from typing import Protocol
 
 import trio
 import zstandard
-from cachetools import FIFOCache, TTLCache
+from cachetools import TTLCache
 from outcome import Error, Outcome
 
 from aenv.config import KIB, MIB
@@ -24,7 +25,7 @@ from aenv.retry import delays
 from aenv.storage.layers.decoded_frames import DecodedFrames
 from aenv.storage.layers.format import FRAME_SIZE, Frame, LayerIndex, layer_key
 from aenv.storage.layers.frame_cache import FrameCache
-from aenv.storage.layers.parts import FilePart, Part, Piece, files_of, frames_of
+from aenv.storage.layers.parts import FilePart, Part, Piece, digests_of, files_of
 from aenv.storage.layers.runs import BLOCK_SIZE
 from aenv.storage.pins import Pins
 from aenv.storage.stores.base import Store
@@ -32,10 +33,11 @@ from aenv.tasks import gather, race
 
 # Reads that somebody waits for have their own threads: more than cores, as they wait for the disk.
 MAX_READ_THREADS = 32
-MAX_AHEAD_THREADS = min(len(os.sched_getaffinity(0)), 8)
-DECODE_BATCH = 8  # Frames for one turn in a thread. A reader of one of them waits for all.
-MAX_DECODE_AHEAD = 3 * DECODE_BATCH
-MAX_CONCURRENT_DECODE_AHEADS = 32
+MAX_AHEAD_THREADS = min(max(len(os.sched_getaffinity(0)) - 1, 1), 8)  # A core is left for faults.
+DECODE_BATCH = 16  # Frames for one turn in a thread. A reader of one of them waits for all.
+# A sequential reader has up to twice this many decoded ahead, and asks each time it has read them.
+STREAM_BATCH = 32
+MAX_CONCURRENT_DECODE_AHEADS = 8
 # Up to this size, it is quicker to look for all of a layer in the cache than to plan a prefetch.
 MAX_CHECKED_FRAMES = 4096
 PEER_SEARCH_INTERVAL = 1.0
@@ -96,7 +98,7 @@ class FrameReader:
         self._prefetches = self._decode_aheads = 0
         self._spans = trio.Semaphore(MAX_CONCURRENT_SPANS)
         # For the frame that a sequential reader would want next: how many it has read in a row.
-        self._streaks = FIFOCache[tuple[str, int], int](MAX_STREAKS)
+        self._streaks = OrderedDict[tuple[str, int], int]()
 
     async def resolve(self, parts: list[Part]) -> list[Piece]:
         """Resolve the parts, however long that takes."""
@@ -117,7 +119,7 @@ class FrameReader:
         """Resolve the parts from memory, or return None."""
         pieces: list[Piece] = []
         found: dict[tuple[LayerIndex, int], memoryview] = {}
-        now = trio.current_time()
+        now, is_whole = trio.current_time(), True
         for part in parts:
             if not isinstance(part, tuple):
                 pieces.append(part)
@@ -130,9 +132,12 @@ class FrameReader:
                 if read_ahead and (view is None or (index.id, number) in self._streaks):
                     self._prefetch_if_sequential(index, number)
                 if view is None:
-                    return None
+                    is_whole = False  # The other frames still count towards a streak.
+                    continue
                 found[index, number] = view
             pieces.append(view[start:end])
+        if not is_whole:
+            return None
         self.hits += len(found)
         return pieces
 
@@ -147,7 +152,7 @@ class FrameReader:
         if files_of(parts) or not self._read_threads.available_tokens:
             return False
         found, wanted = self._find_decoded(parts)
-        if not all(map(self._is_cached, wanted)):
+        if not all(map(self._can_decode, wanted)):
             return False
         claim, token = self._claim(wanted), trio.lowlevel.current_trio_token()
         self._read_threads.acquire_on_behalf_of_nowait(claim)
@@ -186,7 +191,7 @@ class FrameReader:
         parts = [part for read in reads for part in read]
         with Pins(*files_of(parts)):
             found, wanted = self._find_decoded(parts)
-            found |= await self._decode_ahead(wanted)
+            found |= await self._decode_in_background(wanted)
             results: list[list[Piece] | None] = []
             for read in reads:
                 try:
@@ -198,8 +203,8 @@ class FrameReader:
 
     def has_cached(self, index: LayerIndex) -> bool:
         """Whether a layer is known to be wholly in the cache."""
-        digests = map(index.digest, range(index.frame_count))
-        return index.frame_count <= MAX_CHECKED_FRAMES and self._cache.has_all(digests)
+        count = index.frame_count
+        return count <= MAX_CHECKED_FRAMES and self._cache.has_all(index.digests(0, count))
 
     @property
     def decoded_bytes(self) -> int:
@@ -227,7 +232,7 @@ class FrameReader:
     async def _load_span(self, span: list[Frame]) -> None:
         async with self._spans:
             if missing := list(filter(self._is_missing, span)):
-                with self._claim(missing):
+                with self._claim([frame.digest for frame in missing]):
                     await self._fetch_together(missing)
         for frame in span:  # Those that others had claimed.
             if (fetching := self._claims.get(frame.digest)) is not None:
@@ -249,9 +254,9 @@ class FrameReader:
             if (claim := self._claims.get(frame.digest)) is not None:
                 await claim.wait()
             elif frame in self._cache:
-                await self._decode([frame], self._read_threads)
+                await self._decode([frame.digest], self._read_threads)
             else:
-                with self._claim([frame]):
+                with self._claim([frame.digest]):
                     keep = partial(self._cache_and_decompress, frame, await self._fetch(frame))
                     content = await trio.to_thread.run_sync(keep, limiter=self._read_threads)
                     self._decoded.add({frame.digest: content})
@@ -262,53 +267,50 @@ class FrameReader:
             return await part.file.read_in_thread(part.start, part.end, self._ahead_threads)
         return part
 
-    def _find_decoded(self, parts: list[Part]) -> tuple[dict[bytes, memoryview], list[Frame]]:
-        """Return the frames of these parts that are in memory, and list the others."""
-        found, wanted, now = {}, {}, trio.current_time()
-        for index, number in frames_of(parts):
-            if (content := self._decoded.get(digest := index.digest(number), now)) is None:
-                wanted[digest] = index.frame(number)
+    def _find_decoded(self, parts: list[Part]) -> tuple[dict[bytes, memoryview], list[bytes]]:
+        """Return the frames of these parts that are in memory, and the digests of the others."""
+        found, wanted, now = {}, [], trio.current_time()
+        for digest in digests_of(parts):
+            if (content := self._decoded.get(digest, now)) is None:
+                wanted.append(digest)
             else:
                 found[digest] = content
-        return found, list(wanted.values())
+        return found, wanted
 
-    async def _decode_ahead(self, frames: list[Frame]) -> dict[bytes, memoryview]:
-        """Decode those frames that are cached, in parallel, and return them by digest."""
+    async def _decode_in_background(self, digests: list[bytes]) -> dict[bytes, memoryview]:
+        """Decode those frames that are cached, in parallel, and return them."""
         found: dict[bytes, memoryview] = {}
 
-        async def decode(batch: list[Frame]) -> None:
+        async def decode(batch: list[bytes]) -> None:
             async with self._ahead_threads:  # Claimed only now, so no reader waits in this queue.
-                wanted = [x for x in batch if self._is_cached(x) and x.digest not in self._decoded]
-                await self._decode(wanted, trio.CapacityLimiter(1))
-            for frame in batch:
-                if frame in self._cache and (claim := self._claims.get(frame.digest)) is not None:
+                await self._decode(list(filter(self._can_decode, batch)), trio.CapacityLimiter(1))
+            for digest in batch:
+                if self._cache.has(digest) and (claim := self._claims.get(digest)) is not None:
                     await claim.wait()
-                if content := self._decoded.get(frame.digest, trio.current_time()):
-                    found[frame.digest] = content
+                if content := self._decoded.get(digest, trio.current_time()):
+                    found[digest] = content
 
-        starts = range(0, len(frames), DECODE_BATCH)
-        batches = (partial(decode, frames[start : start + DECODE_BATCH]) for start in starts)
+        starts = range(0, len(digests), DECODE_BATCH)
+        batches = (partial(decode, digests[start : start + DECODE_BATCH]) for start in starts)
         await gather(batches, limit=MAX_AHEAD_THREADS)
         return found
 
-    async def _decode(self, frames: list[Frame], threads: trio.CapacityLimiter) -> None:
+    async def _decode(self, digests: list[bytes], threads: trio.CapacityLimiter) -> None:
         """Bring cached frames into memory. A damaged one leaves the cache instead."""
-        if frames:
+        if digests:
             decoded: dict[bytes, memoryview] = {}
-            with self._claim(frames):
-                work = partial(self._decode_cached, frames, decoded)
+            with self._claim(digests):
+                work = partial(self._decode_cached, digests, decoded)
                 read_size = await trio.to_thread.run_sync(work, limiter=threads)
                 self.cache_read_bytes += read_size
                 self._decoded.add(decoded)
 
-    def _decode_cached(self, frames: list[Frame], decoded: dict[bytes, memoryview]) -> int:
+    def _decode_cached(self, digests: list[bytes], decoded: dict[bytes, memoryview]) -> int:
         """In a thread, add frames of the cache to `decoded`. Returns how many bytes it read."""
         read_size = 0
-        self._cache.warm(frames[1:])
-        for frame in frames:
-            if (compressed := self._cache.get(frame.digest)) is not None:
-                read_size += len(compressed)
-                decoded[frame.digest] = self._decompress(compressed)
+        for digest, compressed in self._cache.get_all(digests):
+            read_size += len(compressed)
+            decoded[digest] = self._decompress(compressed)
         return read_size
 
     def _cache_and_decompress(self, frame: Frame, compressed: bytes) -> memoryview:
@@ -325,20 +327,21 @@ class FrameReader:
         if (index.id, number + 1) in self._streaks and (index.id, number) not in self._streaks:
             return  # It has been counted.
         streak = self._streaks[index.id, number + 1] = self._streaks.pop((index.id, number), 0) + 1
+        if len(self._streaks) > MAX_STREAKS:
+            self._streaks.popitem(last=False)
         if streak < SEQUENTIAL_AFTER:
             return
         if streak > STREAM_AFTER:
             self._decoded.discard(index.digest(number - STREAM_WINDOW))
-        if streak % DECODE_BATCH == 0 and self._decode_aheads < MAX_CONCURRENT_DECODE_AHEADS:
-            after = min(number + 1 + min(streak, MAX_DECODE_AHEAD), index.frame_count)
-            numbers = (x for x in range(number + 1, after) if index.digest(x) not in self._decoded)
-            if cached := list(filter(self._is_cached, map(index.frame, numbers))):
-                self._decode_aheads += 1
-                self._nursery.start_soon(self._decode_for_stream, cached)
+        is_due = streak % STREAM_BATCH == 0 or streak in (STREAM_BATCH // 4, STREAM_BATCH // 2)
+        if is_due and self._decode_aheads < MAX_CONCURRENT_DECODE_AHEADS:
+            self._decode_aheads += 1
+            digests = index.digests(number + 1, number + 1 + 2 * min(streak, STREAM_BATCH))
+            self._nursery.start_soon(self._decode_ahead, digests)
         # Never more than it has read so far, so that at most half of what is fetched is waste.
         window = min(streak, MAX_PREFETCH_FRAMES, self._cache.limit // FRAME_SIZE // 16)
         step = max(1, window // 4)  # Looking ahead at every frame would cost more than decoding it.
-        if streak % step:
+        if streak % step or self._cache.has_all(index.digests(number + 1, number + 1 + window)):
             return
         ahead = list(
             map(index.frame, range(number + 1, min(number + 1 + window, index.frame_count)))
@@ -351,11 +354,13 @@ class FrameReader:
         # A short run at the end of the window will grow, so it can wait.
         if missing and (len(missing) >= window // 2 or missing[-1] is not ahead[-1]):
             self._prefetches += 1
-            self._nursery.start_soon(self._prefetch, missing, self._claim(missing))
+            self._nursery.start_soon(
+                self._prefetch, missing, self._claim([frame.digest for frame in missing])
+            )
 
-    async def _decode_for_stream(self, frames: list[Frame]) -> None:
+    async def _decode_ahead(self, digests: list[bytes]) -> None:
         try:
-            await self._decode_ahead(frames)
+            await self._decode(list(filter(self._can_decode, digests)), self._read_threads)
         finally:
             self._decode_aheads -= 1
 
@@ -391,17 +396,21 @@ class FrameReader:
     def _is_missing(self, frame: Frame) -> bool:
         return frame not in self._cache and frame.digest not in self._claims
 
-    def _is_cached(self, frame: Frame) -> bool:
-        """Whether it is in the cache, and nobody is decoding it."""
-        return frame in self._cache and frame.digest not in self._claims
+    def _can_decode(self, digest: bytes) -> bool:
+        """Whether a frame is in the cache, and nobody has decoded it or is doing so."""
+        return self._cache.has(digest) and not (digest in self._claims or digest in self._decoded)
 
-    def _claim(self, frames: list[Frame]) -> ExitStack:
+    def _claim(self, digests: list[bytes]) -> ExitStack:
         """Mark frames as being fetched or decoded. Others wait until the result is closed."""
         done, claim = trio.Event(), ExitStack()
-        claim.callback(done.set)
-        for digest in {frame.digest for frame in frames}:
-            self._claims[digest] = done
-            claim.callback(self._claims.pop, digest)
+        self._claims |= (claimed := dict.fromkeys(digests, done))
+
+        @claim.callback
+        def release() -> None:
+            for digest in claimed:
+                del self._claims[digest]
+            done.set()
+
         return claim
 
     async def _fetch(self, frame: Frame) -> bytes:

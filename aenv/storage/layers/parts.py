@@ -42,7 +42,7 @@ def files_of(parts: list[Part]) -> list[SparseFile]:
     return [part.file for part in parts if isinstance(part, FilePart)]
 
 
-def frames_of(parts: list[Part]) -> list[tuple[LayerIndex, int]]:
+def digests_of(parts: list[Part]) -> list[bytes]:
     """List each frame once, in the order of first use."""
     tuples = (part for part in parts if isinstance(part, tuple))
-    return list({part[:2]: None for part in tuples if not isinstance(part, FilePart)})
+    return list({x[0].digest(x[1]): None for x in tuples if not isinstance(x, FilePart)})

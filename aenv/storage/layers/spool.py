@@ -8,7 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO
 
-from aenv.config import MIB
+from aenv.config import KIB, MIB
 from aenv.storage.layers.closer import Close, close_now
 from aenv.storage.layers.format import LayerEncoder, LayerIndex
 from aenv.storage.layers.runs import BLOCK_SIZE, Run, RunSet
@@ -16,6 +16,8 @@ from aenv.storage.layers.sparse_file import SparseFile
 from aenv.storage.pins import Pinnable, Pins
 
 BATCH_BLOCKS = 4 * MIB // BLOCK_SIZE
+# The encoder holds the interpreter's lock while it copies one read, and page faults wait for that.
+READ_BLOCKS = 256 * KIB // BLOCK_SIZE
 
 
 class Spool(Pinnable):
@@ -85,7 +87,7 @@ def batches(runs: RunSet) -> Iterator[list[Run]]:
     room = BATCH_BLOCKS
     for start, end in runs:
         while start < end:
-            count = min(room, end - start)
+            count = min(room, end - start, READ_BLOCKS)
             batch.append((start, start + count))
             start, room = start + count, room - count
             if not room:
