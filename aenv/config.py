@@ -124,6 +124,7 @@ class Config(BaseModel):
     stop_timeout: Duration = Field(10 * _SECONDS["m"], ge=1)
     room_timeout: Duration = Field(5, le=300)
     pool_size: int = Field(8, ge=0, le=256)
+    keep_stopped: Duration = Field(10, le=_SECONDS["h"])
     reclaim_after: Duration = 30
     durability: Durability = "committed"
     base_cpus: int = Field(2, ge=1, le=32)

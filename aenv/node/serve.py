@@ -100,7 +100,7 @@ async def _run(config: Config, node_id: str) -> None:
             migrator = Migrator(manager, ownership, peers, scheduler)
             forwarder = Forwarder(mesh, manager, ownership, peers, migrator) if mesh else None
 
-            catalog = Catalog(store, manager.snapshots)
+            catalog = Catalog(store, manager.snapshots, peers)
             cache = SnapshotCache(store, manager.snapshots)
             booter = TemplateBooter(config, host, manager.admission, catalog, cache)
             images = ImageConverter(config, host.launcher, host.blocks, store, cache)
@@ -126,6 +126,7 @@ async def _run(config: Config, node_id: str) -> None:
 
             await nursery.start(members.hold_lease, manager.abandon_all)
             await nursery.start(services.builder.run)
+            nursery.start_soon(catalog.run)
             nursery.start_soon(credentials.refresh_forever)
             nursery.start_soon(services.collector.run, config.gc_interval)
             if mesh:

@@ -160,5 +160,6 @@ class Admission:
 
     def _host_shortage(self, starting: int) -> str | None:
         if shortage := self._host.memory_pressure.shortage(starting):
-            return shortage  # Every lack of memory is noticed here.
+            self._host.stopped.drop_all()
+            return shortage
         return self._host.disk_pressure.shortage()

@@ -72,7 +72,7 @@ class Hooks:
         return self._client._url is not None
 
     async def start(self, slot: Slot) -> None:
-        slot.is_reusable &= not self.are_called  # A hook may leave anything in the namespace.
+        slot.is_reusable = False  # A hook may leave anything in the namespace.
         self._machine["networkNamespace"] = f"/proc/{os.getpid()}/fd/{slot.namespace}"
         await self._client.send(self._cause, self._record(), **self._machine)
 

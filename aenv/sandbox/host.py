@@ -18,6 +18,7 @@ from aenv.sandbox.commit_queue import BACKGROUND_DELAY
 from aenv.sandbox.disk_pressure import DiskPressure
 from aenv.sandbox.memory_pressure import MemoryPressure
 from aenv.sandbox.snapshot import Snapshot
+from aenv.sandbox.stopped_vmms import StoppedVmms
 from aenv.sandbox.vm_resources import VmResources
 from aenv.sandbox.warm_pool import WarmPool
 from aenv.storage.pins import Pins
@@ -51,6 +52,7 @@ class Host:
     memory_pressure: MemoryPressure
     disk_pressure: DiskPressure
     warm_pool: WarmPool
+    stopped: StoppedVmms
     background: trio.Nursery  # For work that nobody needs to wait for.
 
     @property
@@ -76,6 +78,11 @@ class Host:
         if made_on.agent_protocol > here.agent_protocol:
             return f"its agent speaks protocol {made_on.agent_protocol}; upgrade aenv"
         return None
+
+    def forget(self, snapshot_id: str) -> None:
+        """Close the VMMs that only wait for a restore of this snapshot, and keep it pinned."""
+        self.warm_pool.forget(snapshot_id)
+        self.stopped.drop(snapshot_id)
 
     def prefetch_in_background(self, snapshot: Snapshot) -> None:
         """Load a new snapshot's working set, which its first restore would have to wait for."""
@@ -116,10 +123,12 @@ async def open_host(config: Config, *, bounded: bool = True) -> AsyncIterator[Ho
                 lambda: pressure.shortage() is None,
                 blank=driver.starts_blank,
             )
+            stopped = StoppedVmms(config.keep_stopped, lambda: pressure.is_ample)
             with first_error():
                 async with trio.open_nursery() as nursery:
                     await nursery.start(slots.refill_forever)
                     await nursery.start(blocks.run)
+                    await nursery.start(stopped.run)
                     nursery.start_soon(pool.refill_forever)
                     nursery.start_soon(disk.run)
                     yield Host(
@@ -132,6 +141,7 @@ async def open_host(config: Config, *, bounded: bool = True) -> AsyncIterator[Ho
                         memory_pressure=pressure,
                         disk_pressure=disk,
                         warm_pool=pool,
+                        stopped=stopped,
                         background=nursery,
                     )
                     nursery.cancel_scope.cancel()

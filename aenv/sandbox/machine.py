@@ -84,7 +84,9 @@ class Machine:
         self.hooks = spec.hooks
         self.timing = Timing()  # Of its start, or of its last capture.
         self.guest = Guest(lambda: resources.slot.new_socket())
-        resources = self.resources = host.warm_pool.take(origin)
+        stopped = host.stopped.take(origin, spec.sandbox_id)
+        resources = self.resources = stopped or host.warm_pool.take(origin)
+        self._was_stopped = stopped is not None
         self._host = host
         self._origin = origin
         self._platform = origin.memory.platform if origin.memory else host.platform
@@ -195,6 +197,19 @@ class Machine:
         """Kill the VMM from another task, so that whatever waits on it fails now."""
         self.resources.abort()
 
+    def keep_stopped(self, captured: Snapshot) -> bool:
+        """In the body of `hold`, try to close it but leave its VMM for a prompt resume."""
+        has_hooks = self.hooks and self.hooks.are_called  # They expect a new namespace.
+        sandbox_id, stopped = self._spec.sandbox_id, self._host.stopped
+        if has_hooks or not (captured.memory and sandbox_id and self._vm.can_continue):
+            return False
+        if self.is_stalled or not stopped.has_room:
+            return False
+        self._close_guest()
+        self._vm.clear_sandbox_id()
+        stopped.add(self.resources, captured, sandbox_id)
+        return True
+
     def close_in_background(self) -> None:
         """Close it without waiting for the kernel to tear its process down."""
 
@@ -249,7 +264,9 @@ class Machine:
             await self.resources.load(self._origin, self.timing)
         await self.set_egress(self._spec.egress)
         self._vm.set_sandbox_id(self._spec.sandbox_id or "")
-        if self.hooks:
+        if self._was_stopped:
+            self._vm.jailed.cgroup.reserve_for_capture()
+        if self.hooks and self.hooks.are_called:
             # Even if the start hook fails, since the extension may have done half of its work.
             self.resources.before_closing(self.hooks.stop)
             await self.hooks.start(self.resources.slot)
@@ -339,13 +356,13 @@ class Machine:
         old = self._vm
         try:
             with self.timing.of("vmm"):
-                if captured and captured.memory and not self._host.driver.save_resets_changes:
+                if captured and captured.memory and not self._vm.can_continue:
                     await captured.prefetch()
                     await self._move_to_new_vmm(captured.memory)
                 await self._resume_vmm()
                 self._set_commanded(False)
             self.timing.seconds["stall"] = trio.current_time() - stopped_at
-            await trio.to_thread.run_sync(self._vm.jailed.cgroup.reserve_for_capture)
+            self._vm.jailed.cgroup.reserve_for_capture()
         finally:
             if old is not self._vm:
                 await old.aclose()

@@ -59,7 +59,7 @@ class SandboxManager:
             on_lapse=lease.resign,
         )
         self.snapshots = SnapshotStore(
-            store, host.blocks, self.node_state.flush, locator, on_evict=host.warm_pool.forget
+            store, host.blocks, self.node_state.flush, locator, on_evict=host.forget
         )
         self.metrics = Metrics()
         self.hook_client = HookClient(config)

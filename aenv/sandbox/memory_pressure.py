@@ -58,6 +58,14 @@ class MemoryPressure:
             return f"the node is short of memory: it waits for it {stalled:.0f}% of the time"
         return None
 
+    @property
+    def is_ample(self) -> bool:
+        """Whether there is memory for what only saves time. That goes before starts are refused."""
+        _, available, stalled = self.reading
+        return (
+            available >= 2 * self.reserve + self._per_start and stalled <= MAX_STALLED_PERCENT / 2
+        )
+
     def _read(self) -> Reading:
         meminfo = _read_text(f"{self._root}/proc/meminfo")
         total, available = (int(x[1]) << 10 for x in islice(_TOTALS.finditer(meminfo), 2))

@@ -236,11 +236,12 @@ class Sandbox:
             raise GuestUnresponsive(f"the guest of sandbox {self.id} does not answer")
         commit = not self.commits.may_defer(durability)
         with Pins() as pins:
-            snapshot = await self._pause(pins, memory=memory, commit=commit, suspend=False)
+            snapshot = await self._pause(pins, memory=memory, commit=commit, keep=expect_resume)
             if not commit:
                 self.commits.commit_in_background(snapshot)
             host = self._manager.host
-            if expect_resume and self._snapshots.has_room and not host.memory_pressure.shortage():
+            must_restore = expect_resume and snapshot not in host.stopped
+            if must_restore and self._snapshots.has_room and not host.memory_pressure.shortage():
                 host.prefetch_in_background(snapshot)
 
     @command
@@ -250,7 +251,10 @@ class Sandbox:
             with Pins() as pins:
                 await self._pause(pins, memory=True, commit=commit, suspend=True)
 
-    async def _pause(self, pins: Pins, *, memory: bool, commit: bool, suspend: bool) -> Snapshot:
+    async def _pause(
+        self, pins: Pins, *, memory: bool, commit: bool, suspend: bool = False, keep: bool = False
+    ) -> Snapshot:
+        """With `keep`, its VMM may stay for a prompt resume."""
         began = trio.current_time()
         if commit:
             await self._manager.require_store(self.id)
@@ -266,12 +270,15 @@ class Sandbox:
             if commit:
                 await self.commits.commit_now(snapshot, self._manager.pause_checks(self))
                 await self.commits.record_pause(paused(), snapshot)
+                if keep and machine.keep_stopped(snapshot):
+                    self.machine = None
                 await self.close_machine()
             else:
                 self.machine = None
                 self.commits.set_sealed(snapshot)
                 self.state.update(paused())
-                machine.close_in_background()
+                if not (keep and machine.keep_stopped(snapshot)):
+                    machine.close_in_background()
         verb = "suspended" if suspend else "paused"
         self._report("pause", f"{verb} as snapshot {snapshot.id}", machine, began)
         if commit:

@@ -89,6 +89,11 @@ class VmResources:
                 raise Damaged(fault) from error
             raise
 
+    def set_origin(self, captured: Snapshot) -> None:
+        """Count as loaded from a capture of its own guest, which has not run since."""
+        self.origin = captured
+        self._pins.replace(captured)
+
     def before_closing(self, work: Callable[[], Awaitable[None]]) -> None:
         """Run this once the guest has ended, while its network still exists."""
         self._exits.push_async_callback(work)

@@ -112,7 +112,7 @@ class TemplateBooter:
             return booted
 
         key = repr(("boot", snapshot.id, start.guest, startup, self._host.platform))
-        return await self._cache.get_or_create(key, boot_again, pins)
+        return await self._cache.recall_or_create(key, boot_again, pins)
 
     def starting_point(self, snapshot: Snapshot, startup: Startup | None, size: Size) -> Snapshot:
         """Return the snapshot if it is usable here at that size, else a cold boot of its disk."""

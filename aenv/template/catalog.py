@@ -2,11 +2,12 @@
 
 import time
 import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
 import trio
 
+from aenv.cluster.peers import Peers
 from aenv.errors import Conflict, InvalidRequest, NotFound, Unavailable
 from aenv.ids import is_id
 from aenv.sandbox.snapshot import Snapshot
@@ -17,17 +18,24 @@ from aenv.storage.stores.base import Store
 from aenv.storage.table import Table
 from aenv.tasks import time_limit
 from aenv.template.names import DEFAULT_TAG, Reference, ResolvedTemplate, is_build_id
+from aenv.template.template_cache import TemplateCache
 
 MAX_TAGS = 1000
 COMMIT_TIMEOUT = 60.0
 
 
 class Catalog:
-    def __init__(self, store: Store, snapshots: SnapshotStore) -> None:
+    def __init__(self, store: Store, snapshots: SnapshotStore, peers: Peers | None = None) -> None:
+        """Without `peers` nothing is cached, and no other node may use the store."""
+        self._cache = TemplateCache(store, peers, self._read) if peers else None
         self._templates = Table(store, TemplateRecord)
         self._snapshots = snapshots
         # Names of `sealed` snapshots that are not in the store yet, oldest first.
         self._pending: dict[trio.Event, ResolvedTemplate] = {}
+
+    async def run(self) -> None:
+        if self._cache:
+            await self._cache.refresh_forever()
 
     async def resolve(self, text: str) -> ResolvedTemplate:
         reference = Reference.split(text)
@@ -35,7 +43,10 @@ class Catalog:
         for resolved in reversed(self._uncommitted().values()):
             if resolved.matches(Reference(reference.name, tag)):
                 return resolved
-        record = await self.find(reference)
+        await self._wait_for_commits_of(reference)
+        record = self._cache.get(reference.name) if self._cache else None
+        if not (record and _build_at(record, tag)):
+            record = await (self._cache.read if self._cache else self._read)(reference.name)
         if record and (build := _build_at(record, tag)):
             return ResolvedTemplate(record.id, record.name, tag, build)
         # Pauses and forks leave snapshots that have an id and no template.
@@ -52,12 +63,31 @@ class Catalog:
 
     async def find(self, reference: Reference) -> TemplateRecord | None:
         """Read a template's record. A deleted template is found too, without tags."""
-        await self._wait_for_commits(reference.template_id)
-        await self._wait_for_commits(reference.name)
-        row = await self._templates.get(reference.template_id)
-        if row is None and is_id(reference.name):
-            row = await self._templates.get(reference.name)
+        await self._wait_for_commits_of(reference)
+        return await self._read(reference.name)
+
+    async def _read(self, name: str) -> TemplateRecord | None:
+        row = await self._templates.get(Reference(name).template_id)
+        if row is None and is_id(name):
+            row = await self._templates.get(name)
         return row.record if row else None
+
+    async def _update(
+        self, template_id: str, change: Callable[[TemplateRecord | None], TemplateRecord]
+    ) -> TemplateRecord:
+        """Change a template's record, and see to it that no node goes by a tag as it was."""
+        outdates = False
+
+        def apply(old: TemplateRecord | None) -> TemplateRecord:
+            nonlocal outdates
+            new = change(old)
+            outdates |= any(new.tags.get(tag) != x for tag, x in (old.tags if old else {}).items())
+            return new
+
+        updated = await self._templates.update(template_id, apply)
+        if outdates and self._cache:
+            await self._cache.announce_change(template_id)
+        return updated
 
     async def get(self, text: str) -> TemplateRecord:
         """Read a template that must exist, and must have the tag if one is named."""
@@ -124,6 +154,11 @@ class Catalog:
             if not done.is_set() and template_id in (None, resolved.template_id)
         }
 
+    async def _wait_for_commits_of(self, reference: Reference) -> None:
+        if self._uncommitted():
+            await self._wait_for_commits(reference.template_id)
+            await self._wait_for_commits(reference.name)
+
     async def _wait_for_commits(self, template_id: str | None = None) -> None:
         error = Unavailable("a sealed snapshot has yet to reach the store")
         with time_limit(COMMIT_TIMEOUT, error):
@@ -148,7 +183,7 @@ class Catalog:
                 raise Conflict(f"{resolved.reference} was published by another meanwhile")
             return _with_tags(old, tags, build)
 
-        await self._templates.update(template_id, add)
+        await self._update(template_id, add)
         await self._snapshots.confirm(snapshot)
 
     async def add_tags(self, target: str, tags: Sequence[str]) -> Build:
@@ -161,7 +196,7 @@ class Catalog:
                 raise _not_found(target)
             return _with_tags(old, tags, build)
 
-        await self._templates.update((await self.get(target)).id, add)
+        await self._update((await self.get(target)).id, add)
         assert build is not None
         return build
 
@@ -175,7 +210,7 @@ class Catalog:
             self._snapshots.evict([old.tags[tag].snapshot_id for tag in removed])
             return old.replace(tags={tag: old.tags[tag] for tag in old.tags if tag not in removed})
 
-        return await self._templates.update((await self.get(text)).id, remove)
+        return await self._update((await self.get(text)).id, remove)
 
     async def delete(self, text: str) -> TemplateRecord:
         """Delete one tag, or the whole template if no tag is named."""

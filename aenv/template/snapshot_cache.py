@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from blake3 import blake3
+from cachetools import TTLCache
 
 from aenv.errors import Conflict, Damaged, NotFound, Unavailable
 from aenv.sandbox.snapshot import Snapshot
@@ -16,6 +17,7 @@ from aenv.storage.table import Table
 from aenv.tasks import KeyedLock
 
 TOUCH_INTERVAL = 3600
+MAX_RECENT, RECENT_FOR = 256, 60.0
 
 
 class SnapshotCache:
@@ -23,6 +25,7 @@ class SnapshotCache:
         self._entries = Table(store, CachedSnapshot)
         self._snapshots = snapshots
         self._locks = KeyedLock[str]()
+        self._recent: TTLCache[str, str] = TTLCache(MAX_RECENT, RECENT_FOR)
 
     async def get(self, key: str, pins: Pins) -> Snapshot | None:
         with suppress(NotFound, Damaged):
@@ -41,6 +44,18 @@ class SnapshotCache:
         """Fill a miss once per node. Others wait, and take over if it fails or is cancelled."""
         async with self._locks.hold(key):
             return await self.get(key, pins) or await self.put(key, await create(), pins)
+
+    async def recall_or_create(
+        self, key: str, create: Callable[[], Awaitable[Snapshot]], pins: Pins
+    ) -> Snapshot:
+        """Like `get_or_create`, but without a read of the store for a key in recent use."""
+        if snapshot_id := self._recent.get(key):
+            with suppress(NotFound, Damaged):
+                self._snapshots.keep(snapshot := await self._snapshots.load(snapshot_id, pins))
+                return snapshot
+        snapshot = await self.get_or_create(key, create, pins)
+        self._recent[key] = snapshot.id
+        return snapshot
 
     async def put(
         self, key: str, snapshot: Snapshot, pins: Pins, *, replace: bool = False

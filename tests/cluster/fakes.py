@@ -16,7 +16,8 @@ from aenv.storage.records import Platform
 
 PLATFORM = Platform(vmm="none", vmm_version="", cpu="", kernel="", agent_protocol=0)
 TIMEOUT = 3.0
-NO_WARM_POOL = SimpleNamespace(record_create=lambda snapshot: None, forget=lambda snapshot_id: None)
+NO_WARM_POOL = SimpleNamespace(record_create=lambda snapshot: None)
+NONE_STOPPED = SimpleNamespace(drop_all=lambda: None)
 
 
 class FakeMachine:

@@ -36,7 +36,7 @@ from aenv.tasks import first_error, gather, race
 from aenv.template.catalog import Catalog
 from aenv.template.names import Reference
 from tests.cluster.checker import Checker, stored_layers
-from tests.cluster.fakes import NO_WARM_POOL, FaultyStore, make_snapshot, work_in
+from tests.cluster.fakes import NO_WARM_POOL, NONE_STOPPED, FaultyStore, make_snapshot, work_in
 from tests.storage.gc.small_node import names_in
 from tests.support.memory_blocks import MemoryBlocks, MemoryStack
 from tests.support.memory_store import MemoryStore
@@ -68,7 +68,7 @@ class Node:
     """One incarnation of one node. It stands for its own host and transport too."""
 
     memory_pressure = disk_pressure = SimpleNamespace(shortage=lambda starting=0: None)
-    warm_pool = NO_WARM_POOL
+    warm_pool, stopped = NO_WARM_POOL, NONE_STOPPED
     starts = SimpleNamespace(total_tokens=2)
 
     def __init__(self, simulation, node_id, incarnation):
@@ -104,7 +104,7 @@ class Node:
         self.scheduler = Scheduler(manager, peers)
         self.migrator = Migrator(manager, ownership, peers, self.scheduler)
         self.forwarder = Forwarder(mesh, manager, ownership, peers, self.migrator)
-        self.catalog = Catalog(store, manager.snapshots)
+        self.catalog = Catalog(store, manager.snapshots, peers)
         self.collector = Collector(store, FOR_EVER, manager.snapshots.evict)
         self.drain = partial(peers.call, self.id, "drain")
         await commit_outbox(self.outbox, store, self.id)
@@ -112,6 +112,7 @@ class Node:
         await self.tasks.start(mesh.run, self.scheduler.advert)
         await self.tasks.start(manager.run)
         await self.tasks.start(Failover(manager, members, ownership, peers).run)
+        self.tasks.start_soon(self.catalog.run)
         self.tasks.start_soon(Resumer(manager, self.migrator).run)
 
     async def stop(self):
@@ -123,6 +124,9 @@ class Node:
         self.is_ready = False
         self.tasks.cancel_scope.cancel()
         return lost
+
+    def forget(self, snapshot_id):
+        pass
 
     def crash(self):
         self.is_dead, self.is_ready = True, False

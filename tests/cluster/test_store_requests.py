@@ -5,10 +5,11 @@ from contextlib import contextmanager
 import pytest
 import trio
 
-from aenv.errors import Unavailable
+from aenv.errors import NotFound, Unavailable
 from aenv.storage.pins import Pins
 from aenv.storage.records import Lease, NodeState
 from aenv.storage.table import Table
+from aenv.template.template_cache import TRUSTED_FOR
 from tests.cluster.fakes import FaultyStore
 from tests.cluster.simulation import FOR_EVER, SETTINGS
 
@@ -92,3 +93,33 @@ def test_the_node_state_follows_a_sandbox_and_leaves_out_its_settings(simulate):
             assert len(simulation.store.objects[f"holdings/{name}"]) < 1024
 
     assert not simulate(0, scenario=scenario).faults
+
+
+def test_a_create_reads_nothing_from_the_store(simulate, monkeypatch):
+    async def scenario(simulation):
+        node = await start_quiet_node(simulation)
+        await simulation.create(node)
+        await trio.sleep(30.111)
+        with requests_of(node, monkeypatch) as seen:
+            await simulation.create(node)
+        assert seen == []
+
+    assert simulate(0, scenario=scenario).faults == []
+
+
+@pytest.mark.parametrize("is_cut_off", [False, True])
+def test_no_node_goes_by_a_name_as_it_was_once_its_change_is_acknowledged(simulate, is_cut_off):
+    async def scenario(simulation):
+        reader, writer = await start_quiet_node(simulation), simulation.nodes["bbbbbb"]
+        await writer.catalog.add_tags("base", ["stable"])
+        assert await reader.catalog.resolve("base:stable")
+        reader.reaches_peers = not is_cut_off
+        began = trio.current_time()
+        await writer.catalog.delete("base:stable")
+        assert (trio.current_time() - began >= TRUSTED_FOR) == is_cut_off
+        for node in reader, writer:
+            with pytest.raises(NotFound):
+                await node.catalog.resolve("base:stable")
+        reader.reaches_peers = True
+
+    assert simulate(0, scenario=scenario).faults == []

@@ -54,6 +54,7 @@ async def manager_with(record, store, nursery):
     host = SimpleNamespace(
         blocks=MemoryBlocks(store),
         warm_pool=NO_WARM_POOL,
+        forget=lambda snapshot_id: None,
         memory_pressure=room,
         disk_pressure=room,
         starts=trio.CapacityLimiter(2),

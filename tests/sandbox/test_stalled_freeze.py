@@ -37,6 +37,7 @@ def make_host():
     resources.ram.client.ended = trio.Event()
     resources.waits_for_reads.return_value = False
     resources.disks = MagicMock(is_stalled=False, writable_mounts=lambda: ["/"], flush=AsyncMock())
+    host.stopped.take.return_value = None
     host.warm_pool.take.return_value = resources
     host.cannot_restore.return_value = None
     return host

@@ -109,6 +109,11 @@ class Vm(ABC):
     @abstractmethod
     async def _disconnect(self) -> None: ...
 
+    @property
+    def can_continue(self) -> bool:
+        """Whether its next `save` would hold only new changes. If not, only a new VMM's does."""
+        return True
+
     def suspend(self, suspended: bool) -> None:
         """Freeze or thaw the whole process at once. Frozen, it takes no command but can be killed.
 
@@ -128,7 +133,8 @@ class Vm(ABC):
         self._create_file(SANDBOX_ID_FILE, name.encode())
 
     def clear_sandbox_id(self) -> None:
-        (self.folder / SANDBOX_ID_FILE).unlink()
+        with suppress(OSError):  # The VMM can write to the folder.
+            (self.folder / SANDBOX_ID_FILE).unlink()
 
     async def aclose(self) -> None:
         with trio.CancelScope(shield=True):
@@ -182,8 +188,6 @@ class Vm(ABC):
 
 class Driver(ABC):
     name: ClassVar[str]
-    # Whether `save` starts the count of changed pages afresh. If not, only a new VMM does.
-    save_resets_changes: ClassVar[bool]
     # The mode that the VMM needs of the files that it only reads.
     shared_file_mode: ClassVar[int]
     # Whether its process can start before it is known what it will run.

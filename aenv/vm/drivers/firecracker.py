@@ -119,7 +119,6 @@ async def _read_reply(stream: trio.SocketStream, http: h11.Connection) -> tuple[
 
 class Firecracker(Driver):
     name = "firecracker"
-    save_resets_changes = True
     shared_file_mode = 0o444
     starts_blank = True
     footprint = 16 * MIB

@@ -16,7 +16,7 @@ from aenv.errors import VmmError
 from aenv.vm import linux
 from aenv.vm.assets import Assets
 from aenv.vm.drivers.base import KERNEL_ARGUMENTS, RAM, STATE, Driver, Hardware, Vm, parse_version
-from aenv.vm.drivers.private_pages import copy_private_pages
+from aenv.vm.drivers.private_pages import PrivatePages
 from aenv.vm.isolation import seccomp
 from aenv.vm.isolation.jail import VM_FOLDER, Jail
 from aenv.vm.isolation.jailed_process import JailedProcess, VmmContext
@@ -32,10 +32,15 @@ _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=d
 class QemuVm(Vm):
     def __init__(self, jailed: JailedProcess, memory: int, monitor: trio.SocketStream) -> None:
         super().__init__(jailed)
-        self._memory = memory
+        self._pages = PrivatePages(self.process.pid, VM_FOLDER / RAM, memory)
         self._monitor = monitor
         self._received = b""
+        self._is_frozen = False  # By `save`.
         self._numbers = itertools.count()
+
+    @property
+    def can_continue(self) -> bool:
+        return self._pages.are_remembered
 
     async def resume(self) -> None:
         await self.call("cont")
@@ -46,11 +51,10 @@ class QemuVm(Vm):
     async def save(self) -> bytes:
         # Despite its name this needs no Xen. It saves everything but RAM.
         await self.call("xen-save-devices-state", filename=STATE, live=False)
-        await trio.to_thread.run_sync(
-            copy_private_pages, self.process.pid, VM_FOLDER / RAM, self._memory, self.changed_pages
-        )
+        await trio.to_thread.run_sync(self._pages.copy_changed, self.changed_pages)
         # Even a stopped QEMU takes packets from its taps, and they may be its successor's.
         self.process.signal(signal.SIGSTOP)
+        self._is_frozen = True
         return self._take_state()
 
     async def load(self, source: str) -> None:
@@ -66,7 +70,9 @@ class QemuVm(Vm):
             pass
 
     async def _send(self, command: str, arguments: dict[str, object]) -> int:
-        self.process.signal(signal.SIGCONT)  # `save` may have suspended it.
+        if self._is_frozen:
+            self._is_frozen = False
+            self.process.signal(signal.SIGCONT)
         number = next(self._numbers)
         message = json.dumps({"execute": command, "arguments": arguments, "id": number})
         try:
@@ -96,8 +102,6 @@ class QemuVm(Vm):
 
 class Qemu(Driver):
     name = "qemu"
-    # Changed pages are the private ones of the mapping, and they stay private.
-    save_resets_changes = False
     # QEMU opens RAM for writing even to map it privately.
     shared_file_mode = 0o666
     starts_blank = False

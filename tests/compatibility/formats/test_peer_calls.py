@@ -13,6 +13,7 @@ ARGUMENTS = {
     "describe": "sandbox_id",
     "discard": "sandbox_ids",
     "drain": "drained",
+    "forget_template": "template_id",
     "info": "",
     "is_here": "sandbox_id",
     "kill_matching": "query",
