@@ -1,7 +1,6 @@
 """Runs the unpacker from the node: takes a stack, and returns it with one more layer."""
 
 import json
-import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -39,7 +38,7 @@ class Unpacker:
         base: StackFile,
         pins: Pins,
         *,
-        pipe: int = subprocess.DEVNULL,
+        pipe: int | None = None,
         on_progress: OnProgress = lambda read: None,
         **fields: Any,
     ) -> StackFile:
