@@ -27,6 +27,7 @@ from aenv.storage.blocks import fuse_wire as wire
 from aenv.storage.blocks.files import File, Files
 from aenv.storage.blocks.fuse_wire import Attributes, Opcode
 from aenv.storage.blocks.memory_reclaimer import Reclaimer
+from aenv.storage.blocks.request_reader import RequestReader
 from aenv.storage.blocks.stalls import Stalls
 from aenv.storage.blocks.writer import Writer
 from aenv.storage.layers.cow_disk import CowDisk
@@ -79,7 +80,7 @@ class BlockFilesystem:
         self._frames = frames
         self._reclaimer = reclaimer
         self._writer = Writer(device, files, stalls, reclaimer, nursery)
-        self._buffer = self._writer.take_buffer()
+        self._requests = RequestReader(device)
         self._nursery = nursery
         # The kernel sends at most MAX_BACKGROUND_REQUESTS of these.
         self._speculative_reads: deque[_Read] = deque()
@@ -118,12 +119,12 @@ class BlockFilesystem:
         """
         waiting = len(self._speculative_reads)
         try:
-            length = os.readv(self._device, [self._buffer])
+            request = self._requests.receive()
         except BlockingIOError:
             if not waiting:
                 return False
         else:
-            self._answer(self._buffer[:length])
+            self._answer(request)
         if 0 < waiting == len(self._speculative_reads):
             self._answer_speculative(self._speculative_reads.popleft())
         return True
@@ -257,12 +258,7 @@ class BlockFilesystem:
             raise _error(errno.EROFS)
         if offset % BLOCK_SIZE or size % BLOCK_SIZE or offset + size > disk.size:
             raise _error(errno.EINVAL)  # The page cache sends only whole pages.
-        start, content = offset // BLOCK_SIZE, body[wire.TRANSFER.size :]
-        if size > wire.MAX_TRANSFER // 2:  # The writer gets the buffer, which saves a copy.
-            self._writer.add(file, number, start, content, self._buffer)
-            self._buffer = self._writer.take_buffer()
-        else:
-            self._writer.add(file, number, start, bytes(content))
+        self._writer.add(file, number, offset // BLOCK_SIZE, self._requests.take_content(body))
         return None
 
     def _file(self, inode: int) -> File:

@@ -8,8 +8,9 @@ from aenv.config import MIB
 from aenv.storage.layers.runs import BLOCK_SIZE
 
 ROOT = 1
-MAX_TRANSFER = MIB
-MAX_REQUEST = MAX_TRANSFER + BLOCK_SIZE
+MAX_READ = MIB
+MAX_WRITE = MIB // 2  # With its header, it must fit the largest pipe that any host allows.
+MAX_REQUEST = MAX_WRITE + BLOCK_SIZE
 # Read-ahead and write-back of all guests share this many slots. With the kernel's 12, a few
 # guests that wait for the store would stall all the others.
 MAX_BACKGROUND_REQUESTS = 8192
@@ -86,9 +87,9 @@ def accept_init(body: memoryview) -> bytes:
         offered & _FEATURES,
         MAX_BACKGROUND_REQUESTS,
         MAX_BACKGROUND_REQUESTS,  # The threshold of congestion.
-        MAX_TRANSFER,
+        MAX_WRITE,
         10**9,  # Times are in whole seconds, so that few writes have to change one.
-        MAX_TRANSFER // BLOCK_SIZE,
+        MAX_READ // BLOCK_SIZE,
     )
 
 

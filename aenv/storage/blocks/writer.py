@@ -5,9 +5,9 @@ the mount's limit on those bounds what waits here.
 """
 
 import errno
-import mmap
 import os
 from collections import deque
+from collections.abc import Iterable
 
 import trio
 
@@ -15,17 +15,17 @@ from aenv.config import MIB
 from aenv.storage.blocks import fuse_wire as wire
 from aenv.storage.blocks.files import File, Files
 from aenv.storage.blocks.memory_reclaimer import Reclaimer
+from aenv.storage.blocks.request_reader import PipedContent
 from aenv.storage.blocks.stalls import Stalls
 from aenv.storage.layers.cow_disk import CowDisk
-from aenv.storage.layers.parts import Piece
+from aenv.storage.layers.overlay import Write
 from aenv.storage.pins import Pins
 
 # One turn in a thread. The disk's budget is checked between turns, and other requests are served.
 BATCH_SIZE, BATCH_WRITES = 2 * MIB, 128
-MAX_SPARE_BUFFERS = 8
+MAX_COPY_THREADS = 8
 
-# The request's number, the first block, the content, and the buffer that this lies in.
-_Request = tuple[int, int, Piece, memoryview | None]
+_Request = tuple[int, int, bytes | PipedContent]  # Its number, the first block, and the content.
 
 
 class Writer:
@@ -38,22 +38,13 @@ class Writer:
         self._reclaimer = reclaimer
         self._nursery = nursery
         self._queues: dict[File, deque[_Request]] = {}  # Each has a task, until it is empty.
-        self._spare_buffers: deque[memoryview] = deque(maxlen=MAX_SPARE_BUFFERS)
+        self._threads = trio.CapacityLimiter(MAX_COPY_THREADS)
 
-    def take_buffer(self) -> memoryview:
-        """Return room for one request. Its pages come only as the kernel fills them."""
-        if self._spare_buffers:
-            return self._spare_buffers.pop()
-        return memoryview(mmap.mmap(-1, wire.MAX_REQUEST, mmap.MAP_PRIVATE))
-
-    def add(
-        self, file: File, number: int, start: int, content: Piece, buffer: memoryview | None = None
-    ) -> None:
-        """Queue a write. A `buffer` that holds its content is used again afterwards."""
+    def add(self, file: File, number: int, start: int, content: bytes | PipedContent) -> None:
         if (queue := self._queues.get(file)) is None:
             queue = self._queues[file] = deque()
             self._nursery.start_soon(self._drain, file, queue)
-        queue.append((number, start, content, buffer))
+        queue.append((number, start, content))
 
     async def _drain(self, file: File, queue: deque[_Request]) -> None:
         disk = file.content
@@ -64,10 +55,9 @@ class Writer:
                     break
                 batch = _take_batch(queue)
                 with Pins(disk):
-                    await self._stalls.write(file.name, disk, [each[1:3] for each in batch])
+                    await self._stalls.write(file.name, disk, await self._read_pipes(batch))
             self._reclaimer.record_write(file)
-            replies = [wire.written(number, len(content)) for number, _, content, _ in batch]
-            self._spare_buffers += (buffer for _, _, _, buffer in batch if buffer)
+            replies = [wire.written(number, len(content)) for number, _, content in batch]
             if self._stalls.must_wait(file.name, disk):
                 self._nursery.start_soon(self._send_later, file.name, disk, replies)
             else:
@@ -75,6 +65,20 @@ class Writer:
         del self._queues[file]
         # What is left is of a disk that was released.
         self._send([wire.reply_header(number, 0, errno.EIO) for number, *_ in queue])
+        for pipe in _pipes(queue):
+            pipe.close()
+
+    async def _read_pipes(self, batch: list[_Request]) -> list[Write]:
+        def read() -> list[Write]:
+            return [(start, x if isinstance(x, bytes) else x.read()) for _, start, x in batch]
+
+        if not (pipes := _pipes(batch)):
+            return read()
+        try:
+            return await trio.to_thread.run_sync(read, limiter=self._threads)
+        finally:
+            for pipe in pipes:
+                pipe.close()
 
     async def _send_later(self, name: str, disk: CowDisk, replies: list[bytes]) -> None:
         """Reply after the stall or the sync. Until then the limit on dirty pages holds it back."""
@@ -87,6 +91,10 @@ class Writer:
                 os.write(self._device, reply)
             except FileNotFoundError:
                 continue  # The kernel has given the request up.
+
+
+def _pipes(requests: Iterable[_Request]) -> list[PipedContent]:
+    return [content for _, _, content in requests if isinstance(content, PipedContent)]
 
 
 def _take_batch(queue: deque[_Request]) -> list[_Request]:

@@ -14,7 +14,7 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
-from aenv.storage.blocks import SPECULATIVE
+from aenv.storage.blocks import SPECULATIVE, request_reader
 from aenv.storage.blocks import fuse_wire as wire
 from aenv.storage.blocks.files import Files
 from aenv.storage.blocks.filesystem import BlockFilesystem
@@ -211,6 +211,34 @@ async def test_the_writes_that_wait_for_a_released_disk_fail(server, monkeypatch
         await server.assert_serves_others()
         server.files.remove(server.disk)
     assert (await server.reply(first), await server.reply(second)) == (written(A), errno.EIO)
+
+
+def count_pipes():
+    links = Path("/proc/self/fd").iterdir()
+    return sum(x.exists() and x.readlink().name.startswith("pipe:") for x in links)
+
+
+@pytest.mark.parametrize("end", ["written", "released"])
+async def test_large_writes_wait_in_a_bounded_number_of_pipes(server, monkeypatch, end):
+    monkeypatch.setattr(request_reader, "MAX_PIPES", 3)
+    before, size, writes = count_pipes(), request_reader.MIN_PIPED_SIZE, []
+    with Hold(monkeypatch, os, "pwrite") as hold:
+        for count in range(6):
+            writes.append(server.start_write(server.disk, 0, bytes([count]) * size))
+            await hold.reached()
+            await wait_all_tasks_blocked()
+            refused = server.start_write(server.stack, 0, bytes(size))
+            assert await server.reply(refused) == errno.EROFS
+        await server.assert_serves_others()
+        assert count_pipes() == before + 3
+        if end == "released":
+            server.files.remove(server.disk)
+    expected = errno.EIO if end == "released" else written(bytes(size))
+    assert [await server.reply(number) for number in writes[1:]] == [expected] * 5
+    assert end == "released" or await server.read(server.disk, 7) == b"\5" * BLOCK_SIZE
+    for _ in range(request_reader.MAX_SMALL_REQUESTS):
+        await server.read(server.neighbour, 0)
+    assert count_pipes() == before
 
 
 @pytest.mark.parametrize("flags", [0, SPECULATIVE])
