@@ -18,21 +18,22 @@ _HEAD_SIZE = wire.HEADER.size + wire.TRANSFER.size
 
 
 class PipedContent:
-    """The content of a write. It must be closed, and before that any thread may read it once."""
+    """The content of a write. One thread at a time may read it, and it must be closed."""
 
     def __init__(self, descriptor: int, size: int, open_pipes: set[int]) -> None:
         self._descriptor = descriptor
         self._size = size
+        self._content = b""
         self._open_pipes = open_pipes
         open_pipes.add(descriptor)
 
     def __len__(self) -> int:
         return self._size
 
-    def read(self) -> bytes:
-        content = os.read(self._descriptor, self._size)
-        assert len(content) == self._size, "a pipe gives all that it has"
-        return content
+    def __bytes__(self) -> bytes:
+        while missing := self._size - len(self._content):
+            self._content += os.read(self._descriptor, missing)
+        return self._content
 
     def close(self) -> None:
         self._open_pipes.remove(self._descriptor)

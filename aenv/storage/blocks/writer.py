@@ -18,12 +18,10 @@ from aenv.storage.blocks.memory_reclaimer import Reclaimer
 from aenv.storage.blocks.request_reader import PipedContent
 from aenv.storage.blocks.stalls import Stalls
 from aenv.storage.layers.cow_disk import CowDisk
-from aenv.storage.layers.overlay import Write
 from aenv.storage.pins import Pins
 
 # One turn in a thread. The disk's budget is checked between turns, and other requests are served.
-BATCH_SIZE, BATCH_WRITES = 2 * MIB, 128
-MAX_COPY_THREADS = 8
+BATCH_SIZE, BATCH_WRITES = 4 * MIB, 128
 
 _Request = tuple[int, int, bytes | PipedContent]  # Its number, the first block, and the content.
 
@@ -38,7 +36,6 @@ class Writer:
         self._reclaimer = reclaimer
         self._nursery = nursery
         self._queues: dict[File, deque[_Request]] = {}  # Each has a task, until it is empty.
-        self._threads = trio.CapacityLimiter(MAX_COPY_THREADS)
 
     def add(self, file: File, number: int, start: int, content: bytes | PipedContent) -> None:
         if (queue := self._queues.get(file)) is None:
@@ -55,7 +52,8 @@ class Writer:
                     break
                 batch = _take_batch(queue)
                 with Pins(disk):
-                    await self._stalls.write(file.name, disk, await self._read_pipes(batch))
+                    await self._stalls.write(file.name, disk, [each[1:] for each in batch])
+            _close_pipes(batch)
             self._reclaimer.record_write(file)
             replies = [wire.written(number, len(content)) for number, _, content in batch]
             if self._stalls.must_wait(file.name, disk):
@@ -65,20 +63,7 @@ class Writer:
         del self._queues[file]
         # What is left is of a disk that was released.
         self._send([wire.reply_header(number, 0, errno.EIO) for number, *_ in queue])
-        for pipe in _pipes(queue):
-            pipe.close()
-
-    async def _read_pipes(self, batch: list[_Request]) -> list[Write]:
-        def read() -> list[Write]:
-            return [(start, x if isinstance(x, bytes) else x.read()) for _, start, x in batch]
-
-        if not (pipes := _pipes(batch)):
-            return read()
-        try:
-            return await trio.to_thread.run_sync(read, limiter=self._threads)
-        finally:
-            for pipe in pipes:
-                pipe.close()
+        _close_pipes(queue)
 
     async def _send_later(self, name: str, disk: CowDisk, replies: list[bytes]) -> None:
         """Reply after the stall or the sync. Until then the limit on dirty pages holds it back."""
@@ -93,8 +78,10 @@ class Writer:
                 continue  # The kernel has given the request up.
 
 
-def _pipes(requests: Iterable[_Request]) -> list[PipedContent]:
-    return [content for _, _, content in requests if isinstance(content, PipedContent)]
+def _close_pipes(requests: Iterable[_Request]) -> None:
+    for _, _, content in requests:
+        if isinstance(content, PipedContent):
+            content.close()
 
 
 def _take_batch(queue: deque[_Request]) -> list[_Request]:

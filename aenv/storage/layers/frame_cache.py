@@ -92,10 +92,12 @@ class FrameCache:
                     self._sizes.move_to_end(digest)
                 try:
                     opened.append((digest, os.open(self._path(digest), os.O_RDONLY), size))
-                    if len(opened) > 1:
-                        os.posix_fadvise(opened[-1][1], 0, 0, os.POSIX_FADV_WILLNEED)
                 except OSError:
                     self._discard(digest)
+            if len(opened) > 1 and not _is_in_memory(opened[-1][1]):
+                for _, descriptor, _ in opened:
+                    with suppress(OSError):
+                        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
             for digest, descriptor, size in opened:
                 compressed = b""
                 with suppress(OSError):
@@ -173,6 +175,13 @@ class FrameCache:
     def _path(self, digest: bytes) -> str:
         name = digest.hex()
         return f"{self._folder}/{name[:2]}/{name}"
+
+
+def _is_in_memory(descriptor: int) -> bool:
+    try:
+        return bool(os.preadv(descriptor, [bytearray(1)], 0, os.RWF_NOWAIT))
+    except OSError:
+        return False
 
 
 def _on_disk(length: int) -> int:

@@ -6,7 +6,6 @@ Only memory is read on the event loop. Threads read and write the cache, hash an
 import logging
 import math
 import os
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -15,18 +14,19 @@ from itertools import dropwhile, takewhile
 from typing import Protocol
 
 import trio
-import zstandard
 from cachetools import TTLCache
 from outcome import Error, Outcome
 
-from aenv.config import KIB, MIB
+from aenv.config import MIB
 from aenv.errors import Damaged, Unavailable
 from aenv.retry import delays
 from aenv.storage.layers.decoded_frames import DecodedFrames
 from aenv.storage.layers.format import FRAME_SIZE, Frame, LayerIndex, layer_key
 from aenv.storage.layers.frame_cache import FrameCache
-from aenv.storage.layers.parts import FilePart, Part, Piece, digests_of, files_of
+from aenv.storage.layers.frame_decoder import FrameDecoder
+from aenv.storage.layers.parts import FilePart, Part, Piece, cut_frames, digests_of, files_of
 from aenv.storage.layers.runs import BLOCK_SIZE
+from aenv.storage.layers.spans import spans
 from aenv.storage.pins import Pins
 from aenv.storage.stores.base import Store
 from aenv.tasks import gather, race
@@ -50,9 +50,6 @@ MAX_CONCURRENT_PREFETCHES = 8
 # push out those of RAM, and decodes into memory that it has just used, which is twice as fast.
 STREAM_AFTER, STREAM_WINDOW = 64, 8
 MAX_STREAKS = 1024
-# A span is one request for a working set. A reader of one of its frames waits for all of it.
-MAX_SPAN_SIZE, MAX_SPAN_FRAMES = 2 * MIB, 64
-MAX_GAP = 64 * KIB  # Bytes that nobody wants, and that cost less than another request.
 MAX_CONCURRENT_SPANS = 8
 CACHE_SHARE = 4  # One working set, or one preview, may fill this part of the cache.
 
@@ -93,7 +90,7 @@ class FrameReader:
         self._claims: dict[bytes, trio.Event] = {}  # The frames being fetched or decoded.
         self._read_threads = trio.CapacityLimiter(MAX_READ_THREADS)
         self._ahead_threads = trio.CapacityLimiter(MAX_AHEAD_THREADS)
-        self._of_thread = threading.local()
+        self._decoder = FrameDecoder(cache)
         self._uploading = TTLCache[str, None](math.inf, UPLOAD_TIMEOUT, trio.current_time)
         self._prefetches = self._decode_aheads = 0
         self._spans = trio.Semaphore(MAX_CONCURRENT_SPANS)
@@ -160,10 +157,10 @@ class FrameReader:
         decoded: dict[bytes, memoryview] = {}
 
         def work() -> int | None:
-            read_size = self._decode_cached(wanted, decoded)
+            read_size = self._decoder.decode_cached(wanted, decoded)
             if len(decoded) < len(wanted):
                 return None
-            use(_cut(parts, found | decoded))
+            use(cut_frames(parts, found | decoded))
             return read_size
 
         def finish(result: Outcome[int | None]) -> None:
@@ -195,7 +192,9 @@ class FrameReader:
             results: list[list[Piece] | None] = []
             for read in reads:
                 try:
-                    results.append(_cut([await self._read_file(part) for part in read], found))
+                    results.append(
+                        cut_frames([await self._read_file(part) for part in read], found)
+                    )
                 except (KeyError, OSError):
                     results.append(None)
         self.hits += len(found)
@@ -225,7 +224,7 @@ class FrameReader:
                 break
             if frame not in self._cache:
                 wanted.append(frame)
-        loads = (partial(self._load_span, span) for span in _spans(wanted))
+        loads = (partial(self._load_span, span) for span in spans(wanted))
         with suppress(Unavailable):
             await gather(loads, limit=MAX_CONCURRENT_SPANS)
 
@@ -257,7 +256,7 @@ class FrameReader:
                 await self._decode([frame.digest], self._read_threads)
             else:
                 with self._claim([frame.digest]):
-                    keep = partial(self._cache_and_decompress, frame, await self._fetch(frame))
+                    keep = partial(self._decoder.cache_and_decode, frame, await self._fetch(frame))
                     content = await trio.to_thread.run_sync(keep, limiter=self._read_threads)
                     self._decoded.add({frame.digest: content})
         return content
@@ -300,28 +299,10 @@ class FrameReader:
         if digests:
             decoded: dict[bytes, memoryview] = {}
             with self._claim(digests):
-                work = partial(self._decode_cached, digests, decoded)
+                work = partial(self._decoder.decode_cached, digests, decoded)
                 read_size = await trio.to_thread.run_sync(work, limiter=threads)
                 self.cache_read_bytes += read_size
                 self._decoded.add(decoded)
-
-    def _decode_cached(self, digests: list[bytes], decoded: dict[bytes, memoryview]) -> int:
-        """In a thread, add frames of the cache to `decoded`. Returns how many bytes it read."""
-        read_size = 0
-        for digest, compressed in self._cache.get_all(digests):
-            read_size += len(compressed)
-            decoded[digest] = self._decompress(compressed)
-        return read_size
-
-    def _cache_and_decompress(self, frame: Frame, compressed: bytes) -> memoryview:
-        self._cache.put(frame.digest, compressed)
-        return self._decompress(compressed)
-
-    def _decompress(self, compressed: bytes) -> memoryview:
-        """Decompress a frame that has been verified. Threads cannot share a decompressor."""
-        if not hasattr(self._of_thread, "decompressor"):
-            self._of_thread.decompressor = zstandard.ZstdDecompressor()
-        return memoryview(self._of_thread.decompressor.decompress(compressed))
 
     def _prefetch_if_sequential(self, index: LayerIndex, number: int) -> None:
         if (index.id, number + 1) in self._streaks and (index.id, number) not in self._streaks:
@@ -462,38 +443,3 @@ class FrameReader:
                     log.warning("a read waits for the store: %s", error)
                 has_warned = True
             await trio.sleep(next(waits))
-
-
-def _cut(parts: list[Part], frames: dict[bytes, memoryview]) -> list[Piece]:
-    """Resolve parts of frames. Raises `KeyError` if one is not among these."""
-    pieces: list[Piece] = []
-    for part in parts:
-        assert not isinstance(part, FilePart)
-        if isinstance(part, tuple):
-            index, number, start, end = part
-            pieces.append(frames[index.digest(number)][start:end])
-        else:
-            pieces.append(part)
-    return pieces
-
-
-def _spans(frames: list[Frame]) -> list[list[Frame]]:
-    """Group neighbouring frames, in the order in which the first of each group is wanted."""
-    ranks = {frame: rank for rank, frame in enumerate(frames)}
-    spans: list[list[Frame]] = []
-    for frame in sorted(ranks):
-        if spans and _continues(spans[-1], frame):
-            spans[-1].append(frame)
-        else:
-            spans.append([frame])
-    return sorted(spans, key=lambda span: min(map(ranks.__getitem__, span)))
-
-
-def _continues(span: list[Frame], frame: Frame) -> bool:
-    first, last = span[0], span[-1]
-    return (
-        frame.layer_id == first.layer_id
-        and frame.offset - last.offset - last.length <= MAX_GAP
-        and frame.offset + frame.length - first.offset <= MAX_SPAN_SIZE
-        and len(span) < MAX_SPAN_FRAMES
-    )

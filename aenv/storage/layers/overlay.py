@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import chain, groupby, islice
 from pathlib import Path
+from typing import Protocol
 
 import trio
 from xxhash import xxh3_64_intdigest as checksum
@@ -24,7 +25,16 @@ from aenv.storage.pins import Pins
 CHUNK_BLOCKS = MIB // BLOCK_SIZE
 WRITE_OUT_BLOCKS = 4 * MIB // BLOCK_SIZE
 
-Write = tuple[int, Piece]  # The first block, and the content of whole blocks.
+
+class Content(Protocol):
+    """Bytes that take time to get, so that a writer's thread should get them."""
+
+    def __len__(self) -> int: ...
+
+    def __bytes__(self) -> bytes: ...
+
+
+Write = tuple[int, Piece | Content]  # The first block, and the content of whole blocks.
 
 
 class LostWrite(OSError):
@@ -131,7 +141,7 @@ class Overlay(SparseFile):
                 for block in range(start, end) if self._in_memory else ():
                     self._in_memory.pop(block, None)
             else:
-                self._in_memory.update(enumerate(map(bytes, _blocks(content)), start))
+                self._in_memory.update(enumerate(map(bytes, _blocks(bytes(content))), start))
             self.size += self.written.add(start, end) * BLOCK_SIZE
 
     async def _sync(self) -> bool:
@@ -166,13 +176,13 @@ class Overlay(SparseFile):
         """Write until the disk fails, and return how many of the writes it took."""
         for count, (start, content) in enumerate(writes):
             try:
-                self._write_blocks(start, content)
+                self._write_blocks(start, bytes(content))
             except OSError as error:
                 self.error = error.strerror
                 return count
         return len(writes)
 
-    def _write_blocks(self, start: int, content: Piece) -> None:
+    def _write_blocks(self, start: int, content: bytes) -> None:
         if self._descriptor < 0:  # It has no name, so not even a crash leaves it behind.
             with tempfile.TemporaryFile(dir=self._folder) as file:
                 self._descriptor = os.dup(file.fileno())

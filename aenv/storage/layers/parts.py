@@ -46,3 +46,16 @@ def digests_of(parts: list[Part]) -> list[bytes]:
     """List each frame once, in the order of first use."""
     tuples = (part for part in parts if isinstance(part, tuple))
     return list({x[0].digest(x[1]): None for x in tuples if not isinstance(x, FilePart)})
+
+
+def cut_frames(parts: list[Part], frames: dict[bytes, memoryview]) -> list[Piece]:
+    """Resolve parts of frames. Raises `KeyError` if one is not among these."""
+    pieces: list[Piece] = []
+    for part in parts:
+        assert not isinstance(part, FilePart)
+        if isinstance(part, tuple):
+            index, number, start, end = part
+            pieces.append(frames[index.digest(number)][start:end])
+        else:
+            pieces.append(part)
+    return pieces
