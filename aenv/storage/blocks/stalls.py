@@ -32,6 +32,7 @@ class Stalls:
         self._stopped: set[str] = set()  # Those that the node has acted on.
         self._changed = trio.Event()
         self._reported = Usage()
+        space.on_cache_shrunk = self._notify  # Until it is told, the node counts that as spare.
         self._threads = trio.CapacityLimiter(MAX_WRITE_THREADS)
 
     async def write(self, name: str, disk: CowDisk, writes: Sequence[Write]) -> None:

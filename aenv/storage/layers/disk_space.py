@@ -33,6 +33,7 @@ class DiskSpace:
         self, cache: FrameCache, measure: Callable[[], Capacity], reserve: int | None = None
     ) -> None:
         self.holds_store = True  # Whether commits go to the same disk.
+        self.on_cache_shrunk: Callable[[], None] = lambda: None
         self._sync_is_due = trio.Event()
         self._write_out_is_due = trio.Event()
         self._cache = cache
@@ -115,6 +116,7 @@ class DiskSpace:
         if self._cache.used > self._cache.limit:
             await trio.to_thread.run_sync(self._cache.shrink)
             self.refresh()
+            self.on_cache_shrunk()
 
     async def _write_out_forever(self) -> None:
         while True:

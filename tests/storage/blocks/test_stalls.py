@@ -178,6 +178,21 @@ async def test_the_cache_goes_before_any_guest_stalls(host, nursery, autojump_cl
     assert file.content.overlay.size >= 28 * MIB
 
 
+async def test_the_node_hears_nothing_while_idle_and_at_once_of_a_cache_that_has_gone(
+    host, nursery, autojump_clock
+):
+    host.cache.put(bytes(32), bytes(MIB))
+    nursery.start_soon(host.space.run)
+    await host.exchange()
+    with trio.move_on_after(60.25) as idle:
+        await host.exchange()
+    assert idle.cancelled_caught
+    host.others = host.total
+    with trio.fail_after(disk_space.MEASURE_INTERVAL):
+        await host.exchange()
+    assert host.space.budget.usage.cache_bytes == 0
+
+
 async def test_on_a_disk_that_others_fill_memory_is_bounded_and_comes_back(
     host, nursery, autojump_clock
 ):
