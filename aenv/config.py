@@ -32,6 +32,9 @@ _BYTES = {"B": 1, "KiB": KIB, "MiB": MIB, "GiB": GIB, "TiB": 1 << 40}
 _BYTES |= {"kB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
+# The other CPUs are the guests' and the VMMs', and each worker takes memory.
+CPUS_PER_WORKER, MAX_DEFAULT_WORKERS, MAX_WORKERS = 4, 32, 64
+
 TYPO_SIMILARITY = 0.75
 _OTHER_VARIABLES = "AENV_CONFIG", "AENV_FIRECRACKER"
 # The tests' variables, and those that Kubernetes gives every pod beside a Service named aenv.
@@ -122,6 +125,7 @@ class Config(BaseModel):
     memory_reserve: Size | None = None
     disk_reserve: Size | None = None
     stop_timeout: Duration = Field(10 * _SECONDS["m"], ge=1)
+    workers: int | None = Field(None, ge=1, le=MAX_WORKERS)
     room_timeout: Duration = Field(5, le=300)
     pool_size: int = Field(8, ge=0, le=256)
     keep_stopped: Duration = Field(10, le=_SECONDS["h"])
@@ -164,6 +168,11 @@ class Config(BaseModel):
         if tls and "." not in info.data.get("domain", ""):
             raise ValueError('needs a domain with a dot in it, like domain = "aenv.localhost"')
         return tls
+
+    @property
+    def worker_count(self) -> int:
+        cpus = len(os.sched_getaffinity(0))
+        return self.workers or min(max(1, cpus // CPUS_PER_WORKER), MAX_DEFAULT_WORKERS)
 
     @property
     def store_location(self) -> str:

@@ -3,6 +3,8 @@
 import re
 import secrets
 import string
+import zlib
+from typing import NamedTuple
 
 from blake3 import blake3
 
@@ -21,9 +23,29 @@ def new_id(length: int = ID_LENGTH) -> str:
     return "".join(characters)
 
 
-def new_sandbox_id(node_id: str) -> str:
+def shard_of(key: str, total: int) -> int:
+    return zlib.crc32(key.encode(errors="replace")) % total
+
+
+class Shard(NamedTuple):
+    """The sandboxes of a node that one of its processes has. Number -1 has none."""
+
+    number: int
+    total: int
+
+    def has(self, sandbox_id: str) -> bool:
+        return self.total == 1 or shard_of(sandbox_id, self.total) == self.number
+
+
+WHOLE_NODE = Shard(0, 1)
+
+
+def new_sandbox_id(node_id: str, shard: Shard = WHOLE_NODE) -> str:
     """Make an id that names its origin node: at the end, so that short prefixes stay unique."""
-    return new_id(ID_LENGTH - NODE_ID_LENGTH) + node_id
+    assert shard.number >= 0
+    while not shard.has(sandbox_id := new_id(ID_LENGTH - NODE_ID_LENGTH) + node_id):
+        pass
+    return sandbox_id
 
 
 def origin_node(sandbox_id: str) -> str:

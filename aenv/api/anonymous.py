@@ -12,7 +12,7 @@ from aenv.cluster.forwarding import Forwarder
 from aenv.cluster.peers import Peers
 from aenv.errors import Unavailable
 from aenv.ids import is_id, origin_node
-from aenv.p2p.mesh import PeerStream
+from aenv.p2p.mesh import AbortableStream
 from aenv.sandbox.manager import SandboxManager
 from aenv.storage.records import SandboxRecord
 from aenv.storage.stores.base import Store
@@ -36,7 +36,7 @@ class AnonymousLookup:
         self._polls = trio.CapacityLimiter(MAX_CONCURRENT_READS)
         self._offers = KeyedLock[str](partial(trio.Semaphore, MAX_CONCURRENT_OFFERS))
 
-    async def find(self, sandbox_id: str) -> SandboxRecord | PeerStream | None:
+    async def find(self, sandbox_id: str) -> SandboxRecord | AbortableStream | None:
         """Return the sandbox's record, or a stream to a node that has it. None if it is gone."""
         if not is_id(sandbox_id):
             return None
@@ -52,7 +52,7 @@ class AnonymousLookup:
             return sandbox.record
         return None if sandbox_id in registry.ended else await self._from_store(sandbox_id)
 
-    async def _from_store(self, sandbox_id: str) -> SandboxRecord | PeerStream | None:
+    async def _from_store(self, sandbox_id: str) -> SandboxRecord | AbortableStream | None:
         try:
             with time_limit(LOOKUP_TIMEOUT, Unavailable("the store is slow, or busy")):
                 async with self._reads:
@@ -68,7 +68,7 @@ class AnonymousLookup:
             raise Unavailable(f"node {origin}, which would know sandbox {sandbox_id}, is away")
         return None
 
-    async def _from_peers(self, sandbox_id: str) -> PeerStream | None:
+    async def _from_peers(self, sandbox_id: str) -> AbortableStream | None:
         if self._forwarder:
             with trio.move_on_after(2 * LOOKUP_TIMEOUT):
                 async with self._polls:

@@ -6,6 +6,7 @@ import re
 import socket
 import ssl
 import struct
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
 
@@ -27,6 +28,9 @@ MAX_HEAD_SIZE, MAX_HEADERS = 64 * KIB, 1024
 KEEP_ALIVE_TIMEOUT = 640
 MAX_CORKED_SIZE = 16 * KIB
 
+# Takes a connection's descriptor and what was read of it, and says whether it is now another's.
+Offer = Callable[[int, bytes], bool]
+
 
 class Connection(TCPServer):
     def __init__(
@@ -42,6 +46,8 @@ class Connection(TCPServer):
             stream = trio.SSLStream(plain, tls, server_side=True, https_compatible=True)
         super().__init__(app, config, context, cast(Any, {"connection": self}), stream)
         self.is_hijacked = self.was_authorized = False
+        self.received = b""  # What another process has read of it.
+        self.offer: Offer | None = None
         self._socket = plain.socket
         self._reading = trio.CancelScope()
         self._stopped_reading = trio.Event()
@@ -97,16 +103,35 @@ class Connection(TCPServer):
         cast(Any, self.protocol.protocol).connection = self._parser
         leave_h2c_to_guests(self)
         with self._reading:
+            if self.received:
+                await self.protocol.handle(RawData(self.received))
             data = None
             while data != b"":
                 try:
                     data = bytes(await self.stream.receive_some(MAX_RECV))
                 except (trio.ClosedResourceError, trio.BrokenResourceError):
                     break
+                if data and self.offer and self._hand_over(self.offer, data):
+                    break
                 await self.protocol.handle(RawData(data))
         self._stopped_reading.set()
         if not self.is_hijacked:
             await self.protocol.handle(Closed())
+
+    def _hand_over(self, offer: Offer, data: bytes) -> bool:
+        """Offer the connection to another process, if `data` is all that there is to know of it."""
+        parser = self._parser
+        is_http_1 = self._is_plain and isinstance(self.protocol.protocol, H11Protocol)
+        is_idle = parser.their_state is parser.our_state is h11.IDLE and not parser.trailing_data[0]
+        is_sent = not (self._unsent or self.send_lock.locked())
+        if (
+            is_handed_over := is_http_1
+            and is_idle
+            and is_sent
+            and offer(self._socket.fileno(), data)
+        ):
+            self._socket.close()  # Now, before Hypercorn shuts it down for both processes.
+        return is_handed_over
 
 
 class _RequestParser(h11.Connection):

@@ -5,7 +5,7 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import trio
 
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 class Credentials:
     def __init__(self, table: Table[Secrets], stored: Secrets, on_new_key: OnNewKey) -> None:
         self._on_new_key = on_new_key
+        self.after_rotation: Callable[[], Awaitable[object]] = trio.lowlevel.checkpoint
         self._table = table
         self._stored = stored
         self._read_at = -math.inf
@@ -72,7 +73,14 @@ class Credentials:
 
         async with self._store_lock:
             self._adopt(await self._table.update(RECORD_NAME, replace))
+        await self.after_rotation()
         return new
+
+    async def read_again(self) -> None:
+        """Read the secrets at once, since another process of the node has changed them."""
+        async with self._store_lock:
+            if row := await self._table.get(RECORD_NAME):
+                self._adopt(row.record)
 
     async def refresh_forever(self) -> None:
         while True:

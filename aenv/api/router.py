@@ -12,6 +12,7 @@ from aenv import logs
 from aenv.api import auth, proxy
 from aenv.api.anonymous import AnonymousLookup
 from aenv.api.asgi import Message, Receive, Scope, Send, header, send_json
+from aenv.api.audience import Audience, Processes, audience_of_control, idempotency_key
 from aenv.api.control.app import ControlPlane
 from aenv.api.control.services import Services
 from aenv.api.destination import ENVD_PORT, Destination, find_destination, sandbox_in_path
@@ -21,7 +22,7 @@ from aenv.api.statuses import error_body, http_status
 from aenv.cluster.forwarding import Forwarder
 from aenv.errors import AenvError, BadGateway, Forbidden, GuestGone, NotFound, Unauthenticated
 from aenv.ids import is_id, new_id
-from aenv.p2p.mesh import PeerStream
+from aenv.p2p.mesh import AbortableStream
 from aenv.sandbox.protocols import OwnershipLost
 from aenv.sandbox.sandbox import Sandbox
 from aenv.storage.records import SandboxRecord
@@ -55,6 +56,7 @@ class Router:
         control: ControlPlane,
         services: Services,
         forwarder: Forwarder | None,
+        processes: Processes | None = None,
         *,
         is_first_hop: bool,
     ) -> None:
@@ -67,6 +69,7 @@ class Router:
         self._signers = services.signers
         self._anonymous = AnonymousLookup(services.manager, services.store, self._peers, forwarder)
         self._forwarder = forwarder
+        self._processes = processes
         self._is_first_hop = is_first_hop
 
     async def __call__(self, original: Scope, receive: Receive, send: Send) -> None:
@@ -97,11 +100,12 @@ class Router:
         serve = partial(self._control, scope, request.receive, send)
         if sandbox_id := sandbox_in_path(scope):
             return await self._on_owner(request, sandbox_id, serve)
-        key = header(scope, "idempotency-key") if scope["method"] == "POST" else None
-        if forwarder and key and self._is_first_hop:
+        if forwarder and (key := idempotency_key(scope)) and self._is_first_hop:
             stream = await forwarder.to_node(self._peers.responsible_node(key))
             if stream is not None:
                 return await self._forward(request, stream)
+        if await self._pass_on(request, audience_of_control(scope)):
+            return None
         return await self._serve_here(request, "", serve)
 
     async def _route_envd(self, request: _Request) -> None:
@@ -136,6 +140,8 @@ class Router:
     async def _route_anonymous(self, request: _Request, destination: Destination) -> None:
         """Serve a public sandbox. Of a private one, envd's `/health` only says whether it runs."""
         sandbox_id, port = destination
+        if await self._pass_on(request, sandbox_id):
+            return
         found = await self._anonymous.find(sandbox_id)
         if found is None:
             raise GuestGone(_NOT_FOUND)
@@ -152,7 +158,27 @@ class Router:
         else:
             raise GuestGone(_NOT_FOUND)
 
+    async def _pass_on(self, request: _Request, audience: str | Audience) -> bool:
+        """Relay a request that is for another process of this node, and say whether it was."""
+        is_first_hop, reply = self._is_first_hop, request.reply
+        if self._processes is None:
+            return False
+        if (
+            stream := await self._processes.to_process(audience, is_first_hop=is_first_hop)
+        ) is None:
+            return False
+        reply.extra_headers = []  # That process adds its own.
+        try:
+            await proxy.to_peer(
+                request.original, request.receive, reply.send, stream, keep_alive=False
+            )
+        finally:
+            stream.abort()
+        return True
+
     async def _on_owner(self, request: _Request, sandbox_id: str, serve: _Serve) -> None:
+        if await self._pass_on(request, sandbox_id):
+            return
         forwarder, reuse = self._forwarder, request.destination is not None
         if forwarder and (stream := await forwarder.to_owner(sandbox_id, reuse=reuse)):
             await self._forward(request, stream)
@@ -170,7 +196,7 @@ class Router:
                 raise
         return await self._forward(request, stream)
 
-    async def _forward(self, request: _Request, stream: PeerStream) -> None:
+    async def _forward(self, request: _Request, stream: AbortableStream) -> None:
         destination, reply, is_reusable = request.destination, request.reply, False
         # The owner adds its own headers. A peer should find that owner, and not reuse this hop.
         reply.extra_headers = [] if self._is_first_hop else [(b"connection", b"close")]

@@ -14,7 +14,7 @@ from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.trio.worker_context import WorkerContext
 
 from aenv.api.asgi import CORKED, App, Message, Receive, Scope, Send
-from aenv.api.connection import MAX_HEAD_SIZE, Connection
+from aenv.api.connection import MAX_HEAD_SIZE, Connection, Offer
 from aenv.config import KIB, MIB, Address
 from aenv.errors import HostError
 
@@ -38,19 +38,27 @@ async def listen(address: Address) -> list[trio.SocketListener]:
     return sorted(listeners, key=lambda each: each.socket.family)
 
 
-async def serve(
-    app: App, listeners: Sequence[trio.abc.Listener[Any]], tls: ssl.SSLContext | None
-) -> None:
-    config = hypercorn.Config()
-    config.keep_alive_max_requests = cast(int, math.inf)
-    config.h11_max_incomplete_size = MAX_HEAD_SIZE
-    config.include_server_header = config.include_date_header = False
-    config.errorlog = log
-    wrapped = ASGIWrapper(cast(Any, partial(_handle, app)))
-    context = WorkerContext(None)
+class HttpServer:
+    def __init__(
+        self, app: App, tls: ssl.SSLContext | None = None, offer: Offer | None = None
+    ) -> None:
+        self._config = config = hypercorn.Config()
+        config.keep_alive_max_requests = cast(int, math.inf)
+        config.h11_max_incomplete_size = MAX_HEAD_SIZE
+        config.include_server_header = config.include_date_header = False
+        config.errorlog = log
+        self._app = ASGIWrapper(cast(Any, partial(_handle, app)))
+        self._context = WorkerContext(None)
+        self._tls = tls
+        self._offer = offer
 
-    async def serve_connection(plain: trio.SocketStream) -> None:
-        connection = Connection(wrapped, config, context, plain, tls)
+    async def serve(self, listeners: Sequence[trio.abc.Listener[Any]]) -> None:
+        await trio.serve_listeners(self.serve_connection, list(listeners))
+
+    async def serve_connection(self, plain: trio.SocketStream, received: bytes = b"") -> None:
+        """`received` is what another process has read of it."""
+        connection = Connection(self._app, self._config, self._context, plain, self._tls)
+        connection.received, connection.offer = received, self._offer
         async with trio.open_nursery() as nursery:
             nursery.start_soon(_close_when_cancelled, plain)
             try:
@@ -59,8 +67,6 @@ async def serve(
                 level = logging.ERROR if connection.was_authorized else logging.DEBUG
                 log.log(level, "a connection failed", exc_info=True)
             nursery.cancel_scope.cancel()
-
-    await trio.serve_listeners(serve_connection, list(listeners))
 
 
 def connection_of(scope: Scope) -> Connection:

@@ -53,13 +53,14 @@ class SignerSearch:
         """Return the id of the sandbox whose token made the signature."""
         if sandbox_id := self._among_recent(signature):
             return sandbox_id
-        with self._counted():
-            sandbox_id = await self._among_own(signature)
-            if sandbox_id is None and ask_peers and self._peers.mesh:
+        arguments = {"method": signature.method, "query_string": signature.query_string}
+        sandbox_id = await self._peers.call(self._peers.node_id, "signer", **arguments)
+        if sandbox_id is None and ask_peers and self._peers.mesh:
+            with self._counted():
                 sandbox_id = await self._among_peers(signature)
         if sandbox_id is None:
             raise Unauthenticated("invalid signature")
-        return sandbox_id
+        return str(sandbox_id)
 
     def _among_recent(self, signature: FileSignature) -> str | None:
         recent = reversed(self._recent_tokens.items())
@@ -112,7 +113,11 @@ class SignerSearch:
 
     async def _search_for_peer(self, method: str | None, query_string: bytes) -> str | None:
         with suppress(Unauthenticated):
-            return await self.find(FileSignature(method, query_string), ask_peers=False)
+            signature = FileSignature(method, query_string)
+            if sandbox_id := self._among_recent(signature):
+                return sandbox_id
+            with self._counted():
+                return await self._among_own(signature)
         return None
 
     async def _wait_for_turn(self) -> None:

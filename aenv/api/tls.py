@@ -28,8 +28,14 @@ CA_FILE, CA_BUNDLE_FILE = "ca.pem", "ca-bundle.pem"
 _PEM = serialization.Encoding.PEM
 
 
-async def server_context(config: Config, store: Store, domain: str) -> ssl.SSLContext | None:
-    """Set up TLS as configured. A generated certificate covers `domain` and `*.domain`."""
+async def server_context(
+    config: Config, store: Store, domain: str, *, publish: bool = True
+) -> ssl.SSLContext | None:
+    """Set up TLS as configured. A generated certificate covers `domain` and `*.domain`.
+
+    With `publish`, its authority is written to the home for clients.
+    """
+    domain = domain.split(":")[0]
     if config.tls_certificate:
         return load_context(config.tls_certificate, config.tls_key)
     if not config.tls:
@@ -40,6 +46,8 @@ async def server_context(config: Config, store: Store, domain: str) -> ssl.SSLCo
         file.write(_issue(authority, domain))
         file.flush()
         context = load_context(Path(file.name), None)
+    if not publish:
+        return context
     home.write_private(config.home / CA_FILE, authority.certificate)
     # SSL_CERT_FILE replaces the system's authorities, which the client's other traffic needs.
     system = ssl.get_default_verify_paths().cafile

@@ -1,6 +1,7 @@
 """Recovers from dead nodes: records their running sandboxes as lost, and adopts the paused ones."""
 
 import logging
+import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -10,8 +11,10 @@ import trio
 from aenv.cluster.membership import Membership
 from aenv.cluster.ownership import Ownership
 from aenv.cluster.peers import Peers
-from aenv.cluster.reconciler import Reconciler
+from aenv.cluster.reconciler import Reconciler, Running
 from aenv.errors import AenvError, Damaged, NewerFormat
+from aenv.ids import WHOLE_NODE
+from aenv.retry import retry
 from aenv.sandbox.manager import CONCURRENCY, SandboxManager
 from aenv.sandbox.protocols import OwnershipLost, SandboxRow
 from aenv.storage.node_state import node_state_name, parse_node_state_name
@@ -26,7 +29,43 @@ PAGE_SIZE = 1000
 log = logging.getLogger(__name__)
 
 
+class DeadNodes:
+    """Finds the node states that dead nodes have left, and that are this node's to settle."""
+
+    def __init__(self, members: Membership, ownership: Ownership, peers: Peers) -> None:
+        self._members = members
+        self._ownership = ownership
+        self._peers = peers
+
+    async def find(self) -> list[str]:
+        return [name for name in await self.other_node_states() if await self._is_to_settle(name)]
+
+    async def forget(self, name: str) -> None:
+        """Delete a node state, once all that it lists has been recorded as lost."""
+        await self._ownership.node_states.delete(name)
+        self._members.others.discard(parse_node_state_name(name)[0])
+
+    async def other_node_states(self) -> list[str]:
+        members = self._members
+        own = node_state_name(members.node_id, members.incarnation)
+        names = [name for name in await self._ownership.node_state_names() if name != own]
+        members.others = {parse_node_state_name(x)[0] for x in names} - {members.node_id}
+        return names
+
+    async def _is_to_settle(self, name: str) -> bool:
+        node_id, incarnation = parse_node_state_name(name)
+        ours = node_id == self._members.node_id or self._peers.is_successor_of(node_id)
+        with suppress(NewerFormat):  # Left to a node that can read it.
+            if ours and not await self._members.is_alive(node_id, incarnation):
+                with suppress(Damaged):
+                    await self._ownership.node_states.get(name)
+                return True
+        return False
+
+
 class Failover:
+    """Recovers one shard. With workers, the main process finds the dead and has each `settle`."""
+
     def __init__(
         self, manager: SandboxManager, members: Membership, ownership: Ownership, peers: Peers
     ) -> None:
@@ -36,25 +75,65 @@ class Failover:
         self._ownership = ownership
         self._peers = peers
         self._parked = manager.parked
-        self._reconciler = Reconciler(ownership.store, manager.parked)
+        self._dead = DeadNodes(members, ownership, peers) if manager.shard == WHOLE_NODE else None
+        self._reconciler = Reconciler(ownership.store, manager.parked, manager.shard)
+        self._recovering = trio.Lock()
         self._reconciled_at = 0.0
         self._is_starting = True
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Open the node to requests, recover its own past meanwhile, and watch the other nodes."""
-        await self._other_node_states()
+        if self._dead:
+            await self._dead.other_node_states()
         self._manager.admission.is_open = True
         task_status.started()
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._recover_forever)
             while True:
-                await _attempt(self._manager.record_pauses)
-                await _attempt(self._delete_expired_records)
+                await attempt(self._manager.record_pauses)
+                await attempt(self._delete_expired_records)
                 await trio.sleep(SWEEP_INTERVAL)
+
+    async def settle(self, names: list[str]) -> list[str]:
+        """Bring the index up to date, and recover from these dead node states. Returns those done.
+
+        The records must be read after the deaths, when they no longer change unseen.
+        """
+        async with self._recovering:
+            parked = self._parked
+            # In a cluster a takeover may go unnoticed: its reply, or its notice, can be lost.
+            may_differ = parked.has_unstamped or self._peers.mesh is not None
+            is_due = may_differ and trio.current_time() > self._reconciled_at + RECONCILE_INTERVAL
+            if parked.is_complete and not names and not is_due:
+                return []
+            generation, was_complete = parked.generation, parked.is_complete
+            running = await self._reconciler.run()
+            self._reconciled_at = trio.current_time()
+            if is_due or not was_complete:
+                await self._adopt_from(self._peers.is_successor_of)
+                self._is_starting = False
+                parked.record_reconcile(generation)
+            return [name for name in names if await self._settle_one(name, running)]
+
+    async def settle_former_worker(self) -> None:
+        """Record as lost what ran in this shard, before this worker runs anything itself."""
+        own = node_state_name(self._node_id, self._members.incarnation)
+        await retry(partial(self.settle, [own]), math.inf)
+
+    async def _settle_one(self, name: str, running: Running) -> bool:
+        node_id, incarnation = parse_node_state_name(name)
+        recorded, shard = running[node_id, incarnation], self._manager.shard
+        with suppress(NewerFormat):
+            with self._parked.watching() as touched:
+                rows = await self._ownership.declare_all_lost(name, recorded, shard)
+                await self._parked.write([(row, None) for row in rows], (), touched)
+            await self._adopt_from(node_id.__eq__)
+            return True
+        return False
 
     async def _recover_forever(self) -> None:
         while True:
-            if error := await _attempt(self._recover):
+            if error := await attempt(self._recover):
                 self._parked.record_failure(error)
                 await trio.sleep(SWEEP_INTERVAL)
             elif self._parked.is_complete:
@@ -62,53 +141,11 @@ class Failover:
                     await self._parked.changed.wait()
 
     async def _recover(self) -> None:
-        parked = self._parked
-        # Deaths first: the records must be read after them, when they no longer change unseen.
-        dead = [name for name in await self._other_node_states() if await self._is_to_settle(name)]
-        # In a cluster a takeover may go unnoticed: its reply, or the notice of it, can be lost.
-        may_differ = parked.has_unstamped or self._peers.mesh is not None
-        is_due = may_differ and trio.current_time() > self._reconciled_at + RECONCILE_INTERVAL
-        if parked.is_complete and not dead and not is_due:
+        if self._dead is None:
+            await self.settle([])
             return
-        generation, was_complete = parked.generation, parked.is_complete
-        running = await self._reconciler.run()
-        self._reconciled_at = trio.current_time()
-        if is_due or not was_complete:
-            await self._adopt_from(self._is_successor_of)
-            self._is_starting = False
-            parked.record_reconcile(generation)
-        for name in dead:
-            node_id, incarnation = parse_node_state_name(name)
-            with suppress(NewerFormat):
-                with parked.watching() as touched:
-                    rows = await self._ownership.declare_all_lost(
-                        name, running[node_id, incarnation]
-                    )
-                    await parked.write([(row, None) for row in rows], (), touched)
-                await self._adopt_from(node_id.__eq__)
-                await self._ownership.node_states.delete(name)
-                self._members.others.discard(node_id)
-
-    def _is_successor_of(self, node_id: str) -> bool:
-        is_heard = self._peers.mesh and self._peers.mesh.is_heard(node_id)
-        return not is_heard and self._peers.responsible_node(node_id) == self._node_id
-
-    async def _other_node_states(self) -> list[str]:
-        own = node_state_name(self._node_id, self._members.incarnation)
-        names = [name for name in await self._ownership.node_state_names() if name != own]
-        self._members.others = {parse_node_state_name(x)[0] for x in names} - {self._node_id}
-        return names
-
-    async def _is_to_settle(self, name: str) -> bool:
-        """Whether that node state is a dead node's, and this node's to deal with."""
-        node_id, incarnation = parse_node_state_name(name)
-        ours = node_id == self._node_id or self._is_successor_of(node_id)
-        with suppress(NewerFormat):  # Left to a node that can read it.
-            if ours and not await self._members.is_alive(node_id, incarnation):
-                with suppress(Damaged):
-                    await self._ownership.node_states.get(name)
-                return True
-        return False
+        for name in await self.settle(await self._dead.find()):
+            await self._dead.forget(name)
 
     async def _adopt_from(self, is_ours: Callable[[str], bool]) -> None:
         """Take in the paused and ended sandboxes of our own past, and of nodes that are gone."""
@@ -163,7 +200,7 @@ class Failover:
             registry.ended.pop(sandbox_id, None)
 
 
-async def _attempt(work: Callable[[], Awaitable[None]]) -> Exception | None:
+async def attempt(work: Callable[[], Awaitable[None]]) -> Exception | None:
     try:
         await work()
     except AenvError as error:

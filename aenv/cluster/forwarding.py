@@ -16,7 +16,7 @@ from aenv.cluster.peers import Peers
 from aenv.cluster.stream_pool import StreamPool
 from aenv.errors import Unavailable
 from aenv.ids import ID_LENGTH, is_id, origin_node
-from aenv.p2p.mesh import Mesh, PeerStream, Unreachable
+from aenv.p2p.mesh import AbortableStream, PeerAccess, Unreachable
 from aenv.sandbox.manager import SandboxManager
 from aenv.sandbox.protocols import OwnershipLost
 from aenv.tasks import time_limit
@@ -26,7 +26,7 @@ MAX_CACHED_OWNERS = 65_536
 MAX_LOOKUPS = 8  # In the store, for a sandbox that keeps changing hands.
 LOOKUP_TIMEOUT = 2.0  # Then the peers are asked.
 
-_ANY_SANDBOX = "-" * ID_LENGTH  # In place of an id: serve this whatever it is about.
+ANY_SANDBOX = "-" * ID_LENGTH  # In place of an id: serve this whatever it is about.
 _YES, _NO = b"y", b"n"
 
 
@@ -35,7 +35,7 @@ class Forwarder(trio.abc.Listener["_IncomingStream"]):
 
     def __init__(
         self,
-        mesh: Mesh,
+        mesh: PeerAccess,
         manager: SandboxManager,
         ownership: Ownership,
         peers: Peers,
@@ -53,7 +53,7 @@ class Forwarder(trio.abc.Listener["_IncomingStream"]):
 
     async def to_owner(
         self, sandbox_id: str, *, reuse: bool = False, look_up: bool = True
-    ) -> PeerStream | None:
+    ) -> AbortableStream | None:
         """Open a stream to the owner. None if the sandbox is here, or no owner is reachable.
 
         Without `look_up`, only the likeliest node is asked, and nothing is adopted.
@@ -69,7 +69,7 @@ class Forwarder(trio.abc.Listener["_IncomingStream"]):
             if owner and owner != self._manager.node_id and owner not in away:
                 try:
                     # The store names it even after its denial, so it is the one to say why.
-                    subject = _ANY_SANDBOX if owner == denied else sandbox_id
+                    subject = ANY_SANDBOX if owner == denied else sandbox_id
                     if stream := await self._offer(owner, subject):
                         self._owners[sandbox_id] = owner
                         return stream
@@ -84,10 +84,8 @@ class Forwarder(trio.abc.Listener["_IncomingStream"]):
         await self._migrator.is_here(sandbox_id)  # It may be on its way here.
         return None
 
-    async def to_node(self, node_id: str) -> PeerStream | None:
-        return (
-            None if node_id == self._manager.node_id else await self._offer(node_id, _ANY_SANDBOX)
-        )
+    async def to_node(self, node_id: str) -> AbortableStream | None:
+        return None if node_id == self._manager.node_id else await self._offer(node_id, ANY_SANDBOX)
 
     async def accept(self) -> "_IncomingStream":
         return await self._incoming.receive()
@@ -112,7 +110,7 @@ class Forwarder(trio.abc.Listener["_IncomingStream"]):
                 return owner
         return None if owner in away or (row and row.record.state == "ended") else owner
 
-    async def _offer(self, node_id: str, subject: str) -> PeerStream | None:
+    async def _offer(self, node_id: str, subject: str) -> AbortableStream | None:
         stream, answer = await self._mesh.open(node_id, PROTOCOL, subject.encode()), b""
         try:
             answer = bytes(await stream.receive_some(1))
@@ -123,7 +121,7 @@ class Forwarder(trio.abc.Listener["_IncomingStream"]):
                 stream.abort()
         return stream if answer == _YES else None
 
-    async def _receive(self, stream: PeerStream, node_id: str) -> None:
+    async def _receive(self, stream: AbortableStream, node_id: str) -> None:
         with suppress(trio.BrokenResourceError):
             subject = b""
             while len(subject) < ID_LENGTH and (
@@ -131,7 +129,7 @@ class Forwarder(trio.abc.Listener["_IncomingStream"]):
             ):
                 subject += more
             text = subject.decode(errors="replace")
-            if text != _ANY_SANDBOX and not await self._migrator.is_here(text):
+            if text != ANY_SANDBOX and not await self._migrator.is_here(text):
                 await stream.send_all(_NO)
                 return
             await stream.send_all(_YES)
@@ -145,7 +143,7 @@ class _IncomingStream(trio.abc.HalfCloseableStream):
 
     family = socket.AF_INET
 
-    def __init__(self, stream: PeerStream, node_id: str) -> None:
+    def __init__(self, stream: AbortableStream, node_id: str) -> None:
         self.closed = trio.Event()
         self.socket = self
         self._stream = stream

@@ -9,8 +9,10 @@ A node that cannot rule out a revocation answers for no sandbox until it has ren
 import logging
 import math
 import secrets
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 import trio
 
@@ -33,6 +35,16 @@ _ANY_INCARNATION = ""
 OnRevoked = Callable[[], Awaitable[None]]
 
 log = logging.getLogger(__name__)
+
+
+class LeaseView(NamedTuple):
+    """A node's lease, as its main process tells its workers of it."""
+
+    incarnation: str
+    trusted_until: float  # By the monotonic clock, which processes share.
+    is_rejoining: bool
+    resigned: str | None
+    others: set[str]
 
 
 class Membership:
@@ -66,6 +78,19 @@ class Membership:
     @property
     def incarnation(self) -> str:
         return self._lease.incarnation
+
+    def view(self) -> LeaseView:
+        until = time.monotonic() + self._trusted_until - trio.current_time()
+        return LeaseView(self.incarnation, until, self.is_rejoining, self._resigned, self.others)
+
+    def follow(self, view: LeaseView) -> None:
+        """Go by a lease that another process holds."""
+        incarnation, until, self.is_rejoining, self._resigned, self.others = view
+        if incarnation != self.incarnation:
+            self._lease = self._lease.replace(incarnation=incarnation)
+        self._trusted_until = trio.current_time() + until - time.monotonic()
+        self._renewed.set()
+        self._renewed = trio.Event()
 
     async def hold_lease(
         self, on_revoked: OnRevoked, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED

@@ -96,13 +96,13 @@ class Migrator:
     async def record_of(self, sandbox_id: str) -> SandboxRecord:
         """Get a sandbox's record from its owner."""
         owner = self._manager.node_id
-        if self._peers.mesh and not await self.is_here(sandbox_id):
+        if self._peers.mesh and not await self._peers.call(owner, "is_here", sandbox_id=sandbox_id):
             row = await self._ownership.records.get(sandbox_id)
             owner = row.record.owner if row else origin_node(sandbox_id)
         try:
             record = await self._peers.call(owner, "describe", sandbox_id=sandbox_id)
         except Unreachable:
-            record = await self._describe(sandbox_id)
+            record = await self._peers.call(self._peers.node_id, "describe", sandbox_id=sandbox_id)
         return from_fields(SandboxRecord, record, name=f"the reply of node {owner}")
 
     async def _describe(self, sandbox_id: str) -> dict[str, Any]:

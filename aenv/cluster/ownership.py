@@ -11,7 +11,7 @@ import trio
 from aenv.cluster.membership import Membership
 from aenv.cluster.peers import Peers
 from aenv.errors import AenvError, Conflict, Damaged, Unavailable
-from aenv.ids import origin_node
+from aenv.ids import Shard, origin_node
 from aenv.retry import retry
 from aenv.sandbox.protocols import OwnershipLost, SandboxRow
 from aenv.sandbox.state import now
@@ -144,7 +144,9 @@ class Ownership:
         """List each incarnation of a node that is running, or whose failover is not finished."""
         return await self.store.list(NodeState.folder)
 
-    async def declare_all_lost(self, name: str, recorded: Collection[str]) -> list[SandboxRow]:
+    async def declare_all_lost(
+        self, name: str, recorded: Collection[str], shard: Shard
+    ) -> list[SandboxRow]:
         """Record a dead node's running sandboxes as lost. None may silently go back in time.
 
         `recorded` are those whose records, as read since its death, say that they run there.
@@ -161,7 +163,7 @@ class Ownership:
                 return await self._declare_lost(held.get(sandbox_id, record), row)
             return row
 
-        calls = (partial(declare, each) for each in sorted({*held, *recorded}))
+        calls = (partial(declare, each) for each in sorted({*held, *recorded}) if shard.has(each))
         return list(filter(None, await gather(calls, limit=MAX_CONCURRENT_READS)))
 
     async def _running_on(self, name: str) -> dict[str, SandboxRecord]:

@@ -13,7 +13,7 @@ from cachetools import FIFOCache
 from aenv.cluster.membership import Membership
 from aenv.cluster.placement import responsible_node
 from aenv.errors import AenvError
-from aenv.p2p.mesh import Mesh, Peer, Unreachable
+from aenv.p2p.mesh import Peer, PeerAccess, Unreachable
 from aenv.storage.records import Manifest
 from aenv.tasks import gather
 
@@ -31,23 +31,27 @@ class Answers(NamedTuple):
 
 
 class Peers:
-    def __init__(self, members: Membership, mesh: Mesh | None) -> None:
+    def __init__(self, members: Membership, mesh: PeerAccess | None) -> None:
         self.node_id = members.node_id
         self.mesh = mesh
-        self._members = members
+        self.members = members
         self._handlers: dict[str, Handler] = {}
         self._sources: FIFOCache[str, str] = FIFOCache(MAX_CACHED_SOURCES)
 
     @property
     def in_store(self) -> set[str]:
         """The other nodes that may hold sandboxes, as last seen."""
-        return self._members.others
+        return self.members.others
 
     def heard(self) -> list[Peer]:
         return self.mesh.peers() if self.mesh else []
 
     def responsible_node(self, subject: str) -> str:
         return responsible_node(subject, [self.node_id, *(x.node_id for x in self.heard())])
+
+    def is_successor_of(self, node_id: str) -> bool:
+        is_heard = self.mesh and self.mesh.is_heard(node_id)
+        return not is_heard and self.responsible_node(node_id) == self.node_id
 
     def provide(self, method: str, handler: Handler) -> None:
         self._handlers[method] = handler
@@ -63,7 +67,7 @@ class Peers:
         try:
             return await self.mesh.call(node_id, method, **arguments)
         except Unreachable:
-            self._members.suspect(node_id)
+            self.members.suspect(node_id)
             raise
 
     async def ask_all(

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import partial
 
+from aenv.ids import Shard
 from aenv.sandbox.parked import ParkedSandboxes
 from aenv.sandbox.record_index import Stamp
 from aenv.storage.gc.expiry import store_time
@@ -22,7 +23,8 @@ Running = defaultdict[tuple[str, str], list[str]]  # Ids, by owner and incarnati
 
 
 class Reconciler:
-    def __init__(self, store: Store, parked: ParkedSandboxes) -> None:
+    def __init__(self, store: Store, parked: ParkedSandboxes, shard: Shard) -> None:
+        self._shard = shard
         self._store = store
         self._records = Table(store, SandboxRecord)
         self._parked = parked
@@ -34,7 +36,10 @@ class Reconciler:
         with self._parked.watching() as touched:
             settled = await store_time(self._store) - STAMP_MARGIN
             entries = await self._store.walk(SandboxRecord.folder)
-            entries, after = [entry for entry in entries if entry.name.isascii()], ""
+            entries, after = (
+                [x for x in entries if x.name.isascii() and self._shard.has(x.name)],
+                "",
+            )
             for start in range(0, len(entries) + 1, PAGE_SIZE):
                 page = entries[start : start + PAGE_SIZE]
                 last = page[-1].name if len(page) == PAGE_SIZE else _AFTER_ALL_IDS

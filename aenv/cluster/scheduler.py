@@ -3,7 +3,7 @@
 import logging
 import os
 import random
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -35,6 +35,7 @@ DISCARD_TIMEOUT = 10.0
 NO_ROOM = "no node has room for another sandbox (max_sandboxes, memory_reserve, disk_reserve)"
 
 Result = SandboxRecord | AenvError
+StartHere = Callable[[Snapshot, SandboxSettings, str | None, int], Awaitable[list[Result]]]
 # Another node may well do better after these: it has room, is there, or runs the right VMM.
 REFUSALS = (Busy, Unavailable, Conflict)
 
@@ -45,6 +46,7 @@ class Scheduler:
     def __init__(self, manager: SandboxManager, peers: Peers) -> None:
         self._manager = manager
         self._peers = peers
+        self.start_here: StartHere = manager.start  # With workers, it chooses among them.
         manager.admission.has_room_elsewhere = lambda: bool(self._peers_with_room())
         peers.provide("commit", self._commit_for_peer)
         peers.provide("start", self._start_for_peer)
@@ -145,7 +147,7 @@ class Scheduler:
         count: int,
     ) -> list[Result]:
         if node_id == self._manager.node_id:
-            return await self._manager.start(snapshot, settings, parent, count)
+            return await self.start_here(snapshot, settings, parent, count)
         request = partial(
             self._peers.call,
             node_id,

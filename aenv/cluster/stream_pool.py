@@ -2,7 +2,7 @@
 
 import trio
 
-from aenv.p2p.mesh import PeerStream
+from aenv.p2p.mesh import AbortableStream
 
 KEPT_FOR = 30.0
 MAX_PER_SANDBOX = 4
@@ -11,9 +11,11 @@ MAX_SANDBOXES = 4096
 
 class StreamPool:
     def __init__(self) -> None:
-        self._idle: dict[str, list[tuple[float, PeerStream]]] = {}  # With deadlines, soonest first.
+        self._idle: dict[
+            str, list[tuple[float, AbortableStream]]
+        ] = {}  # With deadlines, soonest first.
 
-    def take(self, sandbox_id: str) -> PeerStream | None:
+    def take(self, sandbox_id: str) -> AbortableStream | None:
         idle = self._idle.get(sandbox_id, [])
         while idle:
             deadline, stream = idle.pop()
@@ -22,7 +24,7 @@ class StreamPool:
             stream.abort()
         return None
 
-    def keep(self, sandbox_id: str, stream: PeerStream) -> None:
+    def keep(self, sandbox_id: str, stream: AbortableStream) -> None:
         is_full = len(self._idle) >= MAX_SANDBOXES and sandbox_id not in self._idle
         if is_full or len(self._idle.get(sandbox_id, ())) >= MAX_PER_SANDBOX:
             stream.abort()

@@ -9,42 +9,25 @@ import trio
 
 from aenv import home, logs
 from aenv.api import server, tls
-from aenv.api.control.app import control_plane
-from aenv.api.control.services import Services
 from aenv.api.credentials import Credentials
 from aenv.api.public_address import client_variables_writer, public_domain
-from aenv.api.router import Router
-from aenv.cluster.failover import Failover
-from aenv.cluster.forwarding import Forwarder
 from aenv.cluster.membership import Membership
-from aenv.cluster.migration import Migrator
-from aenv.cluster.ownership import Ownership
-from aenv.cluster.peers import Peers
 from aenv.cluster.recovery import commit_outbox
-from aenv.cluster.resumer import Resumer
-from aenv.cluster.scheduler import Scheduler
 from aenv.config import Address, Config
 from aenv.errors import AenvError, Unavailable
+from aenv.ids import WHOLE_NODE, Shard
+from aenv.node.components import NodeParts, remove_other_indexes
+from aenv.node.single_process import SingleProcess
+from aenv.node.workers.main_process import MainProcess
+from aenv.node.workers.supervisor import Sockets
 from aenv.p2p.gossip.protocol import Gossip
 from aenv.p2p.mesh import Mesh
 from aenv.sandbox.host import open_host
-from aenv.sandbox.manager import SandboxManager
-from aenv.sandbox.record_index import RecordIndex, index_path
 from aenv.sandbox.shutdown import Shutdown
-from aenv.storage.gc.collector import Collector
 from aenv.storage.outbox import Outbox
 from aenv.storage.stores.conditional_writes import wait_for_store
 from aenv.storage.stores.locations import open_store
 from aenv.tasks import first_error, race
-from aenv.template.boot import TemplateBooter
-from aenv.template.builds.build_job import BuildServices
-from aenv.template.builds.build_store import BuildStore
-from aenv.template.builds.builder import Builder
-from aenv.template.builds.uploads import Uploads
-from aenv.template.catalog import Catalog
-from aenv.template.images.cold_start import ColdStarts
-from aenv.template.images.converter import ImageConverter
-from aenv.template.snapshot_cache import SnapshotCache
 from aenv.vm.isolation.child_processes import enter_private_mounts
 
 if TYPE_CHECKING:
@@ -79,81 +62,46 @@ async def _run(config: Config, node_id: str) -> None:
         if await race(prepare_store, next_signal):
             return
         domain = public_domain(config, bound)
-        tls_context = await tls.server_context(config, store, domain.split(":")[0])
+        tls_context = await tls.server_context(config, store, domain)
         write_client_variables = client_variables_writer(config, bound)
         credentials = await Credentials.load(store, on_new_key=write_client_variables)
         write_client_variables(credentials.api_key)
+        workers = config.worker_count
+        remove_other_indexes(config, node_id, workers)
+        sockets = Sockets.create(workers) if workers > 1 else None
+        shard = Shard(-1, workers) if sockets else WHOLE_NODE
 
         async with (
-            open_host(config) as host,
+            open_host(config, shard=shard, blocks_listener=sockets and sockets.blocks) as host,
             _open_transport(config) as transport,
             trio.open_nursery() as nursery,
         ):
             contact = transport.contact.replace(**host.blocks.contact_fields) if transport else None
             members = Membership(store, node_id, contact, gossip := Gossip(node_id))
             mesh = Mesh(transport, members, gossip) if transport else None
-            peers = Peers(members, mesh)
-            ownership = Ownership(store, members, peers, nursery)
-            index = RecordIndex(index_path(config.home, node_id))
-            manager = SandboxManager(config, host, store, members, ownership, peers, index)
-            scheduler = Scheduler(manager, peers)
-            migrator = Migrator(manager, ownership, peers, scheduler)
-            forwarder = Forwarder(mesh, manager, ownership, peers, migrator) if mesh else None
-
-            catalog = Catalog(store, manager.snapshots, peers)
-            cache = SnapshotCache(store, manager.snapshots)
-            booter = TemplateBooter(config, host, manager.admission, catalog, cache)
-            images = ImageConverter(config, host.launcher, host.blocks, store, cache)
-            builds = BuildServices(config, host, catalog, cache, booter, images, Uploads(store))
-            services = Services(
-                config=config,
-                domain=domain,
-                credentials=credentials,
-                store=store,
-                manager=manager,
-                peers=peers,
-                scheduler=scheduler,
-                migrator=migrator,
-                catalog=catalog,
-                booter=booter,
-                images=images,
-                cold_starts=ColdStarts(host, images, booter, cache, nursery),
-                builder=Builder(builds, BuildStore(store, members, catalog)),
-                collector=Collector(store, config.build_cache_retention, manager.snapshots.evict),
+            parts = NodeParts(
+                config, domain, listeners, tls_context, store, credentials, host, members, mesh
             )
-            control = control_plane(services)
-            peer_router = Router(control, services, forwarder, is_first_hop=False)
-
-            await nursery.start(members.hold_lease, manager.abandon_all)
-            await nursery.start(services.builder.run)
-            nursery.start_soon(catalog.run)
-            nursery.start_soon(credentials.refresh_forever)
-            nursery.start_soon(services.collector.run, config.gc_interval)
-            if mesh:
-                await nursery.start(mesh.run, scheduler.advert)
-            await nursery.start(manager.run)
-            await nursery.start(Failover(manager, members, ownership, peers).run)
-            if forwarder:
-                nursery.start_soon(server.serve, peer_router, [forwarder], None)
-                nursery.start_soon(forwarder.pool.close_unused)
+            node = (
+                MainProcess(parts, sockets, nursery) if sockets else SingleProcess(parts, nursery)
+            )
+            services, manager = node.services, node.services.manager
+            await node.start()
 
             async def become_ready() -> None:
-                await booter.ensure_base()  # First, since it may need room for a machine.
-                nursery.start_soon(Resumer(manager, migrator).run)
-                app = Router(control, services, forwarder, is_first_hop=True)
-                nursery.start_soon(server.serve, app, listeners, tls_context)
+                await services.booter.ensure_base()  # First, since it may need room for a machine.
+                await node.serve_clients()
                 log.info(
                     "node %s is ready on %s; `aenv env` prints how to reach it", node_id, bound
                 )
                 await trio.sleep_forever()
 
             async def stop() -> list[str]:
-                log.info("stopping: pausing %d sandboxes", len(manager.registry.running()))
                 shutdown, manager.admission.is_stopping = Shutdown(manager, outbox), True
-                await migrator.finish_requests()
-                lost = await shutdown.run(interrupted=next_signal)
+                log.info("stopping: pausing %d sandboxes", manager.admission.holding)
+                lost = await node.stop(shutdown, next_signal)
                 # Peers would report what is in the outbox as lost as soon as they saw a release.
-                members.releases_lease = not shutdown.in_outbox
+                members.releases_lease = not (shutdown.in_outbox or shutdown.others_use_outbox)
                 return lost
 
             try:

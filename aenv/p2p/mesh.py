@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import trio
 
@@ -14,14 +14,14 @@ from aenv.p2p.gossip.protocol import Advert, Gossip, Load, Peer
 from aenv.p2p.rpc import Rpc
 from aenv.p2p.transport.address_book import AddressBook
 from aenv.p2p.transport.connection_manager import ConnectionManager
-from aenv.p2p.transport.stream import PeerStream
+from aenv.p2p.transport.stream import AbortableStream, PeerStream
 from aenv.p2p.wire import Unreachable
 from aenv.storage.records import Contact, Lease
 
 if TYPE_CHECKING:
     from aenv.p2p.transport.endpoint import Transport
 
-__all__ = ["Advert", "Load", "Mesh", "Peer", "PeerStream", "Unreachable"]
+__all__ = ["AbortableStream", "Advert", "Load", "Mesh", "Peer", "PeerAccess", "Unreachable"]
 
 Describe = Callable[[], Awaitable[Advert]]
 
@@ -36,6 +36,19 @@ class Leases(Protocol):
 
     async def recent_node_ids(self) -> list[str]: ...
     async def lease_of(self, node_id: str) -> Lease | None: ...
+
+
+class PeerAccess(Protocol):
+    """What a process needs of a mesh, which may be in another process of its node."""
+
+    def peers(self) -> list[Peer]: ...
+    def is_heard(self, node_id: str) -> bool: ...
+    def provide(self, method: str, handler: Callable[..., Awaitable[Any]]) -> None: ...
+    async def call(self, node_id: str, method: str, /, **arguments: object) -> Any: ...
+    async def open(self, node_id: str, protocol: str, question: bytes = b"") -> AbortableStream: ...
+    def serve(
+        self, protocol: str, handler: Callable[[AbortableStream, str], Awaitable[None]]
+    ) -> None: ...
 
 
 class Mesh:

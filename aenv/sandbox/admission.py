@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
 from copy import copy
-from typing import NoReturn
+from typing import NamedTuple, NoReturn, Protocol
 
 import trio
 
@@ -18,6 +18,19 @@ from aenv.sandbox.start_queue import MustQueue, StartQueue
 POLL_INTERVAL = 0.1  # Nothing announces free memory or disk, or room on a peer.
 
 
+class Demand(NamedTuple):
+    """What one process, or several, take of the node's limits."""
+
+    holding: int = 0  # Machines that run, start, or have been granted room.
+    starting: int = 0  # Those of them that have yet to take their memory.
+    queued: int = 0
+
+
+class OtherWorkers(Protocol):
+    def publish(self, own: Demand) -> None: ...
+    def others(self) -> Demand: ...
+
+
 class Admission:
     def __init__(
         self, config: Config, host: Host, registry: SandboxRegistry, lease: NodeLease
@@ -26,6 +39,7 @@ class Admission:
         self.is_open = self.is_stopping = self.is_drained = False
         self.queue = StartQueue(config.room_timeout)
         self.has_room_elsewhere: Callable[[], bool] = lambda: False  # If so, no start waits here.
+        self.other_workers: OtherWorkers | None = None
         self._host = host
         self._registry = registry
         self._lease = lease
@@ -36,7 +50,13 @@ class Admission:
     @property
     def load(self) -> int:
         """How many machines run, start, or wait to."""
-        return len(self._registry.admitted) + len(self.queue.granted) + len(self.queue)
+        own, others = self._demand(), self._others()
+        return own.holding + own.queued + others.holding + others.queued
+
+    @property
+    def holding(self) -> int:
+        """How many machines run or start."""
+        return self._demand().holding + self._others().holding
 
     @property
     def is_accepting(self) -> bool:
@@ -50,6 +70,10 @@ class Admission:
         if not self.is_open:
             raise Unavailable("the node is starting or stopping")
 
+    def require_running(self) -> None:
+        if self.is_stopping:
+            raise Unavailable("the node is stopping")
+
     def require_accepting(self, name: str) -> None:
         """Raise if the node starts nothing, however much room it has."""
         if refusal := self._refusal(name):
@@ -57,7 +81,8 @@ class Admission:
 
     def require_room(self) -> None:
         """Raise unless there is room now for one more machine, besides all that wait."""
-        if refusal := self._refusal(None) or self.queue.shortage or self._shortage(len(self.queue)):
+        waiting = len(self.queue) + self._others().queued
+        if refusal := self._refusal(None) or self.queue.shortage or self._shortage(waiting):
             raise copy(refusal)
 
     def turn(self, name: str, *, wait_for_room: bool = True) -> AbstractAsyncContextManager[None]:
@@ -72,12 +97,13 @@ class Admission:
         """
         self.require_accepting(name)
         is_granted = name in self.queue.granted
-        if not is_granted and (self.queue or not self._has_turn or self._shortage()):
+        if not is_granted and (self.queue or not self._has_turn or self._claim()):
             raise MustQueue("the node has no room for another start at the moment")
         self.queue.dismiss(name)
         self._registry.admitted.add(name)
         self._registry.starting.add(name)
         self._registry.restoring.add(name)
+        self._publish()
 
     def dismiss(self, name: str) -> None:
         """Wake the requests that wait to start a sandbox which has ended."""
@@ -101,6 +127,7 @@ class Admission:
         self.require_room()
         self._registry.admitted.add(name := new_id())
         self._registry.starting.add(name)
+        self._publish()
         try:
             yield
         finally:
@@ -127,7 +154,7 @@ class Admission:
             if refusal := self._refusal(name):
                 queue.dismiss(name, refusal)
                 continue
-            was_full, shortage = queue.shortage, self._shortage()
+            was_full, shortage = queue.shortage, self._claim()
             if shortage and not was_full and self.has_room_elsewhere():
                 queue.dismiss(name, shortage)
                 continue
@@ -137,6 +164,7 @@ class Admission:
             queue.grant(name)
         if queue:
             self._has_queue.set()
+        self._publish()
 
     def _refusal(self, name: str | None) -> AenvError | None:
         """Say why no start can be taken, if waiting would not help."""
@@ -152,11 +180,29 @@ class Admission:
 
     def _shortage(self, ahead: int = 0) -> Busy | None:
         """Say what one more machine lacks. Those `ahead` of it count, but take no memory yet."""
-        granted = len(self.queue.granted)
-        if len(self._registry.admitted) + granted + ahead >= self.capacity:
+        own, others = self._demand(), self._others()
+        if own.holding + others.holding + ahead >= self.capacity:
             return Busy(f"the node already runs {self.capacity} sandboxes (max_sandboxes)")
-        shortage = self._host_shortage(len(self._registry.starting) + granted)
+        shortage = self._host_shortage(own.starting + others.starting)
         return Busy(shortage) if shortage else None
+
+    def _claim(self) -> Busy | None:
+        """As `_shortage`, but other workers count the machine first, so only one gets a place."""
+        self._publish(more=1)
+        if shortage := self._shortage():
+            self._publish()
+        return shortage
+
+    def _demand(self, more: int = 0) -> Demand:
+        registry, more = self._registry, more + len(self.queue.granted)
+        return Demand(len(registry.admitted) + more, len(registry.starting) + more, len(self.queue))
+
+    def _others(self) -> Demand:
+        return self.other_workers.others() if self.other_workers else Demand()
+
+    def _publish(self, more: int = 0) -> None:
+        if self.other_workers:
+            self.other_workers.publish(self._demand(more))
 
     def _host_shortage(self, starting: int) -> str | None:
         if shortage := self._host.memory_pressure.shortage(starting):

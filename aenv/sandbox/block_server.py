@@ -3,7 +3,10 @@
 import logging
 import os
 import secrets
+import socket
 import sys
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -27,15 +30,86 @@ RESTART_TIMEOUT = 30.0
 
 _MOUNT_OPTIONS = "rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions"
 
+Connect = Callable[[], Awaitable[trio.SocketStream]]
+
 log = logging.getLogger(__name__)
 
 
-class BlockServer:
-    def __init__(self, launcher: Launcher, config: Config, stack_mode: int) -> None:
-        self.home = config.home
-        self._launcher = launcher
+class Blocks(ABC):
+    """A process's way to the node's block server, whichever one runs at the moment."""
+
+    latest_client: BlockClient
+
+    def __init__(self, home: Path) -> None:
+        self.home = home
         # What the node's lease must say of the block server, once that runs.
         self.contact_fields: dict[str, str] = {}
+        # Awaited when disks stall or recover. It must have their guests stopped before it returns.
+        self.on_stalls: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint
+        self._restarted = trio.Event()
+
+    @abstractmethod
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None: ...
+
+    @abstractmethod
+    async def restart(self) -> None: ...
+
+    async def held_layers(self) -> list[str]:
+        return await (await self.client()).held_layers()
+
+    async def client(self) -> BlockClient:
+        if self.latest_client.ended.is_set():
+            with time_limit(RESTART_TIMEOUT, Unavailable("the block server is starting again")):
+                while self.latest_client.ended.is_set():
+                    await self._restarted.wait()
+        return self.latest_client
+
+    async def _use(
+        self,
+        client: BlockClient,
+        replies: AsyncIterator[list[Any]],
+        task_status: trio.TaskStatus[None],
+    ) -> None:
+        """Make it the latest client, until its server ends."""
+        async with trio.open_nursery() as nursery:
+            await nursery.start(client.run, replies)
+            self.latest_client = client
+            self._restarted.set()
+            self._restarted = trio.Event()
+            task_status.started()
+
+
+class SharedBlockServer(Blocks):
+    """The block server as a worker sees it. The main process runs it, and watches its disk."""
+
+    def __init__(self, home: Path, connect: Connect) -> None:
+        super().__init__(home)
+        self._connect = connect
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        while True:
+            async with await self._connect() as stream:
+                replies = (channel := Channel(stream)).messages()
+                if await anext(replies, None) is not None:  # Its greeting.
+                    await self._use(BlockClient(channel, MOUNT, None), replies, task_status)
+                    task_status = trio.TASK_STATUS_IGNORED
+
+    async def restart(self) -> None:
+        """Leave that to the main process, which does it after all of its workers."""
+
+
+class BlockServer(Blocks):
+    def __init__(
+        self,
+        launcher: Launcher,
+        config: Config,
+        stack_mode: int,
+        listener: socket.socket | None = None,
+    ) -> None:
+        """Workers connect to `listener`."""
+        super().__init__(config.home)
+        self._launcher = launcher
+        self._listener = [listener.fileno()] if listener else []
         self._module = "aenv.storage.blocks.server"
         self._settings: dict[str, Any] = {
             "home": str(config.home),
@@ -53,24 +127,13 @@ class BlockServer:
                 "key": secrets.token_bytes(32),
                 "fetches": config.peer_frames,
             }
-        self.latest_client: BlockClient
         self.process: Child
-        self._restarted = trio.Event()
-
-    async def held_layers(self) -> list[str]:
-        return await (await self.client()).held_layers()
 
     async def restart(self) -> None:
         """Kill the block server, which ends every stack and every machine."""
         client = await self.client()
         await self.process.kill()
         await client.ended.wait()
-
-    async def client(self) -> BlockClient:
-        with time_limit(RESTART_TIMEOUT, Unavailable("the block server is starting again")):
-            while self.latest_client.ended.is_set():
-                await self._restarted.wait()
-        return self.latest_client
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         MOUNT.mkdir()
@@ -91,20 +154,21 @@ class BlockServer:
                 exits.callback(linux.unmount, MOUNT)
                 command = [sys.executable, "-P", "-m", self._module]
                 self.process = await self._launcher.spawn(
-                    command, stdin=theirs.fileno(), pass_fds=[device], keep_output=False
+                    command,
+                    stdin=theirs.fileno(),
+                    pass_fds=[device, *self._listener],
+                    keep_output=False,
                 )
                 exits.push_async_callback(self.process.kill)
             channel = Channel(trio.SocketStream(ours))
-            await channel.send(self._settings | {"device": device})
+            await channel.send(self._settings | {"device": device, "listeners": self._listener})
             replies = channel.messages()
             self._check_start(*await anext(replies, ["its message is above", {}]))
             await trio.to_thread.run_sync(_bound_write_back, self.home)
-            async with trio.open_nursery() as nursery:
-                self.latest_client = BlockClient(channel, MOUNT)
-                await nursery.start(self.latest_client.run, replies)
-                self._restarted.set()
-                self._restarted = trio.Event()
-                task_status.started()
+            await self._use(BlockClient(channel, MOUNT, self._on_stalls), replies, task_status)
+
+    async def _on_stalls(self) -> None:
+        await self.on_stalls()
 
     def _check_start(self, failure: str | None, contact_fields: dict[str, str]) -> None:
         if failure is not None:

@@ -8,7 +8,7 @@ import trio
 
 from aenv.config import MIB, Config
 from aenv.errors import Busy
-from aenv.sandbox.block_server import BlockServer
+from aenv.sandbox.block_server import Blocks
 from aenv.storage.layers.disk_budget import Capacity, DiskBudget, is_on_disk_of
 from aenv.vm.isolation.child_processes import RUN_FOLDER
 
@@ -20,9 +20,11 @@ log = logging.getLogger(__name__)
 
 
 class DiskPressure:
-    def __init__(self, config: Config, blocks: BlockServer) -> None:
+    def __init__(self, config: Config, blocks: Blocks) -> None:
         # For each machine, a function that measures the memory that its guest has changed.
         self.machines: set[Callable[[], int]] = set()
+        # Takes this process's guests' changed memory, and returns that of all the node's.
+        self.total_changed_memory: Callable[[int], int] = lambda own: own
         self._config = config
         self._blocks = blocks
         self._holds_store = is_on_disk_of(config.home, config.store_location)
@@ -66,14 +68,14 @@ class DiskPressure:
                 f"{-(-missing // MIB)} MiB of what it keeps for pauses (disk_reserve)"
             )
 
-    async def run(self) -> None:
+    async def run(self, is_logged: bool = True) -> None:
         """Measure the memory that guests have changed, and log changes of state."""
         logged: State = "ok"
         while True:
             await trio.sleep(SAMPLE_INTERVAL)
             if self._config.disk_reserve is None:
-                self._guest_memory = await self._measure_guest_memory()
-            if (state := self.state) != logged:
+                self._guest_memory = self.total_changed_memory(await self._measure_guest_memory())
+            if is_logged and (state := self.state) != logged:
                 logged = state
                 if shortage := self.shortage():
                     log.warning("starts are refused, because %s", shortage)

@@ -1,8 +1,10 @@
 """The parts of a host that every machine uses: the driver, networks, block server and pools."""
 
+import math
 import os
 import resource
 import shutil
+import socket
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -13,7 +15,8 @@ import trio
 
 from aenv.config import Config
 from aenv.errors import AenvError, HostError
-from aenv.sandbox.block_server import BlockServer
+from aenv.ids import WHOLE_NODE, Shard
+from aenv.sandbox.block_server import Blocks, BlockServer, Connect, SharedBlockServer
 from aenv.sandbox.commit_queue import BACKGROUND_DELAY
 from aenv.sandbox.disk_pressure import DiskPressure
 from aenv.sandbox.memory_pressure import MemoryPressure
@@ -31,8 +34,8 @@ from aenv.vm.guest import PROTOCOL_VERSION
 from aenv.vm.isolation.cgroups import Cgroup
 from aenv.vm.isolation.child_processes import Launcher, open_launcher
 from aenv.vm.isolation.jailed_process import VmmContext, lower_oom_score
-from aenv.vm.network.hub import open_hub
-from aenv.vm.network.slots import SlotPool
+from aenv.vm.network.hub import Hub, open_hub
+from aenv.vm.network.slots import MAX_SLOTS, SlotPool
 
 # More starts than this at once only slow each other, until all miss their deadlines together.
 STARTS_PER_CPU = 8
@@ -45,9 +48,11 @@ _MODULE_OF_DEVICE = {"/dev/fuse": "fuse", "/dev/net/tun": "tun"}
 class Host:
     assets: Assets
     launcher: Launcher
+    cgroup: Cgroup
     driver: Driver
+    hub: Hub
     slots: SlotPool
-    blocks: BlockServer
+    blocks: Blocks
     starts: trio.CapacityLimiter
     memory_pressure: MemoryPressure
     disk_pressure: DiskPressure
@@ -97,7 +102,13 @@ class Host:
 
 
 @asynccontextmanager
-async def open_host(config: Config, *, bounded: bool = True) -> AsyncIterator[Host]:
+async def open_host(
+    config: Config,
+    *,
+    bounded: bool = True,
+    shard: Shard = WHOLE_NODE,
+    blocks_listener: socket.socket | None = None,
+) -> AsyncIterator[Host]:
     """Set the host up, after `enter_private_mounts`. VMMs get cgroups only if `bounded`."""
     check_requirements()
     _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -106,45 +117,81 @@ async def open_host(config: Config, *, bounded: bool = True) -> AsyncIterator[Ho
     assets = load_assets(config.assets)
     cgroup = Cgroup.for_vmms() if bounded else Cgroup.none()
     async with open_launcher(cgroup.folders) as launcher:
-        context = VmmContext(launcher, cgroup, config.max_disk_rate)
+        context = VmmContext(launcher, cgroup, config.max_disk_rate, shard.number)
         driver = await choose_driver(config.vmm, context, assets)
         async with (
             aclosing(driver),
             open_hub(launcher, config.guests_may_reach, config.guests_may_not_reach) as hub,
         ):
-            blocks = BlockServer(launcher, config, driver.shared_file_mode)
-            starts = trio.CapacityLimiter(STARTS_PER_CPU * len(os.sched_getaffinity(0)))
-            slots = SlotPool(hub, config.pool_size, config.max_network_rate)
-            pressure = MemoryPressure(config.memory_reserve, driver.footprint)
-            disk = DiskPressure(config, blocks)
-            pool = WarmPool(
-                config.pool_size,
-                partial(VmResources, driver, slots, assets),
-                lambda: pressure.shortage() is None,
-                blank=driver.starts_blank,
+            blocks = BlockServer(launcher, config, driver.shared_file_mode, blocks_listener)
+            async with _running(config, shard, assets, context, driver, hub, blocks) as host:
+                yield host
+
+
+@asynccontextmanager
+async def open_worker_host(
+    config: Config, shard: Shard, hub: Hub, cgroup: Cgroup, connect_to_blocks: Connect
+) -> AsyncIterator[Host]:
+    """Set up a worker's part of a host that the main process has opened."""
+    assets = load_assets(config.assets)
+    async with open_launcher(has_run_folder=True) as launcher:
+        context = VmmContext(launcher, cgroup, config.max_disk_rate, shard.number)
+        blocks = SharedBlockServer(config.home, connect_to_blocks)
+        async with (
+            aclosing(await choose_driver(config.vmm, context, assets)) as driver,
+            _running(config, shard, assets, context, driver, hub, blocks) as host,
+        ):
+            yield host
+
+
+@asynccontextmanager
+async def _running(
+    config: Config,
+    shard: Shard,
+    assets: Assets,
+    context: VmmContext,
+    driver: Driver,
+    hub: Hub,
+    blocks: Blocks,
+) -> AsyncIterator[Host]:
+    """Run the pools and the block server. A process gets its shard's part of each limit."""
+    pool_size = math.ceil(config.pool_size / shard.total) if shard.number >= 0 else 0
+    starts = math.ceil(STARTS_PER_CPU * len(os.sched_getaffinity(0)) / shard.total)
+    processes = shard.total + 1 if shard.total > 1 else 1
+    numbers = range(shard.number % processes, MAX_SLOTS, processes)
+    slots = SlotPool(hub, pool_size, config.max_network_rate, numbers)
+    pressure = MemoryPressure(config.memory_reserve, driver.footprint)
+    disk = DiskPressure(config, blocks)
+    pool = WarmPool(
+        pool_size,
+        partial(VmResources, driver, slots, assets),
+        lambda: pressure.shortage() is None,
+        blank=driver.starts_blank,
+    )
+    stopped = StoppedVmms(config.keep_stopped, lambda: pressure.is_ample)
+    with first_error():
+        async with trio.open_nursery() as nursery:
+            await nursery.start(slots.refill_forever)
+            await nursery.start(blocks.run)
+            await nursery.start(stopped.run)
+            nursery.start_soon(pool.refill_forever)
+            nursery.start_soon(disk.run, isinstance(blocks, BlockServer))
+            yield Host(
+                assets=assets,
+                launcher=context.launcher,
+                cgroup=context.cgroup,
+                driver=driver,
+                hub=hub,
+                slots=slots,
+                blocks=blocks,
+                starts=trio.CapacityLimiter(starts),
+                memory_pressure=pressure,
+                disk_pressure=disk,
+                warm_pool=pool,
+                stopped=stopped,
+                background=nursery,
             )
-            stopped = StoppedVmms(config.keep_stopped, lambda: pressure.is_ample)
-            with first_error():
-                async with trio.open_nursery() as nursery:
-                    await nursery.start(slots.refill_forever)
-                    await nursery.start(blocks.run)
-                    await nursery.start(stopped.run)
-                    nursery.start_soon(pool.refill_forever)
-                    nursery.start_soon(disk.run)
-                    yield Host(
-                        assets=assets,
-                        launcher=launcher,
-                        driver=driver,
-                        slots=slots,
-                        blocks=blocks,
-                        starts=starts,
-                        memory_pressure=pressure,
-                        disk_pressure=disk,
-                        warm_pool=pool,
-                        stopped=stopped,
-                        background=nursery,
-                    )
-                    nursery.cancel_scope.cancel()
+            nursery.cancel_scope.cancel()
 
 
 def check_requirements() -> None:

@@ -1,6 +1,7 @@
 """Starts, finds and stops the sandboxes of one node, and gives each its task."""
 
 import logging
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
@@ -8,7 +9,7 @@ import trio
 
 from aenv.config import Config
 from aenv.errors import AenvError, NotFound, Unavailable
-from aenv.ids import is_id, new_sandbox_id
+from aenv.ids import WHOLE_NODE, Shard, is_id, new_sandbox_id
 from aenv.sandbox.admission import Admission
 from aenv.sandbox.event_log import LogEntry
 from aenv.sandbox.hooks import HookClient
@@ -16,14 +17,15 @@ from aenv.sandbox.host import Host
 from aenv.sandbox.lifecycle import Lifecycle
 from aenv.sandbox.metrics import Metrics
 from aenv.sandbox.parked import ParkedSandboxes
-from aenv.sandbox.protocols import LayerLocator, NodeLease, Owners, SandboxRow
+from aenv.sandbox.protocols import LayerLocator, NodeLease, NodeStateAccess, Owners, SandboxRow
 from aenv.sandbox.record_index import RecordIndex
 from aenv.sandbox.registry import SandboxRegistry
 from aenv.sandbox.sandbox import Sandbox
 from aenv.sandbox.snapshot import Snapshot
 from aenv.sandbox.snapshot_store import PauseChecks, SnapshotStore
 from aenv.sandbox.state import ended_error, now
-from aenv.storage.node_state import NodeStateWriter, node_state_name
+from aenv.sandbox.statistics import Statistics, Totals
+from aenv.storage.node_state import NodeStateWriter, layer_pin, node_state_name
 from aenv.storage.pins import Pins
 from aenv.storage.records import NodeState, SandboxRecord, SandboxSettings
 from aenv.storage.stores.base import Store
@@ -45,14 +47,20 @@ class SandboxManager:
         owners: Owners,
         locator: LayerLocator,
         index: RecordIndex | None = None,
+        shard: Shard = WHOLE_NODE,
+        node_state: NodeStateAccess | None = None,
     ) -> None:
+        """A worker has a `shard` of the sandboxes, and the main process writes its `node_state`."""
+        self.shard = shard
+        # In the main process: what the workers hold.
+        self.other_holdings: Callable[[], Awaitable[NodeState]] | None = None
         self.config = config
         self.host = host
         self.node_id = lease.node_id
         self.registry = SandboxRegistry()
         self.parked = ParkedSandboxes(index or RecordIndex(), store, self.registry, self.node_id)
         self.admission = Admission(config, host, self.registry, lease)
-        self.node_state = NodeStateWriter(
+        self.node_state = node_state or NodeStateWriter(
             store,
             lambda: node_state_name(lease.node_id, lease.incarnation),
             self._current_node_state,
@@ -93,7 +101,7 @@ class SandboxManager:
         started: list[Sandbox] = []
 
         async def start_one() -> SandboxRecord | AenvError:
-            sandbox_id = new_sandbox_id(self.node_id)
+            sandbox_id = new_sandbox_id(self.node_id, self.shard)
             try:
                 await self.lease.require_lease()
                 async with self.admission.turn(sandbox_id, wait_for_room=wait_for_room):
@@ -156,6 +164,7 @@ class SandboxManager:
         await self.lease.require_lease()
         registry = self.registry
         if is_id(sandbox_id) and sandbox_id not in registry:
+            assert self.shard.has(sandbox_id), "another process has that sandbox"
             await self._load(sandbox_id)
         if ended := registry.ended.get(sandbox_id):
             raise ended_error(ended.record)
@@ -230,8 +239,8 @@ class SandboxManager:
     def pause_checks(self, sandbox: Sandbox) -> PauseChecks:
         claim = sandbox.state.claim
         has_record = claim.may_be_stored and not claim.in_doubt
-        is_known = has_record or self.node_state.lists(sandbox.id)
-        return PauseChecks(None if is_known else self.node_state.flush, self.lease.confirm_lease)
+        list_as_running = partial(self.node_state.require_listed, sandbox.id)
+        return PauseChecks(None if has_record else list_as_running, self.lease.confirm_lease)
 
     async def record_pauses(self) -> None:
         """Write the records of paused sandboxes that the store may still show as running."""
@@ -250,5 +259,30 @@ class SandboxManager:
         self.parked.invalidate()  # Peers may have adopted any of them.
         await self.host.blocks.restart()  # Its layers were not pinned meanwhile, and may be gone.
 
+    async def statistics(self) -> Statistics:
+        registry, parked = self.registry, await self.parked.index.count_parked()
+        admitted = len(registry.admitted & registry.sandboxes.keys())
+        running = [sandbox.record for sandbox in registry.running()]
+        return Statistics(
+            starting=admitted - len(running),
+            running=len(running),
+            paused=len(registry.sandboxes) - admitted + parked,
+            queued=len(self.admission.queue),
+            spare_vmms=len(self.host.warm_pool),
+            stopped_vmms=len(self.host.stopped),
+            commits_behind=len(self.snapshots.commit_queue),
+            promised_cpus=sum(record.cpus for record in running),
+            promised_memory=sum(record.memory for record in running),
+            totals=Totals.of(self.metrics.registry),
+        )
+
     async def _current_node_state(self) -> NodeState:
-        return await self.snapshots.node_state(tuple(x.record for x in self.registry.not_durable()))
+        others = await self.other_holdings() if self.other_holdings else None
+        own = await self.snapshots.node_state(tuple(x.record for x in self.registry.not_durable()))
+        if others is None:
+            return own
+        return own.replace(
+            pins=tuple(sorted({*own.pins, *others.pins})),
+            running=others.running,
+            layers=tuple(sorted({*own.layers, *map(layer_pin, others.layers)})),
+        )

@@ -57,6 +57,16 @@ class NodeLease(Protocol):
     async def confirm_lease(self) -> None: ...
 
 
+class NodeStateAccess(Protocol):
+    """The node's pins and running sandboxes in the store."""
+
+    @property
+    def is_failing(self) -> bool: ...
+    async def flush(self) -> None: ...
+    async def require_listed(self, sandbox_id: str) -> None: ...
+    async def run(self) -> None: ...
+
+
 class LayerLocator(Protocol):
     """Says which peers are likely to have the layers of a snapshot."""
 

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from aenv.ids import WHOLE_NODE, Shard
 from aenv.sandbox.cache_database import CacheDatabase
 from aenv.sandbox.protocols import SandboxRow
 from aenv.sandbox.selection import Position, Selection
@@ -58,8 +59,9 @@ class Cached(NamedTuple):
     history: bytes | None
 
 
-def index_path(home: Path, node_id: str) -> Path:
-    return home / "index" / f"sandboxes-{node_id}-{_FILE_VERSION}.sqlite"
+def index_path(home: Path, node_id: str, shard: Shard = WHOLE_NODE) -> Path:
+    part = f"{shard.number + 1}-of-{shard.total}"
+    return home / "index" / f"sandboxes-{node_id}-{part}-{_FILE_VERSION}.sqlite"
 
 
 class RecordIndex:

@@ -9,6 +9,7 @@ from functools import partial
 import trio
 
 from aenv.errors import AenvError, Unavailable
+from aenv.ids import is_id
 from aenv.retry import delays
 from aenv.sandbox.commit_queue import Job
 from aenv.sandbox.manager import CONCURRENCY, SandboxManager
@@ -29,7 +30,9 @@ log = logging.getLogger(__name__)
 
 
 class Shutdown:
-    def __init__(self, manager: SandboxManager, outbox: Outbox) -> None:
+    def __init__(self, manager: SandboxManager, outbox: Outbox, *, is_worker: bool = False) -> None:
+        """A node's processes share its outbox. A worker has no builds there, and clears nothing."""
+        self.others_use_outbox = self._is_worker = is_worker
         self.in_outbox: set[str] = set()  # The ids of sandboxes and of builds.
         self._manager = manager
         self._outbox = outbox
@@ -45,10 +48,10 @@ class Shutdown:
 
         async def end_wait() -> None:
             await interrupted()
-            self._deadline = trio.current_time()
+            self.end_wait()
             await trio.sleep_forever()
 
-        await race(self._save_in_rounds, end_wait)
+        await race(self.save_in_rounds, end_wait)
         registry = self._manager.registry
         at_risk = registry.unrecorded.keys() | registry.admitted
         with trio.move_on_after(FLUSH_TIMEOUT), suppress(Unavailable):
@@ -59,14 +62,22 @@ class Shutdown:
                 len(self.in_outbox),
                 self._outbox.folder,
             )
-        else:
+        elif not self.others_use_outbox:
             with _logged("clear the outbox"):  # Only now, since a layer is exported only once.
                 await self._outbox.clear()
         # These are saved, even if a request has since left a change of their records in doubt.
         saved = registry.unrecorded.keys() - at_risk
         return sorted(self._unsaved() - self.in_outbox - saved)
 
-    async def _save_in_rounds(self) -> None:
+    def end_wait(self) -> None:
+        self._deadline = trio.current_time()
+
+    def _is_stale(self, name: str) -> bool:
+        """Whether a record in the outbox is this process's, and of something that it has saved."""
+        is_own = self._manager.shard.has(name) if is_id(name) else not self._is_worker
+        return is_own and name not in self.in_outbox
+
+    async def save_in_rounds(self) -> None:
         """Try everything at least once, however short the grace period is."""
         sandboxes = self._manager.registry
         for delay in delays():
@@ -77,7 +88,7 @@ class Shutdown:
             await gather([partial(self._finish, job) for job in self._queue], limit=CONCURRENCY)
             with _logged("tidy the outbox"):
                 self.in_outbox &= self._unsaved()
-                await self._outbox.keep_records(self.in_outbox)
+                await self._outbox.delete_records(self._is_stale)
             is_done = not (self._queue or any(map(self._may_yet_save, sandboxes.not_durable())))
             # A request that was under way may have left something new.
             if is_done or (self._time_left() < delay and self._unsaved() <= tried):

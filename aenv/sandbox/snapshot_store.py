@@ -9,8 +9,8 @@ from typing import NamedTuple
 import trio
 
 from aenv.config import MIB
-from aenv.errors import Unavailable
-from aenv.sandbox.block_server import BlockServer
+from aenv.errors import NotFound, Unavailable
+from aenv.sandbox.block_server import Blocks
 from aenv.sandbox.commit_queue import CommitQueue
 from aenv.sandbox.protocols import LayerLocator
 from aenv.sandbox.snapshot import Snapshot
@@ -50,12 +50,14 @@ class SnapshotStore:
     def __init__(
         self,
         store: Store,
-        blocks: BlockServer,
+        blocks: Blocks,
         write_pins: Callable[[], Awaitable[None]],
         locator: LayerLocator | None = None,
         on_evict: Callable[[str], None] = lambda _: None,
     ) -> None:
         self.commit_queue = CommitQueue()
+        # Asks the node's other processes for a snapshot that the store cannot give.
+        self.find_uncommitted: Callable[[str, Pins], Awaitable[Snapshot | None]] | None = None
         self._manifests = Manifests(store)
         self._blocks = blocks
         self._write_pins = write_pins
@@ -64,7 +66,7 @@ class SnapshotStore:
         self._open: dict[str, Snapshot] = {}
         self._pinned: set[Snapshot] = set()  # Several may have one id.
         self._locks = KeyedLock[str]()
-        self._exported_layers: set[str] = set()
+        self.exported_layers: set[str] = set()
         self._kept: dict[str, tuple[Pins, float]] = {}  # With their deadlines, oldest first.
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -77,34 +79,61 @@ class SnapshotStore:
                     if deadline <= trio.current_time():
                         self._unkeep(snapshot_id)
 
+    def pinned_ids(self) -> set[str]:
+        return {*(snapshot.id for snapshot in self._pinned), *self._locks.in_use}
+
     async def node_state(self, running: tuple[SandboxRecord, ...]) -> NodeState:
         """List every snapshot and layer that this node has pinned, or is about to."""
-        snapshot_ids = {*(snapshot.id for snapshot in self._pinned), *self._locks.in_use}
+        snapshot_ids = self.pinned_ids()
         # Layers second, since they are opened under a snapshot's pin and may outlast it.
-        layers = map(layer_pin, sorted({*await self._blocks.held_layers(), *self._exported_layers}))
+        layers = map(layer_pin, sorted({*await self._blocks.held_layers(), *self.exported_layers}))
         return NodeState(pins=tuple(sorted(snapshot_ids)), running=running, layers=tuple(layers))
 
     async def load(self, snapshot_id: str, pins: Pins) -> Snapshot:
-        if snapshot := self._find_open(snapshot_id):
+        load = partial(self.open_once, snapshot_id, partial(self._read, snapshot_id, pins), pins)
+        try:
+            return await load()
+        except (NotFound, Unavailable) as error:
+            if self.find_uncommitted is None:
+                raise
+            if snapshot := await self.find_uncommitted(snapshot_id, pins):
+                return snapshot
+            if isinstance(error, Unavailable):
+                raise
+        return await load()  # Another process may have committed and closed it meanwhile.
+
+    async def open_once(
+        self, snapshot_id: str, open_new: Callable[[], Awaitable[Snapshot]], pins: Pins
+    ) -> Snapshot:
+        """Return the snapshot if it is open, and else what `open_new` gives."""
+        if snapshot := self.find_open(snapshot_id):
             return pins.add(snapshot)
         async with self._locks.hold(snapshot_id):
-            if snapshot := self._find_open(snapshot_id):
+            if snapshot := self.find_open(snapshot_id):
                 return pins.add(snapshot)
-            await self._write_pins()  # Before the first read, or a collector could come between.
-            snapshot = await self._open_stacks(await self._manifests.claim(snapshot_id), {}, pins)
-            snapshot.committed = True
-            self._register(snapshot)
+            self._register(snapshot := pins.add(await open_new()))
             return snapshot
+
+    async def _read(self, snapshot_id: str, pins: Pins) -> Snapshot:
+        await self._write_pins()  # Before the first read, or a collector could come between.
+        snapshot = await self._open_stacks(await self._manifests.claim(snapshot_id), {}, pins)
+        snapshot.committed = True
+        return snapshot
 
     async def commit(self, snapshot: Snapshot) -> None:
         """Make a pinned snapshot durable. The manifest goes last, so that it is always whole."""
         self._register(snapshot)
         async with self._locks.hold(snapshot.id):
-            if not snapshot.committed:
-                stacks = await gather(stack.commit for stack in snapshot.stacks)
+            if snapshot.committed:
+                return
+            stacks = await gather(stack.commit for stack in snapshot.stacks)
+            if snapshot.is_borrowed and await self._manifests.get(snapshot.id):
+                await self._write_pins()
+                await self._manifests.claim(snapshot.id)
+            else:
                 await self._manifests.put(snapshot.id, await snapshot.manifest(stacks))
-                await self.confirm(snapshot)
-                snapshot.committed = True
+            await self.confirm(snapshot)
+            snapshot.committed = True
 
     async def commit_for_pause(self, snapshot: Snapshot, checks: PauseChecks) -> None:
         """Like `commit`, but the snapshot is known to be whole only once its record is swapped."""
@@ -122,7 +151,7 @@ class SnapshotStore:
         """Write a snapshot's uncommitted layers to a directory store, and return its manifest."""
         stacks = await gather(partial(stack.export, folder) for stack in snapshot.stacks)
         manifest = await snapshot.manifest(stacks)
-        self._exported_layers |= manifest.layer_ids  # A merge may take some out of the stacks.
+        self.exported_layers |= manifest.layer_ids  # A merge may take some out of the stacks.
         return manifest
 
     async def confirm(self, snapshot: Snapshot) -> None:
@@ -178,7 +207,7 @@ class SnapshotStore:
             uploaded.set()
 
         async with self._locks.hold(manifest.id):
-            if (found := self._find_open(manifest.id)) is None:
+            if (found := self.find_open(manifest.id)) is None:
                 with first_error():
                     async with trio.open_nursery() as nursery:
                         nursery.start_soon(await_upload)
@@ -238,7 +267,7 @@ class SnapshotStore:
         if self._open.get(snapshot.id) is snapshot:
             del self._open[snapshot.id]
 
-    def _find_open(self, snapshot_id: str) -> Snapshot | None:
+    def find_open(self, snapshot_id: str) -> Snapshot | None:
         snapshot = self._open.get(snapshot_id)
         return snapshot if snapshot and not snapshot.lost.is_set() else None
 

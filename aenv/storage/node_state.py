@@ -97,11 +97,19 @@ class NodeStateWriter:
     @property
     def is_failing(self) -> bool:
         """Whether a regular write is overdue, which is how an outage of the store first shows."""
-        return trio.current_time() > self._written_at + REWRITE_INTERVAL + 2 * BATCH_INTERVAL
+        return trio.current_time() > self.fails_at
+
+    @property
+    def fails_at(self) -> float:
+        return self._written_at + REWRITE_INTERVAL + 2 * BATCH_INTERVAL
 
     def lists(self, sandbox_id: str) -> bool:
         """Whether the store's copy has that sandbox among its running ones."""
         return self._copy.name == self._name() and sandbox_id in self._copy.running
+
+    async def require_listed(self, sandbox_id: str) -> None:
+        if not self.lists(sandbox_id):
+            await self.flush()
 
     async def flush(self) -> None:
         """Return once what the node holds now is in the store. Callers share writes."""

@@ -1,7 +1,7 @@
 """What a stopping node could not commit. It waits in the home, laid out as a store."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -55,11 +55,11 @@ class Outbox:
         with file:
             yield SizedChunks(iter(partial(file.read, MIB), b""), os.fstat(file.fileno()).st_size)
 
-    async def keep_records(self, names: Collection[str]) -> None:
-        """Delete the records of all other sandboxes and builds."""
+    async def delete_records(self, is_stale: Callable[[str], bool]) -> None:
+        """Delete records of sandboxes and builds, chosen by their ids."""
         for folder in SandboxRecord.folder, TemplateRecord.folder:
             for name in await self._local.list(folder):
-                if name not in names:
+                if is_stale(name):
                     await self._local.delete(f"{folder}/{name}")
 
     async def clear(self) -> None:

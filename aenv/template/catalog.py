@@ -146,6 +146,10 @@ class Catalog:
         self._pending = self._uncommitted() | {done: resolved}
         return resolved
 
+    def pending_ids(self) -> set[str]:
+        """List the templates that have a sealed snapshot which is not in the store yet."""
+        return {resolved.template_id for resolved in self._uncommitted().values()}
+
     def _uncommitted(self, template_id: str | None = None) -> dict[trio.Event, ResolvedTemplate]:
         """The pending names of one template, or of all, each by the event of its commit."""
         return {

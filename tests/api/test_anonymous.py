@@ -298,7 +298,7 @@ async def connection(nursery, monkeypatch):
         await send_json(send, 401, {})
 
     (listener,) = await server.listen(Address("127.0.0.1", 0))
-    nursery.start_soon(server.serve, refuse, [listener], None)
+    nursery.start_soon(server.HttpServer(refuse).serve, [listener])
     async with await trio.open_tcp_stream(*listener.socket.getsockname()) as stream:
         yield stream
 

@@ -20,6 +20,7 @@ from e2b import Sandbox
 # Inside the outer VM everything is emulated twice over.
 WAIT_TIMEOUT = 600 if os.environ.get("AENV_OUTER_VM") else 90
 BASE_CPUS = int(os.environ.get("AENV_BASE_CPUS", 2))
+WORKER = "aenv.node.workers.worker"
 AENV = [sys.executable, "-m", "aenv"]
 
 
@@ -114,13 +115,19 @@ class Node:
         return {each["sandboxID"] for each in listed}
 
     def children(self):
-        """Map the pid of each child process to its command line."""
+        """Map the pid of each child process, and of each worker's, to its command line."""
         found = {}
         with suppress(psutil.NoSuchProcess):
-            for child in psutil.Process(self.pid).children():
+            children = psutil.Process(self.pid).children()
+            for child in children:
                 with suppress(psutil.NoSuchProcess):  # A zombie has no command line.
                     found[child.pid] = " ".join(child.as_dict(["cmdline"])["cmdline"] or ())
+                    children += child.children() if WORKER in found[child.pid] else ()
         return found
+
+    def workers(self):
+        """The pids of the processes that run sandboxes."""
+        return [pid for pid, line in self.children().items() if WORKER in line] or [self.pid]
 
     def occupants(self):
         """Map each VMM's pid to its sandbox's id, or to None if it is in the warm pool."""

@@ -1,7 +1,9 @@
 """The node's components, as every handler receives them."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Protocol
 
 from aenv.api.control.idempotency import IdempotentCreates
 from aenv.api.credentials import Credentials
@@ -11,13 +13,27 @@ from aenv.cluster.peers import Peers
 from aenv.cluster.scheduler import Scheduler
 from aenv.config import Config
 from aenv.sandbox.manager import SandboxManager
+from aenv.sandbox.snapshot import Size, Snapshot
+from aenv.sandbox.statistics import Statistics
 from aenv.storage.gc.collector import Collector
+from aenv.storage.pins import Pins
 from aenv.storage.stores.base import Store
 from aenv.template.boot import TemplateBooter
 from aenv.template.builds.builder import Builder
 from aenv.template.catalog import Catalog
-from aenv.template.images.cold_start import ColdStarts
+from aenv.template.images.cold_start import ImageSpec
 from aenv.template.images.converter import ImageConverter
+from aenv.template.names import ResolvedTemplate
+
+
+class SizedTemplates(Protocol):
+    async def open_at_size(
+        self, template: ResolvedTemplate, size: Size, pins: Pins
+    ) -> Snapshot: ...
+
+
+class BootedImages(Protocol):
+    async def open(self, spec: ImageSpec, pins: Pins) -> Snapshot: ...
 
 
 @dataclass(frozen=True)
@@ -32,10 +48,12 @@ class Services:
     migrator: Migrator
     catalog: Catalog
     booter: TemplateBooter
+    sized_templates: SizedTemplates  # In a worker, this and `cold_starts` ask the main process.
     images: ImageConverter
-    cold_starts: ColdStarts
+    cold_starts: BootedImages
     builder: Builder
     collector: Collector
+    statistics: Callable[[], Awaitable[Statistics]]  # Of the whole node.
     creates: IdempotentCreates = field(default_factory=IdempotentCreates)
 
     @cached_property

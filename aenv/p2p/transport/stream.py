@@ -1,6 +1,7 @@
 """One QUIC stream as a Trio stream."""
 
 import operator
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -47,7 +48,18 @@ class _Direction:
             self._user.cancel()
 
 
-class PeerStream(trio.abc.HalfCloseableStream):
+class AbortableStream(trio.abc.HalfCloseableStream):
+    """A stream to another process, which can tell an orderly end from a reset."""
+
+    @property
+    def is_suspect(self) -> bool:
+        return False
+
+    @abstractmethod
+    def abort(self) -> None: ...
+
+
+class PeerStream(AbortableStream):
     def __init__(
         self, connection: "Connection", sender: "SendStream", receiver: "RecvStream"
     ) -> None:

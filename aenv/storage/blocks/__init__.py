@@ -9,3 +9,6 @@ import os
 # A read through a file that was opened with these flags is speculative: nobody waits for it. It
 # fails at once unless its frames are on this node, and leaves no trace.
 SPECULATIVE = os.O_NOATIME | os.O_NONBLOCK
+
+# Their caller holds the file that they name, until it releases that.
+CALLS_THAT_GIVE_A_FILE = {"load", "borrow", "extend", "grow", "trace", "attach", "seal"}

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ import trio
 
 from aenv import errors
 from aenv.errors import AenvError, Unavailable
-from aenv.storage.blocks import page_cache
+from aenv.storage.blocks import CALLS_THAT_GIVE_A_FILE, page_cache
 from aenv.storage.blocks.channel import Channel
 from aenv.storage.layers.disk_budget import Usage
 from aenv.storage.layers.runs import Run
@@ -24,11 +24,16 @@ from aenv.storage.records import StackRecord
 PREFETCH_INTERVAL = 60.0
 MAX_FILL_THREADS = 2  # Threads that fill the kernel's page cache.
 
-_CALLS_THAT_CREATE_A_FILE = {"load", "extend", "grow", "trace", "attach", "seal"}
-
 
 class BlockClient:
-    def __init__(self, channel: Channel, mount: Path) -> None:
+    def __init__(
+        self,
+        channel: Channel,
+        mount: Path,
+        on_stalls: Callable[[], Awaitable[None]] | None = trio.lowlevel.checkpoint,
+    ) -> None:
+        """One process of a node watches the disk for all, and tells the others with `on_stalls`."""
+        self._on_stalls = on_stalls
         self.mount = mount
         self.ended = trio.Event()
         self.disk_usage = Usage()
@@ -50,8 +55,9 @@ class BlockClient:
     ) -> None:
         """Deliver replies to their callers until the server ends."""
         async with trio.open_nursery() as self._nursery:
-            self._nursery.start_soon(self._drop_stale_pages)
-            self._nursery.start_soon(self._watch_disk)
+            if self._on_stalls:
+                self._nursery.start_soon(self._drop_stale_pages)
+                self._nursery.start_soon(self._watch_disk, self._on_stalls)
             task_status.started()
             try:
                 async for number, error, result in replies:
@@ -75,6 +81,15 @@ class BlockClient:
         name = await self.call("load", record.size, record.layers, indexes or {})
         with Pins(stack := StackFile(self, name, record.size)):
             return pins.add(self.share(stack, record))
+
+    async def borrow(
+        self, name: str, size: int, record: StackRecord | None, pins: Pins
+    ) -> "StackFile":
+        """Open a stack that another process of the node holds."""
+        if record and (stack := self._by_record.get(record)):
+            return pins.add(stack)
+        with Pins(stack := StackFile(self, await self.call("borrow", name), size)):
+            return pins.add(self.share(stack, record) if record else stack)
 
     def share(self, stack: "StackFile", record: StackRecord) -> "StackFile":
         """Let `load` find a committed stack. Returns an equal one if that was first."""
@@ -155,24 +170,32 @@ class BlockClient:
         """Drop the page cache of COW disks, which only repeats what their guests cache."""
         with suppress(Unavailable):
             while True:
-                for name in await self.call("stale_volumes"):
-                    with suppress(OSError):  # It was released.
-                        drop = partial(page_cache.drop, self.mount / name)
-                        await trio.to_thread.run_sync(drop, abandon_on_cancel=True)
+                names = await self.call("stale_volumes")
+                await trio.to_thread.run_sync(self._drop_pages, names, abandon_on_cancel=True)
 
-    async def _watch_disk(self) -> None:
+    def _drop_pages(self, names: list[str]) -> None:
+        for name in names:
+            with suppress(OSError):  # It was released.
+                page_cache.drop(self.mount / name)
+
+    async def _watch_disk(self, on_stalls: Callable[[], Awaitable[None]]) -> None:
         """Report stalls. Each call tells the server that the last answer has been acted on."""
         with suppress(Unavailable):
             while True:
                 before = self.stalled
                 stalled, usage = await self.call("watch_disk", list(before))
-                self.stalled, self.disk_usage = set(stalled), Usage(*usage)
-                for name in self.stalled ^ before:
-                    if callback := self.on_stall.get(name):
-                        callback()
+                self.set_disk_state(set(stalled), Usage(*usage))
+                if self.stalled != before:
+                    await on_stalls()
+
+    def set_disk_state(self, stalled: set[str], usage: Usage) -> None:
+        before, self.stalled, self.disk_usage = self.stalled, stalled, usage
+        for name in stalled ^ before:
+            if callback := self.on_stall.get(name):
+                callback()
 
     def _discard_reply(self, method: str, error: str | None, result: Any) -> None:
-        if method in _CALLS_THAT_CREATE_A_FILE and error is None:
+        if method in CALLS_THAT_GIVE_A_FILE and error is None:
             self.release_soon(result)
 
     def release_soon(self, name: str) -> None:
@@ -225,6 +248,10 @@ class StackFile(_File, Pinnable):
             finally:
                 self.client.prefetch_soon(self.path.name, usable, map_in=map_in)
 
+    def skip_prefetch(self, runs: Sequence[Run]) -> None:
+        """Note that another process has just begun to bring these into the file's pages."""
+        self._prefetched, self._prefetched_at = (runs, True), trio.current_time()
+
     async def extend(self, sparse_file: Path, pins: Pins) -> "StackFile":
         """Make a stack with the file as one more sealed layer, whose blocks join its working set.
 
@@ -259,7 +286,7 @@ class StackFile(_File, Pinnable):
         if self.record is not None:
             return self.record
         record = StackRecord(
-            size=self.size, layers=await self.client.call("commit", self.path.name)
+            size=self.size, layers=await self.client.call("commit", self.path.name, self.size)
         )
         self.client.share(self, record)
         return record

@@ -12,11 +12,12 @@ from typing import Any
 import trio
 
 from aenv import logs
-from aenv.errors import AenvError, Damaged, HostError, InvalidRequest, Unavailable
+from aenv.errors import Damaged, HostError, InvalidRequest
 from aenv.storage.blocks.channel import Channel
 from aenv.storage.blocks.files import File, Files
 from aenv.storage.blocks.filesystem import BlockFilesystem
 from aenv.storage.blocks.memory_reclaimer import Reclaimer
+from aenv.storage.blocks.sessions import Sessions
 from aenv.storage.blocks.stalls import Stalls
 from aenv.storage.blocks.trace import Trace
 from aenv.storage.blocks.tuning import tune_process
@@ -71,6 +72,9 @@ class Calls:
     async def load(self, size: int, layer_ids: list[str], indexes: dict[str, bytes]) -> str:
         with Pins() as pins:
             return self._add_file(await self._layers.load(size, layer_ids, pins, indexes)).name
+
+    async def borrow(self, name: str) -> str:
+        return self._files.find(name).name
 
     async def preview(self, name: str) -> tuple[list[str], dict[str, bytes]] | None:
         return await self._layers.preview(self._stack(name))
@@ -195,24 +199,6 @@ class Calls:
         return stack
 
 
-async def _handle_call(
-    channel: Channel, calls: Calls, number: int, method: str, args: list[Any]
-) -> None:
-    try:
-        try:
-            result = await getattr(calls, method)(*args)
-        except AenvError:
-            raise
-        except Exception as error:  # Every running sandbox would end with this process.
-            if not isinstance(error, OSError):
-                log.exception("the call %s failed", method)
-            raise Unavailable(f"the block server failed: {error}") from error
-    except AenvError as error:
-        await channel.send(number, type(error).__name__, str(error))
-    else:
-        await channel.send(number, None, result)
-
-
 async def serve(channel: Channel, join_peers: JoinPeers | None) -> None:
     messages = channel.messages()
     (settings,) = await anext(messages)
@@ -245,8 +231,11 @@ async def serve(channel: Channel, join_peers: JoinPeers | None) -> None:
         nursery.start_soon(filesystem.serve)
         nursery.start_soon(reclaimer.run)
         await channel.send(None, contact_fields)
-        async for number, method, args in messages:
-            nursery.start_soon(_handle_call, channel, calls, number, method, args)
+        sessions = Sessions(calls)
+        for descriptor in settings["listeners"]:
+            listener = trio.SocketListener(trio.socket.socket(fileno=descriptor))
+            nursery.start_soon(trio.serve_listeners, sessions.serve_worker, [listener])
+        await sessions.serve(channel, messages)
         nursery.cancel_scope.cancel()
 
 

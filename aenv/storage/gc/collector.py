@@ -47,7 +47,7 @@ class Collector:
         self._store = store
         self._locks = Table(store, GcLock)
         self._cache_retention = cache_retention
-        self._evict = evict
+        self.evict = evict
         self._collecting = trio.Lock()
 
     async def run(self, interval: float) -> NoReturn:
@@ -76,7 +76,7 @@ class Collector:
             lock = None if dry_run else await self._take_lock()
             sweep = Sweep(self._store, dry_run)
             await sweep.expire(self._cache_retention)
-            self._evict(await sweep.condemn())
+            self.evict(await sweep.condemn())
             await self._require_lock(lock)
             pins = await sweep.find_references()
             await sweep.delete_snapshots(pins.snapshots)

@@ -11,7 +11,7 @@ import trio
 from aenv.config import GIB, MIB, Config
 from aenv.errors import AenvError, InvalidRequest, TooLarge
 from aenv.retry import retry
-from aenv.sandbox.block_server import BlockServer
+from aenv.sandbox.block_server import Blocks
 from aenv.sandbox.snapshot import Snapshot
 from aenv.storage.blocks.client import StackFile
 from aenv.storage.pins import Pins
@@ -46,7 +46,7 @@ class ImageConverter:
         self,
         config: Config,
         launcher: Launcher,
-        blocks: BlockServer,
+        blocks: Blocks,
         store: Store,
         cache: SnapshotCache,
     ) -> None:

@@ -106,6 +106,11 @@ class Cgroup:
                 left.remove(folder)
         return not left
 
+    def remove_children(self, prefix: str) -> bool:
+        """Remove those whose names begin with this, and return whether none is left."""
+        children = [child for folder in self.folders for child in Path(folder).glob(f"{prefix}*")]
+        return Cgroup({str(each): each for each in children}, is_v2=self.is_v2).remove()
+
     def _limit_memory(self, captured: int) -> None:
         name = "memory.max" if self.is_v2 else "memory.limit_in_bytes"
         # Twice, because a capture copies every changed page.

@@ -11,7 +11,7 @@ import shutil
 import signal
 import subprocess
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import trio
@@ -197,9 +197,12 @@ class Launcher:
 
 
 @asynccontextmanager
-async def open_launcher(cgroups: Sequence[str] = ()) -> AsyncIterator[Launcher]:
+async def open_launcher(
+    cgroups: Sequence[str] = (), *, has_run_folder: bool = False
+) -> AsyncIterator[Launcher]:
     """Create the PID namespace and the run folder. `cgroups` are removed once all children end."""
-    with _pid_namespace(cgroups) as (init, namespace), _run_folder(), first_error():
+    run_folder = nullcontext() if has_run_folder else _run_folder()
+    with _pid_namespace(cgroups) as (init, namespace), run_folder, first_error():
         async with trio.open_nursery() as nursery:
             nursery.start_soon(_watch_init, init)
             yield Launcher(namespace, nursery)

@@ -27,6 +27,12 @@ class VmmContext(NamedTuple):
     launcher: Launcher
     cgroup: Cgroup
     disk_rate: int | None  # Bytes a second, for each disk.
+    shard: int = 0  # Of the process that starts them.
+
+
+def folder_prefix(shard: int) -> str:
+    """Begin the names of a process's folders and cgroups, by which another can remove them."""
+    return f"vm-{shard & 0xFF:02x}"
 
 
 def lower_oom_score() -> None:
@@ -41,7 +47,7 @@ class JailedProcess:
 
     def __init__(self, context: VmmContext, jail: Jail, slot: Slot) -> None:
         self.uid = slot.uid
-        self.folder = RUN_FOLDER / f"vm-{secrets.token_hex(8)}"
+        self.folder = RUN_FOLDER / f"{folder_prefix(context.shard)}{secrets.token_hex(7)}"
         self.cgroup = Cgroup.none()
         self._context = context
         self._jail = jail

@@ -8,6 +8,7 @@ import ctypes
 import fcntl
 import os
 import resource
+import signal
 import struct
 import threading
 from collections.abc import Mapping, Sequence
@@ -23,6 +24,9 @@ LIBRARY = Path(__file__).with_name("libspawn.so")
 
 # The name of a system call, and its arguments. Bytes stand for a pointer, a list for an `argv`.
 Step = tuple[str, *tuple[int | bytes | list[bytes], ...]]
+
+# PR_SET_PDEATHSIG. The parent is the thread that starts it.
+DIE_WITH_PARENT: Step = "prctl", 1, signal.SIGKILL
 
 _DESCRIPTORS = 2**32
 _ARGUMENTS = 5

@@ -81,12 +81,12 @@ class SlotPool:
         self._rate = rate
         self._size = size
         self._hub = hub
-        self._first_uid = FIRST_UID + hub.number * MAX_SLOTS
         self._ready: deque[tuple[Slot, float]] = deque()  # With when each came, oldest first.
         self._changed = trio.Event()
         # Each comes back as late as possible. A former pool's last links may linger for a moment.
         start = random.randrange(len(numbers))
-        self._free = deque([*numbers[start:], *numbers[:start]])
+        self._numbers = deque([*numbers[start:], *numbers[:start]])
+        self._uids = deque(FIRST_UID + hub.number * MAX_SLOTS + each for each in self._numbers)
         self._limiter = trio.CapacityLimiter(MAX_THREADS)
         self._nursery: trio.Nursery | None = None
 
@@ -135,15 +135,14 @@ class SlotPool:
         self._ready.append((slot, trio.current_time()))
 
     async def _make(self) -> Slot:
-        if not self._free:
+        if not self._numbers:
             raise HostError("the node has no address left for another network slot")
-        number = self._free.popleft()
-        uid = self._first_uid + number
+        number, uid = self._numbers.popleft(), self._uids.popleft()
         try:
             make = partial(SlotLinks, self._hub.namespace, number, uid, self._rate)
             return Slot(await trio.to_thread.run_sync(make, limiter=self._limiter), uid, Egress())
         except BaseException as error:
-            self._free.append(number)
+            self._give_back(number, uid)
             if isinstance(
                 error, OSError | RuntimeError
             ):  # The second if no more threads may start.
@@ -151,26 +150,32 @@ class SlotPool:
             raise
 
     async def _recycle(self, slot: Slot) -> None:
-        held = self._numbers_of(slot)
-        slot.is_reusable &= bool(self._free)
-        number = self._free.popleft() if slot.is_reusable else slot._links.number
-        wipe = partial(slot._wipe, number, self._first_uid + number)
+        former = slot._links.number
+        if not self._numbers:
+            slot.is_reusable = False
+        number, uid = (self._numbers.popleft(), self._uids.popleft()) if self._numbers else (-1, -1)
+        wipe = partial(slot._wipe, number, uid)
         with trio.CancelScope(shield=True):
             try:
                 wiped = await trio.to_thread.run_sync(wipe, limiter=self._limiter)
             except RuntimeError:  # No more threads may start.
                 wiped = wipe()
-        self._free.extend({*held, number} - (self._numbers_of(wiped) if wiped else set()))
         if wiped:
+            self._give_back(former if wiped._links.number == number else number, slot.uid)
             self._add(wiped)
+        else:
+            self._give_back(former, slot.uid)
+            if number >= 0:
+                self._give_back(number, uid)
 
     async def _close_surplus(self) -> None:
         oldest = trio.current_time() - SURPLUS_KEPT_FOR
         while len(self._ready) > self._size and self._ready[0][1] < oldest:
             slot, _ = self._ready.popleft()
-            self._free.extend(self._numbers_of(slot))
+            self._give_back(slot._links.number, slot.uid)
             os.close(slot.namespace)
             await trio.lowlevel.checkpoint()
 
-    def _numbers_of(self, slot: Slot) -> set[int]:
-        return {slot._links.number, slot.uid - self._first_uid}
+    def _give_back(self, number: int, uid: int) -> None:
+        self._numbers.append(number)
+        self._uids.append(uid)

@@ -13,6 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoM
 from aenv.api.control.services import Services
 from aenv.errors import Unavailable
 from aenv.sandbox.disk_pressure import State
+from aenv.sandbox.statistics import Statistics
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 BLOCK_SERVER_TIMEOUT = 2.0
@@ -25,11 +26,9 @@ async def render(services: Services) -> bytes:
     # The other metrics matter most when the block server is in trouble.
     with trio.move_on_after(BLOCK_SERVER_TIMEOUT), suppress(Unavailable):
         blocks = await (await services.manager.host.blocks.client()).statistics()
-    parked = await services.manager.parked.index.count_parked()
     collectors = CollectorRegistry()
     ProcessCollector(registry=collectors)
-    collectors.register(_NodeCollector(services, blocks, parked))
-    collectors.register(services.manager.metrics.registry)
+    collectors.register(_NodeCollector(services, blocks, await services.statistics()))
     return generate_latest(collectors)
 
 
@@ -37,7 +36,7 @@ async def render(services: Services) -> bytes:
 class _NodeCollector:
     services: Services
     blocks: Mapping[str, int]
-    parked: int
+    counts: Statistics
 
     def collect(self) -> Iterator[Metric]:
         yield from self._node()
@@ -45,29 +44,29 @@ class _NodeCollector:
         yield from self._disk()
         if self.blocks:
             yield from self._storage()
+        yield from self.counts.totals.families
 
     def _node(self) -> Iterator[Metric]:
         manager = self.services.manager
-        registry, driver = manager.registry, manager.host.driver
+        counts, driver = self.counts, manager.host.driver
         identity = {"node": manager.node_id, "version": version("aenv")}
         identity |= {"vmm": driver.name, "vmm_version": driver.version}
         yield InfoMetricFamily("aenv_node", "What this node is.", identity)
-        admitted = len(registry.admitted & registry.sandboxes.keys())
-        running = len(registry.running())
-        states = {"starting": admitted - running, "running": running}
-        states["paused"] = len(registry.sandboxes) - admitted + self.parked
+        states = {"starting": counts.starting, "running": counts.running, "paused": counts.paused}
         yield _family("state", states, Gauge, "sandboxes", "Sandboxes of this node.")
         yield Gauge("aenv_max_sandboxes", "How many may run at once.", manager.admission.capacity)
-        queued = len(manager.admission.queue)
+        yield Gauge("aenv_workers", "Processes that share its sandboxes.", manager.shard.total)
+        queued = counts.queued
         yield Gauge("aenv_starts_queued", "Starts that wait for their turn or for room.", queued)
-        yield Gauge("aenv_spare_vmms", "VMMs started ahead of need.", len(manager.host.warm_pool))
+        yield Gauge("aenv_spare_vmms", "VMMs started ahead of need.", counts.spare_vmms)
+        yield Gauge("aenv_stopped_vmms", "VMMs kept for a prompt resume.", counts.stopped_vmms)
         yield Gauge("aenv_peers", "Other nodes that it hears.", len(self.services.peers.heard()))
         yield Gauge("aenv_drained", "1 while it is drained.", manager.admission.is_drained)
 
     def _memory(self) -> Iterator[Metric]:
         manager = self.services.manager
         total, available, _ = manager.host.memory_pressure.reading
-        promised = sum(each.record.memory for each in manager.registry.running())
+        promised = self.counts.promised_memory
         amounts = {"total": total, "available": available, "promised": promised}
         amounts["reserve"] = manager.host.memory_pressure.reserve
         description = "The host's memory, and its guests'."
@@ -91,7 +90,7 @@ class _NodeCollector:
         yield Gauge("aenv_stalled_disks", description, pressure.stalled_disks)
 
     def _storage(self) -> Iterator[Metric]:
-        blocks, queued = self.blocks, len(self.services.manager.snapshots.commit_queue)
+        blocks, queued = self.blocks, self.counts.commits_behind
         reads = {"hit": blocks["hits"], "miss": blocks["misses"]}
         description = "Reads of a frame. A miss had to wait for a peer or the store."
         yield _family("result", reads, Counter, "cache_reads", description)

@@ -44,6 +44,7 @@ class NodeInfo(TypedDict):
     diskReserveMB: NotRequired[int]
     uncommittedMB: NotRequired[int]
     stalledDisks: NotRequired[int]
+    workers: NotRequired[int]
 
 
 class Drained(TypedDict):
@@ -107,7 +108,7 @@ async def _call_node(services: Services, node_id: str, method: str, **arguments:
 
 async def _describe(services: Services) -> NodeInfo:
     manager = services.manager
-    running = [sandbox.record for sandbox in manager.registry.running()]
+    counts = await services.statistics()
     blocks = await (await manager.host.blocks.client()).statistics()
     disk = manager.host.disk_pressure
     budget = disk.budget
@@ -119,12 +120,12 @@ async def _describe(services: Services) -> NodeInfo:
         cpuCount=len(os.sched_getaffinity(0)),
         memoryMB=manager.host.memory_pressure.reading.total // MIB,
         availableMemoryMB=manager.host.memory_pressure.reading.available // MIB,
-        sandboxCount=len(running),
+        sandboxCount=counts.running,
         maxSandboxes=services.config.max_sandboxes,
-        allocatedCPU=sum(record.cpus for record in running),
-        allocatedMemoryMB=sum(record.memory for record in running) // MIB,
-        spareVMMs=len(manager.host.warm_pool),
-        commitsBehind=len(manager.snapshots.commit_queue),
+        allocatedCPU=counts.promised_cpus,
+        allocatedMemoryMB=counts.promised_memory // MIB,
+        spareVMMs=counts.spare_vmms,
+        commitsBehind=counts.commits_behind,
         cacheBytes=blocks["cache_bytes"],
         fetchedBytes=blocks["fetched_bytes"],
         peerBytes=blocks["peer_bytes"],
@@ -136,4 +137,5 @@ async def _describe(services: Services) -> NodeInfo:
         diskReserveMB=budget.reserve // MIB,
         uncommittedMB=budget.usage.uncommitted // MIB,
         stalledDisks=disk.stalled_disks,
+        workers=manager.shard.total,
     )

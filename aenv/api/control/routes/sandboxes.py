@@ -70,7 +70,7 @@ async def _start(services: Services, body: requests.Create) -> SandboxRecord:
     template = await services.catalog.resolve(body.templateID)
     settings = settings.replace(template_id=template.template_id, alias=template.name)
     with Pins() as pins:
-        snapshot = await services.booter.open_at_size(template, body.size, pins)
+        snapshot = await services.sized_templates.open_at_size(template, body.size, pins)
         check_environment(snapshot.guest.env | settings.env)
         if body.customExtensionParams is None:
             settings = settings.replace(extension_params=snapshot.guest.extension_params)

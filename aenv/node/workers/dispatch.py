@@ -1,0 +1,115 @@
+"""Makes the processes of a node answer each of its peer calls as one."""
+
+from collections import ChainMap
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial, wraps
+from itertools import chain
+from typing import Any
+
+from aenv.cluster.membership import Membership
+from aenv.cluster.peers import Handler, Peers
+from aenv.errors import AenvError
+from aenv.node.workers.calls import WorkerGone
+from aenv.node.workers.siblings import MAIN, Siblings
+from aenv.node.workers.starter import discard, start_in_shares
+from aenv.p2p.mesh import PeerAccess
+from aenv.p2p.rpc import describe_error
+from aenv.tasks import gather
+
+Arguments = dict[str, Any]
+Rule = Callable[[Siblings, str, Arguments], Awaitable[Any]]
+
+
+class NodePeers(Peers):
+    """`Peers` for any process of a node that has workers."""
+
+    def __init__(self, members: Membership, mesh: PeerAccess | None, siblings: Siblings) -> None:
+        super().__init__(members, mesh)
+        self._siblings = siblings
+
+    def provide(self, method: str, handler: Handler) -> None:
+        rule = RULES[method]
+
+        @wraps(handler)  # A call is checked against the handler's signature.
+        async def dispatch(**arguments: object) -> Any:
+            return await rule(self._siblings, method, arguments)
+
+        self._siblings.handle(method, handler)
+        super().provide(method, dispatch)
+
+
+async def _to_main(siblings: Siblings, method: str, arguments: Arguments) -> Any:
+    return await siblings.call(MAIN, method, **arguments)
+
+
+async def _to_owner(siblings: Siblings, method: str, arguments: Arguments) -> Any:
+    return await siblings.call(siblings.owner_of(arguments["sandbox_id"]), method, **arguments)
+
+
+def _to_workers(merge: Callable[[list[Any]], Any]) -> Rule:
+    async def ask(siblings: Siblings, method: str, arguments: Arguments) -> Any:
+        return merge(await siblings.call_each(siblings.workers, method, **arguments))
+
+    return ask
+
+
+def _to_all_that_run(merge: Callable[[list[Any]], Any]) -> Rule:
+    """For what a worker that has ended neither has nor passes on to the next."""
+
+    async def ask(siblings: Siblings, method: str, arguments: Arguments) -> Any:
+        answers = []
+
+        async def ask_one(index: int) -> None:
+            with suppress(WorkerGone):
+                answers.append(await siblings.call(index, method, **arguments))
+
+        await gather(partial(ask_one, index) for index in (MAIN, *siblings.ready_workers()))
+        return merge(answers)
+
+    return ask
+
+
+async def _start(siblings: Siblings, method: str, arguments: Arguments) -> list[Any]:
+    errors: list[AenvError] = []
+
+    async def start_on(index: int, share: int) -> list[Any]:
+        try:
+            return list(await siblings.call(index, method, **{**arguments, "count": share}))
+        except AenvError as error:
+            errors.extend([error] * share)
+            return []
+
+    results = await start_in_shares(
+        siblings, arguments["count"], start_on, lambda x: x["id"] if isinstance(x, dict) else None
+    )
+    if errors and not results:
+        raise errors[0]
+    return results + list(map(describe_error, errors))
+
+
+async def _drain(siblings: Siblings, method: str, arguments: Arguments) -> Any:
+    await _to_main(siblings, method, arguments)  # First, since a new worker takes after it.
+    reports = await siblings.call_each(siblings.workers, method, **arguments)
+    return {key: _joined_maps([each[key] for each in reports]) for key in reports[0]}
+
+
+def _joined_lists(lists: list[list[Any]]) -> list[Any]:
+    return list(chain(*lists))
+
+
+def _joined_maps(maps: list[dict[str, Any]]) -> dict[str, Any]:
+    return dict(ChainMap(*maps))
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(["is_here", "describe", "resume", "taken"], _to_owner),
+    **dict.fromkeys(["info", "commit"], _to_main),
+    **dict.fromkeys(["select", "kill_matching"], _to_workers(_joined_lists)),
+    "forget_template": _to_all_that_run(lambda _: None),
+    "metrics": _to_all_that_run(_joined_maps),
+    "signer": _to_workers(lambda found: next(filter(None, found), None)),
+    "start": _start,
+    "discard": lambda siblings, _, arguments: discard(siblings, arguments["sandbox_ids"]),
+    "drain": _drain,
+}

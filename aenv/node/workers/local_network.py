@@ -1,0 +1,115 @@
+"""Streams between the processes of one node, over TCP in a namespace that only they hold.
+
+Unlike a Unix socket, TCP can be reset, which is how a relayed stream says that it was cut short.
+"""
+
+import socket
+import struct
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from enum import Enum
+from functools import partial
+from typing import NamedTuple
+
+import trio
+
+from aenv.api.server import BACKLOG
+from aenv.errors import Unavailable
+from aenv.p2p.transport.stream import AbortableStream
+from aenv.tasks import gather
+from aenv.vm import linux
+from aenv.vm.network import netlink
+
+_LOOPBACK = "127.0.0.1"
+
+
+class Purpose(bytes, Enum):
+    """The first byte of a stream."""
+
+    CALLS = b"c"
+    CLIENT_REQUEST = b"1"
+    PEER_REQUEST = b"2"  # One that has come from another node.
+    FROM_PEER = b"<"
+    TO_PEER = b">"
+
+
+class LocalStream(AbortableStream):
+    def __init__(self, stream: trio.SocketStream) -> None:
+        self.stream = stream
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        await self.stream.send_all(data)
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await self.stream.wait_send_all_might_not_block()
+
+    async def send_eof(self) -> None:
+        await self.stream.send_eof()
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        return await self.stream.receive_some(max_bytes)
+
+    async def aclose(self) -> None:
+        await self.stream.aclose()
+
+    def abort(self) -> None:
+        with suppress(OSError):  # It is closed already.
+            self.stream.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.stream.socket.close()
+
+
+class LocalNetwork(NamedTuple):
+    namespace: int
+
+    @classmethod
+    def create(cls) -> "LocalNetwork":
+        with linux.inside("net"):
+            netlink.send([netlink.bring_up(socket.if_nametoindex("lo"))])
+            return cls(linux.open_namespace("net"))
+
+    def listen(self) -> socket.socket:
+        with linux.inside("net", self.namespace):
+            return socket.create_server((_LOOPBACK, 0), backlog=BACKLOG)
+
+    async def connect(self, port: int) -> trio.SocketStream:
+        try:
+            with linux.inside("net", self.namespace):
+                client = trio.socket.socket()
+            try:
+                await client.connect((_LOOPBACK, port))
+            except BaseException:
+                client.close()
+                raise
+        except OSError as error:
+            raise Unavailable(f"cannot reach another process of the node: {error}") from error
+        return trio.SocketStream(client)
+
+
+async def splice(one: AbortableStream, other: AbortableStream) -> None:
+    """Copy both ways until both have ended. If either is cut short, so is the other."""
+
+    async def copy(source: AbortableStream, target: AbortableStream) -> None:
+        async for chunk in source:
+            await target.send_all(chunk)
+        await target.send_eof()
+
+    try:
+        with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
+            await gather([partial(copy, one, other), partial(copy, other, one)])
+            await one.aclose()
+            await other.aclose()
+    finally:
+        one.abort()
+        other.abort()
+
+
+async def receive_exactly(stream: trio.abc.ReceiveStream, size: int) -> bytes:
+    received = b""
+    while len(received) < size:
+        if not (more := await stream.receive_some(size - len(received))):
+            raise trio.BrokenResourceError("the stream ended early")
+        received += more
+    return received
+
+
+StreamHandler = Callable[[trio.SocketStream], Awaitable[None]]

@@ -1,0 +1,45 @@
+"""What one process has and has done, in a form that adds up over a node's processes."""
+
+from collections import Counter
+from dataclasses import dataclass, field, fields
+
+from prometheus_client import CollectorRegistry, Metric
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Counters and histograms, for Prometheus."""
+
+    families: tuple[Metric, ...] = ()
+
+    @classmethod
+    def of(cls, registry: CollectorRegistry) -> "Totals":
+        return cls(tuple(registry.collect()))
+
+    def __add__(self, other: "Totals") -> "Totals":
+        sums: dict[str, tuple[Metric, Counter[tuple[str, tuple[tuple[str, str], ...]]]]] = {}
+        for family in *self.families, *other.families:
+            empty = Metric(family.name, family.documentation, family.type)
+            _, values = sums.setdefault(family.name, (empty, Counter()))
+            values.update({(x.name, tuple(x.labels.items())): x.value for x in family.samples})
+        for family, values in sums.values():
+            for (name, labels), value in values.items():
+                family.add_sample(name, dict(labels), value)
+        return Totals(tuple(family for family, _ in sums.values()))
+
+
+@dataclass
+class Statistics:
+    starting: int
+    running: int
+    paused: int
+    queued: int
+    spare_vmms: int
+    stopped_vmms: int
+    commits_behind: int
+    promised_cpus: int
+    promised_memory: int
+    totals: Totals = field(default_factory=Totals)
+
+    def __add__(self, other: "Statistics") -> "Statistics":
+        return Statistics(*(getattr(self, x.name) + getattr(other, x.name) for x in fields(self)))
