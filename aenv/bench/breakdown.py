@@ -44,6 +44,7 @@ class Stopwatch:
         self.breakdown = Breakdown(Series("aenv"), Series("VMM"), Series("guest"))
         self._node = node
         self._operation = operation
+        self._workers = node.workers()
         self._block_server = node.block_server()
 
     async def time(self, call: Callable[[], Awaitable[Sequence[Sandbox]]]) -> Sequence[Sandbox]:
@@ -68,4 +69,4 @@ class Stopwatch:
 
     def _read(self) -> Clocks:
         now = time.perf_counter() * 1000
-        return Clocks(now, cpu_ms([self._node.pid]), cpu_ms(self._block_server))
+        return Clocks(now, cpu_ms(self._workers), cpu_ms(self._block_server))

@@ -78,6 +78,15 @@ class BenchNode:
     async def fork(self, source: Sandbox, count: int) -> list[Sandbox]:
         return require_all(await self.call(lambda: source.fork(timeout=7200, count=count)))
 
+    async def fork_widely(self, source: Sandbox, count: int) -> list[Sandbox]:
+        """Fork without the SDK, which allows at most 20 children."""
+        body = {"count": count, "timeout": 7200}
+        reply = await self.api.post(f"/sandboxes/{source.sandbox_id}/fork", json=body)
+        for child in (children := reply.raise_for_status().json()):
+            if "error" in child:
+                raise HostError(f"a child of the fork did not start: {child['error']}")
+        return [await self.connect(child["sandbox"]["sandboxID"]) for child in children]
+
     async def kill(self, *sandboxes: Sandbox) -> None:
         for sandbox in sandboxes:
             await self.call(sandbox.kill)
@@ -113,6 +122,11 @@ class BenchNode:
 
     def processes(self) -> list[int]:
         return [self.pid, *descendants(self.pid)]
+
+    def workers(self) -> list[int]:
+        """The processes that serve requests: the first, and its workers if it has any."""
+        lines = descendants(self.pid)
+        return [self.pid, *(pid for pid in lines if "aenv.node.workers" in lines[pid])]
 
     def block_server(self) -> list[int]:
         lines = descendants(self.pid)

@@ -17,10 +17,15 @@ class Release(NamedTuple):
     commit: str
     python: Path
 
-    def environment(self, ours: Mapping[str, str]) -> dict[str, str]:
+    def environment(self, ours: Mapping[str, str], workers: int | None = None) -> dict[str, str]:
         """Turn a node's environment into one for a node of this release."""
-        kept = {name: value for name, value in ours.items() if name != "PYTHONPATH"}
-        return kept | {INTERPRETER: str(self.python)}
+        theirs = {**ours, INTERPRETER: str(self.python)}
+        theirs.pop("PYTHONPATH", None)
+        if self.commit == FIRST_RELEASE:
+            theirs.pop("AENV_WORKERS", None)
+        elif workers:
+            theirs["AENV_WORKERS"] = str(workers)
+        return theirs
 
 
 def install_release(ref: str) -> Release:

@@ -89,7 +89,11 @@ def markdown(rows: Sequence[Row]) -> str:
         ours = [*_percentiles(row.measured, row.unit), str(len(row.measured.samples))]
         beside = [""] * 4
         if base := row.baseline:
-            beside = [base.label, *_percentiles(base, row.unit), f"{row.figure:.2f}"]
+            beside = [
+                base.label,
+                *_percentiles(base, row.unit),
+                f"{row.figure:.{3 if row.figure < 0.2 else 2}f}",
+            ]
         lines.append([row.name, *ours, *beside, _target_text(row)])
     return _table(lines)
 

@@ -43,6 +43,8 @@ from aenv.vm.isolation.child_processes import enter_private_mounts
 
 SCENARIOS: dict[str, Callable[[BenchContext], Awaitable[list[Row]]]] = {
     "cpu": cpu.operations,
+    "workers": cpu.with_workers,
+    "crowd": cpu.in_a_crowd,
     "create": latency.create,
     "burst": latency.burst,
     "cold": cold.empty_cache,
@@ -149,6 +151,7 @@ def node_environment(config: Config, vmm: str) -> dict[str, str]:
         "AENV_CONFIG": os.devnull,
         "AENV_ASSETS": str(config.assets),
         "AENV_VMM": vmm,
+        "AENV_WORKERS": str(config.worker_count),
         "AENV_BASE_CPUS": str(config.base_cpus),
         "AENV_BASE_MEMORY": f"{config.base_memory}B",
     }

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from itertools import islice
 from typing import Literal
 
 import trio
@@ -13,6 +14,7 @@ from aenv.storage.layers.disk_budget import Capacity, DiskBudget, is_on_disk_of
 from aenv.vm.isolation.child_processes import RUN_FOLDER
 
 SAMPLE_INTERVAL = 2.0
+MAX_MEASURED = 64  # Machines at each sample, so that its cost does not grow with their number.
 
 State = Literal["ok", "low", "failing"]
 
@@ -21,8 +23,9 @@ log = logging.getLogger(__name__)
 
 class DiskPressure:
     def __init__(self, config: Config, blocks: Blocks) -> None:
-        # For each machine, a function that measures the memory that its guest has changed.
-        self.machines: set[Callable[[], int]] = set()
+        # For each machine, a function that measures the memory that its guest has changed,
+        # and its last result.
+        self.machines: dict[Callable[[], int], int] = {}
         # Takes this process's guests' changed memory, and returns that of all the node's.
         self.total_changed_memory: Callable[[int], int] = lambda own: own
         self._config = config
@@ -74,7 +77,7 @@ class DiskPressure:
         while True:
             await trio.sleep(SAMPLE_INTERVAL)
             if self._config.disk_reserve is None:
-                self._guest_memory = self.total_changed_memory(await self._measure_guest_memory())
+                self._guest_memory = self.total_changed_memory(self._measure_guest_memory())
             if is_logged and (state := self.state) != logged:
                 logged = state
                 if shortage := self.shortage():
@@ -82,12 +85,12 @@ class DiskPressure:
                 else:
                     log.info("the node's disk has room again")
 
-    async def _measure_guest_memory(self) -> int:
-        changed = 0
-        for measure in list(self.machines):
-            await trio.lowlevel.checkpoint()
-            changed += measure()
-        return changed
+    def _measure_guest_memory(self) -> int:
+        """Measure the machines that were measured longest ago, and add up the latest of each."""
+        for measure in list(islice(self.machines, MAX_MEASURED)):
+            del self.machines[measure]
+            self.machines[measure] = measure()
+        return sum(self.machines.values())
 
 
 def tmpfs_shortage() -> str | None:

@@ -232,7 +232,7 @@ class Machine:
     def _close_guest(self) -> None:
         self._closed = True
         self.guest.close()
-        self._host.disk_pressure.machines.discard(self._changed_memory)
+        self._host.disk_pressure.machines.pop(self._changed_memory, None)
 
     def _changed_memory(self) -> int:
         return min(self._vm.private_memory, self.settings.memory)
@@ -273,7 +273,7 @@ class Machine:
         try:
             with self.timing.of("vmm"):
                 await self._vm.resume()
-            self._host.disk_pressure.machines.add(self._changed_memory)
+            self._host.disk_pressure.machines[self._changed_memory] = 0
             self.resources.disks.watch_stalls(self._follow_stall)
             self._set_commanded(False)
             with self.timing.of("guest"):

@@ -25,7 +25,7 @@ def pressure(tmp_path, monkeypatch, block_client):
 
 async def test_guests_memory_refuses_only_starts(pressure, nursery, autojump_clock):
     disk = pressure()
-    disk.machines.add(lambda: 20 * GIB)
+    disk.machines[lambda: 20 * GIB] = 0
     assert disk.state == "ok"
     nursery.start_soon(disk.run)
     await trio.sleep(2 * SAMPLE_INTERVAL)

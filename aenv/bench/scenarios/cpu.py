@@ -4,18 +4,24 @@ import tempfile
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 
+from aenv.bench import crowded_node
 from aenv.bench.context import BenchContext
 from aenv.bench.cpu_meter import CpuMeter, Reading
 from aenv.bench.node import BenchNode, run_node
 from aenv.bench.release import FIRST_RELEASE
 from aenv.bench.rows import Row, Series
 from aenv.bench.waiting import wait_until_idle
+from aenv.errors import HostError
+from aenv.tasks import gather
 
 # How many operations make one sample.
 CREATES, COMMANDS, PAUSES, RESUMES, FORKS = 24, 100, 9, 9, 6
 FORK_WIDTH = 4
+WORKERS, WIDE_FORK = 8, 32
+CROWD = 1000
 
 CREATE = "create, a command and a kill"
 COMMAND = "a further command"
@@ -68,7 +74,7 @@ async def both_releases(bench: BenchContext, workers: int) -> AsyncIterator[list
     """Run a node of this release and, with `--against`, one of the other. Each has its store."""
     environments = {"aenv": {**bench.environment, "AENV_WORKERS": str(workers)}}
     if other := bench.against:
-        environments[other.commit] = other.environment(bench.environment)
+        environments[other.commit] = other.environment(bench.environment, workers)
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=bench.node.home.parent)))
         sides = [MeteredNode(folder / label, each, label) for label, each in environments.items()]
@@ -109,6 +115,53 @@ async def operations(bench: BenchContext) -> list[Row]:
             bound(bench, f"bound on the rate of {name}", busiest),
         ]
     return rows
+
+
+async def with_workers(bench: BenchContext) -> list[Row]:
+    """What the busiest process does bounds the rate of a host that has cores for all of them."""
+    creates, children = WORKERS * bench.scaled(4), bench.scaled(WIDE_FORK)
+    child = f"a child of a fork of {children}, with a command and a kill"
+    async with both_releases(bench, WORKERS) as sides:
+        for _ in range(bench.few_rounds):
+            for side in sides:
+                await create_and_kill(side.node, 2 * WORKERS)
+                async with side.measure(CREATE, creates):
+                    await create_and_kill(side.node, creates)
+                async with side.node.sandbox() as source, side.measure(child, children):
+                    for each in await side.node.fork_widely(source, children):
+                        await side.node.kill(await side.node.run(each))
+    rows = []
+    for name, target in (CREATE, 1 / 16), (child, 1 / 8):
+        title, busiest = f"{name}, with {WORKERS} workers", [x.busiest[name] for x in sides]
+        rows += [
+            beside(bench, f"CPU of {title}", [side.total[name] for side in sides], None),
+            beside(bench, f"CPU of {title}: the busiest process", busiest, target),
+            bound(bench, f"bound on the rate of {title}", busiest),
+        ]
+    return rows
+
+
+async def in_a_crowd(bench: BenchContext) -> list[Row]:
+    # The crowd has no guests to sample.
+    environment = {**bench.environment, "AENV_WORKERS": "1", "AENV_METRICS_INTERVAL": "1d"}
+    environment["AENV_MAX_SANDBOXES"] = str(2 * CROWD)
+    count = bench.scaled(CROWD)
+    async with AsyncExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=bench.node.home.parent)))
+        sides = [MeteredNode(folder / label, environment, label) for label in ("aenv", "none")]
+        for side in sides:
+            stack.push_async_callback(side.aclose)
+            await side.start(crowded_node.__name__)
+        create = partial(sides[0].node.create, envs={crowded_node.MARKER: "1"})
+        await gather([create] * count, limit=4)
+        for _ in range(bench.few_rounds):
+            for side in sides:
+                await _create(bench, side)
+        (info,) = (await sides[0].node.api.get("/nodes")).json()
+        if info["sandboxCount"] != count:
+            raise HostError(f"only {info['sandboxCount']} of the {count} sandboxes still run")
+    crowded, alone = (side.total[CREATE] for side in sides)
+    return [Row(f"CPU of {CREATE}, beside {count:,} running", "ms", crowded, alone, at_most=1.2)]
 
 
 async def create_and_kill(node: BenchNode, count: int) -> None:

@@ -57,7 +57,7 @@ async def _churn(node: BenchNode, rounds: int) -> ResourceUsage:
     await gather([run_round] * rounds, limit=MAX_CONCURRENT_ROUNDS)
     await trio.sleep(CLEANUP_DELAY)
     await wait_until_idle(node)
-    own = [node.pid, *node.block_server()]
+    own = [*node.workers(), *node.block_server()]
     return ResourceUsage(
         memory_mib=sum(status_mib(pid, kind) for pid in own for kind in ("RssAnon", "VmSwap")),
         descriptors=sum(len(_descriptors(pid)) for pid in node.processes()),
@@ -88,7 +88,7 @@ def _count_links(pid: int) -> int:
 def _disk_bytes(node: BenchNode) -> int:
     """The space used by a node's home and store, its unlinked files, and its tmpfs."""
     paths = list(node.home.rglob("*"))
-    for pid in node.pid, *node.block_server():
+    for pid in *node.workers(), *node.block_server():
         paths += (path for path, name in _descriptors(pid).items() if name.endswith("(deleted)"))
     run = os.statvfs(f"/proc/{node.pid}/root{RUN_FOLDER}")
     used = (run.f_blocks - run.f_bfree) * run.f_frsize

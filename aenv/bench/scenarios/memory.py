@@ -53,7 +53,7 @@ async def transfers(bench: BenchContext) -> list[Row]:
         async with bench.second_node(name) as node, node.sandbox() as sandbox:
             if transfer is not _upload:
                 await node.run(sandbox, f"yes | head -c {GIB} > big")
-            pids = [node.pid, *node.block_server()]
+            pids = [*node.workers(), *node.block_server()]
             before = sum(status_mib(pid, "VmRSS") for pid in pids)
             for pid in pids:
                 await trio.Path(f"/proc/{pid}/clear_refs").write_text("5")  # Resets the peak.
