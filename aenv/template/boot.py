@@ -158,13 +158,16 @@ class TemplateBooter:
         """Restore the snapshot once, to record which of its RAM a start touches."""
         assert snapshot.memory is not None
         unread = await snapshot.memory.ram.grow(snapshot.memory.ram.size, pins)
-        snapshot = pins.add(replace(snapshot, memory=replace(snapshot.memory, ram=unread)))
+        result = pins.add(replace(snapshot, memory=replace(snapshot.memory, ram=unread)))
         offline = LaunchSpec(egress=Egress(deny=(EVERYWHERE,)))  # Its servers must not be seen yet.
-        async with aclosing(await Machine.restore(self._host, snapshot, offline)) as machine:
-            command = partial(machine.guest.run, FIRST_COMMAND, user=machine.settings.user)
-            await supervise(machine, command)
-        snapshot.working_set = await unread.working_set()
-        return snapshot
+        with Pins() as temporary:
+            traced = await snapshot.memory.ram.trace(temporary)
+            copy = temporary.add(replace(snapshot, memory=replace(snapshot.memory, ram=traced)))
+            async with aclosing(await Machine.restore(self._host, copy, offline)) as machine:
+                command = partial(machine.guest.run, FIRST_COMMAND, user=machine.settings.user)
+                await supervise(machine, command)
+            result.working_set = await traced.working_set()
+        return result
 
 
 async def supervise(machine: Machine, work: Callable[[], Awaitable[T]]) -> T:
