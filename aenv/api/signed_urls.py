@@ -53,8 +53,11 @@ class SignerSearch:
         """Return the id of the sandbox whose token made the signature."""
         if sandbox_id := self._among_recent(signature):
             return sandbox_id
-        arguments = {"method": signature.method, "query_string": signature.query_string}
-        sandbox_id = await self._peers.call(self._peers.node_id, "signer", **arguments)
+        if self._peers.has_workers:
+            arguments = {"method": signature.method, "query_string": signature.query_string}
+            sandbox_id = await self._peers.call(self._peers.node_id, "signer", **arguments)
+        else:
+            sandbox_id = await self._among_own(signature)
         if sandbox_id is None and ask_peers and self._peers.mesh:
             with self._counted():
                 sandbox_id = await self._among_peers(signature)
@@ -68,19 +71,20 @@ class SignerSearch:
 
     async def _among_own(self, signature: FileSignature) -> str | None:
         """Try this node's sandboxes, the running ones first. Searches take turns by the batch."""
-        await self._wait_for_turn()
-        loaded = [*self._registry.admitted, *self._registry.sandboxes]
-        if found := await self._among(loaded, signature):
-            return found
-        await self._parked.wait_until_complete()
-        before = None
-        while page := await self._parked.index.positions(before, BATCH_SIZE):
+        with self._counted():
             await self._wait_for_turn()
-            if found := await self._among([name for _, name in page], signature):
+            loaded = [*self._registry.admitted, *self._registry.sandboxes]
+            if found := await self._among(loaded, signature):
                 return found
-            before = page[-1]
-        # One may have left the index meanwhile.
-        return await self._among(list(self._registry.sandboxes.keys() - loaded), signature)
+            await self._parked.wait_until_complete()
+            before = None
+            while page := await self._parked.index.positions(before, BATCH_SIZE):
+                await self._wait_for_turn()
+                if found := await self._among([name for _, name in page], signature):
+                    return found
+                before = page[-1]
+            # One may have left the index meanwhile.
+            return await self._among(list(self._registry.sandboxes.keys() - loaded), signature)
 
     async def _among(self, names: list[str], signature: FileSignature) -> str | None:
         for start in range(0, len(names), BATCH_SIZE):
@@ -114,10 +118,7 @@ class SignerSearch:
     async def _search_for_peer(self, method: str | None, query_string: bytes) -> str | None:
         with suppress(Unauthenticated):
             signature = FileSignature(method, query_string)
-            if sandbox_id := self._among_recent(signature):
-                return sandbox_id
-            with self._counted():
-                return await self._among_own(signature)
+            return self._among_recent(signature) or await self._among_own(signature)
         return None
 
     async def _wait_for_turn(self) -> None:

@@ -31,6 +31,8 @@ class Answers(NamedTuple):
 
 
 class Peers:
+    has_workers = False  # Whether a call to this node goes to other processes.
+
     def __init__(self, members: Membership, mesh: PeerAccess | None) -> None:
         self.node_id = members.node_id
         self.mesh = mesh

@@ -269,7 +269,7 @@ async def test_searches_share_a_fixed_rate_and_recent_sandboxes_pass_them(autoju
         credentials,
         SimpleNamespace(admitted=set(), sandboxes=dict.fromkeys(names)),
         None,  # No search gets as far as parked sandboxes.
-        SimpleNamespace(provide=lambda *_: None),
+        SimpleNamespace(provide=lambda *_: None, has_workers=False),
     )
 
     def signed_for(name):

@@ -24,10 +24,11 @@ def count_resources(node, cgroup):
     held["scratch files"] = len(list((node.home / "scratch").iterdir()))
     held["cgroups"] = len(list(cgroup.glob("*/cgroup.procs"))) if cgroup else 0
     clients = {f"socket:[{x.split()[9]}]" for x in (proc / "net/tcp").read_text().splitlines()}
-    for owner, pid in ("node", node.pid), ("block server", node.block_server()):
+    own = {node.pid, *node.workers()}
+    for owner, pid in *(("node", pid) for pid in own), ("block server", node.block_server()):
         kinds = (_kind(target) for target in descriptors(pid) if target not in clients)
         held.update(f"{owner}: {kind}" for kind in kinds)
-    for path in (proc / "fd").iterdir():
+    for path in (path for pid in own for path in Path(f"/proc/{pid}/fd").iterdir()):
         with suppress(OSError):
             if str(path.readlink()).startswith("net:"):
                 with path.open("rb") as namespace, linux.inside("net", namespace.fileno()):

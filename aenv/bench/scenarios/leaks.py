@@ -17,6 +17,7 @@ from aenv.config import KIB
 from aenv.tasks import gather
 from aenv.vm import linux
 from aenv.vm.isolation.child_processes import RUN_FOLDER
+from aenv.vm.network.slots import SURPLUS_KEPT_FOR
 
 ROUNDS, WARM_UP, MAX_CONCURRENT_ROUNDS = 1000, 300, 2
 # For the pools to fill, idle threads to end, and the kernel to remove links.
@@ -38,6 +39,9 @@ async def leaks(bench: BenchContext) -> list[Row]:
     async with bench.second_node("churned", AENV_STORE="") as node:
         before = await _churn(node, bench.scaled(WARM_UP))
         after = await _churn(node, count)
+        if after.links > before.links:  # They may be network slots, kept for the next burst.
+            await trio.sleep(1.25 * SURPLUS_KEPT_FOR)
+            after = await _churn(node, 0)
     memory, descriptors, links, disk = (
         Series("aenv", [now - then]) for now, then in zip(after, before, strict=True)
     )
@@ -61,7 +65,7 @@ async def _churn(node: BenchNode, rounds: int) -> ResourceUsage:
     return ResourceUsage(
         memory_mib=sum(status_mib(pid, kind) for pid in own for kind in ("RssAnon", "VmSwap")),
         descriptors=sum(len(_descriptors(pid)) for pid in node.processes()),
-        links=_count_links(node.pid),
+        links=_count_links({node.pid, *node.workers()}),
         disk_kib=_disk_bytes(node) / KIB,
     )
 
@@ -75,10 +79,11 @@ def _descriptors(pid: int) -> dict[Path, str]:
     return found
 
 
-def _count_links(pid: int) -> int:
+def _count_links(pids: set[int]) -> int:
     """Count the links in the node's network namespace, and in every other that it holds."""
     count = len(socket.if_nameindex())
-    held = {name: path for path, name in _descriptors(pid).items() if name.startswith("net:")}
+    descriptors = (each for pid in pids for each in _descriptors(pid).items())
+    held = {name: path for path, name in descriptors if name.startswith("net:")}
     for path in held.values():
         with path.open("rb") as namespace, linux.inside("net", namespace.fileno()):
             count += len(socket.if_nameindex())

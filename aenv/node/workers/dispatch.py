@@ -24,6 +24,8 @@ Rule = Callable[[Siblings, str, Arguments], Awaitable[Any]]
 class NodePeers(Peers):
     """`Peers` for any process of a node that has workers."""
 
+    has_workers = True
+
     def __init__(self, members: Membership, mesh: PeerAccess | None, siblings: Siblings) -> None:
         super().__init__(members, mesh)
         self._siblings = siblings

@@ -29,6 +29,9 @@ async def converse(new_socket: Callable[[], Any]) -> None:
         patch("aenv.vm.guest.guest.time", SimpleNamespace(time_ns=lambda: 1_750_000_000 * 10**9)),
         patch("aenv.vm.guest.guest.os", SimpleNamespace(urandom=bytes)),
         patch("aenv.vm.guest.watches.secrets", SimpleNamespace(token_hex=lambda _: "watcher")),
+        # The sockets here record or replay, which the short cuts to the descriptor would bypass.
+        patch("aenv.vm.guest.link._SMALL_CALLS_SIZE", 0),
+        patch("aenv.vm.guest.link.Connection._receive", lambda self: self._socket.recv(1 << 18)),
     ):
         await guest.reset({"E2B_SANDBOX_ID": "recorded"})
         await _plain_calls(link)

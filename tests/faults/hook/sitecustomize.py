@@ -2,7 +2,8 @@
 
 import sys
 
-if "serve" in sys.orig_argv or sys.orig_argv[-1].endswith("blocks.server"):
+is_node = "serve" in sys.orig_argv or "aenv.node.workers.worker" in sys.orig_argv
+if is_node or sys.orig_argv[-1].endswith("blocks.server"):
     from tests.faults import interceptors
 
-    interceptors.install(is_node="serve" in sys.orig_argv)
+    interceptors.install(is_node=is_node)
