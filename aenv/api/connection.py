@@ -1,7 +1,6 @@
 """One HTTP connection: Hypercorn's, with resets, hijacking, and fewer tasks and writes."""
 
 import math
-import os
 import re
 import socket
 import ssl
@@ -19,6 +18,7 @@ from hypercorn.protocol.h11 import H11Protocol
 from hypercorn.trio.tcp_server import MAX_RECV, TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 
+from aenv import sockets
 from aenv.api.asgi import Message, Send
 from aenv.api.upgrades import leave_h2c_to_guests
 from aenv.config import KIB
@@ -94,8 +94,7 @@ class Connection(TCPServer):
     async def _flush(self) -> None:
         data, self._unsent = self._unsent, b""
         if self._is_plain and not self.send_lock.locked():
-            with suppress(OSError):  # The slower way waits for room, or reports the error.
-                data = data[os.write(self._socket.fileno(), data) :]
+            data = sockets.send_now(self._socket, data)
         if data:
             await super().protocol_send(RawData(data))
 
@@ -108,8 +107,8 @@ class Connection(TCPServer):
             data = None
             while data != b"":
                 try:
-                    data = bytes(await self.stream.receive_some(MAX_RECV))
-                except (trio.ClosedResourceError, trio.BrokenResourceError):
+                    data = await self._receive()
+                except (trio.ClosedResourceError, trio.BrokenResourceError, OSError):
                     break
                 if data and self.offer and self._hand_over(self.offer, data):
                     break
@@ -117,6 +116,11 @@ class Connection(TCPServer):
         self._stopped_reading.set()
         if not self.is_hijacked:
             await self.protocol.handle(Closed())
+
+    async def _receive(self) -> bytes:
+        if self._is_plain:
+            return await sockets.receive(self._socket, MAX_RECV)
+        return bytes(await self.stream.receive_some(MAX_RECV))
 
     def _hand_over(self, offer: Offer, data: bytes) -> bool:
         """Offer the connection to another process, if `data` is all that there is to know of it."""

@@ -14,7 +14,7 @@ from aenv.sandbox.manager import CONCURRENCY, SandboxManager
 from aenv.sandbox.sandbox import Sandbox
 from aenv.tasks import gather
 
-POLL_INTERVAL = 0.5
+BATCH_DELAY = 0.5  # Those of one node come together.
 # After this many, apart from a lack of room or of the store, it is shown as paused.
 MAX_FAILURES = 5
 MAX_REMEMBERED, REMEMBERED_FOR = 65_536, 600.0
@@ -31,12 +31,15 @@ class Resumer:
 
     async def run(self) -> NoReturn:
         while True:
+            arrived = trio.Event()
+            self._manager.registry.on_suspended = arrived.set
             for delay in delays():
                 if not (suspended := self._suspended()):
                     break
                 await gather([partial(self._resume, x) for x in suspended], limit=CONCURRENCY)
                 await trio.sleep(delay)
-            await trio.sleep(POLL_INTERVAL)
+            await arrived.wait()
+            await trio.sleep(BATCH_DELAY)
 
     def _suspended(self) -> list[Sandbox]:
         manager = self._manager

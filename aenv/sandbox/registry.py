@@ -51,6 +51,7 @@ class SandboxRegistry:
         # Paused, while the store may say otherwise.
         self.unrecorded: dict[str, Sandbox] = {}
         self.suspended: dict[str, Sandbox] = {}
+        self.on_suspended: Callable[[], None] = lambda: None
         self._positions: dict[str, Position] = {}
         self._by_start: SortedList[Position] = SortedList()
 
@@ -74,6 +75,8 @@ class SandboxRegistry:
             self.admitted.discard(record.id)
         _index(self.unrecorded, sandbox, sandbox.commits.is_unrecorded)
         _index(self.suspended, sandbox, record.is_suspended)
+        if record.is_suspended:
+            self.on_suspended()
         if self._positions.get(record.id) != (position := (record.started_at, record.id)):
             self._unlist(record.id)
             self._positions[record.id] = position

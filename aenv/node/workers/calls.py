@@ -5,7 +5,6 @@ They are the same release, and nothing else can reach them, so values travel as 
 
 import itertools
 import logging
-import os
 import pickle
 import struct
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
@@ -14,7 +13,7 @@ from typing import Any
 
 import trio
 
-from aenv import logs
+from aenv import logs, sockets
 from aenv.config import KIB
 from aenv.errors import AenvError, Unavailable
 
@@ -45,8 +44,7 @@ class _Messages:
         content = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         data = _LENGTH.pack(len(content)) + content
         if not self._unsent:
-            with suppress(OSError):
-                data = data[os.write(self._stream.socket.fileno(), data) :]
+            data = sockets.send_now(self._stream.socket, data)
             if data:
                 self._nursery.start_soon(self._send_rest)
         self._unsent += data
@@ -60,11 +58,8 @@ class _Messages:
     async def receive(self) -> AsyncIterator[tuple[Any, ...]]:
         buffer, socket = bytearray(), self._stream.socket
         while True:
-            await trio.lowlevel.wait_readable(socket)
             try:
-                chunk = os.read(socket.fileno(), RECEIVE_SIZE)
-            except BlockingIOError:
-                continue
+                chunk = await sockets.receive(socket, RECEIVE_SIZE)
             except OSError:
                 return
             if not chunk:

@@ -1,6 +1,5 @@
 """msgpack messages between a node and its block server, which are always the same release."""
 
-import os
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import msgpack
 import trio
 
-RECEIVE_SIZE = 65536
+from aenv import sockets
 
 
 class Channel:
@@ -24,10 +23,7 @@ class Channel:
         except trio.WouldBlock:
             await self._sending.acquire()
         try:
-            rest = msgpack.packb(message)
-            with suppress(OSError):  # It is full, or the stream will meet the same error.
-                rest = rest[os.write(self._stream.socket.fileno(), rest) :]
-            if rest:
+            if rest := sockets.send_now(self._stream.socket, msgpack.packb(message)):
                 with (
                     trio.CancelScope(shield=True),  # Half a message would ruin the stream.
                     suppress(trio.BrokenResourceError, trio.ClosedResourceError),
@@ -37,13 +33,10 @@ class Channel:
             self._sending.release()
 
     async def messages(self) -> AsyncIterator[list[Any]]:
-        unpacker, socket = msgpack.Unpacker(), self._stream.socket
+        unpacker = msgpack.Unpacker()
         while True:
-            await trio.lowlevel.wait_readable(socket)
             try:
-                chunk = os.read(socket.fileno(), RECEIVE_SIZE)
-            except BlockingIOError:
-                continue
+                chunk = await sockets.receive(self._stream.socket)
             except OSError:
                 return
             if not chunk:

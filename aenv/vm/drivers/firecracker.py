@@ -11,6 +11,7 @@ from pathlib import Path
 import h11
 import trio
 
+from aenv import sockets
 from aenv.config import KIB, MIB
 from aenv.errors import VmmError
 from aenv.vm.assets import Assets
@@ -23,7 +24,7 @@ from aenv.vm.network.slots import Slot
 API_SOCKET = "api"
 MAX_REPLY_SIZE = 64 * KIB
 # Firecracker takes a few milliseconds to listen, and does not signal when it does.
-CONNECT_RETRY_DELAY = 0.001
+FIRST_CONNECT_DELAY, CONNECT_DELAY_GROWTH, MAX_CONNECT_DELAY = 0.001, 1.25, 0.05
 
 _ARGUMENTS = f"{KERNEL_ARGUMENTS} reboot=k i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd"
 
@@ -55,10 +56,8 @@ class FirecrackerVm(Vm):
         await self.call("PUT", "/snapshot/create", snapshot_type="Diff", **files)
         return self._take_state()
 
-    async def connect(self) -> None:
-        self._api = await self._connect()
-
     async def call(self, method: str, target: str, **fields: object) -> None:
+        await trio.lowlevel.checkpoint_if_cancelled()
         # Taken out while in use, so that a cancelled call leaves no half-read reply behind.
         stream, self._api = self._api or await self._connect(), None
         http = h11.Connection(h11.CLIENT)
@@ -66,11 +65,12 @@ class FirecrackerVm(Vm):
         headers = [("host", "vmm"), ("content-length", str(len(body)))]
         head = http.send(h11.Request(method=method, target=target, headers=headers))
         try:
-            await stream.send_all(head + http.send(h11.Data(body)))
+            if rest := sockets.send_now(stream.socket, head + http.send(h11.Data(body))):
+                await stream.send_all(rest)
             status, reply = await _read_reply(stream, http)
         except BaseException as error:
             stream.socket.close()
-            if isinstance(error, trio.BrokenResourceError | h11.ProtocolError):
+            if isinstance(error, trio.BrokenResourceError | OSError | h11.ProtocolError):
                 raise await self._connection_error() from error
             raise
         self._api = stream
@@ -82,6 +82,7 @@ class FirecrackerVm(Vm):
         await self.call("PATCH", f"/drives/{name}", drive_id=name, rate_limiter=limiter)
 
     async def _connect(self) -> trio.SocketStream:
+        delay = FIRST_CONNECT_DELAY
         while not self.process.ended.is_set():
             api = trio.socket.socket(socket.AF_UNIX)
             try:
@@ -95,7 +96,8 @@ class FirecrackerVm(Vm):
                 api.close()
                 if not isinstance(error, FileNotFoundError | ConnectionRefusedError):
                     raise
-                await trio.sleep(CONNECT_RETRY_DELAY)
+                await trio.sleep(delay)
+                delay = min(delay * CONNECT_DELAY_GROWTH, MAX_CONNECT_DELAY)
             else:
                 return trio.SocketStream(api)
         raise await self._connection_error()
@@ -109,7 +111,7 @@ async def _read_reply(stream: trio.SocketStream, http: h11.Connection) -> tuple[
     status, body = 0, b""
     while not isinstance(event := http.next_event(), h11.EndOfMessage):
         if event is h11.NEED_DATA:
-            http.receive_data(await stream.receive_some())
+            http.receive_data(await sockets.receive(stream.socket))
         elif isinstance(event, h11.Response):
             status = event.status_code
         elif isinstance(event, h11.Data):
@@ -134,8 +136,7 @@ class Firecracker(Driver):
     async def start_blank(self, slot: Slot) -> FirecrackerVm:
         jailed = JailedProcess(self._context, self._jail, slot)
         async with jailed.starting(self._command, {}):
-            await (vm := FirecrackerVm(jailed)).connect()
-            return vm
+            return FirecrackerVm(jailed)  # Its first call connects, so a spare is never polled.
 
     async def boot(self, hardware: Hardware, blank: Vm | None = None) -> Vm:
         async with self._configured(hardware, None, blank) as vm:

@@ -11,6 +11,7 @@ from typing import Any
 
 import trio
 
+from aenv import sockets
 from aenv.config import MIB
 from aenv.errors import VmmError
 from aenv.vm import linux
@@ -59,12 +60,14 @@ class QemuVm(Vm):
 
     async def load(self, source: str) -> None:
         events = [{"capability": "events", "state": True}]
+        await self._send("qmp_capabilities", {})  # All at once, while it is still starting.
         await self._send("migrate-set-capabilities", {"capabilities": events})
         await self._send("migrate-incoming", {"uri": source})
         while (await self._receive()).get("data", {}).get("status") != "completed":
             pass  # If it fails, the process ends.
 
     async def call(self, command: str, **arguments: object) -> None:
+        await trio.lowlevel.checkpoint_if_cancelled()
         number = await self._send(command, arguments)
         while (await self._receive()).get("id") != number:
             pass
@@ -76,7 +79,8 @@ class QemuVm(Vm):
         number = next(self._numbers)
         message = json.dumps({"execute": command, "arguments": arguments, "id": number})
         try:
-            await self._monitor.send_all(message.encode())
+            if rest := sockets.send_now(self._monitor.socket, message.encode()):
+                await self._monitor.send_all(rest)
         except trio.BrokenResourceError:
             raise await self._connection_error() from None
         return number
@@ -84,8 +88,8 @@ class QemuVm(Vm):
     async def _receive(self) -> dict[str, Any]:
         while b"\n" not in self._received:
             try:
-                chunk = await self._monitor.receive_some()
-            except trio.BrokenResourceError:
+                chunk = await sockets.receive(self._monitor.socket)
+            except OSError:
                 chunk = b""
             if not chunk or len(self._received) > MAX_MESSAGE_SIZE:
                 raise await self._connection_error()
@@ -122,6 +126,7 @@ class Qemu(Driver):
         rate = await trio.to_thread.run_sync(linux.measure_tsc_khz)
         arguments = f"{_ARGUMENTS} tsc_early_khz={rate}"
         async with self._start(hardware, [*self._images, "-append", arguments]) as vm:
+            await vm.call("qmp_capabilities")
             return vm
 
     async def restore(self, hardware: Hardware, state: bytes, blank: Vm | None = None) -> Vm:
@@ -153,9 +158,7 @@ class Qemu(Driver):
                 (hardware.cpus, hardware.memory),
             ) as jailed:
                 theirs.close()
-                vm = QemuVm(jailed, hardware.memory, trio.SocketStream(ours))
-                await vm.call("qmp_capabilities")
-                yield vm
+                yield QemuVm(jailed, hardware.memory, trio.SocketStream(ours))
         except BaseException:
             ours.close()
             theirs.close()

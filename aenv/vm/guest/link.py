@@ -5,7 +5,6 @@ hanging up cancels it. One that is left in a clean state is kept for the next ca
 """
 
 import contextlib
-import os
 import socket
 import struct
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -13,6 +12,7 @@ from typing import NoReturn
 
 import trio
 
+from aenv import sockets
 from aenv.errors import Busy, GuestError, GuestGone, TooLarge, Unavailable
 from aenv.vm.guest.wire import Call, Decoder, Item, Reply, Status, encode, violation
 from aenv.vm.network.nics import AGENT, AGENT_PORT
@@ -55,8 +55,7 @@ class Connection:
         for name, *_ in calls:
             self._holding = _HOLDS.get(str(name), self._holding)
         if len(data) <= _SMALL_CALLS_SIZE:  # A reply is awaited next, so it needs no checkpoint.
-            with contextlib.suppress(OSError):  # The slower way waits, or reports the error.
-                data = data[os.write(self._socket.fileno(), data) :]
+            data = sockets.send_now(self._socket, data)
         if data:
             await self.send_bytes(data)
 
@@ -134,14 +133,8 @@ class Connection:
             self._socket.close()
 
     async def _receive(self) -> bytes:
-        """Wait first: Trio's `recv` tries first, which takes two more turns of the loop."""
         try:
-            while True:
-                if (descriptor := self._socket.fileno()) < 0:
-                    raise trio.ClosedResourceError("it is closed")
-                await trio.lowlevel.wait_readable(descriptor)
-                with contextlib.suppress(BlockingIOError):
-                    return os.read(self._socket.fileno(), _RECEIVE_SIZE)
+            return await sockets.receive(self._socket, _RECEIVE_SIZE)
         except (OSError, trio.ClosedResourceError) as error:
             self._fail(error)
 

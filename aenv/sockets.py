@@ -1,0 +1,25 @@
+"""Sends and receives small messages in fewer turns of the event loop than Trio's sockets take."""
+
+import os
+from contextlib import suppress
+
+import trio
+
+RECEIVE_SIZE = 64 << 10
+
+
+def send_now(socket: trio.socket.SocketType, data: bytes) -> bytes:
+    """Send what fits, with no checkpoint. Sending the rest waits for room, or meets the error."""
+    try:
+        return data[os.write(socket.fileno(), data) :]
+    except OSError:
+        return data
+
+
+async def receive(socket: trio.socket.SocketType, size: int = RECEIVE_SIZE) -> bytes:
+    """Wait, then read. Trio's `recv` tries first, which is wasted on a reply that is not due."""
+    while (descriptor := socket.fileno()) >= 0:
+        await trio.lowlevel.wait_readable(descriptor)
+        with suppress(BlockingIOError):
+            return os.read(socket.fileno(), size)
+    raise trio.ClosedResourceError("the socket is closed")
