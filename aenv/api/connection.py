@@ -96,7 +96,8 @@ class Connection(TCPServer):
         if self._is_plain and not self.send_lock.locked():
             data = sockets.send_now(self._socket, data)
         if data:
-            await super().protocol_send(RawData(data))
+            with suppress(trio.BusyResourceError):  # Hypercorn is closing it, without the lock.
+                await super().protocol_send(RawData(data))
 
     async def _read_data(self) -> None:
         cast(Any, self.protocol.protocol).connection = self._parser

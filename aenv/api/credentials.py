@@ -6,6 +6,7 @@ import math
 import secrets
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import trio
 
@@ -73,7 +74,9 @@ class Credentials:
 
         async with self._store_lock:
             self._adopt(await self._table.update(RECORD_NAME, replace))
-        await self.after_rotation()
+        # The caller must learn the new key in any case. Whoever is not told reads it soon.
+        with trio.move_on_after(REFRESH_TIMEOUT), suppress(AenvError):
+            await self.after_rotation()
         return new
 
     async def read_again(self) -> None:

@@ -105,9 +105,10 @@ async def _run(config: Config, node_id: str) -> None:
                 return lost
 
             try:
-                await race(become_ready, next_signal)
+                await race(become_ready, next_signal, node.raise_on_failure)
             except AenvError:
-                await stop()  # Peers may have placed sandboxes here already.
+                if lost := await stop():  # Peers may have placed sandboxes here already.
+                    log.error("these could not be saved, and are lost: %s", " ".join(lost))
                 raise
             lost = await stop()
             nursery.cancel_scope.cancel()

@@ -52,6 +52,9 @@ class SingleProcess:
         router = Router(self._control, services, self._forwarder, is_first_hop=True)
         self._nursery.start_soon(HttpServer(router, self._parts.tls).serve, self._parts.listeners)
 
+    async def raise_on_failure(self) -> None:
+        await trio.sleep_forever()
+
     async def stop(
         self, shutdown: Shutdown, interrupted: Callable[[], Awaitable[object]]
     ) -> list[str]:

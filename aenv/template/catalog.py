@@ -30,6 +30,7 @@ class Catalog:
         self._cache = TemplateCache(store, peers, self._read) if peers else None
         self._templates = Table(store, TemplateRecord)
         self._snapshots = snapshots
+        self.evict = snapshots.evict
         # Names of `sealed` snapshots that are not in the store yet, oldest first.
         self._pending: dict[trio.Event, ResolvedTemplate] = {}
 
@@ -211,7 +212,7 @@ class Catalog:
             if old is None:
                 raise _not_found(text)
             removed = [tag for tag in old.tags if tags is None or tag in tags]
-            self._snapshots.evict([old.tags[tag].snapshot_id for tag in removed])
+            self.evict([old.tags[tag].snapshot_id for tag in removed])
             return old.replace(tags={tag: old.tags[tag] for tag in old.tags if tag not in removed})
 
         return await self._update((await self.get(text)).id, remove)

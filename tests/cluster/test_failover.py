@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import partial
@@ -22,6 +23,7 @@ from aenv.p2p.mesh import Advert, Load, Mesh, Unreachable
 from aenv.p2p.transport.endpoint import open_transport
 from aenv.storage.layers.format import LAYERS
 from aenv.storage.stores.locations import open_store
+from aenv.template.template_cache import TRUSTED_FOR
 from tests.cluster.hosts import OUTSIDE, concurrently, mark, marks
 from tests.p2p.peers import block_settings, member
 from tests.support.harness import AENV, eventually, run
@@ -138,6 +140,7 @@ def test_while_the_store_is_down_sandboxes_go_on_and_reads_wait(cluster, nodes):
     paused.pause()
     through_second = second.connect(running)
     cluster.minio.stop()
+    time.sleep(TRUSTED_FOR)  # Until then, a create needs no store.
 
     refusals = concurrently(
         partial(second.request, running, "pause"),

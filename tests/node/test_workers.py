@@ -147,9 +147,9 @@ def test_a_worker_that_dies_costs_only_its_running_sandboxes(node):
     names = {path.name for path in folder.glob("vm-*") if (path / "occupant").exists()}
 
     os.kill(victim, signal.SIGKILL)
+    eventually(lambda: "ended, and its running sandboxes" in node.log)  # So did its connections.
     for each in set(sandboxes) - {lost, paused}:
         assert run(each, "echo alive") == "alive"
-    eventually(lambda: "ended, and its running sandboxes" in node.log)
     assert node.info(lost)["endReason"] == "node_lost"
     assert not any(map(is_alive, vmms))
     (gone,) = names - {path.name for path in folder.glob("vm-*")}
@@ -158,6 +158,24 @@ def test_a_worker_that_dies_costs_only_its_running_sandboxes(node):
     assert metric(node, "aenv_operation_seconds_count", operation="start", phase="total") == ended
     assert run(node.connect(paused), "cat /dev/shm/note") == "kept"
     assert run(node.create(snapshot.snapshot_id), "echo room") == "room"  # Its place is free.
+
+
+def test_a_worker_that_cannot_be_replaced_stops_the_node_and_the_rest_is_saved(
+    start_node, monkeypatch, tmp_path
+):
+    monkeypatch.delenv("AENV_WORKERS", raising=False)
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}")
+    node = start_node(workers=2)
+    lost, saved = node.create(), node.create()
+    run(saved, "echo kept > /dev/shm/note")
+    (breakage := tmp_path / "sitecustomize.py").write_text("import os; os._exit(1)")
+    os.kill(worker_of(node, lost), signal.SIGKILL)
+    assert node.process.wait(WAIT_TIMEOUT) == 1
+    assert "does not start again" in node.log
+
+    breakage.unlink()
+    node.start()
+    assert run(node.connect(saved), "cat /dev/shm/note") == "kept"
 
 
 def test_a_replaced_key_is_refused_by_every_worker_at_once(node):

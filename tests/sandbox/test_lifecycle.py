@@ -1,6 +1,7 @@
 """Deadlines, restarts, and what is left on the host."""
 
 import json
+import math
 import signal
 import socket
 import subprocess
@@ -31,14 +32,17 @@ def wait_for_links(count):
 
 def holds_nothing(node):
     """No VMM but its spares, and no folder, top, sealed layer, tap or namespace of another."""
-    held, spares = descriptors(node.pid), node.describe()["spareVMMs"]
+    workers, spares = node.workers(), node.describe()["spareVMMs"]
+    held = [each for pid in {node.pid, *workers} for each in descriptors(pid)]
+    shared = 1 if len(workers) == 1 else 2 * (1 + len(workers))  # The hub, and the workers' own.
+    pooled = math.ceil(Config().pool_size / len(workers)) * len(workers)
     return (
         not node.vmms()
         and len(node.spare_vmms()) == spares
         and len(list(Path(f"/proc/{node.pid}/root/run/aenv").glob("vm-*"))) == spares
         and not [each for each in descriptors(node.block_server()) if "(deleted)" in each]
         and sum(each.endswith("tun") for each in held) <= len(LINKS) * spares
-        and sum(each.startswith("net:") for each in held) == 1 + Config().pool_size + spares
+        and sum(each.startswith("net:") for each in held) == shared + pooled + spares
     )
 
 

@@ -1,6 +1,7 @@
 """A restart does not show, whatever the store does meanwhile. A lost lease does, at once."""
 
 import os
+import re
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -88,7 +89,7 @@ def test_what_a_stop_cannot_commit_is_committed_at_the_next_start(start_node, tm
     with no_store(node):
         parent.create_snapshot(name="late")
         assert node.stop() == 0, node.log
-    assert "3 sandboxes and snapshots stay in" in node.log
+    assert sum(map(int, re.findall(r"(\d+) sandboxes and snapshots stay in", node.log))) == 3
 
     other_store = [*AENV, "serve", "--config", node.home.with_suffix(".toml"), "--store", tmp_path]
     refusal = subprocess.run(other_store, capture_output=True, text=True, timeout=WAIT_TIMEOUT)

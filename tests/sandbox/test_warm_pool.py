@@ -39,7 +39,7 @@ def fields_of(node, sandbox, operation):
 
 def test_a_spare_vmm_becomes_a_sandbox_like_any_other(start_node):
     node = start_node(pool_size=2)
-    for _ in range(3):
+    for _ in range(3 * len(node.workers())):
         node.create().kill()
     eventually(lambda: node.describe()["spareVMMs"] == len(node.spare_vmms()) == 2)
     spares = node.spare_vmms()

@@ -90,8 +90,11 @@ class Node:
         return self
 
     def stop(self, how=signal.SIGTERM):
+        workers = set(self.workers()) - {self.pid} if self.process.poll() is None else ()
         self.process.send_signal(how)
-        return self.process.wait(WAIT_TIMEOUT)
+        status = self.process.wait(WAIT_TIMEOUT)
+        eventually(lambda: not any(map(is_alive, workers)), "its workers to end")
+        return status
 
     def lose_cache(self):
         """Delete the cache, renaming it first, since a running node may be writing there."""

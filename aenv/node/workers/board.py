@@ -42,6 +42,9 @@ class Board:
         content = os.pread(self.descriptor, self._size, 0)
         return list(map(Entry._make, _ENTRY.iter_unpack(content)))
 
+    def is_ready(self, index: int) -> bool:
+        return any(os.pread(self.descriptor, _NUMBER.size, index * _ENTRY.size))
+
     def set_ready(self, index: int) -> None:
         """Only the main process writes this, the first field of each entry."""
         os.pwrite(self.descriptor, _NUMBER.pack(1), index * _ENTRY.size)

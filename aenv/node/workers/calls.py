@@ -88,6 +88,11 @@ class Caller:
         self._numbers = itertools.count()
         self._replies: dict[int, _Reply] = {}
         self._messages: _Messages
+        self._receiving = trio.CancelScope()
+
+    def hang_up(self) -> None:
+        self.has_ended = True
+        self._receiving.cancel()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Deliver replies until the other process ends."""
@@ -95,10 +100,11 @@ class Caller:
             self._messages = _Messages(self._stream, nursery)
             task_status.started()
             try:
-                async for number, outcome, value in self._messages.receive():
-                    if reply := self._replies.get(number):
-                        reply.outcome, reply.value = outcome, value
-                        reply.arrived.set()
+                with self._receiving:
+                    async for number, outcome, value in self._messages.receive():
+                        if reply := self._replies.get(number):
+                            reply.outcome, reply.value = outcome, value
+                            reply.arrived.set()
             finally:
                 self.has_ended = True
                 for reply in self._replies.values():

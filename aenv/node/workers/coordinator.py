@@ -51,7 +51,8 @@ class Coordinator:
         self._kill = kill
         self._numbers = itertools.count()
         self._holdings = defaultdict[int, Holdings](Holdings)
-        self._filters = defaultdict[int, dict[str, int]](dict)  # Those that each worker has.
+        # The last status that each worker has answered, and the checksums of its peers' filters.
+        self._filters: dict[int, tuple[int, dict[str, int]]] = {}
         self._silent_ticks = Counter[int]()
         self._latest_totals: dict[int, Totals] = {}
         self._former_totals = Totals()  # Of workers that have ended, so that no counter falls.
@@ -100,7 +101,7 @@ class Coordinator:
 
         async def call(index: int) -> None:
             with suppress(WorkerGone):
-                answers[index] = await self._siblings.call(index, method, **arguments)
+                answers[index] = await self._siblings.call_if_ready(index, method, **arguments)
 
         await gather(partial(call, index) for index in self._siblings.ready_workers())
         return answers
@@ -155,8 +156,7 @@ class Coordinator:
         return self._siblings.workers
 
     def _status(self, index: int) -> Status:
-        known, peers = self._filters[index], self._services.peers.heard()
-        self._filters[index] = {peer.node_id: peer.stamp.filter_checksum for peer in peers}
+        (_, known), peers = self._filters.get(index, (-1, {})), self._services.peers.heard()
         blocks = self._manager.host.blocks.latest_client
         return Status(
             number=next(self._numbers),
@@ -174,7 +174,11 @@ class Coordinator:
         )
 
     async def _tell(self, index: int, since: int | None = None) -> Any:
-        answer = await self._siblings.call(index, "status", status=self._status(index), since=since)
+        status = self._status(index)
+        answer = await self._siblings.call_if_ready(index, "status", status=status, since=since)
+        if status.number > self._filters.get(index, (-1, {}))[0]:
+            checksums = {peer.node_id: peer.stamp.filter_checksum for peer in status.peers}
+            self._filters[index] = status.number, checksums
         self._silent_ticks[index] = 0
         return answer
 

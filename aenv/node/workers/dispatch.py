@@ -7,6 +7,8 @@ from functools import partial, wraps
 from itertools import chain
 from typing import Any
 
+import trio
+
 from aenv.cluster.membership import Membership
 from aenv.cluster.peers import Handler, Peers
 from aenv.errors import AenvError
@@ -64,12 +66,32 @@ def _to_all_that_run(merge: Callable[[list[Any]], Any]) -> Rule:
 
         async def ask_one(index: int) -> None:
             with suppress(WorkerGone):
-                answers.append(await siblings.call(index, method, **arguments))
+                answers.append(await siblings.call_if_ready(index, method, **arguments))
 
         await gather(partial(ask_one, index) for index in (MAIN, *siblings.ready_workers()))
         return merge(answers)
 
     return ask
+
+
+async def _first_found(siblings: Siblings, method: str, arguments: Arguments) -> Any:
+    """The first worker with an answer ends the others' searches, and outweighs their errors."""
+    found, errors = list[Any](), list[AenvError]()
+
+    async def ask(index: int) -> None:
+        try:
+            if answer := await siblings.call(index, method, **arguments):
+                found.append(answer)
+                nursery.cancel_scope.cancel()
+        except AenvError as error:
+            errors.append(error)
+
+    async with trio.open_nursery() as nursery:
+        for index in siblings.workers:
+            nursery.start_soon(ask, index)
+    if errors and not found:
+        raise errors[0]
+    return found[0] if found else None
 
 
 async def _start(siblings: Siblings, method: str, arguments: Arguments) -> list[Any]:
@@ -110,7 +132,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["select", "kill_matching"], _to_workers(_joined_lists)),
     "forget_template": _to_all_that_run(lambda _: None),
     "metrics": _to_all_that_run(_joined_maps),
-    "signer": _to_workers(lambda found: next(filter(None, found), None)),
+    "signer": _first_found,
     "start": _start,
     "discard": lambda siblings, _, arguments: discard(siblings, arguments["sandbox_ids"]),
     "drain": _drain,

@@ -42,6 +42,7 @@ class Handover:
         index = self._process_for(audience)
         if index == self._siblings.index:
             return None
+        await self._siblings.wait_until_ready(index)
         purpose = Purpose.CLIENT_REQUEST if is_first_hop else Purpose.PEER_REQUEST
         return await self._siblings.open(index, purpose)
 
@@ -57,7 +58,8 @@ class Handover:
             index = self._siblings.next_worker()
         else:
             index = self._process_for(audience)
-        return index != self._siblings.index and self._send(index, connection, received)
+        is_other = index != self._siblings.index and self._siblings.is_ready(index)
+        return is_other and self._send(index, connection, received)
 
     async def accept_forever(self, listener: trio.SocketListener) -> NoReturn:
         """Give the workers the node's new connections in turn."""

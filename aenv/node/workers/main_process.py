@@ -46,8 +46,9 @@ class MainProcess:
             parts.domain, parts.credentials, store, manager, ownership, peers, catalog, nursery
         )
         own.scheduler.start_here = Starter(siblings, manager, lender).start
-        own.collector.evict = self._evict
+        own.collector.evict = catalog.evict = self._evict
         self._supervisor = Supervisor(config, members.node_id, parts.domain, host, sockets)
+        self._supervisor.on_end = siblings.hang_up
         assert isinstance(manager.node_state, NodeStateWriter)
         self._coordinator = coordinator = Coordinator(
             siblings, own, members, manager.node_state, lender, self._supervisor.kill
@@ -80,6 +81,9 @@ class MainProcess:
         nursery.start_soon(handover.adopt_forever, HttpServer(self._router, None, handover.offer))
         for listener in self._parts.listeners:
             nursery.start_soon(handover.accept_forever, listener)
+
+    async def raise_on_failure(self) -> None:
+        await self._supervisor.raise_on_failure()
 
     async def stop(
         self, shutdown: Shutdown, interrupted: Callable[[], Awaitable[object]]

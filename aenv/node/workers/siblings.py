@@ -13,13 +13,15 @@ import trio
 from aenv.errors import Unavailable
 from aenv.ids import Shard, shard_of
 from aenv.node.workers.board import Board
-from aenv.node.workers.calls import Caller, Handler, answer_calls
+from aenv.node.workers.calls import Caller, Handler, WorkerGone, answer_calls
 from aenv.node.workers.local_network import LocalNetwork, LocalStream, Purpose, StreamHandler
-from aenv.tasks import KeyedLock, gather
+from aenv.tasks import KeyedLock, gather, time_limit
 
 MAIN = 0
 # A start stays with the worker that was asked, unless another has this many sandboxes fewer.
 LOAD_SLACK = 8
+# What needs a worker that is being started or replaced waits this long for it.
+READY_TIMEOUT, READY_POLL_INTERVAL = 60.0, 0.05
 
 
 class Siblings:
@@ -86,12 +88,33 @@ class Siblings:
         self._streams[purpose.value] = handler
 
     async def call(self, index: int, method: str, /, **arguments: object) -> Any:
-        """Call any process, this one included. One that is being replaced answers once it runs."""
+        """Call any process, this one included."""
+        await self.wait_until_ready(index)
+        return await self.call_if_ready(index, method, **arguments)
+
+    async def call_if_ready(self, index: int, method: str, /, **arguments: object) -> Any:
+        """Raise `WorkerGone` rather than wait for a replacement, which may wait for the caller."""
         if index == self.index:
             return await self._methods[method](**arguments)
         if (caller := self._callers.get(index)) is None or caller.has_ended:
             caller = await self._connect(index)
+        if not self.is_ready(index):
+            raise WorkerGone("a worker of the node has ended")
         return await caller.call(method, arguments)
+
+    def is_ready(self, index: int) -> bool:
+        return index in (MAIN, self.index) or self.board.is_ready(index)
+
+    async def wait_until_ready(self, index: int) -> None:
+        if not self.is_ready(index):
+            with time_limit(READY_TIMEOUT, Unavailable(f"the node's worker {index} is starting")):
+                while not self.is_ready(index):  # noqa: ASYNC110
+                    await trio.sleep(READY_POLL_INTERVAL)
+
+    def hang_up(self, index: int) -> None:
+        """End the calls to a worker that has ended. The last may wait at its listener."""
+        if caller := self._callers.get(index):
+            caller.hang_up()
 
     async def call_each(self, indexes: Iterable[int], method: str, /, **arguments: object) -> Any:
         return await gather(partial(self.call, index, method, **arguments) for index in indexes)

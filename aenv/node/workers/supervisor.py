@@ -7,7 +7,8 @@ import shutil
 import signal
 import socket
 import sys
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
 
 import trio
 
@@ -83,6 +84,8 @@ class Supervisor:
         self, config: Config, node_id: str, domain: str, host: Host, sockets: Sockets
     ) -> None:
         self.is_stopping = False
+        self.on_end: Callable[[int], None] = lambda _: None
+        self._failure, self._has_failed = "", trio.Event()
         self._config = config
         self._node_id = node_id
         self._domain = domain
@@ -103,16 +106,27 @@ class Supervisor:
         while not all(map(self._is_ready, self._indexes)):  # noqa: ASYNC110
             await trio.sleep(POLL_INTERVAL)
 
+    async def raise_on_failure(self) -> NoReturn:
+        """Raise once a worker cannot be started. The others run on, so that a stop can save."""
+        await self._has_failed.wait()
+        raise HostError(self._failure)
+
+    def _fail(self, message: str) -> None:
+        self._failure = message
+        self._has_failed.set()
+
     async def _keep_running(self, index: int) -> None:
         if not (await self._run_once(index, is_replacement=False) or self.is_stopping):
-            raise HostError(f"worker {index} did not start; its message is above")
+            self._fail(f"worker {index} did not start; its message is above")
+            return
         failures = 0
         while not self.is_stopping:
             log.error("worker %d ended, and its running sandboxes with it; starting another", index)
             await trio.sleep(RESTART_DELAY * failures)
             failures = 0 if await self._run_once(index, is_replacement=True) else failures + 1
             if failures == MAX_FAILED_STARTS:
-                raise HostError(f"worker {index} does not start again; its messages are above")
+                self._fail(f"worker {index} does not start again; its messages are above")
+                return
 
     async def _run_once(self, index: int, *, is_replacement: bool) -> bool:
         """Run a worker until it ends, and return whether it was ever ready."""
@@ -137,6 +151,7 @@ class Supervisor:
                 grace.deadline = trio.current_time() + EXIT_TIMEOUT
         was_ready = self._is_ready(index)
         self._sockets.board.clear(index)
+        self.on_end(index)
         await self._remove_leftovers(index)
         return was_ready
 
@@ -183,4 +198,4 @@ class Supervisor:
         )
 
     def _is_ready(self, index: int) -> bool:
-        return bool(self._sockets.board.read()[index].is_ready)
+        return self._sockets.board.is_ready(index)

@@ -1,6 +1,7 @@
 """A worker's process: it runs one shard of the node's sandboxes, and serves their requests."""
 
 import logging
+import math
 import pickle
 import signal
 import socket
@@ -33,6 +34,7 @@ from aenv.node.workers.starter import Starter
 from aenv.node.workers.status import Report, Reporter, Status, WorkerMembership, WorkerNodeState
 from aenv.node.workers.supervisor import WorkerSpec
 from aenv.node.workers.templates import WorkerBoots, WorkerCatalog
+from aenv.retry import retry
 from aenv.sandbox.host import Host, open_worker_host
 from aenv.sandbox.manager import SandboxManager
 from aenv.sandbox.shutdown import Shutdown
@@ -158,7 +160,7 @@ class Worker:
 
 async def _run(spec: WorkerSpec) -> None:
     config, store = spec.config, open_store(spec.config.store_location)
-    credentials = await Credentials.load(store)
+    credentials = await retry(partial(Credentials.load, store), math.inf)
     async with trio.open_nursery() as connections:
         board = Board(spec.board, spec.number, len(spec.ports))
         siblings = Siblings(spec.number, spec.network, spec.ports, board, connections)

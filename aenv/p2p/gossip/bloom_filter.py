@@ -24,7 +24,7 @@ def make_filter(layer_ids: Sequence[str]) -> bytes:
 
 
 def may_hold(layer_filter: bytes, layer_id: str) -> bool:
-    return all(layer_filter[byte] & mask for byte, mask in _bits_of(layer_id))
+    return bool(layer_filter) and all(layer_filter[at] & mask for at, mask in _bits_of(layer_id))
 
 
 def _bits_of(layer_id: str) -> Iterator[tuple[int, int]]:

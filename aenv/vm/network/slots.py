@@ -1,6 +1,7 @@
 """A pool of slots. A slot is the network namespace and the user id of one sandbox."""
 
 import logging
+import math
 import os
 import random
 from collections import deque
@@ -169,7 +170,7 @@ class SlotPool:
                 self._give_back(number, uid)
 
     async def _close_surplus(self) -> None:
-        oldest = trio.current_time() - SURPLUS_KEPT_FOR
+        oldest = trio.current_time() - SURPLUS_KEPT_FOR if self._size else math.inf
         while len(self._ready) > self._size and self._ready[0][1] < oldest:
             slot, _ = self._ready.popleft()
             self._give_back(slot._links.number, slot.uid)
