@@ -20,6 +20,7 @@ FAKE = {
     "scripts/build-spawn": "",
     "aenv/vm/agent/main.c": "",
     "aenv/vm/isolation/spawn.c": "",
+    "aenv/vm/network/nftables.c": "",
     "pyproject.toml": "",
     "pins.txt": "",
 }

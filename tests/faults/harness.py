@@ -49,9 +49,7 @@ class FaultHarness:
         self.template_contents = guest_probe.install(first)
         self.template = first.create_snapshot().snapshot_id
         first.kill()
-        if (
-            len(workers := self.node.workers()) > 1
-        ):  # A first fork connects them.
+        if len(workers := self.node.workers()) > 1:  # A first fork connects them.
             for parent in [self.node.create() for _ in workers]:
                 for each in *parent.fork(count=len(workers)), parent:
                     each.kill()

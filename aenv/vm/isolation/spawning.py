@@ -56,7 +56,7 @@ def spawn(
         words += [0] * (_ARGUMENTS - len(arguments))
     failure = (ctypes.c_long * 2)()
     packed = struct.pack(f"{len(words)}q", *words)
-    library, lock = _library(), threading.Lock()
+    library, lock = native_library(), threading.Lock()
     with lock:
         _starting.add(lock)
         pid: int = library.spawn(packed, ctypes.c_long(len(steps)), failure)
@@ -127,7 +127,8 @@ def _word(argument: int | bytes | list[bytes], buffers: list[object]) -> int:
 
 
 @cache
-def _library() -> ctypes.CDLL:
+def native_library() -> ctypes.CDLL:
+    """The node's C: `spawn.c`, and `nftables.c`."""
     try:
         return ctypes.CDLL(str(LIBRARY))
     except OSError as error:

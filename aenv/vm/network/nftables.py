@@ -2,52 +2,41 @@
 
 import ctypes
 import os
-import socket
-import threading
-from contextlib import ExitStack
 from functools import cache
 
 from aenv.errors import HostError
-from aenv.vm.network.netlink import NETFILTER
+from aenv.vm.isolation.spawning import native_library
 
-SPARE_DESCRIPTORS = 64  # More than other threads could take between the check and the call.
+MAX_REASON_SIZE = 4096
 
-# Its parser has global state.
-_parsing = threading.Lock()
+# As `struct library` in nftables.c has them.
+_FUNCTIONS = (
+    "ctx_new",
+    "ctx_buffer_error",
+    "run_cmd_from_buffer",
+    "ctx_get_error_buffer",
+    "ctx_free",
+)
 
 
 def load(ruleset: str) -> None:
     """Load rules into this thread's namespace, so that no packet sees half of them. Blocks."""
-    library = _library()
-    with _parsing:
-        _require_descriptors()
-        context = ctypes.c_void_p(library.nft_ctx_new(0))
-        library.nft_ctx_buffer_error(context)
-        failed = library.nft_run_cmd_from_buffer(context, ruleset.encode())
-    reason = library.nft_ctx_get_error_buffer(context).decode(errors="replace")
-    library.nft_ctx_free(context)  # This may wait for the kernel to free the old rules.
-    if failed:
+    reason, size = ctypes.create_string_buffer(MAX_REASON_SIZE), ctypes.c_size_t(MAX_REASON_SIZE)
+    result = native_library().load_rules(_functions(), ruleset.encode(), reason, size)
+    if result > 0:
+        raise OSError(result, os.strerror(result))
+    if result:
         raise HostError(
-            f"nftables refused aenv's rules; try "
-            f"`modprobe -a nft_masq nft_reject_inet nft_connlimit`: {reason}"
+            "nftables refused aenv's rules; try `modprobe -a nft_masq nft_reject_inet "
+            f"nft_connlimit`: {reason.value.decode(errors='replace')}"
         )
 
 
-def _require_descriptors() -> None:
-    """Raise now, since the library ends the process if it cannot open its socket."""
-    with ExitStack() as exits:
-        probe = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETFILTER)
-        exits.enter_context(probe)
-        for _ in range(SPARE_DESCRIPTORS):
-            exits.callback(os.close, os.dup(probe.fileno()))
-
-
 @cache
-def _library() -> ctypes.CDLL:
+def _functions() -> "ctypes.Array[ctypes.c_void_p]":
     try:
         library = ctypes.CDLL("libnftables.so.1")
     except OSError as error:
         raise HostError(f"{error}; run `apt-get install nftables`") from None
-    library.nft_ctx_new.restype = ctypes.c_void_p
-    library.nft_ctx_get_error_buffer.restype = ctypes.c_char_p
-    return library
+    addresses = [ctypes.cast(library[f"nft_{name}"], ctypes.c_void_p) for name in _FUNCTIONS]
+    return (ctypes.c_void_p * len(addresses))(*addresses)
