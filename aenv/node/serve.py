@@ -1,5 +1,6 @@
 """Runs a node, from its start to SIGTERM."""
 
+import gc
 import logging
 import signal
 from contextlib import AbstractAsyncContextManager, nullcontext
@@ -39,6 +40,7 @@ log = logging.getLogger(__name__)
 def run_node(config: Config) -> None:
     logs.configure(config.log_format, config.log_level)
     enter_private_mounts()
+    gc.freeze()  # A full collection holds up the loop, and need not look at the modules.
     with home.lock(config.home) as node_id:
         trio.run(_run, config, node_id)
 

@@ -1,5 +1,6 @@
 """A worker's process: it runs one shard of the node's sandboxes, and serves their requests."""
 
+import gc
 import logging
 import math
 import pickle
@@ -178,6 +179,7 @@ def main() -> None:
     spec: WorkerSpec = pickle.load(sys.stdin.buffer)
     logs.configure(spec.config.log_format, spec.config.log_level)
     selection.log.setLevel(logging.ERROR)  # The main process has given its warnings.
+    gc.freeze()  # As in the main process.
     try:
         with first_error():
             trio.run(race, partial(_run, spec), partial(trio.lowlevel.wait_readable, sys.stdin))
