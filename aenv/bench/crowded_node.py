@@ -3,12 +3,12 @@
 All else that it holds is real: its task, slot, disk, jail and cgroup.
 """
 
+import runpy
 import shutil
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from aenv.cli import main
 from aenv.sandbox import restorer
 from aenv.sandbox.host import Host
 from aenv.sandbox.machine import LaunchSpec, Machine
@@ -66,4 +66,4 @@ class _Machines:
 
 if __name__ == "__main__":
     vars(restorer)["Machine"] = _Machines()
-    main()
+    runpy.run_module("aenv", run_name="__main__")
