@@ -125,6 +125,8 @@ class Admission:
     def reserve(self) -> Iterator[None]:
         """Admit a machine that is no sandbox, such as a build's."""
         self.require_room()
+        if shortage := self._claim():
+            raise shortage
         self._registry.admitted.add(name := new_id())
         self._registry.starting.add(name)
         self._publish()

@@ -14,9 +14,10 @@ from urllib.parse import unquote, urlencode
 
 import pytest
 import trio
+import trio.testing
 from e2b.sandbox.signature import get_signature
 
-from aenv import logs
+from aenv import logs, sockets
 from aenv.api import server, signed_urls
 from aenv.api.anonymous import AnonymousLookup
 from aenv.api.asgi import send_json
@@ -305,13 +306,13 @@ async def connection(nursery, monkeypatch):
 
 @pytest.mark.parametrize("piece", [b"x" * MIB, b"x"], ids=["large pieces", "tiny pieces"])
 async def test_the_body_of_a_refused_request_is_left_unread(connection, monkeypatch, piece):
-    sizes, receive_some = [], trio.SocketStream.receive_some
+    sizes, receive = [], sockets.receive
 
-    async def counted(stream, limit=None):
-        sizes.append(len(content := await receive_some(stream, limit)))
+    async def counted(*arguments):
+        sizes.append(len(content := await receive(*arguments)))
         return content
 
-    monkeypatch.setattr(trio.SocketStream, "receive_some", counted)
+    monkeypatch.setattr(sockets, "receive", counted)
     await connection.send_all(b"POST / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n")
     assert (await connection.receive_some()).startswith(b"HTTP/1.1 401")
     with pytest.raises(trio.BrokenResourceError):
@@ -319,7 +320,7 @@ async def test_the_body_of_a_refused_request_is_left_unread(connection, monkeypa
             await connection.send_all(
                 b"%x\r\n%b\r\n" % (len(piece), piece) * (KIB // len(piece) or 1)
             )
-    assert sum(sizes) < (server.MAX_ANONYMOUS_DRAIN_SIZE if len(piece) > 1 else 0) + MIB
+    assert KIB < sum(sizes) < (server.MAX_ANONYMOUS_DRAIN_SIZE if len(piece) > 1 else 0) + MIB
 
 
 @pytest.mark.parametrize(("more", "status"), [(0, b"401"), (2, b"431")])
@@ -335,3 +336,25 @@ async def test_a_malformed_request_is_logged_only_for_debugging(connection, capl
     await connection.send_all(b"GET / HTTP/1.1\r\nHost: a\r\n%b\r\n\r\n" % upgrade)
     await trio.to_thread.run_sync(eventually, lambda: caplog.records)
     assert [(x.levelname, x.message) for x in caplog.records] == [("DEBUG", "a connection failed")]
+
+
+@pytest.mark.parametrize("turns", range(8))
+async def test_a_client_that_hangs_up_as_it_is_refused_logs_nothing(nursery, caplog, turns):
+    has_ended = trio.Event()
+
+    async def refuse(scope, receive, send):
+        client.socket.close()
+        for _ in range(turns):
+            await trio.lowlevel.checkpoint()
+        try:
+            await send_json(send, 401, {})
+        finally:
+            has_ended.set()
+
+    (listener,) = await server.listen(Address("127.0.0.1", 0))
+    nursery.start_soon(server.HttpServer(refuse).serve, [listener])
+    client = await trio.open_tcp_stream(*listener.socket.getsockname())
+    sockets.send_now(client.socket, b"POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n")
+    await has_ended.wait()
+    await trio.testing.wait_all_tasks_blocked()
+    assert not caplog.text

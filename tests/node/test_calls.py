@@ -2,16 +2,18 @@
 
 import os
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import trio
+import trio.testing
 
 from aenv.api.audience import Audience, audience_of_head
 from aenv.errors import SandboxEnded, Unavailable
 from aenv.ids import Shard, new_sandbox_id
 from aenv.node.workers.board import Board
 from aenv.node.workers.calls import Caller, WorkerGone, answer_calls
-from aenv.node.workers.siblings import LOAD_SLACK, Siblings
+from aenv.node.workers.siblings import LOAD_SLACK, MAIN, READY_TIMEOUT, Siblings
 from aenv.node.workers.status import Holdings, Report
 from aenv.sandbox.admission import Demand
 
@@ -144,3 +146,42 @@ def test_a_full_report_replaces_what_earlier_ones_said():
 )
 def test_a_head_tells_whom_a_request_is_for(head, audience):
     assert audience_of_head(f"{head}\r\n\r\ne2b-sandbox-id: body".encode()) == audience
+
+
+@pytest.fixture
+async def main_with_deaf_workers(boards, nursery):
+    """Connections succeed and nobody answers, as at the listener of a worker that has ended."""
+    backlog = []
+
+    async def connect_to(_):
+        ours, theirs = trio.socket.socketpair()
+        backlog.append(theirs)
+        return trio.SocketStream(ours)
+
+    yield Siblings(MAIN, SimpleNamespace(connect=connect_to), range(5), boards[0], nursery)
+    for each in backlog:
+        each.close()
+
+
+async def test_a_call_made_as_a_worker_ends_does_not_wait_for_its_replacement(
+    main_with_deaf_workers, boards
+):
+    async def call():
+        with pytest.raises(WorkerGone):
+            await main_with_deaf_workers.call_if_ready(2, "status")
+
+    async with trio.open_nursery() as calls:
+        calls.start_soon(call)
+        await trio.testing.wait_all_tasks_blocked()
+        boards[0].clear(2)
+        main_with_deaf_workers.hang_up(2)
+    await call()
+
+
+async def test_the_wait_for_a_replacement_is_bounded(
+    main_with_deaf_workers, boards, autojump_clock
+):
+    boards[0].clear(2)
+    with pytest.raises(Unavailable, match="worker 2 is starting"):
+        await main_with_deaf_workers.call(2, "select")
+    assert trio.current_time() == pytest.approx(READY_TIMEOUT)
