@@ -84,8 +84,9 @@ def small_cgroup():
 
 @pytest.mark.vm
 def test_a_node_refuses_work_before_the_kernel_kills_anything(small_cgroup, start_node):
-    node = start_node(wrapper=["sh", "-c", 'echo $$ > "$0/cgroup.procs"; exec "$@"', small_cgroup])
-    sandboxes = []
+    wrapper = ["sh", "-c", 'echo $$ > "$0/cgroup.procs"; exec "$@"', small_cgroup]
+    # A start that waited would get the memory that spare VMMs and balloons give back meanwhile.
+    node, sandboxes = start_node(wrapper=wrapper, room_timeout="0s"), []
     while (reply := node.api.post("/v2/sandboxes", json={"templateID": "base"})).is_success:
         sandboxes.append(node.connect(reply.json()["sandboxID"]))
         run(sandboxes[-1], "head -c 120M /dev/zero > /dev/shm/held")
