@@ -9,10 +9,12 @@ import trio
 import trio.testing
 
 from aenv.api.audience import Audience, audience_of_head
+from aenv.cluster.stream_pool import StreamPool
 from aenv.errors import SandboxEnded, Unavailable
 from aenv.ids import Shard, new_sandbox_id
 from aenv.node.workers.board import Board
 from aenv.node.workers.calls import Caller, WorkerGone, answer_calls
+from aenv.node.workers.local_network import LocalStream
 from aenv.node.workers.siblings import LOAD_SLACK, MAIN, READY_TIMEOUT, Siblings
 from aenv.node.workers.status import Holdings, Report
 from aenv.sandbox.admission import Demand
@@ -185,3 +187,16 @@ async def test_the_wait_for_a_replacement_is_bounded(
     with pytest.raises(Unavailable, match="worker 2 is starting"):
         await main_with_deaf_workers.call(2, "select")
     assert trio.current_time() == pytest.approx(READY_TIMEOUT)
+
+
+@pytest.mark.parametrize("end", ["abort", "aclose"])
+async def test_a_kept_stream_to_a_peer_is_not_reused_once_its_relay_has_ended(end):
+    ours, relays = (LocalStream(trio.SocketStream(each)) for each in trio.socket.socketpair())
+    (pool := StreamPool()).keep(ID, ours)
+    assert pool.take(ID) is ours
+    pool.keep(ID, ours)
+    if end == "abort":
+        relays.abort()
+    else:
+        await relays.aclose()
+    assert pool.take(ID) is None

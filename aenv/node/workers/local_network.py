@@ -3,6 +3,7 @@
 Unlike a Unix socket, TCP can be reset, which is how a relayed stream says that it was cut short.
 """
 
+import select
 import socket
 import struct
 from collections.abc import Awaitable, Callable
@@ -36,6 +37,12 @@ class Purpose(bytes, Enum):
 class LocalStream(AbortableStream):
     def __init__(self, stream: trio.SocketStream) -> None:
         self.stream = stream
+
+    @property
+    def is_suspect(self) -> bool:
+        """An idle stream has something to read only once its far end has gone."""
+        (readable := select.poll()).register(self.stream.socket, select.POLLIN)
+        return bool(readable.poll(0))
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         await self.stream.send_all(data)
