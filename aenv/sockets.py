@@ -1,7 +1,9 @@
-"""Sends and receives small messages in fewer turns of the event loop than Trio's sockets take."""
+"""What Trio's sockets lack: a reset, and small messages in fewer turns of the event loop."""
 
 import os
+import struct
 from contextlib import suppress
+from socket import SO_LINGER, SOL_SOCKET
 
 import trio
 
@@ -23,3 +25,10 @@ async def receive(socket: trio.socket.SocketType, size: int = RECEIVE_SIZE) -> b
         with suppress(BlockingIOError):
             return os.read(socket.fileno(), size)
     raise trio.ClosedResourceError("the socket is closed")
+
+
+def reset(socket: trio.socket.SocketType) -> None:
+    """Close with a TCP reset, discarding what is unsent."""
+    with suppress(OSError):  # It is closed already.
+        socket.setsockopt(SOL_SOCKET, SO_LINGER, struct.pack("ii", 1, 0))
+    socket.close()

@@ -2,9 +2,7 @@
 
 import math
 import re
-import socket
 import ssl
-import struct
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
@@ -59,9 +57,7 @@ class Connection(TCPServer):
 
     def reset(self) -> None:
         """Send a TCP reset, the only way to tell a client that a started reply is incomplete."""
-        with suppress(OSError):
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        self._socket.close()
+        sockets.reset(self._socket)
 
     async def hijack(self) -> trio.abc.Stream:
         """Take over the raw stream, for an upgrade. It is closed when the handler returns."""

@@ -1,24 +1,12 @@
-"""A program that asks for a node's /health until its input ends, and prints how long each took.
+"""A program that asks for a node's /health until its input ends, and prints how long each took."""
 
-It is a process of its own, so that the benchmark's threads cannot hold up its interpreter.
-"""
-
-import json
-import math
-import select
 import sys
 import time
 from http.client import HTTPConnection
 
+from aenv.bench.probes import report
+
 INTERVAL_MS = 10
-
-
-def waits(took: float) -> list[float]:
-    """Return the latencies of a request and of the probes that it held up.
-
-    Without those, a node that stalled for most of the time would show one slow answer.
-    """
-    return [took - INTERVAL_MS * missed for missed in range(math.ceil(took / INTERVAL_MS))]
 
 
 def main(address: str) -> None:
@@ -33,13 +21,7 @@ def main(address: str) -> None:
         return (time.perf_counter() - start) * 1000
 
     ask()
-    print(flush=True)
-    samples: list[float] = []
-    while True:
-        samples += waits(took := ask())
-        if select.select([sys.stdin], [], [], -took % INTERVAL_MS / 1000)[0]:
-            break
-    json.dump(samples, sys.stdout)
+    report(iter(ask, None), INTERVAL_MS)
 
 
 if __name__ == "__main__":

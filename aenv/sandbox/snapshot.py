@@ -53,9 +53,8 @@ class Snapshot(Pinnable):
     id: str = field(default_factory=new_id)
     created_at: float = field(default_factory=time.time)
     committed: bool = False
-    is_borrowed: bool = (
-        False  # From another process of the node, which may have committed it since.
-    )
+    # From another process of the node, which may have committed it since.
+    is_borrowed: bool = False
     # The snapshot that this is a view of. Pinning the view pins that too.
     original: "Snapshot | None" = None
     # The blocks of RAM that a restore is likely to touch. Until asked, the block server has them.

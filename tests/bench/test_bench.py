@@ -13,8 +13,9 @@ from aenv.bench import runner
 from aenv.bench.breakdown import Clocks, split
 from aenv.bench.cgroup import MemoryCgroup
 from aenv.bench.context import BenchContext
-from aenv.bench.health_probe import waits
+from aenv.bench.health_probe import INTERVAL_MS
 from aenv.bench.node import Timing
+from aenv.bench.probes import waits
 from aenv.bench.report import Report
 from aenv.bench.rows import Breakdown, Row, Series, markdown
 from aenv.bench.scenarios.capture import allowance
@@ -72,9 +73,9 @@ def test_waits_that_exceed_the_call_earn_aenv_nothing():
 
 
 def test_a_slow_reply_counts_for_every_probe_that_it_held_up():
-    assert waits(2) == [2]
-    assert waits(35) == [35, 25, 15, 5]
-    assert series(*[1] * 50, *waits(500)).p95 > 400
+    assert waits(2, INTERVAL_MS) == [2]
+    assert waits(35, INTERVAL_MS) == [35, 25, 15, 5]
+    assert series(*[1] * 50, *waits(500, INTERVAL_MS)).p95 > 400
 
 
 @pytest.mark.parametrize(("rounds", "expected"), [(1, 22), (3, 66), (9, 200), (90, 200)])

@@ -98,6 +98,24 @@ def bound(bench: BenchContext, title: str, busiest: list[Series]) -> Row:
     return Row(title, "/s", rates[0], rates[1] if bench.against else None)
 
 
+def _rows(
+    bench: BenchContext,
+    sides: list[MeteredNode],
+    name: str,
+    title: str,
+    *,
+    in_all: float | None = None,
+    in_busiest: float | None = None,
+) -> list[Row]:
+    """Make one operation's rows, with these targets."""
+    busiest = [side.busiest[name] for side in sides]
+    return [
+        beside(bench, f"CPU of {title}", [side.total[name] for side in sides], in_all),
+        beside(bench, f"CPU of {title}: the busiest process", busiest, in_busiest),
+        bound(bench, f"bound on the rate of {title}", busiest),
+    ]
+
+
 async def operations(bench: BenchContext) -> list[Row]:
     async with both_releases(bench, workers=1) as sides:
         for side in sides:
@@ -108,12 +126,7 @@ async def operations(bench: BenchContext) -> list[Row]:
                     await measure(bench, side)
     rows = []
     for name, (_, target) in _OPERATIONS.items():
-        busiest = [side.busiest[name] for side in sides]
-        rows += [
-            beside(bench, f"CPU of {name}", [side.total[name] for side in sides], target),
-            beside(bench, f"CPU of {name}: the busiest process", busiest, None),
-            bound(bench, f"bound on the rate of {name}", busiest),
-        ]
+        rows += _rows(bench, sides, name, name, in_all=target)
     return rows
 
 
@@ -132,12 +145,7 @@ async def with_workers(bench: BenchContext) -> list[Row]:
                         await side.node.kill(await side.node.run(each))
     rows = []
     for name, target in (CREATE, 1 / 16), (child, 1 / 8):
-        title, busiest = f"{name}, with {WORKERS} workers", [x.busiest[name] for x in sides]
-        rows += [
-            beside(bench, f"CPU of {title}", [side.total[name] for side in sides], None),
-            beside(bench, f"CPU of {title}: the busiest process", busiest, target),
-            bound(bench, f"bound on the rate of {title}", busiest),
-        ]
+        rows += _rows(bench, sides, name, f"{name}, with {WORKERS} workers", in_busiest=target)
     return rows
 
 

@@ -3,26 +3,24 @@
 Run as a program, it is the probe. That is a process of its own, as a VMM is.
 """
 
-import json
 import math
 import mmap
 import os
 import random
-import select
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 import trio
 
 from aenv.bench.context import BenchContext
+from aenv.bench.probes import probing, report
 from aenv.bench.rows import Row, Series
 from aenv.config import MIB
-from aenv.errors import HostError
 from aenv.storage.blocks.client import BlockClient, StackFile
 from aenv.storage.layers.format import FRAME_SIZE
 from aenv.storage.layers.frame_cache import FrameCache
@@ -113,21 +111,9 @@ def _fill(path: Path, size: int) -> None:
 async def _probe(ram: StackFile, p99: Series) -> AsyncIterator[None]:
     """Add a sample for the faults that are made while the body runs."""
     await trio.to_thread.run_sync(os.sync)
-    process = await trio.lowlevel.open_process(
-        [sys.executable, "-m", __name__, ram.path],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        start_new_session=True,  # The scheduler may share the CPUs out by session.
-    )
-    assert process.stdin and process.stdout
-    async with process.stdout:
-        async with process.stdin:
-            await process.stdout.receive_some(1)  # It has mapped the file.
-            yield
-        printed = b"".join([chunk async for chunk in process.stdout])
-    if await process.wait():
-        raise HostError("the probe of page faults failed; its message is above")
-    waits = sorted(json.loads(printed))
+    async with probing("page faults", __name__, ram.path) as waits:
+        yield
+    waits.sort()
     p99.samples.append(waits[math.ceil(0.99 * len(waits)) - 1])
 
 
@@ -138,20 +124,21 @@ def _fault_until_input_ends(path: str) -> None:
     ram.madvise(mmap.MADV_RANDOM)  # Or the kernel would read ahead at first, and then give up.
     offsets = list(range(0, RAM_SIZE, FRAME_SIZE))
     random.shuffle(offsets)
-    waits: list[float] = []
-    while True:
+
+    def drop_pages() -> None:
         ram.madvise(mmap.MADV_DONTNEED)
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-        if not waits:
-            print(flush=True)
-        for offset in offsets:
-            start = time.perf_counter()
-            ram[offset]
-            took = (time.perf_counter() - start) * 1000
-            # With the faults that it held up, or a long stall would count only once.
-            waits += [took - INTERVAL_MS * late for late in range(math.ceil(took / INTERVAL_MS))]
-            if select.select([sys.stdin], [], [], -took % INTERVAL_MS / 1000)[0]:
-                return json.dump(waits, sys.stdout)
+
+    def fault_forever() -> Iterator[float]:
+        while True:
+            for offset in offsets:
+                start = time.perf_counter()
+                ram[offset]
+                yield (time.perf_counter() - start) * 1000
+            drop_pages()
+
+    drop_pages()
+    report(fault_forever(), INTERVAL_MS)
 
 
 if __name__ == "__main__":

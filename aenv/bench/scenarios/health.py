@@ -1,16 +1,12 @@
 """Whether a node goes on answering while it works hard."""
 
-import json
-import subprocess
-import sys
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-
-import trio
 
 from aenv.bench import health_probe
 from aenv.bench.context import BenchContext
 from aenv.bench.node import SDK_TIMEOUT, BenchNode
+from aenv.bench.probes import probing
 from aenv.bench.rows import Row, Series
 from aenv.bench.waiting import wait_until_idle
 from aenv.errors import HostError
@@ -64,18 +60,7 @@ async def _under_own_load(node: BenchNode, count: int) -> float:
 
 async def _p95(node: BenchNode, load: Sequence[Callable[[], Awaitable[object]]]) -> float:
     await wait_until_idle(node)
-    process = await trio.lowlevel.open_process(
-        [sys.executable, "-m", health_probe.__name__, node.api.base_url.netloc.decode()],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        start_new_session=True,  # The scheduler may share the CPUs out by session.
-    )
-    assert process.stdin and process.stdout
-    async with process.stdout:
-        async with process.stdin:
-            await process.stdout.receive_some(1)  # It is connected.
-            await gather(load)
-        printed = b"".join([chunk async for chunk in process.stdout])
-    if await process.wait():
-        raise HostError("the probe of /health failed; its message is above")
-    return Series("waits", json.loads(printed)).p95
+    address = node.api.base_url.netloc.decode()
+    async with probing("/health", health_probe.__name__, address) as waits:
+        await gather(load)
+    return Series("waits", waits).p95

@@ -97,14 +97,8 @@ class Coordinator:
 
     async def call_all(self, method: str, /, **arguments: object) -> dict[int, Any]:
         """Call the workers that run. One that ends meanwhile is left out."""
-        answers = {}
-
-        async def call(index: int) -> None:
-            with suppress(WorkerGone):
-                answers[index] = await self._siblings.call_if_ready(index, method, **arguments)
-
-        await gather(partial(call, index) for index in self._siblings.ready_workers())
-        return answers
+        siblings = self._siblings
+        return await siblings.call_running(siblings.ready_workers(), method, **arguments)
 
     async def abandon_all(self) -> None:
         await self.tell_all()

@@ -2,8 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from functools import partial, wraps
+from functools import wraps
 from itertools import chain
 from typing import Any
 
@@ -12,12 +11,10 @@ import trio
 from aenv.cluster.membership import Membership
 from aenv.cluster.peers import Handler, Peers
 from aenv.errors import AenvError
-from aenv.node.workers.calls import WorkerGone
 from aenv.node.workers.siblings import MAIN, Siblings
 from aenv.node.workers.starter import discard, start_in_shares
 from aenv.p2p.mesh import PeerAccess
 from aenv.p2p.rpc import describe_error
-from aenv.tasks import gather
 
 Arguments = dict[str, Any]
 Rule = Callable[[Siblings, str, Arguments], Awaitable[Any]]
@@ -62,14 +59,8 @@ def _to_all_that_run(merge: Callable[[list[Any]], Any]) -> Rule:
     """For what a worker that has ended neither has nor passes on to the next."""
 
     async def ask(siblings: Siblings, method: str, arguments: Arguments) -> Any:
-        answers = []
-
-        async def ask_one(index: int) -> None:
-            with suppress(WorkerGone):
-                answers.append(await siblings.call_if_ready(index, method, **arguments))
-
-        await gather(partial(ask_one, index) for index in (MAIN, *siblings.ready_workers()))
-        return merge(answers)
+        indexes = MAIN, *siblings.ready_workers()
+        return merge(list((await siblings.call_running(indexes, method, **arguments)).values()))
 
     return ask
 

@@ -5,7 +5,6 @@ Unlike a Unix socket, TCP can be reset, which is how a relayed stream says that 
 
 import select
 import socket
-import struct
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from enum import Enum
@@ -14,6 +13,7 @@ from typing import NamedTuple
 
 import trio
 
+from aenv import sockets
 from aenv.api.server import BACKLOG
 from aenv.errors import Unavailable
 from aenv.p2p.transport.stream import AbortableStream
@@ -60,9 +60,7 @@ class LocalStream(AbortableStream):
         await self.stream.aclose()
 
     def abort(self) -> None:
-        with suppress(OSError):  # It is closed already.
-            self.stream.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        self.stream.socket.close()
+        sockets.reset(self.stream.socket)
 
 
 class LocalNetwork(NamedTuple):

@@ -119,6 +119,19 @@ class Siblings:
     async def call_each(self, indexes: Iterable[int], method: str, /, **arguments: object) -> Any:
         return await gather(partial(self.call, index, method, **arguments) for index in indexes)
 
+    async def call_running(
+        self, indexes: Iterable[int], method: str, /, **arguments: object
+    ) -> dict[int, Any]:
+        """Call these processes. One that ends meanwhile is left out."""
+        answers = {}
+
+        async def call(index: int) -> None:
+            with suppress(WorkerGone):
+                answers[index] = await self.call_if_ready(index, method, **arguments)
+
+        await gather(partial(call, index) for index in indexes)
+        return answers
+
     async def open(self, index: int, purpose: Purpose, first: bytes = b"") -> LocalStream:
         stream = LocalStream(await self._network.connect(self._ports[index]))
         try:

@@ -6,7 +6,6 @@ hanging up cancels it. One that is left in a clean state is kept for the next ca
 
 import contextlib
 import socket
-import struct
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import NoReturn
 
@@ -128,9 +127,7 @@ class Connection:
 
     def abort(self) -> None:
         """Reset the connection. A socket that lingered would keep its namespace alive."""
-        if self._socket.fileno() >= 0:
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            self._socket.close()
+        sockets.reset(self._socket)
 
     async def _receive(self) -> bytes:
         try:
