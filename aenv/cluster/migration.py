@@ -48,7 +48,7 @@ class Migrator:
         peers.provide("is_here", self.is_here)
         peers.provide("resume", self._resume_for_peer)
         peers.provide("describe", self._describe)
-        peers.provide("taken", manager.confirm)
+        peers.provide("taken", self._confirm)
         peers.provide("drain", self._drain)
 
     async def is_here(self, sandbox_id: str) -> bool:
@@ -260,3 +260,6 @@ class Migrator:
                 with self._manager.admission.readmitting(sandbox.id):
                     await (await self._manager.find(sandbox.id)).resume_suspended()
                 raise
+
+    async def _confirm(self, sandbox_id: str) -> None:
+        await self._manager.confirm(sandbox_id)
