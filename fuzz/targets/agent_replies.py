@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from typing import Any
+from unittest.mock import patch
 
 import trio
 
@@ -35,6 +36,9 @@ class _Socket:
         pass
 
     def setsockopt(self, *_: object) -> None:
+        pass
+
+    def close(self) -> None:
         pass
 
     def fileno(self) -> int:
@@ -86,8 +90,13 @@ OPERATIONS = {
 }
 
 
-def check(data: bytes) -> None:
+def run(data: bytes) -> None:
     operation, replies = choose([*OPERATIONS.values()], data)
     socket: Any = _Socket(replies)
-    with suppress(AenvError):
+    with patch("aenv.sockets.receive", _Socket.recv):  # It would wait on a descriptor.
         trio.run(operation, Guest(lambda: socket))
+
+
+def check(data: bytes) -> None:
+    with suppress(AenvError):
+        run(data)
