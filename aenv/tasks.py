@@ -4,12 +4,15 @@ import math
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, TypeVarTuple
 
 import trio
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
+Ts = TypeVarTuple("Ts")
+
+THREAD_RETRY_DELAY = 0.01
 
 
 @contextmanager
@@ -38,6 +41,9 @@ async def gather(
     """Return the results of calls, run `limit` at a time. The first to fail cancels the others."""
     results: dict[int, T] = {}
     waiting = list(enumerate(calls))[::-1]
+    if len(waiting) == 1:  # A task would cost more than most calls do.
+        with first_error():
+            return [await waiting[0][1]()]
 
     async def work() -> None:
         while waiting:
@@ -51,7 +57,7 @@ async def gather(
     return [results[position] for position in sorted(results)]
 
 
-async def race(*calls: Callable[[], Awaitable[T]]) -> T:
+async def race(first: Callable[[], Awaitable[T]], *others: Callable[[], Awaitable[T]]) -> T:
     """Run calls concurrently. The first to end gives the result, and cancels the others."""
     results: list[T] = []
 
@@ -61,9 +67,35 @@ async def race(*calls: Callable[[], Awaitable[T]]) -> T:
 
     with first_error():
         async with trio.open_nursery() as nursery:
-            for call in calls:
+            for call in others:
                 nursery.start_soon(run, call)
+            await run(first)
     return results[0]
+
+
+async def in_thread(
+    work: Callable[[*Ts], T],
+    *arguments: *Ts,
+    limiter: trio.CapacityLimiter | None = None,
+    abandon_on_cancel: bool = False,
+) -> T:
+    """Like `trio.to_thread.run_sync`, but wait for as long as the host has no thread to give."""
+    has_started = False
+
+    def start() -> T:
+        nonlocal has_started
+        has_started = True
+        return work(*arguments)
+
+    while True:
+        try:
+            return await trio.to_thread.run_sync(
+                start, limiter=limiter, abandon_on_cancel=abandon_on_cancel
+            )
+        except RuntimeError:
+            if has_started:
+                raise
+        await trio.sleep(THREAD_RETRY_DELAY)
 
 
 @contextmanager

@@ -1,8 +1,9 @@
 """The additions to Trio."""
 
+import pytest
 import trio
 
-from aenv.tasks import KeyedLock
+from aenv.tasks import KeyedLock, in_thread
 
 
 async def test_a_keyed_lock_excludes_by_key_and_forgets_unused_keys(autojump_clock):
@@ -21,3 +22,22 @@ async def test_a_keyed_lock_excludes_by_key_and_forgets_unused_keys(autojump_clo
         assert set(locks.in_use) == {"a", "b"}
     assert entered == [("a", 0), ("b", 1), ("a", 10)]
     assert not locks.in_use
+
+
+async def test_work_waits_for_a_thread_but_its_own_error_is_raised(monkeypatch):
+    refusals, start = [RuntimeError("can't start new thread")] * 3, trio.lowlevel.start_thread_soon
+
+    def start_unless_refused(*arguments, **options):
+        if refusals:
+            raise refusals.pop()
+        start(*arguments, **options)
+
+    def fail():
+        runs.append(True)
+        raise RuntimeError("its own")
+
+    runs = []
+    monkeypatch.setattr("trio._threads.start_thread_soon", start_unless_refused)
+    with pytest.raises(RuntimeError, match="its own"):
+        await in_thread(fail, limiter=trio.CapacityLimiter(1))
+    assert (refusals, runs) == ([], [True])

@@ -11,6 +11,7 @@ from typing import TypeVar
 import trio
 
 from aenv.errors import Damaged, NewerFormat
+from aenv.tasks import in_thread
 
 BUSY_TIMEOUT = 10.0  # For another process's write.
 _DAMAGE = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR}
@@ -42,7 +43,7 @@ class CacheDatabase:
         async with self._lock:
             try:
                 if self._uses_thread:
-                    return await trio.to_thread.run_sync(self._run, work, limiter=self._thread)
+                    return await in_thread(self._run, work, limiter=self._thread)
                 return self._run(work)
             finally:
                 if self._has_lost_content:

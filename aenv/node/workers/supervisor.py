@@ -17,6 +17,7 @@ from aenv.errors import HostError
 from aenv.node.workers.board import Board
 from aenv.node.workers.local_network import LocalNetwork
 from aenv.sandbox.host import Host
+from aenv.tasks import in_thread
 from aenv.vm.isolation import spawning
 from aenv.vm.isolation.cgroups import Cgroup
 from aenv.vm.isolation.child_processes import KILL_TIMEOUT, RUN_FOLDER, Child
@@ -165,7 +166,7 @@ class Supervisor:
             return cgroup.remove_children(prefix)
 
         with trio.move_on_after(KILL_TIMEOUT):
-            while not await trio.to_thread.run_sync(remove):  # noqa: ASYNC110
+            while not await in_thread(remove):  # noqa: ASYNC110
                 await trio.sleep(POLL_INTERVAL)
 
     def _spawn(self, spec: WorkerSpec) -> tuple[socket.socket, Child]:

@@ -16,7 +16,7 @@ from aenv.p2p.frames.tls_port import FramePort, FrameStream
 from aenv.p2p.wire import BadMessage
 from aenv.storage.layers.format import Frame
 from aenv.storage.layers.frame_cache import FrameCache
-from aenv.tasks import KeyedLock
+from aenv.tasks import KeyedLock, in_thread
 
 # For each frame of a reply. A guest's page fault waits this long before it tries elsewhere.
 STALL_TIMEOUT = 1.0
@@ -101,7 +101,7 @@ class FrameExchange:
                 digests = list(frame_wire.decode_request(request))
                 for start in range(0, len(digests), SERVE_BATCH):
                     read = partial(self._read_cache, digests[start : start + SERVE_BATCH])
-                    for compressed in await trio.to_thread.run_sync(read, limiter=self._threads):
+                    for compressed in await in_thread(read, limiter=self._threads):
                         self.served_bytes += len(compressed)
                         await stream.send_message(compressed)
 

@@ -19,6 +19,7 @@ from aenv.storage.layers.runs import Run
 from aenv.storage.layers.working_set import clamp
 from aenv.storage.pins import Pinnable, Pins
 from aenv.storage.records import StackRecord
+from aenv.tasks import in_thread
 
 # By then the cache or the kernel may have dropped some of it, or the store be available again.
 PREFETCH_INTERVAL = 60.0
@@ -162,16 +163,14 @@ class BlockClient:
             runs = await self.call("prefetch", name, runs)
             if map_in and runs:
                 fill = partial(page_cache.fill, self.mount / name, runs)
-                await trio.to_thread.run_sync(
-                    fill, abandon_on_cancel=True, limiter=self._fill_threads
-                )
+                await in_thread(fill, abandon_on_cancel=True, limiter=self._fill_threads)
 
     async def _drop_stale_pages(self) -> None:
         """Drop the page cache of COW disks, which only repeats what their guests cache."""
         with suppress(Unavailable):
             while True:
                 names = await self.call("stale_volumes")
-                await trio.to_thread.run_sync(self._drop_pages, names, abandon_on_cancel=True)
+                await in_thread(self._drop_pages, names, abandon_on_cancel=True)
 
     def _drop_pages(self, names: list[str]) -> None:
         for name in names:
@@ -324,7 +323,7 @@ class CowDiskFile(_File):
     async def flush(self) -> None:
         """Move written pages from the kernel to the overlay."""
         try:
-            await trio.to_thread.run_sync(page_cache.flush, self.path, abandon_on_cancel=True)
+            await in_thread(page_cache.flush, self.path, abandon_on_cancel=True)
         except OSError as error:
             raise Unavailable(f"cannot flush a disk: {error.strerror}") from error
 

@@ -35,6 +35,7 @@ from aenv.storage.layers.frame_reader import FrameReader
 from aenv.storage.layers.parts import Part, Piece, files_of
 from aenv.storage.layers.runs import BLOCK_SIZE, Run
 from aenv.storage.pins import Pins
+from aenv.tasks import in_thread
 
 # How long requests may keep the node's calls and the fetches waiting.
 TIME_SLICE = 0.001
@@ -110,7 +111,7 @@ class BlockFilesystem:
     async def invalidate(self, name: str) -> None:
         """Have the kernel drop a removed file's pages now, not when memory runs short."""
         with suppress(FileNotFoundError):  # It was never opened.
-            await trio.to_thread.run_sync(os.write, self._device, wire.invalidate_entry(name))
+            await in_thread(os.write, self._device, wire.invalidate_entry(name))
 
     def _step(self) -> bool:
         """Serve one request, and return whether there may be more.

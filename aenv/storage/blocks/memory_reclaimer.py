@@ -6,6 +6,7 @@ from aenv.storage.blocks.files import File, Files
 from aenv.storage.blocks.tuning import trim_heap
 from aenv.storage.layers.cow_disk import CowDisk
 from aenv.storage.layers.frame_reader import FrameReader
+from aenv.tasks import in_thread
 
 RECLAIM_INTERVAL = 2.0
 # Reads may bring an idle overlay's pages back, so several passes drop them.
@@ -61,7 +62,7 @@ class Reclaimer:
             self._frames.evict_decoded(unused_for=DECODED_FRAME_TTL)
             if self._used or self._overlays or self._frames.decoded_bytes:
                 self._has_work.set()
-            await trio.to_thread.run_sync(trim_heap)
+            await in_thread(trim_heap)
 
     def _find_stale_disks(self) -> None:
         self._used &= self._files.by_name.keys()

@@ -35,6 +35,7 @@ from aenv.storage.layers.working_set import WorkingSet, coalesce
 from aenv.storage.pins import Pins
 from aenv.storage.stores.base import Store
 from aenv.storage.stores.locations import open_store
+from aenv.tasks import in_thread
 
 SLOW_READ_THRESHOLD = 2.0
 RUNS_PER_CHECKPOINT = 128  # How much of a prefetch is planned while guests' requests wait.
@@ -81,7 +82,7 @@ class Calls:
 
     async def extend(self, name: str, path: str) -> str:
         with Pins(stack := self._stack(name)) as pins:
-            opening = trio.to_thread.run_sync(SparseFile.open, Path(path), self._layers.close)
+            opening = in_thread(SparseFile.open, Path(path), self._layers.close)
             sparse_file = pins.add(await opening)
             if sparse_file.runs.end * BLOCK_SIZE > stack.size:
                 raise Damaged(f"{path} is larger than the stack that it should extend")

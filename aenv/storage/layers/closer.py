@@ -6,6 +6,8 @@ from contextlib import suppress
 
 import trio
 
+from aenv.tasks import in_thread
+
 # Takes a function that closes a file, and sees that it is called.
 Close = Callable[[Callable[[], object]], None]
 
@@ -26,4 +28,4 @@ class Closer:
     async def run(self) -> None:
         own_thread = trio.CapacityLimiter(1)
         async for close in self._waiting:
-            await trio.to_thread.run_sync(close_now, close, limiter=own_thread)
+            await in_thread(close_now, close, limiter=own_thread)

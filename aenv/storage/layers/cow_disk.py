@@ -11,6 +11,7 @@ from aenv.storage.layers.parts import Part, Piece, file_part
 from aenv.storage.layers.runs import BLOCK_SIZE
 from aenv.storage.layers.stack import MAX_INLINE_RUNS, Layer, Stack
 from aenv.storage.pins import Pinnable, Pins
+from aenv.tasks import in_thread
 
 
 class CowDisk(Pinnable):
@@ -70,9 +71,7 @@ class CowDisk(Pinnable):
         if (overlay := self.overlay) is not None:
             with Pins() as pins:
                 is_small = overlay.size <= MAX_INLINE_RUNS * BLOCK_SIZE
-                layer = (
-                    Layer(overlay) if is_small else await trio.to_thread.run_sync(Layer, overlay)
-                )
+                layer = Layer(overlay) if is_small else await in_thread(Layer, overlay)
                 self._stack, self.overlay = await self._stack.push_in_thread(pins, layer), None
                 self._pins.replace(self._stack)
         return self._stack

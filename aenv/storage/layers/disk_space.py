@@ -12,6 +12,7 @@ from aenv.storage.layers.disk_budget import Capacity, DiskBudget, Usage
 from aenv.storage.layers.frame_cache import FrameCache
 from aenv.storage.layers.overlay import WRITE_OUT_BLOCKS, Overlay
 from aenv.storage.layers.runs import BLOCK_SIZE
+from aenv.tasks import in_thread
 
 MEASURE_INTERVAL = 0.5
 MEASURES_PER_MARGIN = 16  # It also measures after writes of this part of the margin.
@@ -114,7 +115,7 @@ class DiskSpace:
     async def _shrink_cache(self) -> None:
         self.refresh()
         if self._cache.used > self._cache.limit:
-            await trio.to_thread.run_sync(self._cache.shrink)
+            await in_thread(self._cache.shrink)
             self.refresh()
             self.on_cache_shrunk()
 

@@ -29,7 +29,7 @@ from aenv.storage.layers.runs import BLOCK_SIZE
 from aenv.storage.layers.spans import spans
 from aenv.storage.pins import Pins
 from aenv.storage.stores.base import Store
-from aenv.tasks import gather, race
+from aenv.tasks import gather, in_thread, race
 
 # Reads that somebody waits for have their own threads: more than cores, as they wait for the disk.
 MAX_READ_THREADS = 32
@@ -257,7 +257,7 @@ class FrameReader:
             else:
                 with self._claim([frame.digest]):
                     keep = partial(self._decoder.cache_and_decode, frame, await self._fetch(frame))
-                    content = await trio.to_thread.run_sync(keep, limiter=self._read_threads)
+                    content = await in_thread(keep, limiter=self._read_threads)
                     self._decoded.add({frame.digest: content})
         return content
 
@@ -300,7 +300,7 @@ class FrameReader:
             decoded: dict[bytes, memoryview] = {}
             with self._claim(digests):
                 work = partial(self._decoder.decode_cached, digests, decoded)
-                read_size = await trio.to_thread.run_sync(work, limiter=threads)
+                read_size = await in_thread(work, limiter=threads)
                 self.cache_read_bytes += read_size
                 self._decoded.add(decoded)
 
@@ -355,14 +355,14 @@ class FrameReader:
     async def _fetch_together(self, frames: list[Frame]) -> None:
         """Fetch neighbouring frames in one request. Damaged ones are left for a reader to find."""
         if found := await self._ask_peers(frames):
-            await trio.to_thread.run_sync(self._cache_all, found)
+            await in_thread(self._cache_all, found)
         if not (rest := [frame for frame in frames if frame.digest not in found]):
             return
         first, last = rest[0], rest[-1]
         length = last.offset + last.length - first.offset
         span = await self._store.get_range(layer_key(first.layer_id), first.offset, length)
         self.fetched_bytes += len(span or b"")
-        await trio.to_thread.run_sync(self._cache_intact, rest, span or b"")
+        await in_thread(self._cache_intact, rest, span or b"")
 
     def _cache_all(self, found: dict[bytes, bytes]) -> None:
         for digest, compressed in found.items():

@@ -34,7 +34,7 @@ from aenv.storage.layers.spool import Spool, batches
 from aenv.storage.layers.stack import Layer, PackedLayer, Stack
 from aenv.storage.pins import Pins
 from aenv.storage.stores.base import SizedChunks, Store
-from aenv.tasks import KeyedLock, gather
+from aenv.tasks import KeyedLock, gather, in_thread
 
 FIRST_READ_SIZE = 64 * KIB  # Most indexes fit, so most layers open with one request.
 MAX_SPOOL_IN_MEMORY = 8 * MIB
@@ -159,7 +159,7 @@ class LayerStore:
         if encoded_index is None:
             index = await self._read_index(layer_id)
         else:
-            index = await trio.to_thread.run_sync(LayerIndex, layer_id, encoded_index)
+            index = await in_thread(LayerIndex, layer_id, encoded_index)
             self.frames.expect_upload(layer_id)
         return self._pin(index, pins)
 
@@ -179,7 +179,7 @@ class LayerStore:
             head += (
                 await self._store.get_range(layer_key(layer_id), len(head), end - len(head)) or b""
             )
-        return await trio.to_thread.run_sync(LayerIndex, layer_id, head[HEADER.size : end])
+        return await in_thread(LayerIndex, layer_id, head[HEADER.size : end])
 
     async def _commit(self, layer: Layer) -> None:
         async with self._commit_locks.hold(layer):
@@ -215,8 +215,8 @@ class LayerStore:
                     blocks = await self._read_batch(source, batch)
                     frames = (frame for block in blocks for frame in encoder.add(*block))
                     spool_frames = partial(self._spool, frames, spool)
-                    await trio.to_thread.run_sync(spool_frames, limiter=self._encoders)
-                index, head = await trio.to_thread.run_sync(self._finish, encoder, spool)
+                    await in_thread(spool_frames, limiter=self._encoders)
+                index, head = await in_thread(self._finish, encoder, spool)
             return pins.add(PackedLayer(self._pin(index, pins), head, spool, index.stored_size))
 
     async def _upload(self, packed: PackedLayer, source: Overlay | None = None) -> None:

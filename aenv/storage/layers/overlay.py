@@ -21,6 +21,7 @@ from aenv.storage.layers.parts import Piece
 from aenv.storage.layers.runs import BLOCK_SIZE, Run, RunSet
 from aenv.storage.layers.sparse_file import SparseFile
 from aenv.storage.pins import Pins
+from aenv.tasks import in_thread
 
 CHUNK_BLOCKS = MIB // BLOCK_SIZE
 WRITE_OUT_BLOCKS = 4 * MIB // BLOCK_SIZE
@@ -101,9 +102,7 @@ class Overlay(SparseFile):
             async with self._using_file:
                 in_file = 0
                 if not (to_memory or self.error):
-                    in_file = await trio.to_thread.run_sync(
-                        self._write_file, writes, limiter=threads
-                    )
+                    in_file = await in_thread(self._write_file, writes, limiter=threads)
                 # If a sync has failed meanwhile, that may have been about these.
                 self._record(writes, 0 if self.error else in_file)
 
@@ -114,7 +113,7 @@ class Overlay(SparseFile):
                 if self.unsynced_size > above:
                     await self._sync()
                 if drop_pages and self._descriptor >= 0 and not self._unsynced:
-                    await trio.to_thread.run_sync(self.drop_pages)
+                    await in_thread(self.drop_pages)
 
     async def write_out(self) -> bool:
         """Move some blocks from memory to the disk, and return whether it took them."""
@@ -122,7 +121,7 @@ class Overlay(SparseFile):
             async with self._syncing:
                 async with self._using_file:
                     batch = list(islice(self._in_memory.items(), WRITE_OUT_BLOCKS))
-                    in_file = await trio.to_thread.run_sync(self._write_file, batch)
+                    in_file = await in_thread(self._write_file, batch)
                 if in_file < len(batch) or not await self._sync():
                     return False
         for block, content in batch:
@@ -148,7 +147,7 @@ class Overlay(SparseFile):
         unsynced, self._unsynced, size = self._unsynced, [], self.unsynced_size
         try:
             if self._descriptor >= 0:
-                await trio.to_thread.run_sync(os.fdatasync, self._descriptor)
+                await in_thread(os.fdatasync, self._descriptor)
         except OSError as error:
             self.error = error.strerror
             # The error may be about a write that came during the sync.
@@ -163,7 +162,7 @@ class Overlay(SparseFile):
         blocks = chain.from_iterable(range(*run) for run in runs)
         while batch := list(islice(blocks, CHUNK_BLOCKS)):
             async with self._using_file:
-                self._in_memory |= await trio.to_thread.run_sync(self._read_intact, batch)
+                self._in_memory |= await in_thread(self._read_intact, batch)
 
     def _read_intact(self, blocks: list[int]) -> dict[int, bytes]:
         found = {}

@@ -13,6 +13,7 @@ import trio
 from aenv.storage.layers.closer import Close, close_now
 from aenv.storage.layers.runs import BLOCK_SIZE, Run, RunSet
 from aenv.storage.pins import Pinnable, Pins
+from aenv.tasks import in_thread
 
 
 class SparseFile(Pinnable):
@@ -60,7 +61,7 @@ class SparseFile(Pinnable):
 
     async def read_in_thread(self, start: int, end: int, threads: trio.CapacityLimiter) -> bytes:
         with Pins(self):
-            return await trio.to_thread.run_sync(self.read, start, end, limiter=threads)
+            return await in_thread(self.read, start, end, limiter=threads)
 
     def drop_pages(self) -> None:
         """Drop clean pages from the page cache, and start to write out the dirty ones."""

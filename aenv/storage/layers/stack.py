@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-import trio
-
 from aenv.storage.layers.block_map import NO_LAYER, BlockMap
 from aenv.storage.layers.format import LayerIndex
 from aenv.storage.layers.parts import Part, file_part, zeros
@@ -14,6 +12,7 @@ from aenv.storage.layers.runs import BLOCK_SIZE
 from aenv.storage.layers.sparse_file import SparseFile
 from aenv.storage.layers.spool import Spool
 from aenv.storage.pins import Pinnable, Pins
+from aenv.tasks import in_thread
 
 MAX_INLINE_RUNS = 1024  # So many take about a millisecond to push.
 
@@ -92,7 +91,7 @@ class Stack(Pinnable):
         if sum(layer.runs.count_runs() for layer in layers) <= MAX_INLINE_RUNS:
             return pins.add(self.push(*layers))
         with Pins(copy := self.push()):  # No merge changes a copy.
-            return pins.add(await trio.to_thread.run_sync(copy.push, *layers))
+            return pins.add(await in_thread(copy.push, *layers))
 
     def replace(self, start: int, end: int, merged: Layer) -> None:
         """Put `merged` in the place of `layers[start:end]`. The stack must be pinned."""

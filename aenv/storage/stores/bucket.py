@@ -19,6 +19,7 @@ from urllib3.exceptions import HTTPError
 from aenv.errors import Busy, HostError, Unavailable
 from aenv.retry import retry
 from aenv.storage.stores import gcs
+from aenv.tasks import in_thread
 
 if TYPE_CHECKING:
     from types_boto3_s3 import S3Client
@@ -132,7 +133,7 @@ class Bucket:
 
         async def attempt() -> T:
             try:
-                result = await trio.to_thread.run_sync(
+                result = await in_thread(
                     partial(self._try, send, self._last_timeout),
                     abandon_on_cancel=abandon,
                     limiter=self._threads,

@@ -17,6 +17,7 @@ from blake3 import blake3
 from aenv.config import KIB
 from aenv.errors import Conflict, HostError, Unavailable
 from aenv.storage.stores.base import Entry, Stored, Version
+from aenv.tasks import in_thread
 
 MAX_THREADS = 16
 LOCK_TIMEOUT, LOCK_RETRY_DELAY = 30.0, 0.001
@@ -93,7 +94,7 @@ class DirectoryStore:
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
         try:
-            return await trio.to_thread.run_sync(work, limiter=self._threads)
+            return await in_thread(work, limiter=self._threads)
         except OSError as error:
             cause = HostError() if error.errno in _MISTAKES else error
             raise Unavailable(f"the store failed: {error.strerror}") from cause

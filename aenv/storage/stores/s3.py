@@ -17,7 +17,7 @@ from aenv.config import MIB
 from aenv.errors import Conflict, TooLarge, Unavailable
 from aenv.storage.stores.base import Entry, SizedChunks, Stored, Version
 from aenv.storage.stores.bucket import FAILURES, Bucket, BucketUrl, error_code, may_have_landed
-from aenv.tasks import gather
+from aenv.tasks import gather, in_thread
 
 if TYPE_CHECKING:
     from types_boto3_s3 import S3Client
@@ -206,9 +206,7 @@ class _Parts:
         if self._put_back:
             return self._put_back.pop()
         try:
-            return await trio.to_thread.run_sync(
-                lambda: next(self._numbered, (0, b"")), limiter=self._one_reader
-            )
+            return await in_thread(lambda: next(self._numbered, (0, b"")), limiter=self._one_reader)
         except OSError as error:
             raise Unavailable(f"cannot read what should be stored: {error.strerror}") from error
 

@@ -13,7 +13,6 @@ import trio
 
 from aenv.config import MIB
 from aenv.errors import VmmError
-from aenv.tasks import race
 from aenv.vm import linux
 from aenv.vm.isolation.jail import Jail
 from aenv.vm.isolation.jailed_process import JailedProcess, VmmContext
@@ -142,7 +141,7 @@ class Vm(ABC):
             await self._disconnect()
 
     async def wait_for_end(self) -> None:
-        await race(self.process.ended.wait, lambda: self.process.wait_for_output(*HALTED))
+        await self.process.wait_for_output(*HALTED)
 
     def explain_end(self) -> tuple[Ending, str]:
         """Return why the process ended by itself, and the evidence for that."""

@@ -94,7 +94,8 @@ class Child:
         return 0
 
     async def wait_for_output(self, *any_of: str) -> None:
-        while not any(text in self.output for text in any_of):
+        """Wait until the process has printed one of these, or has ended."""
+        while not (self.ended.is_set() or any(text in self.output for text in any_of)):
             await self._printed.wait()
 
     def signal(self, number: signal.Signals) -> None:
@@ -125,6 +126,7 @@ class Child:
                 os.close(self._pipe)
                 self._pipe = None
             self.ended.set()
+            self._printed.set()
 
     async def collect_output(self) -> None:
         with suppress(trio.ClosedResourceError):

@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 
 import trio
 
+from aenv.tasks import in_thread
 from aenv.vm import linux
 from aenv.vm.isolation import seccomp, spawning
 from aenv.vm.isolation.cgroups import Cgroup
@@ -103,7 +104,7 @@ class JailedProcess:
             await self.process.kill()
             self._slot.is_reusable &= self.process.ended.is_set()
         with trio.CancelScope(shield=True):
-            if not await trio.to_thread.run_sync(self._remove):
+            if not await in_thread(self._remove):
                 self._slot.is_reusable = False  # A process may remain in its namespace.
 
     def _remove(self) -> bool:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import trio
 
 from aenv.errors import HostError
-from aenv.tasks import first_error, race
+from aenv.tasks import first_error
 from aenv.vm.isolation.child_processes import Launcher
 from aenv.vm.network import links, rules
 from aenv.vm.network.resolver import Resolver
@@ -61,7 +61,7 @@ async def _own_table(
         try:
             # It reads one command to a line.
             ours.sendall(f"{' '.join(ruleset.split())}\nlist table inet {name}\n".encode())
-            await race(lambda: nft.wait_for_output("flags owner\n", "Error"), nft.ended.wait)
+            await nft.wait_for_output("flags owner\n", "Error")
             if "Error" in nft.output or nft.ended.is_set():
                 raise HostError(f"nftables refused aenv's table; it needs Linux 5.12: {nft.output}")
             task_status.started()

@@ -12,6 +12,7 @@ from functools import partial
 import trio
 
 from aenv.errors import HostError
+from aenv.tasks import in_thread
 from aenv.vm import linux
 from aenv.vm.network.hub import Hub
 from aenv.vm.network.links import SlotLinks
@@ -144,9 +145,7 @@ class SlotPool:
             return Slot(await trio.to_thread.run_sync(make, limiter=self._limiter), uid, Egress())
         except BaseException as error:
             self._give_back(number, uid)
-            if isinstance(
-                error, OSError | RuntimeError
-            ):  # The second if no more threads may start.
+            if isinstance(error, OSError | RuntimeError):  # The second if no thread may start.
                 raise HostError(f"cannot make a network namespace: {error}") from error
             raise
 
@@ -155,12 +154,8 @@ class SlotPool:
         if not self._numbers:
             slot.is_reusable = False
         number, uid = (self._numbers.popleft(), self._uids.popleft()) if self._numbers else (-1, -1)
-        wipe = partial(slot._wipe, number, uid)
         with trio.CancelScope(shield=True):
-            try:
-                wiped = await trio.to_thread.run_sync(wipe, limiter=self._limiter)
-            except RuntimeError:  # No more threads may start.
-                wiped = wipe()
+            wiped = await in_thread(slot._wipe, number, uid, limiter=self._limiter)
         if wiped:
             self._give_back(former if wiped._links.number == number else number, slot.uid)
             self._add(wiped)
