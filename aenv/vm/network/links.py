@@ -87,7 +87,6 @@ class SlotLinks:
             linux.write_file(_SETTINGS / "route/flush", b"1")  # What ICMP has taught it.
             if (packets := _count_packets()) == self._packets:
                 return True
-            _, former = self._addresses
             self._packets, self.number = packets, number
             netlink.send([netlink.delete_address(self._index), *self._slot_side()])
             netlink.flush_connections()
@@ -95,7 +94,8 @@ class SlotLinks:
             nftables.load(rules.slot_rules(egress))  # Their limits have counted.
         with linux.inside("net", self._hub):
             netlink.send([netlink.delete_address(self._hub_index), *self._hub_side()])
-            netlink.flush_connections_from(former)
+            # Those of the former address stay. They keep its outside ports from other guests.
+            netlink.flush_connections_from(self._addresses[1])
         return True
 
     @property

@@ -57,9 +57,7 @@ def flush_connections_from(source: IPv4Address) -> None:
         kernel.send(_encode(Request(_GET_CONNECTION, _DUMP, query)))
         connections = list(_listed(kernel))
     for connection in connections:
-        (length,) = struct.unpack_from(
-            "=H", connection, len(family)
-        )  # Its original tuple is first.
+        (length,) = struct.unpack_from("=H", connection, len(family))  # Of its original tuple.
         with suppress(FileNotFoundError):  # It has just expired.
             send([Request(_DELETE_CONNECTION, 0, connection[: len(family) + length])], NETFILTER)
 

@@ -119,7 +119,7 @@ async def test_nothing_of_the_last_guests_traffic_remains_or_arrives(server, rat
             server.sendto(b"unread secret", of_first)
             assert select.select(first.open_taps()[:1], [], [], 30)[0]
             assert (connections(first.namespace), connections(pool.hub)) == (1, 2)
-        while connections(pool.hub) > 1 or not pool.slots._ready:  # noqa: ASYNC110, SLF001
+        while pool.slots._nursery.child_tasks:  # noqa: ASYNC110, SLF001
             await trio.sleep(0.01)
         async with pool.take() as second:
             assert second.inode == inode and connections(held) == 0
@@ -127,10 +127,28 @@ async def test_nothing_of_the_last_guests_traffic_remains_or_arrives(server, rat
             second.open_taps()
             server.sendto(b"late secret", of_first)
             send_udp(second, server.getsockname(), b"second")
-            server.sendto(b"its own", server.recvfrom(100)[1])
+            _, of_second = server.recvfrom(100)
+            assert of_second != of_first
+            server.sendto(b"later secret", of_first)
+            server.sendto(b"its own", of_second)
             assert receive(second).endswith(b"its own")
         server.sendto(b"still connected", of_neighbour)
         assert receive(neighbour).endswith(b"still connected")
+
+
+async def test_an_address_comes_back_without_its_old_connections(server):
+    async with open_pool() as pool:
+        async with pool.take() as first:
+            number = first._links.number  # noqa: SLF001
+            send_udp(first, server.getsockname(), b"first")
+            server.recv(100)
+        assert connections(pool.hub) == 1
+        async with pool.take() as second:
+            pool.slots._numbers.appendleft(number)  # noqa: SLF001
+            send_udp(second, server.getsockname(), b"second")
+            server.recv(100)
+            assert connections(pool.hub) == 2
+        assert connections(pool.hub) == 1
 
 
 async def test_the_last_guests_queries_do_not_count_against_the_next():
