@@ -196,6 +196,7 @@ class SandboxManager:
         record, claim = await self._owners.take_over(row)
         if record.state == "paused" and record.id not in self.registry:
             sandbox = self.registry.sandboxes[record.id] = Sandbox(self, record, claim)
+            self.parked.record_load()
             if history:
                 sandbox.events.unpack(history)
             self.registry.update(sandbox)

@@ -87,8 +87,11 @@ class ParkedSandboxes:
         self._next_expiry = min(self._next_expiry, row.record.expires_at or math.inf)
 
     async def unpark(self, sandbox_id: str) -> None:
-        self._returns += 1
         await self.index.unpark(sandbox_id)
+
+    def record_load(self) -> None:
+        """Call it as a sandbox enters the registry, so that a list under way still finds it."""
+        self._returns += 1
 
     def touch(self, sandbox_id: str) -> None:
         """Keep what was read of that record until now from being written to the index."""

@@ -172,3 +172,22 @@ def test_a_start_waits_for_no_record_and_reads_only_what_changed(check, monkeypa
         assert len(set(reads)) == (1 if has_index else len(names) + 1)
 
     check(scenario)
+
+
+@pytest.mark.parametrize("turns", range(6))
+def test_a_list_finds_it_while_it_is_being_loaded(check, turns):
+    async def scenario(simulation, node, sandbox):
+        manager, select = node.manager, node.manager.parked.index.select
+        row = (await manager.parked.index.get(sandbox.id)).row
+
+        async def select_then_load(*arguments):
+            page = await select(*arguments)
+            await manager.adopt(row)
+            for _ in range(turns):
+                await trio.lowlevel.checkpoint()
+            return page
+
+        manager.parked.index.select = select_then_load
+        assert await listed(node) == [sandbox.id]
+
+    check(scenario)
