@@ -466,6 +466,8 @@ class Sandbox:
             self._snapshots.evict([ended.snapshot_id])
         else:
             self.state.record = ended
+            if sealed := self.commits.sealed:
+                self._manager.host.stopped.drop(sealed.id)
             self.commits.set_sealed(None)
             await self.close_machine()
             # After a crash, the record keeps its last snapshot from the garbage collector.

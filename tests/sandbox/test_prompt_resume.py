@@ -50,6 +50,15 @@ def test_a_stopped_vmm_is_only_ever_a_short_cut(start_node):
     eventually(lambda: not is_alive(vmm), "the VMM of a killed sandbox to end")
 
 
+def test_a_kill_ends_the_stopped_vmm_of_a_pause_that_is_not_committed(start_node):
+    node = start_node(keep_stopped=LONG)
+    vmm = node.vmm_of(sandbox := node.create())
+    path = f"/sandboxes/{sandbox.sandbox_id}"
+    node.api.post(f"{path}/pause", json={"durability": "sealed"}).raise_for_status()
+    node.api.delete(path).raise_for_status()  # The commit begins after a delay.
+    eventually(lambda: not is_alive(vmm), "the VMM of a killed sandbox to end")
+
+
 def test_it_ends_when_its_time_is_up(start_node):
     node = start_node(keep_stopped="1s")
     vmm = node.vmm_of(sandbox := node.create())
