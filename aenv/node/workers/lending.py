@@ -103,6 +103,7 @@ class Lender:
         for index in MAIN, *self._siblings.ready_workers():
             if index != self._siblings.index:
                 with suppress(WorkerGone):
-                    if loan := await self._siblings.call(index, "lend", snapshot_id=snapshot_id):
+                    ask = self._siblings.call_if_ready(index, "lend", snapshot_id=snapshot_id)
+                    if loan := await ask:
                         return await self.borrow(loan, pins)
         return None
