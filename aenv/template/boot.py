@@ -27,6 +27,8 @@ from aenv.vm.network.rules import EVERYWHERE, Egress
 BASE = "base"
 NO_COMMANDS = Startup()
 FIRST_COMMAND = "/bin/bash", "-l", "-c", "ls /"
+# Each takes new pages from the guest's free memory, as the first command after a resume will.
+TRACED_COMMANDS = 4
 
 T = TypeVar("T")
 
@@ -165,7 +167,8 @@ class TemplateBooter:
             copy = temporary.add(replace(snapshot, memory=replace(snapshot.memory, ram=traced)))
             async with aclosing(await Machine.restore(self._host, copy, offline)) as machine:
                 command = partial(machine.guest.run, FIRST_COMMAND, user=machine.settings.user)
-                await supervise(machine, command)
+                for _ in range(TRACED_COMMANDS):
+                    await supervise(machine, command)
             result.working_set = await traced.working_set()
         return result
 
