@@ -1,30 +1,26 @@
-"""A streamed HTTP request and its reply. The handler is cancelled if the client disconnects."""
+"""A streamed HTTP request and its reply."""
 
-import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 
 import trio
 
 from aenv.api.asgi import CORKED, Receive, Scope, Send, header
-from aenv.api.server import connection_of
+from aenv.api.connection import connection_of
 from aenv.errors import TooLarge
-from aenv.tasks import first_error
 
 Headers = Sequence[tuple[str, str]]
 
-# A short body and its end fit, so that a disconnect after them is seen at once.
-_MAX_BUFFERED_CHUNKS = 2
-
 
 class Exchange:
-    def __init__(self, scope: Scope, send: Send) -> None:
+    """Use it inside `while_connected`, which ends a read from a client that has gone."""
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.scope = scope
         self.started = False
+        self._receive = receive
         self._send = send
         self._is_received = False
         self._writing = False
-        self._finishing = False
-        self._send_chunk, self._chunks = trio.open_memory_channel[bytes](_MAX_BUFFERED_CHUNKS)
 
     def header(self, name: str) -> str:
         return header(self.scope, name) or ""
@@ -35,12 +31,13 @@ class Exchange:
 
     async def read(self) -> bytes:
         """Read the next chunk of the body. An empty one marks the end."""
-        try:
-            return self._chunks.receive_nowait()
-        except trio.EndOfChannel:
-            return b""
-        except trio.WouldBlock:
-            return await anext(self._chunks, b"")
+        while not self._is_received:
+            if (message := await self._receive())["type"] != "http.request":
+                await trio.sleep_forever()  # A body that was cut short must not look whole.
+            self._is_received = not message.get("more_body")
+            if chunk := message.get("body"):
+                return bytes(chunk)
+        return b""
 
     async def read_all(self, limit: int) -> bytearray:
         body = bytearray()
@@ -63,16 +60,12 @@ class Exchange:
         self.started = True
         encoded = [(name.encode(), value.encode()) for name, value in headers]
         message = {"type": "http.response.start", "status": status, "headers": encoded}
-        # Cancelled halfway, the server would not know whether the reply has begun.
-        with trio.CancelScope(shield=True):
-            await self._send(message | {CORKED: True} if corked else message)
+        await self._send(message | {CORKED: True} if corked else message)
 
     async def write(self, data: bytes) -> None:
         await self._write(data, more=True)
 
     async def finish(self, data: bytes = b"") -> None:
-        self._finishing = True
-        self._chunks.close()
         await self._write(data, more=False)
 
     async def reply(self, status: int, body: bytes, headers: Headers) -> None:
@@ -82,24 +75,10 @@ class Exchange:
     async def reply_json(self, status: int, body: bytes) -> None:
         await self.reply(status, body, [("content-type", "application/json")])
 
-    async def receive_body(self, receive: Receive, handler: trio.CancelScope) -> None:
-        try:
-            while (message := await receive())["type"] == "http.request":
-                if chunk := message.get("body"):
-                    with contextlib.suppress(trio.BrokenResourceError):  # the reply is finished
-                        await self._send_chunk.send(chunk)
-                if not message.get("more_body"):
-                    self._send_chunk.close()
-                    self._is_received = True
-        except trio.Cancelled:
-            # The server's writes cannot be cancelled, so a client that does not read would keep
-            # this call alive after its sandbox has gone.
-            if self._writing:
-                connection_of(self.scope).reset()
-            raise
-        # The server reports the end of a reply as a disconnect too, while it is still cleaning up.
-        if not self._finishing:
-            handler.cancel()
+    def interrupt_write(self) -> None:
+        """End a write that is under way, which a cancellation does not."""
+        if self._writing:
+            connection_of(self.scope).reset()
 
     async def _write(self, data: bytes, *, more: bool) -> None:
         self._writing = True
@@ -107,13 +86,3 @@ class Exchange:
             await self._send({"type": "http.response.body", "body": data, "more_body": more})
         finally:
             self._writing = False
-
-
-@contextlib.asynccontextmanager
-async def open_exchange(scope: Scope, receive: Receive, send: Send) -> AsyncIterator[Exchange]:
-    exchange = Exchange(scope, send)
-    with first_error():
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(exchange.receive_body, receive, nursery.cancel_scope)
-            yield exchange
-            nursery.cancel_scope.cancel()

@@ -11,7 +11,6 @@ import trio
 from aenv.api import upgrades
 from aenv.api.asgi import Receive, Scope, Send, header
 from aenv.api.connection import MAX_HEAD_SIZE
-from aenv.api.server import connection_of
 from aenv.errors import BadGateway, Unavailable
 from aenv.tasks import gather, race
 from aenv.vm.guest import Guest
@@ -143,14 +142,13 @@ class _Upstream:
 
     async def _splice(self, scope: Scope, switch: h11.InformationalResponse) -> None:
         """Copy bytes unparsed, which leaves the new protocol wholly to the two ends."""
-        connection = connection_of(scope)
-        client = await connection.hijack()
+        client, early = await scope["state"]["hijack"]()
         self.is_switched = True
         chosen = _upgrade_headers(switch.headers) or _upgrade_headers(scope["headers"])
         headers = [(b"connection", b"Upgrade"), *chosen, *_end_to_end(switch.headers)]
         lines = b"".join(b"%b: %b\r\n" % (name.title(), value) for name, value in headers)
         head = b"HTTP/1.1 101 Switching Protocols\r\n%b\r\n" % lines
-        inward = _Flow(client, self._stream, upgrades.early_bytes(connection))
+        inward = _Flow(client, self._stream, early)
         outward = _Flow(self._stream, client, head + self._http.trailing_data[0])
         copies = partial(inward.copy, outward), partial(outward.copy, inward)
         if scope["type"] == "websocket":

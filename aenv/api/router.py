@@ -13,11 +13,11 @@ from aenv.api import auth, proxy
 from aenv.api.anonymous import AnonymousLookup
 from aenv.api.asgi import Message, Receive, Scope, Send, header, send_json
 from aenv.api.audience import Audience, Processes, audience_of_control, idempotency_key
+from aenv.api.connection import connection_of, mark_authorized
 from aenv.api.control.app import ControlPlane
 from aenv.api.control.services import Services
 from aenv.api.destination import ENVD_PORT, Destination, find_destination, sandbox_in_path
 from aenv.api.envd.routes import serve_envd
-from aenv.api.server import connection_of, mark_authorized
 from aenv.api.statuses import error_body, http_status
 from aenv.cluster.forwarding import Forwarder
 from aenv.errors import AenvError, BadGateway, Forbidden, GuestGone, NotFound, Unauthenticated

@@ -1,24 +1,25 @@
-"""The HTTP server: Hypercorn, run per connection so that a handler can reset or hijack its own."""
+"""The HTTP server: it listens, terminates TLS, and serves each connection in its version."""
 
 import errno
 import logging
 import math
 import ssl
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
-import hypercorn
 import trio
-from hypercorn.app_wrappers import ASGIWrapper
-from hypercorn.trio.worker_context import WorkerContext
 
-from aenv.api.asgi import CORKED, App, Message, Receive, Scope, Send
-from aenv.api.connection import MAX_HEAD_SIZE, Connection, Offer
+from aenv.api.asgi import App, Message, Receive, Scope, Send
+from aenv.api.connection import Connection, connection_of
+from aenv.api.http1 import Http1, Offer
+from aenv.api.http2 import Http2
 from aenv.config import KIB, MIB, Address
 from aenv.errors import HostError
 
 BACKLOG = 4096
+HANDSHAKE_TIMEOUT = 60.0
 # After an early reply, the client may go on sending for this long and still get to read it.
 LINGER_TIMEOUT = 5.0
 # Without a credential, only this much more is read. A small piece counts as `MIN_PIECE_SIZE`.
@@ -42,13 +43,7 @@ class HttpServer:
     def __init__(
         self, app: App, tls: ssl.SSLContext | None = None, offer: Offer | None = None
     ) -> None:
-        self._config = config = hypercorn.Config()
-        config.keep_alive_max_requests = cast(int, math.inf)
-        config.h11_max_incomplete_size = MAX_HEAD_SIZE
-        config.include_server_header = config.include_date_header = False
-        config.errorlog = log
-        self._app = ASGIWrapper(cast(Any, partial(_handle, app)))
-        self._context = WorkerContext(None)
+        self._app: App = partial(_handle, app)
         self._tls = tls
         self._offer = offer
 
@@ -57,40 +52,33 @@ class HttpServer:
 
     async def serve_connection(self, plain: trio.SocketStream, received: bytes = b"") -> None:
         """`received` is what another process has read of it."""
-        connection = Connection(self._app, self._config, self._context, plain, self._tls)
-        connection.received, connection.offer = received, self._offer
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(_close_when_cancelled, plain)
-            try:
-                await connection.run()
-            except Exception:  # One connection's failure must not stop the node.
-                level = logging.ERROR if connection.was_authorized else logging.DEBUG
-                log.log(level, "a connection failed", exc_info=True)
-            nursery.cancel_scope.cancel()
+        connection = Connection(plain, plain.socket)
+        try:
+            if self._tls and not await _start_tls(connection, self._tls):
+                return
+            if switch := await Http1(connection, self._app, self._offer).serve(received):
+                await Http2(connection, self._app, switch).serve()
+        except Exception:  # One connection's failure must not stop the node.
+            level = logging.ERROR if connection.was_authorized else logging.DEBUG
+            log.log(level, "a connection failed", exc_info=True)
+        finally:
+            plain.socket.close()
 
 
-def connection_of(scope: Scope) -> Connection:
-    return cast(Connection, scope["state"]["connection"])
-
-
-def mark_authorized(scope: Scope) -> None:
-    """Record that a request is allowed, so that its body is drained and its failures are logged."""
-    scope["state"]["is_authorized"] = connection_of(scope).was_authorized = True
-
-
-async def _close_when_cancelled(stream: trio.SocketStream) -> None:
-    """Close at shutdown. Hypercorn shields writes, so a client that does not read could block."""
-    try:
-        await trio.sleep_forever()
-    finally:
-        stream.socket.close()
+async def _start_tls(connection: Connection, context: ssl.SSLContext) -> bool:
+    stream = trio.SSLStream(connection.stream, context, server_side=True, https_compatible=True)
+    connection.stream = stream
+    with trio.move_on_after(HANDSHAKE_TIMEOUT), suppress(trio.BrokenResourceError):
+        await stream.do_handshake()
+        return True
+    return False
 
 
 async def _handle(app: App, scope: Scope, receive: Receive, send: Send) -> None:
-    """Run the app, then drain the request. Hypercorn would wait for ever for it to be read."""
+    """Run the app, then drain the request. Its reply ends only then, so the connection can stay."""
     if scope["type"] != "http":
         return await app(scope, receive, send)
-    unread, is_end_deferred, connection = True, False, connection_of(scope)
+    unread, is_end_deferred = True, False
 
     async def tracked_receive() -> Message:
         nonlocal unread
@@ -102,21 +90,27 @@ async def _handle(app: App, scope: Scope, receive: Receive, send: Send) -> None:
         nonlocal is_end_deferred
         if unread and message["type"] == "http.response.body" and not message.get("more_body"):
             message, is_end_deferred = {**message, "more_body": True}, True
-        await connection.write(send, message, hold=CORKED in message)
+        await send(message)
 
     try:
         await app(scope, tracked_receive, send_deferring_end)
     finally:
-        with trio.move_on_after(LINGER_TIMEOUT):
-            left = math.inf if "is_authorized" in scope["state"] else MAX_ANONYMOUS_DRAIN_SIZE
-            while unread and left > 0:
-                left -= max(len((await tracked_receive()).get("body", b"")), MIN_PIECE_SIZE)
-            if unread:  # A reset at once could overtake the reply.
-                await trio.sleep_forever()
         if unread:
-            connection.reset()
-            while unread:
-                await tracked_receive()
+            await _drain(scope, receive)
     if is_end_deferred:
         await send({"type": "http.response.body"})
     return None
+
+
+async def _drain(scope: Scope, receive: Receive) -> None:
+    """Read the rest of a request. If that is too much, reset the connection."""
+    with trio.move_on_after(LINGER_TIMEOUT):
+        left = math.inf if "is_authorized" in scope["state"] else MAX_ANONYMOUS_DRAIN_SIZE
+        while left > 0:
+            if not (message := await receive()).get("more_body"):
+                return
+            left -= max(len(message.get("body", b"")), MIN_PIECE_SIZE)
+        await trio.sleep_forever()  # A reset at once could overtake the reply.
+    connection_of(scope).reset()
+    while (await receive()).get("more_body"):
+        pass

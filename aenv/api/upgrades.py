@@ -1,10 +1,6 @@
-"""Which requests to switch protocols reach a guest, and what Hypercorn must leave to the proxy."""
+"""Which requests to switch protocols reach a guest, and which the node answers itself."""
 
 from collections.abc import Iterable
-
-import h11
-from hypercorn.protocol.h11 import H11Protocol
-from hypercorn.trio.tcp_server import TCPServer
 
 from aenv.api.destination import parse_sandbox_host
 
@@ -26,22 +22,15 @@ def connection_options(headers: Iterable[tuple[bytes, bytes]]) -> set[bytes]:
     return {option.strip() for option in values.lower().split(b",")}
 
 
-def leave_h2c_to_guests(server: TCPServer) -> None:
-    """Stop Hypercorn from accepting an upgrade that is a guest's. Call it before the first read."""
-    protocol = server.protocol.protocol
-    if not isinstance(protocol, H11Protocol):
-        return
-    switch_if_asked = protocol._check_protocol
-
-    async def switch_unless_passed_on(event: h11.Request) -> None:
-        if not is_passed_on(event.headers):
-            await switch_if_asked(event)
-
-    protocol._check_protocol = switch_unless_passed_on  # type: ignore[method-assign]
+def is_websocket(headers: list[tuple[bytes, bytes]]) -> bool:
+    is_named = dict(headers).get(b"upgrade", b"").lower() == b"websocket"
+    return is_named and b"upgrade" in connection_options(headers)
 
 
-def early_bytes(server: TCPServer) -> bytes:
-    """What the client has sent after its request, and Hypercorn has already read."""
-    protocol = server.protocol.protocol
-    assert isinstance(protocol, H11Protocol)
-    return protocol.connection.trailing_data[0]
+def asks_for_h2c(headers: list[tuple[bytes, bytes]]) -> bool:
+    """Whether these headers ask for an upgrade to HTTP/2 that the node should answer."""
+    named = dict(headers)
+    if named.get(b"upgrade", b"").lower() != b"h2c":
+        return False
+    has_body = b"content-length" in named or b"transfer-encoding" in named
+    return not (has_body or is_passed_on(headers))

@@ -4,7 +4,6 @@ A request travels as plain HTTP/1.1. The stream begins with the sandbox's id, an
 one byte whether it is the owner, so a wrong guess costs no part of the request.
 """
 
-import socket
 from contextlib import suppress
 
 import trio
@@ -133,7 +132,7 @@ class Forwarder(trio.abc.Listener["_IncomingStream"]):
                 await stream.send_all(_NO)
                 return
             await stream.send_all(_YES)
-            incoming = _IncomingStream(stream, node_id)
+            incoming = _IncomingStream(stream)
             await self._send_incoming.send(incoming)
             await incoming.closed.wait()
 
@@ -141,13 +140,10 @@ class Forwarder(trio.abc.Listener["_IncomingStream"]):
 class _IncomingStream(trio.abc.HalfCloseableStream):
     """A peer's stream, with as much of a socket as the HTTP server asks for."""
 
-    family = socket.AF_INET
-
-    def __init__(self, stream: AbortableStream, node_id: str) -> None:
+    def __init__(self, stream: AbortableStream) -> None:
         self.closed = trio.Event()
         self.socket = self
         self._stream = stream
-        self._node_id = node_id
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         await self._stream.send_all(data)
@@ -164,11 +160,6 @@ class _IncomingStream(trio.abc.HalfCloseableStream):
     async def aclose(self) -> None:
         await self._stream.aclose()
         self.closed.set()
-
-    def getpeername(self) -> tuple[str, int]:
-        return self._node_id, 0
-
-    getsockname = getpeername
 
     def setsockopt(self, *_: object) -> None:
         """A close before `aclose` is always a reset."""

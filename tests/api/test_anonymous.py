@@ -73,7 +73,10 @@ class Client:
             "raw_path": path.encode(),
             "query_string": query.encode(),
             "headers": [(k.encode(), v.encode()) for k, v in (routing | dict(headers)).items()],
-            "state": {"connection": SimpleNamespace(is_hijacked=False)},
+            "state": {
+                "connection": SimpleNamespace(is_hijacked=False),
+                "while_connected": trio.CancelScope(),
+            },
         }
         sent = []
 
@@ -332,7 +335,7 @@ async def test_the_number_of_headers_is_limited(connection, more, status):
 
 async def test_a_malformed_request_is_logged_only_for_debugging(connection, caplog):
     caplog.set_level(logging.DEBUG, server.log.name)
-    upgrade = b"Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Protocol: \xff"
+    upgrade = b"Connection: Upgrade\r\nUpgrade: h2c\r\nHTTP2-Settings: a"
     await connection.send_all(b"GET / HTTP/1.1\r\nHost: a\r\n%b\r\n\r\n" % upgrade)
     await trio.to_thread.run_sync(eventually, lambda: caplog.records)
     assert [(x.levelname, x.message) for x in caplog.records] == [("DEBUG", "a connection failed")]

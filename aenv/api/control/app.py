@@ -5,16 +5,18 @@ import logging
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any, cast
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 import trio
 from pydantic import BaseModel, ValidationError
 from quart import Response, request
 from quart_trio import QuartTrio
-from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
+from werkzeug.datastructures import Headers
+from werkzeug.exceptions import HTTPException, RequestTimeout
 
 from aenv.api import auth
-from aenv.api.asgi import CORKED, App, Message, Receive, Scope, Send, header
+from aenv.api.asgi import Receive, Scope, Send, header, send_reply
+from aenv.api.connection import while_connected
 from aenv.api.control.openapi import describe
 from aenv.api.control.operations import Operation, Query, Reply
 from aenv.api.control.routes import (
@@ -34,11 +36,14 @@ from aenv.api.control.routes import (
     uploads,
 )
 from aenv.api.control.services import Services
+from aenv.api.exchange import Exchange
 from aenv.api.statuses import error_body, http_status
 from aenv.config import KIB, MIB
 from aenv.errors import AenvError, Busy, InvalidRequest, TooLarge, Unauthenticated
+from aenv.tasks import time_limit
 
 MAX_BODY_SIZE = 1 * MIB
+BODY_TIMEOUT = 60.0
 MAX_MATCHED_PATH_SIZE = 1 * KIB  # Before authentication.
 RETRY_AFTER = 1
 
@@ -78,14 +83,7 @@ class ControlPlane:
 
     async def serve_open(self, scope: Scope, send: Send) -> None:
         """Serve an open route. It sees only the method and path, so its cost is fixed."""
-        messages = [{"type": "http.request"}]
-
-        async def receive_no_body() -> Message:
-            if not messages:
-                await trio.sleep_forever()
-            return messages.pop()
-
-        await self({**scope, "headers": [], "query_string": b""}, receive_no_body, send)
+        await self._answer({**scope, "headers": [], "query_string": b""}, None, send)
 
     async def authenticate(self, scope: Scope) -> None:
         """Require the API key, or for the upload of an archive its signature."""
@@ -108,9 +106,28 @@ class ControlPlane:
         elif _is_put(scope, uploads.BLOB_PREFIX):
             await uploads.receive_blob(services, scope, receive, send)
         else:
-            # Route before decoding, since the name of a template may hold an escaped slash.
-            undecoded = {**scope, "path": scope["raw_path"].decode()}
-            await cast(App, self._app)(undecoded, receive, partial(_send_corked, send))
+            with while_connected(scope):
+                await self._answer(scope, Exchange(scope, receive, send), send)
+
+    async def _answer(self, scope: Scope, exchange: Exchange | None, send: Send) -> None:
+        """Call Quart in this task. Its ASGI entry would start two more, to notice a disconnect."""
+        headers = [(name.decode(), value.decode("latin-1")) for name, value in scope["headers"]]
+        # Route before decoding, since the name of a template may hold an escaped slash.
+        path = scope["raw_path"].decode()
+        asked = self._app.request_class(
+            scope["method"],
+            scope["scheme"],
+            path if path.startswith("/") else urlsplit(path).path,
+            scope["query_string"],
+            Headers(headers),
+            "",
+            scope["http_version"],
+            cast(Any, {"exchange": exchange}),
+            send_push_promise=cast(Any, None),
+        )
+        response = cast(Response, await self._app.handle_request(asked))
+        encoded = [(name.lower().encode(), value.encode()) for name, value in response.headers]
+        await send_reply(send, response.status_code, encoded, await response.get_data(False))
 
     def _route_of(self, scope: Scope) -> str | None:
         path = scope["raw_path"]
@@ -128,7 +145,7 @@ def control_plane(services: Services) -> ControlPlane:
 
 def _application(services: Services) -> QuartTrio:
     app = QuartTrio(__name__, static_folder=None)
-    app.config.update(MAX_CONTENT_LENGTH=MAX_BODY_SIZE, PROVIDE_AUTOMATIC_OPTIONS=False)
+    app.config.update(PROVIDE_AUTOMATIC_OPTIONS=False)
     app.url_map.merge_slashes = False
     for operation in OPERATIONS:
         app.add_url_rule(
@@ -141,12 +158,6 @@ def _application(services: Services) -> QuartTrio:
     app.add_url_rule("/metrics", "GET /metrics", partial(_serve_metrics, services))
     app.register_error_handler(HTTPException, _http_error_response)
     return app
-
-
-async def _send_corked(send: Send, message: Message) -> None:
-    """No control reply is streamed, so each goes out in one write."""
-    is_last = message["type"] == "http.response.body" and not message.get("more_body")
-    await send(message if is_last else {**message, CORKED: True})
 
 
 def _is_put(scope: Scope, prefix: str) -> bool:
@@ -206,12 +217,10 @@ def _error_response(error: AenvError, *, is_logged: bool = True) -> Response:
 async def _parse(part: str, model: type[BaseModel]) -> BaseModel:
     try:
         if part == "body":
-            return model.model_validate_json(await request.get_data() or b"{}")
+            return model.model_validate_json(await _read_body() or b"{}")
         if part == "query":
             return model.model_validate({k: ",".join(v) for k, v in request.args.lists()})
         return model.model_validate({name.lower(): value for name, value in request.headers})
-    except RequestEntityTooLarge:
-        raise TooLarge(f"the body is over its limit of {MAX_BODY_SIZE} bytes") from None
     except ValidationError as invalid:
         problem = invalid.errors()[0]
         where = ".".join(map(str, problem["loc"]))[:200]
@@ -219,6 +228,14 @@ async def _parse(part: str, model: type[BaseModel]) -> BaseModel:
             raise InvalidRequest(f"unknown field {where!r} in the {part}") from None
         reason = problem["msg"].removeprefix("Value error, ")
         raise InvalidRequest(f"invalid {where or part}: {reason}") from None
+
+
+async def _read_body() -> bytearray:
+    exchange: Exchange = cast(Scope, request.scope)["exchange"]
+    if (request.content_length or 0) <= MAX_BODY_SIZE:
+        with suppress(TooLarge), time_limit(BODY_TIMEOUT, RequestTimeout()):
+            return await exchange.read_all(MAX_BODY_SIZE)
+    raise TooLarge(f"the body is over its limit of {MAX_BODY_SIZE} bytes")
 
 
 async def _serve_openapi() -> Response:

@@ -4,15 +4,26 @@ import base64
 import contextlib
 import math
 import signal
+from collections.abc import Mapping
 
 import trio
 
 from aenv.api.envd import messages
+from aenv.api.envd.caller import Caller
 from aenv.api.envd.json_encoding import ListReply, to_json
 from aenv.api.envd.messages import Label, Selector
 from aenv.api.envd.rpc import Json, Method, Rpc
 from aenv.errors import InvalidRequest, NotFound
-from aenv.vm.guest.processes import Channel, Command, Exit, Follower, Output, TerminalSize
+from aenv.vm.guest.accounts import User
+from aenv.vm.guest.processes import (
+    Channel,
+    Command,
+    Exit,
+    FilesChanged,
+    Follower,
+    Output,
+    TerminalSize,
+)
 
 _CHANNELS = {Channel.STDOUT: b"stdout", Channel.STDERR: b"stderr", Channel.TERMINAL: b"pty"}
 _KEEPALIVE = to_json({"event": {"keepalive": {}}})
@@ -20,8 +31,16 @@ _KEEPALIVE = to_json({"event": {"keepalive": {}}})
 
 async def _start(rpc: Rpc) -> Json:
     request = await rpc.request(messages.Start)
+    if not request.pty and (likely := Caller.guess(rpc.machine, rpc.username)):
+        with contextlib.suppress(FilesChanged):
+            return await _start_as(rpc, request, likely.user, likely.accounts.files)
+    return await _start_as(rpc, request, (await rpc.caller()).user, None)
+
+
+async def _start_as(
+    rpc: Rpc, request: messages.Start, user: User, if_unchanged: Mapping[str, bytes] | None
+) -> Json:
     config = request.process
-    user = (await rpc.caller()).user
     time_left = rpc.deadline - trio.current_time()
     command = Command(
         argv=[config.cmd, *config.args],
@@ -35,7 +54,7 @@ async def _start(rpc: Rpc) -> Json:
     )
     if command.terminal:
         command = await rpc.guest.terminals.prepare(command)
-    async with rpc.guest.processes.start(command) as process:
+    async with rpc.guest.processes.start(command, if_unchanged=if_unchanged) as process:
         return await _relay(rpc, process)
 
 

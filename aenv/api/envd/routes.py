@@ -1,12 +1,13 @@
 """Dispatches each of envd's requests to its handler."""
 
 from aenv.api.asgi import Receive, Scope, Send
+from aenv.api.connection import while_connected
 from aenv.api.envd import filesystem, process
 from aenv.api.envd.download import download
 from aenv.api.envd.json_encoding import to_json
 from aenv.api.envd.rpc import serve_rpc
 from aenv.api.envd.upload import upload
-from aenv.api.exchange import Exchange, open_exchange
+from aenv.api.exchange import Exchange
 from aenv.errors import AenvError, GuestGone, NotFound
 from aenv.sandbox.machine import Machine
 
@@ -18,14 +19,14 @@ _METHODS = process.METHODS | filesystem.METHODS
 
 async def serve_envd(scope: Scope, receive: Receive, send: Send, machine: Machine) -> None:
     """Serve one request. An RPC's error is sent as its reply, except `GuestGone`; others raise."""
-    with machine.guest.while_running():
-        async with open_exchange(scope, receive, send) as exchange:
-            try:
-                await _route(exchange, machine)
-            except AenvError as error:
-                if not isinstance(error, GuestGone) and not exchange.started:
-                    await exchange.discard_body(DISCARD_TIMEOUT)
-                raise
+    exchange = Exchange(scope, receive, send)
+    with machine.guest.while_running(exchange.interrupt_write), while_connected(scope):
+        try:
+            await _route(exchange, machine)
+        except AenvError as error:
+            if not isinstance(error, GuestGone) and not exchange.started:
+                await exchange.discard_body(DISCARD_TIMEOUT)
+            raise
 
 
 async def _route(exchange: Exchange, machine: Machine) -> None:

@@ -42,10 +42,12 @@ class Rpc:
         self._exchange = exchange
         self._decoder = EnvelopeDecoder() if streaming else None
 
+    @property
+    def username(self) -> str | None:
+        return parse_username(self._exchange.header("authorization"))
+
     async def caller(self) -> Caller:
-        return await Caller.look_up(
-            self.machine, parse_username(self._exchange.header("authorization"))
-        )
+        return await Caller.look_up(self.machine, self.username)
 
     async def request(self, kind: type[M]) -> M:
         if self._decoder is None:

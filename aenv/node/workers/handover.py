@@ -13,8 +13,8 @@ from contextlib import suppress
 from typing import NoReturn
 
 import trio
-from hypercorn.trio.tcp_server import MAX_RECV
 
+from aenv import sockets
 from aenv.api.asgi import App
 from aenv.api.audience import Audience, audience_of_head
 from aenv.api.server import HttpServer
@@ -83,7 +83,8 @@ class Handover:
             while True:
                 await trio.lowlevel.wait_readable(self._own_inbox)
                 with suppress(BlockingIOError):
-                    received, descriptors, *_ = socket.recv_fds(self._own_inbox, MAX_RECV + 1, 1)
+                    size = 1 + sockets.RECEIVE_SIZE
+                    received, descriptors, *_ = socket.recv_fds(self._own_inbox, size, 1)
                     if not descriptors:
                         log.warning("a connection is dropped for want of a descriptor")
                         continue

@@ -99,6 +99,9 @@ typedef int visitor(void *context, const char *path, bool is_directory);
 int walk(char path[PATH_MAX], int64_t depth, visitor *visit, void *context);
 int put_entry(struct buffer *out, const char *path, const char *xattr_prefix);
 
+/* file.c */
+bool has_content(const char *path, struct bytes expected);
+
 /* system.c */
 int thaw(struct connection *connection);
 
@@ -119,5 +122,5 @@ call call_stat, call_list, call_mkdir, call_symlink, call_rename, call_remove;
 /* watch_calls.c */
 call call_watch, call_keep_watch, call_drain_watch, call_end_watch;
 /* process_calls.c */
-call call_spawn, call_follow, call_processes, call_signal;
+call call_spawn, call_spawn_if, call_follow, call_processes, call_signal;
 call call_input, call_close_input, call_resize;

@@ -7,6 +7,22 @@
 #include <sys/stat.h>
 #include <sys/xattr.h>
 
+/* A file that cannot be opened counts as empty, as it does in a `read`. */
+bool has_content(const char *path, struct bytes expected)
+{
+    int file = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
+    ssize_t count = 0;
+    uint8_t chunk[4096];
+    while (file >= 0 && (count = read(file, chunk, sizeof chunk)) > 0) {
+        if ((size_t)count > expected.size || memcmp(chunk, expected.data, count) != 0)
+            break;
+        expected.data += count;
+        expected.size -= count;
+    }
+    close_and_reset(&file);
+    return count == 0 && expected.size == 0;
+}
+
 int call_open(struct connection *connection, struct reader *arguments)
 {
     const char *path = take_string(arguments);

@@ -120,6 +120,23 @@ int call_spawn(struct connection *connection, struct reader *arguments)
     return error;
 }
 
+/* Spares the node a round trip to read the files that it has planned the process from. */
+int call_spawn_if(struct connection *connection, struct reader *arguments)
+{
+    for (size_t left = take_array(arguments); left > 0; left--) {
+        bool is_pair = take_array(arguments) == 2;
+        const char *path = take_string(arguments);
+        struct bytes content = take_bytes(arguments);
+        if (!is_pair || arguments->failed)
+            return EBADMSG;
+        if (!has_content(path, content)) {
+            connection->step = "compare";
+            return ESTALE;
+        }
+    }
+    return call_spawn(connection, arguments);
+}
+
 int call_follow(struct connection *connection, struct reader *arguments)
 {
     struct processes *table = connection->agent->processes;

@@ -12,6 +12,7 @@ MAX_ACCOUNT_FILE_SIZE = 1 << 20
 MAX_GROUPS = 1024
 MAX_SPEC_LENGTH = 513  # Two names and a colon.
 DEFAULT_SHELL = "/bin/sh"
+ACCOUNT_FILES = "/etc/passwd", "/etc/group"
 
 _MAX_ID = (1 << 32) - 2
 _NAME = rb"[^:\n]{1,256}"
@@ -52,12 +53,25 @@ def _as_id(text: str) -> int | None:
 
 class Accounts:
     def __init__(self, passwd: bytes, group: bytes) -> None:
+        self.files = dict(zip(ACCOUNT_FILES, (passwd, group), strict=True))
+        self._last_found: tuple[str, User] | None = None
         # An image may have no accounts at all. An entry of its own for root comes first, and wins.
         self._passwd = passwd + b"\n" + _ROOT
         self._group = group + b"\nroot:x:0:"
 
     def user(self, spec: str) -> User:
         """Look up a user as in an image's USER: a name or a number, perhaps with `:group`."""
+        if self._last_found is None or self._last_found[0] != spec:
+            self._last_found = spec, self._look_up(spec)
+        return self._last_found[1]
+
+    def user_name(self, uid: int) -> str:
+        return from_guest(self._user_names.get(uid, b"%d" % uid))
+
+    def group_name(self, gid: int) -> str:
+        return from_guest(self._group_names.get(gid, b"%d" % gid))
+
+    def _look_up(self, spec: str) -> User:
         if len(spec) > MAX_SPEC_LENGTH:
             raise Unauthenticated(f"invalid username: '{spec[:100]}...'")
         name, _, group = spec.partition(":")
@@ -66,12 +80,6 @@ class Accounts:
         if user is None or (group and gid is None):
             raise Unauthenticated(f"invalid username: '{spec}'")
         return user if gid is None else replace(user, gid=gid, groups=(gid,))
-
-    def user_name(self, uid: int) -> str:
-        return from_guest(self._user_names.get(uid, b"%d" % uid))
-
-    def group_name(self, gid: int) -> str:
-        return from_guest(self._group_names.get(gid, b"%d" % gid))
 
     @cached_property
     def _user_names(self) -> dict[int, bytes]:

@@ -9,7 +9,7 @@ import stat
 from collections.abc import AsyncIterator, Callable, Mapping
 
 from aenv.errors import InvalidRequest, NotFound
-from aenv.vm.guest.accounts import MAX_ACCOUNT_FILE_SIZE, Accounts, User
+from aenv.vm.guest.accounts import ACCOUNT_FILES, MAX_ACCOUNT_FILE_SIZE, Accounts, User
 from aenv.vm.guest.entries import Entry, parse_entry
 from aenv.vm.guest.link import MAX_REPLY_SIZE, Connection, Link
 from aenv.vm.guest.transfers import LargeBuffers, Reader, Writer
@@ -68,9 +68,7 @@ def check_found(status: Status, path: str) -> None:
 
 
 _ACCOUNT_CALLS = [
-    PreparedCall(call)
-    for path in ("/etc/passwd", "/etc/group")
-    for call in read_calls(path, MAX_ACCOUNT_FILE_SIZE)
+    PreparedCall(call) for path in ACCOUNT_FILES for call in read_calls(path, MAX_ACCOUNT_FILE_SIZE)
 ]
 
 

@@ -11,6 +11,7 @@ import trio
 
 from aenv.errors import NewerFormat, TooLarge
 from aenv.vm.guest import tunnel
+from aenv.vm.guest.accounts import Accounts
 from aenv.vm.guest.files import DIRECTORY_MODE, Files, read_calls, write_calls
 from aenv.vm.guest.link import MAX_REPLY_SIZE, Disconnected, Link
 from aenv.vm.guest.processes import Channel, Command, Output, Processes
@@ -23,6 +24,7 @@ from aenv.vm.network.nics import WORKLOAD
 HOSTNAME = "sandbox"
 IDENTITY_FOLDER = "/run/e2b"
 MAX_RUN_OUTPUT = 8 << 20
+MAX_KEPT_ACCOUNTS_SIZE = 12 << 10
 
 _SEED_SIZE = 64
 _MAX_HOSTS_SIZE = 1 << 20
@@ -53,7 +55,7 @@ class Completed:
 
 
 class Guest:
-    """The client of a guest's agent. It has no task, and no state but its open connections."""
+    """The client of a guest's agent. It has no task."""
 
     def __init__(self, new_socket: Callable[[], trio.socket.SocketType]) -> None:
         self._link = Link(new_socket)
@@ -61,6 +63,9 @@ class Guest:
         self.processes = Processes(self._link)
         self.terminals = Terminals(self.processes)
         self.watches = Watches(self._link)
+        # As `read_accounts` last found them, for a start that is conditional on their files.
+        self.last_accounts: Accounts | None = None
+        self._has_spawn_if = False
 
     async def wait_booted(self) -> None:
         """Wait until the agent answers. The caller sets the deadline."""
@@ -112,6 +117,7 @@ class Guest:
                 ("hello",), _clock_call(), _seed_call(), ("drop_older",), *record
             )
             _check_version(hello)
+            self._has_spawn_if = _offers(hello, b"spawn_if")
             for reply in (clock, seed, dropped):
                 reply.status.check("cannot reset the guest")
             # The guest may have mounted over the folder, which is no reason to refuse it a resume.
@@ -122,6 +128,12 @@ class Guest:
         async with self._link.connection(reserved=True) as connection:
             (reply,) = await connection.exchange(_clock_call())
         reply.status.check("cannot set the guest's clock")
+
+    async def read_accounts(self) -> Accounts:
+        accounts = await self.files.accounts()
+        is_small = sum(map(len, accounts.files.values())) <= MAX_KEPT_ACCOUNTS_SIZE
+        self.last_accounts = accounts if is_small and self._has_spawn_if else None
+        return accounts
 
     async def run(
         self,
@@ -175,9 +187,11 @@ class Guest:
         )
         return parse_usage(stat.content(), meminfo.content(), disk.only_item("the root disk"))
 
-    def while_running(self) -> contextlib.AbstractContextManager[None]:
-        """Interrupt the body with `GuestGone` on `close`, whatever it is waiting for."""
-        return self._link.while_open()
+    def while_running(
+        self, interrupt: Callable[[], None] | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        """End the body with `GuestGone` on `close`. `interrupt` ends what cannot be cancelled."""
+        return self._link.while_open(interrupt)
 
     def close(self) -> None:
         """Disconnect. Every open and later call raises `GuestGone`."""
@@ -198,6 +212,10 @@ def _check_version(hello: Reply) -> None:
             f"the guest's agent speaks protocol {version} and this node only {PROTOCOL_VERSION}:"
             " upgrade aenv"
         )
+
+
+def _offers(hello: Reply, call: bytes) -> bool:
+    return any(type(names) is list and call in names for names in hello.only_item("hello")[1:2])
 
 
 def _clock_call() -> Call:

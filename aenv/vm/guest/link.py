@@ -156,7 +156,7 @@ class Link:
         self._new_socket = new_socket
         self._idle: list[Connection] = []
         self._busy: set[Connection] = set()
-        self._scopes: set[trio.CancelScope] = set()
+        self._scopes: dict[trio.CancelScope, Callable[[], None] | None] = {}
         self.closed = False
 
     def check_open(self) -> None:
@@ -207,14 +207,14 @@ class Link:
         return reply
 
     @contextlib.contextmanager
-    def while_open(self) -> Iterator[None]:
+    def while_open(self, interrupt: Callable[[], None] | None = None) -> Iterator[None]:
         self.check_open()
         with trio.CancelScope() as scope:
-            self._scopes.add(scope)
+            self._scopes[scope] = interrupt
             try:
                 yield
             finally:
-                self._scopes.remove(scope)
+                del self._scopes[scope]
         if scope.cancelled_caught:
             self.check_open()
 
@@ -227,5 +227,7 @@ class Link:
         self.drop_idle()
         for connection in self._busy:
             connection.abort()
-        for scope in self._scopes:
+        for scope, interrupt in self._scopes.items():
             scope.cancel()
+            if interrupt:
+                interrupt()

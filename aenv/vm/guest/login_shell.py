@@ -18,7 +18,7 @@ from aenv.vm.guest.wire import Call, PreparedCall
 PROFILE_READER = (files("aenv.vm.guest") / "login_profile.sh").read_bytes()
 # /dev is in RAM, and is there whatever the guest has done to its disk or to /run.
 READER_PATH = f"/dev/.aenv-profile-{zlib.crc32(PROFILE_READER):08x}"
-# Sent with every command. The file is not truncated, since another shell may be reading it.
+# The file is not truncated, since another shell may be reading it.
 INSTALL_CALLS: Sequence[Call] = (
     PreparedCall(("open", READER_PATH, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o644)),
     PreparedCall(("write", PROFILE_READER)),

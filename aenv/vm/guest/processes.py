@@ -66,6 +66,10 @@ class Exit:
     core_dumped: bool = False
 
 
+class FilesChanged(Exception):
+    """A process was not started, since a file that it was planned from has changed."""
+
+
 def find_programs(command: Command) -> list[str]:
     """The paths at which a command's program may be, in the order to try them."""
     if not command.argv or not (program := command.argv[0]):
@@ -82,10 +86,14 @@ def without_login_shell(command: Command) -> Command:
     return replace(command, argv=plain[0], env=plain[1]) if plain else command
 
 
-def _start_calls(command: Command) -> list[Call]:
+def _start_calls(command: Command, if_unchanged: Mapping[str, bytes] | None) -> list[Call]:
     command = without_login_shell(command)
     reads_profile = command.env.get("BASH_ENV") == login_shell.READER_PATH
-    return [*(login_shell.INSTALL_CALLS if reads_profile else ()), _spawn_call(command)]
+    spawn = _spawn_call(command)
+    if if_unchanged is None:
+        return [*(login_shell.INSTALL_CALLS if reads_profile else ()), spawn]
+    reader = [(login_shell.READER_PATH, login_shell.PROFILE_READER)] if reads_profile else []
+    return [("spawn_if", [*if_unchanged.items(), *reader], *spawn[1:])]
 
 
 def _spawn_call(command: Command) -> Call:
@@ -151,13 +159,24 @@ class Processes:
         self._link = link
 
     @contextlib.asynccontextmanager
-    async def start(self, command: Command, *, reserved: bool = False) -> AsyncIterator[Follower]:
-        """Start a process and follow its output. Leaving early does not end the process."""
+    async def start(
+        self,
+        command: Command,
+        *,
+        reserved: bool = False,
+        if_unchanged: Mapping[str, bytes] | None = None,
+    ) -> AsyncIterator[Follower]:
+        """Start a process and follow its output. Leaving early does not end the process.
+
+        `if_unchanged` has the content that some files must have, or else it raises `FilesChanged`.
+        """
         async with self._link.connection(reserved=reserved) as connection:
-            await connection.send(*(calls := _start_calls(command)))
+            await connection.send(*(calls := _start_calls(command, if_unchanged)))
             for _ in calls[1:]:
                 await connection.next_reply()
             first = await connection.next_frame()
+            if if_unchanged and isinstance(first, Status) and first.step == "compare":
+                raise FilesChanged
             if isinstance(first, Status) and first.step == "chdir":
                 reason = "does not exist" if first.errno == errno.ENOENT else "cannot be entered"
                 raise InvalidRequest(f"cwd '{command.cwd}' {reason}")

@@ -273,3 +273,26 @@ def test_async(shared: Sandbox) -> None:
             await sandbox.commands.run("sleep 900", timeout=1)
 
     asyncio.run(main())
+
+
+def test_each_command_sees_the_accounts_as_they_are_now(shared, sh):
+    def as_root(script):
+        shared.commands.run(script, user="root")
+
+    def facts():
+        return shared.commands.run("echo $(id -u) $(id -G) $HOME $LANG", user="late").stdout.split()
+
+    sh("true")
+    as_root("echo late:x:2001:2001::/tmp:/bin/sh >>/etc/passwd")
+    assert facts() == ["2001", "2001", "/tmp", "C.UTF-8"]
+    as_root("sed -i s/late:x:2001/late:x:2002/ /etc/passwd")
+    assert facts() == ["2002", "2001", "/tmp", "C.UTF-8"]
+    as_root("echo more:x:2003:late >>/etc/group")
+    assert facts() == ["2002", "2001", "2003", "/tmp", "C.UTF-8"]
+    as_root("sed -i /^more:/d /etc/group")
+    assert facts() == ["2002", "2001", "/tmp", "C.UTF-8"]
+    as_root("rm /dev/.aenv-profile-*")
+    assert facts() == ["2002", "2001", "/tmp", "C.UTF-8"]
+    as_root("sed -i /^late:/d /etc/passwd")
+    with pytest.raises(AuthenticationException, match="invalid username"):
+        facts()

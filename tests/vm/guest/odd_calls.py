@@ -72,6 +72,7 @@ def calls_on_path(path: str) -> Iterator[list[Call]]:
         yield [("open", path, flags, 0o644), *use]
     yield [("stat", path, ""), ("statfs", path), ("list", path, 1, "")]
     yield [("freeze", path), ("thaw",)]
+    yield [("spawn_if", [(path, b"text"), (path,)], *spawn(["/bin/true"])[1:])]
     yield [("watch", path, ALL_EVENTS, False, True, "")]
     yield [("keep_watch", "w", path, ALL_EVENTS, False, True, ""), ("drain_watch", "w")]
     yield [("end_watch", "w"), ("symlink", path, "/work/t/made"), ("stat", "/work/t/made", "")]

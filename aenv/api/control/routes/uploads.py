@@ -8,8 +8,9 @@ from typing import IO
 import trio
 
 from aenv.api.asgi import Receive, Scope, Send, header, send_json
+from aenv.api.connection import while_connected
 from aenv.api.control.services import Services
-from aenv.api.exchange import Exchange, open_exchange
+from aenv.api.exchange import Exchange
 from aenv.errors import AenvError, Busy, InvalidRequest, TooLarge, Unavailable
 from aenv.sandbox.disk_pressure import DiskPressure
 from aenv.tasks import time_limit
@@ -63,7 +64,8 @@ def _check_size(size: int) -> None:
 
 async def receive_blob(services: Services, scope: Scope, receive: Receive, send: Send) -> None:
     """`PUT /images/blobs/{digest}`: a part of an image from the client's own disk."""
-    async with open_exchange(scope, receive, send) as exchange:
+    exchange = Exchange(scope, receive, send)
+    with while_connected(scope):
         try:
             blob, disk = _descriptor(exchange), services.manager.host.disk_pressure
             await services.images.upload(blob, _chunks(exchange, blob.size, disk))
