@@ -219,6 +219,7 @@ def test_either_end_of_a_websocket_may_close(node, served):
         with pytest.raises(ConnectionClosed, match=r"4002.*as asked"):
             peer.recv()
     with websocket(node, "/websocket/rude", routing(served)) as peer:
+        peer.recv()  # Unread, the greeting would turn the close into a reset.
         peer.socket.shutdown(socket.SHUT_RDWR)
     wait_for_record(served, "rude", "hung up")
 
