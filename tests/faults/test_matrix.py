@@ -54,6 +54,7 @@ def test_nothing_acknowledged_is_lost_and_nothing_leaks(harness, all_results, op
             results.append(run_case(harness, operation, fault, step))
         except Exception as error:
             error.add_note(f"To run it again: AENV_FAULTS={harness.case}\n{harness.unchecked_log}")
+            error.add_note(f"The node's exit status: {harness.node.process.poll()}")
             raise
         print(f"\n{harness.case} (one of {len(steps)}): {results[-1].outcome}")
         harness.verify_if_due()
