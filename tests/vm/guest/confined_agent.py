@@ -6,6 +6,7 @@ import socket
 import subprocess
 import tarfile
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -95,7 +96,7 @@ class ConfinedAgent:
     def close(self) -> None:
         self.link.close()
         self.guest.close()
-        if self._process.is_running():
+        with suppress(psutil.NoSuchProcess):  # Some tests end it.
             self._process.kill()
         self._parent.wait()
         self._errors.close()
