@@ -467,7 +467,7 @@ class Sandbox:
         else:
             self.state.record = ended
             if sealed := self.commits.sealed:
-                self._manager.host.stopped.drop(sealed.id)
+                self._manager.host.forget(sealed.id)
             self.commits.set_sealed(None)
             await self.close_machine()
             # After a crash, the record keeps its last snapshot from the garbage collector.
