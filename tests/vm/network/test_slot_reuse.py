@@ -20,6 +20,7 @@ from aenv.vm.network.rules import EVERYWHERE, MAX_DNS_QUERIES_PER_SECOND, Egress
 from aenv.vm.network.slots import SlotPool
 from tests.api import fake_network
 from tests.api.fake_network import HOST
+from tests.support.harness import eventually
 
 VIRTIO_HEADER = bytes(10)
 GUEST_PORT = 40_000
@@ -91,6 +92,12 @@ def look(namespace, command):
         return subprocess.check_output(command, shell=True, text=True)
 
 
+def plug_in(slot):
+    """Open its taps. The kernel drops what is sent to one until a work queue has marked it up."""
+    slot.open_taps()
+    eventually(lambda: "state UP" in look(slot.namespace, f"ip link show {WORKLOAD.tap}"))
+
+
 def connections(namespace):
     return int(look(namespace, "cat /proc/sys/net/netfilter/nf_conntrack_count"))
 
@@ -114,6 +121,7 @@ async def test_nothing_of_the_last_guests_traffic_remains_or_arrives(server, rat
         async with pool.slots.take() as first:
             inode, held = os.fstat(first.namespace).st_ino, os.dup(first.namespace)
             address = look(first.namespace, "ip -brief -4 address show uplink")
+            plug_in(first)
             send_udp(first, server.getsockname(), b"first")
             _, of_first = server.recvfrom(100)
             server.sendto(b"unread secret", of_first)
@@ -124,7 +132,7 @@ async def test_nothing_of_the_last_guests_traffic_remains_or_arrives(server, rat
         async with pool.take() as second:
             assert second.inode == inode and connections(held) == 0
             assert look(second.namespace, "ip -brief -4 address show uplink") != address
-            second.open_taps()
+            plug_in(second)
             server.sendto(b"late secret", of_first)
             send_udp(second, server.getsockname(), b"second")
             _, of_second = server.recvfrom(100)
