@@ -35,9 +35,11 @@ from aenv.bench.scenarios import (
     listing,
     memory,
 )
+from aenv.bench.waiting import in_turns
 from aenv.config import GIB, Config
 from aenv.errors import InvalidRequest
 from aenv.sandbox.host import open_host
+from aenv.tasks import gather
 from aenv.vm import linux
 from aenv.vm.isolation.child_processes import enter_private_mounts
 
@@ -75,6 +77,8 @@ SCENARIOS: dict[str, Callable[[BenchContext], Awaitable[list[Row]]]] = {
 }
 # With `--against`, these alternate between the releases by themselves, or have nothing to compare.
 RUN_ONCE = {"cpu", "workers", "crowd", "paused", "faults", "blocks", "gossip"}
+# This counts the links of the benchmark's namespace, where another release's would come and go.
+NOT_IN_TURNS = {"leaks"}
 LOG_TAIL_LINES = 20
 
 log = logging.getLogger(__name__)
@@ -112,18 +116,21 @@ async def _run(
         environment = node_environment(config, host.driver.name)
         nodes: dict[str, BenchNode] = {}
 
-        async def run_on(home: str, environment: Mapping[str, str], name: str) -> list[Row]:
-            if home not in nodes:
-                nodes[home] = await stack.enter_async_context(run_node(folder / home, environment))
-            bench = BenchContext(nodes[home], bare, base, rounds, environment, host, against)
+        async def run_on(side: str, environment: Mapping[str, str], name: str) -> list[Row]:
+            if side not in nodes:
+                await trio.Path(folder / side).mkdir(exist_ok=True)
+                start = run_node(folder / side / "node", environment)
+                nodes[side] = await stack.enter_async_context(start)
+            bench = BenchContext(nodes[side], bare, base, rounds, environment, host, against)
             return await SCENARIOS[name](bench)
 
         async def run_scenario(name: str) -> list[Row]:
-            rows = await run_on("node", environment, name)
-            if against and name not in RUN_ONCE:
-                theirs = await run_on(against.commit, against.environment(environment), name)
-                rows += compare(rows, theirs, against.commit)
-            return rows
+            run_ours = partial(run_on, "ours", environment, name)
+            if not against or name in RUN_ONCE:
+                return await run_ours()
+            runs = run_ours, partial(run_on, against.commit, against.environment(environment), name)
+            ours, theirs = await (gather(runs, limit=1) if name in NOT_IN_TURNS else in_turns(runs))
+            return ours + compare(ours, theirs, against.commit)
 
         async with AsyncExitStack() as stack:
             for name in names:

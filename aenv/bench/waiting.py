@@ -1,15 +1,19 @@
-"""Waits for background work to end, or for a reading to become stable."""
+"""Waits for background work to end, for another release's turn, or for a stable reading."""
 
 import logging
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
+from functools import partial
+from typing import TypeVar
 
 import trio
 
 from aenv.bench.node import BenchNode
 from aenv.bench.procfs import cpu_ms
+from aenv.tasks import gather
 
 # Longer than the pools wait before they refill.
 REFILL_DELAY = 0.6
@@ -17,11 +21,34 @@ IDLE_WINDOW, MAX_IDLE_LOAD, IDLE_TIMEOUT = 0.1, 0.1, 15.0
 SAMPLE_INTERVAL = 2.0
 TOLERANCE = 0.01
 
+T = TypeVar("T")
+
+_turn = ContextVar[trio.Semaphore | None]("turn", default=None)
+
 log = logging.getLogger(__name__)
+
+
+async def in_turns(scenarios: Sequence[Callable[[], Awaitable[T]]]) -> list[T]:
+    """Run one at a time, and switch at each `wait_until_idle`, since a host's speed drifts."""
+    turn = trio.Semaphore(1)
+
+    async def run(scenario: Callable[[], Awaitable[T]]) -> T:
+        _turn.set(turn)
+        async with turn:
+            return await scenario()
+
+    return await gather(partial(run, scenario) for scenario in scenarios)
 
 
 async def wait_until_idle(*nodes: BenchNode) -> None:
     """Wait before a measurement, so that neither side pays for the other's background work."""
+    await _wait_for_low_load(nodes)
+    if turn := _turn.get():
+        turn.release()
+        await turn.acquire()
+
+
+async def _wait_for_low_load(nodes: Sequence[BenchNode]) -> None:
     await trio.sleep(REFILL_DELAY)
     with trio.move_on_after(IDLE_TIMEOUT):
         while True:

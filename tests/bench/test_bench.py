@@ -3,7 +3,8 @@
 import json
 import logging
 from datetime import datetime
-from itertools import chain, count, repeat
+from functools import partial
+from itertools import chain, count, pairwise, repeat
 
 import pytest
 import trio
@@ -19,7 +20,7 @@ from aenv.bench.probes import waits
 from aenv.bench.report import Report
 from aenv.bench.rows import Breakdown, Row, Series, markdown
 from aenv.bench.scenarios.capture import allowance
-from aenv.bench.waiting import read_when_stable
+from aenv.bench.waiting import in_turns, read_when_stable, wait_until_idle
 from aenv.cli import app
 from aenv.config import MIB
 
@@ -81,6 +82,22 @@ def test_a_slow_reply_counts_for_every_probe_that_it_held_up():
 @pytest.mark.parametrize(("rounds", "expected"), [(1, 22), (3, 66), (9, 200), (90, 200)])
 def test_few_rounds_shrink_a_count_and_many_leave_it(rounds, expected):
     assert BenchContext(None, None, None, rounds, {}, None).scaled(200) == expected
+
+
+async def test_releases_take_turns_at_each_measurement(autojump_clock):
+    spans = []
+
+    async def scenario(name):
+        for _ in range(3):
+            await wait_until_idle()
+            began = trio.current_time()
+            await trio.sleep(100)
+            spans.append((name, began, trio.current_time()))
+        return name
+
+    assert await in_turns([partial(scenario, "a"), partial(scenario, "b")]) == ["a", "b"]
+    assert "".join(name for name, _, _ in spans) in ("ababab", "bababa")
+    assert all(earlier[2] <= later[1] for earlier, later in pairwise(spans))
 
 
 async def test_a_figure_is_read_only_once_it_is_stable(autojump_clock):
