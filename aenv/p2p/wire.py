@@ -4,7 +4,7 @@ import struct
 from typing import Annotated, Any, Generic, TypeVar
 
 import msgpack
-from pydantic import Field, TypeAdapter
+from pydantic import BaseModel, Field, TypeAdapter
 
 from aenv.errors import Unavailable
 
@@ -42,7 +42,7 @@ class Codec(Generic[T]):
         self._shape: TypeAdapter[T] = TypeAdapter(shape)
 
     def encode(self, message: T) -> bytes:
-        return bytes(msgpack.packb(message))
+        return bytes(msgpack.packb(message, default=BaseModel.model_dump))
 
     def decode(self, encoded: bytes) -> T:
         try:

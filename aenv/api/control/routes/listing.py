@@ -62,13 +62,13 @@ def register_peer_calls(services: Services) -> None:
     """Provide the calls by which any node has this one filter its own sandboxes."""
     manager = services.manager
 
-    async def select(query: str, most: int | None) -> list[object]:
+    async def select(query: str, most: int | None) -> list[SandboxRecord]:
         await manager.lease.require_lease()
         search = Search.model_validate_json(query)
         wanted = replace(
             search.selection(), newest_first=search.order == "desc", after=search.after
         )
-        return [record.model_dump() for record in await manager.parked.select(wanted, most)]
+        return await manager.parked.select(wanted, most)
 
     async def kill(query: str) -> list[str]:
         await manager.lease.require_lease()
@@ -115,7 +115,7 @@ async def find_in_cluster(
     answers, unreachable = await services.peers.ask_all(
         "select", query=query.model_dump_json(), most=most
     )
-    found = (
+    found = (  # This node's own are records already, and pass unchanged.
         from_fields(SandboxRecord, fields, name=f"the reply of node {node_id}")
         for node_id, records in answers.items()
         for fields in records
