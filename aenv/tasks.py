@@ -1,11 +1,14 @@
 """Small additions to Trio, for running calls concurrently."""
 
+import _thread
+import errno
 import math
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Generic, TypeVar, TypeVarTuple
 
+import outcome
 import trio
 
 T = TypeVar("T")
@@ -96,6 +99,20 @@ async def in_thread(
             if has_started:
                 raise
         await trio.sleep(THREAD_RETRY_DELAY)
+
+
+async def in_own_thread(work: Callable[[], T]) -> T:
+    """Run `work` in a throwaway thread, which it may change permanently, and wait for its end."""
+    await trio.lowlevel.checkpoint_if_cancelled()
+    token, task = trio.lowlevel.current_trio_token(), trio.lowlevel.current_task()
+    try:
+        _thread.start_new_thread(
+            lambda: token.run_sync_soon(trio.lowlevel.reschedule, task, outcome.capture(work)), ()
+        )
+    except RuntimeError:
+        raise OSError(errno.EAGAIN, "the node may start no more threads") from None
+    result: T = await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)
+    return result
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 """The additions to Trio."""
 
+import threading
+
 import pytest
 import trio
 
-from aenv.tasks import KeyedLock, in_thread
+from aenv.tasks import KeyedLock, in_own_thread, in_thread
 
 
 async def test_a_keyed_lock_excludes_by_key_and_forgets_unused_keys(autojump_clock):
@@ -41,3 +43,19 @@ async def test_work_waits_for_a_thread_but_its_own_error_is_raised(monkeypatch):
     with pytest.raises(RuntimeError, match="its own"):
         await in_thread(fail, limiter=trio.CapacityLimiter(1))
     assert (refusals, runs) == ([], [True])
+
+
+async def test_a_throwaway_thread_is_never_reused_and_is_waited_for():
+    assert len({await in_own_thread(threading.get_native_id) for _ in range(3)}) == 3
+    with pytest.raises(ZeroDivisionError):
+        await in_own_thread(lambda: 1 / 0)
+    with trio.CancelScope() as scope:
+        token, cancelled = trio.lowlevel.current_trio_token(), threading.Event()
+
+        def work():
+            token.run_sync_soon(scope.cancel)
+            token.run_sync_soon(cancelled.set)
+            return cancelled.wait()
+
+        result = await in_own_thread(work)
+    assert result is True

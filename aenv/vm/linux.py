@@ -1,6 +1,5 @@
 """The system calls and ioctls that VMs need, and that Python 3.11 has no wrappers for."""
 
-import _thread
 import ctypes
 import errno
 import fcntl
@@ -9,15 +8,11 @@ import os
 import stat
 import struct
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from queue import SimpleQueue
-from typing import Literal, TypeVar
+from typing import Literal
 
-import outcome
-
-T = TypeVar("T")
 Namespace = Literal["mnt", "pid", "net", "ipc", "uts"]
 
 CLONE_FLAGS = {"mnt": 0x0002_0000, "pid": 0x2000_0000, "net": 0x4000_0000}
@@ -73,16 +68,6 @@ def write_file(path: Path | str, content: bytes) -> None:
         os.write(descriptor, content)
     finally:
         os.close(descriptor)
-
-
-def in_own_thread(work: Callable[[], T]) -> T:
-    """Run `work` in a throwaway thread, which it may change permanently. Blocks."""
-    results: SimpleQueue[outcome.Outcome[T]] = SimpleQueue()
-    try:
-        _thread.start_new_thread(lambda: results.put(outcome.capture(work)), ())
-    except RuntimeError:
-        raise OSError(errno.EAGAIN, "the node may start no more threads") from None
-    return results.get().unwrap()
 
 
 def unshare(*kinds: Namespace) -> None:

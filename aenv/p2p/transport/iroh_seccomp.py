@@ -16,6 +16,7 @@ from typing import TypeVar
 
 import trio
 
+from aenv.tasks import in_own_thread
 from aenv.vm import linux
 from aenv.vm.isolation import seccomp
 
@@ -51,4 +52,4 @@ async def confined(bind: Callable[[], Awaitable[T]]) -> T:
         seccomp.apply([*_NO_CONNECT, *_NO_SENDTO_IP, *_NO_BIND_NETLINK, _ALLOW])
         return trio.run(bind)
 
-    return await trio.to_thread.run_sync(linux.in_own_thread, confine_and_bind)
+    return await in_own_thread(confine_and_bind)

@@ -178,7 +178,8 @@ class Vm(ABC):
         # The VMM can write to the folder, so its contents are untrusted.
         path = self.folder / STATE
         with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-            state = file.read(MAX_STATE_SIZE + 1)
+            # A read allocates all that it asks for.
+            state = file.read(min(os.fstat(file.fileno()).st_size, MAX_STATE_SIZE) + 1)
         path.unlink()
         if len(state) > MAX_STATE_SIZE:
             raise VmmError(f"the VMM's state is larger than {MAX_STATE_SIZE} bytes")

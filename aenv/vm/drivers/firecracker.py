@@ -5,10 +5,9 @@ import os
 import re
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-import h11
 import trio
 
 from aenv import sockets
@@ -27,6 +26,8 @@ MAX_REPLY_SIZE = 64 * KIB
 FIRST_CONNECT_DELAY, CONNECT_DELAY_GROWTH, MAX_CONNECT_DELAY = 0.001, 1.25, 0.05
 
 _ARGUMENTS = f"{KERNEL_ARGUMENTS} reboot=k i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd"
+_STATUS = re.compile(rb"HTTP/1\.[01] (\d{3}) ")
+_LENGTH = re.compile(rb"\r\nContent-Length: (\d{1,9})")
 
 
 class FirecrackerVm(Vm):
@@ -34,7 +35,7 @@ class FirecrackerVm(Vm):
         super().__init__(jailed)
         self.has_guest = False
         self.disk_rates: dict[str, int] = {}
-        self._api: trio.SocketStream | None = None
+        self._api: trio.socket.SocketType | None = None
 
     async def resume(self) -> None:
         if self.has_guest:
@@ -59,21 +60,20 @@ class FirecrackerVm(Vm):
     async def call(self, method: str, target: str, **fields: object) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
         # Taken out while in use, so that a cancelled call leaves no half-read reply behind.
-        stream, self._api = self._api or await self._connect(), None
-        http = h11.Connection(h11.CLIENT)
-        body = json.dumps(fields).encode()
-        headers = [("host", "vmm"), ("content-length", str(len(body)))]
-        head = http.send(h11.Request(method=method, target=target, headers=headers))
+        api, self._api = self._api or await self._connect(), None
+        body = json.dumps(fields)
+        request = f"{method} {target} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}"
         try:
-            if rest := sockets.send_now(stream.socket, head + http.send(h11.Data(body))):
-                await stream.send_all(rest)
-            status, reply = await _read_reply(stream, http)
+            rest = sockets.send_now(api, request.encode())
+            while rest:
+                rest = rest[await api.send(rest) :]
+            status, reply = await read_reply(api)
         except BaseException as error:
-            stream.socket.close()
-            if isinstance(error, trio.BrokenResourceError | OSError | h11.ProtocolError):
+            api.close()
+            if isinstance(error, OSError):
                 raise await self._connection_error() from error
             raise
-        self._api = stream
+        self._api = api
         if status >= 300:
             raise VmmError(f"Firecracker refused {target}: {reply.decode(errors='replace')}")
 
@@ -81,42 +81,41 @@ class FirecrackerVm(Vm):
         limiter = {"bandwidth": {"size": rate, "refill_time": 1000}}
         await self.call("PATCH", f"/drives/{name}", drive_id=name, rate_limiter=limiter)
 
-    async def _connect(self) -> trio.SocketStream:
+    async def _connect(self) -> trio.socket.SocketType:
         delay = FIRST_CONNECT_DELAY
         while not self.process.ended.is_set():
-            api = trio.socket.socket(socket.AF_UNIX)
-            try:
-                # The VMM can write to the folder, and a link there could name any socket.
-                found = os.open(self.folder / API_SOCKET, os.O_PATH | os.O_NOFOLLOW)
-                try:
-                    await api.connect(f"/proc/self/fd/{found}")
-                finally:
-                    os.close(found)
-            except OSError as error:
-                api.close()
-                if not isinstance(error, FileNotFoundError | ConnectionRefusedError):
-                    raise
-                await trio.sleep(delay)
-                delay = min(delay * CONNECT_DELAY_GROWTH, MAX_CONNECT_DELAY)
-            else:
-                return trio.SocketStream(api)
+            with suppress(FileNotFoundError, ConnectionRefusedError, BlockingIOError):
+                return connect_now(f"{self.folder}/{API_SOCKET}")
+            await trio.sleep(delay)
+            delay = min(delay * CONNECT_DELAY_GROWTH, MAX_CONNECT_DELAY)
         raise await self._connection_error()
 
     async def _disconnect(self) -> None:
         if self._api is not None:
-            await self._api.aclose()
+            self._api.close()
 
 
-async def _read_reply(stream: trio.SocketStream, http: h11.Connection) -> tuple[int, bytes]:
-    status, body = 0, b""
-    while not isinstance(event := http.next_event(), h11.EndOfMessage):
-        if event is h11.NEED_DATA:
-            http.receive_data(await sockets.receive(stream.socket))
-        elif isinstance(event, h11.Response):
-            status = event.status_code
-        elif isinstance(event, h11.Data):
-            body = (body + event.data)[:MAX_REPLY_SIZE]
-    return status, body
+def connect_now(path: str) -> trio.socket.SocketType:
+    """Connect to a Unix socket, which never waits. A link could name any, and is not followed."""
+    found = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+    try:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as api:
+            api.connect(f"/proc/self/fd/{found}")
+            return trio.socket.socket(api.family, api.type, api.proto, api.detach())
+    finally:
+        os.close(found)
+
+
+async def read_reply(api: trio.socket.SocketType) -> tuple[int, bytes]:
+    """Read a status and a body. Firecracker's replies have one form, so they need no h11."""
+    received = b""
+    while len(received) < MAX_REPLY_SIZE and (chunk := await sockets.receive(api)):
+        head, is_whole, body = (received := received + chunk).partition(b"\r\n\r\n")
+        if is_whole and (status := _STATUS.match(head)):
+            length = _LENGTH.search(head)
+            if not length or len(body) >= int(length[1]):
+                return int(status[1]), body
+    raise ConnectionError("Firecracker's reply is cut short, or is no HTTP")
 
 
 class Firecracker(Driver):

@@ -7,6 +7,7 @@ however many mounts the host has.
 import os
 import stat
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -30,9 +31,9 @@ class Jail:
         """Build the root. The program, files and devices keep their paths, read-only. Blocks."""
         visible = [program, *files, *(_LIBRARIES if is_dynamic(program) else ())]
         try:
-            self._namespace, self._root = linux.in_own_thread(
-                lambda: _build(filter(Path.exists, visible), [*_DEVICES, *devices])
-            )
+            with ThreadPoolExecutor(1) as thread:
+                built = thread.submit(_build, filter(Path.exists, visible), [*_DEVICES, *devices])
+            self._namespace, self._root = built.result()
         except OSError as error:
             raise HostError(f"cannot make a root for VMMs: {error}") from None
 
@@ -67,20 +68,19 @@ def is_dynamic(program: Path) -> bool:
 
 
 def add_files(pid: int, folder: Path, files: Mapping[str, Path]) -> None:
-    """Mount more files into the folder of a VMM that has not run a guest yet. Blocks."""
+    """Mount more files into the folder of a VMM that has not run a guest yet.
 
-    def visit() -> None:
+    It blocks, and leaves its thread in the jail.
+    """
+    with ExitStack() as exits:
+        mounts = _detached(folder, files, exits)
+        exits.callback(os.close, namespace := linux.open_namespace("mnt", pid))
+        exits.callback(os.close, root := os.open(f"/proc/{pid}/root", os.O_PATH))
         linux.join("mnt", namespace)
         os.fchdir(root)
         os.chroot(".")
         for target, mount in mounts.items():
             linux.attach_mount(mount, target)
-
-    with ExitStack() as exits:
-        mounts = _detached(folder, files, exits)
-        exits.callback(os.close, namespace := linux.open_namespace("mnt", pid))
-        exits.callback(os.close, root := os.open(f"/proc/{pid}/root", os.O_PATH))
-        linux.in_own_thread(visit)
 
 
 def _detached(folder: Path, files: Mapping[str, Path], exits: ExitStack) -> dict[bytes, int]:

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 import trio
 
-from aenv.tasks import in_thread
+from aenv.tasks import in_own_thread, in_thread
 from aenv.vm import linux
 from aenv.vm.isolation import seccomp, spawning
 from aenv.vm.isolation.cgroups import Cgroup
@@ -97,7 +97,7 @@ class JailedProcess:
             self.cgroup.set_limits(cpus, memory)
             add_files(self.process.pid, self.folder, files)
 
-        await trio.to_thread.run_sync(work)
+        await in_own_thread(work)
 
     async def aclose(self) -> None:
         if hasattr(self, "process"):

@@ -4,6 +4,8 @@ import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
+import trio
+
 from aenv.vm import linux
 from aenv.vm.isolation.cgroups import Cgroup
 from aenv.vm.isolation.child_processes import open_launcher
@@ -42,5 +44,9 @@ async def test_it_has_its_limit_on_files_from_its_first_instruction(tmp_path):
             root = Path(f"/proc/{jailed.process.pid}/root")
             files = {each.name for each in root.rglob("*") if each.is_file()}  # noqa: ASYNC240
             assert files == {"vmm"}
+            (tmp_path / "given").write_text("later")
+            await jailed.configure(1, 1 << 20, {"disk": tmp_path / "given"})
+            assert (root / "vm/disk").read_text() == "later"
+            assert await trio.Path(program).exists()  # No thread that is reused stays in the jail.
         await jailed.aclose()
         jail.close()
