@@ -33,6 +33,11 @@ def while_connected(scope: Scope) -> trio.CancelScope:
     return cast(trio.CancelScope, scope["state"]["while_connected"])
 
 
+async def hijack(scope: Scope) -> tuple[trio.abc.Stream, bytes]:
+    """Take an HTTP/1 connection over, with the bytes that have come after its request."""
+    return cast(tuple[trio.abc.Stream, bytes], await scope["state"]["hijack"]())
+
+
 def mark_authorized(scope: Scope) -> None:
     """Record that a request is allowed, so that its body is drained and its failures are logged."""
     scope["state"]["is_authorized"] = connection_of(scope).was_authorized = True

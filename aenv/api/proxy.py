@@ -10,7 +10,7 @@ import trio
 
 from aenv.api import upgrades
 from aenv.api.asgi import Receive, Scope, Send, header
-from aenv.api.connection import MAX_HEAD_SIZE
+from aenv.api.connection import MAX_HEAD_SIZE, hijack
 from aenv.errors import BadGateway, Unavailable
 from aenv.tasks import gather, race
 from aenv.vm.guest import Guest
@@ -142,7 +142,7 @@ class _Upstream:
 
     async def _splice(self, scope: Scope, switch: h11.InformationalResponse) -> None:
         """Copy bytes unparsed, which leaves the new protocol wholly to the two ends."""
-        client, early = await scope["state"]["hijack"]()
+        client, early = await hijack(scope)
         self.is_switched = True
         chosen = _upgrade_headers(switch.headers) or _upgrade_headers(scope["headers"])
         headers = [(b"connection", b"Upgrade"), *chosen, *_end_to_end(switch.headers)]

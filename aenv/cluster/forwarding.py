@@ -120,7 +120,7 @@ class Forwarder(trio.abc.Listener["_IncomingStream"]):
                 stream.abort()
         return stream if answer == _YES else None
 
-    async def _receive(self, stream: AbortableStream, node_id: str) -> None:
+    async def _receive(self, stream: AbortableStream, _node_id: str) -> None:
         with suppress(trio.BrokenResourceError):
             subject = b""
             while len(subject) < ID_LENGTH and (
