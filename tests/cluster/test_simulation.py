@@ -274,9 +274,12 @@ def test_a_later_releases_reply_is_named_as_that(simulate, monkeypatch):
                 await second.migrator.record_of(running)
             with newer():
                 await first.on_owner(paused, simulation.connect)
-            services = SimpleNamespace(manager=first.manager, peers=first.peers)
-            listing.register_peer_calls(services)
+            for node in simulation.nodes.values():
+                services = SimpleNamespace(manager=node.manager, peers=node.peers)
+                listing.register_peer_calls(services)
+                if running not in node.manager.registry:
+                    of_another_node = services
             with newer():
-                await listing.list_running(services, listing.Filter())
+                await listing.list_running(of_another_node, listing.Filter())
 
     assert not simulate(0, scenario=scenario).faults
