@@ -153,8 +153,12 @@ class Files:
             calls += _replace_xattrs(from_guest(names), xattr_prefix, xattrs)
             with self._buffers.offered_to(connection) as take_buffer:
                 writer = Writer(connection, take_buffer, path, calls)
-                yield writer
-                await writer.finish()
+                try:
+                    yield writer
+                    await writer.finish()
+                except Exception:
+                    await writer.give_up()
+                    raise
 
 
 async def _open(connection: Connection, path: str, flags: int) -> list[Reply]:

@@ -89,6 +89,11 @@ class Connection:
                 raise TooLarge(f"the guest's reply is over its limit of {limit} bytes")
         return Reply(items, frame)
 
+    async def discard_replies(self) -> None:
+        """Wait until the agent has run every call that was sent."""
+        while self._pending_replies:
+            await self.next_reply()
+
     async def exchange(self, *calls: Call, limit: int = MAX_REPLY_SIZE) -> list[Reply]:
         """Make any number of calls in one round trip."""
         await self.send(*calls)

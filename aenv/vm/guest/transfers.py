@@ -8,12 +8,16 @@ import contextlib
 import errno
 from collections.abc import Callable, Iterator
 
+import trio
+
+from aenv.errors import AenvError
 from aenv.vm.guest.link import Connection
 from aenv.vm.guest.wire import Call, fields, violation
 
 MAX_LARGE_BUFFERS = 16
 WRITE_SIZE = 512 << 10
 SMALL_PIECE_SIZE = 16 << 10
+GIVE_UP_TIMEOUT = 10.0  # A write to a pipe may never end.
 
 _NO_LIMIT = (1 << 63) - 1
 
@@ -102,6 +106,11 @@ class Writer:
     async def finish(self) -> None:
         await self._send(("close",))
         await self._check_answers()
+
+    async def give_up(self) -> None:
+        """Wait for the write in flight, which could otherwise land in the file after a retry."""
+        with trio.move_on_after(GIVE_UP_TIMEOUT), contextlib.suppress(AenvError):
+            await self._connection.discard_replies()
 
     def _piece_size(self) -> int:
         is_large = len(self._pending) >= SMALL_PIECE_SIZE and self._take_buffer()

@@ -4,15 +4,15 @@ import errno
 import os
 import signal
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack, closing, suppress
 from pathlib import Path
 
 import pytest
 
-from aenv.errors import Busy
+from aenv.errors import Busy, InvalidRequest
 from aenv.vm.guest.files import write_calls
 from aenv.vm.guest.processes import Command, Exit, TerminalSize
-from aenv.vm.guest.transfers import MAX_LARGE_BUFFERS, SMALL_PIECE_SIZE
+from aenv.vm.guest.transfers import MAX_LARGE_BUFFERS, SMALL_PIECE_SIZE, WRITE_SIZE
 from aenv.vm.guest.watches import Watch
 from tests.support.harness import eventually
 from tests.vm.guest import odd_calls
@@ -183,3 +183,13 @@ async def test_transfers_go_on_in_small_pieces_when_many_are_stalled(
     async with files.reader("/dev/zero") as reader:
         await reader.start(0, 2 * SMALL_PIECE_SIZE)
         assert len(await reader.read()) > SMALL_PIECE_SIZE
+
+
+async def test_no_write_of_a_failed_upload_lands_later(agent: ConfinedAgent) -> None:
+    files = agent.guest.files
+    for _ in range(50):
+        with suppress(InvalidRequest):
+            async with files.writer("/work/file", ROOT, "user.", {}) as writer:
+                await writer.write(bytes(2 * WRITE_SIZE))
+                raise InvalidRequest("the body is cut short")
+        assert (await files.stat("/work/file", "user.")).size == 2 * WRITE_SIZE
