@@ -34,7 +34,7 @@ class Jail:
             with ThreadPoolExecutor(1) as thread:
                 built = thread.submit(_build, filter(Path.exists, visible), [*_DEVICES, *devices])
             self._namespace, self._root = built.result()
-        except OSError as error:
+        except (OSError, RuntimeError) as error:  # The second, if it may start no thread.
             raise HostError(f"cannot make a root for VMMs: {error}") from None
 
     def close(self) -> None:

@@ -1,11 +1,14 @@
 """The jail of a static program, which is what Firecracker is."""
 
 import subprocess
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import trio
 
+from aenv.errors import HostError
 from aenv.vm import linux
 from aenv.vm.isolation.cgroups import Cgroup
 from aenv.vm.isolation.child_processes import open_launcher
@@ -50,3 +53,12 @@ async def test_it_has_its_limit_on_files_from_its_first_instruction(tmp_path):
             assert await trio.Path(program).exists()  # No thread that is reused stays in the jail.
         await jailed.aclose()
         jail.close()
+
+
+def test_a_host_without_threads_gets_a_plain_error(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    with pytest.raises(HostError, match="cannot make a root for VMMs: can't start new thread"):
+        Jail(Path("/bin/sh"), [])
