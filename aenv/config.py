@@ -130,6 +130,7 @@ class Config(BaseModel):
     pool_size: int = Field(8, ge=0, le=256)
     keep_stopped: Duration = Field(10, le=_SECONDS["h"])
     reclaim_after: Duration = 30
+    sleep_after: Duration = 10
     durability: Durability = "committed"
     base_cpus: int = Field(2, ge=1, le=32)
     base_memory: Size = Field(512 * MIB, ge=128 * MIB, multiple_of=2 * MIB)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -10,8 +9,7 @@ from pathlib import Path
 import psutil
 
 from aenv.config import KIB, MIB
-
-_SCHEDULER_CLOCK = 2
+from aenv.vm import linux
 
 
 def descendants(ancestor: int) -> dict[int, str]:
@@ -26,8 +24,7 @@ def descendants(ancestor: int) -> dict[int, str]:
 
 def cpu_ms(pids: Iterable[int]) -> float:
     """Total CPU time, including threads that have ended. psutil's would be in 10 ms ticks."""
-    # That is how clock_getcpuclockid, which Python lacks, names the clock of a process.
-    return sum(time.clock_gettime(~pid << 3 | _SCHEDULER_CLOCK) for pid in pids) * 1000
+    return sum(map(linux.cpu_seconds, pids)) * 1000
 
 
 def status_mib(pid: int, field: str) -> float:

@@ -1,8 +1,10 @@
 """Says whether the host has disk space for more work."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import islice
+from pathlib import Path
 from typing import Literal
 
 import trio
@@ -31,6 +33,7 @@ class DiskPressure:
         self._config = config
         self._blocks = blocks
         self._holds_store = is_on_disk_of(config.home, config.store_location)
+        self._promised = 0  # To page files that are being written.
         self._guest_memory = 0  # How much of it a capture of all guests would have to store.
 
     @property
@@ -70,6 +73,18 @@ class DiskPressure:
                 f"the node is short of disk space: a snapshot or a fork may take "
                 f"{-(-missing // MIB)} MiB of what it keeps for pauses (disk_reserve)"
             )
+
+    @contextmanager
+    def room_for_sleep(self, size: int) -> Iterator[Path]:
+        """Yield the folder for a page file, if that leaves room for guests' writes and starts."""
+        budget = self.budget
+        if shortage := budget.shortage(self._promised + size + budget.capacity.margin):
+            raise Busy(shortage)
+        self._promised += size
+        try:
+            yield self._config.home / "scratch"
+        finally:
+            self._promised -= size
 
     async def run(self, is_logged: bool = True) -> None:
         """Measure the memory that guests have changed, and log changes of state."""

@@ -19,7 +19,8 @@ from aenv.ids import WHOLE_NODE, Shard
 from aenv.sandbox.block_server import Blocks, BlockServer, Connect, SharedBlockServer
 from aenv.sandbox.commit_queue import BACKGROUND_DELAY
 from aenv.sandbox.disk_pressure import DiskPressure
-from aenv.sandbox.memory_pressure import MemoryPressure
+from aenv.sandbox.memory_manager import MemoryManager
+from aenv.sandbox.memory_pressure import MemoryPressure, throttle_near_floor
 from aenv.sandbox.snapshot import Snapshot
 from aenv.sandbox.stopped_vmms import StoppedVmms
 from aenv.sandbox.vm_resources import VmResources
@@ -55,6 +56,7 @@ class Host:
     blocks: Blocks
     starts: trio.CapacityLimiter
     memory_pressure: MemoryPressure
+    memory: MemoryManager
     disk_pressure: DiskPressure
     warm_pool: WarmPool
     stopped: StoppedVmms
@@ -165,10 +167,17 @@ async def _running(
     pool = WarmPool(
         pool_size,
         partial(VmResources, driver, slots, assets),
-        lambda: pressure.shortage() is None,
+        lambda: not pressure.is_low(),
         blank=driver.starts_blank,
+        may_grow=lambda: pressure.is_ample,
     )
     stopped = StoppedVmms(config.keep_stopped, lambda: pressure.is_ample)
+
+    def drop_spares() -> None:
+        stopped.drop_all()
+        pool.shrink()
+
+    memory = MemoryManager(config.sleep_after, pressure, disk, drop_spares)
     with first_error():
         async with trio.open_nursery() as nursery:
             await nursery.start(slots.refill_forever)
@@ -176,6 +185,9 @@ async def _running(
             await nursery.start(stopped.run)
             nursery.start_soon(pool.refill_forever)
             nursery.start_soon(disk.run, isinstance(blocks, BlockServer))
+            nursery.start_soon(memory.run)
+            if isinstance(blocks, BlockServer) and context.cgroup.is_v2:
+                nursery.start_soon(throttle_near_floor, context.cgroup, pressure)
             yield Host(
                 assets=assets,
                 launcher=context.launcher,
@@ -186,6 +198,7 @@ async def _running(
                 blocks=blocks,
                 starts=trio.CapacityLimiter(starts),
                 memory_pressure=pressure,
+                memory=memory,
                 disk_pressure=disk,
                 warm_pool=pool,
                 stopped=stopped,

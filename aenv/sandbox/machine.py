@@ -3,12 +3,13 @@
 import logging
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from ipaddress import IPv4Network, ip_network
 
 import trio
 
+from aenv.config import MIB
 from aenv.errors import (
     AenvError,
     Conflict,
@@ -25,6 +26,7 @@ from aenv.sandbox.disk_pressure import tmpfs_shortage
 from aenv.sandbox.hooks import Hooks
 from aenv.sandbox.host import Host
 from aenv.sandbox.metrics import Timing
+from aenv.sandbox.sleeper import Sleeper
 from aenv.sandbox.snapshot import Memory, Snapshot
 from aenv.storage.pins import Pins
 from aenv.storage.records import EndReason, NetworkSettings
@@ -38,6 +40,8 @@ CAPTURE_TIMEOUT = 300.0
 VMM_REPLY_TIMEOUT = 60.0
 FREEZE_TIMEOUT = 50.0
 GUEST_REPLY_TIMEOUT = 10.0
+# A fork's source that has less keeps its own copy, which saves it the faults on the children's.
+MIN_SHARED_SIZE = 32 * MIB
 
 _STALLED = "the guest cannot write out its disk: the node's disk has no room"
 
@@ -92,7 +96,9 @@ class Machine:
         self._platform = origin.memory.platform if origin.memory else host.platform
         self._latest_id = origin.id
         self._spec = spec
-        self._closed = False
+        self.sleeper: Sleeper | None = None  # Once it has started.
+        self._captured_memory = 0  # What its VMM still held after its last capture.
+        self._closed = self._was_held = False
         self._is_commanded = True  # Its VMM must answer: it is starting, or being captured.
         self._is_suspended = self._was_stalled = self._has_abandoned_freeze = False
         self._next_stall = trio.Event()
@@ -117,6 +123,7 @@ class Machine:
                 if isinstance(error, GuestError | GuestUnresponsive) and stall.is_set():
                     raise GuestStalled(_STALLED) from error  # A reboot would lose its writes.
                 raise
+        machine.sleeper = host.memory.add(machine.resources, machine._follow_hold)
         return machine
 
     @property
@@ -140,23 +147,32 @@ class Machine:
             return snapshot
 
     @asynccontextmanager
-    async def hold(self, pins: Pins, *, memory: bool = True) -> AsyncIterator[Snapshot]:
-        """Capture, and keep the guest stopped during the body. It resumes unless it was closed."""
+    async def hold(
+        self, pins: Pins, *, memory: bool = True, share: bool = False
+    ) -> AsyncIterator[Snapshot]:
+        """Capture, and keep the guest stopped during the body. It resumes unless it was closed.
+
+        With `share`, others are about to restore the snapshot, so the guest should map it too.
+        """
         too_slow = Unavailable(f"the capture took more than {CAPTURE_TIMEOUT:.0f} s")
         self.timing = Timing()
-        async with AsyncExitStack() as frozen:
+        async with AsyncExitStack() as prepared, AsyncExitStack() as frozen:
             if await self.waits_for_store():
                 raise Unavailable("the guest is waiting for the store, and cannot be captured now")
+            room = await self._prepare_capture(prepared, memory=memory)
             if not memory:
                 with self.timing.of("guest"):
                     await race(partial(self._freeze, frozen), partial(self._fail_at_end, "froze"))
             with time_limit(CAPTURE_TIMEOUT, too_slow):
                 await self.resources.disks.flush()  # Most of it now, while the guest still runs.
+                if memory:
+                    await self.resources.pager.page_in()
             snapshot, stopped_at = None, trio.current_time()
             try:
                 self._set_commanded(True)
                 with time_limit(CAPTURE_TIMEOUT, too_slow), self.timing.of("stall"):
                     snapshot = await self._seal(pins, memory=memory)
+                await room.aclose()
                 yield snapshot
             except OSError as error:
                 cause = tmpfs_shortage() or error
@@ -167,7 +183,7 @@ class Machine:
                 raise
             finally:
                 if not self._closed:
-                    await self._resume_guest(snapshot, stopped_at)
+                    await self._resume_guest(snapshot, stopped_at, share)
                     with self.timing.of("guest"):
                         await self._thaw(frozen)
 
@@ -186,7 +202,7 @@ class Machine:
 
     async def wait_for_end(self) -> tuple[EndReason, str]:
         """Wait until the machine ends by itself, and return the reason and the evidence."""
-        await race(self._vm.wait_for_end, self.resources.ram.client.ended.wait)
+        await race(self._vm.wait_for_end, self._origin.lost.wait)
         try:
             fault = await self.resources.read_fault()
         except Unavailable as error:
@@ -232,21 +248,43 @@ class Machine:
     def _close_guest(self) -> None:
         self._closed = True
         self.guest.close()
+        if self.sleeper:
+            self._host.memory.remove(self.sleeper)
         self._host.disk_pressure.machines.pop(self._changed_memory, None)
 
     def _changed_memory(self) -> int:
-        return min(self._vm.private_memory, self.settings.memory)
+        changed = self._vm.resident.anonymous + self.resources.pager.uncaptured_bytes
+        return min(changed, self.settings.memory)
+
+    async def _prepare_capture(self, exits: AsyncExitStack, *, memory: bool) -> AsyncExitStack:
+        """Keep it awake until `exits` closes. Returns a claim to memory for the capture's copy."""
+        room = await exits.enter_async_context(AsyncExitStack())
+        if memory:
+            known = max(self._captured_memory, self._host.driver.footprint)
+            size = max(0, self._vm.resident.anonymous - known)
+            size += self.resources.pager.uncaptured_bytes
+            await room.enter_async_context(self._host.memory.room_for_capture(size))
+        if self.sleeper:
+            await exits.enter_async_context(self.sleeper.kept_awake())
+        return room
 
     def _set_commanded(self, is_commanded: bool) -> None:
         self._is_commanded = is_commanded
         self._follow_stall()
 
+    def _follow_hold(self) -> None:
+        if not self._was_held:
+            self._was_held = True
+            self._spec.warn("is slowed down while the node is short of memory")
+        self._follow_stall()
+
     def _follow_stall(self) -> None:
-        """Keep the VMM suspended while a disk is stalled, except when it must take commands."""
+        """Keep the VMM suspended while it is stalled or held, except when it must take commands."""
         if self._closed:
             return
         is_stalled = self.is_stalled
-        if self._is_suspended != (is_stalled and not self._is_commanded):
+        is_held = self.sleeper is not None and self.sleeper.held_since is not None
+        if self._is_suspended != ((is_stalled or is_held) and not self._is_commanded):
             self._is_suspended = not self._is_suspended
             self._vm.suspend(self._is_suspended)
         if is_stalled != self._was_stalled:
@@ -352,20 +390,21 @@ class Machine:
         self._latest_id = snapshot.id
         return pins.add(snapshot)
 
-    async def _resume_guest(self, captured: Snapshot | None, stopped_at: float) -> None:
-        old = self._vm
-        try:
-            with self.timing.of("vmm"):
-                if captured and captured.memory and not self._vm.can_continue:
+    async def _resume_guest(
+        self, captured: Snapshot | None, stopped_at: float, share: bool
+    ) -> None:
+        with self.timing.of("vmm"):
+            if captured and captured.memory:
+                pager, own = self.resources.pager, self._vm.resident.anonymous
+                own += pager.disk_bytes - self._host.driver.footprint
+                if not self._vm.can_continue or (share and own > MIN_SHARED_SIZE):
+                    await pager.move_to(captured.memory.ram)
                     await captured.prefetch()
-                    await self._move_to_new_vmm(captured.memory)
-                await self._resume_vmm()
-                self._set_commanded(False)
-            self.timing.seconds["stall"] = trio.current_time() - stopped_at
-            self._vm.jailed.cgroup.reserve_for_capture()
-        finally:
-            if old is not self._vm:
-                await old.aclose()
+                self._captured_memory = self._vm.resident.anonymous
+            await self._resume_vmm()
+            self._set_commanded(False)
+        self.timing.seconds["stall"] = trio.current_time() - stopped_at
+        self._vm.jailed.cgroup.reserve_for_capture()
 
     async def _resume_vmm(self) -> None:
         while True:
@@ -382,14 +421,3 @@ class Machine:
                 else:
                     await self._vm.process.kill()  # Never a frozen guest that is listed as running.
                     raise
-
-    async def _move_to_new_vmm(self, memory: Memory) -> None:
-        """Restart the VMM, so that the next capture holds only new changes. Taps and disks stay."""
-        hardware = replace(self.resources.hardware, ram=memory.ram.path)
-        try:
-            with time_limit(VMM_REPLY_TIMEOUT, VmmError("the new VMM does not answer")):
-                vm = await self._host.driver.restore(hardware, memory.vmm_state)
-            self.resources.replace_vm(vm)
-            vm.set_sandbox_id(self._spec.sandbox_id or "")
-        except (VmmError, OSError) as error:
-            log.warning("a guest stays in its VMM, so its next capture will be larger: %s", error)

@@ -274,7 +274,8 @@ class SandboxManager:
             commits_behind=len(self.snapshots.commit_queue),
             promised_cpus=sum(record.cpus for record in running),
             promised_memory=sum(record.memory for record in running),
-            totals=Totals.of(self.metrics.registry),
+            **self.host.memory.statistics()._asdict(),
+            totals=Totals.of(self.metrics.registry) + Totals.of(self.host.memory.metrics.registry),
         )
 
     async def _current_node_state(self) -> NodeState:

@@ -34,6 +34,31 @@ class Timing:
         return {"operation": operation, **phases}
 
 
+class SleepMetrics:
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = registry = CollectorRegistry()
+        self.sleeps = Histogram(
+            *("aenv_sleep_seconds", "Time to move a guest's memory to disk.", ["result"]),
+            registry=registry,
+            buckets=BUCKETS,
+        )
+        for result in "asleep", "interrupted", "failed":
+            self.sleeps.labels(result)
+        self.time_asleep = Histogram(
+            *("aenv_time_asleep_seconds", "How long a sleep lasted, when it ended."),
+            registry=registry,
+            buckets=(1, 2.5, 5, 10, 30, 60, 120, 300, 1800),
+        )
+        self.written = self._counter("sleep_written_bytes", "Guests' memory written to disk.")
+        self.wakes = self._counter("wakes", "Sleeping guests that had work again.")
+        self.wake_seconds = self._counter("wake_seconds", "Time in reading guests' memory back.")
+        self.holds = self._counter("memory_holds", "Guests made to stand still for lack of memory.")
+
+    def _counter(self, name: str, meaning: str) -> Counter:
+        return Counter(f"aenv_{name}", meaning, registry=self.registry)
+
+
 class Metrics:
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]

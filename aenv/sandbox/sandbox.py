@@ -155,6 +155,8 @@ class Sandbox:
     async def reach(self) -> Machine:
         """Return its machine, for traffic to the guest. That may resume it."""
         if self.machine is not None and not self.is_changing_machine:
+            if self.machine.sleeper:
+                self.machine.sleeper.touch()
             return self.machine
         with suppress(SandboxEnded):
             if machine := await self._wake():
@@ -287,7 +289,7 @@ class Sandbox:
 
     @asynccontextmanager
     async def capturing(
-        self, *, memory: bool = True, durability: Durability = "committed"
+        self, *, memory: bool = True, durability: Durability = "committed", for_fork: bool = False
     ) -> AsyncIterator[Snapshot]:
         """Capture it and let it go on. The body starts as soon as the snapshot is sealed.
 
@@ -302,7 +304,7 @@ class Sandbox:
 
         with Pins() as pins, first_error():
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._capture, memory, durability, deliver)
+                nursery.start_soon(self._capture, memory, durability, for_fork, deliver)
                 yield await sealed.receive()
 
     async def capture(
@@ -313,7 +315,11 @@ class Sandbox:
 
     @command
     async def _capture(
-        self, memory: bool, durability: Durability, deliver: Callable[[Snapshot], None]
+        self,
+        memory: bool,
+        durability: Durability,
+        for_fork: bool,
+        deliver: Callable[[Snapshot], None],
     ) -> None:
         next_state(self.record, "capture")
         await self.resume_suspended()
@@ -323,7 +329,7 @@ class Sandbox:
         machine, began = self._machine_to_capture(), trio.current_time()
         machine.require_room_for_snapshot(memory=memory)
         with Pins() as pins:
-            async with machine.hold(pins, memory=memory) as snapshot:
+            async with machine.hold(pins, memory=memory, share=for_fork) as snapshot:
                 deliver(snapshot)
             self.commits.commit_in_background(snapshot)
         stall = machine.timing.seconds["stall"] * 1000
@@ -410,6 +416,8 @@ class Sandbox:
         """Sample the guest's load, and reclaim its page cache if it has been idle."""
         machine, manager = self.machine, self._manager
         if machine and (sample := await self.events.sample(machine.guest, machine.settings.cpus)):
+            if machine.sleeper and machine.sleeper.is_asleep:
+                return  # Its cache is on disk already, and to drop it would wake it.
             is_short = manager.host.memory_pressure.shortage()
             idle_for = 0 if is_short else manager.config.reclaim_after
             await self._reclaim.consider(machine, sample, idle_for)

@@ -39,7 +39,17 @@ class Statistics:
     commits_behind: int
     promised_cpus: int
     promised_memory: int
+    private_memory: int
+    returned_memory: int  # The part of that which is in the page cache.
+    asleep_memory: int
+    sleep_file_bytes: int
+    sleeping: int
+    held: int
     totals: Totals = field(default_factory=Totals)
+
+    def shared_memory(self, mapped: int) -> int:
+        """Of all that the host's processes map from files, the part that is no single guest's."""
+        return max(0, mapped - self.returned_memory)
 
     def __add__(self, other: "Statistics") -> "Statistics":
         return Statistics(*(getattr(self, x.name) + getattr(other, x.name) for x in fields(self)))

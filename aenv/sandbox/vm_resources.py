@@ -9,6 +9,7 @@ import trio
 from aenv.errors import Damaged, VmmError
 from aenv.sandbox.disks import Disks
 from aenv.sandbox.metrics import Timing
+from aenv.sandbox.pager import Pager
 from aenv.sandbox.snapshot import Snapshot
 from aenv.storage.blocks.client import StackFile
 from aenv.storage.pins import Pins
@@ -23,10 +24,9 @@ class VmResources:
 
     slot: Slot
     disks: Disks
-    hardware: Hardware
     tools: StackFile
-    ram: StackFile  # The file that the VMM maps.
-    captured_ram: StackFile  # That file, under the pages of every capture since.
+    pager: Pager
+    captured_ram: StackFile  # The RAM that it began with, under the pages of every capture since.
 
     def __init__(self, driver: Driver, slots: SlotPool, assets: Assets) -> None:
         self.origin: Snapshot | None = None
@@ -36,7 +36,8 @@ class VmResources:
         self._vm: Vm | None = None
         self._exits = AsyncExitStack()
         self._pins = self._exits.enter_context(Pins())
-        self._ram_pins = self._exits.enter_context(Pins())
+        self._captured_pins = self._exits.enter_context(Pins())
+        self._mapped_pins = self._exits.enter_context(Pins())
 
     @property
     def vm(self) -> Vm:
@@ -63,17 +64,17 @@ class VmResources:
         self._exits.push_async_callback(self.disks.detach)
         await self.disks.attach(self.slot.uid)
         if memory:
-            self.ram, self.tools = memory.ram, memory.tools
+            ram, self.tools = memory.ram, memory.tools
         else:
             empty = StackRecord(size=snapshot.guest.memory, layers=())
-            self.ram = await blocks.load(empty, self._pins)
+            ram = await blocks.load(empty, self._pins)
             self.tools = await blocks.share_image(self._assets.tools)
-        self.captured_ram = self.ram
-        self.hardware = Hardware(
+        self.captured_ram = ram
+        hardware = Hardware(
             slot=self.slot,
             cpus=snapshot.guest.cpus,
-            memory=self.ram.size,
-            ram=self.ram.path,
+            memory=ram.size,
+            ram=ram.path,
             disk=self.disks.root_path,
             tools=self.tools.path,
             drives=self.disks.drive_paths,
@@ -81,11 +82,14 @@ class VmResources:
         try:
             with timing.of("vmm"):
                 if memory:
-                    self._vm = await self._driver.restore(self.hardware, memory.vmm_state, self._vm)
+                    self._vm = await self._driver.restore(hardware, memory.vmm_state, self._vm)
                 else:
-                    self._vm = await self._driver.boot(self.hardware, self._vm)
+                    self._vm = await self._driver.boot(hardware, self._vm)
+                self.pager = Pager(self._vm, ram, self._mapped_pins)
+                if memory:
+                    await self.pager.share_layers()
         except VmmError as error:
-            if fault := await self.read_fault():
+            if fault := await ram.fault() or await self.disks.fault():
                 raise Damaged(fault) from error
             raise
 
@@ -102,19 +106,19 @@ class VmResources:
         """Add the pages that the VMM has just saved to `captured_ram`."""
         with Pins() as pins:
             self.captured_ram = await self.captured_ram.extend(self.vm.changed_pages, pins)
-            self._ram_pins.replace(self.ram, self.captured_ram)
+            self._captured_pins.replace(self.captured_ram)
         self.vm.changed_pages.unlink()
-
-    def replace_vm(self, vm: Vm) -> None:
-        """Switch to a VMM that maps `captured_ram`. The caller closes the old one."""
-        self._vm, self.ram = vm, self.captured_ram
-        self._ram_pins.replace(self.ram)
+        self.pager.record_capture()
 
     async def read_fault(self) -> str | None:
-        return await self.ram.fault() or await self.disks.fault()
+        for file in self.pager.files:
+            if fault := await file.fault():
+                return fault
+        return await self.disks.fault()
 
     async def waits_for_reads(self) -> bool:
-        return await self.ram.client.has_slow_reads(self.ram, self.tools, *self.disks.files())
+        files = *self.pager.files, self.tools, *self.disks.files()
+        return await self.tools.client.has_slow_reads(*files)
 
     def abort(self) -> None:
         if self._vm is not None:

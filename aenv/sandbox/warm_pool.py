@@ -32,10 +32,12 @@ class WarmPool:
         has_room: Callable[[], bool],
         *,
         blank: bool,
+        may_grow: Callable[[], bool] = lambda: True,
     ) -> None:
         self._size = size
         self._new = new
         self._has_room = has_room
+        self._may_grow = may_grow
         self._are_blank = blank
         self._ready: list[VmResources] = []
         self._creates: list[tuple[Snapshot, float]] = []
@@ -63,6 +65,11 @@ class WarmPool:
         """Drop a snapshot's spares, which would keep it pinned."""
         if any(snapshot.id == snapshot_id for snapshot, _ in self._creates):
             self._set_creates([each for each in self._creates if each[0].id != snapshot_id])
+            self._changed.set()
+
+    def shrink(self) -> None:
+        """Close the spares now if there is no room for them."""
+        if self._ready:
             self._changed.set()
 
     async def refill_forever(self) -> None:
@@ -109,8 +116,10 @@ class WarmPool:
             await resources.aclose()
 
     async def _fill(self) -> None:
-        while len(self._ready) < self._size and (
-            missing := self._wanted() - Counter(resources.origin for resources in self._ready)
+        while (
+            len(self._ready) < self._size
+            and self._may_grow()
+            and (missing := self._wanted() - Counter(resources.origin for resources in self._ready))
         ):
             snapshot, resources = next(iter(missing)), self._new()
             try:

@@ -25,6 +25,7 @@ _TUNSETIFF, _TUNSETPERSIST, _TUNSETOWNER = 0x4004_54CA, 0x4004_54CB, 0x4004_54CC
 _MS_NOSUID_NODEV_NOEXEC_NOATIME = 0x2 | 0x4 | 0x8 | 0x400
 _LOOP_CONFIGURE, _LOOP_CTL_GET_FREE, _LO_FLAGS_AUTOCLEAR = 0x4C0A, 0x4C82, 4
 _KVM_CREATE_VM = 0xAE01
+_SCHEDULER_CLOCK = 2
 _MAX_KERNEL_FILE_SIZE = 16384
 PR_SET_SECCOMP, SECCOMP_MODE_FILTER, PR_SET_NO_NEW_PRIVS = 22, 2, 38
 _TAP_FLAGS = 0x0002 | 0x1000 | 0x4000  # IFF_TAP, IFF_NO_PI, IFF_VNET_HDR
@@ -68,6 +69,12 @@ def write_file(path: Path | str, content: bytes) -> None:
         os.write(descriptor, content)
     finally:
         os.close(descriptor)
+
+
+def cpu_seconds(pid: int) -> float:
+    """The CPU time of a process, including threads that have ended."""
+    # That is how clock_getcpuclockid, which Python lacks, names the clock of a process.
+    return time.clock_gettime(~pid << 3 | _SCHEDULER_CLOCK)
 
 
 def unshare(*kinds: Namespace) -> None:

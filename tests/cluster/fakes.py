@@ -23,6 +23,8 @@ NONE_STOPPED = SimpleNamespace(drop_all=lambda: None)
 class FakeMachine:
     """Its RAM is one number, which rises whenever the guest runs."""
 
+    sleeper = None
+
     def __init__(self, node, origin, sandbox_id):
         self.node, self.sandbox_id = node, sandbox_id
         self.origin = origin
@@ -48,7 +50,7 @@ class FakeMachine:
         return False
 
     @asynccontextmanager
-    async def hold(self, pins, *, memory):
+    async def hold(self, pins, *, memory, share=False):
         self.is_still, self.disk = True, self.disk.extended(self._pins)
         try:
             with self.timing.of("stall"):

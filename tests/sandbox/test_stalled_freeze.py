@@ -34,7 +34,6 @@ class SlowGuest:
 def make_host():
     host, resources = MagicMock(starts=trio.CapacityLimiter(1)), AsyncMock()
     resources.vm = MagicMock(wait_for_end=trio.sleep_forever, resume=AsyncMock())
-    resources.ram.client.ended = trio.Event()
     resources.waits_for_reads.return_value = False
     resources.disks = MagicMock(is_stalled=False, writable_mounts=lambda: ["/"], flush=AsyncMock())
     host.stopped.take.return_value = None
@@ -45,7 +44,7 @@ def make_host():
 
 @pytest.fixture
 async def machine():
-    machine = Machine(make_host(), MagicMock(), LaunchSpec())
+    machine = Machine(make_host(), MagicMock(lost=trio.Event()), LaunchSpec())
     machine.guest = SlowGuest()
     machine._seal, machine._resume_guest = AsyncMock(return_value="disk"), AsyncMock()  # noqa: SLF001
     return machine

@@ -29,12 +29,18 @@ def _measured(show: Callable[[Json], str]) -> Callable[[Json], str]:
     return lambda sandbox: show(sandbox["metrics"]) if sandbox["metrics"] else "-"
 
 
+def _host_memory(field: str) -> Callable[[Json], str]:
+    return _measured(lambda now: size(now[field]) if field in now else "-")
+
+
 _COLUMNS = (
     Column("ID", itemgetter("sandboxID")),
     Column("TEMPLATE", template_of, rank=1),
     Column("CPU", _measured(lambda now: f"{now['cpuUsedPct']:.0f}%"), is_number=True),
     Column("MEMORY", _measured(lambda now: size(now["memUsed"])), is_number=True),
     Column("OF", _measured(lambda now: size(now["memTotal"])), is_number=True, rank=3),
+    Column("PRIVATE", _host_memory("memPrivate"), is_number=True, rank=5),
+    Column("ASLEEP", _host_memory("memAsleep"), is_number=True, rank=5),
     Column("DISK", _measured(lambda now: size(now["diskUsed"])), is_number=True, rank=2),
     Column("LEFT", time_left, is_number=True),
     Column("NODE", itemgetter("nodeID"), rank=4),

@@ -9,6 +9,7 @@ import struct
 from typing import NamedTuple
 
 from aenv.sandbox.admission import Demand
+from aenv.sandbox.memory_pressure import Claims
 
 
 class Entry(NamedTuple):
@@ -17,6 +18,8 @@ class Entry(NamedTuple):
     starting: int = 0
     queued: int = 0
     changed_memory: int = 0
+    asleep: int = 0
+    capturing: int = 0
 
     @property
     def load(self) -> int:
@@ -54,7 +57,7 @@ class Board:
         os.pwrite(self.descriptor, _ENTRY.pack(*Entry()), index * _ENTRY.size)
 
     def publish(self, own: Demand) -> None:
-        self._write(Entry(0, *own, self._own.changed_memory))
+        self._write(self._own._replace(**own._asdict()))
 
     def others(self) -> Demand:
         total = Entry._make(map(sum, zip(*self.read(), strict=True)))
@@ -66,6 +69,11 @@ class Board:
     def total_changed_memory(self, own: int) -> int:
         self._write(self._own._replace(changed_memory=own))
         return sum(entry.changed_memory for entry in self.read())
+
+    def total_claims(self, own: Claims) -> Claims:
+        self._write(self._own._replace(**own._asdict()))
+        entries = self.read()
+        return Claims(sum(x.asleep for x in entries), sum(x.capturing for x in entries))
 
     def next_turn(self) -> int:
         """Count up, for all processes together. Two may get one number, which does no harm."""

@@ -41,6 +41,7 @@ class MainProcess:
         )
         manager.admission.other_workers = siblings.board
         host.disk_pressure.total_changed_memory = siblings.board.total_changed_memory
+        host.memory_pressure.total_claims = siblings.board.total_claims
         lender, catalog = Lender(siblings, manager), Catalog(store, manager.snapshots, peers)
         own = build_services(
             parts.domain, parts.credentials, store, manager, ownership, peers, catalog, nursery

@@ -71,6 +71,7 @@ class Worker:
         )
         manager.admission.other_workers = siblings.board
         host.disk_pressure.total_changed_memory = siblings.board.total_changed_memory
+        host.memory_pressure.total_claims = siblings.board.total_claims
         lender = Lender(siblings, manager)
         self._catalog = WorkerCatalog(store, manager.snapshots, peers, siblings, lender)
         services = build_services(

@@ -2,27 +2,31 @@
 
 import itertools
 import math
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import trio
+from cachetools import TTLCache
 
 from aenv import errors
 from aenv.errors import AenvError, Unavailable
 from aenv.storage.blocks import CALLS_THAT_GIVE_A_FILE, page_cache
 from aenv.storage.blocks.channel import Channel
 from aenv.storage.layers.disk_budget import Usage
+from aenv.storage.layers.layout import Layout
 from aenv.storage.layers.runs import Run
-from aenv.storage.layers.working_set import clamp
+from aenv.storage.layers.working_set import clamp, coalesce
 from aenv.storage.pins import Pinnable, Pins
 from aenv.storage.records import StackRecord
 from aenv.tasks import in_thread
 
 # By then the cache or the kernel may have dropped some of it, or the store be available again.
 PREFETCH_INTERVAL = 60.0
+MAX_FILLED_FILES = 4096
 MAX_FILL_THREADS = 2  # Threads that fill the kernel's page cache.
 
 
@@ -47,6 +51,7 @@ class BlockClient:
         self._shared: dict[Path, StackFile] = {}
         self._shared_pins = Pins()
         self._fill_threads = trio.CapacityLimiter(MAX_FILL_THREADS)
+        self._filled = TTLCache[str, None](MAX_FILLED_FILES, PREFETCH_INTERVAL, trio.current_time)
         self._nursery: trio.Nursery
 
     async def run(
@@ -104,6 +109,19 @@ class BlockClient:
         with Pins() as base_pins:
             return await (await self.load(record, base_pins)).extend(path, pins)
 
+    async def open_pages(
+        self, file: IO[bytes], size: int, checksums: bytes, pins: Pins
+    ) -> "StackFile":
+        """Serve an unnamed file that will not change, as `PageFile` describes."""
+        path = f"/proc/{os.readlink('/proc/self')}/fd/{file.fileno()}"  # noqa: PTH115
+        with trio.CancelScope(shield=True):  # Or that number could name another file by then.
+            name = await self.call("open_pages", path, checksums)
+        return pins.add(StackFile(self, name, size))
+
+    async def waited(self, *files: "StackFile") -> float:
+        """The seconds in which reads of these files have waited for the disk or the store."""
+        return float(await self.call("waited", [file.path.name for file in files]))
+
     async def hint_peers(self, peers_by_layer: Mapping[str, Sequence[str]]) -> None:
         """Tell the server which nodes to ask for the frames of each layer, best first."""
         await self.call("hint_peers", peers_by_layer)
@@ -153,17 +171,25 @@ class BlockClient:
         with suppress(Unavailable):
             await self.call("release", name)
 
-    def prefetch_soon(self, name: str, runs: list[Run], *, map_in: bool) -> None:
+    def prefetch_soon(self, name: str, runs: list[Run], map_in: Layout | None) -> None:
         if not self.ended.is_set():
             self._nursery.start_soon(self._prefetch, name, runs, map_in)
 
-    async def _prefetch(self, name: str, runs: list[Run], map_in: bool) -> None:
+    async def _prefetch(self, name: str, runs: list[Run], map_in: Layout | None) -> None:
         """Prefetch by name, without a pin, so that the file can be released meanwhile."""
         with suppress(AenvError, OSError):  # It is a hint, and a reader will meet any real trouble.
             runs = await self.call("prefetch", name, runs)
             if map_in and runs:
-                fill = partial(page_cache.fill, self.mount / name, runs)
+                # A restore then loads only the layers that no other has loaded lately.
+                wanted = {x for x in map_in.files if x == name or x not in self._filled}
+                self._filled.update(dict.fromkeys(wanted))
+                fill = partial(self._fill, map_in, runs, wanted)
                 await in_thread(fill, abandon_on_cancel=True, limiter=self._fill_threads)
+
+    def _fill(self, layout: Layout, runs: list[Run], wanted: set[str]) -> None:
+        for name, found in layout.locate(runs).items():
+            if name in wanted:
+                page_cache.fill(self.mount / name, coalesce(found))
 
     async def _drop_stale_pages(self) -> None:
         """Drop the page cache of COW disks, which only repeats what their guests cache."""
@@ -228,14 +254,29 @@ class StackFile(_File, Pinnable):
         self._prefetched: tuple[Sequence[Run], bool] = (), False
         self._prefetched_at = -math.inf
         self._is_new = True
+        self._layout: Layout | None = None
+        self._laying_out = trio.Lock()
 
     def acquire(self, exits: ExitStack) -> None:
         assert self._is_new, "this stack was released"
         self._is_new = False
         exits.callback(self.client.release_soon, self.path.name)
 
+    async def layout(self) -> Layout:
+        """Say where its blocks are in files of one layer each, which last as long as it does."""
+        if self._layout is None:
+            async with self._laying_out:  # All the children of a fork ask at once.
+                self._layout = self._layout or Layout(
+                    *await self.client.call("layout", self.path.name)
+                )
+        return self._layout
+
+    async def own_layers(self) -> list[str]:
+        """Name the files of its layout that no other open stack has."""
+        return list(await self.client.call("own_layers", self.path.name))
+
     async def prefetch(self, runs: Sequence[Run], *, map_in: bool) -> None:
-        """Start to bring these blocks into the cache, and with `map_in` into the file's pages."""
+        """Start to bring these blocks into the cache, and with `map_in` into its layout's pages."""
         now = trio.current_time()
         if (runs, map_in) == self._prefetched and now < self._prefetched_at + PREFETCH_INTERVAL:
             return
@@ -244,8 +285,10 @@ class StackFile(_File, Pinnable):
             self._prefetched, self._prefetched_at = (runs, map_in), now
             try:
                 await self.client.call("expect", self.path.name, usable)
+                if map_in:
+                    await self.layout()
             finally:
-                self.client.prefetch_soon(self.path.name, usable, map_in=map_in)
+                self.client.prefetch_soon(self.path.name, usable, self._layout if map_in else None)
 
     def skip_prefetch(self, runs: Sequence[Run]) -> None:
         """Note that another process has just begun to bring these into the file's pages."""

@@ -2,6 +2,7 @@
 
 import itertools
 import secrets
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import trio
@@ -10,16 +11,19 @@ from aenv.errors import Unavailable
 from aenv.storage.blocks.fuse_wire import ROOT
 from aenv.storage.blocks.trace import Trace
 from aenv.storage.layers.cow_disk import CowDisk
+from aenv.storage.layers.layout import DenseLayer, Layout
 from aenv.storage.layers.stack import Stack
 from aenv.storage.layers.working_set import WorkingSet
 from aenv.storage.pins import Pins
+
+Content = Stack | CowDisk | DenseLayer
 
 
 @dataclass(eq=False)
 class File:
     name: str
     inode: int
-    content: Stack | CowDisk
+    content: Content
     pins: Pins  # On the content, until the file is removed.
     owner: int
     mode: int
@@ -30,18 +34,36 @@ class File:
     working_set: WorkingSet = field(default_factory=WorkingSet)
     trace: Trace | None = None  # If set, it has the working set.
     prefetches: set[trio.CancelScope] = field(default_factory=set)
+    layout: Layout | None = None  # Once asked for. The file then holds those of its layers.
+    waited: float = 0.0  # The seconds in which one of its reads was waiting.
+    waits_since: float = 0.0
 
 
 class Files:
     def __init__(self) -> None:
         self.by_name: dict[str, File] = {}
         self.by_inode: dict[int, File] = {}
+        self._by_layer: dict[Hashable, File] = {}
         self._inodes = itertools.count(ROOT + 1)
 
-    def add(self, content: Stack | CowDisk, *, owner: int, mode: int) -> File:
+    def add(self, content: Content, *, owner: int, mode: int) -> File:
         file = File(secrets.token_hex(16), next(self._inodes), content, Pins(content), owner, mode)
         self.by_name[file.name] = self.by_inode[file.inode] = file
         return file
+
+    def add_shared(self, content: Stack | DenseLayer, *, mode: int) -> File:
+        """Return the one file that shows this single layer in this form."""
+        found = self._by_layer.get(_key_of(content))
+        return found or self.share(self.add(content, owner=0, mode=mode))
+
+    def share(self, file: File) -> File:
+        """Make a file of a single layer the one for `add_shared`, or return the one that is."""
+        return self._by_layer.setdefault(_key_of(file.content), file)
+
+    def with_layers(self, name: str) -> list[File]:
+        """List a file, and those through which VMMs read its blocks."""
+        file = self.find(name)
+        return list(map(self.find, file.layout.files)) if file.layout else [file]
 
     def find(self, name: str) -> File:
         if file := self.by_name.get(name):
@@ -51,7 +73,13 @@ class Files:
     def remove(self, name: str) -> None:
         file = self.find(name)
         del self.by_name[name], self.by_inode[file.inode]
+        if self._by_layer.get(key := _key_of(file.content)) is file:
+            del self._by_layer[key]
         # Fail the waiting reads, since a process that waits on FUSE ignores SIGKILL.
         for scope in *file.reads, *file.prefetches:
             scope.cancel()
         file.pins.close()
+
+
+def _key_of(content: Content) -> Hashable:
+    return type(content), content.size, *(layer.identity for layer in content.layers[:2])

@@ -196,6 +196,8 @@ class BlockFilesystem:
 
     def _defer(self, read: _Read, parts: list[Part]) -> None:
         waiting = trio.CancelScope()
+        if not read.file.reads:
+            read.file.waits_since = trio.current_time()
         read.file.reads[waiting] = trio.current_time()
         # A merge or a commit may replace them while the read waits.
         pins = Pins(*read.file.content.layers, *files_of(parts))
@@ -211,6 +213,8 @@ class BlockFilesystem:
             except (AenvError, OSError) as error:
                 _record_fault(read.file, error)
         del read.file.reads[waiting]
+        if not read.file.reads:
+            read.file.waited += trio.current_time() - read.file.waits_since
         self._finish(read, pieces)
 
     def _answer_speculative(self, read: _Read) -> None:

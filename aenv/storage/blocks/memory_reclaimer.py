@@ -6,6 +6,8 @@ from aenv.storage.blocks.files import File, Files
 from aenv.storage.blocks.tuning import trim_heap
 from aenv.storage.layers.cow_disk import CowDisk
 from aenv.storage.layers.frame_reader import FrameReader
+from aenv.storage.layers.page_file import PageFile
+from aenv.storage.pins import Pins
 from aenv.tasks import in_thread
 
 RECLAIM_INTERVAL = 2.0
@@ -22,6 +24,7 @@ class Reclaimer:
         self._used: set[str] = set()
         self._overlays: dict[str, int] = {}  # With the passes since each was last written.
         self._stale: set[str] = set()
+        self._woken: set[str] = set()  # Page files, whose pages the guest now has.
         self._idle: set[str] = set()  # Those whose overlays' pages are to be dropped.
         self._has_idle = trio.Event()
         self._has_work = trio.Event()
@@ -34,6 +37,8 @@ class Reclaimer:
         # The pages of a stack stay, since they are a guest's RAM or shared between guests.
         if isinstance(file.content, CowDisk):
             self._used.add(file.name)
+        elif _page_file_of(file):
+            self._woken.add(file.name)
         self._has_work.set()
 
     def record_write(self, file: File) -> None:
@@ -62,7 +67,15 @@ class Reclaimer:
             self._frames.evict_decoded(unused_for=DECODED_FRAME_TTL)
             if self._used or self._overlays or self._frames.decoded_bytes:
                 self._has_work.set()
+            await self._drop_woken_pages()
             await in_thread(trim_heap)
+
+    async def _drop_woken_pages(self) -> None:
+        names, self._woken = self._woken, set()
+        for name in names:
+            if (file := self._files.by_name.get(name)) and (pages := _page_file_of(file)):
+                with Pins(pages):
+                    await in_thread(pages.drop_pages)
 
     def _find_stale_disks(self) -> None:
         self._used &= self._files.by_name.keys()
@@ -87,3 +100,8 @@ class Reclaimer:
             file = self._files.by_name.get(name)
             if file and isinstance(file.content, CowDisk) and (overlay := file.content.overlay):
                 await overlay.sync(drop_pages=True)
+
+
+def _page_file_of(file: File) -> PageFile | None:
+    body = next((layer.body for layer in file.content.layers), None)
+    return body if isinstance(body, PageFile) else None

@@ -33,6 +33,14 @@ def fill(path: Path, runs: Iterable[Run]) -> None:
                 os.posix_fadvise(descriptor, first * BLOCK_SIZE, length, os.POSIX_FADV_WILLNEED)
 
 
+def load(path: Path) -> None:
+    """Read every page, and wait for it."""
+    with _opened(path) as descriptor:
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
+        for offset in range(0, os.fstat(descriptor).st_size, ADVICE_BLOCKS * BLOCK_SIZE // 2):
+            os.pread(descriptor, ADVICE_BLOCKS * BLOCK_SIZE // 2, offset)
+
+
 def drop(path: Path) -> None:
     """The kernel drops only pages that are clean, so no write can be lost."""
     with _opened(path) as descriptor:

@@ -28,6 +28,8 @@ from aenv.storage.layers.format import LayerIndex
 from aenv.storage.layers.frame_cache import FrameCache
 from aenv.storage.layers.frame_reader import FramePeers
 from aenv.storage.layers.layer_store import LayerStore
+from aenv.storage.layers.layout import DenseLayer, Layout, plan_layout
+from aenv.storage.layers.page_file import PageFile
 from aenv.storage.layers.runs import BLOCK_SIZE, Run
 from aenv.storage.layers.sparse_file import SparseFile
 from aenv.storage.layers.stack import Layer, Stack
@@ -72,7 +74,40 @@ class Calls:
 
     async def load(self, size: int, layer_ids: list[str], indexes: dict[str, bytes]) -> str:
         with Pins() as pins:
-            return self._add_file(await self._layers.load(size, layer_ids, pins, indexes)).name
+            stack = await self._layers.load(size, layer_ids, pins, indexes)
+            if len(stack.layers) == 1:
+                return self._files.add_shared(stack, mode=self._stack_mode).name
+            return self._add_file(stack).name
+
+    async def layout(self, name: str) -> Layout:
+        """Find or make the files of a stack's layers. The caller must hold them at once."""
+        file, stack, mode = self._files.find(name), self._stack(name), self._stack_mode
+        if file.layout:
+            return file.layout
+        if file.trace or not stack.layers:
+            return Layout.of_one_file([name], stack.size)
+        if len(stack.layers) == 1:
+            shared = self._files.share(file)
+            return Layout.of_one_file([name] if shared is file else [name, shared.name], stack.size)
+        with Pins(copy := stack.push()):  # No merge changes a copy.
+            upper, extents = await in_thread(plan_layout, copy)
+            if self._files.find(name).layout is None:
+                contents: list[Stack | DenseLayer] = [
+                    Stack(stack.size).push(copy.layers[0]),
+                    *upper,
+                ]
+                names = [self._files.add_shared(each, mode=mode).name for each in contents]
+                return Layout([name, *names], extents)
+        return await self.layout(name)
+
+    async def open_pages(self, path: str, checksums: bytes) -> str:
+        with Pins() as pins:
+            pages = pins.add(await in_thread(PageFile, path, checksums, self._layers.close))
+            stack = Stack(pages.runs.end * BLOCK_SIZE).push(Layer(pages))
+            return self._add_file(stack).name
+
+    async def waited(self, names: list[str]) -> float:
+        return sum(self._files.find(name).waited for name in names)
 
     async def borrow(self, name: str) -> str:
         return self._files.find(name).name
@@ -87,6 +122,8 @@ class Calls:
             if sparse_file.runs.end * BLOCK_SIZE > stack.size:
                 raise Damaged(f"{path} is larger than the stack that it should extend")
             working_set = self._files.find(name).working_set.copy()
+            for lowest in self._files.with_layers(name)[1:2]:  # Guests read that in its place.
+                working_set.add(lowest.working_set.runs())
             working_set.add(sparse_file.runs)
             extended = self._add_file(await stack.push_in_thread(pins, Layer(sparse_file)))
         extended.working_set = working_set
@@ -152,14 +189,14 @@ class Calls:
                 return self._add_file(await disk.seal_in_thread()).name
 
     async def fault(self, name: str) -> str | None:
-        return self._files.find(name).fault
+        return next(filter(None, (file.fault for file in self._files.with_layers(name))), None)
 
     async def has_slow_reads(self, names: list[str]) -> bool:
-        oldest = (next(iter(self._files.find(name).reads.values()), math.inf) for name in names)
+        files = (file for name in names for file in self._files.with_layers(name))
+        oldest = (next(iter(file.reads.values()), math.inf) for file in files)
         return min(oldest) < trio.current_time() - SLOW_READ_THRESHOLD
 
-    async def release(self, name: str) -> None:
-        self._files.remove(name)
+    async def invalidate(self, name: str) -> None:
         await self._filesystem.invalidate(name)
 
     async def stale_volumes(self) -> list[str]:
@@ -232,7 +269,7 @@ async def serve(channel: Channel, join_peers: JoinPeers | None) -> None:
         nursery.start_soon(filesystem.serve)
         nursery.start_soon(reclaimer.run)
         await channel.send(None, contact_fields)
-        sessions = Sessions(calls)
+        sessions = Sessions(calls, files)
         for descriptor in settings["listeners"]:
             listener = trio.SocketListener(trio.socket.socket(fileno=descriptor))
             nursery.start_soon(trio.serve_listeners, sessions.serve_worker, [listener])

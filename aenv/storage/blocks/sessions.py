@@ -1,6 +1,7 @@
 """The block server's connections: one from each process of its node.
 
-A file lasts for as long as any of them holds it, and equal stacks are one file for all.
+A file lasts for as long as any of them holds it or a stack that is laid out in it, and
+equal stacks are one file for all.
 """
 
 import logging
@@ -13,6 +14,8 @@ import trio
 from aenv.errors import AenvError, Unavailable
 from aenv.storage.blocks import CALLS_THAT_GIVE_A_FILE
 from aenv.storage.blocks.channel import Channel
+from aenv.storage.blocks.files import Files
+from aenv.storage.layers.layout import Layout
 
 if TYPE_CHECKING:
     from aenv.storage.blocks.server import Calls
@@ -23,8 +26,9 @@ log = logging.getLogger(__name__)
 
 
 class Sessions:
-    def __init__(self, calls: "Calls") -> None:
+    def __init__(self, calls: "Calls", files: Files) -> None:
         self._calls = calls
+        self._files = files
         self._holders = Counter[str]()
         self._by_record: dict[_Record, str] = {}
         self._records: dict[str, _Record] = {}
@@ -69,6 +73,11 @@ class Sessions:
                 return await self._load(held, *arguments)
             case "commit":
                 return await self._commit(*arguments)
+            case "layout":
+                return await self._lay_out(*arguments)
+            case "own_layers":
+                layers = self._files.with_layers(*arguments)[2:]  # The lowest is a template's.
+                return [file.name for file in layers if self._holders[file.name] == 1]
         result = await getattr(self._calls, method)(*arguments)
         return self._hold(held, result) if method in CALLS_THAT_GIVE_A_FILE else result
 
@@ -90,6 +99,13 @@ class Sessions:
             self._share(name, (size, tuple(layer_ids)))
         return layer_ids
 
+    async def _lay_out(self, name: str) -> Layout:
+        layout, file = await self._calls.layout(name), self._files.find(name)
+        if file.layout is None:
+            file.layout = layout
+            self._holders.update(layout.files[1:])
+        return layout
+
     def _share(self, name: str, record: _Record) -> str:
         if record not in self._by_record:
             self._by_record[record], self._records[name] = name, record
@@ -103,11 +119,22 @@ class Sessions:
     async def _release(self, held: Counter[str], name: str) -> None:
         if name not in held:
             raise Unavailable("the file was released")
-        for counts in held, self._holders:
-            counts[name] -= 1
-            if not counts[name]:
-                del counts[name]
-        if name not in self._holders:
-            if record := self._records.pop(name, None):
+        _count_down(held, name)
+        unused = []
+        if _count_down(self._holders, name):
+            layers = self._files.with_layers(name)[1:]
+            unused = [name, *(x.name for x in layers if _count_down(self._holders, x.name))]
+        for each in unused:  # All at once, or a load might find one.
+            if record := self._records.pop(each, None):
                 del self._by_record[record]
-            await self._calls.release(name)
+            self._files.remove(each)
+        for each in unused:
+            await self._calls.invalidate(each)
+
+
+def _count_down(counts: Counter[str], name: str) -> bool:
+    """Return whether that was the last."""
+    counts[name] -= 1
+    if not counts[name]:
+        del counts[name]
+    return name not in counts

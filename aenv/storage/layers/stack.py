@@ -38,6 +38,7 @@ class Layer(Pinnable):
         self.runs = body.runs
         self.packed: PackedLayer | None = None
         self.exported_id: str | None = None
+        self.identity = object()  # The same for a sealed layer and the stored one made from it.
         self._pins = Pins()
 
     @property
@@ -50,10 +51,19 @@ class Layer(Pinnable):
         if isinstance(self.body, SparseFile):
             self._pins.add(self.body)
 
+    def parts(self, start: int, end: int, *, wait: bool) -> list[Part]:
+        """Plan a read of blocks that it has."""
+        if not isinstance(body := self.body, LayerIndex):
+            return [file_part(body, start, end, wait)]
+        found = body.locate(start, end)
+        return [zeros(high) if x is None else (body, x, low, high) for x, low, high in found]
+
     def set_packed(self, packed: PackedLayer | None) -> None:
         """Take ownership of this sealed layer's encoded form, or with None discard it."""
         assert isinstance(self.body, SparseFile)
         self.packed = packed
+        if packed:
+            packed.layer.identity = self.identity
         self._pins.replace(self.body, *filter(None, [packed]))
 
     def set_committed(self, stored: "Layer") -> None:
@@ -102,24 +112,22 @@ class Stack(Pinnable):
     def parts(self, start: int, end: int, *, wait: bool = True) -> list[Part]:
         """Plan a read. Without `wait`, what must come from the host's disk is left for later."""
         parts: list[Part] = []
-        for first, after, layer in self._split(start, end):
+        for first, after, layer in self.split(start, end):
             if layer is None:
                 parts.append(zeros((after - first) * BLOCK_SIZE))
-            elif isinstance(body := layer.body, LayerIndex):
-                for number, low, high in body.locate(first, after):
-                    parts.append(zeros(high) if number is None else (body, number, low, high))
             else:
-                parts.append(file_part(body, first, after, wait))
+                parts += layer.parts(first, after, wait=wait)
         return parts
 
     def frames_under(self, start: int, end: int) -> Iterator[tuple[LayerIndex, int]]:
-        for first, after, layer in self._split(start, end):
+        for first, after, layer in self.split(start, end):
             if layer and isinstance(index := layer.body, LayerIndex):
                 for number, _, _ in index.locate(first, after):
                     if number is not None:
                         yield index, number
 
-    def _split(self, start: int, end: int) -> list[tuple[int, int, Layer | None]]:
+    def split(self, start: int, end: int) -> list[tuple[int, int, Layer | None]]:
+        """Cut a range into runs, each with the layer that has it."""
         runs: list[tuple[int, int, Layer | None]] = []
         for first, after, number in self._block_map.split(start, end):
             position = bisect_left(self._last_numbers, number)

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ import trio
 from aenv.config import MIB
 from aenv.errors import VmmError
 from aenv.vm import linux
+from aenv.vm.drivers import remapping
+from aenv.vm.drivers.guest_ram import PAGE, GuestRam
 from aenv.vm.isolation.jail import Jail
 from aenv.vm.isolation.jailed_process import JailedProcess, VmmContext
 from aenv.vm.network.slots import Slot
@@ -54,6 +57,13 @@ def explain_panic(console: str) -> tuple[Ending, str] | None:
     return ending, line[:MAX_EXCERPT]
 
 
+class Resident(NamedTuple):
+    """The bytes that a VMM has in the host's RAM."""
+
+    anonymous: int  # Its own, and what its guest has written since it last slept.
+    of_files: int
+
+
 class Disk(NamedTuple):
     path: Path
     read_only: bool
@@ -85,6 +95,10 @@ class Hardware:
 class Vm(ABC):
     """One VMM process. It begins with the guest stopped."""
 
+    ram: GuestRam  # Once it has a guest.
+    # Whether its own seccomp filters forbid the calls that `remap` makes in it.
+    forbids_remap: ClassVar[bool]
+
     def __init__(self, jailed: JailedProcess) -> None:
         self.jailed = jailed
         self.process = jailed.process
@@ -110,8 +124,24 @@ class Vm(ABC):
 
     @property
     def can_continue(self) -> bool:
-        """Whether its next `save` would hold only new changes. If not, only a new VMM's does."""
+        """Whether its next `save` would hold only new changes, with its RAM mapped as it is."""
         return True
+
+    async def remap(
+        self,
+        files: Sequence[Path],
+        extents: bytes,
+        *,
+        keep_private: bool = True,
+        expected: bytes | None = None,
+    ) -> int:
+        """Map parts of the guest's RAM from other files, as `remapping.remap` describes."""
+        return await remapping.remap(
+            *(self.process, self.ram, files, extents),
+            suspend_seccomp=self.forbids_remap,
+            keep_private=keep_private,
+            expected=expected,
+        )
 
     def suspend(self, suspended: bool) -> None:
         """Freeze or thaw the whole process at once. Frozen, it takes no command but can be killed.
@@ -121,12 +151,11 @@ class Vm(ABC):
         self.process.signal(signal.SIGSTOP if suspended else signal.SIGCONT)
 
     @property
-    def private_memory(self) -> int:
-        """The anonymous memory of the process, which holds all that its guest has changed."""
+    def resident(self) -> Resident:
         with suppress(OSError):
-            _, resident, shared, *_ = linux.read_file(f"/proc/{self.process.pid}/statm").split()
-            return (int(resident) - int(shared)) * os.sysconf("SC_PAGE_SIZE")
-        return 0
+            _, total, of_files, *_ = linux.read_file(f"/proc/{self.process.pid}/statm").split()
+            return Resident((int(total) - int(of_files)) * PAGE, int(of_files) * PAGE)
+        return Resident(0, 0)
 
     def set_sandbox_id(self, name: str) -> None:
         self._create_file(SANDBOX_ID_FILE, name.encode())

@@ -6,22 +6,26 @@ import re
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 
 import trio
 
 from aenv import sockets
-from aenv.config import KIB, MIB
+from aenv.config import GIB, KIB, MIB
 from aenv.errors import VmmError
 from aenv.vm.assets import Assets
 from aenv.vm.drivers.base import CHANGED_PAGES, KERNEL_ARGUMENTS, RAM, STATE, Driver, Hardware, Vm
-from aenv.vm.isolation.jail import Jail
+from aenv.vm.drivers.guest_ram import GuestRam
+from aenv.vm.isolation.jail import VM_FOLDER, Jail
 from aenv.vm.isolation.jailed_process import JailedProcess, VmmContext
 from aenv.vm.network.nics import LINKS
 from aenv.vm.network.slots import Slot
 
 API_SOCKET = "api"
 MAX_REPLY_SIZE = 64 * KIB
+# It maps RAM in pieces, which end at these offsets of its file: devices have the gaps between.
+REGION_EDGES = 3 * GIB, 255 * GIB
 # Firecracker takes a few milliseconds to listen, and does not signal when it does.
 FIRST_CONNECT_DELAY, CONNECT_DELAY_GROWTH, MAX_CONNECT_DELAY = 0.001, 1.25, 0.05
 
@@ -31,6 +35,8 @@ _LENGTH = re.compile(rb"\r\nContent-Length: (\d{1,9})")
 
 
 class FirecrackerVm(Vm):
+    forbids_remap = True
+
     def __init__(self, jailed: JailedProcess) -> None:
         super().__init__(jailed)
         self.has_guest = False
@@ -174,6 +180,8 @@ class Firecracker(Driver):
         assert isinstance(vm, FirecrackerVm)
         try:
             await vm.jailed.configure(hardware.cpus, hardware.memory, hardware.files)
+            file = None if state is None else VM_FOLDER / RAM
+            vm.ram = GuestRam(vm.process.pid, file, _region_sizes(hardware.memory))
             if state is not None:
                 vm.write_state(state)
             if rate := self._context.disk_rate:
@@ -182,6 +190,11 @@ class Firecracker(Driver):
         except BaseException:
             await vm.aclose()
             raise
+
+
+def _region_sizes(memory: int) -> list[int]:
+    edges = [0, *(edge for edge in REGION_EDGES if edge < memory), memory]
+    return [end - start for start, end in pairwise(edges)]
 
 
 def _host_cpu() -> str:

@@ -17,6 +17,7 @@ from aenv.errors import VmmError
 from aenv.vm import linux
 from aenv.vm.assets import Assets
 from aenv.vm.drivers.base import KERNEL_ARGUMENTS, RAM, STATE, Driver, Hardware, Vm, parse_version
+from aenv.vm.drivers.guest_ram import GuestRam
 from aenv.vm.drivers.private_pages import PrivatePages
 from aenv.vm.isolation import seccomp
 from aenv.vm.isolation.jail import VM_FOLDER, Jail
@@ -31,9 +32,12 @@ _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=d
 
 
 class QemuVm(Vm):
+    forbids_remap = False
+
     def __init__(self, jailed: JailedProcess, memory: int, monitor: trio.SocketStream) -> None:
         super().__init__(jailed)
-        self._pages = PrivatePages(self.process.pid, VM_FOLDER / RAM, memory)
+        self.ram = GuestRam(self.process.pid, VM_FOLDER / RAM, [memory])
+        self._pages = PrivatePages(self.ram)
         self._monitor = monitor
         self._received = b""
         self._is_frozen = False  # By `save`.

@@ -93,6 +93,13 @@ class Cgroup:
         with suppress(OSError):  # The old limit is enough for the guest and most captures.
             self._limit_memory(captured=self._count("memory.stat", "shmem"))
 
+    def throttle_after(self, growth: int) -> None:
+        """Slow the group down once it has taken so much more that cannot be dropped. Needs v2."""
+        if folder := self.by_controller.get("memory"):
+            used = int(linux.read_file(f"{folder}/memory.current"))
+            cache = self._count("memory.stat", "(?:in)?active_file")
+            self._write("memory", "memory.high", max(0, used - cache) + growth)
+
     @property
     def ran_out_of_memory(self) -> bool:
         return self._count("memory.events" if self.is_v2 else "memory.oom_control", "oom_kill") > 0

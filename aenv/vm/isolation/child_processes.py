@@ -93,6 +93,22 @@ class Child:
             return sum(map(int, counts))
         return 0
 
+    @property
+    def cpu_seconds(self) -> float:
+        with suppress(OSError):  # It has ended.
+            return linux.cpu_seconds(self.pid)
+        return 0.0
+
+    @property
+    def is_runnable(self) -> bool:
+        """Whether one of its threads runs, or waits for a CPU or a page."""
+        with suppress(OSError):
+            for thread in os.listdir(tasks := f"/proc/{self.pid}/task"):  # noqa: PTH208
+                status = linux.read_file(f"{tasks}/{thread}/stat").rpartition(b") ")[2]
+                if status.startswith((b"R", b"D")):
+                    return True
+        return False
+
     async def wait_for_output(self, *any_of: str) -> None:
         """Wait until the process has printed one of these, or has ended."""
         while not (self.ended.is_set() or any(text in self.output for text in any_of)):

@@ -128,7 +128,7 @@ def _word(argument: int | bytes | list[bytes], buffers: list[object]) -> int:
 
 @cache
 def native_library() -> ctypes.CDLL:
-    """The node's C: `spawn.c`, and `nftables.c`."""
+    """The node's C: `spawn.c`, `remap.c` and `nftables.c`."""
     try:
         return ctypes.CDLL(str(LIBRARY))
     except OSError as error:

@@ -65,14 +65,19 @@ class _NodeCollector:
 
     def _memory(self) -> Iterator[Metric]:
         manager = self.services.manager
-        total, available, _ = manager.host.memory_pressure.reading
-        promised = self.counts.promised_memory
+        pressure, counts = manager.host.memory_pressure, self.counts
+        total, available, *_ = pressure.reading
+        promised = counts.promised_memory
         amounts = {"total": total, "available": available, "promised": promised}
-        amounts["reserve"] = manager.host.memory_pressure.reserve
+        amounts |= {"reserve": pressure.reserve, "wake_reserve": pressure.room_for_wakes}
+        amounts |= {"private": counts.private_memory, "asleep": counts.asleep_memory}
+        amounts["shared"] = counts.shared_memory(pressure.reading.mapped)
         description = "The host's memory, and its guests'."
         yield _family("kind", amounts, Gauge, "memory_bytes", description)
         description = "RAM promised to running sandboxes, over all the memory that the host uses."
         yield Gauge("aenv_overcommit_ratio", description, promised / max(1, total - available))
+        yield Gauge("aenv_sleeping_guests", "Running guests that are asleep.", counts.sleeping)
+        yield Gauge("aenv_held_guests", "Guests that stand still for lack of memory.", counts.held)
 
     def _disk(self) -> Iterator[Metric]:
         pressure = self.services.manager.host.disk_pressure
@@ -80,7 +85,7 @@ class _NodeCollector:
         capacity, usage = budget.capacity, budget.usage
         amounts = {"total": capacity.total, "free": capacity.free, "reserve": budget.reserve}
         amounts |= {"uncommitted": usage.uncommitted, "in_memory": usage.in_memory}
-        amounts["spare"] = budget.spare
+        amounts |= {"spare": budget.spare, "sleep": self.counts.sleep_file_bytes}
         yield _family("kind", amounts, Gauge, "disk_bytes", "The home's disk, and claims to it.")
         inodes = {"total": capacity.inodes, "free": capacity.free_inodes}
         yield _family("kind", inodes, Gauge, "disk_inodes", "The inodes of the home's disk.")

@@ -45,6 +45,10 @@ class NodeInfo(TypedDict):
     uncommittedMB: NotRequired[int]
     stalledDisks: NotRequired[int]
     workers: NotRequired[int]
+    privateMemoryMB: NotRequired[int]
+    sharedMemoryMB: NotRequired[int]
+    asleepMemoryMB: NotRequired[int]
+    sleepingCount: NotRequired[int]
 
 
 class Drained(TypedDict):
@@ -111,15 +115,15 @@ async def _describe(services: Services) -> NodeInfo:
     counts = await services.statistics()
     blocks = await (await manager.host.blocks.client()).statistics()
     disk = manager.host.disk_pressure
-    budget = disk.budget
+    budget, memory = disk.budget, manager.host.memory_pressure.reading
     return NodeInfo(
         nodeID=manager.node_id,
         version=version("aenv"),
         vmm=manager.host.driver.name,
         vmmVersion=manager.host.driver.version,
         cpuCount=len(os.sched_getaffinity(0)),
-        memoryMB=manager.host.memory_pressure.reading.total // MIB,
-        availableMemoryMB=manager.host.memory_pressure.reading.available // MIB,
+        memoryMB=memory.total // MIB,
+        availableMemoryMB=memory.available // MIB,
         sandboxCount=counts.running,
         maxSandboxes=services.config.max_sandboxes,
         allocatedCPU=counts.promised_cpus,
@@ -138,4 +142,8 @@ async def _describe(services: Services) -> NodeInfo:
         uncommittedMB=budget.usage.uncommitted // MIB,
         stalledDisks=disk.stalled_disks,
         workers=manager.shard.total,
+        privateMemoryMB=counts.private_memory // MIB,
+        sharedMemoryMB=counts.shared_memory(memory.mapped) // MIB,
+        asleepMemoryMB=counts.asleep_memory // MIB,
+        sleepingCount=counts.sleeping,
     )

@@ -2,7 +2,7 @@
 
 import json
 from collections import ChainMap
-from typing import Literal
+from typing import Literal, NotRequired, cast
 
 from pydantic import Field
 from typing_extensions import TypedDict
@@ -10,7 +10,9 @@ from typing_extensions import TypedDict
 from aenv.api.control.operations import Query, Routes
 from aenv.api.control.replies import timestamp
 from aenv.api.control.services import Services
+from aenv.errors import Conflict
 from aenv.sandbox.event_log import MAX_LOG_ENTRIES, Level, LogEntry, Sample
+from aenv.sandbox.sandbox import Sandbox
 
 routes = Routes()
 
@@ -29,8 +31,27 @@ class Metric(TypedDict):
     diskTotal: int
 
 
+class LatestMetric(Metric):
+    # A node of an earlier release lacks these.
+    memPrivate: NotRequired[int]
+    memShared: NotRequired[int]
+    memAsleep: NotRequired[int]
+
+
 class LatestMetrics(TypedDict):
-    sandboxes: dict[str, Metric]
+    sandboxes: dict[str, LatestMetric]
+
+
+class HostMemory(TypedDict):
+    asleep: bool
+    held: bool
+    memPrivate: int
+    memShared: int
+    memAsleep: int
+    sleeps: int
+    wakes: int
+    sleepSeconds: float
+    wakeSeconds: float
 
 
 class Line(TypedDict):
@@ -89,6 +110,26 @@ async def metrics(services: Services, sandbox_id: str, query: Period) -> list[Me
     ]
 
 
+@routes.route("GET", "/sandboxes/{sandbox_id}/memory", 200)
+async def memory(services: Services, sandbox_id: str) -> HostMemory:
+    """Say where the host keeps a running sandbox's memory, without waking it."""
+    machine = (await services.manager.find(sandbox_id)).machine
+    if machine is None or (sleeper := machine.sleeper) is None:
+        raise Conflict(f"sandbox {sandbox_id} is not running, so it takes no memory")
+    use = await sleeper.measure()
+    return HostMemory(
+        asleep=sleeper.is_asleep,
+        held=sleeper.held_since is not None,
+        memPrivate=use.private,
+        memShared=use.shared,
+        memAsleep=use.asleep,
+        sleeps=sleeper.sleeps,
+        wakes=sleeper.wakes,
+        sleepSeconds=round(sleeper.sleep_seconds, 4),
+        wakeSeconds=round(sleeper.wake_seconds, 4),
+    )
+
+
 @routes.route("GET", "/sandboxes/metrics", 200)
 async def latest_metrics(services: Services, query: SandboxIds) -> LatestMetrics:
     """Give the newest sample of each running sandbox named."""
@@ -97,11 +138,10 @@ async def latest_metrics(services: Services, query: SandboxIds) -> LatestMetrics
 
 
 def register_peer_calls(services: Services) -> None:
-    async def newest(sandbox_ids: list[str]) -> dict[str, Metric]:
+    async def newest(sandbox_ids: list[str]) -> dict[str, LatestMetric]:
         wanted = set(sandbox_ids)
         named = (each for each in services.manager.registry.running() if each.id in wanted)
-        samples = {each.id: each.events.samples for each in named}
-        return {name: _metric(taken[-1]) for name, taken in samples.items() if taken}
+        return {each.id: _latest(each) for each in named if each.events.samples}
 
     services.peers.provide("metrics", newest)
 
@@ -145,6 +185,14 @@ def _line(entry: Entry) -> Line:
     """Give an entry as a line of JSON, which E2B's CLI parses and filters."""
     content = {"level": entry["level"], "logger": "lifecycle", "message": entry["message"]}
     return Line(timestamp=entry["timestamp"], line=json.dumps(entry["fields"] | content))
+
+
+def _latest(sandbox: Sandbox) -> LatestMetric:
+    latest = cast(LatestMetric, _metric(sandbox.events.samples[-1]))
+    if sandbox.machine and sandbox.machine.sleeper:
+        use = sandbox.machine.sleeper.pager.use
+        latest.update({"memPrivate": use.private, "memShared": use.shared, "memAsleep": use.asleep})
+    return latest
 
 
 def _metric(sample: Sample) -> Metric:
