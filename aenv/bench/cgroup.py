@@ -33,6 +33,15 @@ class MemoryCgroup:
             return self._read("memory.memsw.usage_in_bytes") or self._read("memory.usage_in_bytes")
         return self._read("memory.current") + self._read("memory.swap.current")
 
+    def set_limit(self, mib: int) -> None:
+        name = "memory.limit_in_bytes" if self._is_v1 else "memory.max"
+        (self.folder / name).write_text(str(mib * MIB))
+
+    def oom_kills(self) -> int:
+        """In v1 a kill counts only in the victim's own group, which goes with it."""
+        events = self.folder / ("memory.oom_control" if self._is_v1 else "memory.events")
+        return int(dict(map(str.split, events.read_text().splitlines()))["oom_kill"])
+
     def page_cache_mib(self) -> float:
         counts = dict(map(str.split, (self.folder / "memory.stat").read_text().splitlines()))
         return int(counts["total_cache" if self._is_v1 else "file"]) / MIB

@@ -11,6 +11,9 @@ import psutil
 from aenv.config import KIB, MIB
 from aenv.vm import linux
 
+# A VMM maps RAM from the file in its folder, or from those of the block server.
+RAM_FILE = r"/vm/ram|/.*/[0-9a-f]{32}"
+
 
 def descendants(ancestor: int) -> dict[int, str]:
     """Map the pid of each descendant to its command line."""
@@ -27,6 +30,11 @@ def cpu_ms(pids: Iterable[int]) -> float:
     return sum(map(linux.cpu_seconds, pids)) * 1000
 
 
+def written_mib(pids: Iterable[int]) -> float:
+    """What processes have sent to the host's disks."""
+    return sum(psutil.Process(pid).io_counters().write_bytes for pid in pids) / MIB
+
+
 def status_mib(pid: int, field: str) -> float:
     """Read a size from /proc/PID/status, which has fields that psutil lacks."""
     found = re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
@@ -34,9 +42,10 @@ def status_mib(pid: int, field: str) -> float:
 
 
 def private_guest_mib(vmm: int) -> float:
-    """The pages that a VMM has copied out of its file of RAM."""
-    mappings = psutil.Process(vmm).memory_maps()
-    return sum(each.anonymous for each in mappings if each.path == "/vm/ram") / MIB
+    """The pages that a VMM has copied out of its files of RAM."""
+    mappings = psutil.Process(vmm).memory_maps(grouped=False)
+    of_ram = (x for x in mappings if re.fullmatch(RAM_FILE, x.path) and "x" not in x.perms)
+    return sum(each.anonymous for each in of_ram) / MIB
 
 
 def programs_mib(pids: Iterable[int]) -> float:

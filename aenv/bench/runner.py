@@ -34,6 +34,8 @@ from aenv.bench.scenarios import (
     leaks,
     listing,
     memory,
+    rollouts,
+    sleep,
 )
 from aenv.bench.waiting import in_turns
 from aenv.config import GIB, Config
@@ -61,6 +63,12 @@ SCENARIOS: dict[str, Callable[[BenchContext], Awaitable[list[Row]]]] = {
     "idle": memory.idle_children,
     "page-cache": memory.shared_reads,
     "density": memory.overcommit,
+    "resumed": sleep.resumed,
+    "asleep": sleep.asleep,
+    "wake": sleep.wake,
+    "capture-asleep": sleep.captures,
+    "rollouts": rollouts.mean_memory,
+    "small-cgroup": rollouts.in_small_cgroup,
     "health": health.health,
     "list": listing.listing,
     "paused": listing.paused,
@@ -77,6 +85,7 @@ SCENARIOS: dict[str, Callable[[BenchContext], Awaitable[list[Row]]]] = {
 }
 # With `--against`, these alternate between the releases by themselves, or have nothing to compare.
 RUN_ONCE = {"cpu", "workers", "crowd", "paused", "faults", "blocks", "gossip"}
+RUN_ONCE |= {"resumed", "asleep", "wake", "capture-asleep", "rollouts", "small-cgroup"}
 # This counts the links of the benchmark's namespace, where another release's would come and go.
 NOT_IN_TURNS = {"leaks"}
 LOG_TAIL_LINES = 20

@@ -50,6 +50,31 @@ while True:
 """)
 
 
+def serve_stamps(mib: int) -> str:
+    """Start a process that holds memory for `stamp`. The first byte of each page begins as 0."""
+    return "mkfifo ask answer && " + _python(f"""
+import os, zlib
+held = bytearray(os.urandom(1 << 20)) * {mib}
+held[::4096] = bytes({mib} << 8)
+if os.fork():
+    os._exit(0)
+os.setsid()
+os.closerange(0, 3)
+while True:
+    with open("ask") as ask:
+        value, step = map(int, ask.read().split())
+    sums = zlib.crc32(held[::4096]), zlib.crc32(held[2049::4096])
+    held[:: 4096 * step] = bytes([value]) * len(range(0, {mib} << 8, step))
+    with open("answer", "w") as answer:
+        print(*sums, file=answer)
+""")
+
+
+def stamp(value: int, step: int) -> str:
+    """Print checksums of each page's first byte and of another, and set some of the first."""
+    return f"echo {value} {step} > ask; read sums < answer; echo $sums"
+
+
 def fill_and_free(mib: int) -> str:
     return _python(f"import os; os.urandom(4096) * ({mib} << 8)")
 

@@ -150,7 +150,7 @@ class BlockServer(Blocks):
             with theirs, open("/dev/fuse", "r+b", buffering=0) as file:  # noqa: ASYNC230
                 device = file.fileno()
                 options = f"fd={device},{_MOUNT_OPTIONS}"
-                linux.mount_noexec(Path("aenv"), MOUNT, "fuse", options)
+                linux.mount_fuse(MOUNT, options)
                 exits.callback(linux.unmount, MOUNT)
                 command = [sys.executable, "-P", "-m", self._module]
                 self.process = await self._launcher.spawn(

@@ -304,6 +304,8 @@ class Machine:
         self._vm.set_sandbox_id(self._spec.sandbox_id or "")
         if self._was_stopped:
             self._vm.jailed.cgroup.reserve_for_capture()
+        else:
+            self.resources.pager.is_stack_own = self._origin.sandbox_id == self._spec.sandbox_id
         if self.hooks and self.hooks.are_called:
             # Even if the start hook fails, since the extension may have done half of its work.
             self.resources.before_closing(self.hooks.stop)
@@ -400,6 +402,7 @@ class Machine:
                 if not self._vm.can_continue or (share and own > MIN_SHARED_SIZE):
                     await pager.move_to(captured.memory.ram)
                     await captured.prefetch()
+                    pager.is_stack_own = not share
                 self._captured_memory = self._vm.resident.anonymous
             await self._resume_vmm()
             self._set_commanded(False)

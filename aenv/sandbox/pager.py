@@ -7,14 +7,14 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain
+from itertools import groupby
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import trio
 
 from aenv.config import MIB
-from aenv.errors import AenvError, Busy, VmmError
+from aenv.errors import AenvError, Busy, Unavailable, VmmError
 from aenv.sandbox.disk_pressure import DiskPressure
 from aenv.storage.blocks import page_cache
 from aenv.storage.blocks.client import StackFile
@@ -23,14 +23,17 @@ from aenv.storage.pins import Pins
 from aenv.tasks import in_thread
 from aenv.vm.drivers.base import Vm
 from aenv.vm.drivers.guest_ram import ABSENT, CLEAN, PAGE, PRIVATE, GuestRam, Mapping, Run
+from aenv.vm.drivers.remapping import MAX_FILES
 
+FILE_PAGES = 32 * MIB // PAGE  # So many are in memory twice, until their file is synced.
 BATCH_PAGES = 8 * MIB // PAGE  # The guest stands still while so many are compared and remapped.
-BATCHES_PER_FILE = 32
-BATCHES_PER_SYNC = 4  # Until then the pages are in memory twice.
-# A page file of which the guest maps less than this, or than half, is rewritten with the next.
-MIN_LIVE_PAGES = 16 * MIB // PAGE
+COPY_PAGES = MIB // PAGE
+# A page file of which the guest maps less is rewritten with the next, and so released.
+MIN_LIVE_PAGES = FILE_PAGES // 2
 MIN_WRITTEN_PAGES = 4 * MIB // PAGE  # An idle guest's kernel writes about so many again at once.
-MAX_MAPPINGS = 40_000  # Linux allows a process 65,530 by default, and the VMM needs its own.
+# Linux allows a process 65,530 mappings by default, and the VMM needs its own.
+MAX_MAPPINGS = 40_000
+MAX_EXTRA_RUNS = 4096  # Into which a guest's writes may cut those of one sleep.
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +53,8 @@ class Pager:
         self.stack = ram  # The VMM maps its layers, wherever it maps no page file.
         self.returned_bytes = 0  # The part of its private memory that is in the page cache.
         self.asleep_bytes = 0
+        # Whether the guest itself made it, for no other. If not, new guests may want its pages.
+        self.is_stack_own = False
         self._vm = vm
         self._pins = pins
         self._stacks = [ram]  # More than one, if a move to the last has failed halfway.
@@ -57,6 +62,7 @@ class Pager:
         self._own_layers: list[str] = []  # Those that no other stack had when it last slept.
         self._uncaptured: set[str] = set()
         self._waited_for_released = 0.0
+        self._extra_runs = 0
         self._pin_files()
 
     @property
@@ -98,8 +104,10 @@ class Pager:
             layout = await captured.layout()
             await self._vm.remap(self._paths(layout.files), layout.extents, keep_private=False)
             self.stack, self._stacks, self._own_layers = captured, [captured], []
-            await self._release(list(self._page_files))
-            self.returned_bytes = self.asleep_bytes = 0
+            self._pin_files()
+            if self._page_files:
+                await self._release_unmapped()
+            await self.measure()
 
     async def page_in(self) -> None:
         """Read back what a capture will copy, so that the guest need not stand still for that."""
@@ -113,13 +121,10 @@ class Pager:
 
     async def page_out(self, disk: DiskPressure) -> int:
         """Move the guest's own pages to disk as it runs on. Returns how many bytes that wrote."""
-        batches = await in_thread(self._plan, abandon_on_cancel=True)
-        written = 0
-        for first in range(0, len(batches), BATCHES_PER_FILE):
-            part = batches[first : first + BATCHES_PER_FILE]
-            size = sum(map(_count_pages, part)) * PAGE
-            with disk.room_for_sleep(size) as folder:
-                await self._move_to_new_file(part, folder)
+        written = self._extra_runs = 0
+        for runs in await in_thread(self._plan, abandon_on_cancel=True):
+            with disk.room_for_sleep(size := _count_pages(runs) * PAGE) as folder:
+                await self._move_to_new_file(runs, folder)
             written += size
         await self._drop_own_pages()
         return written
@@ -136,78 +141,79 @@ class Pager:
         return self._waited_for_released + await self.stack.client.waited(*files)
 
     def _plan(self) -> list[list[Run]]:
-        """Choose the pages to write: private ones, and the last in use of older page files."""
+        """Choose the pages of each new file: private ones, and the last in use of older files."""
         ram = self._vm.ram
         states, mappings = ram.states(), ram.mappings()
         if states.count(PRIVATE) < MIN_WRITTEN_PAGES:
             return []
-        files, live = self._page_files.copy(), Counter[str]()
+        live = Counter[str]()
         for start, end, name, _ in mappings:
             live[name] += end - start - states.count(PRIVATE, start, end)
         for start, end, name, _ in mappings:
-            if name in files and live[name] < max(MIN_LIVE_PAGES, files[name].size // PAGE // 2):
+            if name in ram.unsaved_files and live[name] < MIN_LIVE_PAGES:
                 states[start:end] = bytes([PRIVATE]) * (end - start)
-        runs = list(ram.runs_of(states, PRIVATE, BATCH_PAGES))
+        runs = list(ram.runs_of(states, PRIVATE, FILE_PAGES))
         # Each run may split a mapping in three.
         if len(runs) > (room := max(0, MAX_MAPPINGS - len(mappings)) // 2):
             runs = sorted(sorted(runs, key=lambda run: run[0] - run[1])[:room])
-        return list(_in_batches(runs))
+        kinds = groupby(runs, key=lambda run: run[0] < ram.pages)  # A capture needs only RAM.
+        return [part for _, same in kinds for part in _in_parts(same, FILE_PAGES)]
 
-    async def _move_to_new_file(self, batches: list[list[Run]], folder: Path) -> None:
+    async def _move_to_new_file(self, runs: list[Run], folder: Path) -> None:
         file = await in_thread(lambda: tempfile.TemporaryFile(dir=folder, buffering=0))  # noqa: SIM115
         try:
-            checksums = array("Q")
-            for number, batch in enumerate(batches, 1):
-                must_sync = number % BATCHES_PER_SYNC == 0 or number == len(batches)
-                checksums += await in_thread(_append, file, self._vm.ram, batch, must_sync)
+            checksums = await in_thread(_write_pages, file, self._vm.ram, runs)
             with Pins() as pins:
-                size = sum(map(_count_pages, batches)) * PAGE
-                opened = await self.stack.client.open_pages(file, size, checksums.tobytes(), pins)
+                size = _count_pages(runs) * PAGE
+                opened = await self.stack.client.open_pages(file, size, checksums, pins)
                 self._page_files[name := opened.path.name] = opened
-                self._uncaptured.add(name)
+                if runs[0][0] < self._vm.ram.pages:
+                    self._uncaptured.add(name)
                 self._pin_files()
-            await self._map_page_file(opened.path, file, batches)
+            await self._map_page_file(opened.path, file, runs)
         finally:
             with trio.CancelScope(shield=True):
                 await in_thread(_drop_and_close, file)
 
-    async def _map_page_file(self, path: Path, file: IO[bytes], batches: list[list[Run]]) -> None:
+    async def _map_page_file(self, path: Path, file: IO[bytes], runs: list[Run]) -> None:
         """A page that the guest has written since its copy differs from that, and stays."""
-        place, room = 0, MAX_MAPPINGS // 4
-        for batch in batches:
+        place = 0
+        for batch in _in_parts(runs, BATCH_PAGES):
             size, extents = _count_pages(batch) * PAGE, array("I")
             expected = await in_thread(os.pread, file.fileno(), size, place * PAGE)
             if len(expected) != size:
-                raise Busy("the node's disk has lost a part of what was written")
+                raise Unavailable("the node's disk has lost a part of what was written")
             for start, end in batch:
                 extents.extend((start, end, 0, place))
                 place += end - start
             made = await self._vm.remap([path], extents.tobytes(), expected=expected)
-            if (room := room - (made - len(batch))) < 0:
-                return  # It has written all over its runs, so it is far from idle.
+            self._extra_runs += max(0, made - len(batch))
+            if self._extra_runs > MAX_EXTRA_RUNS:
+                raise Busy("it is writing all over its memory")
 
     async def _drop_own_pages(self) -> None:
         """Drop the clean pages that no other guest maps. The kernel keeps those that are mapped."""
-        self._own_layers = await self.stack.own_layers()
+        mappings = await self._release_unmapped()
+        self._own_layers = await self.stack.own_layers() if self.is_stack_own else []
         own = [*self._page_files, *self._own_layers]
-        mappings = await in_thread(self._vm.ram.mappings, abandon_on_cancel=True)
-        mapped = {each.file for each in mappings}
-        await self._release([name for name in self._page_files if name not in mapped])
-        own = [name for name in own if name in mapped]
         states = await in_thread(self._vm.ram.states, abandon_on_cancel=True)
-        for name in own:
-            (path,) = self._paths([name])
-            if extents := _extents_with_clean_pages(mappings, states, name):
-                await self._vm.remap([path], extents)
-            await in_thread(page_cache.drop, path, abandon_on_cancel=True)
+        for first in range(0, len(own), MAX_FILES):
+            paths = self._paths(names := own[first : first + MAX_FILES])
+            if extents := _extents_with_clean_pages(mappings, states, names):
+                await self._vm.remap(paths, extents)  # A new mapping has no page in it yet.
+            for path in paths:
+                await in_thread(page_cache.drop, path, abandon_on_cancel=True)
 
-    async def _release(self, names: list[str]) -> None:
-        if files := [self._page_files[name] for name in names]:
+    async def _release_unmapped(self) -> list[Mapping]:
+        """Even under private pages a file is needed: the balloon makes them its pages again."""
+        mappings = await in_thread(self._vm.ram.mappings, abandon_on_cancel=True)
+        if unmapped := self._page_files.keys() - {each.file for each in mappings}:
+            files = (self._page_files[name] for name in unmapped)
             self._waited_for_released += await self.stack.client.waited(*files)
-        for name in names:
-            del self._page_files[name]
-            self._uncaptured.discard(name)
-        self._pin_files()
+            self._page_files = {k: v for k, v in self._page_files.items() if k not in unmapped}
+            self._uncaptured -= unmapped
+            self._pin_files()
+        return mappings
 
     def _pin_files(self) -> None:
         if self._pins.is_closed:
@@ -223,7 +229,7 @@ class Pager:
 def _unshared_on_failure() -> Iterator[None]:
     try:
         yield
-    except AenvError as error:
+    except (AenvError, OSError) as error:
         log.warning("a guest shares less of its memory than it could: %s", error)
 
 
@@ -231,29 +237,31 @@ def _count_pages(runs: list[Run]) -> int:
     return sum(end - start for start, end in runs)
 
 
-def _in_batches(runs: list[Run]) -> Iterator[list[Run]]:
-    """Cut runs into lists of exactly BATCH_PAGES, but for the last."""
-    batch, room = list[Run](), BATCH_PAGES
+def _in_parts(runs: Iterable[Run], pages: int) -> Iterator[list[Run]]:
+    """Cut runs into lists of exactly so many pages, but for the last."""
+    part, room = list[Run](), pages
     for start, end in runs:
         while start < end:
             count = min(room, end - start)
-            batch.append((start, start + count))
+            part.append((start, start + count))
             start, room = start + count, room - count
             if not room:
-                yield batch
-                batch, room = [], BATCH_PAGES
-    if batch:
-        yield batch
+                yield part
+                part, room = [], pages
+    if part:
+        yield part
 
 
-def _append(file: IO[bytes], ram: GuestRam, runs: list[Run], must_sync: bool) -> "array[int]":
-    """Copy pages to the end of the file, and return their checksums."""
-    rest = memoryview(content := b"".join(ram.read(runs)))
-    while rest:
-        rest = rest[file.write(rest) :]
-    if must_sync:
-        os.fdatasync(file.fileno())
-    return array("Q", checksums_of(content))
+def _write_pages(file: IO[bytes], ram: GuestRam, runs: list[Run]) -> bytes:
+    """Copy pages to the disk, and return their checksums."""
+    checksums = array("Q")
+    for part in _in_parts(runs, COPY_PAGES):
+        rest = memoryview(content := b"".join(ram.read(part)))
+        checksums.extend(checksums_of(content))
+        while rest:
+            rest = rest[file.write(rest) :]
+    os.fdatasync(file.fileno())
+    return checksums.tobytes()
 
 
 def _drop_and_close(file: IO[bytes]) -> None:
@@ -261,11 +269,14 @@ def _drop_and_close(file: IO[bytes]) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _extents_with_clean_pages(mappings: list[Mapping], states: bytearray, name: str) -> bytes:
-    chosen = (x for x in mappings if x.file == name and states.find(CLEAN, x.start, x.end) >= 0)
-    return array(
-        "I", chain.from_iterable((x.start, x.end, 0, x.file_start) for x in chosen)
-    ).tobytes()
+def _extents_with_clean_pages(
+    mappings: list[Mapping], states: bytearray, files: list[str]
+) -> bytes:
+    numbers, extents = {name: number for number, name in enumerate(files)}, array("I")
+    for start, end, name, place in mappings:
+        if name in numbers and states.find(CLEAN, start, end) >= 0:
+            extents.extend((start, end, numbers[name], place))
+    return extents.tobytes()
 
 
 def _count_states(ram: GuestRam, files: set[str]) -> tuple[int, int]:

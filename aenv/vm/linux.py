@@ -22,7 +22,7 @@ AT_FDCWD, _AT_EMPTY_PATH, _OPEN_TREE_CLONE, MOVE_MOUNT_F_EMPTY_PATH = -100, 0x10
 _MOUNT_ATTR_RDONLY, _MOUNT_ATTR_NOSUID_NODEV, _MOUNT_ATTR_NOEXEC = 0x1, 0x2 | 0x4, 0x8
 _MS_PRIVATE, _MS_REC, _MS_SLAVE, _MNT_DETACH = 0x4_0000, 0x4000, 0x8_0000, 2
 _TUNSETIFF, _TUNSETPERSIST, _TUNSETOWNER = 0x4004_54CA, 0x4004_54CB, 0x4004_54CC
-_MS_NOSUID_NODEV_NOEXEC_NOATIME = 0x2 | 0x4 | 0x8 | 0x400
+_MS_NOSUID_NODEV_NOATIME, _MS_NOEXEC = 0x2 | 0x4 | 0x400, 0x8
 _LOOP_CONFIGURE, _LOOP_CTL_GET_FREE, _LO_FLAGS_AUTOCLEAR = 0x4C0A, 0x4C82, 4
 _KVM_CREATE_VM = 0xAE01
 _SCHEDULER_CLOCK = 2
@@ -132,9 +132,14 @@ def mount_tmpfs(target: Path, options: str) -> None:
     _mount("aenv", target, "tmpfs", options=options)
 
 
+def mount_fuse(target: Path, options: str) -> None:
+    """Unlike with `mount_noexec`, its files can hold an emulator's translated code."""
+    _mount("aenv", target, "fuse", _MS_NOSUID_NODEV_NOATIME, options)
+
+
 def mount_noexec(device: Path, target: Path, kind: str, options: str) -> None:
     """Mount a file system on which nothing can be executed or opened as a device."""
-    _mount(device, target, kind, _MS_NOSUID_NODEV_NOEXEC_NOATIME, options)
+    _mount(device, target, kind, _MS_NOSUID_NODEV_NOATIME | _MS_NOEXEC, options)
 
 
 def attach_loop(backing: int, device: Path) -> int:

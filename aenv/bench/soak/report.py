@@ -28,6 +28,7 @@ class SoakReport:
     comparisons: int = 0  # Of a guest's memory and disk with the model.
     disk_bytes_checked: int = 0
     memory_bytes_checked: int = 0
+    on_sleeping: Counter[str] = field(default_factory=Counter)  # Operations that found it asleep.
     ended_with_node: int = 0
     last_snapshots_restored: int = 0  # Of those. The others had none that was acknowledged.
     losses: list[str] = field(default_factory=list)
@@ -46,8 +47,13 @@ class SoakReport:
 
     def as_text(self) -> str:
         kinds = sorted(self.acknowledged | self.cut_off)
-        counts = [(kind, self.acknowledged[kind], self.cut_off[kind]) for kind in kinds]
-        counts.append(("all", self.acknowledged.total(), self.cut_off.total()))
+        counts = [
+            (kind, self.acknowledged[kind], self.cut_off[kind], self.on_sleeping[kind])
+            for kind in kinds
+        ]
+        counts.append(
+            ("all", self.acknowledged.total(), self.cut_off.total(), self.on_sleeping.total())
+        )
         faults = [
             (kind, self.injected.get(kind, ""), self.faults[kind], self.survivors.get(kind, ""))
             for kind in {**self.injected, **self.faults}
@@ -56,9 +62,9 @@ class SoakReport:
             [
                 f"{self.minutes:g} minutes with seed {self.seed}: {self.vmm} on {self.hardware}",
                 "",
-                "| Operation | Acknowledged | Cut off |",
-                "|---|---|---|",
-                *(f"| {kind} | {done} | {failed} |" for kind, done, failed in counts),
+                "| Operation | Acknowledged | Cut off | Began on a sleeping guest |",
+                "|---|---|---|---|",
+                *("| {} | {} | {} | {} |".format(*row) for row in counts),
                 "",
                 "| Fault | Injected | Fired | Sandboxes found right afterwards |",
                 "|---|---|---|---|",

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 
 import trio
@@ -19,6 +20,7 @@ MIN_SANDBOXES, MAX_SANDBOXES = 2, 5
 MAX_SNAPSHOTS = 4
 MAX_CHILDREN = 2
 MAX_FILE_SIZE = 2 * MIB
+WAITS = 0, 0, 0, 3
 
 Operation = Callable[[], Awaitable[None]]
 
@@ -64,8 +66,18 @@ class User:
         if state := await checker.poll_state(sandbox_id):
             choices = self._choices(sandbox_id, state)
             (chosen,) = self._rng.choices(choices, [weight for _, weight, _ in choices])
+            if state == "running" and chosen[0] != "create" and await self._is_asleep(sandbox_id):
+                self._cluster.report.on_sleeping[chosen[0]] += 1
             await self._perform(chosen[0], chosen[2], sandbox_id)
         return None
+
+    async def _is_asleep(self, sandbox_id: str) -> bool:
+        """Wait a little now and then, as for a model. What fails here, the operation will meet."""
+        await trio.sleep(self._rng.choice(WAITS))
+        with suppress(Exception):
+            reply = await self._client.http("GET", f"/sandboxes/{sandbox_id}/memory")
+            return bool(reply.raise_for_status().json()["asleep"])
+        return False
 
     def _choices(self, sandbox_id: str, state: str) -> list[tuple[str, int, Operation]]:
         """The operations that are possible in this state, each with its kind and weight."""

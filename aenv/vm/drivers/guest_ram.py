@@ -1,9 +1,12 @@
 """A guest's RAM as its VMM maps it, seen through /proc. Every method blocks."""
 
+import mmap
 import os
 import re
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +22,7 @@ _STATE_OF_FLAGS = bytes(
     (CLEAN if flags & _FILE else PRIVATE) if flags & (_PRESENT | _SWAPPED) else ABSENT
     for flags in range(256)
 )
-_MAPPING = re.compile(r"^(\w+)-(\w+) rw.p (\w+) \S+ \d+ *(.*?)(?: \(deleted\))?$", re.MULTILINE)
+_MAPPING = re.compile(r"^(\w+)-(\w+) rw(.)p (\w+) \S+ \d+ *(.*?)(?: \(deleted\))?$", re.MULTILINE)
 _SCANNED_AT_ONCE = 1 << 17
 
 Run = tuple[int, int]  # The first page, and the one after the last.
@@ -31,6 +34,7 @@ class Region(NamedTuple):
     address: int
     start: int
     end: int
+    access: int = mmap.PROT_READ | mmap.PROT_WRITE
 
 
 class Mapping(NamedTuple):
@@ -40,7 +44,20 @@ class Mapping(NamedTuple):
     file_start: int
 
 
+class _Map(NamedTuple):
+    low: int
+    high: int
+    offset: int
+    path: str
+    is_executable: bool
+
+
 class GuestRam:
+    """Pages from the number `pages` on are no RAM, but code that an emulator has translated.
+
+    That is as large as an idle guest's own memory, and can sleep with it.
+    """
+
     def __init__(self, pid: int, file: Path | None, region_sizes: Sequence[int]) -> None:
         """`file` is the path that the VMM sees. Without one, the RAM began as anonymous memory."""
         self.pages = sum(region_sizes) // PAGE
@@ -59,9 +76,13 @@ class GuestRam:
     def regions(self) -> list[Region]:
         """Found at the first use, which must come before any part is mapped from another file."""
         if not self._regions:
-            found = self._find_by_file() if self._file else self._find_by_size()
+            maps = self._maps()
+            found = self._find_by_file(maps) if self._file else self._find_by_size(maps)
             if len(found) != len(self._bounds):
                 raise VmmError("cannot find the guest's RAM in its VMM")
+            for low, high, *_ in (x for x in maps if x.is_executable and not x.path):
+                start, access = found[-1].end, found[-1].access | mmap.PROT_EXEC
+                found.append(Region(low, start, start + (high - low) // PAGE, access))
             self._regions = found
         return self._regions
 
@@ -69,7 +90,7 @@ class GuestRam:
         """Return ABSENT, PRIVATE or CLEAN for each page."""
         states = bytearray()
         with open(f"/proc/{self._pid}/pagemap", "rb", buffering=0) as pagemap:
-            for address, start, end in self.regions:
+            for address, start, end, _ in self.regions:
                 for done in range(0, end - start, _SCANNED_AT_ONCE):
                     size = 8 * min(_SCANNED_AT_ONCE, end - start - done)
                     entries = os.pread(pagemap.fileno(), size, 8 * (address // PAGE + done))
@@ -81,14 +102,18 @@ class GuestRam:
     def mappings(self) -> list[Mapping]:
         """List the runs that are mapped from files, in order."""
         regions, found = self.regions, []
-        for low, high, offset, path in self._maps():
-            for address, start, end in regions if path else ():
+        maps = [each for each in self._maps() if each.path]
+        for address, start, end, _ in regions:
+            limit = address + (end - start) * PAGE
+            for at in range(bisect_right(maps, address, key=itemgetter(1)), len(maps)):
+                low, high, offset, path, _ = maps[at]
+                if low >= limit:
+                    break
                 first = max(start, start + (low - address) // PAGE)
                 after = min(end, start + (high - address) // PAGE)
-                if first < after:
-                    place = (offset + address - low) // PAGE + first - start
-                    found.append(Mapping(first, after, path.rpartition("/")[2], place))
-        return sorted(found)
+                place = (offset + address - low) // PAGE + first - start
+                found.append(Mapping(first, after, path.rpartition("/")[2], place))
+        return found
 
     def read(self, runs: Iterable[Run]) -> Iterator[bytes]:
         """Yield each run's bytes. No run may span two regions, and none from `runs_of` does."""
@@ -102,25 +127,28 @@ class GuestRam:
 
     def runs_of(self, states: bytearray, state: int, longest: int) -> Iterator[Run]:
         pattern = re.compile(b"\\x%02x\\x%02x{0,%d}" % (state, state, longest - 1))
-        for start, end in self._bounds:
+        for _, start, end, _ in self.regions:
             yield from (run.span() for run in pattern.finditer(states, start, end))
 
-    def _maps(self) -> list[tuple[int, int, int, str]]:
+    def _maps(self) -> list[_Map]:
         found = _MAPPING.findall(Path(f"/proc/{self._pid}/maps").read_text())
-        return [(int(low, 16), int(high, 16), int(at, 16), path) for low, high, at, path in found]
+        return [
+            _Map(int(low, 16), int(high, 16), int(at, 16), path, mode == "x")
+            for low, high, mode, at, path in found
+        ]
 
-    def _find_by_file(self) -> list[Region]:
+    def _find_by_file(self, maps: list[_Map]) -> list[Region]:
         """Any piece of a region tells where it is. The balloon may have replaced the others."""
-        pieces = [(low, at // PAGE) for low, _, at, path in self._maps() if path == str(self._file)]
+        pieces = [(x.low, x.offset // PAGE) for x in maps if x.path == str(self._file)]
         regions = []
         for start, end in self._bounds:
             addresses = {low - (page - start) * PAGE for low, page in pieces if start <= page < end}
             regions += [Region(x, start, end) for x in addresses if len(addresses) == 1]
         return regions
 
-    def _find_by_size(self) -> list[Region]:
+    def _find_by_size(self, maps: list[_Map]) -> list[Region]:
         """The kernel shows adjacent regions as one mapping."""
-        sizes = [(low, (high - low) // PAGE) for low, high, _, path in self._maps() if not path]
+        sizes = [(x.low, (x.high - x.low) // PAGE) for x in maps if not x.path]
         if len(whole := [low for low, size in sizes if size == self.pages]) == 1:
             return [Region(whole[0] + start * PAGE, start, end) for start, end in self._bounds]
         regions = []

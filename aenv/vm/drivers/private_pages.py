@@ -50,6 +50,7 @@ class PrivatePages:
         for start, end, file, _ in ram.mappings() if ram.unsaved_files else ():
             if file in ram.unsaved_files:
                 states[start:end] = bytes([PRIVATE]) * (end - start)
+        del states[ram.pages :]
         return list(ram.runs_of(states, PRIVATE, COPY_SIZE // PAGE))
 
 

@@ -26,7 +26,7 @@ struct run {
 };
 
 struct region {
-    long address, start, end;
+    long address, start, end, access;
 };
 
 struct request {
@@ -67,14 +67,15 @@ static int add_call(struct plan *plan, struct call call) {
     return 0;
 }
 
-static int add_pages(struct plan *plan, long address, long count, long file, long offset) {
+static int add_pages(struct plan *plan, long address, long count, long access, long file,
+                     long offset) {
     long *last = plan->count ? plan->calls[plan->count - 1].arguments : NULL;
     if (last && last[DESCRIPTOR] == file && last[ADDRESS] + last[LENGTH] == address &&
-        last[OFFSET] + last[LENGTH] == offset) {
+        last[OFFSET] + last[LENGTH] == offset && last[ACCESS] == access) {
         last[LENGTH] += count * PAGE_SIZE;
         return 0;
     }
-    long access = PROT_READ | PROT_WRITE, flags = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE;
+    long flags = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE;
     return add_call(
         plan, (struct call){SYS_mmap, {address, count * PAGE_SIZE, access, flags, file, offset}});
 }
@@ -109,9 +110,9 @@ static int plan_run(struct plan *plan, struct tracee *tracee, const struct reque
         } else if (request->keep_private) {
             stays = is_private(plan, address);
         } else {
-            return add_pages(plan, address, end - start, run.file, offset);
+            return add_pages(plan, address, end - start, region.access, run.file, offset);
         }
-        int result = stays ?: add_pages(plan, address, 1, run.file, offset);
+        int result = stays ?: add_pages(plan, address, 1, region.access, run.file, offset);
         if (result < 0)
             return result;
     }

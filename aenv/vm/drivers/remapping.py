@@ -21,6 +21,7 @@ from aenv.vm.isolation.spawning import native_library
 
 # For every thread of the VMM to stop. One that waits for a page from the store cannot.
 STOP_TIMEOUT = 2.0
+MAX_FILES = 253  # In one call.
 
 
 class _Request(ctypes.Structure):
