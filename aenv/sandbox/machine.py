@@ -9,6 +9,7 @@ from ipaddress import IPv4Network, ip_network
 
 import trio
 
+from aenv import logs
 from aenv.config import MIB
 from aenv.errors import (
     AenvError,
@@ -275,7 +276,8 @@ class Machine:
     def _follow_hold(self) -> None:
         if not self._was_held:
             self._was_held = True
-            self._spec.warn("is slowed down while the node is short of memory")
+            with logs.context(sandbox=self._spec.sandbox_id):
+                self._spec.warn("is slowed down while the node is short of memory")
         self._follow_stall()
 
     def _follow_stall(self) -> None:

@@ -28,8 +28,8 @@ from aenv.vm.drivers.remapping import MAX_FILES
 FILE_PAGES = 32 * MIB // PAGE  # So many are in memory twice, until their file is synced.
 BATCH_PAGES = 8 * MIB // PAGE  # The guest stands still while so many are compared and remapped.
 COPY_PAGES = MIB // PAGE
-# A page file of which the guest maps less is rewritten with the next, and so released.
-MIN_LIVE_PAGES = FILE_PAGES // 2
+# A page file of which the guest needs less than this, or than half, is rewritten with the next.
+MIN_LIVE_PAGES = MIB // PAGE
 MIN_WRITTEN_PAGES = 4 * MIB // PAGE  # An idle guest's kernel writes about so many again at once.
 # Linux allows a process 65,530 mappings by default, and the VMM needs its own.
 MAX_MAPPINGS = 40_000
@@ -122,6 +122,8 @@ class Pager:
     async def page_out(self, disk: DiskPressure) -> int:
         """Move the guest's own pages to disk as it runs on. Returns how many bytes that wrote."""
         written = self._extra_runs = 0
+        if self._page_files:  # A sleep that was cut short may have left one.
+            await self._release_unmapped()
         for runs in await in_thread(self._plan, abandon_on_cancel=True):
             with disk.room_for_sleep(size := _count_pages(runs) * PAGE) as folder:
                 await self._move_to_new_file(runs, folder)
@@ -146,11 +148,11 @@ class Pager:
         states, mappings = ram.states(), ram.mappings()
         if states.count(PRIVATE) < MIN_WRITTEN_PAGES:
             return []
-        live = Counter[str]()
+        files, live = self._page_files.copy(), Counter[str]()
         for start, end, name, _ in mappings:
             live[name] += end - start - states.count(PRIVATE, start, end)
         for start, end, name, _ in mappings:
-            if name in ram.unsaved_files and live[name] < MIN_LIVE_PAGES:
+            if name in files and live[name] < max(MIN_LIVE_PAGES, files[name].size // PAGE // 2):
                 states[start:end] = bytes([PRIVATE]) * (end - start)
         runs = list(ram.runs_of(states, PRIVATE, FILE_PAGES))
         # Each run may split a mapping in three.

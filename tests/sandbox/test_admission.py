@@ -1,14 +1,12 @@
 """Admission goes by the memory that is really left, and reclaim by what is really the guest's."""
 
-import os
-from pathlib import Path
-
 import pytest
 
 from aenv.config import GIB, MIB
 from aenv.sandbox.event_log import Sample
 from aenv.sandbox.memory_pressure import MemoryPressure
 from aenv.sandbox.memory_reclaim import Reclaim
+from tests.support.cgroups import limited_cgroup
 from tests.support.harness import eventually, run
 
 HOST = {"proc/meminfo": f"MemTotal: {64 << 20} kB\nMemAvailable: {32 << 20} kB\n"}
@@ -42,6 +40,13 @@ async def test_the_tightest_limit_counts_and_page_cache_does_not(tmp_path, files
     assert pressure.reserve == total * GIB // 10
 
 
+async def test_page_cache_that_guests_map_is_not_offered_to_starts(tmp_path):
+    stat = f"inactive_file {GIB}\nfile_mapped {GIB}\nshmem {GIB // 4}\n"
+    pressure = pressure_on(tmp_path, V2 | {"sys/fs/cgroup/pods/memory.stat": stat}, reserve=GIB)
+    assert (pressure.reading.available, pressure.reading.unused) == (2 * GIB, GIB + GIB // 4)
+    assert (pressure.shortage(starting=1), bool(pressure.shortage(starting=2))) == (None, True)
+
+
 async def test_machines_that_are_starting_count_and_so_does_thrashing(tmp_path):
     pressure = pressure_on(tmp_path, V2, reserve=GIB)
     assert pressure.shortage(starting=9) is None
@@ -65,28 +70,14 @@ def test_a_cache_is_dropped_once_it_is_idle_and_mostly_private():
 
 @pytest.fixture
 def small_cgroup():
-    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().split())
-    if "memory" in groups:
-        parent, limit = Path(f"/sys/fs/cgroup/memory{groups['memory']}"), "memory.limit_in_bytes"
-    else:  # Under v2, a group with processes in it can have no limited children.
-        parent, limit = Path("/sys/fs/cgroup"), "memory.max"
-    folder = parent / f"aenv-test-{os.getpid()}"
-    try:
-        folder.mkdir()
-        (folder / limit).write_text(f"{1200 * MIB}")
-    except OSError as error:
-        pytest.skip(f"no memory cgroup can be made here: {error}")
-    yield folder
-    eventually(lambda: not any(x.read_text() for x in folder.rglob("cgroup.procs")))
-    for each in sorted((x.parent for x in folder.rglob("cgroup.procs")), reverse=True):
-        each.rmdir()
+    with limited_cgroup(1200 * MIB) as wrapper:
+        yield wrapper
 
 
 @pytest.mark.vm
 def test_a_node_refuses_work_before_the_kernel_kills_anything(small_cgroup, start_node):
-    wrapper = ["sh", "-c", 'echo $$ > "$0/cgroup.procs"; exec "$@"', small_cgroup]
     # A start that waited would get the memory that spare VMMs and balloons give back meanwhile.
-    node, sandboxes = start_node(wrapper=wrapper, room_timeout="0s"), []
+    node, sandboxes = start_node(wrapper=small_cgroup, room_timeout="0s", sleep_after="0s"), []
     while (reply := node.api.post("/v2/sandboxes", json={"templateID": "base"})).is_success:
         sandboxes.append(node.connect(reply.json()["sandboxID"]))
         run(sandboxes[-1], "head -c 120M /dev/zero > /dev/shm/held")

@@ -16,6 +16,7 @@ from e2b import Template
 from aenv.bench.soak.full_disk import fill
 from aenv.vm import linux
 from tests.support.harness import WAIT_TIMEOUT, Node, copy_store, eventually, run
+from tests.support.memory_probe import Probe, memory_of, until_asleep
 from tests.support.mounts import remount
 
 pytestmark = pytest.mark.vm
@@ -87,6 +88,19 @@ def small_node(shared_node, tmp_path):
         linux.unmount(home)
         shutil.rmtree(tmp_path / "store", ignore_errors=True)
         assert "Traceback" not in node.log, node.log
+
+
+def test_an_idle_guest_stays_awake_and_whole_until_there_is_room(small_node):
+    node = small_node("512m", sleep_after="2s")
+    probe = Probe.install(node.create(), 32)
+    fill(filler := node.home / "filler")
+    probe.check((0, 16 << 20, 2))
+    eventually(lambda: "a guest stays awake: the node is short of disk space" in node.log)
+    assert not memory_of(node, probe.sandbox)["asleep"]
+    probe.check()
+    filler.unlink()
+    assert until_asleep(node, probe.sandbox)["memAsleep"] > 30 << 20
+    probe.check()
 
 
 def test_a_write_beside_a_guest_that_fills_the_disk_waits_and_reads_back(small_node):

@@ -27,6 +27,7 @@ from aenv.storage.layers.format import (
 )
 from aenv.storage.layers.frame_cache import FrameCache
 from aenv.storage.layers.frame_reader import CACHE_SHARE, MAX_READ_TRIES, FramePeers, FrameReader
+from aenv.storage.layers.merging import MERGE_ABOVE_DEPTH, choose_merge
 from aenv.storage.layers.overlay import LostWrite, Overlay
 from aenv.storage.layers.runs import BLOCK_SIZE, Run, RunSet
 from aenv.storage.layers.sparse_file import SparseFile
@@ -39,8 +40,6 @@ from aenv.tasks import KeyedLock, gather, in_thread
 FIRST_READ_SIZE = 64 * KIB  # Most indexes fit, so most layers open with one request.
 MAX_SPOOL_IN_MEMORY = 8 * MIB
 MAX_CONCURRENT_ENCODERS = 4
-MERGE_ABOVE_DEPTH = 16
-MIN_MERGED_LAYERS = 8
 MAX_CACHED_MERGES = 1024
 MERGE_TTL = 86400.0  # From its last use.
 
@@ -258,8 +257,10 @@ class LayerStore:
         while len(stack.layers) > MERGE_ABOVE_DEPTH:
             layers = stack.layers
             # Chosen among the lowest layers only, so that every descendant chooses the same.
-            start = _merge_start(layers[: MERGE_ABOVE_DEPTH + 1])
-            sources = layers[start : MERGE_ABOVE_DEPTH + 1]
+            start, end = choose_merge(
+                [x.runs.count_blocks() for x in layers[: MERGE_ABOVE_DEPTH + 1]]
+            )
+            sources = layers[start:end]
             key = tuple(layer.id for layer in sources)
             if (merged_id := self._merged.get(key)) is None:
                 if key not in self._merging:
@@ -271,7 +272,7 @@ class LayerStore:
             with Pins() as pins:
                 merged = await self._load(merged_id, pins)
                 if stack.layers is layers:
-                    stack.replace(start, MERGE_ABOVE_DEPTH + 1, merged)
+                    stack.replace(start, end, merged)
 
     async def _run_merge(self, key: _MergeKey, sources: Sequence[Layer], pins: Pins) -> None:
         with pins:
@@ -299,15 +300,3 @@ def _spool_errors() -> Iterator[None]:
         raise Damaged(f"cannot pack a layer: {error.strerror}") from error
     except OSError as error:
         raise Unavailable(f"cannot pack a layer: {error.strerror}") from error
-
-
-def _merge_start(layers: Sequence[Layer]) -> int:
-    """Merge the newest layers, and older ones only while they are no bigger than those together.
-
-    So a block is rewritten a logarithmic number of times, and big shared layers stay shared.
-    """
-    sizes = [layer.runs.count_blocks() for layer in layers]
-    start = len(layers) - MIN_MERGED_LAYERS
-    while start > 1 and sizes[start - 1] <= sum(sizes[start:]):
-        start -= 1
-    return start
