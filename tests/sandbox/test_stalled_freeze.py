@@ -82,7 +82,7 @@ async def test_a_restore_that_a_stall_holds_up_does_not_suggest_a_reboot(
 
     monkeypatch.setattr(Machine, "_initialize_guest", initialize)
     with pytest.raises(GuestStalled):
-        await Machine.restore(make_host(), MagicMock(), LaunchSpec())
+        await Machine.restore(make_host(), MagicMock(lost=trio.Event()), LaunchSpec())
 
 
 @pytest.mark.parametrize("seconds", [1, 600])
