@@ -37,6 +37,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} is about to refuse new sandboxes for want of memory."
 
+      - alert: AenvGuestsHeld
+        expr: rate(aenv_memory_holds_total[2m]) > 0 or aenv_held_guests > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Guests on {{ $labels.instance }} stand still for want of memory. Lower max_sandboxes."
+
       - alert: AenvShortOfDisk
         expr: aenv_disk_state{state="low"} == 1
         for: 2m

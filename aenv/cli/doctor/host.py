@@ -156,3 +156,13 @@ async def _boot_and_restore(host: Host, config: Config, pins: Pins) -> None:
         await machine.aclose()
     async with aclosing(await Machine.restore(host, captured, LaunchSpec())) as machine:
         await supervise(machine, partial(warm_up, machine.guest, guest.user))
+        assert captured.memory is not None
+        try:
+            layout = await (ram := captured.memory.ram).layout()
+            await machine.resources.vm.remap([ram.path] * len(layout.files), layout.extents)
+        except VmmError as error:
+            log.warning(
+                "guests will share less memory, and never sleep, since the node %s; it needs "
+                "ptrace (kernel.yama.ptrace_scope under 3), and no seccomp filter of its own",
+                error,
+            )

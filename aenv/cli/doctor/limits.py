@@ -20,7 +20,7 @@ FILES_PER_SANDBOX, OTHER_FILES = 16, 2048
 THREADS_PER_SANDBOX, OTHER_THREADS = 16, 4096
 CONNECTIONS_PER_SANDBOX, MIN_CONNECTIONS = 256, 65536
 OTHER_NAMESPACES = 256
-MIN_NEIGHBOURS = 8192
+MIN_NEIGHBOURS, MIN_MAPPINGS = 8192, 65530
 # The Linux releases in which making a VM waits for a lock on all cgroups.
 SLOW_KVM = (6, 0), (6, 11)
 
@@ -59,6 +59,7 @@ def _sysctls(root: Path, machines: int, threads: int) -> Iterator[str]:
         "kernel.pid_max": (threads, "VMMs would not start"),
         "kernel.threads-max": (threads, "VMMs would not start"),
         "fs.file-max": (files, "the host would run out of open files"),
+        "vm.max_map_count": (MIN_MAPPINGS, "a VMM whose guest has slept could run out of mappings"),
     }
     for kind in "net", "mnt", "ipc", "uts":
         needed = machines + OTHER_NAMESPACES
