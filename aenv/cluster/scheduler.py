@@ -121,7 +121,7 @@ class Scheduler:
                 if not rank(self.candidates(without=[us])):
                     return [self._summary({us: error})] * count
         try:
-            async with source.capturing(for_fork=True) as snapshot:
+            async with source.capturing() as snapshot:
                 for _ in range(MAX_ROUNDS):
                     if not (missing := count - len(results)):
                         break

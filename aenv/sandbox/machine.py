@@ -41,8 +41,8 @@ CAPTURE_TIMEOUT = 300.0
 VMM_REPLY_TIMEOUT = 60.0
 FREEZE_TIMEOUT = 50.0
 GUEST_REPLY_TIMEOUT = 10.0
-# A fork's source that has less keeps its own copy, which saves it the faults on the children's.
-MIN_SHARED_SIZE = 32 * MIB
+# A guest with less keeps its pages after a capture, which saves it the faults on the snapshot's.
+MAX_KEPT_SIZE = 32 * MIB
 
 _STALLED = "the guest cannot write out its disk: the node's disk has no room"
 
@@ -98,7 +98,6 @@ class Machine:
         self._latest_id = origin.id
         self._spec = spec
         self.sleeper: Sleeper | None = None  # Once it has started.
-        self._captured_memory = 0  # What its VMM still held after its last capture.
         self._closed = self._was_held = False
         self._is_commanded = True  # Its VMM must answer: it is starting, or being captured.
         self._is_suspended = self._was_stalled = self._has_abandoned_freeze = False
@@ -148,13 +147,8 @@ class Machine:
             return snapshot
 
     @asynccontextmanager
-    async def hold(
-        self, pins: Pins, *, memory: bool = True, share: bool = False
-    ) -> AsyncIterator[Snapshot]:
-        """Capture, and keep the guest stopped during the body. It resumes unless it was closed.
-
-        With `share`, others are about to restore the snapshot, so the guest should map it too.
-        """
+    async def hold(self, pins: Pins, *, memory: bool = True) -> AsyncIterator[Snapshot]:
+        """Capture, and keep the guest stopped during the body. It resumes unless it was closed."""
         too_slow = Unavailable(f"the capture took more than {CAPTURE_TIMEOUT:.0f} s")
         self.timing = Timing()
         async with AsyncExitStack() as prepared, AsyncExitStack() as frozen:
@@ -184,7 +178,7 @@ class Machine:
                 raise
             finally:
                 if not self._closed:
-                    await self._resume_guest(snapshot, stopped_at, share)
+                    await self._resume_guest(snapshot, stopped_at)
                     with self.timing.of("guest"):
                         await self._thaw(frozen)
 
@@ -196,6 +190,8 @@ class Machine:
 
     async def is_responsive(self) -> bool:
         """Check that the agent answers, by setting the guest's clock."""
+        if self.sleeper:
+            self.sleeper.release()
         with trio.move_on_after(GUEST_REPLY_TIMEOUT), suppress(AenvError):
             await self.guest.set_clock()
             return True
@@ -257,14 +253,16 @@ class Machine:
         changed = self._vm.resident.anonymous + self.resources.pager.uncaptured_bytes
         return min(changed, self.settings.memory)
 
+    def _own_memory(self) -> int:
+        """Roughly what its guest has in private pages, without the VMM's own."""
+        return max(0, self._vm.resident.anonymous - self._host.driver.footprint)
+
     async def _prepare_capture(self, exits: AsyncExitStack, *, memory: bool) -> AsyncExitStack:
         """Keep it awake until `exits` closes. Returns a claim to memory for the capture's copy."""
         room = await exits.enter_async_context(AsyncExitStack())
-        if memory:
-            known = max(self._captured_memory, self._host.driver.footprint)
-            size = max(0, self._vm.resident.anonymous - known)
-            size += self.resources.pager.uncaptured_bytes
-            await room.enter_async_context(self._host.memory.room_for_capture(size))
+        if memory and self.sleeper:
+            size = self._own_memory() + self.resources.pager.uncaptured_bytes
+            await room.enter_async_context(self._host.memory.room_for_capture(size, self.sleeper))
         if self.sleeper:
             await exits.enter_async_context(self.sleeper.kept_awake())
         return room
@@ -394,22 +392,22 @@ class Machine:
         self._latest_id = snapshot.id
         return pins.add(snapshot)
 
-    async def _resume_guest(
-        self, captured: Snapshot | None, stopped_at: float, share: bool
-    ) -> None:
+    async def _resume_guest(self, captured: Snapshot | None, stopped_at: float) -> None:
         with self.timing.of("vmm"):
-            if captured and captured.memory:
-                pager, own = self.resources.pager, self._vm.resident.anonymous
-                own += pager.disk_bytes - self._host.driver.footprint
-                if not self._vm.can_continue or (share and own > MIN_SHARED_SIZE):
-                    await pager.move_to(captured.memory.ram)
+            if captured and captured.memory and self._is_too_large_to_keep():
+                await self.resources.pager.move_to(captured.memory.ram)
+                with suppress(AenvError):
                     await captured.prefetch()
-                    pager.is_stack_own = not share
-                self._captured_memory = self._vm.resident.anonymous
             await self._resume_vmm()
             self._set_commanded(False)
         self.timing.seconds["stall"] = trio.current_time() - stopped_at
         self._vm.jailed.cgroup.reserve_for_capture()
+
+    def _is_too_large_to_keep(self) -> bool:
+        """Whether it should give up its own copy of what was captured, and share the snapshot's."""
+        if not self._vm.can_continue:
+            return True
+        return self._own_memory() + self.resources.pager.guest_bytes > MAX_KEPT_SIZE
 
     async def _resume_vmm(self) -> None:
         while True:

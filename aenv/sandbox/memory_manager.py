@@ -3,24 +3,27 @@
 import math
 import os
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 import trio
 
 from aenv.config import GIB, MIB
-from aenv.errors import Unavailable
+from aenv.errors import AenvError, Unavailable
 from aenv.sandbox.disk_pressure import DiskPressure
 from aenv.sandbox.memory_pressure import Claims, MemoryPressure
 from aenv.sandbox.metrics import SleepMetrics
-from aenv.sandbox.sleeper import Sleeper
+from aenv.sandbox.pager import Pager
+from aenv.sandbox.sleeper import RETRY_DELAY, Result, Sleeper
 from aenv.sandbox.vm_resources import VmResources
 
 SAMPLE_INTERVAL, MIN_CHECK_INTERVAL = 1.0, 0.02
 GROWTH_PER_CPU = 2 * GIB  # Bytes a second. The checks come faster than guests can fill the rest.
 MAX_CONCURRENT_SLEEPS = 2
 IDLE_WHEN_LOW = 1.0  # In place of `sleep_after`.
-MIN_GROWTH = MIB  # From one check to the next, for a guest to be held.
+CHECK_TIME_PER_GUEST = 0.0001  # So that checks of many guests leave the loop time.
+MIN_GROWTH = MIB  # For a guest to be held.
 RELEASE_INTERVAL = 0.25
 MAX_HOLD = 5.0  # Then a running guest gives way to the one that has been held longest.
 CAPTURE_ROOM_TIMEOUT, CAPTURE_POLL_INTERVAL = 120.0, 0.1
@@ -55,7 +58,8 @@ class MemoryManager:
         self._falling_asleep = 0
         self._asleep = self._capturing = 0  # Bytes.
         self._waiting_captures: list[int] = []
-        self._sampled_at = self._released_at = -math.inf
+        self._giving_way: Sleeper | None = None
+        self._sampled_at = self._released_at = self._give_way_at = -math.inf
         self._is_measuring = self._has_turn_free = False
         self._changed = trio.Event()
         self._nursery: trio.Nursery
@@ -81,28 +85,38 @@ class MemoryManager:
         return GuestMemory(*map(sum, zip(*map(of, self._guests), strict=True)))
 
     @asynccontextmanager
-    async def room_for_capture(self, size: int) -> AsyncIterator[None]:
-        """Wait until there is memory for a capture's copy of so many bytes."""
-        if size < MIN_GROWTH:
-            yield
-            return
-        self._waiting_captures.append(size)
-        deadline = trio.current_time() + CAPTURE_ROOM_TIMEOUT
-        try:
-            while not self._claim_for_capture(size):
-                if trio.current_time() > deadline:
-                    raise Unavailable(
-                        f"the node is short of memory: a capture needs {size // MIB} MiB of it"
-                    )
-                self._changed.set()
-                await trio.sleep(CAPTURE_POLL_INTERVAL)
-        finally:
-            self._waiting_captures.remove(size)
+    async def room_for_capture(self, size: int, guest: Sleeper) -> AsyncIterator[None]:
+        """Wait until there is memory for a capture's copy of so many of the guest's bytes."""
+        if not self._claim_for_capture(size):
+            self._waiting_captures.append(size)
+            try:
+                await self._wait_for_room(size, guest)
+            except BaseException:
+                guest.release()
+                raise
+            finally:
+                self._waiting_captures.remove(size)
         try:
             yield
         finally:
             self._capturing -= size
             self._publish()
+
+    async def _wait_for_room(self, size: int, guest: Sleeper) -> None:
+        """Idle guests make room first, and then this one. The capture releases it."""
+        began = trio.current_time()
+        while not self._claim_for_capture(size):
+            waited = trio.current_time() - began
+            if waited > CAPTURE_ROOM_TIMEOUT or guest.has_ended:
+                raise Unavailable(
+                    f"the node is short of memory: a capture needs {size // MIB} MiB of it"
+                )
+            if waited > MAX_HOLD and self._sleep_after and guest.may_be_swapped:
+                self._held.pop(guest, None)
+                guest.hold()
+                self._start_sleep(guest)
+            self._changed.set()
+            await trio.sleep(CAPTURE_POLL_INTERVAL)
 
     async def run(self) -> None:
         async with trio.open_nursery() as self._nursery:
@@ -117,7 +131,9 @@ class MemoryManager:
         left = self._pressure.reading.available - self._pressure.floor
         seconds = left / (GROWTH_PER_CPU * len(os.sched_getaffinity(0)))
         longest = RELEASE_INTERVAL if self._held else SAMPLE_INTERVAL
-        return min(max(seconds, MIN_CHECK_INTERVAL), longest)
+        return min(
+            max(seconds, MIN_CHECK_INTERVAL, CHECK_TIME_PER_GUEST * len(self._guests)), longest
+        )
 
     def _check(self) -> None:
         pressure, now = self._pressure, trio.current_time()
@@ -129,7 +145,7 @@ class MemoryManager:
             self._release_one(available)
         if is_sampled := now >= self._sampled_at + SAMPLE_INTERVAL * 0.9 or not self._guests:
             self._sampled_at = now
-            self._sample()
+            self._sample(available)
         wanted = max(self._waiting_captures, default=0)
         is_low = bool(self._held) or pressure.is_low(wanted)
         if is_low:
@@ -137,10 +153,11 @@ class MemoryManager:
         if self._sleep_after and (is_sampled or self._has_turn_free or self._held):
             self._start_sleeps(is_low, available)
 
-    def _sample(self) -> None:
+    def _sample(self, available: int) -> None:
         for guest in self._guests:
             guest.sample()
-            guest.growth()
+            if available >= self._pressure.floor:
+                guest.reset_growth()
         self._asleep = sum(guest.pager.asleep_bytes for guest in self._guests)
         self._publish()
         if not self._is_measuring and (changed := [x for x in self._guests if x.needs_measure]):
@@ -157,13 +174,30 @@ class MemoryManager:
         self._has_turn_free = False
         candidates = self._candidates(is_low, available)
         while self._falling_asleep < MAX_CONCURRENT_SLEEPS and (guest := next(candidates, None)):
-            self._falling_asleep += 1
-            guest.start_sleep(self._nursery, self._disk, self._end_turn)
+            self._start_sleep(guest)
 
-    def _end_turn(self) -> None:
+    def _start_sleep(self, guest: Sleeper) -> None:
+        self._falling_asleep += 1
+        guest.start_sleep(self._nursery, self._disk, partial(self._end_turn, guest))
+
+    def _end_turn(self, guest: Sleeper, result: Result) -> None:
+        if guest is self._giving_way:
+            self._giving_way = None
+            if result == "failed":  # To hold it would free nothing, while it may yet finish.
+                self._give_way_at = trio.current_time() + RETRY_DELAY
+                guest.release()
+        if result == "asleep" and guest.held_since is None:
+            self._nursery.start_soon(self._trim_template, guest.pager)
         self._falling_asleep -= 1
         self._has_turn_free = True
         self._changed.set()
+
+    async def _trim_template(self, pager: Pager) -> None:
+        """A guest reads each page before it first writes it. Only those awake gain by that cache."""
+        relatives = [x for x in self._guests if x.pager.template_file == pager.template_file]
+        if pager.template_file and all(guest.is_asleep for guest in relatives):
+            with suppress(AenvError, OSError):  # It has ended.
+                await pager.stack.drop_unused_template_pages()
 
     def _candidates(self, is_low: bool, available: int) -> Iterator[Sleeper]:
         """Yield the guests that should sleep, those that will mind least first."""
@@ -182,8 +216,9 @@ class MemoryManager:
         if self._falling_asleep:
             return
         running = [x for x in self._guests if x.may_sleep and x.may_hold]
-        if running and now - (first.held_since or now) > MAX_HOLD:
-            self._hold(largest := max(running, key=lambda each: each.resident))
+        if running and now > max((first.held_since or now) + MAX_HOLD, self._give_way_at):
+            self._giving_way = largest = max(running, key=lambda each: each.resident)
+            self._hold(largest)
             yield largest
         elif available < self._pressure.floor and first.may_be_swapped:
             yield first
@@ -211,6 +246,8 @@ class MemoryManager:
     def _claim_for_capture(self, size: int) -> bool:
         """Other workers count the claim before it is checked, so two cannot take the same room."""
         self._capturing += size
+        if not size:
+            return True
         self._publish()
         left = self._pressure.refresh().available - self._pressure.claims.capturing
         if not (has_room := left >= self._pressure.floor // 2):

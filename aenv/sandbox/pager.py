@@ -6,8 +6,8 @@ import tempfile
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from itertools import groupby
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -19,11 +19,10 @@ from aenv.sandbox.disk_pressure import DiskPressure
 from aenv.storage.blocks import page_cache
 from aenv.storage.blocks.client import StackFile
 from aenv.storage.layers.page_file import checksums_of
-from aenv.storage.pins import Pins
+from aenv.storage.pins import Pinnable, Pins
 from aenv.tasks import in_thread
 from aenv.vm.drivers.base import Vm
 from aenv.vm.drivers.guest_ram import ABSENT, CLEAN, PAGE, PRIVATE, GuestRam, Mapping, Run
-from aenv.vm.drivers.remapping import MAX_FILES
 
 FILE_PAGES = 32 * MIB // PAGE  # So many are in memory twice, until their file is synced.
 BATCH_PAGES = 8 * MIB // PAGE  # The guest stands still while so many are compared and remapped.
@@ -46,6 +45,18 @@ class MemoryUse(NamedTuple):
     asleep: int = 0  # Only on the host's disk.
 
 
+class _MappedStack(Pinnable):
+    """A stack that one VMM maps, and counts it as doing so while pinned."""
+
+    def __init__(self, file: StackFile) -> None:
+        self.file = file
+
+    def acquire(self, exits: ExitStack) -> None:
+        exits.enter_context(Pins(self.file))
+        self.file.mapped_by.add(self)
+        exits.callback(self.file.mapped_by.remove, self)
+
+
 class Pager:
     """Calls that change the mapping must not overlap each other, or a capture."""
 
@@ -53,21 +64,23 @@ class Pager:
         self.stack = ram  # The VMM maps its layers, wherever it maps no page file.
         self.returned_bytes = 0  # The part of its private memory that is in the page cache.
         self.asleep_bytes = 0
-        # Whether the guest itself made it, for no other. If not, new guests may want its pages.
+        # Whether the guest itself made it. If not, new guests may want its pages.
         self.is_stack_own = False
+        self.template_file: str | None = None  # That of its lowest layer, once it is restored.
         self._vm = vm
         self._pins = pins
-        self._stacks = [ram]  # More than one, if a move to the last has failed halfway.
+        self._stacks = [_MappedStack(ram)]  # More, if a move to the last has failed halfway.
         self._page_files: dict[str, StackFile] = {}
         self._own_layers: list[str] = []  # Those that no other stack had when it last slept.
-        self._uncaptured: set[str] = set()
-        self._waited_for_released = 0.0
+        self._of_ram: set[str] = set()  # The page files that a capture would need.
+        self._uncaptured: set[str] = set()  # Those of them that are newer than the last.
+        self._waited = self._waited_for_released = 0.0
         self._extra_runs = 0
         self._pin_files()
 
     @property
     def files(self) -> list[StackFile]:
-        return [*self._stacks, *self._page_files.values()]
+        return [*(each.file for each in self._stacks), *self._page_files.values()]
 
     @property
     def use(self) -> MemoryUse:
@@ -83,6 +96,11 @@ class Pager:
         return sum(file.size for file in self._page_files.values())
 
     @property
+    def guest_bytes(self) -> int:
+        """The part of `disk_bytes` that is RAM, and not an emulator's code."""
+        return sum(self._page_files[name].size for name in self._of_ram)
+
+    @property
     def uncaptured_bytes(self) -> int:
         """At most so much of what is on disk is in no snapshot."""
         return sum(self._page_files[name].size for name in self._uncaptured)
@@ -90,6 +108,7 @@ class Pager:
     async def share_layers(self) -> None:
         """Map each page of a loaded VMM from its layer's file, as all other guests do."""
         layout = await self.stack.layout()
+        self.template_file = layout.lowest
         if len(layout.files) > 1:
             with _unshared_on_failure():
                 await self._vm.remap(self._paths(layout.files), layout.extents)
@@ -98,12 +117,13 @@ class Pager:
         """Give up every private page, and map a capture. The guest must not have run since."""
         if not self._vm.ram.is_numbered_as_saved:
             return
-        self._stacks.append(captured)
+        self._stacks.append(_MappedStack(captured))
         self._pin_files()
         with _unshared_on_failure():
             layout = await captured.layout()
             await self._vm.remap(self._paths(layout.files), layout.extents, keep_private=False)
-            self.stack, self._stacks, self._own_layers = captured, [captured], []
+            self.stack, self.is_stack_own, self._own_layers = captured, True, []
+            del self._stacks[:-1]
             self._pin_files()
             if self._page_files:
                 await self._release_unmapped()
@@ -137,10 +157,14 @@ class Pager:
         counts = await in_thread(_count_states, self._vm.ram, own) if own else (0, 0)
         self.returned_bytes, self.asleep_bytes = counts
 
-    async def waited(self) -> float:
-        """The seconds for which the guest's pages have been on their way back from disk."""
-        files = list(self._page_files.values())
-        return self._waited_for_released + await self.stack.client.waited(*files)
+    async def new_wait(self) -> float:
+        """Return the seconds for which pages have been on their way back since the last call."""
+        if not (self._page_files or self._waited_for_released):
+            return 0
+        files, released = list(self._page_files.values()), self._waited_for_released
+        waited = released + await self.stack.client.waited(*files)
+        before, self._waited = self._waited, max(self._waited, waited)
+        return self._waited - before
 
     def _plan(self) -> list[list[Run]]:
         """Choose the pages of each new file: private ones, and the last in use of older files."""
@@ -155,8 +179,9 @@ class Pager:
             if name in files and live[name] < max(MIN_LIVE_PAGES, files[name].size // PAGE // 2):
                 states[start:end] = bytes([PRIVATE]) * (end - start)
         runs = list(ram.runs_of(states, PRIVATE, FILE_PAGES))
-        # Each run may split a mapping in three.
-        if len(runs) > (room := max(0, MAX_MAPPINGS - len(mappings)) // 2):
+        # Anonymous memory lies between files' mappings, and each run may split one in three.
+        gaps = sum(low.end < high.start for low, high in pairwise(mappings))
+        if len(runs) > (room := max(0, MAX_MAPPINGS - len(mappings) - gaps) // 2):
             runs = sorted(sorted(runs, key=lambda run: run[0] - run[1])[:room])
         kinds = groupby(runs, key=lambda run: run[0] < ram.pages)  # A capture needs only RAM.
         return [part for _, same in kinds for part in _in_parts(same, FILE_PAGES)]
@@ -170,6 +195,7 @@ class Pager:
                 opened = await self.stack.client.open_pages(file, size, checksums, pins)
                 self._page_files[name := opened.path.name] = opened
                 if runs[0][0] < self._vm.ram.pages:
+                    self._of_ram.add(name)
                     self._uncaptured.add(name)
                 self._pin_files()
             await self._map_page_file(opened.path, file, runs)
@@ -196,15 +222,14 @@ class Pager:
     async def _drop_own_pages(self) -> None:
         """Drop the clean pages that no other guest maps. The kernel keeps those that are mapped."""
         mappings = await self._release_unmapped()
-        self._own_layers = await self.stack.own_layers() if self.is_stack_own else []
+        is_alone = self.is_stack_own and len(self.stack.mapped_by) == 1
+        self._own_layers = await self.stack.own_layers() if is_alone else []
         own = [*self._page_files, *self._own_layers]
         states = await in_thread(self._vm.ram.states, abandon_on_cancel=True)
-        for first in range(0, len(own), MAX_FILES):
-            paths = self._paths(names := own[first : first + MAX_FILES])
-            if extents := _extents_with_clean_pages(mappings, states, names):
-                await self._vm.remap(paths, extents)  # A new mapping has no page in it yet.
-            for path in paths:
-                await in_thread(page_cache.drop, path, abandon_on_cancel=True)
+        if extents := _extents_with_clean_pages(mappings, states, set(own)):
+            await self._vm.remap([], extents)
+        for path in self._paths(own):
+            await in_thread(page_cache.drop, path, abandon_on_cancel=True)
 
     async def _release_unmapped(self) -> list[Mapping]:
         """Even under private pages a file is needed: the balloon makes them its pages again."""
@@ -213,6 +238,7 @@ class Pager:
             files = (self._page_files[name] for name in unmapped)
             self._waited_for_released += await self.stack.client.waited(*files)
             self._page_files = {k: v for k, v in self._page_files.items() if k not in unmapped}
+            self._of_ram -= unmapped
             self._uncaptured -= unmapped
             self._pin_files()
         return mappings
@@ -220,7 +246,7 @@ class Pager:
     def _pin_files(self) -> None:
         if self._pins.is_closed:
             raise VmmError("the guest has ended")
-        self._pins.replace(*self.files)
+        self._pins.replace(*self._stacks, *self._page_files.values())
         self._vm.ram.unsaved_files = set(self._page_files)
 
     def _paths(self, names: Iterable[str]) -> list[Path]:
@@ -271,13 +297,11 @@ def _drop_and_close(file: IO[bytes]) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _extents_with_clean_pages(
-    mappings: list[Mapping], states: bytearray, files: list[str]
-) -> bytes:
-    numbers, extents = {name: number for number, name in enumerate(files)}, array("I")
-    for start, end, name, place in mappings:
-        if name in numbers and states.find(CLEAN, start, end) >= 0:
-            extents.extend((start, end, numbers[name], place))
+def _extents_with_clean_pages(mappings: list[Mapping], states: bytearray, files: set[str]) -> bytes:
+    extents = array("I")
+    for start, end, name, _ in mappings:
+        if name in files and states.find(CLEAN, start, end) >= 0:
+            extents.extend((start, end, 0, start))
     return extents.tobytes()
 
 

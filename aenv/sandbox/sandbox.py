@@ -289,7 +289,7 @@ class Sandbox:
 
     @asynccontextmanager
     async def capturing(
-        self, *, memory: bool = True, durability: Durability = "committed", for_fork: bool = False
+        self, *, memory: bool = True, durability: Durability = "committed"
     ) -> AsyncIterator[Snapshot]:
         """Capture it and let it go on. The body starts as soon as the snapshot is sealed.
 
@@ -304,7 +304,7 @@ class Sandbox:
 
         with Pins() as pins, first_error():
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._capture, memory, durability, for_fork, deliver)
+                nursery.start_soon(self._capture, memory, durability, deliver)
                 yield await sealed.receive()
 
     async def capture(
@@ -315,11 +315,7 @@ class Sandbox:
 
     @command
     async def _capture(
-        self,
-        memory: bool,
-        durability: Durability,
-        for_fork: bool,
-        deliver: Callable[[Snapshot], None],
+        self, memory: bool, durability: Durability, deliver: Callable[[Snapshot], None]
     ) -> None:
         next_state(self.record, "capture")
         await self.resume_suspended()
@@ -329,7 +325,7 @@ class Sandbox:
         machine, began = self._machine_to_capture(), trio.current_time()
         machine.require_room_for_snapshot(memory=memory)
         with Pins() as pins:
-            async with machine.hold(pins, memory=memory, share=for_fork) as snapshot:
+            async with machine.hold(pins, memory=memory) as snapshot:
                 deliver(snapshot)
             self.commits.commit_in_background(snapshot)
         stall = machine.timing.seconds["stall"] * 1000

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from typing import Literal
 
 import trio
 
@@ -20,6 +21,8 @@ MEASURE_GROWTH = 4 * MIB
 # An idle guest's threads are runnable now and then, and a starved one's always.
 RUNNABLE_SAMPLES = 3
 RETRY_DELAY = 5.0
+
+Result = Literal["asleep", "interrupted", "failed"]
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +49,7 @@ class Sleeper:
         self._is_blocked = self._is_closed = False
         self._began_at = 0.0
         self._failed_at = -math.inf
-        self._runnable, self._anonymous = 0, self.anonymous
+        self._runnable, self._least_anonymous = 0, self.anonymous
         self._resident_asleep = self._resident_measured = 0
 
     @property
@@ -61,6 +64,10 @@ class Sleeper:
     @property
     def may_hold(self) -> bool:
         return self.held_since is None and not self._is_blocked
+
+    @property
+    def has_ended(self) -> bool:
+        return self._vm.process.ended.is_set()
 
     @property
     def is_falling_asleep(self) -> bool:
@@ -100,9 +107,13 @@ class Sleeper:
             self.touch()
 
     def growth(self) -> int:
-        """Return how much memory it has taken since the last call that only a sleep can free."""
-        before, self._anonymous = self._anonymous, self.anonymous
-        return self._anonymous - before
+        """Return how much it has taken since `reset_growth` that only a sleep can free."""
+        anonymous = self.anonymous
+        self._least_anonymous = min(self._least_anonymous, anonymous)
+        return anonymous - self._least_anonymous
+
+    def reset_growth(self) -> None:
+        self._least_anonymous = self.anonymous
 
     def is_waiting_to_run(self) -> bool:
         """Whether it has work, however little CPU a crowded host has given it."""
@@ -120,6 +131,7 @@ class Sleeper:
     def release(self) -> None:
         if self.held_since is not None:
             self.held_since = None
+            self.reset_growth()
             self._wake()
             self.touch()
             self._on_hold()
@@ -144,7 +156,7 @@ class Sleeper:
             self._attempt.cancel()
 
     def start_sleep(
-        self, nursery: trio.Nursery, disk: DiskPressure, then: Callable[[], None]
+        self, nursery: trio.Nursery, disk: DiskPressure, then: Callable[[Result], None]
     ) -> None:
         self._attempt, self._attempt_ended = trio.CancelScope(), trio.Event()
         nursery.start_soon(self._sleep, self._attempt, disk, then)
@@ -153,9 +165,9 @@ class Sleeper:
         self._resident_measured = self.resident
         with suppress(AenvError, OSError):  # It has ended.
             await self.pager.measure()
-            waited = await self.pager.waited() if self.sleeps else 0
-            self._metrics.wake_seconds.inc(max(0, waited - self.wake_seconds))
-            self.wake_seconds = max(self.wake_seconds, waited)
+            waited = await self.pager.new_wait()
+            self._metrics.wake_seconds.inc(waited)
+            self.wake_seconds += waited
         return self.pager.use
 
     def _wake(self) -> None:
@@ -167,9 +179,10 @@ class Sleeper:
             self._metrics.time_asleep.observe(now - self._began_at)
 
     async def _sleep(
-        self, attempt: trio.CancelScope, disk: DiskPressure, then: Callable[[], None]
+        self, attempt: trio.CancelScope, disk: DiskPressure, then: Callable[[Result], None]
     ) -> None:
-        began, result = trio.current_time(), "interrupted"
+        began = trio.current_time()
+        result: Result = "interrupted"
         was_idle = self.held_since is None
         try:
             with attempt:
@@ -177,6 +190,7 @@ class Sleeper:
                     raise Busy("it is waiting for the store")
                 self._metrics.written.inc(await self.pager.page_out(disk))
                 await self.measure()
+                await trio.lowlevel.checkpoint_if_cancelled()
                 result = "asleep"
         except Exception as error:  # One guest's trouble must not end the node.
             if not attempt.cancel_called:
@@ -196,4 +210,4 @@ class Sleeper:
             self.sleeps += 1
         elif was_idle:
             self.idleness.record_sleep(now, now)
-        then()
+        then(result)

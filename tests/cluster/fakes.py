@@ -50,7 +50,7 @@ class FakeMachine:
         return False
 
     @asynccontextmanager
-    async def hold(self, pins, *, memory, share=False):
+    async def hold(self, pins, *, memory):
         self.is_still, self.disk = True, self.disk.extended(self._pins)
         try:
             with self.timing.of("stall"):

@@ -324,9 +324,9 @@ def test_a_fork_that_a_stop_overtakes_does_not_blame_a_lack_of_room(check):
         (machine,) = machines_of(simulation, sandbox)
         hold = machine.hold
 
-        def hold_as_the_stop_begins(pins, **options):
+        def hold_as_the_stop_begins(pins, *, memory):
             node.manager.admission.is_stopping = True
-            return hold(pins, **options)
+            return hold(pins, memory=memory)
 
         machine.hold = hold_as_the_stop_begins
         for each in simulation.nodes.values():

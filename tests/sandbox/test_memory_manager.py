@@ -1,5 +1,7 @@
 """Who sleeps, who is held and who may start, on a simulated host in virtual time."""
 
+from functools import partial
+
 import pytest
 import trio
 
@@ -8,6 +10,7 @@ from aenv.errors import Busy, Unavailable
 from aenv.sandbox.memory_manager import MemoryManager
 from aenv.sandbox.memory_pressure import MemoryPressure, Reading
 from aenv.sandbox.pager import MemoryUse
+from aenv.tasks import gather
 from aenv.vm.drivers.base import Resident
 
 TOTAL, RESERVE = 10 * GIB, GIB
@@ -17,13 +20,13 @@ DISK_RATE, STEP = 500 * MIB, 0.01
 class Guest:
     """It stands for its own VMM, process and pager too."""
 
-    returned_bytes = 0
+    returned_bytes, template_file = 0, None
     has_own_files = is_runnable = False
 
     def __init__(self, host, size):
         self.host, self.anonymous, self.asleep_bytes, self.cpu_seconds = host, size, 0, 0
         self.vm = self.process = self.pager = self
-        self.attempts = []
+        self.attempts, self.ended = [], trio.Event()
         host.guests.append(self)
         self.sleeper = host.manager.add(self, lambda: None)
 
@@ -37,7 +40,7 @@ class Guest:
     async def measure(self):
         pass
 
-    async def waited(self):
+    async def new_wait(self):
         return 0
 
     async def page_out(self, disk):
@@ -211,10 +214,37 @@ async def test_without_a_disk_a_guest_that_grows_waits_for_memory(
 
 async def test_a_capture_waits_for_room_which_idle_guests_make(autojump_clock, start_host):
     idle = Guest(host := start_host(3600), 7 * GIB)
-    async with host.manager.room_for_capture(4 * GIB):
+    async with host.manager.room_for_capture(4 * GIB, Guest(host, 0).sleeper):
         assert 4 * GIB < host.available < TOTAL
         assert host.claims.capturing == 4 * GIB
     assert (len(idle.attempts), host.claims.capturing) == (1, 0)
     with pytest.raises(Unavailable, match="a capture needs 10240 MiB"):
-        async with host.manager.room_for_capture(TOTAL):
+        async with host.manager.room_for_capture(TOTAL, idle.sleeper):
             pass
+
+
+async def test_a_busy_guest_makes_room_for_its_own_capture(autojump_clock, start_host, nursery):
+    busy = Guest(host := start_host(), 7 * GIB)
+    nursery.start_soon(busy.work, 1000)
+    with trio.fail_after(20):
+        async with host.manager.room_for_capture(7 * GIB, busy.sleeper), busy.sleeper.kept_awake():
+            assert (host.available > 7 * GIB, busy.sleeper.held_since) == (True, None)
+
+
+@pytest.mark.parametrize("left_mib", range(700, 940, 30))
+async def test_guests_that_grow_slowly_are_held_too(autojump_clock, start_host, nursery, left_mib):
+    host = start_host(0)
+    host.others = TOTAL - left_mib * MIB
+    for _ in range(8):
+        nursery.start_soon(Guest(host, 0).work, 10, 1, 300 * MIB)
+    await trio.sleep(10)
+    assert host.least > host.floor / 2
+
+
+async def test_on_a_full_disk_guests_that_do_not_grow_go_on(autojump_clock, start_host, nursery):
+    host = start_host()
+    steady = [Guest(host, 3 * GIB) for _ in range(3)]
+    host.is_disk_full = True
+    nursery.start_soon(Guest(host, 0).work, 2, 1, 2 * GIB)
+    with trio.fail_after(31):
+        await gather(partial(guest.work, 30) for guest in steady)

@@ -174,6 +174,27 @@ async def test_a_sleep_frees_what_was_written_and_the_next_writes_only_what_is_n
     await guest.check()
 
 
+async def test_scattered_writes_never_use_up_the_mappings_of_a_process(guest, monkeypatch):
+    monkeypatch.setattr(pager_module, "MAX_MAPPINGS", 100)
+    await guest.sleep()
+    await guest.check()
+    await guest.vm.order("start_counting", list(range(1000, PAGES, 2)))
+    await guest.vm.order("stop_counting")
+    await guest.sleep()
+    assert len(guest.vm.ram.mappings()) <= 100
+    assert guest.pager.returned_bytes == 0
+
+
+async def test_layers_are_dropped_only_if_no_other_guest_maps_them(restore, guest, pins):
+    await guest.pager.move_to(captured := await guest.capture(pins))
+    async with restore(captured, guest.model):
+        await guest.check()
+        await guest.sleep()
+        assert guest.pager.use.asleep == 0
+    await guest.sleep()
+    assert guest.pager.use.asleep == (PAGES - 1000) * PAGE
+
+
 async def test_no_write_is_lost_while_it_falls_asleep(guest):
     await guest.vm.order("start_counting", list(range(1500, PAGES, 7)))
     for turn in range(6):

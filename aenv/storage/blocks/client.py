@@ -254,6 +254,7 @@ class StackFile(_File, Pinnable):
         self._prefetched: tuple[Sequence[Run], bool] = (), False
         self._prefetched_at = -math.inf
         self._is_new = True
+        self.mapped_by: set[object] = set()  # One for each of this process's VMMs that maps it.
         self._layout: Layout | None = None
         self._laying_out = trio.Lock()
 
@@ -272,7 +273,7 @@ class StackFile(_File, Pinnable):
         return self._layout
 
     async def own_layers(self) -> list[str]:
-        """Name the files of its layout that no other open stack has."""
+        """Name the files of its layout that no other process or open stack has."""
         return list(await self.client.call("own_layers", self.path.name))
 
     async def prefetch(self, runs: Sequence[Run], *, map_in: bool) -> None:
@@ -289,6 +290,14 @@ class StackFile(_File, Pinnable):
                     await self.layout()
             finally:
                 self.client.prefetch_soon(self.path.name, usable, self._layout if map_in else None)
+
+    async def drop_unused_template_pages(self) -> None:
+        """Leave of its lowest layer's pages only those that are mapped, or that a restore wants."""
+        lowest, (wanted, _) = (await self.layout()).lowest, self._prefetched
+        kept = sorted(coalesce(clamp(wanted, self.size)))
+        await in_thread(
+            page_cache.drop_all_but, self.client.mount / lowest, kept, abandon_on_cancel=True
+        )
 
     def skip_prefetch(self, runs: Sequence[Run]) -> None:
         """Note that another process has just begun to bring these into the file's pages."""

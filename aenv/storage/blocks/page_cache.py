@@ -11,7 +11,7 @@ from pathlib import Path
 
 from aenv.config import KIB
 from aenv.storage.blocks import SPECULATIVE
-from aenv.storage.layers.runs import BLOCK_SIZE, Run
+from aenv.storage.layers.runs import BLOCK_SIZE, Run, RunSet
 
 # The kernel cuts one piece of advice down to the mount's read-ahead. That is at least 128 KiB, and
 # twice as much for a sequential reader.
@@ -46,6 +46,17 @@ def drop(path: Path) -> None:
     with _opened(path) as descriptor:
         os.fdatasync(descriptor)
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def drop_all_but(path: Path, kept: Iterable[Run]) -> None:
+    """The kernel also keeps the pages that a process maps."""
+    with _opened(path) as descriptor:
+        for start, end, is_kept in RunSet(kept).split(
+            0, os.fstat(descriptor).st_size // BLOCK_SIZE
+        ):
+            if start < end and not is_kept:
+                length = (end - start) * BLOCK_SIZE
+                os.posix_fadvise(descriptor, start * BLOCK_SIZE, length, os.POSIX_FADV_DONTNEED)
 
 
 @contextmanager

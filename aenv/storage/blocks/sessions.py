@@ -76,8 +76,7 @@ class Sessions:
             case "layout":
                 return await self._lay_out(*arguments)
             case "own_layers":
-                layers = self._files.with_layers(*arguments)[2:]  # The lowest is a template's.
-                return [file.name for file in layers if self._holders[file.name] == 1]
+                return self._own_layers(*arguments)
         result = await getattr(self._calls, method)(*arguments)
         return self._hold(held, result) if method in CALLS_THAT_GIVE_A_FILE else result
 
@@ -105,6 +104,10 @@ class Sessions:
             file.layout = layout
             self._holders.update(layout.files[1:])
         return layout
+
+    def _own_layers(self, name: str) -> list[str]:
+        layers = self._files.with_layers(name)[2:]  # The lowest is a template's.
+        return [x.name for x in layers if self._holders[x.name] == self._holders[name] == 1]
 
     def _share(self, name: str, record: _Record) -> str:
         if record not in self._by_record:

@@ -58,6 +58,10 @@ class Layout(NamedTuple):
         """Lay a stack out with all its blocks in the last of the files."""
         return cls(files, array("I", [0, size // BLOCK_SIZE, len(files) - 1, 0]).tobytes())
 
+    @property
+    def lowest(self) -> str:
+        return self.files[:2][-1]
+
     def locate(self, runs: Iterable[Run]) -> dict[str, list[Run]]:
         """Translate runs of the stack into runs of the files."""
         numbers = memoryview(self.extents).cast("I")

@@ -35,7 +35,7 @@ struct request {
     long region_count;
     const struct run *runs; /* In order. */
     long run_count;
-    int *files;
+    int *files; /* Without any, the runs keep their files, and only their pages are unmapped. */
     long file_count;
     /* Which pages stay as they are: private ones, or those that differ from `expected`. That
      * holds the pages of all runs, end to end. */
@@ -145,7 +145,7 @@ static void kill_if_unmapped(struct tracee *tracee, const struct call *failed) {
         syscall(SYS_pidfd_send_signal, tracee->pidfd, SIGKILL, 0, 0);
 }
 
-static int carry_out(struct plan *plan, struct tracee *tracee, struct request *request) {
+static int map_files(struct plan *plan, struct tracee *tracee, struct request *request) {
     int *files = request->files;
     int result = tracee_prepare(tracee, plan->count, request->suspend_seccomp);
     if (result || (result = tracee_send_files(tracee, files, request->file_count)))
@@ -163,6 +163,16 @@ static int carry_out(struct plan *plan, struct tracee *tracee, struct request *r
     return result ?: closed;
 }
 
+/* Unlike a new mapping, this splits none. Only pages that are not private are in the plan. */
+static int unmap_pages(struct plan *plan, struct tracee *tracee, struct request *request) {
+    for (struct call *call = plan->calls; call < plan->calls + plan->count; call++) {
+        const long *given = call->arguments;
+        *call = (struct call){SYS_madvise, {given[ADDRESS], given[LENGTH], MADV_DONTNEED}};
+    }
+    return tracee_prepare(tracee, plan->count, request->suspend_seccomp)
+               ?: tracee_call(tracee, plan->calls, plan->count, &request->remapped_runs);
+}
+
 /* Returns 0 or a negative errno. After a failure, each run is from its old file or its new one. */
 int remap(struct request *request) {
     struct tracee tracee;
@@ -171,7 +181,7 @@ int remap(struct request *request) {
         return -ENOMEM;
     int result = tracee_stop(&tracee, request->pid, request->pidfd, request->timeout_ms);
     if (!result && !(result = make_plan(plan, &tracee, request)) && plan->count)
-        result = carry_out(plan, &tracee, request);
+        result = (request->file_count ? map_files : unmap_pages)(plan, &tracee, request);
     tracee_release(&tracee);
     free(plan->calls);
     free(plan);

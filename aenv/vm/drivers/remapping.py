@@ -21,7 +21,6 @@ from aenv.vm.isolation.spawning import native_library
 
 # For every thread of the VMM to stop. One that waits for a page from the store cannot.
 STOP_TIMEOUT = 2.0
-MAX_FILES = 253  # In one call.
 
 
 class _Request(ctypes.Structure):
@@ -53,7 +52,8 @@ async def remap(
 
     `extents` has four 32-bit numbers for each run: its start and end, its file, and its start
     there. Private pages stay as they are, unless `keep_private` is off. With `expected`, which
-    holds the pages of all runs, only those that differ from it stay.
+    holds the pages of all runs, only those that differ from it stay. Without files, the pages
+    that are not private are only unmapped, so that the kernel can drop them.
     """
 
     def work() -> int:
