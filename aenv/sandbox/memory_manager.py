@@ -193,7 +193,7 @@ class MemoryManager:
         self._changed.set()
 
     async def _trim_template(self, pager: Pager) -> None:
-        """A guest reads each page before it first writes it. Only those awake gain by that cache."""
+        """A first write to a page caches the template's, which helps only guests that are awake."""
         relatives = [x for x in self._guests if x.pager.template_file == pager.template_file]
         if pager.template_file and all(guest.is_asleep for guest in relatives):
             with suppress(AenvError, OSError):  # It has ended.

@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -126,6 +127,18 @@ def test_operators_see_it_and_a_busy_guest_stays_awake(sleepy, probe):
     assert latest[sandbox_id]["memAsleep"] > HELD_MIB * MIB
     busy.pause()
     assert sleepy.api.get(f"/sandboxes/{busy.sandbox_id}/memory").status_code == 409
+
+
+def test_the_pages_that_it_overwrote_leave_the_cache_of_its_template(sleepy, probe):
+    def cached_mib():
+        command = ["fincore", "-bno", "RES", f"/proc/{sleepy.vmm_of(probe.sandbox)}/cwd/ram"]
+        return int(subprocess.check_output(command)) / MIB
+
+    until_asleep(sleepy, probe.sandbox)
+    before = cached_mib()
+    run(probe.sandbox, "head -c 150M /dev/zero > /dev/shm/more")
+    until_asleep(sleepy, probe.sandbox)
+    eventually(lambda: cached_mib() < before + 40)
 
 
 def test_every_operation_works_on_a_sleeping_guest(sleepy, probe):

@@ -1,8 +1,8 @@
 """What guests share after a resume, and what a sleep saves and costs."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 
 import trio
@@ -55,16 +55,15 @@ async def resumed(bench: BenchContext) -> list[Row]:
 
 
 async def asleep(bench: BenchContext) -> list[Row]:
-    """Each guest is alone on the node, and runs the same program."""
+    """Each guest is alone on a new node, and runs the same program."""
     used = {HELD_MIB: Series("aenv"), 0: Series("empty")}
-    async with _node(bench) as node:
-        for _ in range(bench.few_rounds):
-            for mib, series in used.items():
-                async with node.sandbox() as sandbox:
-                    await node.run(sandbox, workloads.serve_noise(mib))
-                    await until_asleep(node, sandbox)
-                    await trio.sleep(SETTLE_TIME)
-                    series.samples.append(guest_memory_mib(node))
+    for _ in range(bench.few_rounds):
+        for mib, series in used.items():
+            async with _node(bench) as node, node.sandbox() as sandbox:
+                await node.run(sandbox, workloads.serve_noise(mib))
+                await until_asleep(node, sandbox)
+                await trio.sleep(SETTLE_TIME)
+                series.samples.append(guest_memory_mib(node))
     more = Series("aenv", [x - y for x, y in zip(*(x.samples for x in used.values()), strict=True)])
     return [
         Row(
@@ -136,10 +135,9 @@ async def captures(bench: BenchContext) -> list[Row]:
                     sandbox, _ = await _filled(node)
                     if series is row.measured:
                         await until_asleep(node, sandbox)
-                    await series.time(node.call(operation, sandbox))
+                    result = await series.time(node.call(operation, sandbox))
                     await wait_until_idle(node)
-                    for each in (await node.api.get("/v2/sandboxes")).json():
-                        await node.api.delete(f"/sandboxes/{each['sandboxID']}")
+                    await node.kill(sandbox, *(result if isinstance(result, list) else ()))
     return rows
 
 
@@ -151,11 +149,13 @@ async def until_asleep(node: BenchNode, sandbox: Sandbox) -> None:
             await trio.sleep(1)
 
 
-def _node(bench: BenchContext) -> AbstractAsyncContextManager[BenchNode]:
+@asynccontextmanager
+async def _node(bench: BenchContext) -> AsyncIterator[BenchNode]:
     """It keeps no stopped VMM, as after a pause that is as long as a wait for a model."""
     settings = {"AENV_SLEEP_AFTER": f"{SLEEP_AFTER}s", "AENV_KEEP_STOPPED": "0s"}
-    store = str(bench.node.home.with_name("sleeping") / "store")
-    return bench.second_node("sleeping", (), AENV_POOL_SIZE="0", AENV_STORE=store, **settings)
+    async with bench.second_node("sleeping", (), AENV_POOL_SIZE="0", **settings) as node:
+        yield node
+        await node.stop()
 
 
 async def _filled(node: BenchNode) -> tuple[Sandbox, str]:
