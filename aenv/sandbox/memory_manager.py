@@ -60,7 +60,7 @@ class MemoryManager:
         self._waiting_captures: list[int] = []
         self._giving_way: Sleeper | None = None
         self._sampled_at = self._released_at = self._give_way_at = -math.inf
-        self._is_measuring = self._has_turn_free = False
+        self._has_turn_free = False
         self._changed = trio.Event()
         self._nursery: trio.Nursery
 
@@ -78,8 +78,8 @@ class MemoryManager:
 
     def statistics(self) -> GuestMemory:
         def of(guest: Sleeper) -> GuestMemory:
-            pager, is_held = guest.pager, guest.held_since is not None
-            sizes = pager.use.private, pager.returned_bytes, pager.asleep_bytes, pager.disk_bytes
+            use, is_held = guest.pager.use, guest.held_since is not None
+            sizes = use.private, use.returned, use.asleep, guest.pager.disk_bytes
             return GuestMemory(*sizes, guest.is_asleep, is_held)
 
         return GuestMemory(*map(sum, zip(*map(of, self._guests), strict=True)))
@@ -141,8 +141,6 @@ class MemoryManager:
         self._held = {guest: None for guest in self._held if guest.held_since is not None}
         if available < pressure.floor:
             self._hold_growing()
-        elif now >= self._released_at + RELEASE_INTERVAL:
-            self._release_one(available)
         if is_sampled := now >= self._sampled_at + SAMPLE_INTERVAL * 0.9 or not self._guests:
             self._sampled_at = now
             self._sample(available)
@@ -152,23 +150,16 @@ class MemoryManager:
             self._drop_spares()
         if self._sleep_after and (is_sampled or self._has_turn_free or self._held):
             self._start_sleeps(is_low, available)
+        if self._held and now >= self._released_at + RELEASE_INTERVAL:
+            self._release_one(available)
 
     def _sample(self, available: int) -> None:
         for guest in self._guests:
             guest.sample()
             if available >= self._pressure.floor:
                 guest.reset_growth()
-        self._asleep = sum(guest.pager.asleep_bytes for guest in self._guests)
+        self._asleep = sum(x.pager.use.asleep for x in self._guests)
         self._publish()
-        if not self._is_measuring and (changed := [x for x in self._guests if x.needs_measure]):
-            self._is_measuring = True
-            self._nursery.start_soon(self._measure, changed)
-
-    async def _measure(self, guests: list[Sleeper]) -> None:
-        for guest in guests:
-            if guest in self._guests:
-                await guest.measure()
-        self._is_measuring = False
 
     def _start_sleeps(self, is_low: bool, available: int) -> None:
         self._has_turn_free = False
@@ -238,7 +229,8 @@ class MemoryManager:
         guest.hold()
 
     def _release_one(self, available: int) -> None:
-        if self._held and (available >= self._enough or not self._falling_asleep):
+        """If no more can be freed, guests get half of the floor too: one may yet finish."""
+        if available >= (self._enough if self._falling_asleep else self._pressure.floor // 2):
             self._released_at = trio.current_time()
             del self._held[guest := next(iter(self._held))]
             guest.release()

@@ -52,7 +52,6 @@ class SleepMetrics:
         )
         self.written = self._counter("sleep_written_bytes", "Guests' memory written to disk.")
         self.wakes = self._counter("wakes", "Sleeping guests that had work again.")
-        self.wake_seconds = self._counter("wake_seconds", "Time in reading guests' memory back.")
         self.holds = self._counter("memory_holds", "Guests made to stand still for lack of memory.")
 
     def _counter(self, name: str, meaning: str) -> Counter:

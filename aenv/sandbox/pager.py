@@ -21,7 +21,7 @@ from aenv.storage.blocks.client import StackFile
 from aenv.storage.layers.page_file import checksums_of
 from aenv.storage.pins import Pinnable, Pins
 from aenv.tasks import in_thread
-from aenv.vm.drivers.base import Vm
+from aenv.vm.drivers.base import Resident, Vm
 from aenv.vm.drivers.guest_ram import ABSENT, CLEAN, PAGE, PRIVATE, GuestRam, Mapping, Run
 
 FILE_PAGES = 32 * MIB // PAGE  # So many are in memory twice, until their file is synced.
@@ -43,6 +43,7 @@ class MemoryUse(NamedTuple):
     private: int = 0  # In the host's RAM for it alone, with its VMM's own.
     shared: int = 0  # In the page cache, for all that map the same.
     asleep: int = 0  # Only on the host's disk.
+    returned: int = 0  # The part of `private` that is in the page cache.
 
 
 class _MappedStack(Pinnable):
@@ -62,19 +63,18 @@ class Pager:
 
     def __init__(self, vm: Vm, ram: StackFile, pins: Pins) -> None:
         self.stack = ram  # The VMM maps its layers, wherever it maps no page file.
-        self.returned_bytes = 0  # The part of its private memory that is in the page cache.
-        self.asleep_bytes = 0
         # Whether the guest itself made it. If not, new guests may want its pages.
         self.is_stack_own = False
         self.template_file: str | None = None  # That of its lowest layer, once it is restored.
         self._vm = vm
+        self._measured = Resident(0, 0), 0, 0
         self._pins = pins
         self._stacks = [_MappedStack(ram)]  # More, if a move to the last has failed halfway.
         self._page_files: dict[str, StackFile] = {}
         self._own_layers: list[str] = []  # Those that no other stack had when it last slept.
         self._of_ram: set[str] = set()  # The page files that a capture would need.
         self._uncaptured: set[str] = set()  # Those of them that are newer than the last.
-        self._waited = self._waited_for_released = 0.0
+        self._waited_for_released = 0.0
         self._extra_runs = 0
         self._pin_files()
 
@@ -84,12 +84,12 @@ class Pager:
 
     @property
     def use(self) -> MemoryUse:
-        (anonymous, of_files), returned = self._vm.resident, self.returned_bytes
-        return MemoryUse(anonymous + returned, max(0, of_files - returned), self.asleep_bytes)
-
-    @property
-    def has_own_files(self) -> bool:
-        return bool(self._page_files or self._own_layers)
+        """As last measured, if what the VMM has gained since has come back from disk."""
+        now, (then, returned, asleep) = self._vm.resident, self._measured
+        back = min(asleep, max(0, sum(now) - sum(then)))
+        returned = min(returned + back, max(0, returned + now.of_files - then.of_files))
+        shared = max(0, now.of_files - returned)
+        return MemoryUse(now.anonymous + returned, shared, asleep - back, returned)
 
     @property
     def disk_bytes(self) -> int:
@@ -152,19 +152,15 @@ class Pager:
         return written
 
     async def measure(self) -> None:
-        """Update `use`. This reads the VMM's page tables, which takes some milliseconds."""
+        """Make `use` exact. This reads the VMM's page tables, which takes some milliseconds."""
         own = {*self._page_files, *self._own_layers}
         counts = await in_thread(_count_states, self._vm.ram, own) if own else (0, 0)
-        self.returned_bytes, self.asleep_bytes = counts
+        self._measured = self._vm.resident, *counts
 
-    async def new_wait(self) -> float:
-        """Return the seconds for which pages have been on their way back since the last call."""
-        if not (self._page_files or self._waited_for_released):
-            return 0
+    async def waited(self) -> float:
+        """The seconds in which reads of its page files have waited for the disk."""
         files, released = list(self._page_files.values()), self._waited_for_released
-        waited = released + await self.stack.client.waited(*files)
-        before, self._waited = self._waited, max(self._waited, waited)
-        return self._waited - before
+        return released + (await self.stack.client.waited(*files) if files else 0)
 
     def _plan(self) -> list[list[Run]]:
         """Choose the pages of each new file: private ones, and the last in use of older files."""

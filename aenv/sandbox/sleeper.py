@@ -17,7 +17,6 @@ from aenv.sandbox.pager import MemoryUse
 from aenv.sandbox.vm_resources import VmResources
 
 WAKE_GROWTH = 32 * MIB  # A quiet guest that has taken so much back is awake too.
-MEASURE_GROWTH = 4 * MIB
 # An idle guest's threads are runnable now and then, and a starved one's always.
 RUNNABLE_SAMPLES = 3
 RETRY_DELAY = 5.0
@@ -50,7 +49,7 @@ class Sleeper:
         self._began_at = 0.0
         self._failed_at = -math.inf
         self._runnable, self._least_anonymous = 0, self.anonymous
-        self._resident_asleep = self._resident_measured = 0
+        self._resident_asleep = 0
 
     @property
     def may_sleep(self) -> bool:
@@ -72,11 +71,6 @@ class Sleeper:
     @property
     def is_falling_asleep(self) -> bool:
         return self._attempt is not None
-
-    @property
-    def needs_measure(self) -> bool:
-        is_on_disk = self.pager.has_own_files
-        return is_on_disk and abs(self.resident - self._resident_measured) > MEASURE_GROWTH
 
     @property
     def anonymous(self) -> int:
@@ -162,12 +156,9 @@ class Sleeper:
         nursery.start_soon(self._sleep, self._attempt, disk, then)
 
     async def measure(self) -> MemoryUse:
-        self._resident_measured = self.resident
         with suppress(AenvError, OSError):  # It has ended.
             await self.pager.measure()
-            waited = await self.pager.new_wait()
-            self._metrics.wake_seconds.inc(waited)
-            self.wake_seconds += waited
+            self.wake_seconds = await self.pager.waited()
         return self.pager.use
 
     def _wake(self) -> None:
@@ -189,7 +180,7 @@ class Sleeper:
                 if await self._resources.waits_for_reads():
                     raise Busy("it is waiting for the store")
                 self._metrics.written.inc(await self.pager.page_out(disk))
-                await self.measure()
+                await self.pager.measure()
                 await trio.lowlevel.checkpoint_if_cancelled()
                 result = "asleep"
         except Exception as error:  # One guest's trouble must not end the node.

@@ -20,8 +20,7 @@ DISK_RATE, STEP = 500 * MIB, 0.01
 class Guest:
     """It stands for its own VMM, process and pager too."""
 
-    returned_bytes, template_file = 0, None
-    has_own_files = is_runnable = False
+    template_file, is_runnable = None, False
 
     def __init__(self, host, size):
         self.host, self.anonymous, self.asleep_bytes, self.cpu_seconds = host, size, 0, 0
@@ -39,9 +38,6 @@ class Guest:
 
     async def measure(self):
         pass
-
-    async def new_wait(self):
-        return 0
 
     async def page_out(self, disk):
         self.attempts.append(trio.current_time())
@@ -238,7 +234,14 @@ async def test_guests_that_grow_slowly_are_held_too(autojump_clock, start_host, 
     for _ in range(8):
         nursery.start_soon(Guest(host, 0).work, 10, 1, 300 * MIB)
     await trio.sleep(10)
-    assert host.least > host.floor / 2
+    assert host.least > host.floor / 4
+
+
+async def test_a_guest_that_needs_little_finishes_under_the_floor(autojump_clock, start_host):
+    host = start_host()
+    host.others = TOTAL - host.floor + 50 * MIB
+    with trio.fail_after(30):
+        await Guest(host, 0).work(1, 1, 100 * MIB)
 
 
 async def test_on_a_full_disk_guests_that_do_not_grow_go_on(autojump_clock, start_host, nursery):

@@ -161,8 +161,9 @@ async def test_a_sleep_frees_what_was_written_and_the_next_writes_only_what_is_n
     size = (PAGES - 1000) * PAGE
     assert (await guest.sleep(), guest.pager.use.asleep, guest.private_pages()) == (size, size, 0)
     await guest.check()
+    assert guest.pager.use.asleep < MIB  # An estimate, until it is measured.
     await guest.pager.measure()
-    assert (guest.pager.use.asleep, guest.pager.returned_bytes) == (0, size)
+    assert (guest.pager.use.asleep, guest.pager.use.returned) == (0, size)
     assert (await guest.sleep(), guest.pager.use.asleep) == (0, size)
     assert [await resident_blocks(file.path) for file in guest.pager.files[1:]] == [0, 0]
     written = 0
@@ -182,7 +183,7 @@ async def test_scattered_writes_never_use_up_the_mappings_of_a_process(guest, mo
     await guest.vm.order("stop_counting")
     await guest.sleep()
     assert len(guest.vm.ram.mappings()) <= 100
-    assert guest.pager.returned_bytes == 0
+    assert guest.pager.use.returned == 0
 
 
 async def test_layers_are_dropped_only_if_no_other_guest_maps_them(restore, guest, pins):

@@ -183,16 +183,17 @@ def test_a_guest_that_has_booted_sleeps_too_at_any_size(sleepy, memory_mb):
 
 @pytest.fixture
 def small_cgroup():
-    with limited_cgroup(900 * MIB) as wrapper:
+    with limited_cgroup(700 * MIB) as wrapper:
         yield wrapper
 
 
 def test_guests_that_all_grow_at_once_outlast_a_cgroup_too_small_for_them(small_cgroup, start_node):
     node = start_node(wrapper=small_cgroup, pool_size=0, room_timeout="60s", sleep_after="1h")
-    sandboxes = [node.create() for _ in range(4)]
+    sandboxes = [node.create() for _ in range(3)]
     with ThreadPoolExecutor(len(sandboxes)) as threads:
-        probes = list(threads.map(lambda sandbox: Probe.install(sandbox, 220), sandboxes))
-        list(threads.map(lambda probe: probe.check((0, 220 * MIB, 2)), probes))
+        probes = list(threads.map(lambda sandbox: Probe.install(sandbox, 180), sandboxes))
+        list(threads.map(lambda probe: probe.check((0, 180 * MIB, 2)), probes))
+    assert "is slowed down" in node.log
     assert node.stop() == 0  # Their captures do not fit at once either.
     node.start()
     probes[0].check()

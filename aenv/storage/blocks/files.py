@@ -12,6 +12,7 @@ from aenv.storage.blocks.fuse_wire import ROOT
 from aenv.storage.blocks.trace import Trace
 from aenv.storage.layers.cow_disk import CowDisk
 from aenv.storage.layers.layout import DenseLayer, Layout
+from aenv.storage.layers.page_file import PageFile
 from aenv.storage.layers.stack import Stack
 from aenv.storage.layers.working_set import WorkingSet
 from aenv.storage.pins import Pins
@@ -37,6 +38,11 @@ class File:
     layout: Layout | None = None  # Once asked for. The file then holds those of its layers.
     waited: float = 0.0  # The seconds in which one of its reads was waiting.
     waits_since: float = 0.0
+
+    @property
+    def page_file(self) -> PageFile | None:
+        body = next((layer.body for layer in self.content.layers), None)
+        return body if isinstance(body, PageFile) else None
 
 
 class Files:

@@ -76,6 +76,7 @@ class BlockFilesystem:
         stalls: Stalls,
         nursery: trio.Nursery,
     ) -> None:
+        self.wake_seconds = 0.0  # The waits for page files, added up over them.
         self._device = device
         self._files = files
         self._frames = frames
@@ -214,7 +215,8 @@ class BlockFilesystem:
                 _record_fault(read.file, error)
         del read.file.reads[waiting]
         if not read.file.reads:
-            read.file.waited += trio.current_time() - read.file.waits_since
+            read.file.waited += (waited := trio.current_time() - read.file.waits_since)
+            self.wake_seconds += waited if read.file.page_file else 0
         self._finish(read, pieces)
 
     def _answer_speculative(self, read: _Read) -> None:

@@ -6,7 +6,6 @@ from aenv.storage.blocks.files import File, Files
 from aenv.storage.blocks.tuning import trim_heap
 from aenv.storage.layers.cow_disk import CowDisk
 from aenv.storage.layers.frame_reader import FrameReader
-from aenv.storage.layers.page_file import PageFile
 from aenv.storage.pins import Pins
 from aenv.tasks import in_thread
 
@@ -37,7 +36,7 @@ class Reclaimer:
         # The pages of a stack stay, since they are a guest's RAM or shared between guests.
         if isinstance(file.content, CowDisk):
             self._used.add(file.name)
-        elif _page_file_of(file):
+        elif file.page_file:
             self._woken.add(file.name)
         self._has_work.set()
 
@@ -73,7 +72,7 @@ class Reclaimer:
     async def _drop_woken_pages(self) -> None:
         names, self._woken = self._woken, set()
         for name in names:
-            if (file := self._files.by_name.get(name)) and (pages := _page_file_of(file)):
+            if (file := self._files.by_name.get(name)) and (pages := file.page_file):
                 with Pins(pages):
                     await in_thread(pages.drop_pages)
 
@@ -100,8 +99,3 @@ class Reclaimer:
             file = self._files.by_name.get(name)
             if file and isinstance(file.content, CowDisk) and (overlay := file.content.overlay):
                 await overlay.sync(drop_pages=True)
-
-
-def _page_file_of(file: File) -> PageFile | None:
-    body = next((layer.body for layer in file.content.layers), None)
-    return body if isinstance(body, PageFile) else None

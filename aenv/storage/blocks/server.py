@@ -221,6 +221,7 @@ class Calls:
             "cache_bytes": self._layers.cache.used,
             "cache_read_bytes": frames.cache_read_bytes,
             "hits": frames.hits,
+            "wake_ms": round(self._filesystem.wake_seconds * 1000),
             "misses": frames.misses,
             "stored_bytes": self._layers.stored_bytes,
             "fetched_bytes": frames.fetched_bytes,

@@ -105,6 +105,8 @@ class _NodeCollector:
         targets = {"store": blocks["stored_bytes"], "peer": blocks["served_bytes"]}
         yield _family("target", targets, Counter, "sent_bytes", "Compressed bytes of layers sent.")
         yield Gauge("aenv_cache_bytes", "Size of the cache of frames.", blocks["cache_bytes"])
+        description = "Time in which reads of sleeping pages waited for the disk."
+        yield Counter("aenv_wake_seconds", description, blocks["wake_ms"] / 1000)
         yield Gauge("aenv_commits_behind", "Snapshots that wait for their commit.", queued)
 
 
