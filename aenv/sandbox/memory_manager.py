@@ -24,7 +24,7 @@ MAX_CONCURRENT_SLEEPS = 2
 IDLE_WHEN_LOW = 1.0  # In place of `sleep_after`.
 CHECK_TIME_PER_GUEST = 0.0001  # So that checks of many guests leave the loop time.
 MIN_GROWTH = MIB  # For a guest to be held.
-RELEASE_INTERVAL = 0.25
+RELEASE_INTERVAL, ROOM_TO_RUN = 0.25, 256 * MIB  # With so much more, one more runs again.
 MAX_HOLD = 5.0  # Then a running guest gives way to the one that has been held longest.
 CAPTURE_ROOM_TIMEOUT, CAPTURE_POLL_INTERVAL = 120.0, 0.1
 
@@ -151,14 +151,14 @@ class MemoryManager:
         if self._sleep_after and (is_sampled or self._has_turn_free or self._held):
             self._start_sleeps(is_low, available)
         if self._held and now >= self._released_at + RELEASE_INTERVAL:
-            self._release_one(available)
+            self._release_next(available)
 
     def _sample(self, available: int) -> None:
         for guest in self._guests:
             guest.sample()
             if available >= self._pressure.floor:
                 guest.reset_growth()
-        self._asleep = sum(x.pager.use.asleep for x in self._guests)
+        self._asleep = sum(x.pager.use.asleep for x in self._guests if x.sleeps)
         self._publish()
 
     def _start_sleeps(self, is_low: bool, available: int) -> None:
@@ -228,12 +228,13 @@ class MemoryManager:
         self._held[guest] = None
         guest.hold()
 
-    def _release_one(self, available: int) -> None:
+    def _release_next(self, available: int) -> None:
         """If no more can be freed, guests get half of the floor too: one may yet finish."""
         if available >= (self._enough if self._falling_asleep else self._pressure.floor // 2):
             self._released_at = trio.current_time()
-            del self._held[guest := next(iter(self._held))]
-            guest.release()
+            for guest in list(self._held)[: 1 + max(0, available - self._enough) // ROOM_TO_RUN]:
+                del self._held[guest]
+                guest.release()
 
     def _claim_for_capture(self, size: int) -> bool:
         """Other workers count the claim before it is checked, so two cannot take the same room."""

@@ -90,6 +90,7 @@ def small_node(shared_node, tmp_path):
         assert "Traceback" not in node.log, node.log
 
 
+@pytest.mark.slow
 def test_an_idle_guest_stays_awake_and_whole_until_there_is_room(small_node):
     node = small_node("512m", sleep_after="2s")
     probe = Probe.install(node.create(), 32)

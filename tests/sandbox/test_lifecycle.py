@@ -78,6 +78,7 @@ def test_two_resumes_at_once_give_one_vm(node, sandbox):
     assert len(node.vmms() - before) == 1
 
 
+@pytest.mark.slow
 def test_nothing_is_left_after_kill_pause_or_a_client_that_hangs_up(start_node):
     node = start_node()
     wait_for_links(2)

@@ -101,7 +101,9 @@ async def guest(restore, template):
         yield guest
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    "seed", [1, *(pytest.param(x, marks=pytest.mark.slow) for x in range(2, 6))]
+)
 async def test_no_byte_changes_in_a_random_chain(restore, template, blocks, pins, seed):
     rng, (stack, model) = random.Random(seed), template
     for _ in range(4):

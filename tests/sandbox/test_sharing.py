@@ -87,9 +87,8 @@ def test_a_guest_that_is_moved_shares_on_its_new_node(start_node, tmp_path):
     assert_share_what_they_hold(second, source, child)
 
 
-@pytest.mark.parametrize(
-    ("seed", "steps"), [(0, 6), *(pytest.param(x, 120, marks=pytest.mark.slow) for x in (1, 2))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("seed", "steps"), [(0, 12), (1, 120)])
 def test_no_byte_changes_in_a_random_chain(start_node, seed, steps):
     node, rng = start_node(keep_stopped="0s", sleep_after="1s", pool_size=0), random.Random(seed)
     probe, snapshots = Probe.install(node.create(), HELD_MIB), []

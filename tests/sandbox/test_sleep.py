@@ -187,6 +187,7 @@ def small_cgroup():
         yield wrapper
 
 
+@pytest.mark.slow
 def test_guests_that_all_grow_at_once_outlast_a_cgroup_too_small_for_them(small_cgroup, start_node):
     node = start_node(wrapper=small_cgroup, pool_size=0, room_timeout="60s", sleep_after="1h")
     sandboxes = [node.create() for _ in range(3)]
