@@ -76,7 +76,7 @@ def test_real_replies_fit_the_document(node, document, tidy):
     names["reference"] = call("POST", f"{one}/snapshots", 201, name="openapi")["snapshotID"]
     for path in (
         *("/sandboxes", "/v2/sandboxes", one, f"{one}/metrics", f"{one}/logs", f"/v2{one}/logs"),
-        *("/snapshots", "/snapshots/{reference}", "/nodes", "/nodes/{node_id}"),
+        *(f"{one}/memory", "/snapshots", "/snapshots/{reference}", "/nodes", "/nodes/{node_id}"),
     ):
         assert call("GET", path, 200)
     assert call("GET", "/lineage", 200)["snapshots"]
