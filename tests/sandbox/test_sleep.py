@@ -171,8 +171,8 @@ def test_a_guest_that_has_booted_sleeps_too_at_any_size(sleepy, memory_mb):
     sleepy.api.post(f"/sandboxes/{sandbox.sandbox_id}/connect", json=body).raise_for_status()
     probe = Probe.install(sandbox, HELD_MIB)
     for seed in 2, 3:
-        assert until_asleep(sleepy, probe.sandbox)["memAsleep"] > HELD_MIB * MIB
         probe.check((0, HELD_MIB * MIB, seed))
+        assert until_asleep(sleepy, probe.sandbox)["memAsleep"] > HELD_MIB * MIB
         probe.sandbox.pause()
         sleepy.stop()
         probe.sandbox = sleepy.start().connect(sandbox)
