@@ -19,6 +19,7 @@ from aenv.sandbox.disk_pressure import DiskPressure
 from aenv.storage.blocks import page_cache
 from aenv.storage.blocks.client import StackFile
 from aenv.storage.layers.page_file import checksums_of
+from aenv.storage.layers.runs import in_parts
 from aenv.storage.pins import Pinnable, Pins
 from aenv.tasks import in_thread
 from aenv.vm.drivers.base import Resident, Vm
@@ -169,18 +170,18 @@ class Pager:
         if states.count(PRIVATE) < MIN_WRITTEN_PAGES:
             return []
         files, live = self._page_files.copy(), Counter[str]()
-        for start, end, name, _ in mappings:
+        for start, end, name in mappings:
             live[name] += end - start - states.count(PRIVATE, start, end)
-        for start, end, name, _ in mappings:
+        for start, end, name in mappings:
             if name in files and live[name] < max(MIN_LIVE_PAGES, files[name].size // PAGE // 2):
                 states[start:end] = bytes([PRIVATE]) * (end - start)
-        runs = list(ram.runs_of(states, PRIVATE, FILE_PAGES))
+        runs = list(ram.private_runs(states, FILE_PAGES))
         # Anonymous memory lies between files' mappings, and each run may split one in three.
         gaps = sum(low.end < high.start for low, high in pairwise(mappings))
         if len(runs) > (room := max(0, MAX_MAPPINGS - len(mappings) - gaps) // 2):
             runs = sorted(sorted(runs, key=lambda run: run[0] - run[1])[:room])
         kinds = groupby(runs, key=lambda run: run[0] < ram.pages)  # A capture needs only RAM.
-        return [part for _, same in kinds for part in _in_parts(same, FILE_PAGES)]
+        return [part for _, same in kinds for part in in_parts(same, FILE_PAGES)]
 
     async def _move_to_new_file(self, runs: list[Run], folder: Path) -> None:
         file = await in_thread(lambda: tempfile.TemporaryFile(dir=folder, buffering=0))  # noqa: SIM115
@@ -202,7 +203,7 @@ class Pager:
     async def _map_page_file(self, path: Path, file: IO[bytes], runs: list[Run]) -> None:
         """A page that the guest has written since its copy differs from that, and stays."""
         place = 0
-        for batch in _in_parts(runs, BATCH_PAGES):
+        for batch in in_parts(runs, BATCH_PAGES):
             size, extents = _count_pages(batch) * PAGE, array("I")
             expected = await in_thread(os.pread, file.fileno(), size, place * PAGE)
             if len(expected) != size:
@@ -261,25 +262,10 @@ def _count_pages(runs: list[Run]) -> int:
     return sum(end - start for start, end in runs)
 
 
-def _in_parts(runs: Iterable[Run], pages: int) -> Iterator[list[Run]]:
-    """Cut runs into lists of exactly so many pages, but for the last."""
-    part, room = list[Run](), pages
-    for start, end in runs:
-        while start < end:
-            count = min(room, end - start)
-            part.append((start, start + count))
-            start, room = start + count, room - count
-            if not room:
-                yield part
-                part, room = [], pages
-    if part:
-        yield part
-
-
 def _write_pages(file: IO[bytes], ram: GuestRam, runs: list[Run]) -> bytes:
     """Copy pages to the disk, and return their checksums."""
     checksums = array("Q")
-    for part in _in_parts(runs, COPY_PAGES):
+    for part in in_parts(runs, COPY_PAGES):
         rest = memoryview(content := b"".join(ram.read(part)))
         checksums.extend(checksums_of(content))
         while rest:
@@ -295,7 +281,7 @@ def _drop_and_close(file: IO[bytes]) -> None:
 
 def _extents_with_clean_pages(mappings: list[Mapping], states: bytearray, files: set[str]) -> bytes:
     extents = array("I")
-    for start, end, name, _ in mappings:
+    for start, end, name in mappings:
         if name in files and states.find(CLEAN, start, end) >= 0:
             extents.extend((start, end, 0, start))
     return extents.tobytes()
@@ -304,5 +290,5 @@ def _extents_with_clean_pages(mappings: list[Mapping], states: bytearray, files:
 def _count_states(ram: GuestRam, files: set[str]) -> tuple[int, int]:
     """Of the bytes that are mapped from these files, count those in RAM and those not."""
     states = ram.states()
-    own = b"".join(states[start:end] for start, end, name, _ in ram.mappings() if name in files)
+    own = b"".join(states[start:end] for start, end, name in ram.mappings() if name in files)
     return own.count(CLEAN) * PAGE, own.count(ABSENT) * PAGE

@@ -27,7 +27,7 @@ SETTINGS = {
     "AENV_CLUSTER": "127.0.0.1:0",
     "AENV_SPREAD_FORKS": "true",
     "AENV_POOL_SIZE": "1",
-    "AENV_SLEEP_AFTER": "2s",  # So that most operations find their guest asleep.
+    "AENV_SLEEP_AFTER": "2s",  # Shorter than a user's longest wait.
     "AENV_CACHE_SIZE": "1GiB",
     "AENV_STOP_TIMEOUT": f"{STOP_TIMEOUT}s",
 }

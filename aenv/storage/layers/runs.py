@@ -55,3 +55,18 @@ class RunSet:
 
     def count_blocks(self) -> int:
         return sum(self._edges[1::2]) - sum(self._edges[::2])
+
+
+def in_parts(runs: Iterable[Run], blocks: int, longest: int | None = None) -> Iterator[list[Run]]:
+    """Cut runs into lists of exactly so many blocks, but for the last. `longest` bounds a run."""
+    part, room = list[Run](), blocks
+    for start, end in runs:
+        while start < end:
+            count = min(room, end - start, longest or blocks)
+            part.append((start, start + count))
+            start, room = start + count, room - count
+            if not room:
+                yield part
+                part, room = [], blocks
+    if part:
+        yield part

@@ -11,7 +11,7 @@ from typing import IO
 from aenv.config import KIB, MIB
 from aenv.storage.layers.closer import Close, close_now
 from aenv.storage.layers.format import LayerEncoder, LayerIndex
-from aenv.storage.layers.runs import BLOCK_SIZE, Run, RunSet
+from aenv.storage.layers.runs import BLOCK_SIZE, Run, RunSet, in_parts
 from aenv.storage.layers.sparse_file import SparseFile
 from aenv.storage.pins import Pinnable, Pins
 
@@ -83,14 +83,4 @@ class Spool(Pinnable):
 
 def batches(runs: RunSet) -> Iterator[list[Run]]:
     """Cut runs into groups that are small enough to read at once."""
-    batch: list[Run] = []
-    room = BATCH_BLOCKS
-    for start, end in runs:
-        while start < end:
-            count = min(room, end - start, READ_BLOCKS)
-            batch.append((start, start + count))
-            start, room = start + count, room - count
-            if not room:
-                yield batch
-                batch, room = [], BATCH_BLOCKS
-    yield batch
+    return in_parts(runs, BATCH_BLOCKS, READ_BLOCKS)

@@ -41,7 +41,6 @@ class Mapping(NamedTuple):
     start: int
     end: int
     file: str  # Its name, without the folder.
-    file_start: int
 
 
 class _Map(NamedTuple):
@@ -106,17 +105,16 @@ class GuestRam:
         for address, start, end, _ in regions:
             limit = address + (end - start) * PAGE
             for at in range(bisect_right(maps, address, key=itemgetter(1)), len(maps)):
-                low, high, offset, path, _ = maps[at]
+                low, high, _, path, _ = maps[at]
                 if low >= limit:
                     break
                 first = max(start, start + (low - address) // PAGE)
                 after = min(end, start + (high - address) // PAGE)
-                place = (offset + address - low) // PAGE + first - start
-                found.append(Mapping(first, after, path.rpartition("/")[2], place))
+                found.append(Mapping(first, after, path.rpartition("/")[2]))
         return found
 
     def read(self, runs: Iterable[Run]) -> Iterator[bytes]:
-        """Yield each run's bytes. No run may span two regions, and none from `runs_of` does."""
+        """Yield each run's bytes. None may span two regions, and `private_runs` do not."""
         with open(f"/proc/{self._pid}/mem", "rb", buffering=0) as memory:
             for start, end in runs:
                 region = next(each for each in self.regions if start < each.end)
@@ -125,8 +123,8 @@ class GuestRam:
                     raise VmmError("cannot read the guest's pages")
                 yield pages
 
-    def runs_of(self, states: bytearray, state: int, longest: int) -> Iterator[Run]:
-        pattern = re.compile(b"\\x%02x\\x%02x{0,%d}" % (state, state, longest - 1))
+    def private_runs(self, states: bytearray, longest: int) -> Iterator[Run]:
+        pattern = re.compile(b"\\x%02x\\x%02x{0,%d}" % (PRIVATE, PRIVATE, longest - 1))
         for _, start, end, _ in self.regions:
             yield from (run.span() for run in pattern.finditer(states, start, end))
 
