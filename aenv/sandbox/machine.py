@@ -261,7 +261,7 @@ class Machine:
         """Keep it awake until `exits` closes. Returns a claim to memory for the capture's copy."""
         room = await exits.enter_async_context(AsyncExitStack())
         if memory and self.sleeper:
-            size = self._own_memory() + self.resources.pager.uncaptured_bytes
+            size = self._own_memory() + await self.resources.pager.count_uncaptured()
             await room.enter_async_context(self._host.memory.room_for_capture(size, self.sleeper))
         if self.sleeper:
             await exits.enter_async_context(self.sleeper.kept_awake())

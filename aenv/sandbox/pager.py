@@ -2,9 +2,10 @@
 
 import logging
 import os
+import re
 import tempfile
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import groupby, pairwise
@@ -34,6 +35,8 @@ MIN_WRITTEN_PAGES = 4 * MIB // PAGE  # An idle guest's kernel writes about so ma
 # Linux allows a process 65,530 mappings by default, and the VMM needs its own.
 MAX_MAPPINGS = 40_000
 MAX_EXTRA_RUNS = 4096  # Into which a guest's writes may cut those of one sleep.
+
+_NOT_PRIVATE = re.compile(b"[^\\x%02x]+" % PRIVATE)
 
 log = logging.getLogger(__name__)
 
@@ -130,12 +133,16 @@ class Pager:
                 await self._release_unmapped()
             await self.measure()
 
+    async def count_uncaptured(self) -> int:
+        """Return `uncaptured_bytes` less the pages that the guest has since overwritten."""
+        return sum(map(_count_pages, (await self._find_uncaptured()).values())) * PAGE
+
     async def page_in(self) -> None:
         """Read back what a capture will copy, so that the guest need not stand still for that."""
-        for name in list(self._uncaptured):
+        for name, runs in (await self._find_uncaptured()).items():
             with suppress(OSError):  # The capture will meet any real trouble.
-                path = self._page_files[name].path
-                await in_thread(page_cache.load, path, abandon_on_cancel=True)
+                (path,) = self._paths([name])
+                await in_thread(page_cache.load, path, runs, abandon_on_cancel=True)
 
     def record_capture(self) -> None:
         self._uncaptured.clear()
@@ -163,6 +170,12 @@ class Pager:
         files, released = list(self._page_files.values()), self._waited_for_released
         return released + (await self.stack.client.waited(*files) if files else 0)
 
+    async def _find_uncaptured(self) -> dict[str, list[Run]]:
+        if names := set(self._uncaptured):
+            with suppress(AenvError, OSError):  # It has ended, which the capture will report.
+                return await in_thread(_live_runs, self._vm.ram, names, abandon_on_cancel=True)
+        return {}
+
     def _plan(self) -> list[list[Run]]:
         """Choose the pages of each new file: private ones, and the last in use of older files."""
         ram = self._vm.ram
@@ -170,9 +183,9 @@ class Pager:
         if states.count(PRIVATE) < MIN_WRITTEN_PAGES:
             return []
         files, live = self._page_files.copy(), Counter[str]()
-        for start, end, name in mappings:
+        for start, end, name, _ in mappings:
             live[name] += end - start - states.count(PRIVATE, start, end)
-        for start, end, name in mappings:
+        for start, end, name, _ in mappings:
             if name in files and live[name] < max(MIN_LIVE_PAGES, files[name].size // PAGE // 2):
                 states[start:end] = bytes([PRIVATE]) * (end - start)
         runs = list(ram.private_runs(states, FILE_PAGES))
@@ -281,14 +294,23 @@ def _drop_and_close(file: IO[bytes]) -> None:
 
 def _extents_with_clean_pages(mappings: list[Mapping], states: bytearray, files: set[str]) -> bytes:
     extents = array("I")
-    for start, end, name in mappings:
+    for start, end, name, _ in mappings:
         if name in files and states.find(CLEAN, start, end) >= 0:
             extents.extend((start, end, 0, start))
     return extents.tobytes()
 
 
+def _live_runs(ram: GuestRam, files: set[str]) -> dict[str, list[Run]]:
+    """For each of these files, list its own pages that are mapped and not overwritten."""
+    states, found = ram.states(), defaultdict[str, list[Run]](list)
+    for start, end, name, place in ram.mappings():
+        for run in _NOT_PRIVATE.finditer(states, start, end) if name in files else ():
+            found[name].append((place + run.start() - start, place + run.end() - start))
+    return found
+
+
 def _count_states(ram: GuestRam, files: set[str]) -> tuple[int, int]:
     """Of the bytes that are mapped from these files, count those in RAM and those not."""
     states = ram.states()
-    own = b"".join(states[start:end] for start, end, name in ram.mappings() if name in files)
+    own = b"".join(states[x.start : x.end] for x in ram.mappings() if x.file in files)
     return own.count(CLEAN) * PAGE, own.count(ABSENT) * PAGE

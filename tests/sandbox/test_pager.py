@@ -16,6 +16,7 @@ from aenv.config import MIB
 from aenv.errors import VmmError
 from aenv.sandbox import pager as pager_module
 from aenv.sandbox.pager import Pager
+from aenv.storage.blocks import page_cache
 from aenv.storage.pins import Pins
 from aenv.storage.records import StackRecord
 from aenv.vm.drivers.guest_ram import PAGE, PRIVATE
@@ -175,6 +176,21 @@ async def test_a_sleep_frees_what_was_written_and_the_next_writes_only_what_is_n
         assert guest.pager.disk_bytes <= 2 * size
     assert written < 2 * 12 * 1100 * PAGE
     await guest.check()
+
+
+async def test_a_capture_counts_and_reads_back_only_what_is_not_overwritten(guest, pins):
+    await guest.sleep()
+    await guest.write(1000, 5000, 8)
+    await guest.write(5100, PAGES - 64, 8)
+    assert await guest.pager.count_uncaptured() == (100 + 64) * PAGE
+    for file in (files := guest.pager.files[1:]):
+        await trio.to_thread.run_sync(page_cache.drop, file.path)
+    before = [await resident_blocks(file.path) for file in files]
+    await guest.pager.page_in()
+    after = [await resident_blocks(file.path) for file in files]
+    assert 0 < sum(after) - sum(before) <= 100 + 64
+    await guest.capture(pins)
+    assert await guest.pager.count_uncaptured() == 0
 
 
 async def test_scattered_writes_never_use_up_the_mappings_of_a_process(guest, monkeypatch):

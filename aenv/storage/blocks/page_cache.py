@@ -5,7 +5,7 @@ that thread would wait for ever, and keep the mount alive.
 """
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -26,19 +26,14 @@ def flush(path: Path) -> None:
 def fill(path: Path, runs: Iterable[Run]) -> None:
     """Start to read the pages that are absent, and wait for none."""
     with _opened(path, SPECULATIVE) as descriptor:
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
-        for start, end in runs:
-            for first in range(start, end, ADVICE_BLOCKS):
-                length = min(ADVICE_BLOCKS, end - first) * BLOCK_SIZE
-                os.posix_fadvise(descriptor, first * BLOCK_SIZE, length, os.POSIX_FADV_WILLNEED)
+        _advise_need(descriptor, runs)
 
 
-def load(path: Path) -> None:
-    """Read every page, and wait for it."""
+def load(path: Path, runs: Sequence[Run]) -> None:
+    """Read the pages that are absent, and wait for the last."""
     with _opened(path) as descriptor:
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
-        for offset in range(0, os.fstat(descriptor).st_size, ADVICE_BLOCKS * BLOCK_SIZE // 2):
-            os.pread(descriptor, ADVICE_BLOCKS * BLOCK_SIZE // 2, offset)
+        _advise_need(descriptor, runs)
+        os.pread(descriptor, 1, (runs[-1][1] - 1) * BLOCK_SIZE)
 
 
 def drop(path: Path) -> None:
@@ -57,6 +52,14 @@ def drop_all_but(path: Path, kept: Iterable[Run]) -> None:
             if start < end and not is_kept:
                 length = (end - start) * BLOCK_SIZE
                 os.posix_fadvise(descriptor, start * BLOCK_SIZE, length, os.POSIX_FADV_DONTNEED)
+
+
+def _advise_need(descriptor: int, runs: Iterable[Run]) -> None:
+    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
+    for start, end in runs:
+        for first in range(start, end, ADVICE_BLOCKS):
+            length = min(ADVICE_BLOCKS, end - first) * BLOCK_SIZE
+            os.posix_fadvise(descriptor, first * BLOCK_SIZE, length, os.POSIX_FADV_WILLNEED)
 
 
 @contextmanager

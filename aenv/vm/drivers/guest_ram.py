@@ -24,6 +24,7 @@ _STATE_OF_FLAGS = bytes(
 )
 _MAPPING = re.compile(r"^(\w+)-(\w+) rw(.)p (\w+) \S+ \d+ *(.*?)(?: \(deleted\))?$", re.MULTILINE)
 _SCANNED_AT_ONCE = 1 << 17
+_GLIBC_ARENA = 64 << 20  # The most that one takes, and its alignment.
 
 Run = tuple[int, int]  # The first page, and the one after the last.
 
@@ -41,6 +42,7 @@ class Mapping(NamedTuple):
     start: int
     end: int
     file: str  # Its name, without the folder.
+    place: int  # The page of that file which is mapped at `start`.
 
 
 class _Map(NamedTuple):
@@ -105,12 +107,13 @@ class GuestRam:
         for address, start, end, _ in regions:
             limit = address + (end - start) * PAGE
             for at in range(bisect_right(maps, address, key=itemgetter(1)), len(maps)):
-                low, high, _, path, _ = maps[at]
+                low, high, offset, path, _ = maps[at]
                 if low >= limit:
                     break
                 first = max(start, start + (low - address) // PAGE)
                 after = min(end, start + (high - address) // PAGE)
-                found.append(Mapping(first, after, path.rpartition("/")[2]))
+                place = (offset + max(0, address - low)) // PAGE
+                found.append(Mapping(first, after, path.rpartition("/")[2], place))
         return found
 
     def read(self, runs: Iterable[Run]) -> Iterator[bytes]:
@@ -146,11 +149,20 @@ class GuestRam:
 
     def _find_by_size(self, maps: list[_Map]) -> list[Region]:
         """The kernel shows adjacent regions as one mapping."""
-        sizes = [(x.low, (x.high - x.low) // PAGE) for x in maps if not x.path]
-        if len(whole := [low for low, size in sizes if size == self.pages]) == 1:
+        if len(whole := _addresses_of_size(maps, self.pages)) == 1:
             return [Region(whole[0] + start * PAGE, start, end) for start, end in self._bounds]
         regions = []
         for start, end in self._bounds:
-            found = [low for low, size in sizes if size == end - start]
+            found = _addresses_of_size(maps, end - start)
             regions += [Region(low, start, end) for low in found if len(found) == 1]
         return regions
+
+
+def _addresses_of_size(maps: list[_Map], pages: int) -> list[int]:
+    """Find anonymous mappings of this size. An arena just above one shows as a part of it."""
+    ends = ((x, x.low + pages * PAGE) for x in maps if not x.path)
+    return [
+        x.low
+        for x, end in ends
+        if end == x.high or (end % _GLIBC_ARENA == 0 and end < x.high < end + _GLIBC_ARENA)
+    ]

@@ -47,7 +47,7 @@ class PrivatePages:
     def _runs(self) -> list[Run]:
         """List the private pages, and those that were private until the guest slept."""
         ram, states = self._ram, self._ram.states()
-        for start, end, file in ram.mappings() if ram.unsaved_files else ():
+        for start, end, file, _ in ram.mappings() if ram.unsaved_files else ():
             if file in ram.unsaved_files:
                 states[start:end] = bytes([PRIVATE]) * (end - start)
         del states[ram.pages :]
