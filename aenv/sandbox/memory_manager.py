@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -22,7 +23,7 @@ SAMPLE_INTERVAL, MIN_CHECK_INTERVAL = 1.0, 0.02
 GROWTH_PER_CPU = 2 * GIB  # Bytes a second. The checks come faster than guests can fill the rest.
 MAX_CONCURRENT_SLEEPS = 2
 IDLE_WHEN_LOW = 1.0  # In place of `sleep_after`.
-CHECK_TIME_PER_GUEST = 0.0001  # So that checks of many guests leave the loop time.
+CHECK_SHARE = 10  # Checks take at most one part in so many of a CPU, however many guests there are.
 MIN_GROWTH = MIB  # For a guest to be held.
 RELEASE_INTERVAL, ROOM_TO_RUN = 0.25, 256 * MIB  # With so much more, one more runs again.
 MAX_HOLD = 5.0  # Then a running guest gives way to the one that has been held longest.
@@ -60,6 +61,7 @@ class MemoryManager:
         self._waiting_captures: list[int] = []
         self._giving_way: Sleeper | None = None
         self._sampled_at = self._released_at = self._give_way_at = -math.inf
+        self._check_seconds = 0.0
         self._has_turn_free = False
         self._changed = trio.Event()
         self._nursery: trio.Nursery
@@ -124,16 +126,16 @@ class MemoryManager:
                 with trio.move_on_after(self._check_interval if self._guests else math.inf):
                     await self._changed.wait()
                 self._changed = trio.Event()
+                began = time.thread_time()
                 self._check()
+                self._check_seconds = time.thread_time() - began
 
     @property
     def _check_interval(self) -> float:
         left = self._pressure.reading.available - self._pressure.floor
         seconds = left / (GROWTH_PER_CPU * len(os.sched_getaffinity(0)))
         longest = RELEASE_INTERVAL if self._held else SAMPLE_INTERVAL
-        return min(
-            max(seconds, MIN_CHECK_INTERVAL, CHECK_TIME_PER_GUEST * len(self._guests)), longest
-        )
+        return min(max(seconds, MIN_CHECK_INTERVAL, CHECK_SHARE * self._check_seconds), longest)
 
     def _check(self) -> None:
         pressure, now = self._pressure, trio.current_time()

@@ -23,7 +23,9 @@ def limited_cgroup(size):
         (folder / limit).write_text(f"{size}")
     except OSError as error:
         pytest.skip(f"no memory cgroup can be made here: {error}")
-    yield ["sh", "-c", 'echo $$ > "$0/cgroup.procs"; exec "$@"', folder]
+    # Under v2, a group that an earlier node has divided takes no process until that is undone.
+    undo = "" if "memory" in groups else 'echo -cpu -memory -pids > "$0/cgroup.subtree_control" &&'
+    yield ["sh", "-c", f'{undo} echo $$ > "$0/cgroup.procs" && exec "$@"', folder]
     eventually(lambda: not any(x.read_text() for x in folder.rglob("cgroup.procs")))
     for each in sorted((x.parent for x in folder.rglob("cgroup.procs")), reverse=True):
         each.rmdir()
