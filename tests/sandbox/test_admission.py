@@ -1,11 +1,13 @@
 """Admission goes by the memory that is really left, and reclaim by what is really the guest's."""
 
 import pytest
+import trio
 
 from aenv.config import GIB, MIB
 from aenv.sandbox.event_log import Sample
-from aenv.sandbox.memory_pressure import MemoryPressure
+from aenv.sandbox.memory_pressure import MemoryPressure, throttle_near_floor
 from aenv.sandbox.memory_reclaim import Reclaim
+from aenv.vm.isolation.cgroups import Cgroup
 from tests.support.cgroups import limited_cgroup
 from tests.support.harness import eventually, run
 
@@ -53,6 +55,27 @@ async def test_machines_that_are_starting_count_and_so_does_thrashing(tmp_path):
     assert "memory_reserve" in pressure.shortage(starting=10)
     stalls = {"proc/pressure/memory": "some avg10=60.00 avg60=1\nfull avg10=41.20 avg60=1\n"}
     assert "41%" in pressure_on(tmp_path, stalls).shortage()
+
+
+async def test_the_kernel_throttles_vmms_at_half_the_floor(tmp_path, nursery, monkeypatch):
+    async def limit_with(used):
+        (pods / "memory.current").write_text(f"{used}")
+        for _ in range(2):  # The first may be from the last reading.
+            (vmms / "memory.high").write_text("")
+            while not (limit := (vmms / "memory.high").read_text()):  # noqa: ASYNC110
+                await trio.sleep(0.01)
+        return int(limit)
+
+    monkeypatch.setattr("aenv.sandbox.memory_pressure.THROTTLE_INTERVAL", 0.05)
+    vmms = (pods := tmp_path / "sys/fs/cgroup/pods") / "vmms"
+    stat = f"anon 5\ninactive_file {GIB // 2}\nactive_file {GIB // 2}\n"
+    own = {vmms / "memory.current": 2 * GIB, vmms / "memory.stat": stat}
+    pressure = pressure_on(tmp_path, V2 | own)
+    nursery.start_soon(throttle_near_floor, Cgroup({"memory": vmms}, is_v2=True), pressure)
+    # They have 1 GiB that cannot be dropped, and may take the 2 that are available.
+    assert await limit_with(3 * GIB) == 3 * GIB - pressure.floor // 2
+    # With nothing left they still get a little, or no guest could be moved to disk.
+    assert await limit_with(5 * GIB) == GIB + pressure.floor // 4
 
 
 def test_a_cache_is_dropped_once_it_is_idle_and_mostly_private():

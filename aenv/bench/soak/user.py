@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
+import httpx
 import trio
 from e2b import Sandbox
 
@@ -74,7 +75,7 @@ class User:
     async def _is_asleep(self, sandbox_id: str) -> bool:
         """Wait a little now and then, as for a model. What fails here, the operation will meet."""
         await trio.sleep(self._rng.choice(WAITS))
-        with suppress(Exception):
+        with suppress(httpx.HTTPError):
             reply = await self._client.http("GET", f"/sandboxes/{sandbox_id}/memory")
             return bool(reply.raise_for_status().json()["asleep"])
         return False
