@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from aenv.vm.isolation.child_processes import RUN_FOLDER
 from tests.faults.leaks import parent_cgroup
 from tests.support.harness import WAIT_TIMEOUT, Node, copy_store, eventually, is_alive, run
+from tests.support.memory_probe import MIB, Probe, until_asleep
 
 pytestmark = pytest.mark.vm
 
@@ -185,6 +186,24 @@ def test_a_replaced_key_is_refused_by_every_worker_at_once(node):
         assert {node.api.get(f"/sandboxes/{each}").status_code for each in ids} == {401}
     finally:
         node.api.headers["X-API-Key"] = node.sdk["api_key"] = node.key = key
+
+
+@pytest.mark.slow
+def test_guests_sleep_on_every_worker_and_are_counted_together(start_node, monkeypatch):
+    monkeypatch.delenv("AENV_WORKERS", raising=False)
+    node = start_node(workers=2, sleep_after="1s", pool_size=0)
+    probes = [Probe.install(node.create(), 48) for _ in range(2)]
+    assert {worker_of(node, each.sandbox) for each in probes} == set(node.workers())
+    asleep = sum(until_asleep(node, each.sandbox)["memAsleep"] for each in probes)
+    assert metric(node, "aenv_sleeping_guests") == node.describe()["sleepingCount"] == 2
+    assert metric(node, "aenv_memory_bytes", kind="asleep") == pytest.approx(asleep, rel=0.2)
+    assert asleep > 2 * 48 * MIB
+    for child in probes[0].sandbox.fork(count=2):
+        Probe(child, probes[0].model).check()
+    assert node.stop() == 0
+    node.start()
+    for probe in probes:
+        probe.check()
 
 
 def test_a_home_opens_with_any_number_of_workers(start_node, monkeypatch):
