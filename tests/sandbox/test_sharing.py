@@ -91,7 +91,7 @@ def test_a_guest_that_is_moved_shares_on_its_new_node(start_node, tmp_path):
 @pytest.mark.parametrize(("seed", "steps"), [(0, 12), (1, 120)])
 def test_no_byte_changes_in_a_random_chain(start_node, seed, steps):
     node, rng = start_node(keep_stopped="0s", sleep_after="1s", pool_size=0), random.Random(seed)
-    probe, snapshots = Probe.install(node.create(), HELD_MIB), []
+    probe, snapshots, ancestors = Probe.install(node.create(), HELD_MIB), [], []
 
     def change():
         size = rng.choice([1, 3, 40, 2000]) * PAGE
@@ -102,19 +102,22 @@ def test_no_byte_changes_in_a_random_chain(start_node, seed, steps):
         probe.sandbox = node.connect(probe.sandbox)
 
     def fork():
-        both = [probe.sandbox, *probe.sandbox.fork(timeout=3600)]
+        both = [source := probe.sandbox, *source.fork(timeout=3600)]
         rng.shuffle(both)
         probe.sandbox, other = both
         Probe(other, probe.model).check(change())
         other.kill()
+        if other is source:  # A child cannot roll back to a branch that its parent had left.
+            snapshots[:] = [each for each in snapshots if each[0][-1] in ancestors]
 
     def snapshot():
-        snapshots.append((probe.sandbox.create_snapshot().snapshot_id, bytes(probe.model)))
+        ancestors.append(probe.sandbox.create_snapshot().snapshot_id)
+        snapshots.append((tuple(ancestors), bytes(probe.model)))
         del snapshots[:-4]
 
     def rollback():
-        snapshot_id, probe.model[:] = rng.choice(snapshots)
-        roll_back(node, probe.sandbox, snapshot_id)
+        ancestors[:], probe.model[:] = rng.choice(snapshots)
+        roll_back(node, probe.sandbox, ancestors[-1])
 
     def free():
         probe.check((rng.randrange(8) * BALLOON_BLOCK, 4 * BALLOON_BLOCK, 0))
