@@ -135,8 +135,8 @@ def start_node(shared_node, tmp_path):
     """Starts a node of the test's own, with any settings, on a store that already holds `base`."""
     nodes = []
 
-    def start(**settings):
-        node = Node(tmp_path / f"node{len(nodes)}", **settings)
+    def start(folder=tmp_path, **settings):
+        node = Node(folder / f"node{len(nodes)}", **settings)
         if not (node.store / "templates").exists():
             copy_store(shared_node.home.with_name("pristine"), node.store)
         nodes.append(node)

@@ -144,6 +144,7 @@ def test_a_home_that_a_reboot_would_empty(mount_tmpfs):
     finding = run_check("stop", partial(service.check, Config(home=mount_tmpfs("1m") / "home")))
     assert finding.status == "warning"
     assert "is on tmpfs" in finding.message
+    assert "frees no memory" in finding.message
 
 
 def test_snapshots_from_a_newer_host_kernel(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import os
 import re
 import socket
 import subprocess
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -187,14 +188,25 @@ def small_cgroup():
         yield wrapper
 
 
+@pytest.fixture
+def on_disk():
+    """`tmp_path` may be on a tmpfs, where a sleep frees nothing."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        yield Path(folder)
+
+
 @pytest.mark.slow
-def test_guests_that_all_grow_at_once_outlast_a_cgroup_too_small_for_them(small_cgroup, start_node):
-    node = start_node(wrapper=small_cgroup, pool_size=0, room_timeout="60s", sleep_after="1h")
+def test_guests_that_all_grow_at_once_outlast_a_cgroup_too_small_for_them(
+    small_cgroup, on_disk, start_node
+):
+    settings = {"pool_size": 0, "room_timeout": "60s", "sleep_after": "1h"}
+    node = start_node(on_disk, wrapper=small_cgroup, **settings)
     sandboxes = [node.create() for _ in range(3)]
     with ThreadPoolExecutor(len(sandboxes)) as threads:
         probes = list(threads.map(lambda sandbox: Probe.install(sandbox, 180), sandboxes))
         list(threads.map(lambda probe: probe.check((0, 180 * MIB, 2)), probes))
     assert "is slowed down" in node.log
     assert node.stop() == 0  # Their captures do not fit at once either.
+    assert "cannot save" not in node.log
     node.start()
     probes[0].check()

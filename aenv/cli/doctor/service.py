@@ -17,7 +17,8 @@ SYSTEMCTL_TIMEOUT = 10.0
 
 _PROPERTIES = "LoadState,TimeoutStopUSec,KillMode,LimitNOFILE,TasksMax"
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400, "w": 604800, "month": 2629800, "y": 31557600}
-_TEMPORARY = "tmpfs", "ramfs", "overlay"
+_IN_MEMORY = "tmpfs", "ramfs"
+_TEMPORARY = *_IN_MEMORY, "overlay"
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,8 @@ async def check(config: Config) -> str:
             "stop could not commit; set `home` to a folder on a disk, or mount a volume there",
             *(config.home, kind),
         )
+    if kind in _IN_MEMORY and config.sleep_after:
+        log.warning("a guest that sleeps there frees no memory, so guests may wait for it for ever")
     if not (unit := read_unit()):
         return f"whatever stops the node must wait {needed} s before it kills it"
     if _parse_time_span(allowed := unit["TimeoutStopUSec"]) < needed:
