@@ -123,16 +123,21 @@ class MemoryManager:
     async def run(self) -> None:
         async with trio.open_nursery() as self._nursery:
             while True:
-                with trio.move_on_after(self._check_interval if self._guests else math.inf):
-                    await self._changed.wait()
-                self._changed = trio.Event()
+                if not self._guests:
+                    await self._wait_for_change()
+                with trio.move_on_after(self._check_interval):
+                    await self._wait_for_change()
                 began = time.thread_time()
                 self._check()
                 self._check_seconds = time.thread_time() - began
 
+    async def _wait_for_change(self) -> None:
+        await self._changed.wait()
+        self._changed = trio.Event()
+
     @property
     def _check_interval(self) -> float:
-        left = self._pressure.reading.available - self._pressure.floor
+        left = self._pressure.last_reading.available - self._pressure.floor
         seconds = left / (GROWTH_PER_CPU * len(os.sched_getaffinity(0)))
         longest = RELEASE_INTERVAL if self._held else SAMPLE_INTERVAL
         return min(max(seconds, MIN_CHECK_INTERVAL, CHECK_SHARE * self._check_seconds), longest)

@@ -57,8 +57,8 @@ class MemoryPressure:
         self._root = root
         self._per_start = per_start
         self._cgroups = _memory_cgroups(root)
-        self._reading, self._read_at = self._read(), -math.inf
-        by_default = min(max(self._reading.total // 10, MIN_RESERVE), MAX_RESERVE)
+        self.last_reading, self._read_at = self._read(), -math.inf
+        by_default = min(max(self.last_reading.total // 10, MIN_RESERVE), MAX_RESERVE)
         self.reserve = by_default if reserve is None else reserve
         # With less than this available, guests that grow are held.
         self.floor = min(max(self.reserve, MIN_RESERVE), by_default) // 2
@@ -71,7 +71,7 @@ class MemoryPressure:
     def reading(self) -> Reading:
         if trio.current_time() >= self._read_at + READ_INTERVAL:
             self.refresh()
-        return self._reading
+        return self.last_reading
 
     @property
     def room_for_wakes(self) -> int:
@@ -79,9 +79,9 @@ class MemoryPressure:
 
     def refresh(self) -> Reading:
         with suppress(OSError):  # Out of descriptors, the last reading has to do.
-            self._reading, self._read_at = self._read(), trio.current_time()
+            self.last_reading, self._read_at = self._read(), trio.current_time()
             self.claims = self.total_claims(self._own_claims)
-        return self._reading
+        return self.last_reading
 
     def publish(self, own: Claims) -> None:
         if own != self._own_claims:

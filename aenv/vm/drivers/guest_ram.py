@@ -87,11 +87,11 @@ class GuestRam:
             self._regions = found
         return self._regions
 
-    def states(self) -> bytearray:
+    def states(self, *, with_code: bool = True) -> bytearray:
         """Return ABSENT, PRIVATE or CLEAN for each page."""
         states = bytearray()
         with open(f"/proc/{self._pid}/pagemap", "rb", buffering=0) as pagemap:
-            for address, start, end, _ in self.regions:
+            for address, start, end, _ in self.regions[: None if with_code else len(self._bounds)]:
                 for done in range(0, end - start, _SCANNED_AT_ONCE):
                     size = 8 * min(_SCANNED_AT_ONCE, end - start - done)
                     entries = os.pread(pagemap.fileno(), size, 8 * (address // PAGE + done))

@@ -46,11 +46,10 @@ class PrivatePages:
 
     def _runs(self) -> list[Run]:
         """List the private pages, and those that were private until the guest slept."""
-        ram, states = self._ram, self._ram.states()
+        ram, states = self._ram, self._ram.states(with_code=False)
         for start, end, file, _ in ram.mappings() if ram.unsaved_files else ():
-            if file in ram.unsaved_files:
+            if file in ram.unsaved_files and start < ram.pages:
                 states[start:end] = bytes([PRIVATE]) * (end - start)
-        del states[ram.pages :]
         return list(ram.private_runs(states, COPY_SIZE // PAGE))
 
 
