@@ -43,6 +43,7 @@ class StoreThatOverwritesSandboxes(MemoryStore):
         return self.version_of(key)
 
 
+@pytest.mark.slow
 def test_without_the_compare_and_swap_a_sandbox_gets_two_owners(simulate):
     runs = (simulate(seed, StoreThatOverwritesSandboxes()) for seed in range(20))
     assert any("has two owners" in fault for checker in runs for fault in checker.faults)

@@ -161,6 +161,7 @@ def test_a_worker_that_dies_costs_only_its_running_sandboxes(node):
     assert run(node.create(snapshot.snapshot_id), "echo room") == "room"  # Its place is free.
 
 
+@pytest.mark.slow
 def test_a_worker_that_cannot_be_replaced_stops_the_node_and_the_rest_is_saved(
     start_node, monkeypatch, tmp_path
 ):

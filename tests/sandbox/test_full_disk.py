@@ -104,6 +104,7 @@ def test_an_idle_guest_stays_awake_and_whole_until_there_is_room(small_node):
     probe.check()
 
 
+@pytest.mark.slow
 def test_a_write_beside_a_guest_that_fills_the_disk_waits_and_reads_back(small_node):
     node = small_node("180m")
     filler, neighbour = node.create(), node.create()
