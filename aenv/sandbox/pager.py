@@ -302,7 +302,7 @@ def _extents_with_clean_pages(mappings: list[Mapping], states: bytearray, files:
 
 def _live_runs(ram: GuestRam, files: set[str]) -> dict[str, list[Run]]:
     """For each of these files, list its own pages that are mapped and not overwritten."""
-    states, found = ram.states(), defaultdict[str, list[Run]](list)
+    states, found = ram.states(with_code=False), defaultdict[str, list[Run]](list)
     for start, end, name, place in ram.mappings():
         for run in _NOT_PRIVATE.finditer(states, start, end) if name in files else ():
             found[name].append((place + run.start() - start, place + run.end() - start))
