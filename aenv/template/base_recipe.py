@@ -15,7 +15,7 @@ from aenv.ids import derived_id
 from aenv.storage.records import Build
 
 # Raise it in a release that changes the agent or the assets. It tells an upgrade from a new host.
-GENERATION = 2
+GENERATION = 3
 FILE = "base-recipe.json"
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,9 @@ PACKAGES = (
     *("python3", "python-is-python3", "python3-pip", "python3-venv"),
     *("git", "curl", "wget", "ca-certificates", "socat", "netbase"),
     *("sudo", "procps", "kmod", "iproute2", "iputils-ping", "nftables", "iptables"),
-    *("jq", "less", "file", "patch", "unzip", "xz-utils", "ncurses-term"),
+    *("jq", "less", "file", "patch", "unzip", "xz-utils", "zstd", "ncurses-term"),
+    *("locales", "tmux", "nodejs", "npm"),  # Agents and their installers count on these.
+    "e2fsprogs",  # For the machine that runs a build's steps.
     "libnss-myhostname",  # Resolves whatever host name a sandbox is given.
 )
 DPKG_OPTIONS = (

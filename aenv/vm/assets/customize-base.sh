@@ -14,6 +14,9 @@ unset script
 PROFILE
 cp /etc/skel/.profile /root/.profile
 echo LANG=C.UTF-8 >/etc/default/locale
+# Many scripts ask for this one by name.
+echo 'en_US.UTF-8 UTF-8' >>/etc/locale.gen
+locale-gen
 
 useradd --uid 1000 --user-group --groups sudo --create-home --shell /bin/bash user
 printf '%s\n' 'Defaults !fqdn' 'user ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/user

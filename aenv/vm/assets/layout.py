@@ -22,7 +22,7 @@ class Layout:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.boot = folder / "boot-2"  # The kernel, with everything that must match its release.
-        self.base = folder / "base-1"
+        self.base = folder / "base-2"
         self.qemu = folder / "qemu-1"
         self.firecracker = folder / f"firecracker-{FIRECRACKER_VERSION}"
         self.scratch = folder / "scratch"
