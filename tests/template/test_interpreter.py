@@ -1,6 +1,7 @@
 """`code-interpreter-v1`, built by its command and used through `e2b_code_interpreter`."""
 
 import base64
+import math
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from tests.support.harness import WAIT_TIMEOUT, eventually
 pytestmark = [pytest.mark.vm, pytest.mark.slow, pytest.mark.timeout(20 * WAIT_TIMEOUT)]
 
 WHEELS = Path(__file__).parents[2] / ".venv/sdks/wheels"
+JS_BEGINS = "x = 5; require('fs').writeFileSync('began', '')"
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +74,60 @@ def test_rich_results(run_code):
     assert not figure.is_main_result
 
 
+COLUMNS = {
+    "[1.4e-15, 1.23456789e-12, 0.1 + 0.2]": [1.4e-15, 1.23456789e-12, 0.1 + 0.2],
+    "[np.inf, -np.inf, np.nan]": [math.inf, -math.inf, None],
+    "np.array([0.5, 3, 2**-100], 'float32')": [0.5, 3.0, 2**-100],
+    "np.array([0, 2**53 + 1, 2**64 - 1], 'uint64')": [0, 2**53 + 1, 2**64 - 1],
+    "[10**30, True, None]": [10**30, True, None],
+    "pd.array([2**62 + 1, None, 3], 'Int64')": [2**62 + 1, None, 3],
+    "pd.array([True, None, False], 'boolean')": [True, None, False],
+    "['Infinity', 'ü\\\\', None]": ["Infinity", "ü\\", None],
+    "pd.Categorical(['b', None, 'a'])": ["b", None, "a"],
+    "pd.to_datetime([1, None, 0])": ["1970-01-01T00:00:00.000000001", None, "1970-01-01T00:00:00"],
+    "[pd.Timestamp('2020-01-02 03:04+05:30')] * 3": ["2020-01-02T03:04:00+05:30"] * 3,
+    "pd.to_timedelta([1, None, 0])": ["P0DT0H0M0.000000001S", None, "P0DT0H0M0S"],
+    "pd.period_range('2020-01', periods=3, freq='M')": ["2020-01", "2020-02", "2020-03"],
+    "[Decimal('0.10'), date(2020, 1, 2), b'\\xff']": ["0.10", "2020-01-02", "/w=="],
+    "[np.array([1, 2]), {'a': (np.int8(1), np.nan)}, 1j]": [[1, 2], {"a": [1, None]}, "1j"],
+}
+
+
+def test_data_holds_a_frames_values_as_they_are(run_code):
+    columns = ", ".join(f"pd.Series({text}, name='x')" for text in COLUMNS)
+    code = f"""
+import numpy as np, pandas as pd
+from datetime import date
+from decimal import Decimal
+frame = pd.concat([{columns}], axis=1)
+display(frame, [1.5])
+frame"""
+    shown, listed, last = run_code(code).results
+    assert repr(list(last.data.values())) == repr(list(COLUMNS.values()))  # True is not 1.
+    assert list(last.data)[:3] == ["x", "x.1", "x.2"]
+    assert (shown.data, shown.html, shown.is_main_result) == (last.data, last.html, False)
+    assert (listed.json, listed.extra) == ([1.5], None)
+
+
+def test_javascript(run_code):
+    js = partial(run_code, language="javascript")
+    assert js("let x = 20").results == []
+    execution = js("let x = await Promise.resolve(21); console.error('ü'); ({ x: [x, null] })")
+    assert (execution.results[0].json, execution.logs.stderr) == ({"x": [21, None]}, ["ü\n"])
+    assert [js(code).text for code in ("2n ** 64n", "-0", "Promise.resolve('a')")] == [
+        *("18446744073709551616n", "-0", "'a'")
+    ]
+    code = "console.log(require('os').userInfo().username, process.env.AT_CREATE, process.env.NOW)"
+    assert printed(js(code, envs={"NOW": "c"})) == "user a b c\n"
+    assert printed(run_code(code, language="js")) == "user a b undefined\n"
+    assert len(printed(js("console.log('x'.repeat(3e6))"))) == 3_000_001
+    error = js("null.x").error
+    assert (error.name, error.value[:22]) == ("TypeError", "Cannot read properties")
+    assert (js("1 +").error.name, js("throw 5").error.value) == ("SyntaxError", "5")
+    assert js("process.exit(3)").error.name == "DeadKernelError"
+    assert js("x").error.name == "ReferenceError"
+
+
 def test_variables(sandbox, run_code):
     code = "import os\n[os.getenv(name) for name in ('AT_CREATE', 'NOW', 'E2B_SANDBOX_ID')]"
     assert run_code(code, envs={"NOW": "c"}).results[0].json == ["a b", "c", sandbox.sandbox_id]
@@ -107,6 +163,8 @@ def test_contexts(sandbox, run_code):
     [
         ("python", "x = 5\nopen('began', 'w')\nwhile True: pass", "print(x)"),
         ("bash", "x=5; touch began; while true; do sleep 999; done", "echo $x"),
+        ("js", f"{JS_BEGINS}; while (true);", "console.log(x)"),
+        ("js", f"{JS_BEGINS}; await new Promise(() => {{}})", "console.log(x)"),
     ],
 )
 def test_a_client_that_disconnects_interrupts_its_cell(sandbox, run_code, language, endless, show):

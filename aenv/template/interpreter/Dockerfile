@@ -5,5 +5,6 @@ USER user
 WORKDIR /home/user
 # Its first import lists the fonts, which no sandbox should have to wait for.
 RUN python3 -c "import matplotlib.font_manager"
-COPY --chmod=644 server/*.py server/*.sh /usr/local/lib/python3.11/dist-packages/aenv_interpreter/
+COPY --chmod=a=rX server/*.py server/*.sh server/*.js \
+    /usr/local/lib/python3.11/dist-packages/aenv_interpreter/
 CMD ["python3", "-P", "-m", "aenv_interpreter.server"]

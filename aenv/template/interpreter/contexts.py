@@ -13,6 +13,7 @@ from .kernels import LANGUAGES, Event, Kernel, Variables
 
 MAX_CONTEXTS = 128
 DEFAULT_LANGUAGE = "python"
+ALIASES = {"js": "javascript"}
 # The node writes here at every create, resume and fork.
 IDENTITY_DIR = Path("/run/e2b")
 
@@ -89,8 +90,9 @@ class Contexts:
 
 def _check_language(language: str | None) -> str:
     name = (language or DEFAULT_LANGUAGE).strip().lower()
+    name = ALIASES.get(name, name)
     if name not in LANGUAGES:
-        message = f"the language {name!r} is not supported; there are {' and '.join(LANGUAGES)}"
+        message = f"the language {name!r} is not supported; there are {', '.join(LANGUAGES)}"
         raise HttpError(HTTPStatus.BAD_REQUEST, message)
     return name
 

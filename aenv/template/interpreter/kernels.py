@@ -21,11 +21,13 @@ READ_SIZE = 1 << 20  # No less than a pipe holds, so one read empties it.
 MAX_QUEUED_EVENTS = 64
 POLL_INTERVAL = 0.1
 
+_FOLDER = Path(__file__).parent
+
 Event = dict[str, Any]
 Variables = Mapping[str, str]
 
 
-def _python_cell(code: str, sandbox_env: Variables, cell_env: Variables) -> str:
+def _json_cell(code: str, sandbox_env: Variables, cell_env: Variables) -> str:
     return json.dumps({"code": code, "lasting": sandbox_env, "passing": cell_env}) + "\n"
 
 
@@ -46,8 +48,9 @@ class Language(NamedTuple):
 
 
 LANGUAGES = {
-    "python": Language([sys.executable, "-P", "-m", f"{__package__}.python_kernel"], _python_cell),
-    "bash": Language(["/bin/bash", str(Path(__file__).with_name("bash_kernel.sh"))], _bash_cell),
+    "python": Language([sys.executable, "-P", "-m", f"{__package__}.python_kernel"], _json_cell),
+    "javascript": Language(["node", str(_FOLDER / "javascript_kernel.js")], _json_cell),
+    "bash": Language(["/bin/bash", str(_FOLDER / "bash_kernel.sh")], _bash_cell),
 }
 
 

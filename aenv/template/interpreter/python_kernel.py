@@ -3,7 +3,6 @@
 What a cell prints goes to the real descriptors 1 and 2, which C libraries and children share.
 """
 
-import base64
 import io
 import json
 import os
@@ -18,11 +17,14 @@ from typing import Any
 
 from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
+from IPython.core.formatters import DisplayFormatter
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-MAX_TABLE_CELLS = 1_000_000
+from .values import as_text, structure_of
 
+# Carries a value's structured form from the formatter to whatever sends its bundle.
+_STRUCTURE = "application/x-aenv-structure"
 _FIELDS = {
     "text/plain": "text",
     "text/html": "html",
@@ -53,17 +55,18 @@ class Channel:
             with suppress(ValueError, OSError):  # A cell may have closed it.
                 if stream:
                     stream.flush()
-        line = json.dumps({"type": kind, **fields}, default=_as_text)
+        line = json.dumps({"type": kind, **fields}, default=as_text)
         with self._sending:
             self.socket.sendall(f"{line}\n".encode())
         if self._is_interrupt_pending:
             self._is_interrupt_pending = False
             signal.raise_signal(signal.SIGINT)
 
-    def send_result(self, bundle: Mapping[str, object], *, main: bool, **more: object) -> None:
+    def send_result(self, bundle: Mapping[str, Any], *, main: bool) -> None:
         known = {_FIELDS[kind]: value for kind, value in bundle.items() if kind in _FIELDS}
         extra = {kind: value for kind, value in bundle.items() if kind not in _FIELDS}
-        self.send("result", is_main_result=main, extra=extra or None, **(more | known))
+        fields = extra.pop(_STRUCTURE, {}) | known
+        self.send("result", is_main_result=main, extra=extra or None, **fields)
 
     def _interrupt(self, *_: object) -> None:
         if self.in_cell and self._sending.locked():
@@ -72,16 +75,22 @@ class Channel:
             raise KeyboardInterrupt
 
 
+class Formatter(DisplayFormatter):  # type: ignore[misc]
+    """Formats a last expression and what `display` is given alike."""
+
+    def format(self, obj: object, *args: object, **options: object) -> tuple[object, object]:
+        bundle, metadata = super().format(obj, *args, **options)
+        if bundle and (structure := structure_of(obj)):
+            bundle[_STRUCTURE] = structure
+        return bundle, metadata
+
+
 class MainResult(DisplayHook):  # type: ignore[misc]
     def write_output_prompt(self) -> None:
         """Print no prompt, since results are sent as events."""
 
-    def update_user_ns(self, result: object) -> None:
-        self._value = result
-        super().update_user_ns(result)
-
     def write_format_data(self, format_dict: Mapping[str, object], md_dict: object = None) -> None:
-        self.shell.channel.send_result(format_dict, main=True, **_structure_of(self._value))
+        self.shell.channel.send_result(format_dict, main=True)
 
 
 class Displays(DisplayPublisher):  # type: ignore[misc]
@@ -95,6 +104,10 @@ class Displays(DisplayPublisher):  # type: ignore[misc]
 class Shell(InteractiveShell):  # type: ignore[misc]
     channel: Channel
     _traceback = ""
+
+    def init_display_formatter(self) -> None:
+        self.display_formatter = Formatter(parent=self)
+        self.configurables.append(self.display_formatter)
 
     def enable_gui(self, gui: str | None = None) -> None:
         """Ignore matplotlib's request for an event loop, since inline figures need none."""
@@ -117,32 +130,10 @@ class Shell(InteractiveShell):  # type: ignore[misc]
             self.channel.in_cell = False
             error = interruption
         if error is not None:
-            name, value = type(error).__name__, _as_text(error)
+            name, value = type(error).__name__, as_text(error)
             self.channel.send("error", name=name, value=value, traceback=self._traceback)
         elif self._traceback:  # The cell succeeded, and something that it displayed did not.
             print(self._traceback, file=sys.stderr)
-
-
-def _as_text(value: object) -> str:
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    try:
-        return str(value)
-    except Exception:
-        return f"<a {type(value).__name__} that cannot be printed>"
-
-
-def _structure_of(value: Any) -> dict[str, object]:
-    """Give a result's structured form: `json` for a list or a dict, `data` for a DataFrame."""
-    pandas = sys.modules.get("pandas")
-    with suppress(TypeError, ValueError, OverflowError, RecursionError):
-        if isinstance(value, dict | list):
-            return {"json": json.loads(json.dumps(value, allow_nan=False))}
-        if pandas and isinstance(value, pandas.DataFrame) and value.size <= MAX_TABLE_CELLS:
-            options = {"orient": "values", "date_format": "iso", "double_precision": 15}
-            columns = {str(name): json.loads(c.to_json(**options)) for name, c in value.items()}
-            return {"data": columns}
-    return {}
 
 
 @contextmanager

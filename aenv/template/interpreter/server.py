@@ -1,6 +1,7 @@
 """The HTTP server that `e2b_code_interpreter` talks to."""
 
 import json
+import re
 import select
 from contextlib import suppress
 from http import HTTPStatus
@@ -13,6 +14,8 @@ from .contexts import Contexts, HttpError
 
 PORT = 49999
 MAX_BODY_SIZE = 64 << 20
+
+_TEXT_OR_INFINITY = re.compile(r'("(?:[^"\\]++|\\.)*+")|Infinity')
 
 
 class Server(ThreadingHTTPServer):
@@ -75,7 +78,7 @@ class Handler(BaseHTTPRequestHandler):
         with suppress(OSError):
             self._begin(HTTPStatus.OK, "Transfer-Encoding", "chunked")
         for event in chain(first, events):
-            self._send_chunk(f"{json.dumps(event)}\n".encode())
+            self._send_chunk(_encode(event))
         self._send_chunk(b"")
 
     def _is_disconnected(self) -> bool:
@@ -110,6 +113,14 @@ class Handler(BaseHTTPRequestHandler):
     def _send_chunk(self, data: bytes) -> None:
         with suppress(OSError):  # The cell is followed to its end, whether or not anyone listens.
             self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))
+
+
+def _encode(event: object) -> bytes:
+    """JSON has no word for infinity, but every parser reads a number that is too large as that."""
+    line = json.dumps(event)
+    if "Infinity" in line:
+        line = _TEXT_OR_INFINITY.sub(lambda found: found[1] or "1e999", line)
+    return f"{line}\n".encode()
 
 
 def _string_fields(body: dict[str, Any], *names: str) -> list[str | None]:
