@@ -26,6 +26,7 @@ from pydantic import (
 from aenv.errors import HostError
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+QEMU_CODE_CACHE = 48 * MIB
 DEFAULT_FILE = Path("/etc/aenv/config.toml")
 
 _BYTES = {"B": 1, "KiB": KIB, "MiB": MIB, "GiB": GIB, "TiB": 1 << 40}
@@ -120,6 +121,7 @@ class Config(BaseModel):
     peer_frames: bool = True
     spread_forks: bool = False
     vmm: Literal["auto", "firecracker", "qemu"] = "auto"
+    qemu_code_cache: Size = Field(QEMU_CODE_CACHE, ge=16 * MIB, le=256 * MIB, multiple_of=MIB)
     cache_size: Size = Field(20 * GIB, ge=16 * MIB)
     max_sandboxes: int = Field(1000, ge=1, le=16000)
     memory_reserve: Size | None = None
@@ -149,8 +151,10 @@ class Config(BaseModel):
     hook_timeout: Duration = Field(10, ge=1, le=120)
     max_builds: int = Field(8, ge=1, le=1000)
     build_timeout: Duration = Field(6 * _SECONDS["h"], ge=1)
+    build_memory: Size = Field(2 * GIB, ge=256 * MIB, le=256 * GIB, multiple_of=2 * MIB)
     ready_timeout: Duration = Field(10 * _SECONDS["m"], ge=1)
     max_image_size: Size = Field(256 * GIB, ge=256 * MIB, multiple_of=MIB)
+    image_tag_ttl: Duration = Field(5 * _SECONDS["m"], ge=0)
     registry_credentials: AbsolutePath | None = None
     registry_mirrors: Annotated[tuple[Mirror, ...], BeforeValidator(_split_commas)] = ()
     insecure_registries: Annotated[tuple[Registry, ...], BeforeValidator(_split_commas)] = ()

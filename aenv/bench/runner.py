@@ -77,6 +77,7 @@ SCENARIOS: dict[str, Callable[[BenchContext], Awaitable[list[Row]]]] = {
     "blocks": blocks.throughput,
     "faults": faults.faults,
     "rebuild": images.rebuild,
+    "stages": images.last_step,
     "sharing": images.sharing,
     "on-demand": images.on_demand,
     "eviction": images.eviction,

@@ -54,7 +54,9 @@ PANELS = {
     "Templates": {
         "pull": Command("template.pull", "pull"),
         "build": Command("template.build", "build"),
-        "build-interpreter": Command("template.build", "build_interpreter"),
+        "build-interpreter": Command("template.interpreter", "build_interpreter"),
+        "build-docker": Command("template.docker", "build_docker"),
+        "export": Command("template.export", "export"),
         "template": Command("template.commands", "app"),
     },
     "Nodes": {

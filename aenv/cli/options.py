@@ -65,6 +65,11 @@ def omit_none(**fields: object) -> dict[str, object]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
+def only_true(**fields: bool) -> dict[str, object]:
+    """Leave out switches that are off, which a node of an earlier release would not know."""
+    return {name: True for name, value in fields.items() if value}
+
+
 def _completer(path: str, names_of: Callable[[Json], list[str]]) -> Callable[[str], list[str]]:
     """Complete from one of the node's lists. Without a prompt answer, offer nothing."""
 
@@ -131,6 +136,17 @@ DiskOption = Annotated[
 DiskOnlyOption = Annotated[
     bool, typer.Option("--disk-only", help="Keep no memory, so that the next start boots.")
 ]
+EntrypointOption = Annotated[
+    bool, typer.Option("--entrypoint", help="Run the image's ENTRYPOINT and CMD.")
+]
+ReadyOption = Annotated[str | None, typer.Option(help="Succeeds once the command has started.")]
+SystemdOption = Annotated[
+    bool, typer.Option("--systemd", help="Make the image's systemd its init.")
+]
+RegistryAuthOption = Annotated[
+    bool, typer.Option("--with-registry-auth", help="Lend the node your `docker login`.")
+]
+NoCacheOption = Annotated[bool, typer.Option("--no-cache", help="Run every step again.")]
 FilterOption = Annotated[
     list[str] | None,
     typer.Option("--metadata", "-m", metavar="KEY=VALUE", help="Only with this; may be repeated."),

@@ -3,16 +3,17 @@
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import IO
 
-from aenv.client.api import Client, Json
+from aenv.client.api import CONNECT_TIMEOUT, Client, Json
 from aenv.errors import AenvError
 
 POLL_INTERVAL = 0.2
 
 # Passes chunks on unchanged, and counts them for a progress bar.
 ByteCounter = Callable[[Iterator[bytes]], Iterator[bytes]]
+Progress = Callable[[Callable[[], int]], AbstractContextManager[ByteCounter]]
 
 
 class Build:
@@ -28,7 +29,7 @@ class Build:
         self,
         digest: str,
         write: Callable[[IO[bytes]], None],
-        progress: Callable[[Callable[[], int]], AbstractContextManager[ByteCounter]],
+        progress: Progress = lambda measure: nullcontext(lambda chunks: chunks),
     ) -> None:
         """Upload the archive that `write` makes, unless the store has one with that digest."""
         link = self._client.call("GET", f"{self._template_path}/files/{digest}")
@@ -47,7 +48,17 @@ class Build:
         """Start it with the body that the SDKs send: fromImage, steps, startCmd and so on."""
         self._client.call("POST", f"/v2{self._path}", json=recipe)
 
-    def follow(self) -> Iterator[Json]:
+    @contextmanager
+    def cancelled_on_error(self) -> Iterator[None]:
+        """Cancel the build if the body fails or is interrupted, so that nothing runs on unseen."""
+        try:
+            yield
+        except BaseException:
+            with suppress(AenvError):
+                self._client.call("DELETE", self._path, timeout=CONNECT_TIMEOUT)
+            raise
+
+    def follow(self, wait: Callable[[float], object] = time.sleep) -> Iterator[Json]:
         """Yield its log entries until it ends. If it fails, raise with the reason."""
         seen = 0
         while True:
@@ -60,4 +71,4 @@ class Build:
             elif reply["status"] == "ready":
                 return
             else:
-                time.sleep(POLL_INTERVAL)
+                wait(POLL_INTERVAL)

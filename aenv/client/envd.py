@@ -91,8 +91,21 @@ class Guest:
         path = f"{_SERVICE}/{method}"
         self._client.request("POST", path, json=message, headers=self._headers, timeout=timeout)
 
+    def exists(self, path: str) -> bool:
+        route, message = "/filesystem.Filesystem/Stat", {"path": path}
+        try:
+            self._client.request("POST", route, json=message, headers=self._headers)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return False
+        return True
+
+    def as_user(self, user: str | None) -> "Guest":
+        return Guest(self._client, self._sandbox, user)
+
     def as_root(self) -> "Guest":
-        return Guest(self._client, self._sandbox, "root")
+        return self.as_user("root")
 
     @contextmanager
     def keep_alive(self) -> Iterator[None]:

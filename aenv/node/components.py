@@ -22,9 +22,10 @@ from aenv.sandbox.record_index import RecordIndex, index_path
 from aenv.storage.gc.collector import Collector
 from aenv.storage.stores.base import Store
 from aenv.template.boot import TemplateBooter
-from aenv.template.builds.build_job import BuildServices
+from aenv.template.builds.build_machines import BuildMachines
 from aenv.template.builds.build_store import BuildStore
 from aenv.template.builds.builder import Builder
+from aenv.template.builds.services import BuildServices
 from aenv.template.builds.uploads import Uploads
 from aenv.template.catalog import Catalog
 from aenv.template.images.cold_start import ColdStarts
@@ -76,7 +77,9 @@ def build_services(
     cache = SnapshotCache(store, manager.snapshots)
     booter = TemplateBooter(config, host, manager.admission, catalog, cache)
     images = ImageConverter(config, host.launcher, host.blocks, store, cache)
-    builds = BuildServices(config, host, catalog, cache, booter, images, Uploads(store))
+    uploads = Uploads(store)
+    machines = BuildMachines(config, host, booter, images, cache, uploads)
+    builds = BuildServices(config, host, catalog, cache, booter, images, uploads, machines)
     return Services(
         config=config,
         domain=domain,

@@ -24,6 +24,11 @@ _MOUNT = """
 """
 
 
+def device_of(number: int) -> str:
+    """The guest's name for a drive. The root disk and the tools come before the drives."""
+    return f"/dev/vd{ascii_lowercase[2 + number]}"
+
+
 class Disks:
     def __init__(self, origin: Snapshot) -> None:
         self._origin = origin
@@ -64,11 +69,14 @@ class Disks:
             disk.watch_stalls(callback)
 
     def writable_mounts(self) -> list[str]:
-        return [*(f"{_PRIVATE_MOUNTS}/{number}" for number in self._writable), "/"]
+        mounted = (number for number in self._writable if self._origin.drives[number].mount.path)
+        return [*(f"{_PRIVATE_MOUNTS}/{number}" for number in mounted), "/"]
 
     async def mount_drives(self, guest: Guest) -> None:
         for number, drive in enumerate(self._origin.drives):
-            mount, device = drive.mount, f"/dev/vd{ascii_lowercase[2 + number]}"
+            mount, device = drive.mount, device_of(number)
+            if not mount.path:
+                continue
             options = "ro" if mount.read_only else "noinit_itable"
             private = f"{_PRIVATE_MOUNTS}/{number}"
             arguments = device, private, options, mount.path, mount.sub_path or ""

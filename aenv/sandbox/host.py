@@ -119,7 +119,9 @@ async def open_host(
     assets = load_assets(config.assets)
     cgroup = Cgroup.for_vmms() if bounded else Cgroup.none()
     async with open_launcher(cgroup.folders) as launcher:
-        context = VmmContext(launcher, cgroup, config.max_disk_rate, shard.number)
+        context = VmmContext(
+            launcher, cgroup, config.max_disk_rate, shard.number, config.qemu_code_cache
+        )
         driver = await choose_driver(config.vmm, context, assets)
         async with (
             aclosing(driver),
@@ -137,7 +139,9 @@ async def open_worker_host(
     """Set up a worker's part of a host that the main process has opened."""
     assets = load_assets(config.assets)
     async with open_launcher(has_run_folder=True) as launcher:
-        context = VmmContext(launcher, cgroup, config.max_disk_rate, shard.number)
+        context = VmmContext(
+            launcher, cgroup, config.max_disk_rate, shard.number, config.qemu_code_cache
+        )
         blocks = SharedBlockServer(config.home, connect_to_blocks)
         async with (
             aclosing(await choose_driver(config.vmm, context, assets)) as driver,

@@ -78,6 +78,7 @@ class VmResources:
             disk=self.disks.root_path,
             tools=self.tools.path,
             drives=self.disks.drive_paths,
+            systemd=snapshot.guest.systemd,
         )
         try:
             with timing.of("vmm"):

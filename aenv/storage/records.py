@@ -5,7 +5,7 @@ No snapshot holds a path or an address of a host. Times are Unix seconds.
 
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 State = Literal["running", "paused", "ended"]
 BuildStatus = Literal["waiting", "building", "ready", "error"]
@@ -50,6 +50,9 @@ class GuestSettings(Value):
     workdir: str | None = None
     env: dict[str, str] = {}
     extension_params: str = "{}"  # JSON. What a sandbox that starts from it has by default.
+    # A `repr` of these settings is in cache keys, which must not change for those who lack these.
+    image_config: str = Field("{}", repr=False)  # JSON. The rest of its image's, such as `Cmd`.
+    systemd: bool = Field(False, repr=False)  # Whether a boot makes systemd the init.
 
 
 class MemoryRecord(Value):
@@ -63,7 +66,7 @@ class MemoryRecord(Value):
 
 class DriveMount(Value):
     id: str
-    path: str
+    path: str  # Empty if it is not mounted.
     read_only: bool
     sub_path: str | None = None  # The folder of the drive that shows at `path`.
 
@@ -105,6 +108,17 @@ class CachedSnapshot(Record):
 
     snapshot_id: str
     used_at: float
+
+
+class ImageRecord(Record):
+    """What a registry last said of an image, under a hash of its name with a tag or a digest."""
+
+    folder = "images"
+
+    digest: str
+    manifest: bytes
+    configuration: bytes
+    resolved_at: float
 
 
 class Startup(Value):

@@ -18,7 +18,7 @@ from aenv.storage.records import Build, GuestSettings, Startup
 from aenv.tasks import race
 from aenv.template.base_recipe import BaseRecipe
 from aenv.template.catalog import Catalog
-from aenv.template.guest_commands import Log, run_startup
+from aenv.template.guest_commands import Log, run_startup, wait_for_systemd
 from aenv.template.names import Reference, ResolvedTemplate
 from aenv.template.snapshot_cache import SnapshotCache
 from aenv.vm.guest import Guest
@@ -131,9 +131,11 @@ class TemplateBooter:
         return size.cold_boot(snapshot)
 
     @asynccontextmanager
-    async def open_machine(self, snapshot: Snapshot) -> AsyncIterator[Machine]:
+    async def open_machine(
+        self, snapshot: Snapshot, spec: LaunchSpec | None = None
+    ) -> AsyncIterator[Machine]:
         with self._admission.reserve():
-            machine = await Machine.restore(self._host, snapshot, LaunchSpec())
+            machine = await Machine.restore(self._host, snapshot, spec or LaunchSpec())
             async with aclosing(machine):
                 yield machine
 
@@ -148,6 +150,8 @@ class TemplateBooter:
     ) -> Snapshot:
         """Run the start command, wait until it is ready, and capture. That stops the machine."""
         guest, settings, timeout = machine.guest, machine.settings, self._config.ready_timeout
+        if settings.systemd:
+            await supervise(machine, partial(wait_for_systemd, guest, timeout))
         await supervise(machine, partial(run_startup, guest, settings, startup, timeout, output))
         await supervise(machine, partial(warm_up, guest, settings.user))
         with Pins() as temporary:

@@ -1,7 +1,7 @@
 """Runs shell commands in a guest that is becoming a template, and logs their output."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from importlib.resources import files
@@ -10,9 +10,9 @@ from typing import NoReturn
 
 import trio
 
-from aenv.errors import GuestError, NotFound
+from aenv.errors import AenvError, GuestError, InvalidRequest, NotFound
 from aenv.storage.records import GuestSettings, Startup
-from aenv.tasks import race
+from aenv.tasks import gather, race, time_limit
 from aenv.vm.guest import Guest
 from aenv.vm.guest.processes import Channel, Command, Follower, Output
 
@@ -34,6 +34,7 @@ class Transcript:
     def __init__(self, log: Log | None = None) -> None:
         self._log = log
         self._last: deque[str] = deque(maxlen=MAX_TAIL_LINES)
+        self._unfinished: dict[Channel, bytes] = {}
 
     @property
     def tail(self) -> str:
@@ -41,18 +42,24 @@ class Transcript:
 
     async def record(self, process: Follower) -> int:
         """Log the output until the process ends, and return its exit code."""
-        unfinished: dict[Channel, bytes] = {}
         try:
             while isinstance(event := await process.next_event(), Output):
-                # A progress bar redraws itself after a carriage return, which ends a line here too.
-                lines = (unfinished.pop(event.channel, b"") + event.data).splitlines(keepends=True)
-                if lines and len(lines[-1]) < MAX_LINE_SIZE and lines[-1][-1] not in b"\r\n":
-                    unfinished[event.channel] = lines.pop()
-                self._add(*lines)
+                self.write(event.data, event.channel)
                 await trio.lowlevel.checkpoint()
         finally:
-            self._add(*unfinished.values())
+            self.finish()
         return event.code
+
+    def write(self, data: bytes, channel: Channel = Channel.STDOUT) -> None:
+        # A progress bar redraws itself after a carriage return, which ends a line here too.
+        lines = (self._unfinished.pop(channel, b"") + data).splitlines(keepends=True)
+        if lines and len(lines[-1]) < MAX_LINE_SIZE and lines[-1][-1] not in b"\r\n":
+            self._unfinished[channel] = lines.pop()
+        self._add(*lines)
+
+    def finish(self) -> None:
+        self._add(*self._unfinished.values())
+        self._unfinished.clear()
 
     def _add(self, *lines: bytes) -> None:
         for line in map(bytes.rstrip, lines):
@@ -86,6 +93,37 @@ async def run_script(guest: Guest, name: str, *arguments: str) -> None:
     done = await guest.run(argv, env={"PATH": TOOLS})
     if done.exit_code:
         raise GuestError(f"{name} failed: {quote(done.stderr.decode(errors='replace'))}")
+
+
+async def unpack(guest: Guest, chunks: Iterator[bytes]) -> None:
+    """Unpack a tar archive at the guest's root. Its chunks are read in a thread."""
+    argv = [f"{TOOLS}/tar", "-x", "--numeric-owner", "-f", "-"]
+    command = Command(argv, (await guest.files.accounts()).user("root"), cwd="/", stdin=True)
+    processes, output = guest.processes, Transcript()
+    async with processes.start(command) as tar:
+
+        async def feed() -> None:
+            while chunk := await trio.to_thread.run_sync(next, chunks, b""):
+                try:
+                    await processes.write(tar.pid, chunk, terminal=False)
+                except AenvError:
+                    break  # tar has failed, or will for lack of input, and reports why.
+            with suppress(NotFound):
+                await processes.close_stdin(tar.pid)
+
+        async def watch() -> None:
+            if await output.record(tar):
+                raise GuestError(f"cannot unpack the files:{output.tail}")
+
+        await gather([feed, watch])
+
+
+async def wait_for_systemd(guest: Guest, timeout: float) -> None:
+    late = GuestError(f"systemd did not finish starting within {timeout:.0f} s (ready_timeout)")
+    with time_limit(timeout, late):
+        done = await guest.run([f"{TOOLS}/bash", "-c", read_script("wait-for-systemd.sh")])
+    if done.exit_code:
+        raise InvalidRequest(done.stderr.decode(errors="replace").strip()[:MAX_QUOTED])
 
 
 async def run_startup(

@@ -8,7 +8,7 @@ import os
 import stat
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
@@ -24,7 +24,9 @@ _MS_PRIVATE, _MS_REC, _MS_SLAVE, _MNT_DETACH = 0x4_0000, 0x4000, 0x8_0000, 2
 _TUNSETIFF, _TUNSETPERSIST, _TUNSETOWNER = 0x4004_54CA, 0x4004_54CB, 0x4004_54CC
 _MS_NOSUID_NODEV_NOATIME, _MS_NOEXEC = 0x2 | 0x4 | 0x400, 0x8
 _LOOP_CONFIGURE, _LOOP_CTL_GET_FREE, _LO_FLAGS_AUTOCLEAR = 0x4C0A, 0x4C82, 4
+MS_RDONLY, MS_NOATIME, MS_BIND = 0x1, 0x400, 0x1000
 _KVM_CREATE_VM = 0xAE01
+_PR_CAPBSET_DROP = 24
 _SCHEDULER_CLOCK = 2
 _MAX_KERNEL_FILE_SIZE = 16384
 PR_SET_SECCOMP, SECCOMP_MODE_FILTER, PR_SET_NO_NEW_PRIVS = 22, 2, 38
@@ -118,28 +120,28 @@ def filter_system_calls(program: bytes) -> None:
     _check(_libc.prctl(PR_SET_SECCOMP, ctypes.c_ulong(SECCOMP_MODE_FILTER), header), "seccomp")
 
 
-def _mount(source: object, target: Path, kind: str = "", flags: int = 0, options: str = "") -> None:
+def mount(source: object, target: Path, kind: str = "", flags: int = 0, options: str = "") -> None:
     names = [os.fsencode(str(name)) for name in (source, target, kind)]
     _check(_libc.mount(*names, ctypes.c_ulong(flags), options.encode()), target)
 
 
 def stop_sharing_mounts() -> None:
     """Hide our later mounts from the host. The host's later mounts still appear here."""
-    _mount("none", Path("/"), flags=_MS_REC | _MS_SLAVE)
+    mount("none", Path("/"), flags=_MS_REC | _MS_SLAVE)
 
 
 def mount_tmpfs(target: Path, options: str) -> None:
-    _mount("aenv", target, "tmpfs", options=options)
+    mount("aenv", target, "tmpfs", options=options)
 
 
 def mount_fuse(target: Path, options: str) -> None:
     """Unlike with `mount_noexec`, its files can hold an emulator's translated code."""
-    _mount("aenv", target, "fuse", _MS_NOSUID_NODEV_NOATIME, options)
+    mount("aenv", target, "fuse", _MS_NOSUID_NODEV_NOATIME, options)
 
 
 def mount_noexec(device: Path, target: Path, kind: str, options: str) -> None:
     """Mount a file system on which nothing can be executed or opened as a device."""
-    _mount(device, target, kind, _MS_NOSUID_NODEV_NOATIME | _MS_NOEXEC, options)
+    mount(device, target, kind, _MS_NOSUID_NODEV_NOATIME | _MS_NOEXEC, options)
 
 
 def attach_loop(backing: int, device: Path) -> int:
@@ -163,22 +165,22 @@ def attach_loop(backing: int, device: Path) -> int:
 
 def clone_mount(source: Path | bytes, *, writable: bool) -> int:
     """Make a detached bind mount, which is either writable or executable, but never both."""
-    mount = _call("open_tree", AT_FDCWD, source, _OPEN_TREE_CLONE | os.O_CLOEXEC)
+    clone = _call("open_tree", AT_FDCWD, source, _OPEN_TREE_CLONE | os.O_CLOEXEC)
     flags = _MOUNT_ATTR_NOSUID_NODEV | (_MOUNT_ATTR_NOEXEC if writable else _MOUNT_ATTR_RDONLY)
-    _restrict_mount(mount, b"", flags)
-    return mount
+    _restrict_mount(clone, b"", flags)
+    return clone
 
 
-def attach_mount(mount: int, target: Path | bytes) -> None:
-    _call("move_mount", mount, b"", AT_FDCWD, target, MOVE_MOUNT_F_EMPTY_PATH)
+def attach_mount(clone: int, target: Path | bytes) -> None:
+    _call("move_mount", clone, b"", AT_FDCWD, target, MOVE_MOUNT_F_EMPTY_PATH)
 
 
 def bind(source: Path, target: Path, *, writable: bool = True) -> None:
-    mount = clone_mount(source, writable=writable)
+    clone = clone_mount(source, writable=writable)
     try:
-        attach_mount(mount, target)
+        attach_mount(clone, target)
     finally:
-        os.close(mount)
+        os.close(clone)
 
 
 def make_read_only(mount_point: Path) -> None:
@@ -197,8 +199,15 @@ def switch_root(mount_point: Path) -> None:
     unmount(Path())
 
 
-def unmount(target: Path) -> None:
-    _check(_libc.umount2(os.fsencode(target), _MNT_DETACH), target)
+def unmount(target: Path, *, lazily: bool = True) -> None:
+    _check(_libc.umount2(os.fsencode(target), _MNT_DETACH if lazily else 0), target)
+
+
+def limit_capabilities(kept: Container[int]) -> None:
+    """Let no program that this process runs from now on have any other capability."""
+    for number in range(int(read_file("/proc/sys/kernel/cap_last_cap")) + 1):
+        if number not in kept:
+            _call("prctl", _PR_CAPBSET_DROP, number)
 
 
 def open_tap(name: str) -> int:

@@ -11,7 +11,7 @@ from aenv.storage.stores.bucket import BucketUrl
 from aenv.template.images.references import Name, is_loopback
 from aenv.template.names import Reference
 from aenv.vm.guest.accounts import MAX_GROUPS, Accounts
-from aenv.vm.guest.wire import to_guest
+from aenv.vm.guest.text import to_guest
 from fuzz.inputs import choose
 
 FILE_SIZE = 1000

@@ -22,6 +22,7 @@ from aenv.api.control.operations import Operation, Query, Reply
 from aenv.api.control.routes import (
     builds,
     cold_starts,
+    exports,
     gc,
     images,
     keys,
@@ -56,6 +57,7 @@ OPERATIONS = [
     *templates.routes,
     *builds.routes,
     *images.routes,
+    *exports.routes,
     *nodes.routes,
     *keys.routes,
     *gc.routes,
@@ -105,6 +107,8 @@ class ControlPlane:
             await uploads.receive_archive(services, self._archive_slots, scope, receive, send)
         elif _is_put(scope, uploads.BLOB_PREFIX):
             await uploads.receive_blob(services, scope, receive, send)
+        elif scope["method"] == "GET" and scope["path"].startswith(exports.FILES_PREFIX):
+            await exports.send_files(services, scope, receive, send)
         else:
             with while_connected(scope):
                 await self._answer(scope, Exchange(scope, receive, send), send)

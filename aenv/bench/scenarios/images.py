@@ -1,6 +1,8 @@
 """What images and templates cost: in the store, on a new node, in its cache, and to rebuild."""
 
 import os
+import re
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -19,6 +21,12 @@ BASE_MIB, TASKS, TASK_MIB = 100, 20, 10
 LARGE_MIB = 2048
 CACHE_MIB, IMAGES_OVER_CACHE = 32, 10
 
+_EARLIER_STAGES = """FROM e2bdev/base AS tools
+RUN head -c 10M /dev/urandom > /tool && sleep 5
+FROM e2bdev/base AS data
+RUN head -c 10M /dev/urandom > /data && sleep 5
+"""
+_LAST_STAGE = "FROM tools\nCOPY --from=data /data /\nRUN sha256sum /tool /data > /sums\n"
 _MD5SUM = "/.aenv/bin/md5sum"
 
 
@@ -107,3 +115,31 @@ async def rebuild(bench: BenchContext) -> list[Row]:
             await first.time(node.call(build))
             await again.time(node.call(build))
     return [Row("unchanged rebuild of a template", "ms", again, first, at_most=0.1)]
+
+
+async def last_step(bench: BenchContext) -> list[Row]:
+    """What `aenv build` takes after a change to its last step, beside that step on its own."""
+    options, ran = bench.node.options, Series("aenv")
+    env = {**os.environ, "E2B_API_URL": options["api_url"], "E2B_API_KEY": options["api_key"]}
+    staged, alone = Series("aenv"), Series("that step alone")
+    with tempfile.TemporaryDirectory() as context:
+
+        async def build(earlier: str) -> int:
+            """Build with a new last step, and count the steps that ran. No boot hides them."""
+            text = f"{earlier}RUN echo {os.urandom(8).hex()} > /version\n"
+            await trio.Path(context, "Dockerfile").write_text(text)
+            command = [sys.executable, "-m", "aenv", "build", context, "--name=s", "--disk-only"]
+            done = await trio.run_process(
+                command, env=env, capture_stdout=True, capture_stderr=True
+            )
+            return len(re.findall(rb"^\[\d+/\d+\] (?!CACHED)", done.stderr, re.MULTILINE))
+
+        await build(_EARLIER_STAGES + _LAST_STAGE)
+        for _ in range(bench.rounds):
+            ran.samples.append(await staged.time(build(_EARLIER_STAGES + _LAST_STAGE)))
+            await alone.time(build("FROM e2bdev/base\n"))
+    title = "rebuild of three stages after a change to the last step"
+    return [
+        Row(title, "ms", staged, alone, at_most=1.25),
+        Row(f"steps that ran in a {title}", "count", ran, at_most=1),
+    ]

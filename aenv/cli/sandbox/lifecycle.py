@@ -43,6 +43,9 @@ def start(
     memory: options.MemoryOption = None,
     disk: options.DiskOption = None,
     no_internet: Annotated[bool, typer.Option("--no-internet", help="Deny all egress.")] = False,
+    entrypoint: options.EntrypointOption = False,
+    ready_cmd: options.ReadyOption = None,
+    systemd: options.SystemdOption = False,
     as_json: options.FullReplyOption = False,
 ) -> None:
     """Start a sandbox, and open a shell in it."""
@@ -50,7 +53,11 @@ def start(
         raise InvalidRequest("give a template or --cold IMAGE, not both")
     if disk and cold is None:
         raise InvalidRequest("--disk needs --cold; a template's disk is sized when it is built")
+    if (entrypoint or ready_cmd or systemd) and cold is None:
+        raise InvalidRequest("--entrypoint, --ready-cmd and --systemd need --cold")
     body = omit_none(
+        **options.only_true(runEntrypoint=entrypoint, systemd=systemd),
+        readyCmd=ready_cmd,
         timeout=timeout,
         metadata=parse_pairs(metadata, "--metadata"),
         envVars=parse_pairs(env, "--env"),

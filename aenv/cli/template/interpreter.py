@@ -1,16 +1,25 @@
-"""Gathers the code interpreter's files on the host, so that its build needs no network."""
+"""`aenv build-interpreter`. It gathers the files on the host, so the build needs no network."""
 
 import compileall
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from py_compile import PycInvalidationMode
+from typing import Annotated
 
+import typer
+
+from aenv.cli import options
+from aenv.cli.template.build import BuildOptions, build_dockerfile
+from aenv.client.api import connect
 from aenv.errors import HostError
 
+NAME = "code-interpreter-v1"
+MEMORY_MIB = 1024
 SOURCE = Path(__file__).parents[2] / "template/interpreter"
 READY_COMMAND = "curl -fsS http://127.0.0.1:49999/contexts"
 # The Python and the platforms of the template `base`.
@@ -24,7 +33,29 @@ _EXCLUDED = ("bin", "pandas/tests", "matplotlib/tests", "jedi/third_party")
 _NOT_COMPILED = re.compile(r"/(tests?|fontTools|pygments/lexers)/")
 
 
-def stage_interpreter(folder: Path, more: Sequence[str], wheels: Path | None) -> Path:
+def build_interpreter(
+    name: options.TemplateNameOption = NAME,
+    package: Annotated[
+        list[str] | None, typer.Option(metavar="REQUIREMENT", help="One more; may be repeated.")
+    ] = None,
+    wheels: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Take packages from here, not an index.")
+    ] = None,
+    cpus: options.CpusOption = None,
+    memory: options.MemoryOption = None,
+    no_cache: options.NoCacheOption = False,
+) -> None:
+    """Build the template that e2b_code_interpreter's run_code needs."""
+    with connect() as client:
+        client.call("GET", "/templates/aliases/base")  # Fail before the downloads, not after.
+    with tempfile.TemporaryDirectory(prefix="aenv-interpreter-") as folder:
+        dockerfile = _stage(Path(folder), package or [], wheels)
+        sizes = {"cpuCount": cpus, "memoryMB": memory or MEMORY_MIB}
+        wanted = BuildOptions(sizes, {"readyCmd": READY_COMMAND, "force": no_cache})
+        build_dockerfile(dockerfile, Path(folder), name, wanted)
+
+
+def _stage(folder: Path, more: Sequence[str], wheels: Path | None) -> Path:
     """Fill the folder as the context of a build, and return its Dockerfile."""
     packages = folder / "packages"
     print("Installing IPython, matplotlib and pandas for the guest", file=sys.stderr)

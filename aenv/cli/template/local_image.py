@@ -18,7 +18,6 @@ from aenv.errors import InvalidRequest, NotFound
 from aenv.template.images.formats import (
     MAX_DOCUMENT_SIZE,
     PLATFORM,
-    Configuration,
     Descriptor,
     Document,
     Image,
@@ -88,10 +87,11 @@ class LocalImage(NamedTuple):
             call("PUT", f"/images/blobs/{blob.digest}", content=content, headers=headers)
             return blob
 
-        configuration = Configuration.parse(self.configuration, "configuration")
         blobs = [layer.blob or self._measure(layer.name) for layer in self.layers]
         manifest = Manifest(config=_describe(self.configuration), layers=blobs)
-        diff_ids = [layer.diff_id for layer in Image.of(manifest, configuration).layers]
+        encoded = json.dumps(manifest.model_dump()).encode()
+        image = Image.parse(digest_of(encoded), encoded, self.configuration)
+        diff_ids = [layer.diff_id for layer in image.layers]
         known = call("POST", "/images/converted-layers", json={"diffIDs": diff_ids})["count"]
         for number in range(known, len(blobs)):
             blob, title = blobs[number], f"layer {number + 1}/{len(blobs)}"
@@ -101,7 +101,6 @@ class LocalImage(NamedTuple):
                 file.seek(0)
                 put(blob, progress(title, blob.size, iter(partial(file.read, MIB), b"")))
         put(manifest.config, self.configuration)
-        encoded = json.dumps(manifest.model_dump()).encode()
         return UPLOADED + put(_describe(encoded), encoded).digest
 
     def _measure(self, name: str) -> Descriptor:

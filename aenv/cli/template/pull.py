@@ -6,11 +6,13 @@ from typing import Annotated
 
 import typer
 
+from aenv.cli import options
 from aenv.cli.options import CpusOption, DiskOption, MemoryOption, TemplateNameOption
 from aenv.cli.output import console
 from aenv.cli.template.build import run_build
 from aenv.client.api import Client, connect
 from aenv.client.builds import Build
+from aenv.client.registry_logins import find_registry_login, registry_of
 from aenv.errors import InvalidRequest
 
 LOCAL_TRANSPORTS = ("oci:", "oci-archive:", "docker-archive:")
@@ -27,15 +29,29 @@ def pull(
     username: Annotated[
         str | None, typer.Option(help="For the registry. The password is read from standard input.")
     ] = None,
+    with_registry_auth: options.RegistryAuthOption = False,
+    entrypoint: options.EntrypointOption = False,
+    ready_cmd: options.ReadyOption = None,
+    systemd: options.SystemdOption = False,
+    env: options.EnvOption = None,
 ) -> None:
     """Make a template of an image."""
     is_local = image.startswith(LOCAL_TRANSPORTS)
-    recipe: dict[str, object] = {"steps": []}
+    # A backslash keeps the node from expanding a variable.
+    pairs = options.parse_pairs(env, "--env").items()
+    words = [word for key, value in pairs for word in (key, value.replace("$", "\\$"))]
+    recipe = options.omit_none(
+        steps=[{"type": "ENV", "args": words}] if words else [],
+        readyCmd=ready_cmd,
+        **options.only_true(runEntrypoint=entrypoint, systemd=systemd),
+    )
     if username is not None:
         if is_local:
             raise InvalidRequest("--username is for a registry, and this image is local")
         login = {"type": "registry", "username": username, "password": _read_password()}
         recipe["fromImageRegistry"] = login
+    elif with_registry_auth and (saved := find_registry_login(registry_of(image))):
+        recipe["fromImageRegistry"] = saved.to_json()
     with connect() as client:
         recipe["fromImage"] = _upload(client, image) if is_local else image
         run_build(Build(client, name, cpuCount=cpus, memoryMB=memory, diskSizeMB=disk), recipe)

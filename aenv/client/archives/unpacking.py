@@ -23,10 +23,13 @@ MAX_FOLDER_NAMES_SIZE = 128 << 20
 Parts = tuple[str, ...]
 
 
-def unpack(chunks: Iterator[bytes], name: str, folder: Path, new_name: str) -> int:
+def unpack(
+    chunks: Iterator[bytes], name: str, folder: Path, new_name: str, *, links_may_leave: bool = True
+) -> int:
     """Unpack `name` and what is below it as `folder/new_name`. Any other entry is refused.
 
     Either name may be ".", for a folder's contents. Returns the number of special files left out.
+    A program that will read the files unseen should keep no link that may lead to its own.
     """
     stream, where = TarStream(chunks), folder
     try:
@@ -38,7 +41,9 @@ def unpack(chunks: Iterator[bytes], name: str, folder: Path, new_name: str) -> i
             for entry in stream.entries():
                 parts = tree.resolve(entry.name)
                 where = folder.joinpath(*parts)
-                tree.add(parts, entry, stream)
+                leaves = entry.linkname.startswith("/") or ".." in entry.linkname.split("/")
+                if links_may_leave or not (entry.issym() and leaves):
+                    tree.add(parts, entry, stream)
     except OSError as error:
         raise HostError(f"cannot write {where}: {error.strerror}") from None
     return tree.skipped

@@ -1,1 +1,1 @@
-"""The Dockerfile front end: parsing, and the build context. It imports only `errors`."""
+"""The Dockerfile front end. It turns a Dockerfile and its context into a `build_plan.Plan`."""

@@ -1,26 +1,33 @@
-"""The build context: selects the files that a COPY names, and archives them for the node."""
+"""The build context: selects the files that a step needs, and archives them for the node."""
 
-import glob
 import hashlib
 import io
 import os
 import stat
 import tarfile
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from e2b_dockerfile_utils import PatternMatcher
 
-from aenv.client.dockerfile.parser import InlineFile, Step, decode
+from aenv.client.dockerfile.parser import decode
+from aenv.copy_rules import Tree, clean
 from aenv.errors import InvalidRequest
+
+
+class InlineFile(NamedTuple):
+    """A file that the Dockerfile itself holds, as a here-document."""
+
+    content: bytes
+    mode: int
 
 
 @dataclass(frozen=True)
 class Selection:
-    source: str  # The name of the one file, or "." for all that goes into a directory.
-    files: dict[str, Path | InlineFile]  # By their names in the archive.
+    files: dict[str, Path | InlineFile]  # By their names in the archive, folders first.
 
     def digest(self) -> str:
         """Hash the files for the build cache. As in Docker, times and owners do not count."""
@@ -36,80 +43,56 @@ class Selection:
                     archive.add(file, name, recursive=False)
                 else:
                     entry = tarfile.TarInfo(name)
-                    entry.size = len(file.content)
+                    entry.size, entry.mode, entry.mtime = len(file.content), file.mode, time.time()
                     archive.addfile(entry, io.BytesIO(file.content))
 
 
-class Context:
-    def __init__(self, folder: Path, dockerfile: Path) -> None:
-        self._folder = folder.resolve(strict=True)
+class Context(Tree):
+    """A folder, without what its ignore file excludes."""
+
+    def __init__(self, folder: Path, dockerfile: Path | None) -> None:
+        """Without a Dockerfile, nothing is ignored."""
+        super().__init__(str(folder.resolve(strict=True)))
+        self._used: set[str] = set()
         candidates = [Path(f"{dockerfile}.dockerignore"), folder / ".dockerignore"]
-        found = next((path for path in candidates if path.exists()), None)
-        lines = decode(found.read_bytes()).splitlines() if found else []
+        found = next((path for path in candidates if dockerfile and path.exists()), None)
         try:
-            patterns = [line.strip() for line in lines if line.strip() and line[0] != "#"]
-            self._ignored = PatternMatcher(patterns)
-        except ValueError as error:
+            self._ignored = PatternMatcher(decode(found.read_bytes()).split("\n") if found else [])
+        except (ValueError, InvalidRequest) as error:
             raise InvalidRequest(f"{found}: {error}") from None
 
-    def select(self, step: Step) -> Selection:
-        files: dict[str, Path | InlineFile] = {}
-        has_directory = False
-        for source in step.sources:
-            if isinstance(source, InlineFile):
-                files[source.name] = source
-                continue
-            for match in self._matches(source, step.line):
-                if not (path := match.resolve()).is_relative_to(self._folder):
-                    raise InvalidRequest(f"line {step.line}: {source} is outside {self._folder}")
-                if path.is_dir():
-                    has_directory = True
-                    files |= {str(each.relative_to(path)): each for each in self._walk(path)}
-                elif step.is_add and _is_archive(path):
-                    raise InvalidRequest(
-                        f"line {step.line}: ADD of an archive is not supported; "
-                        f"COPY {match.name} and unpack it with RUN"
-                    )
-                else:
-                    files[match.name] = path
-        return Selection("." if has_directory or len(files) > 1 else next(iter(files)), files)
+    def gather(
+        self, sources: Iterable[str], exclude: Sequence[str] = (), *, parents: bool = False
+    ) -> Selection:
+        """Select all that the same sources need to give the same result among those files alone."""
+        self._used = set()
+        for source in sources:
+            for match in self.select(source, exclude, parents=parents):
+                self._used.update(clean(f"{match.path}/{entry.name}") for entry in match.entries)
+        names = sorted(path[1:] for path in self._used - {"/"})
+        return Selection({name: Path(self.root, name) for name in names})
 
-    def _matches(self, pattern: str, line: int) -> list[Path]:
-        relative = os.path.normpath(pattern.lstrip("/"))
-        names = glob.glob(relative, root_dir=self._folder, include_hidden=True)  # noqa: PTH207
-        if kept := list(filter(self._includes_anything, names)):
-            return [self._folder / name for name in sorted(kept)]
-        reason = "is excluded by .dockerignore" if names else f"is not in {self._folder}"
-        raise InvalidRequest(f"line {line}: {pattern} {reason}")
+    def note_use(self, path: str) -> None:
+        self._used.add(path)
 
-    def _includes_anything(self, name: str) -> bool:
-        if name == "." or not self._ignored.matches(name):
-            return True
-        return (self._folder / name).is_dir() and any(self._walk(self._folder / name))
+    def lstat(self, path: str) -> os.stat_result | None:
+        status, name = super().lstat(path), path.strip("/")
+        if not (status and name and self._ignored.patterns and self._ignored.matches(name)):
+            return status
+        may_hold_more = stat.S_ISDIR(status.st_mode) and self._ignored.may_match_under(name)
+        return status if may_hold_more and any(self._children(path)) else None
 
-    def _walk(self, folder: Path) -> Iterator[Path]:
-        for path in sorted(folder.iterdir()):
-            name = str(path.relative_to(self._folder))
-            if is_kept := not self._ignored.matches(name):
-                yield path
-            is_folder = stat.S_ISDIR(path.lstat().st_mode)
-            if is_folder and (is_kept or self._ignored.may_match_under(name)):
-                yield from self._walk(path)
+    def not_found(self, path: str) -> InvalidRequest:
+        is_there = Tree(self.root).lstat(self.resolve(path)) is not None
+        reason = "is excluded by .dockerignore" if is_there else f"is not in {self.root}"
+        return InvalidRequest(f"{path.lstrip('/')} {reason}")
 
 
 def _fingerprint(file: Path | InlineFile) -> object:
     if isinstance(file, InlineFile):
-        return file.content
+        return file
     mode = file.lstat().st_mode
     if not stat.S_ISREG(mode):
         return mode, stat.S_ISLNK(mode) and str(file.readlink())
     with file.open("rb") as content:
         return mode, hashlib.file_digest(content, "sha256").digest()
-
-
-def _is_archive(path: Path) -> bool:
-    """Detect a tar archive by content, as Docker does. Zeros would pass for an empty one."""
-    if not (path.is_file() and tarfile.is_tarfile(path)):
-        return False
-    with tarfile.open(path) as archive:
-        return archive.next() is not None

@@ -6,7 +6,15 @@ from functools import partial
 from itertools import compress
 
 from aenv.errors import Damaged, NewerFormat
-from aenv.storage.records import BuildRecord, CachedSnapshot, Lease, LogPage, NodeState, Record
+from aenv.storage.records import (
+    BuildRecord,
+    CachedSnapshot,
+    ImageRecord,
+    Lease,
+    LogPage,
+    NodeState,
+    Record,
+)
 from aenv.storage.stores import conditional_writes
 from aenv.storage.stores.base import Entry, Store
 from aenv.storage.table import MAX_CONCURRENT_READS, Table
@@ -39,6 +47,7 @@ async def find_expired(
     kept_ids = {entry.name.rpartition("/")[2] for entry in {*builds} - {*ended}}
     return {
         CachedSnapshot.folder: await older_records(CachedSnapshot, cache_retention),
+        ImageRecord.folder: await older_records(ImageRecord, cache_retention),
         BuildRecord.folder: ended,
         LogPage.folder: [page for page in pages if page.name.rpartition(".")[0] not in kept_ids],
         UPLOADS: await older(UPLOADS, DAY),

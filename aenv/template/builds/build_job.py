@@ -1,58 +1,44 @@
 """Runs one build from its base to a snapshot, skipping the steps that are cached."""
 
-import math
 import re
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
-from aenv.config import MIB, Config
-from aenv.errors import AenvError, Busy, GuestStalled, InvalidRequest
-from aenv.retry import retry
-from aenv.sandbox.host import Host
+from aenv.config import MIB
+from aenv.image_config import ImageConfig
 from aenv.sandbox.machine import Machine
 from aenv.sandbox.snapshot import Size, Snapshot
 from aenv.storage.pins import Pins
 from aenv.storage.records import BuildRecord, Startup
-from aenv.template.boot import BASE, TemplateBooter, supervise
+from aenv.template.boot import BASE, NO_COMMANDS, supervise
+from aenv.template.builds.bases import Base, open_image, open_template
+from aenv.template.builds.build_machines import wait_for_room
 from aenv.template.builds.build_store import BuildLog
 from aenv.template.builds.outages import outlast_outage
+from aenv.template.builds.plan_job import PlanJob
 from aenv.template.builds.recipe import Recipe, Step
-from aenv.template.builds.steps import StepFailed, StepRunner
-from aenv.template.builds.uploads import Uploads
-from aenv.template.catalog import Catalog
+from aenv.template.builds.services import BuildServices
+from aenv.template.builds.steps import StepRunner, in_step
 from aenv.template.guest_commands import MAX_QUOTED, quote, read_script
-from aenv.template.images.converter import ImageConverter
-from aenv.template.snapshot_cache import SnapshotCache
+from aenv.template.images.settings import image_config_of
 
 # What steps read and wrote would stay in the template's RAM. Beyond this, a new boot is cheaper.
 MAX_PAGE_CACHE_SIZE = 128 * MIB
 
 _SDK_DEFAULT_IMAGE = re.compile(r"(docker\.io/)?e2bdev/base(:latest)?")
 
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class BuildServices:
-    """The node's components that every build uses."""
-
-    config: Config
-    host: Host
-    catalog: Catalog
-    cache: SnapshotCache
-    booter: TemplateBooter
-    images: ImageConverter
-    uploads: Uploads
-
 
 class BuildJob:
     _base: Snapshot
     _latest: Snapshot  # The result of the steps so far, except those since the last RUN or COPY.
     _size: Size
+    _is_on_template: bool
+    _inherited: Startup | None
+    _image: ImageConfig  # Empty unless its command is to run.
+    _systemd: bool
 
     def __init__(
         self, services: BuildServices, build: BuildRecord, recipe: Recipe, log: BuildLog, pins: Pins
@@ -62,49 +48,53 @@ class BuildJob:
         self._recipe = recipe
         self._log = log
         self._pins = pins
-        self._template = recipe.template
-        if recipe.image and _SDK_DEFAULT_IMAGE.fullmatch(recipe.image):
-            self._template = BASE
-        self._inherited: Startup | None = None
         self._steps: StepRunner | None = None  # No machine starts before the first cache miss.
         self._exits = AsyncExitStack()  # Closes the machine.
 
     async def run(self) -> tuple[Snapshot, Startup]:
         async with self._exits:
-            with self._in_step("base", "the base"):
-                self._log.write(f"FROM {self._recipe.image or self._recipe.template}")
-                await outlast_outage(self._open_base, self._log.write)
+            self._start_from(await self._open_base())
+            if self._recipe.disk_only:
+                return await self._keep_disk(), NO_COMMANDS
             stages, last_steps = self._recipe.stages()
             for stage in stages:
                 await self._run_stage(stage)
             final = await self._finalize(last_steps)
         return final, self._startup(final.guest.user, final.guest.workdir)
 
-    async def _open_base(self) -> None:
-        services, build, recipe = self._services, self._build, self._recipe
-        if self._template:
-            resolved = (await services.catalog.resolve(self._template)).build
-            base = await services.catalog.open(resolved.snapshot_id, self._pins)
-            self._inherited = resolved.startup
-            if build.disk_size not in (None, base.disk.size):
-                raise InvalidRequest("diskSizeMB needs an image: a template's disk keeps its size")
-            cpus, memory = base.guest.cpus, base.guest.memory
+    async def _open_base(self) -> Base:
+        services, recipe, log, pins = self._services, self._recipe, self._log, self._pins
+        if recipe.plan:
+            return await PlanJob(services, self._build, recipe, log, pins).run()
+        image, template = recipe.image, recipe.template
+        if template or _SDK_DEFAULT_IMAGE.fullmatch(image or ""):
+            open_base = partial(open_template, services, template or BASE)
         else:
-            base = await services.images.open(
-                recipe.image or "",
-                self._pins,
-                login=recipe.login,
-                disk_size=build.disk_size,
-                free_space=build.free_space,
-                log=self._log.output,
-            )
-            cpus, memory = services.config.base_cpus, services.config.base_memory
+            open_base = partial(open_image, services, image, recipe.login_for(image))
+        with in_step(log, "base", "the base"):
+            log.write(f"FROM {image or template}")
+            return await outlast_outage(partial(open_base, self._build, log, pins), log.write)
+
+    def _start_from(self, base: Base) -> None:
+        build, recipe, snapshot = self._build, self._recipe, base.snapshot
+        guest, memory = snapshot.guest, snapshot.memory
+        self._is_on_template, self._inherited = base.is_template, base.startup
+        self._image = image_config_of(guest) if recipe.run_entrypoint else ImageConfig()
+        self._systemd = recipe.systemd or guest.systemd or self._image.starts_systemd
+        self._size = Size(build.cpus or guest.cpus, build.memory or guest.memory)
         if recipe.escape:  # A Dockerfile starts as Docker would start it.
-            user = "root" if self._template else base.guest.user
-            guest = base.guest.replace(user=user, workdir=base.guest.workdir or "/")
-            base = replace(base, guest=guest, original=base)
-        self._base = self._latest = base
-        self._size = Size(build.cpus or cpus, build.memory or memory)
+            user = "root" if base.is_template else guest.user
+            guest = guest.replace(user=user, workdir=guest.workdir or "/")
+        if guest.systemd:  # Steps run without it, since only the disk lasts between them.
+            guest, memory = guest.replace(systemd=False), None
+        self._base = self._latest = replace(snapshot, guest=guest, memory=memory, original=snapshot)
+
+    async def _keep_disk(self) -> Snapshot:
+        guest = self._size.cold_boot(self._latest).guest.replace(systemd=self._systemd)
+        key = self._cache_key([], "disk", guest.model_dump())
+        return await self._cache(
+            key, Snapshot(guest=guest, disk=self._latest.disk, memory=None), []
+        )
 
     async def _run_stage(self, stage: Sequence[Step]) -> None:
         key = self._cache_key(stage)
@@ -112,7 +102,7 @@ class BuildJob:
             self._latest = cached
             return
         machine = (await self._run_steps(stage)).machine
-        with self._in_step(str(stage[-1].number), stage[-1].location):
+        with in_step(self._log, str(stage[-1].number), stage[-1].location):
             # Without memory it is small, and serves machines of any size and kind.
             disk = await self._capture_disk(machine)
             # If another build was first, later stages go under its id, where a rebuild will look.
@@ -120,12 +110,14 @@ class BuildJob:
 
     async def _finalize(self, stage: Sequence[Step]) -> Snapshot:
         services, booter, recipe = self._services, self._services.booter, self._recipe
-        commands = recipe.start_command, recipe.ready_command, self._inherited
+        commands: tuple[object, ...] = recipe.start_command, recipe.ready_command, self._inherited
+        if recipe.plan or recipe.run_entrypoint or self._systemd:
+            commands += self._base.guest.model_dump(), self._image, self._systemd
         key = self._cache_key(stage, commands, self._size, services.host.platform)
         if cached := await self._find_cached(key, stage):
             return cached
         steps = await self._run_steps(stage)
-        with self._in_step("finalize", "the final step"):
+        with in_step(self._log, "finalize", "the final step"):
             steps.unset_arguments()
             machine = steps.machine
             startup = self._startup(machine.settings.user, machine.settings.workdir)
@@ -135,7 +127,8 @@ class BuildJob:
             for kind, command in (("Start", startup.command), ("Ready", startup.ready)):
                 if command:
                     self._log.write(f"{kind} command: {quote(command)}")
-            if usage.memory_cached > MAX_PAGE_CACHE_SIZE:
+            if self._systemd or usage.memory_cached > MAX_PAGE_CACHE_SIZE:
+                machine.settings = machine.settings.replace(systemd=self._systemd)
                 disk = await self._capture_disk(machine)
                 await self._exits.aclose()
                 machine = await self._open_machine(disk)
@@ -144,7 +137,7 @@ class BuildJob:
 
     async def _capture_disk(self, machine: Machine) -> Snapshot:
         capture = partial(machine.capture, self._pins, memory=False)
-        return await supervise(machine, partial(self._wait_for_room, capture))
+        return await supervise(machine, partial(wait_for_room, capture, self._log.write))
 
     async def _cache(self, key: str, snapshot: Snapshot, stage: Sequence[Step]) -> Snapshot:
         cache, is_forced = self._services.cache, self._is_forced(stage)
@@ -153,7 +146,7 @@ class BuildJob:
 
     def _cache_key(self, stage: Sequence[Step], *more: object) -> str:
         """Key a stage by the previous snapshot, so that a forced step invalidates all after it."""
-        is_first_on_image = self._latest is self._base and not self._template
+        is_first_on_image = self._latest is self._base and not self._is_on_template
         if is_first_on_image or any(step.kind == "USER" for step in stage):
             more += (read_script("add-user.sh"),)  # The stage may add an account.
         return repr(("build", self._latest.id, self._recipe.escape, stage, *more))
@@ -175,7 +168,7 @@ class BuildJob:
         for step in stage:
             self._log_step(step)
             started = time.monotonic()
-            with self._in_step(str(step.number), f"{step.location}, {step.kind}"):
+            with in_step(self._log, str(step.number), f"{step.location}, {step.kind}"):
                 await supervise(steps.machine, partial(steps.run, step, self._log.output))
             if (seconds := time.monotonic() - started) >= 1:
                 self._log.write(f"Done in {seconds:.1f} s")
@@ -183,35 +176,27 @@ class BuildJob:
 
     async def _start_machine(self) -> StepRunner:
         services = self._services
-        with self._in_step("base", "the base"):
+        with in_step(self._log, "base", "the base"):
             start = services.booter.starting_point(self._latest, self._inherited, self._size)
             self._log.write("Restoring the machine" if start.memory else "Booting the machine")
             machine = await self._open_machine(start)
             steps = StepRunner(machine, self._recipe, services.uploads, self._base.guest.env)
             if start.memory:
                 await supervise(machine, steps.kill_processes)
-            elif self._latest is self._base and not self._template:
+            elif self._latest is self._base and not self._is_on_template:
                 await supervise(machine, steps.adapt_image)
             return steps
 
     async def _open_machine(self, snapshot: Snapshot) -> Machine:
-        return await self._wait_for_room(
-            lambda: self._exits.enter_async_context(self._services.booter.open_machine(snapshot))
-        )
-
-    async def _wait_for_room(self, call: Callable[[], Awaitable[T]]) -> T:
-        """Call until the node has room for it. `build_timeout` bounds the wait."""
-        return await retry(
-            call,
-            math.inf,
-            lambda error: isinstance(error, Busy | GuestStalled),
-            on_first_retry=lambda error: self._log.write(f"Waiting for room: {error}"),
-        )
+        booter, enter = self._services.booter, self._exits.enter_async_context
+        return await wait_for_room(lambda: enter(booter.open_machine(snapshot)), self._log.write)
 
     def _startup(self, user: str, workdir: str | None) -> Startup:
         """Choose the start and ready commands. A template inherits its base's by default."""
         command, ready = self._recipe.start_command, self._recipe.ready_command
-        if not command and self._inherited and self._inherited.command:
+        if not command and self._image.argv:
+            command, ready = self._image.start_command, ready or self._image.health_command
+        elif not command and self._inherited and self._inherited.command:
             return self._inherited.replace(ready=ready or self._inherited.ready)
         return Startup(command=command, ready=ready, user=user, workdir=workdir)
 
@@ -219,13 +204,3 @@ class BuildJob:
         self._log.step = str(step.number)
         title = " ".join(step.title[:MAX_QUOTED].split())
         self._log.write(f"[{step.number}/{len(self._recipe.steps)}] {prefix}{title}")
-
-    @contextmanager
-    def _in_step(self, step: str, location: str) -> Iterator[None]:
-        self._log.step = step
-        try:
-            yield
-        except StepFailed:
-            raise
-        except AenvError as error:
-            raise StepFailed(f"{location}: {error}") from error

@@ -25,6 +25,8 @@ LOG_FLUSH_INTERVAL = 0.25
 MIN_RETENTION = 600  # After a build ends, since its client may still be polling.
 MAX_BUILDS_KEPT = 100
 START_TIMEOUT = 6 * 3600
+CANCEL_POLL_INTERVAL = 2.0
+CANCELLED = "it was cancelled"
 
 
 class BuildStore:
@@ -62,6 +64,21 @@ class BuildStore:
             await self._builds.swap(build.key, version, build)
         except Unavailable:
             await retry(swap_unless_landed, math.inf)
+
+    async def cancel(self, template_id: str, build_id: str) -> None:
+        """Mark a build as failed unless it has ended. Whichever node runs it then stops."""
+        build, version = await self._row(template_id, build_id)
+        if build.status in ("waiting", "building"):
+            cancelled = build.replace(status="error", failure=CANCELLED, updated_at=time.time())
+            await self._builds.swap(build.key, version, cancelled)
+
+    async def fail_when_cancelled(self, build: BuildRecord) -> NoReturn:
+        while True:
+            await trio.sleep(CANCEL_POLL_INTERVAL)
+            with suppress(Unavailable, Damaged):
+                row = await self._builds.get(build.key)
+                if row is None or row.record.failure == CANCELLED:
+                    raise Conflict(CANCELLED)
 
     async def finish(self, build: BuildRecord) -> None:
         await self._builds.put(build.key, build.replace(updated_at=time.time()))

@@ -12,10 +12,11 @@ from aenv.retry import retry
 from aenv.storage.pins import Pins
 from aenv.storage.records import BuildRecord
 from aenv.tasks import KeyedLock, race, time_limit
-from aenv.template.builds.build_job import BuildJob, BuildServices
-from aenv.template.builds.build_store import BuildLog, BuildStore
+from aenv.template.builds.build_job import BuildJob
+from aenv.template.builds.build_store import CANCELLED, BuildLog, BuildStore
 from aenv.template.builds.outages import outlast_outage
 from aenv.template.builds.recipe import Recipe
+from aenv.template.builds.services import BuildServices
 from aenv.template.names import Reference
 
 MAX_QUEUED = 4096
@@ -29,6 +30,7 @@ class Builder:
     def __init__(self, services: BuildServices, build_store: BuildStore) -> None:
         self.build_store = build_store
         self.uploads = services.uploads
+        self.machines = services.machines
         self._services = services
         self._slots = trio.CapacityLimiter(services.config.max_builds)
         self._recipe_locks = KeyedLock[str]()
@@ -79,7 +81,8 @@ class Builder:
         try:
             with Pins() as pins:
                 run = partial(self._build, build, recipe, build_log, pins)
-                return await race(run, build_log.flush_forever)
+                cancelled = partial(self.build_store.fail_when_cancelled, build)
+                return await race(run, build_log.flush_forever, cancelled)
         except AenvError as error:
             return _failed(build, build_log, str(error))
         except Exception:  # A fault in one build must not end the node and its sandboxes.
@@ -101,7 +104,11 @@ class Builder:
         build_log.step = "finalize"
 
         async def publish() -> None:
-            if (await self.build_store.get(build.template_id, build.id)).status != "building":
+            if (
+                now := await self.build_store.get(build.template_id, build.id)
+            ).failure == CANCELLED:
+                raise Conflict(CANCELLED)
+            if now.status != "building":
                 raise Conflict(f"node {build.node_id} was given up for dead during the build")
             await self._services.catalog.publish(
                 snapshot, Reference(build.name), tags=build.tags, build_id=build.id, startup=startup

@@ -7,8 +7,9 @@ from typing import Literal
 
 from e2b_dockerfile_utils import ShellLex
 
+from aenv.build_plan import Plan
 from aenv.errors import InvalidRequest
-from aenv.template.images.references import Login
+from aenv.template.images.references import UPLOADED, Login, Name
 
 Kind = Literal["RUN", "COPY", "ENV", "ARG", "WORKDIR", "USER"]
 
@@ -44,10 +45,21 @@ class Recipe:
     steps: tuple[Step, ...]
     start_command: str | None = None
     ready_command: str | None = None
-    # Set if the steps are the words of a Dockerfile, with their quotes: its escape character.
+    # Set if the steps are a Dockerfile's words with their quotes, as the first release sends them.
     escape: str | None = None
+    plan: Plan | None = None  # A Dockerfile, in place of the base and the steps.
+    run_entrypoint: bool = False
+    systemd: bool = False
+    disk_only: bool = False
     force: bool = field(default=False, repr=False)
     login: Login | None = field(default=None, repr=False)
+    logins: Mapping[str, Login] = field(default_factory=dict, repr=False)  # By registry.
+    secrets: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+
+    def login_for(self, image: str | None) -> Login | None:
+        if not (image and self.logins) or image.startswith(UPLOADED):
+            return self.login
+        return self.logins.get(Name.parse(image).registry, self.login)
 
     def stages(self) -> tuple[list[list[Step]], list[Step]]:
         """Split the steps into stages that each end in a RUN or COPY, and the cheap rest."""

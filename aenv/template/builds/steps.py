@@ -1,19 +1,19 @@
-"""Runs the steps of a build in a machine: RUN, COPY, ENV, ARG, WORKDIR and USER."""
+"""Runs the steps of an SDK's build inside its machine, by E2B's rules."""
 
 import posixpath
 import re
 import stat
 from collections.abc import Collection, Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import PurePosixPath
 
 import trio
 
 from aenv.config import KIB
-from aenv.errors import AenvError, GuestError, InvalidRequest, NotFound, Unauthenticated
+from aenv.errors import AenvError, InvalidRequest, NotFound, Unauthenticated
 from aenv.sandbox.machine import Machine
-from aenv.tasks import gather
+from aenv.template.builds.build_store import BuildLog
 from aenv.template.builds.copy_archive import Placement, find_source, repack
 from aenv.template.builds.recipe import Recipe, Step
 from aenv.template.builds.uploads import Uploads
@@ -25,10 +25,11 @@ from aenv.template.guest_commands import (
     quote,
     run_script,
     run_shell,
+    unpack,
 )
 from aenv.vm.guest.accounts import User
 from aenv.vm.guest.exec_limits import check_environment
-from aenv.vm.guest.processes import DEFAULT_PATH, Command
+from aenv.vm.guest.processes import DEFAULT_PATH
 
 DEFAULT_USER = "user"
 MAX_ENV_SIZE = 512 * KIB
@@ -38,6 +39,18 @@ _USER_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,31}")
 
 class StepFailed(AenvError):
     """A failure whose message already names the step."""
+
+
+@contextmanager
+def in_step(log: BuildLog, step: str, location: str) -> Iterator[None]:
+    """File the log's lines under a step, and have an error name its place."""
+    log.step = step
+    try:
+        yield
+    except StepFailed:
+        raise
+    except AenvError as error:
+        raise StepFailed(f"{location}: {error}") from error
 
 
 class StepRunner:
@@ -52,8 +65,15 @@ class StepRunner:
         self._inherited = inherited
 
     async def adapt_image(self) -> None:
-        await self._ensure_user(DEFAULT_USER)
-        await run_script(self._guest, "adapt-image.sh")
+        """Add what programs written for E2B expect. For a Dockerfile, the image's own prevails."""
+        plan, accounts = self._recipe.plan, await self._guest.files.accounts()
+        is_images_own = plan is not None and accounts.has_user(DEFAULT_USER)
+        if plan is None:
+            await self._ensure_user(DEFAULT_USER)
+        elif not is_images_own:
+            taken = str((await self._user()).uid)  # USER may be a number without an account.
+            await run_script(self._guest, "add-user.sh", DEFAULT_USER, taken)
+        await run_script(self._guest, "adapt-image.sh", *["--no-sudo"] * is_images_own)
         if workdir := self.machine.settings.workdir:
             await self._guest.files.make_directories(workdir, await self._user())
 
@@ -115,28 +135,7 @@ class StepRunner:
         # As in Docker, a number alone stands for the group too.
         gid = user.uid if owner.isdecimal() else user.gid
         placement = Placement(source, target, user.uid, gid, int(mode, 8) if mode else None)
-        await self._unpack(repack(upload, placement))
-
-    async def _unpack(self, chunks: Iterator[bytes]) -> None:
-        argv = [f"{TOOLS}/tar", "-x", "--numeric-owner", "-f", "-"]
-        command = Command(argv, await self._user("root"), cwd="/", stdin=True)
-        processes, output = self._guest.processes, Transcript()
-        async with processes.start(command) as tar:
-
-            async def feed() -> None:
-                while chunk := await trio.to_thread.run_sync(next, chunks, b""):
-                    try:
-                        await processes.write(tar.pid, chunk, terminal=False)
-                    except AenvError:
-                        break  # tar has failed, or will for lack of input, and reports why.
-                with suppress(NotFound):
-                    await processes.close_stdin(tar.pid)
-
-            async def watch() -> None:
-                if await output.record(tar):
-                    raise GuestError(f"cannot unpack the files:{output.tail}")
-
-            await gather([feed, watch])
+        await unpack(self._guest, repack(upload, placement))
 
     async def _ensure_user(self, spec: str) -> None:
         name = spec.partition(":")[0]

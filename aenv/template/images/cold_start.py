@@ -7,7 +7,9 @@ from typing import NamedTuple
 import trio
 
 from aenv.errors import InvalidRequest, Unauthenticated
+from aenv.image_config import ImageConfig
 from aenv.sandbox.host import Host
+from aenv.sandbox.machine import LaunchSpec
 from aenv.sandbox.snapshot import Drive, Size, Snapshot
 from aenv.storage.pins import Pins
 from aenv.storage.records import DriveMount, Startup
@@ -15,7 +17,9 @@ from aenv.tasks import gather
 from aenv.template.boot import TemplateBooter, supervise
 from aenv.template.guest_commands import run_script
 from aenv.template.images.converter import ImageConverter
+from aenv.template.images.settings import image_config_of
 from aenv.template.snapshot_cache import SnapshotCache
+from aenv.vm.network.rules import Egress
 
 
 class ImageDisk(NamedTuple):
@@ -23,10 +27,20 @@ class ImageDisk(NamedTuple):
     size: int | None = None
 
 
+class Entrypoint(NamedTuple):
+    """Asks for the image's own command. It starts before the snapshot, so it takes these now."""
+
+    env: tuple[tuple[str, str], ...]
+    egress: Egress
+    ready: str | None
+
+
 class ImageSpec(NamedTuple):
     root: ImageDisk
     size: Size
     drives: tuple[tuple[DriveMount, ImageDisk], ...] = ()
+    entrypoint: Entrypoint | None = None
+    systemd: bool = False
 
 
 @dataclass
@@ -92,18 +106,34 @@ class ColdStarts:
         mounts = [mount for mount, _ in spec.drives]
         drives = tuple(map(Drive, mounts, (snapshot.disk for snapshot in others)))
         cold = replace(spec.size.cold_boot(root), drives=drives)
-        inputs = [snapshot.id for snapshot in opened], cold.guest, mounts
+        image = image_config_of(root.guest) if spec.entrypoint else ImageConfig()
+        if spec.entrypoint and not image.argv:
+            raise InvalidRequest(f"image {spec.root.image}: it has no ENTRYPOINT and no CMD to run")
+        cold.guest = cold.guest.replace(systemd=spec.systemd or image.starts_systemd)
+        inputs: tuple[object, ...] = [snapshot.id for snapshot in opened], cold.guest, mounts
+        if spec.entrypoint or spec.systemd:
+            inputs += spec.entrypoint, spec.systemd
         key = f"booted {inputs!r} {self._host.platform!r} {self._host.assets.revision}"
         if cached := await self._cache.get(key, pins):
             return cached
         try:
-            return await self._cache.put(key, await self._boot(cold, pins), pins)
+            return await self._cache.put(key, await self._boot(cold, image, spec, pins), pins)
         except Unauthenticated:
             raise InvalidRequest(
                 f"image {spec.root.image}: its USER, {root.guest.user!r}, has no account in it"
             ) from None
 
-    async def _boot(self, cold: Snapshot, pins: Pins) -> Snapshot:
-        async with self._booter.open_machine(cold) as machine:
+    async def _boot(
+        self, cold: Snapshot, image: ImageConfig, spec: ImageSpec, pins: Pins
+    ) -> Snapshot:
+        launch, startup, guest = LaunchSpec(), Startup(), cold.guest
+        if wanted := spec.entrypoint:
+            launch = LaunchSpec(env=dict(wanted.env), egress=wanted.egress)
+            commands = {
+                "command": image.start_command,
+                "ready": wanted.ready or image.health_command,
+            }
+            startup = Startup(user=guest.user, workdir=guest.workdir or "/", **commands)
+        async with self._booter.open_machine(cold, launch) as machine:
             await supervise(machine, partial(run_script, machine.guest, "adapt-image.sh"))
-            return await self._booter.finalize(machine, pins, Startup(), None)
+            return await self._booter.finalize(machine, pins, startup, None)

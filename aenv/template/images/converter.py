@@ -5,11 +5,13 @@ import re
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from functools import partial
+from typing import TypeVar
 
 import trio
 
 from aenv.config import GIB, MIB, Config
 from aenv.errors import AenvError, InvalidRequest, TooLarge
+from aenv.image_config import ImageConfig
 from aenv.retry import retry
 from aenv.sandbox.block_server import Blocks
 from aenv.sandbox.snapshot import Snapshot
@@ -17,10 +19,13 @@ from aenv.storage.blocks.client import StackFile
 from aenv.storage.pins import Pins
 from aenv.storage.records import GuestSettings, StackRecord
 from aenv.storage.stores.base import Store
+from aenv.tasks import KeyedLock
 from aenv.template.guest_commands import Log
 from aenv.template.images.formats import Descriptor, Image, Layer, digest_of
 from aenv.template.images.references import DIGEST, UPLOADED, Login, Name
 from aenv.template.images.registry import RegistryImage, RegistryUnavailable, open_registry_image
+from aenv.template.images.resolved import ResolvedImages
+from aenv.template.images.settings import with_image_config
 from aenv.template.images.unpacker.request import Interrupted
 from aenv.template.images.unpacker.runner import OnProgress, Unpacker
 from aenv.template.images.uploads import UploadedImage, store_blob
@@ -39,6 +44,9 @@ EMPTY_CHAIN = "image layers 1"
 Source = RegistryImage | UploadedImage
 Connect = Callable[[], AbstractAsyncContextManager[Source]]
 MakeDisk = Callable[[Pins], Awaitable[StackFile]]
+T = TypeVar("T")
+# Without a source it may give None, which says that it needs one.
+UseImage = Callable[[Image, Source | None], Awaitable[T | None]]
 
 
 class ImageConverter:
@@ -57,6 +65,8 @@ class ImageConverter:
         self._cache = cache
         self._guest = GuestSettings(cpus=config.base_cpus, memory=config.base_memory, user="root")
         self._unpacker = Unpacker(launcher, config)
+        self._resolved = ResolvedImages(store, config.image_tag_ttl)
+        self._names = KeyedLock[Name]()
         self._pulls = trio.CapacityLimiter(MAX_CONCURRENT_PULLS)
         self._uploads = trio.CapacityLimiter(MAX_CONCURRENT_UPLOADS)
 
@@ -66,20 +76,39 @@ class ImageConverter:
         pins: Pins,
         *,
         login: Login | None = None,
+        refresh: bool = False,
         disk_size: int | None = None,
         free_space: int | None = None,
         log: Log = lambda line: None,
     ) -> Snapshot:
         """Return a committed snapshot without memory, the same for the same image and sizes.
 
-        The registry is asked every time, so it decides what a tag means and who may have it.
+        With `refresh`, the registry says what a tag means now. With a login it is always asked.
         """
-        if max(disk_size or 0, free_space or 0) > (limit := self._config.max_image_size):
-            raise TooLarge(f"a disk can have at most {limit // MIB} MiB (see max_image_size)")
-        connect = self._connector(reference, login)
+        self._check_sizes(disk_size, free_space)
         with _prefix_errors(f"image {reference.strip()}"), Pins() as temporary:
-            image, layers = await self._pull(connect, log, temporary)
-            return await self._grow(image, layers.disk, disk_size, free_space, pins)
+
+            async def convert(image: Image, source: Source | None) -> Snapshot | None:
+                return await self._convert(source, image.layers, log, temporary)
+
+            image, chain = await self._resolve(reference, login, refresh, convert, log)
+            return await self._grow(image.layers, image.config, chain, disk_size, free_space, pins)
+
+    async def open_empty(self, disk_size: int | None, pins: Pins) -> Snapshot:
+        """Return an empty file system, which is what Docker calls `scratch`."""
+        self._check_sizes(disk_size, None)
+        with Pins() as temporary:
+            chain = await self._get_or_make(EMPTY_CHAIN, self._guest, self._make_empty, temporary)
+            return await self._grow((), ImageConfig(), chain, disk_size, None, pins)
+
+    async def describe(self, reference: str, login: Login | None, *, refresh: bool) -> Image:
+        """Read an image's manifest and configuration, and none of its layers."""
+
+        async def keep(image: Image, source: Source | None) -> Image:
+            return image
+
+        with _prefix_errors(f"image {reference.strip()}"):
+            return (await self._resolve(reference, login, refresh, keep, lambda line: None))[0]
 
     async def count_converted(self, diff_ids: Sequence[str]) -> int:
         """Count the layers, from the lowest up, that are converted and so need not be uploaded."""
@@ -91,23 +120,42 @@ class ImageConverter:
         async with self._uploads:
             await store_blob(self._store, self._config, blob, chunks)
 
-    def _connector(self, reference: str, login: Login | None) -> Connect:
-        if uploaded := re.fullmatch(f"{UPLOADED}({DIGEST})", reference):
-            return lambda: nullcontext(UploadedImage(self._store, uploaded[1]))
-        name = Name.parse(reference)
-        return partial(open_registry_image, self._launcher, self._config, name, login)
+    def _check_sizes(self, disk_size: int | None, free_space: int | None) -> None:
+        if max(disk_size or 0, free_space or 0) > (limit := self._config.max_image_size):
+            raise TooLarge(f"a disk can have at most {limit // MIB} MiB (see max_image_size)")
 
-    async def _pull(self, connect: Connect, log: Log, pins: Pins) -> tuple[Image, Snapshot]:
-        """Pull and convert the layers, with retries. A retry repeats only the current layer."""
+    async def _resolve(
+        self, reference: str, login: Login | None, refresh: bool, use: UseImage[T], log: Log
+    ) -> tuple[Image, T]:
+        """Find an image and use it, with no registry if the store knows enough."""
+        if uploaded := re.fullmatch(f"{UPLOADED}({DIGEST})", reference):
+            source = UploadedImage(self._store, uploaded[1])
+            return await self._pull(lambda: nullcontext(source), use, log)
+        name = Name.parse(reference)
+        connect = partial(open_registry_image, self._launcher, self._config, name, login)
+        if login:  # The registry decides who may have it, so the name is not remembered.
+            return await self._pull(connect, use, log)
+        async with self._names.hold(name):  # A burst of creates asks once.
+            known = None if refresh and not name.has_digest else await self._resolved.get(name)
+            if known and (result := await use(known, None)):
+                return known, result
+            image, result = await self._pull(connect, use, log)
+            await self._resolved.put(name, image)
+        return image, result
+
+    async def _pull(self, connect: Connect, use: UseImage[T], log: Log) -> tuple[Image, T]:
+        """Describe an image and use it, with retries. A retry repeats only the current layer."""
         tries, deadline = 0, trio.current_time() + RETRY_TIMEOUT
 
-        async def attempt() -> tuple[Image, Snapshot]:
+        async def attempt() -> tuple[Image, T]:
             nonlocal tries
             tries += 1
             try:
                 async with self._pulls, connect() as source:
                     image = await source.describe()
-                    return image, await self._convert(source, image.layers, log, pins)
+                    result = await use(image, source)
+                    assert result is not None
+                    return image, result
             except Interrupted as error:
                 if tries >= MIN_PULL_TRIES and trio.current_time() >= deadline:
                     raise RegistryUnavailable(f"{error}, in {tries} tries") from None
@@ -117,10 +165,12 @@ class ImageConverter:
         return await retry(attempt, math.inf, lambda error: isinstance(error, Interrupted))
 
     async def _convert(
-        self, source: Source, layers: Sequence[Layer], log: Log, pins: Pins
-    ) -> Snapshot:
+        self, source: Source | None, layers: Sequence[Layer], log: Log, pins: Pins
+    ) -> Snapshot | None:
         keys = _chain_keys([layer.diff_id for layer in layers])
         converted, chain = await self._find_converted(keys, pins)
+        if source is None:
+            return chain if converted == len(layers) else None
         chain = chain or await self._get_or_make(EMPTY_CHAIN, self._guest, self._make_empty, pins)
         for number, layer in enumerate(layers, start=1):
             title = f"layer {number}/{len(layers)}"
@@ -154,21 +204,29 @@ class ImageConverter:
             )
 
     async def _grow(
-        self, image: Image, disk: StackFile, size: int | None, free: int | None, pins: Pins
+        self,
+        layers: Sequence[Layer],
+        config: ImageConfig,
+        chain: Snapshot,
+        size: int | None,
+        free: int | None,
+        pins: Pins,
     ) -> Snapshot:
         """Grow the disk for one use. Shared layers stay on the smallest disk that holds them."""
+        disk = chain.disk
         if size is None:
             limit = self._config.max_image_size
             size = min(DEFAULT_DISK_SIZE, limit // MIB * MIB)
             free = free or min(DEFAULT_FREE_SPACE, (limit - disk.size) // 2)
         elif size < disk.size:
             raise InvalidRequest(f"it needs a disk of at least {disk.size // MIB} MiB")
-        guest = self._guest.replace(env=image.env, user=image.user, workdir=image.workdir)
+        guest = with_image_config(self._guest, config)
         grow = partial(
-            self._unpacker.run, disk, min_size=size, min_free=free or 0, workdir=image.workdir
+            self._unpacker.run, disk, min_size=size, min_free=free or 0, workdir=guest.workdir
         )
-        chain = _chain_keys([layer.diff_id for layer in image.layers])[-1]
-        return await self._get_or_make(f"image {chain} {size} {free} {guest!r}", guest, grow, pins)
+        top = _chain_keys([layer.diff_id for layer in layers])[-1]
+        key = f"image {top} {size} {free} {guest!r}{guest.image_config.strip('{}')}"
+        return await self._get_or_make(key, guest, grow, pins)
 
     async def _get_or_make(
         self, key: str, guest: GuestSettings, make: MakeDisk, pins: Pins

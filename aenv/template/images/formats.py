@@ -1,13 +1,13 @@
 """The parts of an image's manifest and configuration that aenv reads. No I/O."""
 
 import hashlib
-import posixpath
 from typing import Annotated, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from aenv.config import KIB, MIB
 from aenv.errors import InvalidRequest, TooLarge
+from aenv.image_config import ImageConfig
 from aenv.template.images.references import DIGEST
 
 MAX_DOCUMENT_SIZE = 8 * MIB
@@ -16,7 +16,6 @@ MAX_ENV_SIZE = 512 * KIB
 PLATFORM = "linux/amd64"
 
 Digest = Annotated[str, Field(pattern=f"^{DIGEST}$")]
-Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 
 
 class Document(BaseModel):
@@ -53,18 +52,12 @@ class Manifest(Document):
     layers: list[Descriptor] | None = Field(None, max_length=MAX_LAYERS)
 
 
-class Defaults(Document):
-    Env: list[Text] | None = None
-    User: Text | None = Field(None, max_length=513)
-    WorkingDir: Text | None = Field(None, max_length=4095)
-
-
 class RootFilesystem(Document):
     diff_ids: list[Digest] | None = Field(None, max_length=MAX_LAYERS)
 
 
 class Configuration(Platform):
-    config: Defaults | None = None
+    config: ImageConfig | None = None
     rootfs: RootFilesystem
 
 
@@ -74,30 +67,26 @@ class Layer(NamedTuple):
 
 
 class Image(NamedTuple):
+    digest: str  # Of the manifest or the index that its name led to.
+    manifest: bytes
+    configuration: bytes
     layers: tuple[Layer, ...]
-    env: dict[str, str]
-    user: str
-    workdir: str | None
+    config: ImageConfig
 
     @classmethod
-    def of(cls, manifest: Manifest, configuration: Configuration) -> "Image":
-        if configuration.name != PLATFORM:
-            raise InvalidRequest(f"its platform is {configuration.name}, and not {PLATFORM}")
-        blobs, diff_ids = manifest.layers or [], configuration.rootfs.diff_ids or []
+    def parse(cls, digest: str, manifest: bytes, configuration: bytes) -> "Image":
+        blobs = Manifest.parse(manifest, "manifest").layers or []
+        parsed = Configuration.parse(configuration, "configuration")
+        if parsed.name != PLATFORM:
+            raise InvalidRequest(f"its platform is {parsed.name}, and not {PLATFORM}")
+        diff_ids, config = parsed.rootfs.diff_ids or [], parsed.config or ImageConfig()
         if len(blobs) != len(diff_ids):
             raise InvalidRequest(
                 f"its manifest has {len(blobs)} layers, and its configuration {len(diff_ids)}"
             )
-        defaults = configuration.config or Defaults()
-        if sum(map(len, defaults.Env or ())) > MAX_ENV_SIZE:
+        if sum(map(len, config.Env or ())) > MAX_ENV_SIZE:
             raise TooLarge(f"its ENV is over {MAX_ENV_SIZE // KIB} KiB")
-        pairs = (variable.partition("=") for variable in defaults.Env or ())
-        return cls(
-            layers=tuple(map(Layer, blobs, diff_ids)),
-            env={name: value for name, equals, value in pairs if name and equals},
-            user=defaults.User or "root",
-            workdir=posixpath.join("/", defaults.WorkingDir) if defaults.WorkingDir else None,
-        )
+        return cls(digest, manifest, configuration, tuple(map(Layer, blobs, diff_ids)), config)
 
 
 def digest_of(content: bytes) -> str:

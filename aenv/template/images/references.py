@@ -56,6 +56,13 @@ class Name(NamedTuple):
             repository = repository if "/" in repository else f"library/{repository}"
         return cls(registry, repository, f"@{digest}" if digest else f":{tag or 'latest'}")
 
+    @property
+    def has_digest(self) -> bool:
+        return self.version.startswith("@")
+
+    def at(self, digest: str) -> "Name":
+        return self._replace(version=f"@{digest}")
+
     def __str__(self) -> str:
         return f"{self.registry}/{self.repository}{self.version}"
 

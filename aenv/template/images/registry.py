@@ -5,13 +5,20 @@ and they flow to the unpacker without touching the node or its disk.
 """
 
 import base64
+import io
 import json
 import os
 import re
 import shutil
 import socket
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, contextmanager
+from contextlib import (
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+    suppress,
+)
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import trio
@@ -30,7 +37,6 @@ from aenv.tasks import first_error, time_limit
 from aenv.template.images.formats import (
     MAX_DOCUMENT_SIZE,
     PLATFORM,
-    Configuration,
     Descriptor,
     Image,
     Manifest,
@@ -50,6 +56,7 @@ class RegistryUnavailable(Unavailable):
 
 # skopeo gives only text. The first row that matches it says what went wrong.
 _CAUSES: list[tuple[str, type[AenvError], str]] = [
+    (r"error getting credentials", HostError, "the node's credential helper failed"),
     (r"no image found in", InvalidRequest, f"it has no version for the platform {PLATFORM}"),
     (r"corrupted blob|digest.* not match|expected \d+ bytes", InvalidRequest, "it is damaged"),
     (r"(status|code)[^\"]*\b(429|5\d\d)\b|too ?many ?requests", Interrupted, "the registry failed"),
@@ -72,10 +79,37 @@ class _Reply(NamedTuple):
     pipe_id: int
 
 
+class _Skopeo(NamedTuple):
+    """Starts skopeo with the settings and the credentials for one registry."""
+
+    launcher: Launcher
+    registries: str
+    auth_file: Path | None
+    login: str | None
+
+    async def spawn(self, *words: str, stdin: int | None = None, to: int | None = None) -> Child:
+        """`to` is a descriptor for its standard output."""
+        with ExitStack() as files:
+            passed = [files.enter_context(_memory_file(self.registries))]
+            command = ["skopeo", f"--registries-conf=/proc/self/fd/{passed[0]}", *words]
+            if self.login:
+                passed.append(files.enter_context(_memory_file(self.login)))
+                command.append(f"--authfile=/proc/self/fd/{passed[1]}")
+            elif self.auth_file:
+                command.append(f"--authfile={self.auth_file}")
+            if to is not None:
+                passed.append(to)
+                command = ["sh", "-c", f'exec "$@" >/proc/self/fd/{to}', "sh", *command]
+            return await self.launcher.spawn(command, stdin=stdin, pass_fds=passed)
+
+
 class RegistryImage:
-    def __init__(self, name: Name, channel: trio.socket.SocketType, skopeo: Child) -> None:
+    def __init__(
+        self, name: Name, channel: trio.socket.SocketType, proxy: Child, skopeo: _Skopeo
+    ) -> None:
         self._name = name
         self._channel = channel
+        self._proxy = proxy
         self._skopeo = skopeo
         self._handle: int
 
@@ -83,25 +117,45 @@ class RegistryImage:
         with time_limit(REPLY_TIMEOUT, _timed_out()):
             await self._call("Initialize")
             self._handle = (await self._call("OpenImage", f"docker://{self._name}")).value
-            manifest = Manifest.parse(await self._read("GetManifest"), "manifest")
-            configuration = Configuration.parse(await self._read("GetFullConfig"), "configuration")
-        return Image.of(manifest, configuration)
-
-    def stream(self, blob: Descriptor) -> AbstractAsyncContextManager[int]:
-        """Open a blob as the reading end of a pipe, which is fed during the block."""
-        return self._pipe("GetBlob", blob.digest, blob.size)
-
-    async def _read(self, method: str) -> bytes:
-        content = bytearray()
-        async with self._pipe(method) as pipe, trio.lowlevel.FdStream(os.dup(pipe)) as stream:
-            while chunk := await stream.receive_some(MIB):
-                content += chunk
-                if len(content) > MAX_DOCUMENT_SIZE:
-                    raise TooLarge(f"its description is over {MAX_DOCUMENT_SIZE // MIB} MiB")
-        return bytes(content)
+            digest, manifest = await self._read("GetManifest")
+            blob = Manifest.parse(manifest, "manifest").config
+            # GetFullConfig would drop Docker's additions, such as HEALTHCHECK and ONBUILD.
+            try:
+                _, configuration = await self._read("GetBlob", blob.digest, blob.size)
+            except NotFound:  # The proxy has converted Docker's format, and names its own result.
+                configuration = await self._inspect(digest)
+        return Image.parse(digest, manifest, configuration)
 
     @asynccontextmanager
-    async def _pipe(self, method: str, *args: object) -> AsyncIterator[int]:
+    async def stream(self, blob: Descriptor) -> AsyncIterator[int]:
+        """Open a blob as the reading end of a pipe, which is fed during the block."""
+        async with self._pipe("GetBlob", blob.digest, blob.size) as reply:
+            yield reply.pipe
+
+    async def _inspect(self, digest: str) -> bytes:
+        reading, writing = os.pipe()
+        async with trio.lowlevel.FdStream(reading) as stream:
+            with io.FileIO(writing, "w"):
+                words = "inspect", "--config", "--raw", f"docker://{self._name.at(digest)}"
+                child = await self._skopeo.spawn(*words, to=writing)
+            try:
+                content = await _read_document(stream)
+                await child.ended.wait()
+            finally:
+                await child.kill()
+        if child.returncode:
+            raise _classify_error(child.output, self._name)
+        return content
+
+    async def _read(self, method: str, *args: object) -> tuple[Any, bytes]:
+        async with (
+            self._pipe(method, *args) as reply,
+            trio.lowlevel.FdStream(os.dup(reply.pipe)) as stream,
+        ):
+            return reply.value, await _read_document(stream)
+
+    @asynccontextmanager
+    async def _pipe(self, method: str, *args: object) -> AsyncIterator[_Reply]:
         with time_limit(REPLY_TIMEOUT, _timed_out()):
             reply = await self._call(method, self._handle, *args)
         try:
@@ -109,7 +163,7 @@ class RegistryImage:
                 async with trio.open_nursery() as nursery:
                     # This is what closes the pipe after its last byte, or tells why it ended early.
                     nursery.start_soon(self._call, "FinishPipe", reply.pipe_id)
-                    yield reply.pipe
+                    yield reply
         finally:
             os.close(reply.pipe)
 
@@ -121,8 +175,8 @@ class RegistryImage:
             )
             reply = json.loads(packet)
         except (OSError, ValueError):
-            await self._skopeo.kill()
-            raise HostError(f"skopeo failed: {self._skopeo.output[-MAX_REASON_LENGTH:]}") from None
+            await self._proxy.kill()
+            raise HostError(f"skopeo failed: {self._proxy.output[-MAX_REASON_LENGTH:]}") from None
         if not reply["success"]:
             raise _classify_error(reply["error"], self._name)
         pipe = memoryview(passed[0][2]).cast("i")[0] if passed else -1
@@ -137,22 +191,38 @@ async def open_registry_image(
         raise HostError("the program skopeo is not on PATH; run `apt-get install skopeo`")
     if (file := config.registry_credentials) and not await trio.Path(file).is_file():
         raise HostError(f"registry_credentials names {file}, which is not a file")
+    registries = registries_conf(config, name.registry)
+    if store := await _credential_store(file):
+        registries = f'credential-helpers = ["containers-auth.json", "{store}"]\n{registries}'
+    auths = _auth_file(name.registry, login) if login else None
+    skopeo = _Skopeo(launcher, registries, file, auths)
     ours, theirs = trio.socket.socketpair(type=socket.SOCK_SEQPACKET)
     with ours:
-        with theirs, ExitStack() as files:
-            passed = [files.enter_context(_memory_file(registries_conf(config, name.registry)))]
-            command = ["skopeo", f"--registries-conf=/proc/self/fd/{passed[0]}"]
-            command += ["experimental-image-proxy"]
-            if login:
-                passed.append(files.enter_context(_memory_file(_auth_file(name.registry, login))))
-                command.append(f"--authfile=/proc/self/fd/{passed[1]}")
-            elif config.registry_credentials:
-                command.append(f"--authfile={config.registry_credentials}")
-            skopeo = await launcher.spawn(command, stdin=theirs.fileno(), pass_fds=passed)
+        with theirs:
+            proxy = await skopeo.spawn("experimental-image-proxy", stdin=theirs.fileno())
         try:
-            yield RegistryImage(name, ours, skopeo)
+            yield RegistryImage(name, ours, proxy, skopeo)
         finally:
-            await skopeo.kill()
+            await proxy.kill()
+
+
+async def _credential_store(file: Path | None) -> str | None:
+    """Read Docker's `credsStore`. skopeo itself knows only the helpers in `credHelpers`."""
+    folder = os.environ.get("DOCKER_CONFIG") or await trio.Path("~/.docker").expanduser()
+    with suppress(OSError, ValueError, AttributeError):  # skopeo reports a file that is broken.
+        text = await trio.Path(file or Path(folder, "config.json")).read_bytes()
+        if re.fullmatch(r"[\w.-]+", store := str(json.loads(text).get("credsStore") or "")):
+            return store
+    return None
+
+
+async def _read_document(stream: trio.lowlevel.FdStream) -> bytes:
+    content = bytearray()
+    while chunk := await stream.receive_some(MIB):
+        content += chunk
+        if len(content) > MAX_DOCUMENT_SIZE:
+            raise TooLarge(f"its description is over {MAX_DOCUMENT_SIZE // MIB} MiB")
+    return bytes(content)
 
 
 def registries_conf(config: Config, registry: str) -> str:

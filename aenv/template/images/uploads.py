@@ -16,7 +16,6 @@ from aenv.storage.stores.base import Store
 from aenv.tasks import first_error
 from aenv.template.images.formats import (
     MAX_DOCUMENT_SIZE,
-    Configuration,
     Descriptor,
     Image,
     Manifest,
@@ -60,9 +59,9 @@ class UploadedImage:
 
     async def describe(self) -> Image:
         content = await self._read(self._manifest_digest, 0, MAX_DOCUMENT_SIZE + 1)
-        manifest = Manifest.parse(content, "manifest")
-        content = await self._read(manifest.config.digest, 0, MAX_DOCUMENT_SIZE + 1)
-        return Image.of(manifest, Configuration.parse(content, "configuration"))
+        blob = Manifest.parse(content, "manifest").config
+        configuration = await self._read(blob.digest, 0, MAX_DOCUMENT_SIZE + 1)
+        return Image.parse(self._manifest_digest, content, configuration)
 
     @asynccontextmanager
     async def stream(self, blob: Descriptor) -> AsyncIterator[int]:

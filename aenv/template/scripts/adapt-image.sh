@@ -1,12 +1,13 @@
 # shellcheck shell=bash
 # Gives an image what programs written for E2B expect, as far as that needs no network.
+# Usage: adapt-image.sh [--no-sudo].
 
-[[ -d /tmp ]] || mkdir -m 1777 /tmp
-[[ -e /code ]] || mkdir -m 777 /code
+[[ -e /tmp || -L /tmp ]] || mkdir -m 1777 /tmp
+[[ -e /code || -L /code ]] || mkdir -m 777 /code
 
 # This takes effect if the image has sudo, or once a step installs it.
-mkdir -p /etc/sudoers.d
-if [[ ! -e /etc/sudoers.d/user ]]; then
+if [[ ${1-} != --no-sudo && ! -e /etc/sudoers.d/user ]]; then
+    mkdir -p /etc/sudoers.d
     echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/user
     chmod 440 /etc/sudoers.d/user
 fi

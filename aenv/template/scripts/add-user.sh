@@ -1,6 +1,7 @@
 # shellcheck shell=bash
-# Usage: add-user.sh NAME. Does what `useradd --create-home` does, in an image that may lack it.
-name=$1 id=1000 shell=/bin/sh
+# Usage: add-user.sh NAME [ID]. Does what `useradd --create-home` does, in an image that may lack it.
+# With an ID it yields to the image: it avoids that id, and leaves a home that exists as it is.
+name=$1 taken=${2-} id=1000 shell=/bin/sh
 
 append() {
     [[ -z $(tail -c 1 "$1") ]] || echo >>"$1"
@@ -10,7 +11,9 @@ append() {
 [[ -s /etc/passwd ]] || echo root:x:0:0:root:/root:/bin/sh >/etc/passwd
 [[ -s /etc/group ]] || echo root:x:0: >/etc/group
 [[ ! -x /bin/bash ]] || shell=/bin/bash
-while grep -q "^[^:]*:[^:]*:$id:" /etc/passwd /etc/group; do id=$((id + 1)); done
+while [[ $id == "$taken" ]] || grep -q "^[^:]*:[^:]*:$id:" /etc/passwd /etc/group; do
+    id=$((id + 1))
+done
 
 group=$(awk -F: -v name="$name" '$1 == name { print $3; exit }' /etc/group)
 if [[ -z $group ]]; then
@@ -21,6 +24,7 @@ fi
 append /etc/passwd "$name:x:$id:$group::/home/$name:$shell"
 [[ ! -f /etc/shadow ]] || append /etc/shadow "$name:*::0:99999:7:::"
 
+[[ -z $taken || ! (-e /home/$name || -L /home/$name) ]] || exit 0
 mkdir -p "/home/$name"
 # One by one, since busybox's `cp -n` skips all of a folder that exists.
 shopt -s dotglob nullglob

@@ -61,11 +61,12 @@ static inline void close_and_reset(int *fd)
     *fd = -1;
 }
 
-/* boot.c, network.c */
+/* boot.c, systemd.c, network.c */
 void require(bool success, const char *what);
 void write_setting(const char *path, const char *value);
 void load_boot_modules(void);
 void enter_root_disk(void);
+void hand_over_to_systemd(void);
 int set_up_network(void);
 
 /* server.c */

@@ -1,4 +1,4 @@
-/* The guest's PID 1.
+/* The guest's PID 1, unless it is asked to leave that to systemd.
  *
  * Being init protects it: the OOM killer and `kill -1` skip it, and the kernel drops every
  * signal for which it has no handler. So it installs none, and has nothing to undo in a child. */
@@ -43,6 +43,8 @@ int main(void)
     struct agent agent = {.lock = PTHREAD_MUTEX_INITIALIZER};
     load_boot_modules();
     enter_root_disk();
+    if (getenv("aenv_init"))
+        hand_over_to_systemd();
     agent.random = open("/dev/urandom", O_WRONLY | O_CLOEXEC);
     require(agent.random >= 0, "open /dev/urandom");
     agent.processes = create_process_table();

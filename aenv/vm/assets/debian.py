@@ -70,9 +70,9 @@ class Mirror:
     def stable(self) -> "Index":
         return Index(self._shell, self._scratch / SUITE, self.sources)
 
-    def backports(self) -> "Index":
-        source = replace(self.sources[0], suite=BACKPORTS)
-        return Index(self._shell, self._scratch / BACKPORTS, [source])
+    def suite(self, name: str) -> "Index":
+        """Open another suite of the same archive."""
+        return Index(self._shell, self._scratch / name, [replace(self.sources[0], suite=name)])
 
 
 class Index:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from aenv.errors import HostError
-from aenv.vm.assets.debian import SUITE, Mirror
+from aenv.vm.assets.debian import BACKPORTS, SUITE, Mirror
 
 PROGRAM = "qemu-system-x86_64"
 PACKAGES = ("qemu-system-x86", "qemu-system-common", "qemu-system-data", "seabios")
@@ -40,7 +40,7 @@ def backport_would_help() -> bool:
 
 
 def build_qemu(mirror: Mirror, part: Path) -> None:
-    mirror.backports().unpack(PACKAGES, part)
+    mirror.suite(BACKPORTS).unpack(PACKAGES, part)
     if _private_qemu(part) is None:
         raise HostError("the backport does not run with this host's libraries")
 

@@ -80,6 +80,12 @@ class Hardware:
     disk: Path
     tools: Path
     drives: tuple[Disk, ...] = ()
+    systemd: bool = False
+
+    @property
+    def boot_arguments(self) -> str:
+        """Arguments that the kernel does not know, and so passes to the agent as variables."""
+        return " aenv_init=systemd" if self.systemd else ""
 
     @property
     def files(self) -> dict[str, Path]:

@@ -148,7 +148,8 @@ class Firecracker(Driver):
             size = {"vcpu_count": hardware.cpus, "mem_size_mib": hardware.memory // MIB}
             await vm.call("PUT", "/machine-config", track_dirty_pages=True, **size)
             images = {"kernel_image_path": str(self._kernel), "initrd_path": str(self._initramfs)}
-            await vm.call("PUT", "/boot-source", boot_args=_ARGUMENTS, **images)
+            arguments = _ARGUMENTS + hardware.boot_arguments
+            await vm.call("PUT", "/boot-source", boot_args=arguments, **images)
             for name, disk in hardware.disks.items():
                 drive = {"drive_id": name, "path_on_host": name, "is_read_only": disk.read_only}
                 await vm.call("PUT", f"/drives/{name}", is_root_device=False, **drive)

@@ -25,7 +25,6 @@ from aenv.vm.isolation.jailed_process import JailedProcess, VmmContext
 from aenv.vm.network.nics import LINKS
 
 MAX_MESSAGE_SIZE = 1 * MIB
-TRANSLATION_CACHE_MIB = 48
 
 _ARGUMENTS = f"{KERNEL_ARGUMENTS} reboot=t mitigations=off tsc=reliable"
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
@@ -128,7 +127,7 @@ class Qemu(Driver):
     async def boot(self, hardware: Hardware, blank: Vm | None = None) -> Vm:
         # The guest reads the host's cycle counter, and is too slow to measure its rate itself.
         rate = await trio.to_thread.run_sync(linux.measure_tsc_khz)
-        arguments = f"{_ARGUMENTS} tsc_early_khz={rate}"
+        arguments = f"{_ARGUMENTS} tsc_early_khz={rate}{hardware.boot_arguments}"
         async with self._start(hardware, [*self._images, "-append", arguments]) as vm:
             await vm.call("qmp_capabilities")
             return vm
@@ -152,7 +151,7 @@ class Qemu(Driver):
         taps = hardware.slot.open_taps()
         ours, theirs = trio.socket.socketpair()
         try:
-            machine = _machine(hardware, taps, theirs.fileno(), self._context.disk_rate)
+            machine = _machine(hardware, taps, theirs.fileno(), self._context)
             async with JailedProcess(self._context, self._jail, hardware.slot).starting(
                 [*self._program, *machine, *options],
                 hardware.files,
@@ -169,15 +168,15 @@ class Qemu(Driver):
             raise
 
 
-def _machine(hardware: Hardware, taps: list[int], monitor: int, disk_rate: int | None) -> list[str]:
+def _machine(hardware: Hardware, taps: list[int], monitor: int, context: VmmContext) -> list[str]:
     size = f"{hardware.memory // MIB}M"
     # A restore would otherwise empty the disks' page caches, which takes as long as they are big.
     drive = "if=none,format=raw,cache=unsafe,file.locking=off,file.drop-cache=off"
-    drive += f",throttling.bps-total={disk_rate}" if disk_rate else ""
+    drive += f",throttling.bps-total={context.disk_rate}" if context.disk_rate else ""
     options = f"""
         -S -nodefaults -no-user-config -no-reboot -display none -serial stdio
         -chardev socket,id=monitor,fd={monitor} -mon chardev=monitor,mode=control
-        -accel tcg,tb-size={TRANSLATION_CACHE_MIB} -cpu max -smp {hardware.cpus} -m {size}
+        -accel tcg,tb-size={context.code_cache // MIB} -cpu max -smp {hardware.cpus} -m {size}
         -machine microvm,memory-backend=ram,rtc=on,pic=off,pit=off,suppress-vmdesc=on
         -object memory-backend-file,id=ram,size={size},mem-path={RAM},share=off
         -global virtio-mmio.force-legacy=false

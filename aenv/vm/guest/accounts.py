@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from aenv.errors import Unauthenticated
-from aenv.vm.guest.wire import from_guest, to_guest
+from aenv.vm.guest.text import from_guest, to_guest
 
 MAX_ACCOUNT_FILE_SIZE = 1 << 20
 MAX_GROUPS = 1024
@@ -64,6 +64,9 @@ class Accounts:
         if self._last_found is None or self._last_found[0] != spec:
             self._last_found = spec, self._look_up(spec)
         return self._last_found[1]
+
+    def has_user(self, name: str) -> bool:
+        return self._find_user(name) is not None
 
     def user_name(self, uid: int) -> str:
         return from_guest(self._user_names.get(uid, b"%d" % uid))

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from aenv.vm.guest.wire import fields, from_guest, violation
+from aenv.vm.guest.text import from_guest
+from aenv.vm.guest.wire import fields, violation
 
 _NANOSECONDS = 1_000_000_000
 

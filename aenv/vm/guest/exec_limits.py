@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from aenv.errors import InvalidRequest
-from aenv.vm.guest.wire import to_guest
+from aenv.vm.guest.text import to_guest
 
 MAX_STRING_SIZE = (128 << 10) - 1  # The kernel's MAX_ARG_STRLEN, less the NUL.
 MAX_EXEC_SIZE = 2 << 20  # ARG_MAX, with the stack limit of 8 MiB that commands have.

@@ -12,18 +12,9 @@ from aenv.errors import InvalidRequest, NotFound
 from aenv.vm.guest.accounts import ACCOUNT_FILES, MAX_ACCOUNT_FILE_SIZE, Accounts, User
 from aenv.vm.guest.entries import Entry, parse_entry
 from aenv.vm.guest.link import MAX_REPLY_SIZE, Connection, Link
+from aenv.vm.guest.text import from_guest, to_guest
 from aenv.vm.guest.transfers import LargeBuffers, Reader, Writer
-from aenv.vm.guest.wire import (
-    MAX_FRAME_SIZE,
-    Call,
-    PreparedCall,
-    Reply,
-    Status,
-    fields,
-    from_guest,
-    to_guest,
-    violation,
-)
+from aenv.vm.guest.wire import MAX_FRAME_SIZE, Call, PreparedCall, Reply, Status, fields, violation
 
 FILE_MODE = 0o644
 DIRECTORY_MODE = 0o755

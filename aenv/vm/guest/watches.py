@@ -10,7 +10,8 @@ from enum import IntFlag
 from aenv.errors import Busy, NotFound
 from aenv.vm.guest.entries import Entry, parse_entry
 from aenv.vm.guest.link import Connection, Link
-from aenv.vm.guest.wire import Item, Status, fields, from_guest, violation
+from aenv.vm.guest.text import from_guest
+from aenv.vm.guest.wire import Item, Status, fields, violation
 
 # statfs types on which inotify misses what other machines do: NFS, SMB, CIFS, SMB2, FUSE, 9P, Ceph.
 _NETWORK_FILE_SYSTEMS = frozenset(

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import msgpack
 
 from aenv import errors
-from aenv.errors import AenvError, GuestError, InvalidRequest, TooLarge
+from aenv.errors import AenvError, GuestError, TooLarge
+from aenv.vm.guest.text import from_guest, to_guest
 
 PROTOCOL_VERSION = 1
 
@@ -98,20 +99,6 @@ def fields(item: object, *types: type) -> Item:
         if wanted is not object and type(value) is not wanted:
             raise violation("a field has the wrong type")
     return item
-
-
-def to_guest(text: str) -> bytes:
-    """Encode text for C. Bytes that are not UTF-8 are given as surrogates, as in `os.fsencode`."""
-    if "\0" in text:
-        raise InvalidRequest(f"{text[:100]!r} holds a NUL character")
-    try:
-        return text.encode(errors="surrogateescape")
-    except UnicodeEncodeError:
-        raise InvalidRequest(f"{text[:100]!r} is not valid Unicode") from None
-
-
-def from_guest(data: bytes) -> str:
-    return data.decode(errors="surrogateescape")
 
 
 def _plain(values: Iterable[object]) -> list[object]:

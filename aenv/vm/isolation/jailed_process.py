@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 
 import trio
 
+from aenv.config import QEMU_CODE_CACHE
 from aenv.tasks import in_own_thread, in_thread
 from aenv.vm import linux
 from aenv.vm.isolation import seccomp, spawning
@@ -29,6 +30,7 @@ class VmmContext(NamedTuple):
     cgroup: Cgroup
     disk_rate: int | None  # Bytes a second, for each disk.
     shard: int = 0  # Of the process that starts them.
+    code_cache: int = QEMU_CODE_CACHE  # For what an emulator has translated.
 
 
 def folder_prefix(shard: int) -> str:

@@ -155,6 +155,12 @@ RECORDS = {
         "end_detail": "its node fell silent",
     },
     f"cached/{CACHED}": {"snapshot_id": BASE, "used_at": 1750000003.0},
+    f"images/{CACHED}": {
+        "digest": f"sha256:{CACHED}",
+        "manifest": b'{"layers": []}',
+        "configuration": b'{"os": "linux"}',
+        "resolved_at": 1750000004.0,
+    },
     f"builds/{TEMPLATE}/{BUILD}": {
         "id": BUILD,
         "template_id": TEMPLATE,

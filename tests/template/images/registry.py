@@ -173,8 +173,8 @@ def _descriptor(content, media_type):
 
 
 @contextmanager
-def serve_registry(work, storage, **settings):
-    address = f"127.0.0.1:{free_port()}"
+def serve_registry(work, storage, host="127.0.0.1", **settings):
+    address = f"{host}:{free_port()}"
     settings |= {"version": 0.1, "http": {"addr": address}}
     settings["storage"] = {"filesystem": {"rootdirectory": str(storage)}}
     (work / "config.yml").write_text(json.dumps(settings))

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import shlex
 import subprocess
 from functools import partial
 
@@ -10,6 +11,7 @@ import pytest
 import trio
 import zstandard
 
+from aenv.client.registry_logins import find_registry_login, registry_of
 from aenv.config import MIB
 from aenv.errors import Forbidden, HostError, InvalidRequest, NotFound, Unavailable
 from aenv.tasks import gather, race
@@ -64,8 +66,58 @@ async def test_settings_tags_and_digests(images, registry, proxy, pins):
     accept = {"Accept": "application/vnd.oci.image.manifest.v1+json"}
     pinned = digest(proxy.upstream.get("/v2/moves/manifests/v1", headers=accept).content)
 
-    assert (await images.open(registry.push("moves:v1", SMALL), pins)).guest.env == {}
+    registry.push("moves:v1", SMALL)
+    assert (await images.open(name, pins, refresh=True)).guest.env == {}
     assert (await images.open(f"{name}@{pinned}", pins)).id == first.id
+
+
+async def test_the_registry_is_asked_once_for_a_tag_in_its_time_and_never_for_a_digest(
+    open_images, registry, proxy, pins
+):
+    registry.push("asked", SMALL, config={"Env": ["V=1"]})
+    name = f"{proxy.address}/asked"
+    async with open_images() as images:
+        await gather(partial(images.open, name, pins) for _ in range(101))
+        pinned = f"{name}@{(await images.describe(name, None, refresh=False)).digest}"
+        assert proxy.count("/manifests/") == 1
+    registry.push("asked", SMALL, config={"Env": ["V=2"]})
+    proxy.paths.clear()
+    async with open_images(image_tag_ttl="0s") as images:  # As another node, or after a restart.
+        assert (await images.open(pinned, pins, disk_size=512 * MIB)).guest.env == {"V": "1"}
+        assert proxy.paths == []
+        assert (await images.open(name, pins)).guest.env == {"V": "2"}
+
+
+@pytest.mark.parametrize("flavour", ["oci", "docker"])
+async def test_dockers_additions_to_the_configuration_are_read(images, registry, flavour):
+    config = {"OnBuild": ["RUN x"], "Healthcheck": {"Test": ["CMD", "x"]}, "Shell": ["/bin/zsh"]}
+    name = registry.push(f"added-{flavour}", SMALL, config=config, flavour=flavour)
+    assert (await images.describe(name, None, refresh=True)).config.to_json() == config
+
+
+@pytest.mark.parametrize("key", ["credHelpers", "credsStore"])
+async def test_a_credential_helper(
+    images, registry, private_registry, tmp_path, monkeypatch, key, pins
+):
+    answer = json.dumps({"Username": USERNAME, "Secret": PASSWORD})
+    (helper := tmp_path / "docker-credential-cloud").write_text(
+        f"#!/bin/sh\n[ \"$1 $(cat)\" = 'get {private_registry}' ] && echo {shlex.quote(answer)}"
+    )
+    helper.chmod(0o755)
+    config = {key: {private_registry: "cloud"} if key == "credHelpers" else "cloud"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    registry.push("private", SMALL)
+    name = f"{private_registry}/private"
+    assert (await images.open(name, pins)).committed
+    assert find_registry_login(registry_of(name)) == (USERNAME, PASSWORD)  # As a client does.
+
+    helper.write_text("#!/bin/sh\necho the session has expired; exit 1")
+    with pytest.raises(HostError, match=r"credential helper failed.*the session has expired"):
+        await images.open(name, pins, refresh=True)
+    with pytest.raises(HostError, match="the session has expired"):
+        find_registry_login(private_registry)
 
 
 async def test_what_is_not_there(images, registry, pins):
@@ -108,7 +160,7 @@ async def test_dockers_credentials_file(
         assert (await images.open(f"{private_registry}/private", pins)).committed
         file.unlink()
         with pytest.raises(HostError if named_by == "setting" else Forbidden, match="credentials"):
-            await images.open(f"{private_registry}/private", pins)
+            await images.open(f"{private_registry}/private", pins, refresh=True)
 
 
 async def test_short_names_and_mirrors(open_images, registry, pins):
@@ -145,7 +197,7 @@ async def test_retries(images, registry, proxy, pins):
 
     proxy.faults = {"/manifests/": [500] * 100}
     with pytest.raises(Unavailable, match=r"the registry failed.*500.*in 5 tries"):
-        await images.open(f"{proxy.address}/flaky", pins)
+        await images.open(f"{proxy.address}/flaky", pins, refresh=True)
 
 
 async def test_images_on_one_base_share_its_conversion(images, registry, proxy, tmp_path, pins):

@@ -5,7 +5,7 @@ import time
 import uuid
 from typing import Annotated, Literal, NotRequired, Self
 
-from pydantic import AfterValidator, ConfigDict, Field, SecretStr, model_validator
+from pydantic import AfterValidator, Base64Bytes, ConfigDict, Field, SecretStr, model_validator
 from typing_extensions import TypedDict
 
 from aenv.api import auth
@@ -14,6 +14,7 @@ from aenv.api.control.operations import Body, Headers, Query, Routes
 from aenv.api.control.replies import timestamp
 from aenv.api.control.routes.uploads import ARCHIVE_PREFIX
 from aenv.api.control.services import Services
+from aenv.build_plan import MAX_STEPS, Plan
 from aenv.config import KIB, MIB
 from aenv.errors import InvalidRequest, NotFound, Unsupported
 from aenv.ids import is_id
@@ -23,7 +24,6 @@ from aenv.template.builds.recipe import Kind, Recipe, Step
 from aenv.template.images.references import Login
 from aenv.template.names import DEFAULT_TAG, Reference, check_tag, is_build_id
 
-MAX_STEPS = 1000
 MAX_TAGS = 100
 MAX_TEXT_SIZE = 120 * KIB  # Linux takes no argument above 128 KiB.
 MAX_DISK_MIB = 1 << 20
@@ -123,9 +123,20 @@ class StartBuild(Body):
         None, description="Says that arguments are words of a Dockerfile, still in their quotes."
     )
 
+    plan: Plan | None = Field(None, description="A Dockerfile, as `aenv build` evaluates it.")
+    secrets: dict[str, Base64Bytes] | None = Field(None, description="For the plan's mounts.")
+    registries: dict[str, Registry] | None = Field(None, description="Credentials, by host.")
+    runEntrypoint: bool | None = Field(None, description="Start with ENTRYPOINT and CMD.")
+    systemd: bool | None = Field(None, description="Make the image's systemd its init.")
+    diskOnly: bool | None = Field(None, description="Keep the disk as it is, with no boot.")
+
     def recipe(self) -> Recipe:
-        if bool(self.fromImage) == bool(self.fromTemplate):
-            raise InvalidRequest("a build needs either fromImage or fromTemplate")
+        if sum(map(bool, (self.fromImage, self.fromTemplate, self.plan))) != 1:
+            raise InvalidRequest("a build needs either fromImage or fromTemplate, or else a plan")
+        if self.steps and (self.plan or self.diskOnly):
+            raise InvalidRequest("steps cannot go with a plan or with diskOnly")
+        if self.diskOnly and (self.startCmd or self.readyCmd or self.runEntrypoint):
+            raise InvalidRequest("diskOnly boots nothing, so no command can start or be awaited")
         return Recipe(
             image=self.fromImage,
             template=self.fromTemplate,
@@ -136,7 +147,13 @@ class StartBuild(Body):
             start_command=self.startCmd or None,
             ready_command=self.readyCmd or None,
             escape=self.dockerfileEscape,
+            plan=self.plan,
+            run_entrypoint=bool(self.runEntrypoint),
+            systemd=bool(self.systemd),
+            disk_only=bool(self.diskOnly),
             force=bool(self.force),
+            logins={host: each.login() for host, each in (self.registries or {}).items()},
+            secrets=self.secrets or {},
             login=self.fromImageRegistry.login() if self.fromImageRegistry else None,
         )
 
@@ -235,6 +252,13 @@ async def start(services: Services, template_id: str, build_id: str, body: Start
     """Start a build that was asked for, on this node."""
     _check_ids(template_id, build_id)
     await services.builder.start(template_id, build_id, body.recipe())
+
+
+@routes.route("DELETE", "/templates/{template_id}/builds/{build_id}", 204)
+async def cancel(services: Services, template_id: str, build_id: str) -> None:
+    """Cancel a build, unless it has ended. The steps that it has finished stay cached."""
+    _check_ids(template_id, build_id)
+    await services.builder.build_store.cancel(template_id, build_id)
 
 
 @routes.route("GET", "/templates/{template_id}/builds/{build_id}/status", 200)

@@ -9,12 +9,14 @@ from pydantic import AfterValidator, Field, model_validator
 from aenv.api.control import replies, requests
 from aenv.api.control.operations import Body, Routes
 from aenv.api.control.routes import sandboxes
+from aenv.api.control.routes.builds import Text
 from aenv.api.control.services import Services
 from aenv.config import MIB
 from aenv.errors import Unsupported
 from aenv.sandbox.disks import MAX_DRIVES
+from aenv.sandbox.machine import egress_of
 from aenv.storage.records import DriveMount
-from aenv.template.images.cold_start import ImageDisk, ImageSpec
+from aenv.template.images.cold_start import Entrypoint, ImageDisk, ImageSpec
 from aenv.template.images.references import MAX_LENGTH
 
 # The guest's own file systems, which a drive must not cover.
@@ -73,12 +75,17 @@ class ColdCreate(requests.NewSandbox):
     image: ImageName
     diskSizeMB: DiskSize | None = None
     attachedDrives: list[AttachedDrive] | None = Field(None, max_length=MAX_DRIVES)
+    runEntrypoint: bool | None = Field(None, description="Run the image's ENTRYPOINT and CMD.")
+    readyCmd: Text | None = Field(None, description="Succeeds once that has started.")
+    systemd: bool | None = Field(None, description="Make the image's systemd its init.")
     extraBootArgs: str | None = Field(None, description="Not supported.")
 
     @model_validator(mode="after")
     def _check_options(self) -> Self:
         if self.extraBootArgs:
             raise Unsupported("kernel arguments (extraBootArgs) are not supported")
+        if self.readyCmd and not self.runEntrypoint:
+            raise ValueError("readyCmd needs runEntrypoint")
         mounts = [drive.mount for drive in self.attachedDrives or ()]
         if len({mount.id for mount in mounts}) < len(mounts):
             raise ValueError("two drives have the same driveID")
@@ -91,7 +98,12 @@ class ColdCreate(requests.NewSandbox):
         # In the order of their paths, so that no drive covers another.
         drives = sorted(self.attachedDrives or (), key=lambda drive: drive.mount.path)
         disks = ((each.mount, _disk(each.source.image, each.diskSizeMB)) for each in drives)
-        return ImageSpec(_disk(self.image, self.diskSizeMB), self.size, tuple(disks))
+        entrypoint = None
+        if self.runEntrypoint:
+            env = tuple(sorted((self.envVars or {}).items()))
+            entrypoint = Entrypoint(env, egress_of(self.network_settings), self.readyCmd)
+        root = _disk(self.image, self.diskSizeMB)
+        return ImageSpec(root, self.size, tuple(disks), entrypoint, bool(self.systemd))
 
 
 def _disk(image: str, mib: int | None) -> ImageDisk:

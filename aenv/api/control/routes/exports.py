@@ -1,0 +1,60 @@
+"""What `aenv export` reads: a snapshot's configuration, and its files."""
+
+from typing import Any
+from urllib.parse import unquote
+
+from typing_extensions import TypedDict
+
+from aenv.api.asgi import Receive, Scope, Send
+from aenv.api.connection import while_connected
+from aenv.api.control.operations import Routes
+from aenv.api.control.replies import timestamp
+from aenv.api.control.services import Services
+from aenv.api.exchange import Exchange
+from aenv.config import MIB
+from aenv.storage.pins import Pins
+from aenv.template.images.settings import image_config_of
+from aenv.template.whole_disk import whole_disk
+
+FILES_PREFIX = "/exports/"
+
+routes = Routes()
+
+
+class SnapshotConfig(TypedDict):
+    immutableID: str
+    createdAt: str
+    diskSizeMB: int
+    config: dict[str, Any]
+
+
+@routes.route("GET", "/snapshots/{reference}/image-config", 200)
+async def image_config(services: Services, reference: str) -> SnapshotConfig:
+    """Give the defaults of a snapshot or a template, as an OCI image's `config`."""
+    resolved = await services.catalog.resolve(reference)
+    with Pins() as pins:
+        snapshot = await services.catalog.open(resolved.build.snapshot_id, pins)
+    return {
+        "immutableID": snapshot.id,
+        "createdAt": timestamp(snapshot.created_at),
+        "diskSizeMB": snapshot.disk.size // MIB,
+        "config": image_config_of(snapshot.guest).to_json(),
+    }
+
+
+async def send_files(services: Services, scope: Scope, receive: Receive, send: Send) -> None:
+    """`GET /exports/{reference}`: the root disk as a tar archive. Quart would buffer it."""
+    exchange = Exchange(scope, receive, send)
+
+    async def write(data: bytes) -> None:
+        if not exchange.started:
+            await exchange.start(200, [("content-type", "application/x-tar")])
+        await exchange.write(data)
+
+    with while_connected(scope), Pins() as pins:
+        reference = unquote(scope["raw_path"].decode().removeprefix(FILES_PREFIX))
+        build = (await services.catalog.resolve(reference)).build
+        snapshot = await services.catalog.open(build.snapshot_id, pins)
+        whole = await whole_disk(services.booter, snapshot, build, pins)
+        await services.builder.machines.archive(whole.disk, write)
+        await exchange.finish()

@@ -1,0 +1,1 @@
+"""Adapters for other tools. They are built on `client` alone."""

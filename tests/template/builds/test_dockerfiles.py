@@ -1,0 +1,137 @@
+"""`aenv build` and `aenv export` on a node: stages, the cache, secrets and aenv's additions."""
+
+import os
+import re
+import signal
+import subprocess
+
+import pytest
+import zstandard
+
+from tests.support.harness import AENV, WAIT_TIMEOUT, eventually, run
+from tests.support.oci import read_config, read_files
+from tests.template.images.registry import busybox_layer
+
+pytestmark = [pytest.mark.vm, pytest.mark.usefixtures("tidy")]
+
+STAGES = """FROM IMAGE AS tools
+RUN --mount=type=cache,target=/cache,id=NAME echo used >> /cache/uses && cp /cache/uses /made
+FROM IMAGE AS unused
+RUN false
+FROM IMAGE
+RUN echo user:x:1500:1500::/srv:/bin/sh >> /etc/passwd && ls -A / /home > /seen && touch /code
+COPY --from=tools --chown=user /made /
+RUN --mount=type=secret,id=key cp /run/secrets/key /copy && sync && cat /copy && rm /copy
+EXPOSE 80
+"""
+
+
+@pytest.fixture
+def image(registry):
+    return registry.push("busybox", busybox_layer())
+
+
+@pytest.fixture
+def build_text(aenv, image, name, tmp_path):
+    """Builds a Dockerfile, and gives the log."""
+
+    def build_text(text, *options):
+        (tmp_path / "Dockerfile").write_text(text.replace("IMAGE", image).replace("NAME", name))
+        done = aenv("build", tmp_path, "--name", name, *options)
+        assert done.returncode == 0, done.stderr
+        return done.stderr
+
+    return build_text
+
+
+def steps_run(log):
+    return re.findall(r"^\[(\d+)/\d+\] (?!CACHED)", log, re.MULTILINE)
+
+
+def test_stages_their_cache_and_a_secret(node, aenv, build_text, name, tmp_path, monkeypatch):
+    monkeypatch.setenv("KEY", secret := os.urandom(20).hex())
+    options = "--disk-only", "--secret", "id=key,env=KEY"
+    layers_before = set((node.store / "layers").iterdir())
+    log = build_text(STAGES, *options)
+    assert (steps_run(log), secret in log, "****\n" in log) == (["1", "2", "3", "4"], False, True)
+    new_layers = set((node.store / "layers").iterdir()) - layers_before
+    stored = b"".join(unpacked(layer.read_bytes()) for layer in new_layers)
+    assert b"user:x:1500:1500" in stored and secret.encode() not in stored
+
+    monkeypatch.setenv("KEY", "another")
+    assert steps_run(build_text(STAGES + "RUN touch /last\n", *options)) == ["5"]
+    changed = STAGES.replace("/made\n", "/made # again\n")
+    assert steps_run(build_text(changed, *options)) == ["1", "3", "4"]
+
+    assert aenv("export", name, f"oci:{tmp_path / 'image'}").returncode == 0
+    files = read_files(tmp_path / "image")
+    assert files["/made"] == r"-rw-r--r-- 1500:1500 'used\nused\n'"
+    assert not {"/copy", "/run", "/.aenv", "/lib", "/etc/hosts", "/home/user"} & files.keys()
+    assert not re.search("aenv|run|lib|user", files["/seen"])
+    assert read_config(tmp_path / "image")["ExposedPorts"] == {"80/tcp": {}}
+
+
+def unpacked(layer):
+    """A layer's bytes, and those of every zstd frame in it."""
+    starts = (found.start() for found in re.finditer(re.escape(zstandard.FRAME_HEADER), layer))
+    frames = [layer]
+    for start in starts:
+        try:
+            frames.append(
+                zstandard.ZstdDecompressor()
+                .decompressobj()
+                .decompress(layer[start : start + (4 << 20)])
+            )
+        except zstandard.ZstdError:
+            continue
+    return b"".join(frames)
+
+
+@pytest.mark.slow
+def test_aenvs_additions_yield_to_the_images(node, build_text, name):
+    build_text(STAGES.rpartition("RUN")[0])
+    script = "id -u user; stat -c %F /code; ls -d /home/user /etc/sudoers.d 2>/dev/null; pwd"
+    assert run(node.create(name), script).split("\n") == ["1500", "regular empty file", "/"]
+
+    build_text("FROM IMAGE\nRUN mkdir -m 700 /home/user\nUSER 1001")
+    script = "id -u; id -u user; stat -c '%u %a' /home/user; ls /etc/sudoers.d"
+    assert run(node.create(name), script).split("\n") == ["1001", "1002", "0 700", "user"]
+
+
+@pytest.mark.slow
+def test_a_running_sandbox_is_exported_to_a_registry_and_runs_again(
+    node, aenv, build_text, name, registry
+):
+    build_text("FROM IMAGE\nENV A=b\nHEALTHCHECK CMD test -e /up\nCMD echo $A >> /up; sleep 999")
+    sandbox = node.create(name)
+    assert run(sandbox, "cat /up; echo unsynced > /note") == "b"
+    snapshot = sandbox.create_snapshot().snapshot_id
+    exported = aenv("export", snapshot, target := f"{registry.address}/{name}:v1")
+    assert exported.returncode == 0, exported.stderr
+    pinned = f"{target}@{exported.stdout.strip()}"
+
+    options = "--entrypoint", "--env=A=$c", "--ready-cmd", "grep -q c /up"
+    started = aenv("start", "-d", "--cold", pinned, *options)
+    assert run(node.connect(started.stdout.strip()), "cat /up /note") == "b\n$c\nunsynced"
+    assert aenv("pull", target, "--name", name, *options).returncode == 0
+    assert run(node.create(name), "cat /up") == "b\n$c"
+    assert aenv("pull", target, "--name", name).returncode == 0
+    assert run(node.create(name), "cat /up") == "b"
+
+
+@pytest.mark.slow
+def test_a_template_grows(node, build_text, name):
+    build_text("FROM e2bdev/base", "--disk", "12GiB")
+    assert run(node.create(name), "df --block-size=G --output=size / | tail -1") == "12G"
+
+
+def test_ctrl_c_cancels_the_build(node, image, name, tmp_path):
+    (tmp_path / "Dockerfile").write_text(f"FROM {image}\nRUN echo begun; sleep 9999")
+    before = node.vmms()
+    with subprocess.Popen(
+        [*AENV, "build", tmp_path, "--name", name], stderr=subprocess.PIPE
+    ) as cli:
+        assert b"begun\n" in cli.stderr
+        cli.send_signal(signal.SIGINT)
+        assert cli.wait(WAIT_TIMEOUT) == 130
+    eventually(lambda: node.vmms() <= before, "the build's machine to end")
