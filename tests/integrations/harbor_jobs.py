@@ -23,7 +23,7 @@ services:
     image: IMAGE
     command: sh -c 'cat /proc/sys/kernel/random/uuid > /www/token; exec httpd -f -h /www'
     volumes: ["./site:/www"]
-    healthcheck: {test: "wget -qO- http://localhost/token", interval: 1h, start_period: 1h}
+    healthcheck: {test: "wget -qO- http://localhost/token", interval: 15s, retries: 99}
 """,
     "solution/solve.sh": "wget -qO answer http://api/page",
     "tests/test.sh": """wget -qO /logs/verifier/token http://api/token

@@ -14,7 +14,7 @@ services:
     build: .
     command: sh -c 'httpd -p 80 -h /app; sleep 99999 | nc -l -p 7 > /app/count'
     ports: ["8080:80"]
-    healthcheck: {test: "netstat -ltn | grep -q ':7 '", interval: 1h, start_period: 1h}
+    healthcheck: {test: "netstat -ltn | grep -q ':7 '", interval: 15s, retries: 99}
   client:
     image: IMAGE
     command: sh -c 'i=0; while echo $$((i += 1)); do sleep 1; done | nc server 7'
