@@ -52,12 +52,11 @@ class ComposeProject:
             shell.upload(Path(folder), f"{_FOLDER}/run", is_folder=True)
         compose = shlex.join([*_COMPOSE, *_file_options("run", len(texts))])
         script = f"""
-            for folder; do install -d -m 777 "$folder"; done
             {compose} up --detach --wait --no-build >&2 || {{ {compose} logs --tail=20; exit 1; }}
             docker ps --all --format '{{{{.Label "com.docker.compose.service"}}}} {{{{.ID}}}}'
         """
-        argv = ["bash", "-c", script, "up", *task.log_folders]
-        done = shell.run(Command(argv, PROJECT_FOLDER, self._env, "root"), cancellation)
+        up = Command(["bash", "-c", script], PROJECT_FOLDER, self._env, "root")
+        done = shell.run(up, cancellation)
         listed = map(str.split, done.check(f"`docker compose up` of {task.name}").splitlines())
         return {words[0]: words[1] for words in listed if len(words) == 2}
 

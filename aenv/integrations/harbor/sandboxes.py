@@ -54,9 +54,6 @@ class LeasedSandbox:
         self.guest = Guest(self._client, reply)
         self._path = f"/sandboxes/{self.id}"
         self._released = threading.Event()
-        if cancellation.is_set():
-            self.kill()
-            cancellation.sleep()
         in_background(self._renew)
 
     def set_egress(self, egress: Egress) -> None:

@@ -64,7 +64,7 @@ class Setups:
             setup = await self._wait_for(task, work)
             start = partial(LeasedSandbox, setup.snapshot_id, labels | {"harbor.trial": trial})
             try:
-                return await in_thread(partial(start, {}, task.egress)), setup
+                return await in_thread(partial(start, {}, task.egress), LeasedSandbox.kill), setup
             except ApiError as error:
                 if error.status != 404 or not may_retry:
                     raise
@@ -129,8 +129,9 @@ def _set_up(
             with suppress(AenvError):
                 client.call("DELETE", f"/templates/{segment(name)}")
     try:
+        _make_log_folders(task, Shell(sandbox.guest), cancellation)
         setup = Setup("", kind.start(sandbox.guest, cancellation))
-        _prepare(task, setup.shell(sandbox.guest), cancellation)
+        _wait_until_healthy(task, setup.shell(sandbox.guest), cancellation)
         setup = setup._replace(snapshot_id=sandbox.pause(RETENTION))
     except BaseException:
         with suppress(AenvError):
@@ -160,12 +161,15 @@ def _build(
     logger.debug("aenv: built %s in %.1f s", task.name, time.monotonic() - started)
 
 
-def _prepare(task: Task, shell: Shell, cancellation: Cancellation) -> None:
-    """Do before the snapshot what every trial would otherwise wait for."""
-    if task.log_folders and not task.compose_files:
-        argv = [f"{TOOLS_DIR}/mkdir", "-p", "-m", "777", *task.log_folders]
-        shell.run(Command(argv, user="root"), cancellation).check("making the folders for logs")
-    if check := task.health_check:  # If it never passes, Harbor's own run of it says so.
+def _make_log_folders(task: Task, shell: Shell, cancellation: Cancellation) -> None:
+    script = f'PATH={TOOLS_DIR}; for each; do mkdir -p "$each" && chmod 777 "$each" || exit; done'
+    command = Command([f"{TOOLS_DIR}/sh", "-c", script, "sh", *task.log_folders], user="root")
+    shell.run(command, cancellation).check("making the folders for logs")
+
+
+def _wait_until_healthy(task: Task, shell: Shell, cancellation: Cancellation) -> None:
+    """Wait here, so that no trial has to. If the check never passes, Harbor's own run says so."""
+    if check := task.health_check:
         command = Command(["bash", "-c", check.command], task.workdir, timeout=check.timeout)
         deadline = time.monotonic() + check.patience
         while time.monotonic() < deadline:

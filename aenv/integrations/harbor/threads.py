@@ -38,10 +38,14 @@ class Work(Generic[T]):
             self.future.set_exception(error)
 
 
-async def in_thread(call: Callable[[Cancellation], T]) -> T:
+async def in_thread(
+    call: Callable[[Cancellation], T], discard: Callable[[T], object] = lambda result: None
+) -> T:
+    """`discard` gets a result that comes after the caller was cancelled."""
     work = Work(call)
     try:
         return await asyncio.wrap_future(work.future)
     except asyncio.CancelledError:
         work.cancellation.set()
+        Work(lambda _: discard(work.future.result()))
         raise

@@ -22,6 +22,7 @@ from aenv.template.builds.steps import StepFailed, in_step
 from aenv.template.guest_commands import Transcript, quote
 from aenv.template.images.converter import DEFAULT_DISK_SIZE
 from aenv.template.images.settings import with_image_config
+from aenv.vm.guest.exec_limits import check_environment
 
 T = TypeVar("T")
 
@@ -45,6 +46,7 @@ class PlanJob:
     async def run(self) -> Base:
         """Return the last stage's disk, with the plan's configuration and no memory."""
         plan = self._plan
+        check_environment(plan.config.env)
         # All of them first, so that a wrong name fails before any step runs.
         bases = [await self._open_base(stage) for stage in plan.stages]
         for stage, base in zip(plan.stages, bases, strict=True):
