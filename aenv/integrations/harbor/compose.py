@@ -52,7 +52,7 @@ class ComposeProject:
             shell.upload(Path(folder), f"{_FOLDER}/run", is_folder=True)
         compose = shlex.join([*_COMPOSE, *_file_options("run", len(texts))])
         script = f"""
-            {compose} up --detach --wait --no-build >&2 || {{ {compose} logs --tail=20; exit 1; }}
+            {compose} up --detach --wait --no-build || {{ {compose} logs --tail=20 >&2; exit 1; }}
             docker ps --all --format '{{{{.Label "com.docker.compose.service"}}}} {{{{.ID}}}}'
         """
         up = Command(["bash", "-c", script], PROJECT_FOLDER, self._env, "root")

@@ -14,16 +14,17 @@ ENTRYPOINT_PATIENCE = 30
 
 # An entrypoint has done its set-up once it runs the command that it was given.
 _START_ENTRYPOINT = f"""
-    set -m
+    set -m # Or it would inherit SIGINT as ignored.
     "$@" </dev/null &>{ENTRYPOINT_LOG} &
+    set +m
     PATH={TOOLS_DIR}
     while ((SECONDS < {ENTRYPOINT_PATIENCE})) && ! ps -o args | grep -qx '{KEEP_ALIVE[-1]}'; do
-        if ! kill -0 $! 2>/dev/null; then
+        if ! kill -0 $!; then
             wait $! || {{ status=$?; tail {ENTRYPOINT_LOG}; exit $status; }}
             break
         fi
         sleep 0.2
-    done
+    done 2>/dev/null
 """
 
 
