@@ -86,6 +86,7 @@ def test_variants_mean_the_same(plan, variant):
         ("COPY --from=0 a b", "must come before"),
         ("COPY --chmod=u+q a b", "neither octal"),
         ("COPY [a b", "malformed"),
+        ("COPY <<END /a\nEND ", "no space before or after"),
         ("COPY a", "a source and a destination"),
         ("EXPOSE 70000", "takes ports"),
         ("HEALTHCHECK --interval=5 CMD true", "not a duration"),

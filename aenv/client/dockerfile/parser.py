@@ -96,7 +96,10 @@ def parse_dockerfile(text: str) -> Dockerfile:
     try:
         tree = parse_dockerfile_ast(text)
     except DockerfileSyntaxError as error:
-        raise LocatedError(re.sub("^Dockerfile parse error( on|:) ", "", str(error))) from None
+        message = re.sub("^Dockerfile parse error( on|:) ", "", str(error))
+        if "unterminated heredoc" in message:
+            message += "; its last line must be its name alone, with no space before or after"
+        raise LocatedError(message) from None
     dockerfile = Dockerfile(tree.escape_token, [], [])
     for instruction in tree.instructions:
         with at_line(instruction.start_line):

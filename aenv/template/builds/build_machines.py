@@ -30,7 +30,7 @@ from aenv.storage.pins import Pins
 from aenv.storage.records import DriveMount, GuestSettings, StackRecord
 from aenv.template.boot import TemplateBooter, supervise
 from aenv.template.builds.copy_archive import Placement, repack
-from aenv.template.builds.runner.request import SCRATCH, UPLOADS
+from aenv.template.builds.runner.request import UPLOADS
 from aenv.template.builds.uploads import Uploads
 from aenv.template.guest_commands import Log, Transcript, unpack
 from aenv.template.images.converter import ImageConverter
@@ -175,9 +175,8 @@ class BuildMachines:
             min(SCRATCH_SIZE, self._config.max_image_size), pins
         )
         unread = await blocks.load(StackRecord(size=self._drive_size, layers=()), pins)
-        drives = [Drive(DriveMount(id="scratch", path=SCRATCH, read_only=False), scratch.disk)]
-        for number in range(1 + MAX_DRIVES_PER_STEP):
-            drives.append(Drive(DriveMount(id=str(number), path="", read_only=False), unread))
+        stacks = enumerate([scratch.disk, *[unread] * (1 + MAX_DRIVES_PER_STEP)])
+        drives = [Drive(DriveMount(id=str(n), path="", read_only=False), x) for n, x in stacks]
         disk = await blocks.import_image(self._host.assets.base, pins)
         return Snapshot(guest=guest, disk=disk, drives=tuple(drives), memory=None)
 
@@ -201,7 +200,7 @@ async def _start_runner(machine: Machine) -> None:
     await unpack(guest, iter([_code()]))
     await guest.run(["/.aenv/bin/modprobe", "overlay"])
     root = (await guest.files.accounts()).user("root")
-    argv = ["/usr/bin/python3", "-S", "-X", "utf8", "-m", _RUNNER]
+    argv = ["/usr/bin/python3", "-S", "-X", "utf8", "-m", _RUNNER, device_of(0)]
     command = Command(argv, root, cwd=f"/{_CODE_FOLDER}", stdin=True)
     async with guest.processes.start(command) as runner:
         if (first := await runner.next_event()) != Output(Channel.STDOUT, b"ready\n"):

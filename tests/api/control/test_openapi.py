@@ -80,6 +80,7 @@ def test_real_replies_fit_the_document(node, document, tidy):
     ):
         assert call("GET", path, 200)
     assert call("GET", "/lineage", 200)["snapshots"]
+    assert call("GET", "/snapshots/{reference}/image-config", 200)["config"]["User"] == "user"
     call("GET", "/health", 204)
     call("POST", "/gc", 200, dryRun=True)
     assert call("GET", "/sandboxes/metrics", 200, {"sandbox_ids": names["sandbox_id"]})["sandboxes"]

@@ -1,5 +1,7 @@
 """`aenv build` and `aenv export` on a node: stages, the cache, secrets and aenv's additions."""
 
+import base64
+import json
 import os
 import re
 import signal
@@ -8,9 +10,11 @@ import subprocess
 import pytest
 import zstandard
 
+from aenv.client.api import connect
+from aenv.client.builds import Build
 from tests.support.harness import AENV, WAIT_TIMEOUT, eventually, run
 from tests.support.oci import read_config, read_files
-from tests.template.images.registry import busybox_layer
+from tests.template.images.registry import PASSWORD, USERNAME, busybox_layer
 
 pytestmark = [pytest.mark.vm, pytest.mark.usefixtures("tidy")]
 
@@ -46,6 +50,50 @@ def build_text(aenv, image, name, tmp_path):
 
 def steps_run(log):
     return re.findall(r"^\[(\d+)/\d+\] (?!CACHED)", log, re.MULTILINE)
+
+
+def test_aenv_build(node, aenv, name, tmp_path):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/run.sh").write_text("echo ran")
+    text = r"""from e2bdev/base
+arg WHO=nobody
+env GREETING="hello $WHO" \
+    PRICE='$5'
+workdir /app
+copy --chmod=755 src ./bin
+copy --chown=user <<END note
+for $WHO
+END
+run <<END
+echo "$WHO $(whoami)" > built
+echo live output
+END
+run <<END
+#!/usr/bin/env python3
+import multiprocessing  # With `spawn`, the child reads the script again.
+def write():
+    open("script", "w").write("python")
+if __name__ == "__main__":
+    multiprocessing.get_context("spawn").Process(target=write).start()
+END
+expose 80
+cmd touch started; sleep 999
+"""
+    (tmp_path / "Dockerfile").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    options = ["--name", name, "--build-arg", "WHO=it's me", "--ready-cmd", "test -e started"]
+    done = aenv("build", tmp_path, *options)
+    assert (done.returncode, done.stdout) == (0, f"{name}\n"), done.stderr
+    assert "live output\n" in done.stderr
+
+    script = "printenv GREETING PRICE WHO; bin/run.sh; stat -c %U bin/* note; cat note built script"
+    assert run(node.create(name), script).split("\n") == [
+        *("hello it's me", "$5", "ran", "root", "user", "for it's me", "it's me root", "python")
+    ]
+
+    (tmp_path / "Dockerfile").write_text("FROM e2bdev/base\n\nRUN exit 4\n")
+    done = aenv("build", tmp_path / "Dockerfile", "--name", name)
+    assert done.returncode == 1
+    assert done.stderr.endswith("'exit 4': exit status 4 in step 1 (line 3)\n")
 
 
 def test_stages_their_cache_and_a_secret(node, aenv, build_text, name, tmp_path, monkeypatch):
@@ -123,6 +171,33 @@ def test_a_running_sandbox_is_exported_to_a_registry_and_runs_again(
 def test_a_template_grows(node, build_text, name):
     build_text("FROM e2bdev/base", "--disk", "12GiB")
     assert run(node.create(name), "df --block-size=G --output=size / | tail -1") == "12G"
+
+
+@pytest.mark.slow
+def test_the_clients_login_is_sent_only_on_request(
+    aenv, private_registry, image, name, tmp_path, monkeypatch
+):
+    auth = base64.b64encode(f"{USERNAME}:{PASSWORD}".encode()).decode()
+    (tmp_path / "config.json").write_text(json.dumps({"auths": {private_registry: {"auth": auth}}}))
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    (tmp_path / "Dockerfile").write_text(f"FROM {private_registry}/busybox")
+    build = "build", tmp_path, "--name", name, "--disk-only"
+    assert "line 1: image" in (refusal := aenv(*build).stderr) and "refused access" in refusal
+    assert aenv(*build, "--with-registry-auth").returncode == 0
+    assert aenv("export", name, copy := f"{private_registry}/{name}").returncode == 0
+    assert aenv("pull", copy, "--name", name, "--with-registry-auth").returncode == 0
+
+
+def test_the_first_releases_client_sends_a_dockerfiles_words(node, name):
+    steps = [
+        {"type": "ARG", "args": ["WHO", "'it is'"], "line": 2},
+        {"type": "ENV", "args": ["A", '"$WHO me"', "PRICE", "'$5'"], "line": 3},
+    ]
+    with connect() as client:
+        build = Build(client, name)
+        build.start({"fromImage": "e2bdev/base", "dockerfileEscape": "\\", "steps": steps})
+        list(build.follow())
+    assert run(node.create(name), "echo $A $PRICE $WHO $USER $PWD") == "it is me $5 root /"
 
 
 def test_ctrl_c_cancels_the_build(node, image, name, tmp_path):

@@ -3,7 +3,6 @@
 import base64
 import json
 import os
-import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -53,9 +52,6 @@ def serve(request: Request) -> None:
                     print(download.download(step, root), file=sys.stderr)
                 case "run":
                     container.run(step, root, container.Inputs(open_source, caches, secrets))
-    # Or the capture would write it all out first.
-    for leftover in Path(SCRATCH).iterdir():
-        shutil.rmtree(leftover)
     return None
 
 
@@ -82,6 +78,8 @@ def _check_call(*argv: str) -> None:
 
 
 def main() -> None:
+    # Only the runner knows of this mount, so no capture waits for its files to be written out.
+    _mount(ExitStack(), sys.argv[1], SCRATCH)
     print("ready", flush=True)
     request = json.loads(sys.stdin.readline(), object_hook=lambda x: SimpleNamespace(**x))
     try:
