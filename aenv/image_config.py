@@ -1,11 +1,14 @@
 """The run-time configuration of an OCI image, which the client and the node both read. No I/O."""
 
+import re
 import shlex
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
 DEFAULT_SHELL = ("/bin/sh", "-c")
+# It stands for the template `base`.
+SDK_DEFAULT_IMAGE = re.compile(r"(docker\.io/)?e2bdev/base(:latest)?")
 # An image asks for systemd by naming one of these as its command.
 SYSTEMD_PATHS = ("/sbin/init", "/usr/sbin/init", "/lib/systemd/systemd", "/usr/lib/systemd/systemd")
 

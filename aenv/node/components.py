@@ -95,6 +95,7 @@ def build_services(
         images=images,
         cold_starts=ColdStarts(host, images, booter, cache, nursery),
         builder=Builder(builds, BuildStore(store, peers.members, catalog)),
+        build_machines=machines,
         collector=Collector(store, config.build_cache_retention, manager.snapshots.evict),
         statistics=manager.statistics,
     )

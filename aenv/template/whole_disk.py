@@ -10,12 +10,12 @@ from aenv.template.boot import TemplateBooter, supervise
 from aenv.vm.network.rules import EVERYWHERE, Egress
 
 
-async def whole_disk(
-    booter: TemplateBooter, snapshot: Snapshot, build: Build, pins: Pins
-) -> Snapshot:
-    """Return a snapshot whose disk lacks nothing that the guest had written only to its RAM."""
-    if snapshot.memory is None or build.startup is not None:  # A template's disk is whole.
-        return snapshot
+def has_whole_disk(snapshot: Snapshot, build: Build) -> bool:
+    """Whether its guest had written nothing to its RAM alone. A template's disk is synced."""
+    return snapshot.memory is None or build.startup is not None
+
+
+async def capture_whole_disk(booter: TemplateBooter, snapshot: Snapshot, pins: Pins) -> Snapshot:
     offline = LaunchSpec(egress=Egress(deny=(EVERYWHERE,)))
     async with booter.open_machine(snapshot, offline) as machine:
         return await supervise(machine, partial(machine.capture, pins, memory=False))

@@ -19,6 +19,7 @@ from aenv.storage.gc.collector import Collector
 from aenv.storage.pins import Pins
 from aenv.storage.stores.base import Store
 from aenv.template.boot import TemplateBooter
+from aenv.template.builds.build_machines import BuildMachines
 from aenv.template.builds.builder import Builder
 from aenv.template.catalog import Catalog
 from aenv.template.images.cold_start import ImageSpec
@@ -52,6 +53,7 @@ class Services:
     images: ImageConverter
     cold_starts: BootedImages
     builder: Builder
+    build_machines: BuildMachines
     collector: Collector
     statistics: Callable[[], Awaitable[Statistics]]  # Of the whole node.
     creates: IdempotentCreates = field(default_factory=IdempotentCreates)

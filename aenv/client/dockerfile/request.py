@@ -1,7 +1,6 @@
 """Prepares the request that builds a Dockerfile on a node, which it asks about the base images."""
 
 import base64
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,10 +12,7 @@ from aenv.client.dockerfile.parser import decode, parse_dockerfile
 from aenv.client.dockerfile.planner import Base, Options, Planned, make_plan
 from aenv.client.registry_logins import find_registry_login, registry_of
 from aenv.errors import InvalidRequest
-from aenv.image_config import ImageConfig
-
-# The SDKs' default image, which stands for the template `base`.
-_SDK_DEFAULT_IMAGE = re.compile(r"(docker\.io/)?e2bdev/base(:latest)?")
+from aenv.image_config import SDK_DEFAULT_IMAGE, ImageConfig
 
 
 @dataclass
@@ -29,7 +25,7 @@ class BaseFinder:
     logins: dict[str, Json] = field(default_factory=dict)  # Those that it used, by registry.
 
     def __call__(self, name: str) -> Base:
-        if _SDK_DEFAULT_IMAGE.fullmatch(name):
+        if SDK_DEFAULT_IMAGE.fullmatch(name):
             reply = self.client.call("GET", f"/snapshots/{segment('base')}/image-config")
             config = ImageConfig(**reply["config"])
             # A Dockerfile starts as root in /, whatever the sandboxes of `base` do.

@@ -1,6 +1,7 @@
 """Opens what a build starts from, on a disk of the size that it asks for."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from aenv.config import MIB
@@ -11,7 +12,7 @@ from aenv.storage.records import BuildRecord, Startup
 from aenv.template.builds.build_store import BuildLog
 from aenv.template.builds.services import BuildServices
 from aenv.template.images.references import Login
-from aenv.template.whole_disk import whole_disk
+from aenv.template.whole_disk import capture_whole_disk, has_whole_disk
 
 
 class Base(NamedTuple):
@@ -21,7 +22,13 @@ class Base(NamedTuple):
 
 
 async def open_template(
-    services: BuildServices, name: str, build: BuildRecord, log: BuildLog, pins: Pins
+    services: BuildServices,
+    name: str,
+    build: BuildRecord,
+    log: BuildLog,
+    pins: Pins,
+    *,
+    without_memory: bool = False,
 ) -> Base:
     resolved = (await services.catalog.resolve(name)).build
     snapshot = await services.catalog.open(resolved.snapshot_id, pins)
@@ -30,9 +37,11 @@ async def open_template(
             f"diskSizeMB is less than the {snapshot.disk.size // MIB} MiB of {name}: "
             "a template's disk can grow, and not shrink"
         )
+    if (without_memory or size > snapshot.disk.size) and not has_whole_disk(snapshot, resolved):
+        capture = partial(capture_whole_disk, services.booter, snapshot, pins)
+        snapshot = await services.cache.get_or_create(f"whole disk {snapshot.id}", capture, pins)
     if size > snapshot.disk.size:
-        whole = await whole_disk(services.booter, snapshot, resolved, pins)
-        snapshot = await services.machines.grow(whole, size, pins, log.write)
+        snapshot = await services.machines.grow(snapshot, size, pins, log.write)
     return Base(snapshot, True, resolved.startup)
 
 

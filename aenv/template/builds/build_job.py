@@ -1,6 +1,5 @@
 """Runs one build from its base to a snapshot, skipping the steps that are cached."""
 
-import re
 import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
@@ -8,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from aenv.config import MIB
-from aenv.image_config import ImageConfig
+from aenv.image_config import SDK_DEFAULT_IMAGE, ImageConfig
 from aenv.sandbox.machine import Machine
 from aenv.sandbox.snapshot import Size, Snapshot
 from aenv.storage.pins import Pins
@@ -27,8 +26,6 @@ from aenv.template.images.settings import image_config_of
 
 # What steps read and wrote would stay in the template's RAM. Beyond this, a new boot is cheaper.
 MAX_PAGE_CACHE_SIZE = 128 * MIB
-
-_SDK_DEFAULT_IMAGE = re.compile(r"(docker\.io/)?e2bdev/base(:latest)?")
 
 
 class BuildJob:
@@ -67,7 +64,7 @@ class BuildJob:
         if recipe.plan:
             return await PlanJob(services, self._build, recipe, log, pins).run()
         image, template = recipe.image, recipe.template
-        if template or _SDK_DEFAULT_IMAGE.fullmatch(image or ""):
+        if template or SDK_DEFAULT_IMAGE.fullmatch(image or ""):
             open_base = partial(open_template, services, template or BASE)
         else:
             open_base = partial(open_image, services, image, recipe.login_for(image))

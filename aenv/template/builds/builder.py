@@ -30,7 +30,6 @@ class Builder:
     def __init__(self, services: BuildServices, build_store: BuildStore) -> None:
         self.build_store = build_store
         self.uploads = services.uploads
-        self.machines = services.machines
         self._services = services
         self._slots = trio.CapacityLimiter(services.config.max_builds)
         self._recipe_locks = KeyedLock[str]()

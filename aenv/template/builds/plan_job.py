@@ -72,11 +72,11 @@ class PlanJob:
             if stage.template or stage.image:
                 log.write(f"FROM {stage.template or stage.image}")
             if stage.template:
-                open_base = partial(open_template, services, stage.template, build, log, pins)
+                open_base = partial(open_template, services, stage.template, without_memory=True)
             else:
                 login = self._recipe.login_for(stage.image)
-                open_base = partial(open_image, services, stage.image, login, build, log, pins)
-            return await outlast_outage(open_base, log.write)
+                open_base = partial(open_image, services, stage.image, login)
+            return await self._patiently(partial(open_base, build, log, pins))
 
     async def _run_group(self, steps: Sequence[Step], parent: Snapshot) -> Snapshot:
         last = steps[-1]

@@ -67,6 +67,8 @@ class StepRunner:
     async def adapt_image(self) -> None:
         """Add what programs written for E2B expect. For a Dockerfile, the image's own prevails."""
         plan, accounts = self._recipe.plan, await self._guest.files.accounts()
+        if plan and not accounts.has_user(name := self.machine.settings.user.partition(":")[0]):
+            raise InvalidRequest(f"the last USER, {quote(name)}, has no account in the image")
         is_images_own = plan is not None and accounts.has_user(DEFAULT_USER)
         if plan is None:
             await self._ensure_user(DEFAULT_USER)

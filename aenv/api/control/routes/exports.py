@@ -14,7 +14,7 @@ from aenv.api.exchange import Exchange
 from aenv.config import MIB
 from aenv.storage.pins import Pins
 from aenv.template.images.settings import image_config_of
-from aenv.template.whole_disk import whole_disk
+from aenv.template.whole_disk import capture_whole_disk, has_whole_disk
 
 FILES_PREFIX = "/exports/"
 
@@ -55,6 +55,7 @@ async def send_files(services: Services, scope: Scope, receive: Receive, send: S
         reference = unquote(scope["raw_path"].decode().removeprefix(FILES_PREFIX))
         build = (await services.catalog.resolve(reference)).build
         snapshot = await services.catalog.open(build.snapshot_id, pins)
-        whole = await whole_disk(services.booter, snapshot, build, pins)
-        await services.builder.machines.archive(whole.disk, write)
+        if not has_whole_disk(snapshot, build):
+            snapshot = await capture_whole_disk(services.booter, snapshot, pins)
+        await services.build_machines.archive(snapshot.disk, write)
         await exchange.finish()
