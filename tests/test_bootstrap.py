@@ -82,7 +82,7 @@ def test_a_deployment_has_the_system_packages_that_a_checkout_runs_with(run):
 
 
 def test_the_tests_get_their_tools_after_the_demo_and_the_registry_is_no_service(run, tmp_path):
-    assert "\nscripts/bootstrap\n" in (ROOT / "scripts/test").read_text()
+    assert " scripts/bootstrap\n" in (ROOT / "scripts/test").read_text()
     run("bootstrap", "--demo")
     installed = run("bootstrap")
     assert {"skopeo", "umoci", "fio", "qemu-system-x86"} <= installed["apt-get"]
