@@ -4,7 +4,7 @@ The client applies them to the build context to know what to upload, and the mac
 step applies them again. So this needs only the standard library and Docker's pattern matcher.
 """
 
-# Paths stay strings: pathlib would double the time that a tree of small files takes.
+# Paths stay strings: a tree of small files would make a Path object for each.
 # ruff: noqa: PTH115, PTH208
 
 import os

@@ -4,7 +4,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import IO
+from typing import IO, Literal
 
 from aenv.client.api import CONNECT_TIMEOUT, Client, Json
 from aenv.errors import AenvError
@@ -72,3 +72,10 @@ class Build:
                 return
             else:
                 wait(POLL_INTERVAL)
+
+
+def variable_steps(kind: Literal["ARG", "ENV"], values: Mapping[str, str]) -> list[Json]:
+    """Make the steps, one or none, that set variables to exactly these values."""
+    # A backslash keeps the node from expanding a variable.
+    words = [word for name, value in values.items() for word in (name, value.replace("$", "\\$"))]
+    return [{"type": kind, "args": words}] if words else []

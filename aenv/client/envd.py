@@ -168,6 +168,7 @@ class Process:
     def __init__(self, guest: Guest, events: Iterator[Json], *, has_terminal: bool) -> None:
         self.pid: int = next(events)["start"]["pid"]
         self.code: int  # Set once `output` has ended.
+        self.stderr = b""  # What `stdout` has set aside, cut to MAX_KEPT_OUTPUT.
         self._guest = guest
         self._events = events
         self._has_terminal = has_terminal
@@ -183,6 +184,14 @@ class Process:
                 break
         if self._input_failure:
             raise self._input_failure
+
+    def stdout(self) -> Iterator[bytes]:
+        """Yield its standard output alone, until it exits."""
+        for channel, data in self.output():
+            if channel == "stdout":
+                yield data
+            else:
+                self.stderr = (self.stderr + data)[:MAX_KEPT_OUTPUT]
 
     def feed(self, chunks: Iterable[bytes]) -> None:
         """Send input in the background. A failure kills the process, and `output` raises it."""

@@ -16,7 +16,7 @@ _TAG = "org.opencontainers.image.ref.name"
 
 
 def export_layout(
-    client: Client, reference: str, folder: Path, tag: str, count: ByteCounter = iter
+    client: Client, reference: str, folder: Path, tag: str, count: ByteCounter
 ) -> str:
     """Add the image to a layout, or make one. Returns the digest of its manifest."""
     described = client.call("GET", f"/snapshots/{segment(reference)}/image-config")

@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aenv.errors import HostError
+from aenv.image_names import DOCKER_HUB, registry_of
 
-DOCKER_HUB = "docker.io"
 HELPER_TIMEOUT = 120
 
 _DOCKER_HUB_KEY = "https://index.docker.io/v1/"
-_DOCKER_HUB_HOSTS = ("index.docker.io", "registry-1.docker.io")
 
 
 class RegistryLogin(NamedTuple):
@@ -24,12 +23,6 @@ class RegistryLogin(NamedTuple):
     def to_json(self) -> dict[str, str]:
         """Give it in the form of a build's `fromImageRegistry`."""
         return {"type": "registry", **self._asdict()}
-
-
-def registry_of(image: str) -> str:
-    host, slash, _ = image.removeprefix("docker://").partition("/")
-    is_host = slash and (host == "localhost" or re.search(r"[.:]", host))
-    return host if is_host and host not in _DOCKER_HUB_HOSTS else DOCKER_HUB
 
 
 def find_registry_login(registry: str) -> RegistryLogin | None:

@@ -7,8 +7,8 @@ from aenv.api.control.paging import Paged
 from aenv.api.envd.file_headers import parse_metadata, parse_range
 from aenv.api.envd.rpc import parse_username
 from aenv.errors import HostError, InvalidRequest, Unauthenticated
+from aenv.image_names import Name, is_loopback
 from aenv.storage.stores.bucket import BucketUrl
-from aenv.template.images.references import Name, is_loopback
 from aenv.template.names import Reference
 from aenv.vm.guest.accounts import MAX_GROUPS, Accounts
 from aenv.vm.guest.text import to_guest

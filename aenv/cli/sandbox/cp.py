@@ -15,7 +15,7 @@ from aenv.cli.lookup import ID_LENGTH, find_sandbox
 from aenv.cli.output import transfer_bar, warn
 from aenv.cli.sandbox.signals import exit_on_signal
 from aenv.client.api import connect
-from aenv.client.envd import MAX_KEPT_OUTPUT, TOOLS_DIR, CommandResult, Guest
+from aenv.client.envd import TOOLS_DIR, CommandResult, Guest
 from aenv.errors import GuestError, HostError, InvalidRequest
 
 CONTENTS = "."
@@ -132,13 +132,8 @@ def _download(guest: Guest, source: Location, target: Location, *, is_one_of_man
     ):
 
         def archive() -> Iterator[bytes]:
-            errors = b""
-            for channel, data in process.output():
-                if channel == "stdout":
-                    yield data
-                else:
-                    errors = (errors + data)[:MAX_KEPT_OUTPUT]
-            _check(CommandResult(process.code, b"", errors), f"from {source.path}")
+            yield from process.stdout()
+            _check(CommandResult(process.code, b"", process.stderr), f"from {source.path}")
 
         skipped = unpack(count(archive()), name, Path(parent), new_name)
     if skipped:

@@ -17,13 +17,13 @@ from aenv.cli.output import spinner, transfer_bar
 from aenv.cli.sandbox.signals import exit_on_signal
 from aenv.client.api import connect
 from aenv.client.exports import export_layout
-from aenv.client.registry_logins import find_registry_login, registry_of
+from aenv.client.registry_logins import find_registry_login
 from aenv.errors import HostError, InvalidRequest
+from aenv.image_names import is_loopback, registry_of
 
 LAYOUT = "oci:"
 DEFAULT_TAG = "latest"
 
-_LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?")
 _TAG = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 
 
@@ -59,7 +59,7 @@ def _push(snapshot: str, image: str, *, insecure: bool) -> str:
     if shutil.which("skopeo") is None:
         raise HostError(f"a push needs the program skopeo; install it, or export to {LAYOUT}FOLDER")
     registry = registry_of(image)
-    verify = not (insecure or _LOOPBACK.fullmatch(registry))
+    verify = not (insecure or is_loopback(registry))
     with tempfile.TemporaryDirectory(prefix="aenv-export-") as scratch:
         layout, auth_file, digest = (Path(scratch, x) for x in ("image", "auth.json", "digest"))
         command = ["skopeo", "copy", f"--dest-tls-verify={verify}", f"--digestfile={digest}"]

@@ -15,6 +15,7 @@ from pydantic import ConfigDict, RootModel
 
 from aenv.config import MIB
 from aenv.errors import InvalidRequest, NotFound
+from aenv.image_names import UPLOADED
 from aenv.template.images.formats import (
     MAX_DOCUMENT_SIZE,
     PLATFORM,
@@ -25,7 +26,6 @@ from aenv.template.images.formats import (
     Platform,
     digest_of,
 )
-from aenv.template.images.references import UPLOADED
 from aenv.template.images.unpacker.headers import StrictEntry
 
 MAX_INDEX_DEPTH = 4

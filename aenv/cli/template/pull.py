@@ -11,9 +11,10 @@ from aenv.cli.options import CpusOption, DiskOption, MemoryOption, TemplateNameO
 from aenv.cli.output import console
 from aenv.cli.template.build import run_build
 from aenv.client.api import Client, connect
-from aenv.client.builds import Build
-from aenv.client.registry_logins import find_registry_login, registry_of
+from aenv.client.builds import Build, variable_steps
+from aenv.client.registry_logins import RegistryLogin, find_registry_login
 from aenv.errors import InvalidRequest
+from aenv.image_names import registry_of
 
 LOCAL_TRANSPORTS = ("oci:", "oci-archive:", "docker-archive:")
 
@@ -37,19 +38,15 @@ def pull(
 ) -> None:
     """Make a template of an image."""
     is_local = image.startswith(LOCAL_TRANSPORTS)
-    # A backslash keeps the node from expanding a variable.
-    pairs = options.parse_pairs(env, "--env").items()
-    words = [word for key, value in pairs for word in (key, value.replace("$", "\\$"))]
     recipe = options.omit_none(
-        steps=[{"type": "ENV", "args": words}] if words else [],
+        steps=variable_steps("ENV", options.parse_pairs(env, "--env")),
         readyCmd=ready_cmd,
         **options.only_true(runEntrypoint=entrypoint, systemd=systemd),
     )
     if username is not None:
         if is_local:
             raise InvalidRequest("--username is for a registry, and this image is local")
-        login = {"type": "registry", "username": username, "password": _read_password()}
-        recipe["fromImageRegistry"] = login
+        recipe["fromImageRegistry"] = RegistryLogin(username, _read_password()).to_json()
     elif with_registry_auth and (saved := find_registry_login(registry_of(image))):
         recipe["fromImageRegistry"] = saved.to_json()
     with connect() as client:

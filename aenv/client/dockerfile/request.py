@@ -10,9 +10,10 @@ from aenv.client.api import Client, Json, segment
 from aenv.client.dockerfile.context import Context
 from aenv.client.dockerfile.parser import decode, parse_dockerfile
 from aenv.client.dockerfile.planner import Base, Options, Planned, make_plan
-from aenv.client.registry_logins import find_registry_login, registry_of
+from aenv.client.registry_logins import find_registry_login
 from aenv.errors import InvalidRequest
 from aenv.image_config import SDK_DEFAULT_IMAGE, ImageConfig
+from aenv.image_names import registry_of
 
 
 @dataclass

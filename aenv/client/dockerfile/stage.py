@@ -14,9 +14,8 @@ from aenv.client.dockerfile.metadata import apply_metadata, pairs_of
 from aenv.client.dockerfile.mounts import parse_mount
 from aenv.client.dockerfile.parser import Flags, body_of
 from aenv.copy_rules import apply_mode, clean, escape
-from aenv.image_config import DEFAULT_SHELL, ImageConfig
+from aenv.image_config import DEFAULT_PATH, DEFAULT_SHELL, ImageConfig
 
-DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 SCRIPTS_FOLDER = "/dev/pipes"  # Where BuildKit puts a here-document that has a shebang.
 MAX_TITLE_LENGTH = 400
 
@@ -66,9 +65,8 @@ class StageEvaluator:
                 self.variables.update(pairs := pairs_of(instruction, self._lexer))
                 self.config = self.config.replace(Env=_assignments(self.config.env | pairs))
             case "WORKDIR":
-                path = clean(
-                    posixpath.join(self._workdir, word := self._expand(instruction.args[0]))
-                )
+                word = self._expand(instruction.args[0])
+                path = clean(posixpath.join(self._workdir, word))
                 self.config = self.config.replace(WorkingDir=word if word.startswith("/") else path)
                 if path != "/":
                     owner = self.config.User or ""

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from aenv.client.api import ApiError, Client, Json, segment
+from aenv.client.builds import variable_steps
 from aenv.client.dockerfile.context import Context, InlineFile, Selection
 from aenv.client.envd import Guest
 from aenv.errors import NotFound
@@ -83,8 +84,7 @@ class ComposeProject:
         )
         names = variables_in("".join(texts)).union(*(x.build_arguments() for x in self._files))
         # ARG keeps the values out of the log, and out of the template's sandboxes.
-        used = sorted(names & self._env.keys())
-        pairs = [word for name in used for word in (name, self._env[name].replace("$", "\\$"))]
+        used = {name: self._env[name] for name in sorted(names & self._env.keys())}
         compose = shlex.join([*_COMPOSE, "--progress=plain", *_file_options("build", len(texts))])
         script = (
             f"mkdir -p {PROJECT_FOLDER} && cd {PROJECT_FOLDER} && start-docker && {compose} build"
@@ -92,7 +92,7 @@ class ComposeProject:
         )
         steps: list[Json] = [
             {"type": "COPY", "args": [".", _FOLDER, "0"], "filesHash": (digest := files.digest())},
-            *([{"type": "ARG", "args": pairs}] if pairs else []),
+            *variable_steps("ARG", used),
             {"type": "RUN", "args": [script, "root"]},
         ]
         memory = task.memory_mb + task.services_memory_mb

@@ -102,14 +102,10 @@ class Shell:
         return [f"{TOOLS_DIR}/bash", "-c", f"PATH={TOOLS_DIR}:$PATH\n{text}", "copy", path]
 
     def _read(self, script: str, path: str) -> Iterator[bytes]:
-        errors = b""
         with self._guest.as_root().start(self._script(script, path)) as process:
-            for channel, data in process.output():
-                if channel == "stdout":
-                    yield data
-                else:
-                    errors = (errors + data)[:MAX_KEPT_OUTPUT]
-        Result(process.code, "", errors.decode(errors="replace")).check(f"the copy from {path}")
+            yield from process.stdout()
+        errors = process.stderr.decode(errors="replace")
+        Result(process.code, "", errors).check(f"the copy from {path}")
 
 
 class ContainerShell(Shell):

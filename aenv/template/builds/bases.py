@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from aenv.config import MIB
 from aenv.errors import InvalidRequest
+from aenv.image_names import Login
 from aenv.sandbox.snapshot import Snapshot
 from aenv.storage.pins import Pins
 from aenv.storage.records import BuildRecord, Startup
 from aenv.template.builds.build_store import BuildLog
 from aenv.template.builds.services import BuildServices
-from aenv.template.images.references import Login
 from aenv.template.whole_disk import capture_whole_disk, has_whole_disk
 
 

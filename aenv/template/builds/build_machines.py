@@ -32,7 +32,7 @@ from aenv.template.boot import TemplateBooter, supervise
 from aenv.template.builds.copy_archive import Placement, repack
 from aenv.template.builds.runner.request import UPLOADS
 from aenv.template.builds.uploads import Uploads
-from aenv.template.guest_commands import Log, Transcript, unpack
+from aenv.template.guest_commands import TOOLS, Log, Transcript, unpack
 from aenv.template.images.converter import ImageConverter
 from aenv.template.snapshot_cache import SnapshotCache
 from aenv.vm.assets import base
@@ -166,7 +166,7 @@ class BuildMachines:
                     await supervise(machine, partial(_start_runner, machine))
                     return await machine.capture(pins)
 
-        inputs = guest, self._drive_size, host.platform, host.assets.revision, derived_id(_code())
+        inputs = guest, self._drive_size, host.platform, host.assets.revision, _code_id()
         return await self._cache.recall_or_create(repr(("build machine", inputs)), boot, pins)
 
     async def _disks_to_boot(self, guest: GuestSettings, pins: Pins) -> Snapshot:
@@ -198,7 +198,7 @@ async def wait_for_room(call: Callable[[], Awaitable[T]], log: Log) -> T:
 async def _start_runner(machine: Machine) -> None:
     guest = machine.guest
     await unpack(guest, iter([_code()]))
-    await guest.run(["/.aenv/bin/modprobe", "overlay"])
+    await guest.run([f"{TOOLS}/modprobe", "overlay"])
     root = (await guest.files.accounts()).user("root")
     argv = ["/usr/bin/python3", "-S", "-X", "utf8", "-m", _RUNNER, device_of(0)]
     command = Command(argv, root, cwd=f"/{_CODE_FOLDER}", stdin=True)
@@ -245,6 +245,11 @@ async def _seal(machine: Machine, pins: Pins, log: Log) -> list[StackFile]:
 
 async def _discard(data: bytes) -> None:
     """Drop output."""
+
+
+@cache
+def _code_id() -> str:
+    return derived_id(_code())
 
 
 @cache

@@ -103,9 +103,8 @@ class Builder:
         build_log.step = "finalize"
 
         async def publish() -> None:
-            if (
-                now := await self.build_store.get(build.template_id, build.id)
-            ).failure == CANCELLED:
+            now = await self.build_store.get(build.template_id, build.id)
+            if now.failure == CANCELLED:
                 raise Conflict(CANCELLED)
             if now.status != "building":
                 raise Conflict(f"node {build.node_id} was given up for dead during the build")

@@ -9,7 +9,7 @@ from e2b_dockerfile_utils import ShellLex
 
 from aenv.build_plan import Plan
 from aenv.errors import InvalidRequest
-from aenv.template.images.references import UPLOADED, Login, Name
+from aenv.image_names import UPLOADED, Login, Name
 
 Kind = Literal["RUN", "COPY", "ENV", "ARG", "WORKDIR", "USER"]
 

@@ -12,6 +12,7 @@ import trio
 
 from aenv.config import KIB
 from aenv.errors import AenvError, InvalidRequest, NotFound, Unauthenticated
+from aenv.image_config import DEFAULT_PATH
 from aenv.sandbox.machine import Machine
 from aenv.template.builds.build_store import BuildLog
 from aenv.template.builds.copy_archive import Placement, find_source, repack
@@ -29,7 +30,6 @@ from aenv.template.guest_commands import (
 )
 from aenv.vm.guest.accounts import User
 from aenv.vm.guest.exec_limits import check_environment
-from aenv.vm.guest.processes import DEFAULT_PATH
 
 DEFAULT_USER = "user"
 MAX_ENV_SIZE = 512 * KIB

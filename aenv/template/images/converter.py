@@ -12,6 +12,7 @@ import trio
 from aenv.config import GIB, MIB, Config
 from aenv.errors import AenvError, InvalidRequest, TooLarge
 from aenv.image_config import ImageConfig
+from aenv.image_names import DIGEST, UPLOADED, Login, Name
 from aenv.retry import retry
 from aenv.sandbox.block_server import Blocks
 from aenv.sandbox.snapshot import Snapshot
@@ -22,7 +23,6 @@ from aenv.storage.stores.base import Store
 from aenv.tasks import KeyedLock
 from aenv.template.guest_commands import Log
 from aenv.template.images.formats import Descriptor, Image, Layer, digest_of
-from aenv.template.images.references import DIGEST, UPLOADED, Login, Name
 from aenv.template.images.registry import RegistryImage, RegistryUnavailable, open_registry_image
 from aenv.template.images.resolved import ResolvedImages
 from aenv.template.images.settings import with_image_config

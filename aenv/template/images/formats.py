@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from aenv.config import KIB, MIB
 from aenv.errors import InvalidRequest, TooLarge
 from aenv.image_config import ImageConfig
-from aenv.template.images.references import DIGEST
+from aenv.image_names import DIGEST
 
 MAX_DOCUMENT_SIZE = 8 * MIB
 MAX_LAYERS = 256

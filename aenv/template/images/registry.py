@@ -33,6 +33,7 @@ from aenv.errors import (
     TooLarge,
     Unavailable,
 )
+from aenv.image_names import DOCKER_HUB, Login, Name, is_loopback
 from aenv.tasks import first_error, time_limit
 from aenv.template.images.formats import (
     MAX_DOCUMENT_SIZE,
@@ -41,7 +42,6 @@ from aenv.template.images.formats import (
     Image,
     Manifest,
 )
-from aenv.template.images.references import DOCKER_HUB, Login, Name, is_loopback
 from aenv.template.images.unpacker.request import Interrupted
 from aenv.vm.isolation.child_processes import Child, Launcher
 

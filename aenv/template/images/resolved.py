@@ -6,11 +6,11 @@ from contextlib import suppress
 from blake3 import blake3
 
 from aenv.errors import Damaged, Unavailable
+from aenv.image_names import Name
 from aenv.storage.records import ImageRecord
 from aenv.storage.stores.base import Store
 from aenv.storage.table import Table
 from aenv.template.images.formats import Image
-from aenv.template.images.references import Name
 from aenv.template.snapshot_cache import TOUCH_INTERVAL
 
 

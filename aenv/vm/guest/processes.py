@@ -9,13 +9,13 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
 from aenv.errors import Busy, GuestError, InvalidRequest, NotFound
+from aenv.image_config import DEFAULT_PATH
 from aenv.vm.guest import login_shell
 from aenv.vm.guest.accounts import User
 from aenv.vm.guest.exec_limits import check_command
 from aenv.vm.guest.link import Connection, Link
 from aenv.vm.guest.wire import Call, Status, fields, violation
 
-DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 MAX_LISTING_SIZE = 33 << 20  # The agent holds 32 MiB of labels.
 MAX_PATH_FOLDERS = 4096
 INPUT_SIZE = 256 << 10

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aenv.errors import InvalidRequest
-from aenv.template.images.references import Name, is_loopback
+from aenv.image_names import Name, is_loopback
 
 PINNED = "@sha256:" + "0" * 64
 

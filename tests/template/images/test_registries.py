@@ -11,12 +11,12 @@ import pytest
 import trio
 import zstandard
 
-from aenv.client.registry_logins import find_registry_login, registry_of
+from aenv.client.registry_logins import find_registry_login
 from aenv.config import MIB
 from aenv.errors import Forbidden, HostError, InvalidRequest, NotFound, Unavailable
+from aenv.image_names import Login, registry_of
 from aenv.tasks import gather, race
 from aenv.template.images import converter as images_module
-from aenv.template.images.references import Login
 from tests.support.harness import WAIT_TIMEOUT, free_port, size_of
 from tests.template.images.registry import PASSWORD, USERNAME, digest, entry, gzipped, layer
 

@@ -18,10 +18,10 @@ from aenv.build_plan import MAX_STEPS, Plan
 from aenv.config import KIB, MIB
 from aenv.errors import InvalidRequest, NotFound, Unsupported
 from aenv.ids import is_id
+from aenv.image_names import Login
 from aenv.storage.records import BuildRecord, BuildStatus
 from aenv.template.builds.build_store import LINES_PER_PAGE
 from aenv.template.builds.recipe import Kind, Recipe, Step
-from aenv.template.images.references import Login
 from aenv.template.names import DEFAULT_TAG, Reference, check_tag, is_build_id
 
 MAX_TAGS = 100

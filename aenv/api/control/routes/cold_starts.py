@@ -13,11 +13,11 @@ from aenv.api.control.routes.builds import Text
 from aenv.api.control.services import Services
 from aenv.config import MIB
 from aenv.errors import Unsupported
+from aenv.image_names import MAX_LENGTH
 from aenv.sandbox.disks import MAX_DRIVES
 from aenv.sandbox.machine import egress_of
 from aenv.storage.records import DriveMount
 from aenv.template.images.cold_start import Entrypoint, ImageDisk, ImageSpec
-from aenv.template.images.references import MAX_LENGTH
 
 # The guest's own file systems, which a drive must not cover.
 RESERVED_PATHS = ("/dev", "/proc", "/sys", "/.aenv")

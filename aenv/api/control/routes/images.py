@@ -10,9 +10,9 @@ from aenv.api.control.routes.builds import Registry
 from aenv.api.control.routes.cold_starts import ImageName
 from aenv.api.control.services import Services
 from aenv.config import MIB
+from aenv.image_names import UPLOADED, Name
 from aenv.storage.pins import Pins
 from aenv.template.images.formats import MAX_LAYERS, Digest
-from aenv.template.images.references import UPLOADED, Name
 
 routes = Routes()
 

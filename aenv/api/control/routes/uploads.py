@@ -12,11 +12,11 @@ from aenv.api.connection import while_connected
 from aenv.api.control.services import Services
 from aenv.api.exchange import Exchange
 from aenv.errors import AenvError, Busy, InvalidRequest, TooLarge, Unavailable
+from aenv.image_names import DIGEST
 from aenv.sandbox.disk_pressure import DiskPressure
 from aenv.tasks import time_limit
 from aenv.template.builds.uploads import MAX_UPLOAD_SIZE
 from aenv.template.images.formats import Descriptor
-from aenv.template.images.references import DIGEST
 
 ARCHIVE_PREFIX, BLOB_PREFIX = "/uploads/", "/images/blobs/"
 STALL_TIMEOUT = 120.0

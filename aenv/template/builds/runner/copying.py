@@ -1,6 +1,6 @@
 """COPY and ADD: writes what `copy_rules` selects into the image, as BuildKit does."""
 
-# Paths stay strings: pathlib would double the time that a tree of small files takes.
+# Paths stay strings: a tree of small files would make a Path object for each.
 # ruff: noqa: PTH101, PTH102, PTH108, PTH115, PTH118, PTH120, PTH211
 
 import os

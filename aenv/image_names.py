@@ -12,6 +12,7 @@ MAX_LENGTH = 512
 DIGEST = r"sha256:[0-9a-f]{64}"
 UPLOADED = "upload:"  # And then the digest of an uploaded manifest.
 
+_DOCKER_HUB_HOSTS = ("index.docker.io", "registry-1.docker.io")
 _HOST = r"(?:[a-zA-Z0-9][a-zA-Z0-9.-]*|\[[0-9a-fA-F:]+\])(?::[0-9]{1,5})?"
 _PART = r"[a-z0-9]+(?:(?:\.|__?|-+)[a-z0-9]+)*"
 _REST = re.compile(rf"({_PART}(?:/{_PART})*)(?::(\w[\w.-]{{0,127}}))?(?:@({DIGEST}))?", re.ASCII)
@@ -39,9 +40,7 @@ class Name(NamedTuple):
                 f"{text[:MAX_LENGTH]!r} is local, and a node opens no path that a caller names; "
                 "`aenv pull` uploads oci:PATH and docker-archive:PATH"
             )
-        registry, slash, rest = text.partition("/")
-        if not slash or not (registry == "localhost" or re.search(r"[.:]", registry)):
-            registry, rest = DOCKER_HUB, text
+        registry, rest = _split_registry(text)
         found = _REST.fullmatch(rest) if len(text) <= MAX_LENGTH else None
         if not found or not re.fullmatch(_HOST, registry):
             # Whatever stands before an "@" may be a password.
@@ -51,9 +50,8 @@ class Name(NamedTuple):
                 "[REGISTRY/]name[:TAG][@sha256:DIGEST], with the name in lower case"
             )
         repository, tag, digest = found.groups()
-        if registry in (DOCKER_HUB, "index.docker.io", "registry-1.docker.io"):
-            registry = DOCKER_HUB
-            repository = repository if "/" in repository else f"library/{repository}"
+        if registry == DOCKER_HUB and "/" not in repository:
+            repository = f"library/{repository}"
         return cls(registry, repository, f"@{digest}" if digest else f":{tag or 'latest'}")
 
     @property
@@ -67,9 +65,21 @@ class Name(NamedTuple):
         return f"{self.registry}/{self.repository}{self.version}"
 
 
+def registry_of(image: str) -> str:
+    """Name the registry of a reference, which need not be valid."""
+    return _split_registry(image.removeprefix("docker://"))[0]
+
+
 def is_loopback(registry: str) -> bool:
     host = re.sub(r":[0-9]+$", "", registry).strip("[]")
     try:
         return ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def _split_registry(text: str) -> tuple[str, str]:
+    host, slash, rest = text.partition("/")
+    if not slash or not (host == "localhost" or re.search(r"[.:]", host)):
+        return DOCKER_HUB, text
+    return DOCKER_HUB if host in _DOCKER_HUB_HOSTS else host, rest
