@@ -45,14 +45,12 @@ def test_elsewhere_only_a_clients_libraries_are_installed():
         assert requirements(sys_platform=system, platform_machine=machine) == clients
 
 
-@pytest.mark.vm
-def test_client_commands_need_neither_root_nor_a_nodes_code(node):
+def check_as_client(*commands):
     # httpx and pydantic bring the last two along.
     absent = requirements() - requirements(sys_platform="darwin") - {"h11", "typing-extensions"}
     modules = importlib.metadata.packages_distributions().items()
     blocked = [name for name, owners in modules if canonicalize_name(owners[0]) in absent]
     assert {"trio", "boto3", "blake3"} <= set(blocked)
-    commands = [["--help"], ["ls"], ["tree"], ["top"], ["auth"], ["template", "ls"]]
     arguments = json.dumps(blocked), json.dumps(commands)
     done = subprocess.run(
         [*AS_NOBODY, sys.executable, "-c", CLIENT, *arguments], capture_output=True, text=True
@@ -61,6 +59,15 @@ def test_client_commands_need_neither_root_nor_a_nodes_code(node):
     loaded = json.loads(done.stdout.splitlines()[-1])
     ours = {name.split(".")[1] for name in loaded if name.startswith("aenv.")}
     assert ours <= {"cli", "client", "config", "errors"}
+
+
+def test_the_help_needs_neither_root_nor_a_nodes_code():
+    check_as_client(["--help"])
+
+
+@pytest.mark.vm
+def test_client_commands_need_neither_root_nor_a_nodes_code(node):
+    check_as_client(["--help"], ["ls"], ["tree"], ["top"], ["auth"], ["template", "ls"])
 
 
 def test_a_hosts_commands_say_why_they_cannot_run_elsewhere(monkeypatch):

@@ -17,9 +17,7 @@ from aenv.cli.output import spinner, transfer_bar
 from aenv.cli.sandbox.signals import exit_on_signal
 from aenv.client.api import connect
 from aenv.client.exports import export_layout
-from aenv.client.registry_logins import find_registry_login
 from aenv.errors import HostError, InvalidRequest
-from aenv.image_names import is_loopback, registry_of
 
 LAYOUT = "oci:"
 DEFAULT_TAG = "latest"
@@ -56,6 +54,9 @@ def _write(snapshot: str, folder: Path, tag: str) -> str:
 
 
 def _push(snapshot: str, image: str, *, insecure: bool) -> str:
+    from aenv.client.registry_logins import find_registry_login
+    from aenv.image_names import is_loopback, registry_of
+
     if shutil.which("skopeo") is None:
         raise HostError(f"a push needs the program skopeo; install it, or export to {LAYOUT}FOLDER")
     registry = registry_of(image)

@@ -12,9 +12,7 @@ from aenv.cli.output import console
 from aenv.cli.template.build import run_build
 from aenv.client.api import Client, connect
 from aenv.client.builds import Build, variable_steps
-from aenv.client.registry_logins import RegistryLogin, find_registry_login
 from aenv.errors import InvalidRequest
-from aenv.image_names import registry_of
 
 LOCAL_TRANSPORTS = ("oci:", "oci-archive:", "docker-archive:")
 
@@ -37,6 +35,9 @@ def pull(
     env: options.EnvOption = None,
 ) -> None:
     """Make a template of an image."""
+    from aenv.client.registry_logins import RegistryLogin, find_registry_login
+    from aenv.image_names import registry_of
+
     is_local = image.startswith(LOCAL_TRANSPORTS)
     recipe = options.omit_none(
         steps=variable_steps("ENV", options.parse_pairs(env, "--env")),
