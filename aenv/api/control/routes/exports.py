@@ -1,8 +1,10 @@
 """What `aenv export` reads: a snapshot's configuration, and its files."""
 
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
+import trio
 from typing_extensions import TypedDict
 
 from aenv.api.asgi import Receive, Scope, Send
@@ -12,11 +14,14 @@ from aenv.api.control.replies import timestamp
 from aenv.api.control.services import Services
 from aenv.api.exchange import Exchange
 from aenv.config import MIB
+from aenv.errors import InvalidRequest
 from aenv.storage.pins import Pins
+from aenv.tasks import race
 from aenv.template.images.settings import image_config_of
 from aenv.template.whole_disk import capture_whole_disk, has_whole_disk
 
 FILES_PREFIX = "/exports/"
+STALL_TIMEOUT = 120.0
 
 routes = Routes()
 
@@ -49,7 +54,13 @@ async def send_files(services: Services, scope: Scope, receive: Receive, send: S
     async def write(data: bytes) -> None:
         if not exchange.started:
             await exchange.start(200, [("content-type", "application/x-tar")])
-        await exchange.write(data)
+        await race(partial(exchange.write, data), end_stall)
+
+    async def end_stall() -> None:
+        """A client that has stopped reading must not keep the build machine."""
+        await trio.sleep(STALL_TIMEOUT)
+        exchange.interrupt_write()
+        raise InvalidRequest("the export has stalled")
 
     with while_connected(scope), Pins() as pins:
         reference = unquote(scope["raw_path"].decode().removeprefix(FILES_PREFIX))
