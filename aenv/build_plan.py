@@ -6,7 +6,7 @@ change the result.
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from aenv.image_config import ImageConfig, Text
 
@@ -128,6 +128,14 @@ class Plan(_Model):
         min_length=1, max_length=MAX_STAGES, description="In order. The last is the result."
     )
     config: ImageConfig
+
+    @field_validator("config", mode="before")
+    @classmethod
+    def _refuse_unknown(cls, config: object) -> object:
+        """Unlike an image's configuration, a caller's may hold nothing that would be ignored."""
+        if isinstance(config, dict) and (unknown := config.keys() - ImageConfig.model_fields):
+            raise ValueError(f"the field {min(unknown)} is not supported")
+        return config
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -91,7 +91,10 @@ def test_pull_uploads_only_what_the_store_lacks(node, tidy, registry, tmp_path):
     assert run(sandbox, "sha256sum /own").split()[0] == digest(own).removeprefix("sha256:")
     assert node.info(sandbox)["diskSizeMB"] == 900
 
-    done = pull(save(image, f"oci:{tmp_path}/layout"), "--name=local", "--disk=900")
+    (tmp_path / "config.json").write_text('{"credsStore": "absent"}')  # It is not to be asked.
+    options = "--name=local", "--disk=900", "--with-registry-auth"
+    env = os.environ | {"DOCKER_CONFIG": str(tmp_path)}
+    done = pull(save(image, f"oci:{tmp_path}/layout"), *options, env=env)
     assert done.returncode == 0, done.stderr
     assert "uploading" not in done.stderr and "layer 2/2: already converted" in done.stderr
 

@@ -8,6 +8,7 @@ from aenv.client.dockerfile.parser import decode, parse_dockerfile
 from aenv.client.dockerfile.planner import Base, Options, make_plan
 from aenv.errors import InvalidRequest
 from aenv.image_config import ImageConfig
+from tests.cli.helpers import error_of
 
 CLEAN = 'FROM debian\nENV A="b c"\nRUN make && make install\nCOPY a b /c/\nCMD ["serve", "a b"]\n'
 IMAGE = ImageConfig(Env=["PATH=/bin", "JAVA_HOME=/jdk"], WorkingDir="/w", Cmd=["sh"])
@@ -186,3 +187,15 @@ def test_the_context_keeps_to_its_folder_and_its_ignore_file(folder, uploaded):
 )
 def test_patterns_are_gos(uploaded, sources, names):
     assert list(uploaded(f"COPY {sources} /x/").files) == names
+
+
+def test_a_node_that_is_away_is_no_fault_of_the_dockerfile(folder, monkeypatch):
+    (folder / "Dockerfile").write_text("FROM debian")
+    monkeypatch.setenv("E2B_API_URL", "http://127.0.0.1:1")
+    monkeypatch.setenv("E2B_API_KEY", "e2b_key")
+    assert error_of("build", folder, "--name=x").startswith("cannot reach the node")
+
+
+def test_a_plan_holds_no_configuration_that_would_be_ignored():
+    with pytest.raises(ValueError, match="the field Workdir is not supported"):
+        Plan.model_validate_json('{"stages": [{}], "config": {"User": "app", "Workdir": "/a"}}')

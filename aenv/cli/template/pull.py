@@ -48,7 +48,7 @@ def pull(
         if is_local:
             raise InvalidRequest("--username is for a registry, and this image is local")
         recipe["fromImageRegistry"] = RegistryLogin(username, _read_password()).to_json()
-    elif with_registry_auth and (saved := find_registry_login(registry_of(image))):
+    elif with_registry_auth and not is_local and (saved := find_registry_login(registry_of(image))):
         recipe["fromImageRegistry"] = saved.to_json()
     with connect() as client:
         recipe["fromImage"] = _upload(client, image) if is_local else image

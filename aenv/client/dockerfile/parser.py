@@ -14,7 +14,7 @@ from e2b_dockerfile_utils import (
 )
 from pydantic import ValidationError
 
-from aenv.errors import AenvError, InvalidRequest
+from aenv.errors import InvalidRequest
 
 _COPY_FLAGS = {"chown", "chmod", "link", "exclude"}
 _FLAGS = {
@@ -133,7 +133,7 @@ def body_of(document: DockerfileHeredoc) -> str:
 
 @contextmanager
 def at_line(line: int) -> Iterator[None]:
-    """Report whatever goes wrong in the body as an error of that line."""
+    """Report bad input that the body meets as an error of that line."""
     try:
         yield
     except LocatedError:
@@ -142,7 +142,7 @@ def at_line(line: int) -> Iterator[None]:
         raise LocatedError(f"line {line}: {describe_invalid(invalid)}") from None
     except OSError as error:
         raise LocatedError(f"line {line}: cannot read {error.filename}: {error.strerror}") from None
-    except (ValueError, AenvError) as error:
+    except (ValueError, InvalidRequest) as error:
         raise LocatedError(f"line {line}: {error}") from None
 
 

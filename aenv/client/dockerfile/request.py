@@ -3,10 +3,11 @@
 import base64
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from pathlib import Path
 
 from aenv.build_plan import Run, Stage
-from aenv.client.api import Client, Json, segment
+from aenv.client.api import ApiError, Client, Json, segment
 from aenv.client.dockerfile.context import Context
 from aenv.client.dockerfile.parser import decode, parse_dockerfile
 from aenv.client.dockerfile.planner import Base, Options, Planned, make_plan
@@ -26,6 +27,14 @@ class BaseFinder:
     logins: dict[str, Json] = field(default_factory=dict)  # Those that it used, by registry.
 
     def __call__(self, name: str) -> Base:
+        try:
+            return self._find(name)
+        except ApiError as error:
+            if error.status == HTTPStatus.UNAUTHORIZED:  # The key is wrong, not the Dockerfile.
+                raise
+            raise InvalidRequest(str(error)) from None
+
+    def _find(self, name: str) -> Base:
         if SDK_DEFAULT_IMAGE.fullmatch(name):
             reply = self.client.call("GET", f"/snapshots/{segment('base')}/image-config")
             config = ImageConfig(**reply["config"])

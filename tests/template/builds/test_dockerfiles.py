@@ -6,10 +6,13 @@ import os
 import re
 import signal
 import subprocess
+import time
 
+import httpx
 import pytest
 import zstandard
 
+from aenv.api.control.routes.exports import STALL_TIMEOUT
 from aenv.client.api import connect
 from aenv.client.builds import Build
 from tests.support.harness import AENV, WAIT_TIMEOUT, eventually, run
@@ -210,3 +213,22 @@ def test_ctrl_c_cancels_the_build(node, image, name, tmp_path):
         cli.send_signal(signal.SIGINT)
         assert cli.wait(WAIT_TIMEOUT) == 130
     eventually(lambda: node.vmms() <= before, "the build's machine to end")
+
+
+@pytest.mark.slow
+def test_a_client_that_stops_reading_an_export_frees_its_machine(node):
+    before = node.vmms()
+    with node.api.stream("GET", "/exports/base", timeout=WAIT_TIMEOUT) as reply:
+        chunks = reply.iter_raw()
+        assert next(chunks) and node.vmms() - before
+        time.sleep(STALL_TIMEOUT)
+        eventually(lambda: node.vmms() <= before, "the export's machine to end")
+        with pytest.raises(httpx.TransportError):  # It must not look whole.
+            sum(map(len, chunks))
+
+
+def test_a_wrong_key_is_no_fault_of_the_dockerfile(aenv, name, tmp_path, monkeypatch):
+    (tmp_path / "Dockerfile").write_text("FROM debian")
+    monkeypatch.setenv("E2B_API_KEY", "e2b_wrong")
+    said = aenv("build", tmp_path, "--name", name).stderr
+    assert "refuses the key" in said and "line 1" not in said
