@@ -1,5 +1,6 @@
 """`AenvEnvironment`, under the real Harbor."""
 
+import re
 import signal
 
 import pytest
@@ -128,3 +129,33 @@ def test_sandboxes_have_labels_and_ctrl_c_leaves_nothing(docker_node, tmp_path):
         job.kill()
     assert not node.sandbox_ids()
     eventually(lambda: not leftovers(node), "the build to stop")
+
+
+def test_a_project_of_several_files_runs_and_a_service_that_dies_is_named(docker_node, tmp_path):
+    files = {
+        "task.toml": f'{SIZES}env = {{ WORD = "passed" }}',
+        "environment/docker-compose.yaml": """
+            include: [more/compose.yaml]
+            services: {main: {extends: {file: more/base.yaml, service: base}}}
+            volumes: {data: }""",
+        "environment/more/base.yaml": """
+            services: {base: {image: IMAGE, volumes: ["data:/data", "./site:/site"]}}""",
+        "environment/more/compose.yaml": """
+            services:
+              api:
+                image: IMAGE
+                volumes: [./site:/site]
+                command: sh -c 'until rm /site/stop 2>&-; do sleep 1; done; echo ${WORD:?}; exit 7'
+              done:
+                image: IMAGE
+                volumes: [./site:/site]
+                command: sh -c 'until rm /site/end; do sleep 1; done'""",
+        "environment/more/site/page": "",
+        "solution/solve.sh": "cd /site; touch stop end; while ls stop || ls end; do sleep 1; done",
+        "tests/test.sh": "[[ -e /site/page && -d /data ]]",
+    }
+    write_task(tmp_path / "tasks/task", docker_node.image, files)
+    (trial,) = run_job(docker_node, tmp_path, "job", "--agent=oracle")
+    assert outcome(trial) == 1
+    log = (trial["folder"] / "trial.log").read_text()
+    assert re.search(r"service api: Exited \(7\).*\npassed", log) and "service done" not in log, log

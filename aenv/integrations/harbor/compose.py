@@ -5,6 +5,7 @@ import logging
 import os
 import shlex
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 
 from aenv.client.api import ApiError, Client, Json, segment
@@ -12,10 +13,13 @@ from aenv.client.builds import variable_steps
 from aenv.client.dockerfile.context import Context, InlineFile, Selection
 from aenv.client.envd import Guest
 from aenv.errors import NotFound
-from aenv.integrations.harbor.compose_files import PROJECT_FOLDER, ComposeFile, variables_in
+from aenv.integrations.harbor.compose_files import PROJECT_FOLDER
+from aenv.integrations.harbor.compose_sources import ComposeSources
 from aenv.integrations.harbor.shells import Command, Shell
 from aenv.integrations.harbor.tasks import KEEP_ALIVE, MAIN_SERVICE, Task, TemplateRequest
 from aenv.integrations.harbor.threads import Cancellation
+
+PROBE_TIMEOUT = 60
 
 _FOLDER = "/task"
 _COMPOSE = "docker", "compose", "--project-name=task", f"--project-directory={PROJECT_FOLDER}"
@@ -29,12 +33,12 @@ log = logging.getLogger(__name__)
 class ComposeProject:
     def __init__(self, client: Client, task: Task) -> None:
         self._task = task
-        self._files = [ComposeFile(path) for path in task.compose_files]
-        wanted = {name for file in self._files for name in file.variables()} - {*_NOT_PASSED}
-        self._env = {name: os.environ[name] for name in wanted & os.environ.keys()}
-        self._env |= {k: v for k, v in (*task.env, *task.compose_env) if k not in _NOT_PASSED}
-        for file in self._files:
-            file.check({"HOME": "~", "PWD": PROJECT_FOLDER} | self._env)
+        given = dict((*task.env, *task.compose_env))
+        known = {k: v for k, v in (os.environ | given).items() if k not in _NOT_PASSED}
+        in_sandbox = {"HOME": "~", "PWD": PROJECT_FOLDER}
+        self._sources = ComposeSources(task.folder, task.compose_files, in_sandbox | known)
+        wanted = self._sources.variables() | given.keys()
+        self._env = {name: value for name, value in known.items() if name in wanted}
         self.sandbox_env: dict[str, str] = {}
         self.request = self._template_request(self._disk_size(client))
 
@@ -44,9 +48,10 @@ class ComposeProject:
         # The sandbox plays the host, so that other services can mount the logs as well.
         volumes = [{"type": "bind", "source": path, "target": path} for path in task.log_folders]
         env = {name: value.replace("$", "$$") for name, value in task.env}
-        limits = {"mem_limit": f"{task.memory_mb}m"} if self._sets_no_limit else {}
+        is_limited = MAIN_SERVICE in self._sources.limited_services
+        limits = {} if is_limited else {"mem_limit": f"{task.memory_mb}m"}
         last = _main_service(environment=env, volumes=volumes, **limits)
-        texts = [self._first_file(), *(file.text for file in self._files), last]
+        texts = [self._first_file(), *(file.text for file in self._sources.files), last]
         with tempfile.TemporaryDirectory() as folder:
             for number, text in enumerate(texts):
                 Path(folder, f"{number}.yaml").write_text(text, encoding="utf-8")
@@ -61,10 +66,6 @@ class ComposeProject:
         listed = map(str.split, done.check(f"`docker compose up` of {task.name}").splitlines())
         return {words[0]: words[1] for words in listed if len(words) == 2}
 
-    @property
-    def _sets_no_limit(self) -> bool:
-        return not any(file.limits_memory_of(MAIN_SERVICE) for file in self._files)
-
     def _first_file(self) -> str:
         """What Harbor says of the main service, before the task's own files."""
         if self._task.image:
@@ -76,13 +77,13 @@ class ComposeProject:
     def _template_request(self, disk_mb: int | None) -> TemplateRequest:
         """Build and pull the images in a template's build, whose cache outlasts this job."""
         task = self._task
-        texts = [self._first_file(), *(file.for_build() for file in self._files)]
+        texts, names = self._sources.for_build()
+        texts = [self._first_file(), *texts]
         own = Context(task.folder, None).gather(["."]).files
         files = Selection(
             {f"environment/{name}": file for name, file in own.items()}
             | {f"build/{n}.yaml": InlineFile(text.encode(), 0o644) for n, text in enumerate(texts)}
         )
-        names = variables_in("".join(texts)).union(*(x.build_arguments() for x in self._files))
         # ARG keeps the values out of the log, and out of the template's sandboxes.
         used = {name: self._env[name] for name in sorted(names & self._env.keys())}
         compose = shlex.join([*_COMPOSE, "--progress=plain", *_file_options("build", len(texts))])
@@ -118,6 +119,22 @@ class ComposeProject:
                 "%s gets the %d MiB of disk that the template %s has", task.name, size, name
             )
         return max(task.disk_mb or 0, size)
+
+
+def describe_failures(guest: Guest, containers: Collection[str], cancellation: Cancellation) -> str:
+    """Say which of these containers have ended with an error, with the last that they printed."""
+    script = """
+        docker ps --all --filter=status=exited --filter=status=restarting "$@" \\
+            --format '{{.ID}} {{.Label "com.docker.compose.service"}} {{.Status}}' |
+        while read -r id service status; do
+            [[ $status != "Exited (0)"* ]] || continue
+            echo "service $service: $status"
+            docker logs --tail=20 "$id" 2>&1 | tail -c 4000
+        done
+    """
+    filters = [f"--filter=id={container}" for container in containers]
+    command = Command(["bash", "-c", script, "bash", *filters], user="root", timeout=PROBE_TIMEOUT)
+    return Shell(guest).run(command, cancellation).stdout.strip()
 
 
 def _main_service(**fields: object) -> str:

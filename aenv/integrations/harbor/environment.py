@@ -22,6 +22,7 @@ from pydantic import Field
 
 from aenv.client.api import connect
 from aenv.errors import AenvError
+from aenv.integrations.harbor.compose import describe_failures
 from aenv.integrations.harbor.compose_files import PROJECT_FOLDER
 from aenv.integrations.harbor.sandboxes import Egress, LeasedSandbox
 from aenv.integrations.harbor.setups import Setup, Setups
@@ -48,6 +49,7 @@ class AenvEnvironment(BaseEnvironment):  # type: ignore[misc]
     # Harbor makes each trial's environment on its own, so they can meet only in the class.
     _setups: ClassVar[Setups] = Setups()
     _running: tuple[LeasedSandbox, Setup] | None = None
+    _stopped_services: frozenset[str] = frozenset()
 
     @staticmethod
     def type() -> str:
@@ -91,12 +93,14 @@ class AenvEnvironment(BaseEnvironment):  # type: ignore[misc]
     async def stop(self, delete: bool) -> None:
         if self._running is None:
             return
-        (sandbox, _), self._running = self._running, None
-        if delete:
-            await in_thread(lambda _: sandbox.kill())
-        else:
+        (sandbox, setup), self._running = self._running, None
+        if not delete:
             self._setups.kept.add(sandbox.id)
-            await in_thread(lambda _: sandbox.pause(None))
+        try:
+            await self._warn_of_failed_services(sandbox, setup)
+        finally:
+            await in_thread(lambda _: sandbox.kill() if delete else sandbox.pause(None))
+        if not delete:
             self.logger.info("aenv: sandbox %s is kept, paused", sandbox.id)
 
     async def exec(
@@ -153,7 +157,16 @@ class AenvEnvironment(BaseEnvironment):  # type: ignore[misc]
         await in_thread(lambda _: shell.download_folder(str(source_dir), Path(target_dir)))
 
     async def stop_service(self, service: str) -> None:
+        self._stopped_services |= {service}
         await in_thread(self._container(service).stop)
+
+    async def _warn_of_failed_services(self, sandbox: LeasedSandbox, setup: Setup) -> None:
+        """A service that died, as for want of memory, would else show only as a low score."""
+        expected = [x for name, x in setup.containers.items() if name not in self._stopped_services]
+        with suppress(AenvError, RuntimeError):  # The trial may have broken its sandbox.
+            describe = partial(describe_failures, sandbox.guest, expected)
+            if expected and (failures := await in_thread(describe)):
+                self.logger.warning("aenv: in %s, %s", self.trial_paths.trial_dir.name, failures)
 
     async def _apply_network_policy(self, network_policy: NetworkPolicy) -> None:
         sandbox, _ = self._started()
