@@ -14,8 +14,9 @@ import pytest
 from e2b import Template
 
 from aenv.bench.soak.full_disk import fill
+from aenv.config import MIB
 from aenv.vm import linux
-from tests.support.harness import WAIT_TIMEOUT, Node, copy_store, eventually, run
+from tests.support.harness import WAIT_TIMEOUT, Node, copy_store, eventually, run, size_of
 from tests.support.memory_probe import Probe, memory_of, until_asleep
 from tests.support.mounts import remount
 
@@ -69,6 +70,12 @@ def assert_refuses_starts(node, cause):
 
 
 @pytest.fixture
+def barely_enough(shared_node):
+    """The size of a disk that holds `base` with little to spare, and far from twice."""
+    return str(size_of(shared_node.home.with_name("pristine")) + 58 * MIB)
+
+
+@pytest.fixture
 def small_node(shared_node, tmp_path):
     """Starts a node whose home, with its store unless that is given, is on a tmpfs."""
     (home := tmp_path / "home").mkdir()
@@ -76,9 +83,10 @@ def small_node(shared_node, tmp_path):
 
     def start(size, *, has_base=True, **settings):
         linux.mount_tmpfs(home, f"size={size},mode=0700")
-        nodes.append(node := Node(home, pool_size=0, **settings))
+        node = Node(home, pool_size=0, **settings)
         if has_base:
             copy_store(shared_node.home.with_name("pristine"), node.store)
+        nodes.append(node)
         return node.start()
 
     yield start
@@ -105,8 +113,8 @@ def test_an_idle_guest_stays_awake_and_whole_until_there_is_room(small_node):
 
 
 @pytest.mark.slow
-def test_a_write_beside_a_guest_that_fills_the_disk_waits_and_reads_back(small_node):
-    node = small_node("180m")
+def test_a_write_beside_a_guest_that_fills_the_disk_waits_and_reads_back(small_node, barely_enough):
+    node = small_node(barely_enough)
     filler, neighbour = node.create(), node.create()
     assert disk_state(node) == "ok"
     start_writing(filler, "fill", 1024)
@@ -264,5 +272,5 @@ def test_a_build_that_fills_the_disk_waits_for_room(small_node, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_first_start_needs_room_for_only_one_copy_of_base(small_node):
-    assert run(small_node("180m", has_base=False).create(), "echo ok") == "ok"
+def test_a_first_start_needs_room_for_only_one_copy_of_base(small_node, barely_enough):
+    assert run(small_node(barely_enough, has_base=False).create(), "echo ok") == "ok"
