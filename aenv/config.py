@@ -140,6 +140,9 @@ class Config(BaseModel):
     max_network_rate: Size | None = Field(None, ge=64 * KIB, lt=4 * GIB)
     guests_may_reach: Networks = ()
     guests_may_not_reach: Networks = ()
+    egress_ca_file: AbsolutePath | None = None
+    secrets_key_file: AbsolutePath | None = None
+    audit_retention: Duration = Field(90 * _SECONDS["d"], ge=_SECONDS["d"])
     on_timeout: Literal["pause", "kill"] = "pause"
     paused_retention: Duration = Field(7 * _SECONDS["d"], ge=1)
     gc_interval: Duration = Field(_SECONDS["h"], ge=1)

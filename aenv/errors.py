@@ -27,6 +27,8 @@ class NotFound(AenvError):
 class SandboxEnded(NotFound):
     """The sandbox ended recently."""
 
+    team: str | None = None  # Only that team may be told so.
+
     def __init__(self, message: str, *, reason: str, last_snapshot_id: str) -> None:
         super().__init__(message)
         self.reason = reason
@@ -55,6 +57,10 @@ class TooLarge(AenvError):
 
 class Busy(AenvError):
     """A stated limit on a count is reached. A retry may succeed."""
+
+
+class QuotaExceeded(Busy):
+    """A team has all that it may have at once. Unlike with a lack of room, no node can help."""
 
 
 class Unsupported(AenvError):

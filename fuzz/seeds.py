@@ -2,11 +2,15 @@
 
 import gzip
 import json
+import ssl
 import stat
 import tarfile
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
+import dns.message
+import dns.rrset
 import msgpack
 import zstandard
 
@@ -17,7 +21,7 @@ from aenv.p2p.gossip.protocol import Gossip
 from aenv.template.images.formats import digest_of
 from aenv.vm.guest.wire import encode
 from fuzz import CORPUS, HERE
-from fuzz.targets import agent_replies, peer_messages, short_texts
+from fuzz.targets import agent_replies, egress_dns, egress_peers, peer_messages, short_texts
 
 Seeds = dict[str, bytes]
 
@@ -215,8 +219,46 @@ def _short_texts() -> Seeds:
         "authorization": b"Basic dXNlcjo=",
         "page-token": b"MS41IG5hbWU=",
         "store-url": b"s3://bucket/a/b?region=r&endpoint=http://store.invalid",
+        "network": b'{"allowOut": ["*.A.test.", "10.0.0.0/8", "::1"], "denyOut": ["0.0.0.0/0"], '
+        b'"dnsServers": ["192.0.2.1"], "egressProxy": {"address": "a.test:1", "username": "a"}, '
+        b'"rules": {"a.test": [{"transform": {"headers": {"A": "b ${e2b.secrets.c}"}}}]}}',
     }
     return _chosen(short_texts.PARSERS, texts)
+
+
+def _egress_opening() -> Seeds:
+    sent = ssl.MemoryBIO()
+    client = ssl.create_default_context().wrap_bio(ssl.MemoryBIO(), sent, server_hostname="a.test")
+    with suppress(ssl.SSLWantReadError):
+        client.do_handshake()
+    return {"tls": sent.read(), "http": b"GET / HTTP/1.1\r\nHost: a.test:80\r\n\r\n"}
+
+
+def _egress_dns() -> Seeds:
+    reply = dns.message.make_response(egress_dns.QUERY)
+    reply.answer.append(dns.rrset.from_text("a.test.", 9, "IN", "CNAME", "b.test."))
+    reply.answer.append(dns.rrset.from_text("b.test.", 9, "IN", "A", "192.0.2.1"))
+    return {"query": egress_dns.QUERY.to_wire(), "reply": reply.to_wire()}
+
+
+def _egress_peers() -> Seeds:
+    chunked = b"Transfer-Encoding: chunked\r\n\r\n1\r\na\r\n0\r\n\r\n"
+    upgrade = b"Connection: upgrade\r\nUpgrade: websocket\r\n\r\nframes"
+    post, get = (x + b" / HTTP/1.1\r\nHost: a.test\r\nKey: a\r\n" for x in (b"POST", b"GET"))
+    texts = {
+        "http": b"%b\f%b"
+        % (
+            post + chunked + get + upgrade,
+            b"\f".join(
+                [
+                    b"HTTP/1.1 100 \r\n\r\nHTTP/1.1 200 \r\n" + chunked,
+                    b"HTTP/1.1 101 \r\n" + upgrade,
+                ]
+            ),
+        ),
+        "socks": b"\5\2\1\0\5\0\0\3\1a\0\0",
+    }
+    return _chosen(egress_peers.CONVERSATIONS, texts)
 
 
 def main() -> None:
@@ -226,6 +268,9 @@ def main() -> None:
         "build_archive": _archives(),
         "connect": _connect(),
         "dockerfile": {"everything": DOCKERFILE, "utf-16": "FROM a\r\n".encode("utf-16")},
+        "egress_dns": _egress_dns(),
+        "egress_opening": _egress_opening(),
+        "egress_peers": _egress_peers(),
         "file_uploads": _file_uploads(),
         "image_archive": _image_archive(),
         "image_layer": _archives(),

@@ -46,9 +46,9 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
         items[:] = [x for x in items if not x.get_closest_marker("slow")]
-    # One worker takes a whole file, which shares its fixtures. Two clusters are too many.
+    # One worker takes a whole file or folder, which shares its fixtures.
     for item in items:
-        whole = item.path.parent if item.path.parent.name == "cluster" else item.path
+        whole = item.path.parent if item.path.parent.name in ("cluster", "teams") else item.path
         item.add_marker(pytest.mark.xdist_group(f"{whole.parent.name}-{whole.stem}"))
 
 

@@ -10,6 +10,7 @@ from aenv.api.asgi import Scope, header, query
 from aenv.api.credentials import Credentials, matches
 from aenv.config import KIB
 from aenv.errors import Unauthenticated
+from aenv.teams import DEFAULT_TEAM
 
 ACCESS_TOKEN, TRAFFIC_TOKEN = "x-access-token", "e2b-traffic-access-token"
 UPLOAD_LINK_LIFETIME = 3600
@@ -72,20 +73,26 @@ class FileSignature:
         return hmac.compare_digest(whole.digest(), self._digest)
 
 
-def sign_upload(credentials: Credentials, digest: str) -> str:
+def sign_upload(credentials: Credentials, team: str, digest: str) -> str:
     """Make the query string that lets its bearer upload one build archive."""
     expiry = str(int(time.time()) + UPLOAD_LINK_LIFETIME)
-    return f"expires={expiry}&signature={credentials.upload_token(digest, expiry)}"
+    signature = credentials.upload_token(team, digest, expiry)
+    return f"team={team}&expires={expiry}&signature={signature}"
 
 
-def check_upload(credentials: Credentials, scope: Scope, digest: str) -> None:
+def check_upload(credentials: Credentials, scope: Scope, digest: str) -> str:
+    """Require a link's signature, and return the team that it was made for."""
     given = _signed_query(scope["query_string"])
     signature, expiry = given.get("signature"), given.get("expires", "")
-    is_well_formed = re.fullmatch(r"[0-9a-f]{64} [0-9]{1,18}", f"{digest} {expiry}")
-    if not (is_well_formed and matches(signature, credentials.upload_token(digest, expiry))):
+    team = given.get("team", DEFAULT_TEAM)
+    is_well_formed = re.fullmatch(
+        r"[0-9a-z]+ [0-9a-f]{64} [0-9]{1,18}", f"{team} {digest} {expiry}"
+    )
+    if not (is_well_formed and matches(signature, credentials.upload_token(team, digest, expiry))):
         raise Unauthenticated("the upload's signature is missing or wrong")
     if int(expiry) < time.time():
         raise Unauthenticated("the upload's link has expired; ask for another")
+    return team
 
 
 def _signed_query(text: bytes) -> dict[str, str]:

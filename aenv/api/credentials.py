@@ -1,70 +1,102 @@
-"""The cluster's secrets: the API key, and the tokens that `auth` checks in constant time."""
+"""Who may call the cluster: the administrator's key, teams' keys, and the tokens of sandboxes."""
 
 import hmac
 import logging
 import math
+import re
 import secrets
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 import trio
 
 from aenv.errors import AenvError, Forbidden, Unauthenticated
-from aenv.storage.records import Secrets
-from aenv.storage.stores.base import Store
+from aenv.key_ids import digest_of_key
+from aenv.storage.records import CredentialsRecord, Team
+from aenv.storage.stores.base import Store, Version
 from aenv.storage.table import Table
+from aenv.teams import DEFAULT_TEAM
 
 RECORD_NAME = "cluster"
-# How long a key that was replaced through another node may still work on this one.
+# How long a node that has missed the notice of a change goes by the keys and quotas as they were.
 REFRESH_INTERVAL = 5.0
 # An unknown key may be a new one, so it triggers a read of the store. Such reads are rate-limited.
 MIN_REFRESH_INTERVAL, REFRESH_TIMEOUT = 0.2, 2.0
+
+KEY_PATTERN = re.compile(r"e2b_[0-9a-f]{40}")
+ADMIN_KEY_ID = "admin"
 
 OnNewKey = Callable[[str], None]
 
 log = logging.getLogger(__name__)
 
 
+class Caller(NamedTuple):
+    team: Team
+    key_id: str
+    is_read_only: bool = False
+
+    @property
+    def is_admin(self) -> bool:
+        return self.key_id == ADMIN_KEY_ID
+
+
 class Credentials:
-    def __init__(self, table: Table[Secrets], stored: Secrets, on_new_key: OnNewKey) -> None:
+    def __init__(
+        self, table: Table[CredentialsRecord], stored: CredentialsRecord, on_new_key: OnNewKey
+    ) -> None:
+        self.teams = teams_in(stored)
         self._on_new_key = on_new_key
-        self.after_rotation: Callable[[], Awaitable[object]] = trio.lowlevel.checkpoint
+        self.announce_change: Callable[[], Awaitable[object]] = trio.lowlevel.checkpoint
         self._table = table
         self._stored = stored
+        self._version: Version | None = None
         self._read_at = -math.inf
         self._store_lock = trio.Lock()
 
     @classmethod
     async def load(cls, store: Store, on_new_key: OnNewKey = lambda _: None) -> "Credentials":
-        """Read the secrets from the store. The first node on a store generates them."""
-        table = Table(store, Secrets)
-        generated = Secrets(api_key=_new_key(), token_seed=secrets.token_bytes(32))
+        """Read them from the store. The first node on a store generates them."""
+        table = Table(store, CredentialsRecord)
+        generated = CredentialsRecord(api_key=new_key(), token_seed=secrets.token_bytes(32))
         return cls(table, await table.update(RECORD_NAME, lambda old: old or generated), on_new_key)
 
     @property
     def api_key(self) -> str:
         return self._stored.api_key
 
-    @property
-    def valid_keys(self) -> list[str]:
-        old, until = self._stored.old_api_key, self._stored.old_api_key_until
-        return [self.api_key, old] if old and time.time() < until else [self.api_key]
+    def holds_key(self, text: str) -> bool:
+        """Say whether a text has one of the cluster's keys in it."""
+        if any(key in text for key in self._admin_keys):
+            return True
+        return any(digest_of_key(found) in self._stored.keys for found in KEY_PATTERN.findall(text))
 
-    async def check_key(self, key: str) -> None:
+    async def check_key(self, key: str) -> Caller:
         if not key:
             raise Unauthenticated("the API key (X-API-Key) is missing; `aenv env` prints it")
-        if not self._is_valid(key):
+        if (caller := self._identify(key)) is None:
             await self._refresh()
-        if not self._is_valid(key):
-            raise Unauthenticated("the API key is wrong; `aenv env` prints the right one")
+            if (caller := self._identify(key)) is None:
+                raise Unauthenticated(
+                    "the API key is wrong, or was revoked; `aenv env` prints the administrator's"
+                )
+        return caller
+
+    async def find_team(self, team_id: str) -> Team:
+        """Find a team that may still start things."""
+        if team_id not in self.teams:
+            await self._refresh()
+        if (team := self.teams.get(team_id)) is None or team.is_being_deleted:
+            raise Forbidden(f"team {team_id} has been deleted")
+        return team
 
     async def rotate(self, key: str, grace: int) -> str:
         """Replace the API key, and return the new one. `key` must be the current key."""
-        new = _new_key()
+        new = new_key()
 
-        def replace(old: Secrets | None) -> Secrets:
-            old = old or self._stored
+        def replace(old: CredentialsRecord) -> CredentialsRecord:
             if old.api_key == new:  # The store took the write, and its reply was lost.
                 return old
             if not matches(key, old.api_key):
@@ -72,18 +104,25 @@ class Credentials:
             kept = old.api_key if grace else None
             return old.replace(api_key=new, old_api_key=kept, old_api_key_until=time.time() + grace)
 
-        async with self._store_lock:
-            self._adopt(await self._table.update(RECORD_NAME, replace))
-        # The caller must learn the new key in any case. Whoever is not told reads it soon.
-        with trio.move_on_after(REFRESH_TIMEOUT), suppress(AenvError):
-            await self.after_rotation()
+        await self.change(replace)
         return new
 
-    async def read_again(self) -> None:
-        """Read the secrets at once, since another process of the node has changed them."""
+    async def change(
+        self, change: Callable[[CredentialsRecord], CredentialsRecord]
+    ) -> CredentialsRecord:
+        """Change the record in the store, and have every process of the cluster read it."""
         async with self._store_lock:
-            if row := await self._table.get(RECORD_NAME):
-                self._adopt(row.record)
+            new = await self._table.update(RECORD_NAME, lambda old: change(old or self._stored))
+            self._adopt(new)
+        # The caller must learn the result in any case. Whoever is not told reads it soon.
+        with trio.move_on_after(REFRESH_TIMEOUT), suppress(AenvError):
+            await self.announce_change()
+        return new
+
+    async def read_again(self) -> CredentialsRecord:
+        async with self._store_lock:
+            await self._read()
+            return self._stored
 
     async def refresh_forever(self) -> None:
         while True:
@@ -98,18 +137,30 @@ class Credentials:
         """The token for the other ports of a sandbox that is not public."""
         return self._derive("traffic", sandbox_id)
 
-    def upload_token(self, digest: str, expiry: str) -> str:
+    def upload_token(self, team: str, digest: str, expiry: str) -> str:
         """The token that allows the upload of one build archive until `expiry`."""
-        return self._derive("upload", f"{digest}:{expiry}")
+        purpose = "upload" if team == DEFAULT_TEAM else f"upload of {team}"
+        return self._derive(purpose, f"{digest}:{expiry}")
 
     def _derive(self, purpose: str, subject: str) -> str:
         return hmac.digest(self._stored.token_seed, f"{purpose}:{subject}".encode(), "sha256").hex()
 
-    def _is_valid(self, key: str) -> bool:
-        return any(matches(key, valid) for valid in self.valid_keys)
+    @property
+    def _admin_keys(self) -> list[str]:
+        old, until = self._stored.old_api_key, self._stored.old_api_key_until
+        return [self.api_key, old] if old and time.time() < until else [self.api_key]
+
+    def _identify(self, key: str) -> Caller | None:
+        if any(matches(key, valid) for valid in self._admin_keys):
+            return Caller(self.teams[DEFAULT_TEAM], ADMIN_KEY_ID)
+        if (found := self._stored.keys.get(digest_of_key(key))) is None:
+            return None
+        if found.has_expired(time.time()):
+            raise Unauthenticated("the API key has expired")
+        return Caller(self.teams[found.team], found.id, found.read_only)
 
     async def _refresh(self) -> None:
-        """Read the secrets again. While the store is unavailable, the old ones stay valid."""
+        """Read the record again. While the store is unavailable, the old keys stay valid."""
         asked_at = trio.current_time()
         with trio.move_on_after(REFRESH_TIMEOUT):
             async with self._store_lock:
@@ -118,13 +169,17 @@ class Credentials:
                 await trio.sleep_until(self._read_at + MIN_REFRESH_INTERVAL)
                 self._read_at = trio.current_time()
                 try:
-                    if row := await self._table.get(RECORD_NAME):
-                        self._adopt(row.record)
+                    await self._read()
                 except AenvError as error:
                     log.debug("cannot look for a new API key: %s", error)
 
-    def _adopt(self, stored: Secrets) -> None:
-        old, self._stored = self._stored, stored
+    async def _read(self) -> None:
+        if row := await self._table.get_if_changed(RECORD_NAME, self._version):
+            self._adopt(row.record)
+            self._version = row.version
+
+    def _adopt(self, stored: CredentialsRecord) -> None:
+        old, self._stored, self.teams, self._version = self._stored, stored, teams_in(stored), None
         if stored.api_key != old.api_key:
             log.info("the API key was replaced; `aenv env` prints the new one")
             try:
@@ -133,11 +188,16 @@ class Credentials:
                 log.error("`aenv env` will go on printing the old key: %s", error)
 
 
+def teams_in(record: CredentialsRecord) -> dict[str, Team]:
+    """The teams by id. The administrator's is stored only once it has a quota."""
+    return {DEFAULT_TEAM: Team(id=DEFAULT_TEAM, name=DEFAULT_TEAM, created_at=0)} | record.teams
+
+
 def matches(given: str | None, expected: str) -> bool:
     return hmac.compare_digest(_bytes(given or ""), _bytes(expected))
 
 
-def _new_key() -> str:
+def new_key() -> str:
     """Generate an API key, in the format that older SDKs require."""
     return f"e2b_{secrets.token_hex(20)}"
 

@@ -1,6 +1,7 @@
 """The port proxy: relays HTTP and upgrades to a port of an untrusted guest, or to a peer."""
 
-from collections.abc import Iterable, Sequence
+import ssl
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from aenv.api import upgrades
 from aenv.api.asgi import Receive, Scope, Send, header
 from aenv.api.connection import MAX_HEAD_SIZE, hijack
 from aenv.errors import BadGateway, Unavailable
+from aenv.storage.records import NetworkSettings
 from aenv.tasks import gather, race
 from aenv.vm.guest import Guest
 
@@ -24,12 +26,20 @@ _SWITCHING_PROTOCOLS = 101
 
 
 async def to_guest(
-    scope: Scope, receive: Receive, send: Send, guest: Guest, port: int, headers: Headers
+    scope: Scope,
+    receive: Receive,
+    send: Send,
+    guest: Guest,
+    port: int,
+    headers: Headers,
+    network: NetworkSettings,
 ) -> None:
     """Proxy a request on a connection of its own, so that a disconnect reaches the other side."""
     try:
-        async with await guest.dial_listener(port) as tunnel:
-            upstream = _Upstream(tunnel)
+        async with await guest.dial_listener(port, loopback=network.expose_localhost) as tunnel:
+            upstream = _Upstream(
+                await _start_tls(tunnel) if port in network.https_ports else tunnel
+            )
             try:
                 await upstream.relay(scope, receive, send, headers, keep_alive=False)
             finally:
@@ -38,6 +48,18 @@ async def to_guest(
     except (trio.BrokenResourceError, h11.ProtocolError) as error:
         reason = str(error)[:200]
         raise BadGateway(f"port {port} of the sandbox gave no valid reply: {reason}") from error
+
+
+async def _start_tls(tunnel: trio.abc.Stream) -> trio.abc.Stream:
+    """As on E2B, any certificate will do: nothing lies between the node and its guest."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    stream = trio.SSLStream(tunnel, context, server_hostname="localhost", https_compatible=True)
+    try:
+        await stream.do_handshake()
+    except trio.BrokenResourceError:
+        raise trio.BrokenResourceError("it is in httpsPorts, and did not speak TLS") from None
+    return stream
 
 
 async def to_peer(
@@ -52,14 +74,14 @@ async def to_peer(
     return upstream.is_reusable
 
 
-def guest_headers(scope: Scope, host: str | None, secrets: Sequence[str]) -> Headers:
+def guest_headers(scope: Scope, host: str | None, holds_secret: Callable[[str], bool]) -> Headers:
     """The request's headers for a guest, with `host` as the Host and none that holds a secret."""
     original = (header(scope, "host") or "localhost").encode("latin-1")
     headers = [(b"host", host.encode() if host else original)]
     if host:
         headers.append((b"x-forwarded-host", original))
     for name, value in _forwarded_headers(scope):
-        is_ours = name.startswith(_ROUTING) or any(secret.encode() in value for secret in secrets)
+        is_ours = name.startswith(_ROUTING) or holds_secret(value.decode("latin-1"))
         if not is_ours and name != b"host":
             headers.append((name, value))
     return headers

@@ -95,9 +95,9 @@ class Router:
             raise NotFound("the control plane has no WebSockets, and this one names no sandbox")
         if self._control.is_open(scope):
             return await self._control.serve_open(scope, send)
-        await self._control.authenticate(scope)
+        caller = await self._control.authenticate(scope)
         mark_authorized(scope)
-        serve = partial(self._control, scope, request.receive, send)
+        serve = partial(self._control, caller, scope, request.receive, send)
         if sandbox_id := sandbox_in_path(scope):
             return await self._on_owner(request, sandbox_id, serve)
         if forwarder and (key := idempotency_key(scope)) and self._is_first_hop:
@@ -222,12 +222,14 @@ class Router:
         scope, receive, reply = request.scope, request.receive, request.reply
         sandbox = await self._find(sandbox_id, GuestGone(_NOT_FOUND))
         credentials = self._credentials
-        mask, port = sandbox.record.settings.network.mask_host, request.destination.port
+        network, port = sandbox.record.settings.network, request.destination.port
         guest = (await self._migrator.reach(sandbox)).guest
         tokens = credentials.access_token(sandbox.id), credentials.traffic_token(sandbox.id)
-        host = mask and mask.replace("${PORT}", str(port))
-        headers = proxy.guest_headers(scope, host, [*credentials.valid_keys, *tokens])
-        relay = partial(proxy.to_guest, scope, receive, reply.send, guest, port, headers)
+        host = network.mask_host and network.mask_host.replace("${PORT}", str(port))
+        headers = proxy.guest_headers(
+            scope, host, lambda text: any(x in text for x in tokens) or credentials.holds_key(text)
+        )
+        relay = partial(proxy.to_guest, scope, receive, reply.send, guest, port, headers, network)
         await race(relay, partial(reply.fail_when_gone, guest))
 
     async def _find(self, sandbox_id: str, missing: AenvError) -> Sandbox:

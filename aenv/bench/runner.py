@@ -26,6 +26,7 @@ from aenv.bench.scenarios import (
     cluster,
     cold,
     cpu,
+    egress,
     faults,
     gossip,
     health,
@@ -75,6 +76,9 @@ SCENARIOS: dict[str, Callable[[BenchContext], Awaitable[list[Row]]]] = {
     "leaks": leaks.leaks,
     "transfers": memory.transfers,
     "blocks": blocks.throughput,
+    "team": egress.team_create,
+    "egress": egress.downloads,
+    "flood": egress.flood,
     "faults": faults.faults,
     "rebuild": images.rebuild,
     "stages": images.last_step,
@@ -87,6 +91,7 @@ SCENARIOS: dict[str, Callable[[BenchContext], Awaitable[list[Row]]]] = {
 # With `--against`, these alternate between the releases by themselves, or have nothing to compare.
 RUN_ONCE = {"cpu", "workers", "crowd", "paused", "faults", "blocks", "gossip"}
 RUN_ONCE |= {"resumed", "asleep", "wake", "capture-asleep", "rollouts", "small-cgroup"}
+RUN_ONCE |= {"team", "egress", "flood"}
 # This counts the links of the benchmark's namespace, where another release's would come and go.
 NOT_IN_TURNS = {"leaks"}
 LOG_TAIL_LINES = 20

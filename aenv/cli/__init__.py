@@ -59,6 +59,11 @@ PANELS = {
         "export": Command("template.export", "export"),
         "template": Command("template.commands", "app"),
     },
+    "Teams": {
+        "team": Command("team.commands", "app"),
+        "key": Command("team.keys", "app"),
+        "audit": Command("team.audit", "audit"),
+    },
     "Nodes": {
         "auth": Command("node.auth", "auth"),
         "nodes": Command("node.commands", "nodes"),

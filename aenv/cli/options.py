@@ -29,7 +29,7 @@ def parse_seconds(text: str) -> int:
         raise typer.BadParameter(str(error)) from None
 
 
-def _parse_mebibytes(text: str) -> int:
+def parse_mebibytes(text: str) -> int:
     """Parse a size. As in the API, a bare number counts MiB."""
     from aenv.config import MIB, parse_size
 
@@ -74,7 +74,7 @@ def _completer(path: str, names_of: Callable[[Json], list[str]]) -> Callable[[st
     """Complete from one of the node's lists. Without a prompt answer, offer nothing."""
 
     def complete(incomplete: str) -> list[str]:
-        query = {} if path == "/nodes" else {"limit": PAGE_SIZE}
+        query = {} if path in ("/nodes", "/teams") else {"limit": PAGE_SIZE}
         try:
             with connect(timeout=COMPLETION_TIMEOUT) as client:
                 page = client.call("GET", path, params=query)
@@ -89,6 +89,7 @@ def _completer(path: str, names_of: Callable[[Json], list[str]]) -> Callable[[st
 complete_sandboxes = _completer("/v2/sandboxes", lambda each: [each["sandboxID"]])
 complete_snapshots = _completer("/snapshots", lambda each: [short_name(each["snapshotID"])])
 complete_templates = _completer("/v2/templates", lambda each: each["names"])
+complete_teams = _completer("/teams", lambda each: [each["name"]])
 complete_nodes = _completer("/nodes", lambda each: [each["nodeID"]])
 
 
@@ -99,6 +100,8 @@ def complete_origins(incomplete: str) -> list[str]:
 sandbox_argument = partial(typer.Argument, metavar="ID", autocompletion=complete_sandboxes)
 snapshot_argument = partial(typer.Argument, metavar="SNAPSHOT", autocompletion=complete_snapshots)
 template_argument = partial(typer.Argument, metavar="NAME[:TAG]", autocompletion=complete_templates)
+team_argument = partial(typer.Argument, metavar="NAME", autocompletion=complete_teams)
+team_option = partial(typer.Option, metavar="NAME", autocompletion=complete_teams)
 
 ConfigOption = Annotated[
     Path | None, typer.Option("--config", metavar="FILE", help="TOML settings file.")
@@ -127,11 +130,11 @@ TemplateNameOption = Annotated[
 CpusOption = Annotated[int | None, typer.Option(metavar="N", min=1, help="Virtual CPUs.")]
 MemoryOption = Annotated[
     int | None,
-    typer.Option(metavar="SIZE", parser=_parse_mebibytes, help="RAM, like 2GiB or 2048."),
+    typer.Option(metavar="SIZE", parser=parse_mebibytes, help="RAM, like 2GiB or 2048."),
 ]
 DiskOption = Annotated[
     int | None,
-    typer.Option(metavar="SIZE", parser=_parse_mebibytes, help="Disk, like 8GiB or 8192."),
+    typer.Option(metavar="SIZE", parser=parse_mebibytes, help="Disk, like 8GiB or 8192."),
 ]
 DiskOnlyOption = Annotated[
     bool, typer.Option("--disk-only", help="Keep no memory, so that the next start boots.")

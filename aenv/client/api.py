@@ -27,6 +27,9 @@ _HINTS = {
     r"^sandbox .* was not found": "`aenv ls` lists the sandboxes.",
     r"^template .* was not found": "See `aenv template ls` and `aenv snapshot ls`.",
     r"^node .* was not found": "`aenv nodes` lists them.",
+    r"^team .* was not found": "`aenv team list` lists them.",
+    r"would pass its quota": "`aenv team list` shows the team's usage.",
+    r"^team (\S+) still has": r"`aenv team delete --force \1` does that.",
     r"no node has room": "Make room with `aenv pause` or `aenv rm`; `aenv top` shows the load.",
     r"is neither of sandbox (\w+) nor": r"`aenv tree \1` shows where it can go back to.",
 }
@@ -67,18 +70,29 @@ class Client:
             self._unreachable.update(unreachable.split(","))
         return reply
 
-    def list_all(self, path: str, *, paged: bool = True, **query: object) -> list[Json]:
-        """Fetch every page of a list. A parameter that is None is left out."""
+    def list_all(
+        self, path: str, *, paged: bool = True, most: int | None = None, **query: object
+    ) -> list[Json]:
+        """Fetch every page of a list, or its first `most`. A parameter that is None is left out."""
         query = {name: value for name, value in query.items() if value is not None}
-        query |= {"limit": PAGE_SIZE} if paged else {}
+        query |= {"limit": min(most or PAGE_SIZE, PAGE_SIZE)} if paged else {}
         found: list[Json] = []
         while len(found) < MAX_LISTED:
             reply = self.request("GET", path, params=query)
             found += self._json(reply)
-            if not (token := reply.headers.get("X-Next-Token")):
-                return found
+            if not (token := reply.headers.get("X-Next-Token")) or (most and len(found) >= most):
+                return found[:most]
             query["nextToken"] = token
         raise AenvError(f"the list has over {MAX_LISTED:,} entries; narrow it with a filter")
+
+    def list_nodes(self) -> list[Json] | None:
+        """List the nodes. None for a team's key, which may not see them."""
+        try:
+            return self.list_all("/nodes", paged=False)
+        except ApiError as error:
+            if error.status != 403:
+                raise
+        return None
 
     @contextmanager
     def translating_errors(self) -> Iterator[None]:
@@ -107,8 +121,10 @@ class Client:
             raise self._unexpected_reply(reply) from None
         if reply.status_code == 401 and "E2b-Sandbox-Id" not in reply.request.headers:
             message = (
-                f"{self.login.url} refuses the key from {self.login.key_origin}\n"
-                "`sudo aenv env` on the node's host prints the right one."
+                f"{self.login.url} refuses the key from {self.login.key_origin}"
+                f"{', which has expired' if 'expired' in message else ''}\n"
+                "`sudo aenv env` on the node's host prints the right one for its administrator, "
+                "who makes a team's with `aenv key create`."
             )
         for pattern, hint in _HINTS.items():
             if found := re.search(pattern, message):

@@ -14,7 +14,7 @@ from aenv import logs
 from aenv.cluster.ownership import Ownership
 from aenv.cluster.peers import Peers
 from aenv.cluster.placement import rank
-from aenv.cluster.scheduler import MAX_ROUNDS, NO_ROOM, REFUSALS, Scheduler
+from aenv.cluster.scheduler import MAX_ROUNDS, NO_ROOM, Scheduler, is_refusal
 from aenv.errors import AenvError, Busy, Conflict, GuestGone, NotFound, Unavailable
 from aenv.ids import is_id, origin_node
 from aenv.p2p.mesh import Unreachable
@@ -31,6 +31,9 @@ from aenv.tasks import KeyedLock, first_error, gather
 MAX_CONCURRENT_MOVES = 4
 # For the requests under way when a move or a stop begins. Longer ones end, as at any pause.
 GRACE_PERIOD = 5.0
+MOVES = (
+    "moves"  # They queue as one team, since a sandbox's own is known only once it is taken over.
+)
 
 log = logging.getLogger(__name__)
 
@@ -143,7 +146,8 @@ class Migrator:
         # A suspended one may have come from a node with another CPU, which is a conflict.
         causes = (Busy, Conflict) if sandbox.record.is_suspended else (Busy,)
         is_paused = sandbox.record.state == "paused"
-        return is_paused and isinstance(error, causes) and bool(self._peers.heard())
+        may_help = isinstance(error, causes) and is_refusal(error)
+        return is_paused and may_help and bool(self._peers.heard())
 
     async def reach(self, sandbox: Sandbox) -> Machine:
         """Return a sandbox's machine. Raises `OwnershipLost` if it resumed on another node."""
@@ -187,7 +191,9 @@ class Migrator:
                     record = await self._peers.call(
                         node_id, "resume", size=asdict(size), **arguments
                     )
-                except REFUSALS as error:
+                except AenvError as error:
+                    if not is_refusal(error):
+                        raise
                     refusal = error
                     # That node may have taken it and left it paused, which the next would undo.
                     row = await self._ownership.records.get(sandbox.id) if is_suspended else None
@@ -211,7 +217,7 @@ class Migrator:
         self._manager.admission.require_room()
         if sandbox_id in self._moving.in_use:  # Each node would wait for the other.
             raise Busy(f"sandbox {sandbox_id} is being moved already")
-        turn = self._manager.admission.turn(sandbox_id, wait_for_room=False)
+        turn = self._manager.admission.turn(sandbox_id, MOVES, wait_for_room=False)
         async with self._moving.hold(sandbox_id), turn:
             sandbox = await self._manager.find(sandbox_id)
             self._peers.record_source(sandbox.record.snapshot_id, source)

@@ -7,23 +7,33 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import trio
 
 from aenv import logs
 from aenv.cluster.peers import Handler, Peers
 from aenv.cluster.placement import Candidate, distribute, rank
-from aenv.errors import AenvError, Busy, Conflict, NewerFormat, NotFound, Unavailable
+from aenv.errors import (
+    AenvError,
+    Busy,
+    Conflict,
+    NewerFormat,
+    NotFound,
+    QuotaExceeded,
+    Unavailable,
+    Unsupported,
+)
 from aenv.ids import new_id
 from aenv.p2p.mesh import Advert, Load, Peer
 from aenv.p2p.rpc import Failure, describe_error, rebuild_error
 from aenv.p2p.wire import Unreachable
 from aenv.sandbox.manager import SandboxManager
 from aenv.sandbox.sandbox import Sandbox
-from aenv.sandbox.snapshot import Snapshot
+from aenv.sandbox.snapshot import SAME_SIZE, Snapshot
 from aenv.sandbox.snapshot_store import Preview
 from aenv.sandbox.state import next_state
+from aenv.storage.envelope import FORMAT_VERSION
 from aenv.storage.pins import Pins
 from aenv.storage.records import GuestSettings, SandboxRecord, SandboxSettings
 from aenv.storage.table import from_fields
@@ -36,10 +46,14 @@ NO_ROOM = "no node has room for another sandbox (max_sandboxes, memory_reserve, 
 
 Result = SandboxRecord | AenvError
 StartHere = Callable[[Snapshot, SandboxSettings, str | None, int], Awaitable[list[Result]]]
-# Another node may well do better after these: it has room, is there, or runs the right VMM.
-REFUSALS = (Busy, Unavailable, Conflict)
 
 log = logging.getLogger(__name__)
+
+
+def is_refusal(result: Result) -> TypeGuard[AenvError]:
+    """Whether another node may do better: it has room, is there, or runs the right software."""
+    kinds = Busy, Unavailable, Conflict, NewerFormat, Unsupported
+    return isinstance(result, kinds) and not isinstance(result, QuotaExceeded)
 
 
 class Scheduler:
@@ -92,7 +106,7 @@ class Scheduler:
             (result,) = await self._start_on(node_id, snapshot, settings, None, 1)
             if isinstance(result, SandboxRecord):
                 return result
-            if not isinstance(result, REFUSALS):
+            if not is_refusal(result):
                 raise result
             refusals[node_id] = result
         raise self._summary(refusals)
@@ -107,19 +121,14 @@ class Scheduler:
 
         async def start_share(snapshot: Snapshot, node_id: str, share: int) -> None:
             for result in await self._start_on(node_id, snapshot, settings, source.id, share):
-                if isinstance(result, REFUSALS):
+                if is_refusal(result):
                     refusals[node_id] = result
                 else:
                     results.append(result)
 
         next_state(source.record, "capture")
-        if not rank(self.candidates(without=())):  # A capture that nothing starts from is waste.
-            try:
-                async with self._manager.admission.turn(new_id()):
-                    pass
-            except AenvError as error:
-                if not rank(self.candidates(without=[us])):
-                    return [self._summary({us: error})] * count
+        if refusal := await self._refusal_of_any_child(source.record):
+            return [refusal] * count
         try:
             async with source.capturing() as snapshot:
                 for _ in range(MAX_ROUNDS):
@@ -137,6 +146,23 @@ class Scheduler:
         if missing := count - len(results):
             results += [self._summary(refusals) if refusals else self._local_refusal()] * missing
         return results
+
+    async def _refusal_of_any_child(self, source: SandboxRecord) -> AenvError | None:
+        """Say why no child of a fork could start, since its capture would then be waste."""
+        admission, team, us = self._manager.admission, source.settings.team, self._manager.node_id
+        try:
+            async with admission.claim_quota(team, new_id(), SAME_SIZE.usage_after(source)):
+                pass
+        except QuotaExceeded as error:
+            return error
+        if not rank(self.candidates(without=())):
+            try:
+                async with admission.turn(new_id(), team):
+                    pass
+            except AenvError as error:
+                if not rank(self.candidates(without=[us])):
+                    return self._summary({us: error})
+        return None
 
     async def _start_on(
         self,
@@ -159,6 +185,8 @@ class Scheduler:
             parent=parent,
             count=count,
             request=logs.current_request(),
+            # A node that would ignore some of the settings refuses this argument.
+            **({"version": version} if (version := settings.format_version) > 1 else {}),
         )
         try:
             answers = await self._send_snapshot(node_id, snapshot, request)
@@ -192,7 +220,10 @@ class Scheduler:
         parent: str | None,
         count: int,
         request: str | None,
+        version: int = 1,
     ) -> list[object]:
+        if version > FORMAT_VERSION:
+            raise Unsupported(f"node {self._manager.node_id} is too old for this sandbox")
         self._manager.admission.require_room()
         self._peers.record_source(snapshot_id, source)
         name = f"the order of node {source}"

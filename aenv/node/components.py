@@ -12,6 +12,7 @@ from aenv.cluster.membership import Membership, OnRevoked
 from aenv.cluster.migration import Migrator
 from aenv.cluster.ownership import Ownership
 from aenv.cluster.peers import Peers
+from aenv.cluster.quotas import Quotas
 from aenv.cluster.scheduler import Scheduler
 from aenv.config import Config
 from aenv.ids import Shard
@@ -19,6 +20,7 @@ from aenv.p2p.mesh import Mesh
 from aenv.sandbox.host import Host
 from aenv.sandbox.manager import SandboxManager
 from aenv.sandbox.record_index import RecordIndex, index_path
+from aenv.storage.audit_log import AuditLog
 from aenv.storage.gc.collector import Collector
 from aenv.storage.stores.base import Store
 from aenv.template.boot import TemplateBooter
@@ -55,6 +57,7 @@ async def start_node_tasks(
     await nursery.start(parts.members.hold_lease, on_revoked)
     await nursery.start(services.builder.run)
     nursery.start_soon(services.catalog.run)
+    nursery.start_soon(services.audit_log.run)
     nursery.start_soon(parts.credentials.refresh_forever)
     nursery.start_soon(services.collector.run, parts.config.gc_interval)
     if parts.mesh:
@@ -93,10 +96,15 @@ def build_services(
         booter=booter,
         sized_templates=booter,
         images=images,
-        cold_starts=ColdStarts(host, images, booter, cache, nursery),
+        cold_starts=ColdStarts(host, images, booter, cache, manager.egress, nursery),
         builder=Builder(builds, BuildStore(store, peers.members, catalog)),
         build_machines=machines,
-        collector=Collector(store, config.build_cache_retention, manager.snapshots.evict),
+        collector=Collector(
+            store, config.build_cache_retention, manager.snapshots.evict, config.audit_retention
+        ),
+        quotas=Quotas(manager, peers, credentials.find_team),
+        egress=manager.egress,
+        audit_log=AuditLog(store),
         statistics=manager.statistics,
     )
 

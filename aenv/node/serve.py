@@ -25,7 +25,9 @@ from aenv.p2p.gossip.protocol import Gossip
 from aenv.p2p.mesh import Mesh
 from aenv.sandbox.host import open_host
 from aenv.sandbox.shutdown import Shutdown
+from aenv.storage.encryption import Encryption
 from aenv.storage.outbox import Outbox
+from aenv.storage.stores.base import Store
 from aenv.storage.stores.conditional_writes import wait_for_store
 from aenv.storage.stores.locations import open_store
 from aenv.tasks import first_error, race
@@ -68,6 +70,7 @@ async def _run(config: Config, node_id: str) -> None:
         write_client_variables = client_variables_writer(config, bound)
         credentials = await Credentials.load(store, on_new_key=write_client_variables)
         write_client_variables(credentials.api_key)
+        await _prepare_encryption(config, store)
         workers = config.worker_count
         remove_other_indexes(config, node_id, workers)
         sockets = Sockets.create(workers) if workers > 1 else None
@@ -118,6 +121,14 @@ async def _run(config: Config, node_id: str) -> None:
         raise Unavailable(
             f"these sandboxes and snapshots could not be saved, and are lost: {' '.join(lost)}"
         )
+
+
+async def _prepare_encryption(config: Config, store: Store) -> None:
+    """A node without the key still serves all that needs no secret."""
+    try:
+        await Encryption(config, store).prepare()
+    except AenvError as error:
+        log.error("this node cannot use secrets: %s", error)
 
 
 def _open_transport(config: Config) -> AbstractAsyncContextManager["Transport | None"]:

@@ -27,7 +27,7 @@ class SingleProcess:
         ownership = Ownership(store, members, peers, nursery)
         index = open_index(config, members.node_id, WHOLE_NODE)
         manager = SandboxManager(config, parts.host, store, members, ownership, peers, index)
-        catalog = Catalog(store, manager.snapshots, peers)
+        catalog = Catalog(store, manager.snapshots, peers, lambda: parts.credentials.teams)
         self.services = services = build_services(
             parts.domain, parts.credentials, store, manager, ownership, peers, catalog, nursery
         )

@@ -1,7 +1,7 @@
 """Decides when this node starts one more machine. A refusal for lack of room becomes a 429."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from copy import copy
 from typing import NamedTuple, NoReturn, Protocol
 
@@ -14,8 +14,13 @@ from aenv.sandbox.host import Host
 from aenv.sandbox.protocols import NodeLease
 from aenv.sandbox.registry import SandboxRegistry
 from aenv.sandbox.start_queue import MustQueue, StartQueue
+from aenv.sandbox.usage import Usage
 
 POLL_INTERVAL = 0.1  # Nothing announces free memory or disk, or room on a peer.
+
+
+# Takes a team, a name and a usage. It counts that during its block, or raises `QuotaExceeded`.
+ClaimQuota = Callable[[str, str, Usage], AbstractAsyncContextManager[None]]
 
 
 class Demand(NamedTuple):
@@ -40,6 +45,7 @@ class Admission:
         self.queue = StartQueue(config.room_timeout)
         self.has_room_elsewhere: Callable[[], bool] = lambda: False  # If so, no start waits here.
         self.other_workers: OtherWorkers | None = None
+        self.claim_quota: ClaimQuota = lambda *_: nullcontext()
         self._host = host
         self._registry = registry
         self._lease = lease
@@ -85,10 +91,12 @@ class Admission:
         if refusal := self._refusal(None) or self.queue.shortage or self._shortage(waiting):
             raise copy(refusal)
 
-    def turn(self, name: str, *, wait_for_room: bool = True) -> AbstractAsyncContextManager[None]:
+    def turn(
+        self, name: str, team: str, *, wait_for_room: bool = True
+    ) -> AbstractAsyncContextManager[None]:
         """Wait until that machine may start. Its turn and its room are kept during the block."""
         self.require_accepting(name)
-        return self.queue.hold(name, self._advance, wait_for_room=wait_for_room)
+        return self.queue.hold(name, team, self._advance, wait_for_room=wait_for_room)
 
     def admit(self, name: str) -> None:
         """Count one more machine, until it pauses or ends.

@@ -92,6 +92,7 @@ class Hooks:
 def _describe(record: SandboxRecord) -> dict[str, object]:
     return {
         "sandboxID": record.id,
+        "teamID": record.settings.team,
         "nodeID": record.owner,
         "templateID": record.settings.template_id,
         "parentSandboxID": record.parent_sandbox_id,

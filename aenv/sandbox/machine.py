@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from ipaddress import IPv4Network, ip_network
 
 import trio
 
@@ -24,6 +23,7 @@ from aenv.errors import (
 from aenv.retry import retry
 from aenv.sandbox.commit_queue import BACKGROUND_DELAY
 from aenv.sandbox.disk_pressure import tmpfs_shortage
+from aenv.sandbox.egress import EgressServices, MachineEgress
 from aenv.sandbox.hooks import Hooks
 from aenv.sandbox.host import Host
 from aenv.sandbox.metrics import Timing
@@ -32,15 +32,16 @@ from aenv.sandbox.snapshot import Memory, Snapshot
 from aenv.storage.pins import Pins
 from aenv.storage.records import EndReason, NetworkSettings
 from aenv.tasks import first_error, race, time_limit
+from aenv.teams import DEFAULT_TEAM
 from aenv.vm.drivers.base import Vm
 from aenv.vm.guest import Guest
-from aenv.vm.network.rules import EVERYWHERE, Egress
 
 START_TIMEOUT = 300.0
 CAPTURE_TIMEOUT = 300.0
 VMM_REPLY_TIMEOUT = 60.0
 FREEZE_TIMEOUT = 50.0
 GUEST_REPLY_TIMEOUT = 10.0
+TRUST_TIMEOUT = 30.0
 # A guest with less keeps its pages after a capture, which saves it the faults on the snapshot's.
 MAX_KEPT_SIZE = 32 * MIB
 
@@ -62,22 +63,13 @@ class LaunchSpec:
     """What sets one machine apart from others of the same snapshot."""
 
     sandbox_id: str | None = None
+    team: str = DEFAULT_TEAM
     identity: Mapping[str, str] = field(default_factory=dict)
     env: Mapping[str, str] = field(default_factory=dict)
-    egress: Egress = field(default_factory=Egress)
+    network: NetworkSettings = field(default_factory=NetworkSettings)
+    egress_services: EgressServices | None = None  # If `network` may need a gateway.
     hooks: Hooks | None = None
     warn: Callable[[str], None] = _warn  # Tells its user.
-
-
-def egress_of(network: NetworkSettings) -> Egress:
-    """Turn a sandbox's network settings into the egress rules of its slot."""
-    deny = (EVERYWHERE,) if network.allow_internet is False else _ipv4_networks(network.deny_out)
-    return Egress(allow=_ipv4_networks(network.allow_out) if deny else (), deny=deny)
-
-
-def _ipv4_networks(entries: tuple[str, ...]) -> tuple[IPv4Network, ...]:
-    networks = (ip_network(entry, strict=False) for entry in entries)
-    return tuple(each for each in networks if isinstance(each, IPv4Network))  # IPv6 has no way out.
 
 
 class Machine:
@@ -86,7 +78,9 @@ class Machine:
     def __init__(self, host: Host, origin: Snapshot, spec: LaunchSpec) -> None:
         self.settings = origin.guest.replace(env={**origin.guest.env, **spec.env})
         self.env = {**self.settings.env, **spec.identity}
+        self.trust_env: dict[str, str] | None = None  # Once it trusts its gateway's authority.
         self.hooks = spec.hooks
+        self._egress = MachineEgress(spec.egress_services, host.background, spec.warn)
         self.timing = Timing()  # Of its start, or of its last capture.
         self.guest = Guest(lambda: resources.slot.new_socket())
         stopped = host.stopped.take(origin, spec.sandbox_id)
@@ -135,8 +129,9 @@ class Machine:
         """Whether its guest stands still until the host's disk has room for its writes."""
         return self.resources.disks.is_stalled
 
-    async def set_egress(self, egress: Egress) -> None:
-        await self.resources.slot.set_egress(egress)
+    async def set_network(self, network: NetworkSettings) -> None:
+        await self._egress.apply(self.resources.slot, network)
+        await self._trust_gateway()
 
     def require_room_for_snapshot(self, *, memory: bool) -> None:
         """Refuse a capture, other than for a pause, that may take from the disk's reserve."""
@@ -245,6 +240,7 @@ class Machine:
     def _close_guest(self) -> None:
         self._closed = True
         self.guest.close()
+        self._egress.close()
         if self.sleeper:
             self._host.memory.remove(self.sleeper)
         self._host.disk_pressure.machines.pop(self._changed_memory, None)
@@ -300,7 +296,7 @@ class Machine:
     async def _start(self) -> None:
         if self.resources.origin is None:
             await self.resources.load(self._origin, self.timing)
-        await self.set_egress(self._spec.egress)
+        await self._egress.apply(self.resources.slot, self._spec.network)
         self._vm.set_sandbox_id(self._spec.sandbox_id or "")
         if self._was_stopped:
             self._vm.jailed.cgroup.reserve_for_capture()
@@ -328,10 +324,25 @@ class Machine:
             await self.guest.wait_booted()
             await self.guest.prepare()
             await self.resources.disks.mount_drives(self.guest)
-        # For servers that began in the template, and so never saw the sandbox's variables.
-        environ = "".join(f"{name}={value}\0" for name, value in self._spec.env.items())
-        published = {"environ": environ} if environ else {}
+        published = {"environ": self._environ()} if self._spec.env else {}
         await self.guest.reset({**self._spec.identity, **published})
+        await self._trust_gateway()
+
+    def _environ(self) -> str:
+        """For servers that began in the template, and so never saw the sandbox's variables."""
+        variables = {**(self.trust_env or {}), **self._spec.env}
+        return "".join(f"{name}={value}\0" for name, value in variables.items())
+
+    async def _trust_gateway(self) -> None:
+        if self._egress.authority is None or self.trust_env is not None:
+            return
+        try:
+            with time_limit(TRUST_TIMEOUT, GuestError("it did not answer")):
+                self.trust_env = await self.guest.trust(self._egress.authority, self.env)
+                self.env |= self.trust_env
+                await self.guest.publish("environ", self._environ())
+        except AenvError as error:  # A full disk is no reason to refuse it a resume.
+            self._spec.warn(f"may not trust the authority of its header rules: {error}")
 
     async def _fail_at_end(self, doing: str) -> None:
         _, evidence = await self.wait_for_end()
@@ -388,6 +399,7 @@ class Machine:
             memory=saved,
             parent=self._latest_id,
             sandbox_id=self._spec.sandbox_id,
+            team=self._spec.team,
         )
         self._latest_id = snapshot.id
         return pins.add(snapshot)

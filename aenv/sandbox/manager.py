@@ -8,9 +8,10 @@ from functools import partial
 import trio
 
 from aenv.config import Config
-from aenv.errors import AenvError, NotFound, Unavailable
+from aenv.errors import AenvError, Unavailable
 from aenv.ids import WHOLE_NODE, Shard, is_id, new_sandbox_id
 from aenv.sandbox.admission import Admission
+from aenv.sandbox.egress import EgressServices
 from aenv.sandbox.event_log import LogEntry
 from aenv.sandbox.hooks import HookClient
 from aenv.sandbox.host import Host
@@ -23,8 +24,8 @@ from aenv.sandbox.registry import SandboxRegistry
 from aenv.sandbox.sandbox import Sandbox
 from aenv.sandbox.snapshot import Snapshot
 from aenv.sandbox.snapshot_store import PauseChecks, SnapshotStore
-from aenv.sandbox.state import ended_error, now
-from aenv.sandbox.statistics import Statistics, Totals
+from aenv.sandbox.state import ended_error, not_found_error, now
+from aenv.sandbox.statistics import Statistics, Totals, UsageByTeam
 from aenv.storage.node_state import NodeStateWriter, layer_pin, node_state_name
 from aenv.storage.pins import Pins
 from aenv.storage.records import NodeState, SandboxRecord, SandboxSettings
@@ -71,6 +72,7 @@ class SandboxManager:
         )
         self.metrics = Metrics()
         self.hook_client = HookClient(config)
+        self.egress = EgressServices(config, store)
         self.lease = lease
         self._owners = owners
         self._nursery: trio.Nursery
@@ -99,15 +101,17 @@ class SandboxManager:
     ) -> list[SandboxRecord | AenvError]:
         """Start sandboxes, each of which may fail by itself. Cancelling leaves none behind."""
         started: list[Sandbox] = []
+        admission, team = self.admission, settings.team
 
         async def start_one() -> SandboxRecord | AenvError:
             sandbox_id = new_sandbox_id(self.node_id, self.shard)
             try:
                 await self.lease.require_lease()
-                async with self.admission.turn(sandbox_id, wait_for_room=wait_for_room):
-                    await self.lease.require_lease()
-                    self.admission.admit(sandbox_id)
-                started.append(await self._start(sandbox_id, snapshot, settings, parent))
+                async with admission.claim_quota(team, sandbox_id, snapshot.usage):
+                    async with admission.turn(sandbox_id, team, wait_for_room=wait_for_room):
+                        await self.lease.require_lease()
+                        admission.admit(sandbox_id)
+                    started.append(await self._start(sandbox_id, snapshot, settings, parent))
             except AenvError as error:
                 return error
             return started[-1].record
@@ -122,6 +126,8 @@ class SandboxManager:
     async def _start(
         self, sandbox_id: str, snapshot: Snapshot, settings: SandboxSettings, parent: str | None
     ) -> Sandbox:
+        # The id of another team's sandbox would open its public ports.
+        source = snapshot.sandbox_id if snapshot.team == settings.team else None
         record = SandboxRecord(
             id=sandbox_id,
             state="running",
@@ -134,7 +140,7 @@ class SandboxManager:
             disk_size=snapshot.disk.size,
             snapshot_id=snapshot.id,
             has_memory=snapshot.memory is not None,
-            parent_sandbox_id=parent or snapshot.sandbox_id,
+            parent_sandbox_id=parent or source,
             parent_snapshot_id=snapshot.id,
             started_at=now(),
             end_at=now(),
@@ -170,7 +176,7 @@ class SandboxManager:
             raise ended_error(ended.record)
         if sandbox := registry.sandboxes.get(sandbox_id):
             return sandbox
-        raise NotFound(f"sandbox {sandbox_id!r} was not found")
+        raise not_found_error(sandbox_id)
 
     async def _load(self, sandbox_id: str) -> None:
         cached, history = await self.parked.index.get(sandbox_id)
@@ -275,6 +281,7 @@ class SandboxManager:
             promised_cpus=sum(record.cpus for record in running),
             promised_memory=sum(record.memory for record in running),
             **self.host.memory.statistics()._asdict(),
+            usage=UsageByTeam(dict(registry.usage.totals)),
             totals=Totals.of(self.metrics.registry) + Totals.of(self.host.memory.metrics.registry),
         )
 

@@ -19,21 +19,22 @@ from aenv.storage.records import SandboxRecord
 from aenv.storage.table import Row, decode, encode
 
 MAX_TERMS = 16  # Of a filter, that SQLite checks. The caller checks all.
-_FILE_VERSION = 1  # Raise it with any change of the schema.
+_FILE_VERSION = 2  # Raise it with any change of the schema.
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS records (
     id TEXT PRIMARY KEY, size INTEGER, modified REAL, state TEXT, owner TEXT, incarnation TEXT,
     parked INTEGER, started_at REAL, expires_at REAL, terms TEXT, version TEXT, record BLOB,
-    history BLOB
+    history BLOB, team TEXT
 );
 CREATE INDEX IF NOT EXISTS by_start ON records (started_at, id) WHERE parked;
+CREATE INDEX IF NOT EXISTS by_team ON records (team, started_at, id) WHERE parked;
 CREATE INDEX IF NOT EXISTS by_expiry ON records (expires_at) WHERE parked AND expires_at NOT NULL;
 CREATE INDEX IF NOT EXISTS stubs ON records (owner, id) WHERE NOT parked;
 """
 _PUT = """
 INSERT OR REPLACE INTO records VALUES (
     ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12,
-    CASE WHEN ?7 THEN coalesce(?13, (SELECT history FROM records WHERE id = ?1)) END
+    CASE WHEN ?7 THEN coalesce(?13, (SELECT history FROM records WHERE id = ?1)) END, ?14
 )
 """
 
@@ -96,7 +97,8 @@ class RecordIndex:
 
     async def select(self, selection: Selection, most: int) -> list[SandboxRecord]:
         """List parked sandboxes in order. Some may not match, if the filter has many terms."""
-        conditions, values = ["parked", "started_at >= ?"], list[object]([selection.earliest])
+        conditions, values = ["parked", "team = ?", "started_at >= ?"], list[object]()
+        values += selection.team, selection.earliest
         if selection.after:
             conditions.append(f"(started_at, id) {'<' if selection.newest_first else '>'} (?, ?)")
             values += selection.after
@@ -161,10 +163,10 @@ def _columns(update: Update) -> tuple[object, ...]:
         record.incarnation,
     )
     if not update.is_parked:
-        return *stub, False, *[None] * 6
+        return *stub, False, *[None] * 7
     terms = "".join(_terms([settings.template_id, settings.alias], settings.metadata.items()))
     times = record.started_at, record.expires_at
-    return *stub, True, *times, terms, version, encode(record), update.history
+    return *stub, True, *times, terms, version, encode(record), update.history, settings.team
 
 
 def _terms(templates: Iterable[str | None], metadata: Iterable[tuple[str, str]]) -> list[str]:

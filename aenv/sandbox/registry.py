@@ -12,6 +12,7 @@ from aenv.sandbox.event_log import LogEntry
 from aenv.sandbox.sandbox import Sandbox
 from aenv.sandbox.selection import Position
 from aenv.sandbox.state import now
+from aenv.sandbox.usage import NOTHING, TeamUsage, Usage
 from aenv.storage.records import SandboxRecord
 
 ENDED_KEPT_FOR = 3600.0
@@ -52,6 +53,7 @@ class SandboxRegistry:
         self.unrecorded: dict[str, Sandbox] = {}
         self.suspended: dict[str, Sandbox] = {}
         self.on_suspended: Callable[[], None] = lambda: None
+        self.usage = TeamUsage()
         self._positions: dict[str, Position] = {}
         self._by_start: SortedList[Position] = SortedList()
 
@@ -73,6 +75,9 @@ class SandboxRegistry:
             return
         if record.state == "paused":
             self.admitted.discard(record.id)
+        running = Usage.of_sandbox(record.cpus, record.memory)
+        is_running = record.visible_state == "running"
+        self.usage.set_running(record.id, record.settings.team, running if is_running else NOTHING)
         _index(self.unrecorded, sandbox, sandbox.commits.is_unrecorded)
         _index(self.suspended, sandbox, record.is_suspended)
         if record.is_suspended:
@@ -95,6 +100,7 @@ class SandboxRegistry:
         self.admitted.discard(sandbox_id)
         self.starting.discard(sandbox_id)
         self.restoring.discard(sandbox_id)
+        self.usage.stop(sandbox_id)
         self._unlist(sandbox_id)
         self.on_release()
 

@@ -9,7 +9,7 @@ import trio
 from aenv.errors import Busy, Conflict, GuestError, GuestStalled, Unavailable, VmmError
 from aenv.sandbox.event_log import EventLog
 from aenv.sandbox.hooks import Cause, Hooks
-from aenv.sandbox.machine import LaunchSpec, Machine, egress_of
+from aenv.sandbox.machine import LaunchSpec, Machine
 from aenv.sandbox.snapshot import Snapshot
 from aenv.sandbox.state import SandboxState
 from aenv.storage.pins import Pins
@@ -34,8 +34,16 @@ class Restorer:
             "E2B_TEMPLATE_ID": settings.template_id,
         }
         hooks = Hooks(self._manager.hook_client, cause, lambda: self._state.record)
-        egress = egress_of(settings.network)
-        spec = LaunchSpec(sandbox_id, identity, settings.env, egress, hooks, warn=self._events.warn)
+        spec = LaunchSpec(
+            sandbox_id=sandbox_id,
+            team=settings.team,
+            identity=identity,
+            env=settings.env,
+            network=settings.network,
+            egress_services=self._manager.egress.of(settings.team),
+            hooks=hooks,
+            warn=self._events.warn,
+        )
         with trio.CancelScope() as self._restoring:
             machine = await Machine.restore(self._manager.host, snapshot, spec)
             hooks.is_ready = True

@@ -1,7 +1,7 @@
 """What can be done to one sandbox: start, pause, resume, capture, roll back and end."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -20,13 +20,14 @@ from aenv.sandbox.command_queue import CommandQueue
 from aenv.sandbox.commit_tracker import CommitTracker
 from aenv.sandbox.event_log import EventLog
 from aenv.sandbox.hooks import patch_params
-from aenv.sandbox.machine import Machine, egress_of
+from aenv.sandbox.machine import Machine
 from aenv.sandbox.memory_reclaim import Reclaim
 from aenv.sandbox.protocols import Claim
 from aenv.sandbox.restorer import Restorer
 from aenv.sandbox.snapshot import SAME_SIZE, Size, Snapshot
 from aenv.sandbox.start_queue import MustQueue
 from aenv.sandbox.state import SandboxState, next_state, now
+from aenv.sandbox.usage import Usage
 from aenv.storage.pins import Pins
 from aenv.storage.records import EndReason, SandboxRecord
 from aenv.tasks import first_error, race
@@ -105,7 +106,7 @@ class Sandbox:
         with suppress(MustQueue):
             return await attempt()
         while True:
-            async with self._manager.admission.turn(self.id):
+            async with self._manager.admission.turn(self.id, self.record.settings.team):
                 with suppress(MustQueue):  # Another request used the turn, and failed.
                     return await attempt()
 
@@ -129,8 +130,9 @@ class Sandbox:
         """Make it run for at least `timeout` more seconds. Returns whether it was paused."""
         next_state(self.record, "connect")
         if self.record.visible_state == "paused":
-            await self._resume(reboot, size)
-            self.state.update(self._running_record(timeout))
+            async with self._claim_quota(size.usage_after(self.record)):
+                await self._resume(reboot, size)
+                self.state.update(self._running_record(timeout))
             return True
         if not size.fits(self.record.cpus, self.record.memory):
             raise InvalidRequest("a running sandbox cannot change its CPUs or memory")
@@ -174,6 +176,10 @@ class Sandbox:
     async def rollback(self, snapshot: Snapshot, /, timeout: int | None) -> None:
         next_state(self.record, "rollback")
         await self.resume_suspended()
+        async with self._claim_quota(snapshot.usage):
+            await self._roll_back(snapshot, timeout)
+
+    async def _roll_back(self, snapshot: Snapshot, timeout: int | None) -> None:
         if self.record.state == "paused":
             self._manager.admission.admit(self.id)
         self.is_changing_machine, self.was_suspended, began = True, False, trio.current_time()
@@ -210,6 +216,9 @@ class Sandbox:
         self._snapshots.evict([snapshot.id])
         message = "resumed" if snapshot.memory else "resumed by a cold boot"
         self._report("resume", message, machine, began)
+
+    def _claim_quota(self, usage: Usage) -> AbstractAsyncContextManager[None]:
+        return self._manager.admission.claim_quota(self.record.settings.team, self.id, usage)
 
     def _running_record(self, timeout: float) -> SandboxRecord:
         """Return the record of a sandbox that has just become ready."""
@@ -383,8 +392,8 @@ class Sandbox:
     async def configure(self, **changes: object) -> None:
         next_state(self.record, "configure")
         settings = self.record.settings.replace(**changes)
-        if self.machine:
-            await self.machine.set_egress(egress_of(settings.network))
+        if self.machine and "network" in changes:
+            await self.machine.set_network(settings.network)
         await self._change(settings=settings)
 
     async def _change(self, **changes: object) -> None:

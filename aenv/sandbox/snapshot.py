@@ -10,6 +10,7 @@ import trio
 import zstandard
 
 from aenv.ids import new_id
+from aenv.sandbox.usage import Usage
 from aenv.storage.blocks.client import StackFile
 from aenv.storage.layers.runs import Run
 from aenv.storage.pins import Pinnable, Pins
@@ -20,8 +21,10 @@ from aenv.storage.records import (
     Manifest,
     MemoryRecord,
     Platform,
+    SandboxRecord,
     StackRecord,
 )
+from aenv.teams import DEFAULT_TEAM
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Snapshot(Pinnable):
     memory: Memory | None
     parent: str | None = None
     sandbox_id: str | None = None
+    team: str = DEFAULT_TEAM
     id: str = field(default_factory=new_id)
     created_at: float = field(default_factory=time.time)
     committed: bool = False
@@ -73,6 +77,11 @@ class Snapshot(Pinnable):
     @property
     def is_committed(self) -> bool:
         return self.original.is_committed if self.original else self.committed
+
+    @property
+    def usage(self) -> Usage:
+        """What a sandbox that runs it takes of a quota."""
+        return Usage.of_sandbox(self.guest.cpus, self.guest.memory)
 
     @property
     def stacks(self) -> list[StackFile]:
@@ -102,6 +111,7 @@ class Snapshot(Pinnable):
             )
         return Manifest(
             id=self.id,
+            team=self.team,
             created_at=self.created_at,
             parent=self.parent,
             sandbox_id=self.sandbox_id,
@@ -120,6 +130,7 @@ class Snapshot(Pinnable):
             memory = Memory(saved.platform, stacks[saved.ram], stacks[saved.tools], state)
         return cls(
             id=manifest.id,
+            team=manifest.team,
             created_at=manifest.created_at,
             parent=manifest.parent,
             sandbox_id=manifest.sandbox_id,
@@ -141,6 +152,9 @@ class Size:
 
     def fits(self, cpus: int, memory: int) -> bool:
         return self.cpus in (None, cpus) and self.memory in (None, memory)
+
+    def usage_after(self, paused: SandboxRecord) -> Usage:
+        return Usage.of_sandbox(self.cpus or paused.cpus, self.memory or paused.memory)
 
     def cold_boot(self, snapshot: Snapshot) -> Snapshot:
         """Return a view of the snapshot that boots from its disks at this size."""

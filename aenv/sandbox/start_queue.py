@@ -1,6 +1,5 @@
 """Keeps starts in order while they wait for their turn, or for room on the node."""
 
-from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from copy import copy
@@ -9,8 +8,9 @@ from dataclasses import dataclass, field
 import trio
 
 from aenv.errors import AenvError, Busy
+from aenv.fair_queue import FairQueue
 
-MAX_QUEUED = 8192
+MAX_QUEUED = 8192  # For each team.
 
 
 class MustQueue(Busy):
@@ -26,13 +26,14 @@ class _Place:
 
 
 class StartQueue:
-    """First come, first served. Only time without room counts against a start's `room_timeout`."""
+    """Teams take turns. Only time without room counts against a start's `room_timeout`."""
 
     def __init__(self, room_timeout: float) -> None:
         self.granted: dict[str, _Place] = {}  # Each has a turn and room, which it has yet to use.
         self.shortage: Busy | None = None  # What the first in line waits for, if it is room.
         self._room_timeout = room_timeout
-        self._waiting: OrderedDict[str, _Place] = OrderedDict()
+        self._waiting: dict[str, _Place] = {}
+        self._order = FairQueue[str]()
         self._impatient: set[str] = set()  # They wait for a turn, but not for room.
         self._full_for = self._checked_at = 0.0
 
@@ -44,14 +45,15 @@ class StartQueue:
 
     @property
     def first(self) -> str | None:
-        return next(iter(self._waiting), None)
+        return self._order.first
 
     @asynccontextmanager
     async def hold(
-        self, name: str, on_change: Callable[[], None], *, wait_for_room: bool
+        self, name: str, team: str, on_change: Callable[[], None], *, wait_for_room: bool
     ) -> AsyncIterator[None]:
         """Wait in line. The block runs once the name is granted or dismissed."""
-        place = self._waiting.get(name) or self.granted.get(name) or self._join(name, wait_for_room)
+        known = self._waiting.get(name) or self.granted.get(name)
+        place = known or self._join(name, team, wait_for_room)
         place.users += 1
         try:
             on_change()
@@ -68,6 +70,7 @@ class StartQueue:
 
     def grant(self, name: str) -> None:
         place = self._waiting[name]
+        self._order.serve(name)
         self.dismiss(name)
         self.granted[name] = place
 
@@ -75,6 +78,7 @@ class StartQueue:
         """Take a name out, and wake those who wait for it."""
         self.granted.pop(name, None)
         self._impatient.discard(name)
+        self._order.discard(name)
         if place := self._waiting.pop(name, None):
             place.refusal = refusal
             place.decided.set()
@@ -88,14 +92,17 @@ class StartQueue:
         if shortage:
             for name in list(self._impatient):
                 self.dismiss(name, shortage)
-            while (first := self.first) is not None:
-                if self._full_for - self._waiting[first].joined_at < self._room_timeout:
-                    break
-                self.dismiss(first, shortage)
+            while late := list(filter(self._is_late, self._order.oldest_of_each_team())):
+                for name in late:
+                    self.dismiss(name, shortage)
 
-    def _join(self, name: str, wait_for_room: bool) -> _Place:
-        if len(self._waiting) >= MAX_QUEUED:
+    def _is_late(self, name: str) -> bool:
+        return self._full_for - self._waiting[name].joined_at >= self._room_timeout
+
+    def _join(self, name: str, team: str, wait_for_room: bool) -> _Place:
+        if self._order.count(team) >= MAX_QUEUED:
             raise Busy(f"{MAX_QUEUED} starts already wait for their turn on the node")
+        self._order.add(team, name)
         self._count_time()
         place = self._waiting[name] = _Place(self._full_for)
         if not wait_for_room:

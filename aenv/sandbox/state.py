@@ -48,11 +48,17 @@ def next_state(record: SandboxRecord, action: Action) -> State:
 
 def ended_error(record: SandboxRecord) -> SandboxEnded:
     detail = f": {record.end_detail}" if record.end_detail else ""
-    return SandboxEnded(
+    error = SandboxEnded(
         f"sandbox {record.id} was not found: it has ended ({record.end_reason}{detail})",
         reason=str(record.end_reason),
         last_snapshot_id=record.snapshot_id,
     )
+    error.team = record.settings.team
+    return error
+
+
+def not_found_error(sandbox_id: str) -> NotFound:
+    return NotFound(f"sandbox {sandbox_id!r} was not found")
 
 
 def now() -> float:

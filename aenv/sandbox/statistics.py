@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, fields
 
 from prometheus_client import CollectorRegistry, Metric
 
+from aenv.sandbox.usage import NOTHING, Usage
+
 
 @dataclass(frozen=True)
 class Totals:
@@ -28,6 +30,15 @@ class Totals:
         return Totals(tuple(family for family, _ in sums.values()))
 
 
+@dataclass(frozen=True)
+class UsageByTeam:
+    by_team: dict[str, Usage] = field(default_factory=dict)
+
+    def __add__(self, other: "UsageByTeam") -> "UsageByTeam":
+        sums = {team: x.plus(self.by_team.get(team, NOTHING)) for team, x in other.by_team.items()}
+        return UsageByTeam(self.by_team | sums)
+
+
 @dataclass
 class Statistics:
     starting: int
@@ -45,6 +56,7 @@ class Statistics:
     sleep_file_bytes: int
     sleeping: int
     held: int
+    usage: UsageByTeam = field(default_factory=UsageByTeam)
     totals: Totals = field(default_factory=Totals)
 
     def shared_memory(self, mapped: int) -> int:

@@ -7,15 +7,15 @@ from blake3 import blake3
 
 from aenv.errors import Damaged, NewerFormat
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # The newest. An object gets the oldest version that reads it without harm.
 
 
-def wrap(kind: str, fields: dict[str, Any]) -> bytes:
-    return wrap_packed(kind, msgpack.packb(fields))
+def wrap(kind: str, fields: dict[str, Any], version: int = 1) -> bytes:
+    return wrap_packed(kind, msgpack.packb(fields), version)
 
 
-def wrap_packed(kind: str, body: bytes) -> bytes:
-    wrapped: bytes = msgpack.packb([kind, FORMAT_VERSION, body, blake3(body).digest()])
+def wrap_packed(kind: str, body: bytes, version: int = 1) -> bytes:
+    wrapped: bytes = msgpack.packb([kind, version, body, blake3(body).digest()])
     return wrapped
 
 
@@ -27,7 +27,7 @@ def unwrap(kind: str, content: bytes, *, name: str) -> dict[str, Any]:
                 f"{name} has format version {version}, and this aenv reads up to "
                 f"{FORMAT_VERSION}; upgrade aenv"
             )
-        case [found, 1, bytes(body), checksum] if found == kind:
+        case [found, 1 | 2, bytes(body), checksum] if found == kind:
             if checksum == blake3(body).digest() and isinstance(fields := _unpack(body), dict):
                 return fields
     raise Damaged(f"{name} is damaged")

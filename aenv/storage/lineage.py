@@ -1,6 +1,6 @@
 """The ancestry of snapshots, and what each adds to the store. It only reads, and pins nothing."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from aenv.storage.manifests import Manifests
 from aenv.storage.stores.base import Store
 from aenv.storage.table import MAX_CONCURRENT_READS
 from aenv.tasks import gather
+from aenv.teams import DEFAULT_TEAM
 
 MAX_LAYERS_MEASURED = 20_000
 
@@ -33,16 +34,27 @@ class Sizes(NamedTuple):
     added: int | None  # Of the layers that no older snapshot among these has.
 
 
-async def trace(store: Store, wanted: Iterable[str], limit: int) -> tuple[list[Ancestor], bool]:
-    """Return the snapshots and their ancestors, oldest first, and whether `limit` left any out."""
+async def trace(
+    store: Store,
+    wanted: Iterable[str],
+    limit: int,
+    team: str = DEFAULT_TEAM,
+    public: Container[str] = (),
+) -> tuple[list[Ancestor], bool]:
+    """Return the snapshots and their ancestors, oldest first, and whether `limit` left any out.
+
+    Of other teams' snapshots it gives only those in `public`, without their past.
+    """
     manifests = Manifests(store)
 
     async def read(snapshot_id: str) -> Ancestor | None:
         with suppress(Damaged, NewerFormat):  # One bad manifest must not hide the others.
             if (row := await manifests.get(snapshot_id)) and row.record.fate != "deleted":
                 found = row.record
-                history = found.id, found.created_at, found.parent, found.sandbox_id
-                return Ancestor(*history, found.memory is not None, found.layer_ids)
+                past = (found.parent, found.sandbox_id) if found.team == team else (None, None)
+                if found.team == team or found.id in public:
+                    has_memory = found.memory is not None
+                    return Ancestor(found.id, found.created_at, *past, has_memory, found.layer_ids)
         return None
 
     known: dict[str, Ancestor | None] = {}

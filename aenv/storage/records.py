@@ -7,6 +7,9 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from aenv.domains import looks_like_domain
+from aenv.teams import DEFAULT_TEAM
+
 State = Literal["running", "paused", "ended"]
 BuildStatus = Literal["waiting", "building", "ready", "error"]
 EndReason = Literal[
@@ -20,6 +23,11 @@ class Value(BaseModel):
 
     def replace(self, **changes: object) -> Self:
         return self.model_copy(update=changes)
+
+    @property
+    def format_version(self) -> int:
+        """2 if a reader of version 1 would show it to the wrong team, or drop a restriction."""
+        return 1 if vars(self).get("team", DEFAULT_TEAM) == DEFAULT_TEAM else 2
 
 
 class Record(Value):
@@ -80,6 +88,7 @@ class Manifest(Record):
     folder = "snapshots"
 
     id: str
+    team: str = DEFAULT_TEAM
     created_at: float
     parent: str | None  # History only: the parent may be long gone.
     sandbox_id: str | None  # The sandbox that it was taken of.
@@ -149,9 +158,17 @@ class TemplateRecord(Record):
     folder = "templates"
 
     id: str
+    team: str = DEFAULT_TEAM
     name: str | None
     created_at: float
     tags: dict[str, Build]
+    public: bool | None = None  # Until it is set, only the `base` that aenv made is.
+
+    @property
+    def public_tags(self) -> dict[str, Build]:
+        if self.public is None:
+            return {tag: build for tag, build in self.tags.items() if build.recipe}
+        return self.tags if self.public else {}
 
 
 class BuildRecord(Record):
@@ -160,6 +177,7 @@ class BuildRecord(Record):
     folder = "builds"
 
     id: str
+    team: str = DEFAULT_TEAM
     template_id: str
     name: str
     tags: tuple[str, ...]
@@ -196,18 +214,40 @@ class LogPage(Record):
     lines: tuple[LogLine, ...]
 
 
+class ProxySettings(Value):
+    """A SOCKS5 proxy for a sandbox's connections."""
+
+    address: str
+    username: str | None = None
+    password: bytes | None = None  # Encrypted.
+    tls: bool = False
+    server_name: str | None = None
+    authorities: str | None = None  # PEM.
+
+
 class NetworkSettings(Value):
     allow_internet: bool | None = None
-    allow_out: tuple[str, ...] = ()
+    allow_out: tuple[str, ...] = ()  # Addresses, networks and domains, as they were given.
     deny_out: tuple[str, ...] = ()
     public: bool = True
     mask_host: str | None = None
+    rules: dict[str, tuple[dict[str, str], ...]] = {}  # By domain, the headers of each rule.
+    dns_servers: tuple[str, ...] | None = None
+    proxy: ProxySettings | None = None
+    https_ports: tuple[int, ...] = ()
+    expose_localhost: bool = True
+
+    @property
+    def format_version(self) -> int:
+        is_restricted = self.rules or self.proxy or self.https_ports or not self.expose_localhost
+        return 2 if is_restricted or any(map(looks_like_domain, self.allow_out)) else 1
 
 
 class SandboxSettings(Value):
     """The options that a sandbox was created with. Forks inherit them."""
 
     template_id: str
+    team: str = DEFAULT_TEAM
     alias: str | None = None
     metadata: dict[str, str] = {}
     env: dict[str, str] = {}
@@ -217,6 +257,10 @@ class SandboxSettings(Value):
     timeout: int = 300  # Also how long it runs after traffic has woken it.
     paused_retention: int | None = None  # None keeps it for ever.
     extension_params: str = "{}"  # JSON.
+
+    @property
+    def format_version(self) -> int:
+        return max(super().format_version, self.network.format_version)
 
 
 class SandboxRecord(Record):
@@ -246,7 +290,12 @@ class SandboxRecord(Record):
     def summary(self) -> dict[str, Any]:
         """Return its fields without the bulk of its settings, which no ended sandbox needs."""
         fields = self.model_dump(exclude_defaults=True, exclude={"settings"})
-        return fields | {"settings": {"template_id": self.settings.template_id}}
+        kept = self.settings.model_dump(include={"template_id", "team"}, exclude_defaults=True)
+        return fields | {"settings": kept}
+
+    @property
+    def format_version(self) -> int:
+        return self.settings.format_version
 
     @property
     def is_suspended(self) -> bool:
@@ -306,17 +355,97 @@ class GcLock(Record):
     token: str
 
 
-class Secrets(Record):
+class Quota(Value):
+    """The most that a team may have at once. None is no limit."""
+
+    sandboxes: int | None = None
+    cpus: int | None = None
+    memory: int | None = None
+    builds: int | None = None
+
+    @property
+    def has_limits(self) -> bool:
+        return any(limit is not None for limit in vars(self).values())
+
+
+class Team(Value):
+    id: str  # Random, so that a later team of the same name inherits nothing.
+    name: str
+    created_at: float
+    quota: Quota = Quota()
+    is_being_deleted: bool = False
+
+
+class ApiKey(Value):
+    id: str
+    team: str
+    name: str
+    read_only: bool
+    created_at: float
+    expires_at: float | None
+
+    def has_expired(self, now: float) -> bool:
+        return self.expires_at is not None and self.expires_at <= now
+
+
+class CredentialsRecord(Record):
+    """Who may call the cluster. It is one record, so that one read tells a node all of it."""
+
     folder = "secrets"
 
     api_key: str
     token_seed: bytes
     old_api_key: str | None = None
     old_api_key_until: float = 0
+    teams: dict[str, Team] = {}  # By id.
+    keys: dict[str, ApiKey] = {}  # By the key's SHA-256.
+
+
+class SecretRecord(Record):
+    """The newest version of a team's secret, named `<team>/<id>`."""
+
+    folder = "team-secrets"
+
+    id: str
+    name: str
+    version: int
+    value: bytes  # Encrypted.
+    metadata: dict[str, str]
+    created_at: float
+    updated_at: float
+    token: str | None = None  # The random part of its placeholder, if that is randomized.
+    created_by: str | None = None  # A hash of the request, if it had an idempotency key.
+
+
+class KeyCheck(Record):
+    """Tells whether a node has the key that the store's secrets are encrypted with."""
+
+    folder = "key-checks"
+
+    fingerprint: bytes
+
+
+class AuditEntry(Value):
+    id: str
+    time: float
+    team_name: str
+    key_id: str
+    action: str
+    objects: tuple[str, ...]
+    status: int | None  # None if the caller hung up first.
+    request_id: str
+
+
+class AuditPage(Record):
+    """One process's entries, as `<team>/<first microsecond>-<writer>`. Only its last changes."""
+
+    folder = "audit"
+
+    entries: tuple[AuditEntry, ...]
 
 
 class Authority(Record):
-    """The private certificate authority of one domain, in PEM."""
+    """A private certificate authority, in PEM: of one of the nodes' domains, or for guests."""
 
     folder = "authorities"
 

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def encode(record: Record) -> bytes:
-    return wrap(record.folder, record.model_dump())
+    return wrap(record.folder, record.model_dump(), record.format_version)
 
 
 def decode(kind: type[R], content: bytes, *, key: str) -> R:
@@ -60,13 +60,17 @@ class Table(Generic[R]):
         self._kind = kind
 
     async def get(self, name: str) -> Row[R] | None:
-        with suppress(Damaged):  # One bad answer may be a fault in transit.
-            return await self._get_once(name)
-        return await self._get_once(name)
+        return await self.get_if_changed(name, None)
 
-    async def _get_once(self, name: str) -> Row[R] | None:
+    async def get_if_changed(self, name: str, known: Version | None) -> Row[R] | None:
+        """Like `get`, but spare the decoding of a large record that is as it was."""
+        with suppress(Damaged):  # One bad answer may be a fault in transit.
+            return await self._get_once(name, known)
+        return await self._get_once(name, known)
+
+    async def _get_once(self, name: str, unless: Version | None) -> Row[R] | None:
         key = self._key(name)
-        if (stored := await self._store.get(key)) is None:
+        if (stored := await self._store.get(key)) is None or stored.version == unless:
             return None
         return Row(decode(self._kind, stored.content, key=key), stored.version)
 

@@ -45,7 +45,7 @@ class ContentChecks:
             while piece := await self._read(key, size, PIECE_SIZE):
                 await trio.to_thread.run_sync(digest.update, piece)
                 size += len(piece)
-            if name == BLOB_PREFIX + digest.hexdigest():
+            if name.partition(".")[0] == BLOB_PREFIX + digest.hexdigest():  # Then its team.
                 return size
         raise Damaged(f"{key} is damaged: it fails its hash")
 

@@ -2,27 +2,30 @@
 
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 from aenv.config import MIB, Config
 from aenv.errors import Conflict, Damaged, GuestGone, InvalidRequest, NotFound
+from aenv.ids import new_id
 from aenv.sandbox.admission import Admission
+from aenv.sandbox.egress import OFFLINE
 from aenv.sandbox.host import Host
 from aenv.sandbox.machine import LaunchSpec, Machine
 from aenv.sandbox.snapshot import Size, Snapshot
+from aenv.sandbox.usage import NOTHING, Usage
 from aenv.storage.pins import Pins
 from aenv.storage.records import Build, GuestSettings, Startup
 from aenv.tasks import race
+from aenv.teams import TeamScoped
 from aenv.template.base_recipe import BaseRecipe
 from aenv.template.catalog import Catalog
 from aenv.template.guest_commands import Log, run_startup, wait_for_systemd
 from aenv.template.names import Reference, ResolvedTemplate
 from aenv.template.snapshot_cache import SnapshotCache
 from aenv.vm.guest import Guest
-from aenv.vm.network.rules import EVERYWHERE, Egress
 
 BASE = "base"
 NO_COMMANDS = Startup()
@@ -35,7 +38,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-class TemplateBooter:
+class TemplateBooter(TeamScoped):
     def __init__(
         self,
         config: Config,
@@ -109,7 +112,10 @@ class TemplateBooter:
             return start
 
         async def boot_again() -> Snapshot:
-            booted = await self.boot(start, pins, startup)
+            # A node boots `base` for its own CPU as it starts, which no quota may prevent.
+            is_counted = startup.command or size != Size()
+            async with self.claim_quota(start.usage if is_counted else NOTHING):
+                booted = await self.boot(start, pins, startup)
             booted.parent = snapshot.id
             return booted
 
@@ -130,12 +136,17 @@ class TemplateBooter:
             )
         return size.cold_boot(snapshot)
 
+    def claim_quota(self, usage: Usage) -> AbstractAsyncContextManager[None]:
+        """Count work against the team's quota that is no sandbox, and may run the team's code."""
+        return self._admission.claim_quota(self.team, new_id(), usage)
+
     @asynccontextmanager
     async def open_machine(
         self, snapshot: Snapshot, spec: LaunchSpec | None = None
     ) -> AsyncIterator[Machine]:
         with self._admission.reserve():
-            machine = await Machine.restore(self._host, snapshot, spec or LaunchSpec())
+            spec = replace(spec or LaunchSpec(), team=self.team)
+            machine = await Machine.restore(self._host, snapshot, spec)
             async with aclosing(machine):
                 yield machine
 
@@ -150,6 +161,7 @@ class TemplateBooter:
     ) -> Snapshot:
         """Run the start command, wait until it is ready, and capture. That stops the machine."""
         guest, settings, timeout = machine.guest, machine.settings, self._config.ready_timeout
+        settings = settings.replace(env={**(machine.trust_env or {}), **settings.env})
         if settings.systemd:
             await supervise(machine, partial(wait_for_systemd, guest, timeout))
         await supervise(machine, partial(run_startup, guest, settings, startup, timeout, output))
@@ -165,7 +177,7 @@ class TemplateBooter:
         assert snapshot.memory is not None
         unread = await snapshot.memory.ram.grow(snapshot.memory.ram.size, pins)
         result = pins.add(replace(snapshot, memory=replace(snapshot.memory, ram=unread)))
-        offline = LaunchSpec(egress=Egress(deny=(EVERYWHERE,)))  # Its servers must not be seen yet.
+        offline = LaunchSpec(network=OFFLINE)  # Its servers must not be seen yet.
         with Pins() as temporary:
             traced = await snapshot.memory.ram.trace(temporary)
             copy = temporary.add(replace(snapshot, memory=replace(snapshot.memory, ram=traced)))

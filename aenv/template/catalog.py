@@ -8,7 +8,7 @@ from contextlib import suppress
 import trio
 
 from aenv.cluster.peers import Peers
-from aenv.errors import Conflict, InvalidRequest, NotFound, Unavailable
+from aenv.errors import Conflict, Forbidden, InvalidRequest, NotFound, Unavailable
 from aenv.ids import is_id
 from aenv.sandbox.snapshot import Snapshot
 from aenv.sandbox.snapshot_store import SnapshotStore
@@ -17,18 +17,29 @@ from aenv.storage.records import Build, Startup, TemplateRecord
 from aenv.storage.stores.base import Store
 from aenv.storage.table import Table
 from aenv.tasks import time_limit
+from aenv.teams import TeamScoped
 from aenv.template.names import DEFAULT_TAG, Reference, ResolvedTemplate, is_build_id
-from aenv.template.template_cache import TemplateCache
+from aenv.template.public import PublicTemplates, Teams
+from aenv.template.template_cache import Name, TemplateCache
 
 MAX_TAGS = 1000
 COMMIT_TIMEOUT = 60.0
 
 
-class Catalog:
-    def __init__(self, store: Store, snapshots: SnapshotStore, peers: Peers | None = None) -> None:
+class Catalog(TeamScoped):
+    """A team's own templates, and behind them those that other teams have made public."""
+
+    def __init__(
+        self,
+        store: Store,
+        snapshots: SnapshotStore,
+        peers: Peers | None = None,
+        teams: Teams = dict,
+    ) -> None:
         """Without `peers` nothing is cached, and no other node may use the store."""
-        self._cache = TemplateCache(store, peers, self._read) if peers else None
+        self._cache = TemplateCache(store, peers, self._read_for) if peers else None
         self._templates = Table(store, TemplateRecord)
+        self._public = PublicTemplates(self._templates, teams)
         self._snapshots = snapshots
         self.evict = snapshots.evict
         # Names of `sealed` snapshots that are not in the store yet, oldest first.
@@ -42,19 +53,21 @@ class Catalog:
         reference = Reference.split(text)
         tag = reference.tag or DEFAULT_TAG
         for resolved in reversed(self._uncommitted().values()):
-            if resolved.matches(Reference(reference.name, tag)):
+            if resolved.team == self.team and resolved.matches(Reference(reference.name, tag)):
                 return resolved
         await self._wait_for_commits_of(reference)
-        record = self._cache.get(reference.name) if self._cache else None
+        name = Name(self.team, reference.name)
+        record = self._cache.get(name) if self._cache else None
         if not (record and _build_at(record, tag)):
-            record = await (self._cache.read if self._cache else self._read)(reference.name)
+            record = await (self._cache.read if self._cache else self._read_for)(name)
         if record and (build := _build_at(record, tag)):
-            return ResolvedTemplate(record.id, record.name, tag, build)
+            return ResolvedTemplate(record.id, record.name, tag, build, record.team)
         # Pauses and forks leave snapshots that have an id and no template.
         if record is None and is_id(reference.name) and tag == DEFAULT_TAG:
             with suppress(NotFound), Pins() as pins:
                 snapshot = await self._snapshots.load(reference.name, pins)
-                return ResolvedTemplate(snapshot.id, None, tag, _build_of(snapshot))
+                if snapshot.team == self.team:
+                    return self._resolved(_build_of(snapshot), None)
         raise _not_found(text)
 
     async def open(self, snapshot_id: str, pins: Pins) -> Snapshot:
@@ -67,25 +80,44 @@ class Catalog:
         await self._wait_for_commits_of(reference)
         return await self._read(reference.name)
 
+    def id_of(self, reference: Reference) -> str:
+        """The id that this team's template of that name has, or would have."""
+        return reference.id_in(self.team)
+
+    async def _read_for(self, name: Name) -> TemplateRecord | None:
+        return await self.of(name.team)._read(name.text)
+
     async def _read(self, name: str) -> TemplateRecord | None:
-        row = await self._templates.get(Reference(name).template_id)
+        row = await self._templates.get(self.id_of(Reference(name)))
         if row is None and is_id(name):
             row = await self._templates.get(name)
-        return row.record if row else None
+        found = self._as_seen(row.record) if row else None
+        return found if found and found.tags else await self._public.find(name, self.team) or found
+
+    def _as_seen(self, record: TemplateRecord) -> TemplateRecord | None:
+        return record if record.team == self.team else self._public.view(record)
 
     async def _update(
         self, template_id: str, change: Callable[[TemplateRecord | None], TemplateRecord]
     ) -> TemplateRecord:
         """Change a template's record, and see to it that no node goes by a tag as it was."""
-        outdates = False
+        outdates = is_new = False
 
         def apply(old: TemplateRecord | None) -> TemplateRecord:
-            nonlocal outdates
+            nonlocal outdates, is_new
+            if old and old.team != self.team:
+                raise Forbidden(
+                    f"template {template_id} is public, and only its team may change it"
+                )
             new = change(old)
+            is_new |= not (old and old.tags)
             outdates |= any(new.tags.get(tag) != x for tag, x in (old.tags if old else {}).items())
+            outdates |= bool(old and old.public_tags.keys() - new.public_tags.keys())
             return new
 
         updated = await self._templates.update(template_id, apply)
+        if is_new and updated.name:
+            outdates |= await self._public.find(updated.name, self.team) is not None
         if outdates and self._cache:
             await self._cache.announce_change(template_id)
         return updated
@@ -113,7 +145,7 @@ class Catalog:
         build = _build_of(snapshot).replace(startup=startup)
         if build_id:  # Its snapshot may be an old one, from the cache.
             build = build.replace(id=build_id, created_at=time.time())
-        resolved = _resolved(build, reference, *tags[:1])
+        resolved = self._resolved(build, reference, *tags[:1])
         await self._wait_for_commits(resolved.template_id)
         await self._write(snapshot, resolved, tags or [resolved.tag])
         return resolved
@@ -123,7 +155,7 @@ class Catalog:
     ) -> None:
         """Publish a template that aenv made. Raises `Conflict` unless the name is at `expected`."""
         build = _build_of(snapshot).replace(recipe=recipe, startup=Startup())
-        resolved = _resolved(build, reference)
+        resolved = self._resolved(build, reference)
         await self._write(snapshot, resolved, [resolved.tag], only_over=(expected, build))
 
     async def publish_sealed(
@@ -132,7 +164,7 @@ class Catalog:
         """Publish in the background. The name resolves here at once, and elsewhere on commit."""
         if self._snapshots.commit_queue.is_full:
             return await self.publish(snapshot, reference)
-        resolved = _resolved(_build_of(snapshot), reference)
+        resolved = self._resolved(_build_of(snapshot), reference)
         earlier = self._uncommitted(resolved.template_id)
 
         async def write_in_order() -> None:
@@ -141,10 +173,11 @@ class Catalog:
             await self._write(snapshot, resolved, [resolved.tag])
 
         what = f"snapshot {resolved.reference}"
-        template_id, name, tag, build = resolved
-        named = TemplateRecord(id=template_id, name=name, created_at=time.time(), tags={tag: build})
+        named = _with_tags(_new_template(resolved), [resolved.tag], resolved.build)
         done = self._snapshots.commit_queue.add(what, snapshot, write_in_order, template=named)
-        self._pending = self._uncommitted() | {done: resolved}
+        for finished in self._pending.keys() - self._uncommitted().keys():
+            del self._pending[finished]
+        self._pending[done] = resolved
         return resolved
 
     def pending_ids(self) -> set[str]:
@@ -161,14 +194,23 @@ class Catalog:
 
     async def _wait_for_commits_of(self, reference: Reference) -> None:
         if self._uncommitted():
-            await self._wait_for_commits(reference.template_id)
+            await self._wait_for_commits(self.id_of(reference))
             await self._wait_for_commits(reference.name)
 
     async def _wait_for_commits(self, template_id: str | None = None) -> None:
         error = Unavailable("a sealed snapshot has yet to reach the store")
         with time_limit(COMMIT_TIMEOUT, error):
-            for done in self._uncommitted(template_id):
-                await done.wait()
+            for done, resolved in self._uncommitted(template_id).items():
+                if resolved.team == self.team:
+                    await done.wait()
+
+    def _resolved(
+        self, build: Build, reference: Reference | None, tag: str | None = None
+    ) -> ResolvedTemplate:
+        if reference is None:
+            return ResolvedTemplate(build.snapshot_id, None, tag or DEFAULT_TAG, build, self.team)
+        tag = tag or reference.tag or DEFAULT_TAG
+        return ResolvedTemplate(self.id_of(reference), reference.name, tag, build, self.team)
 
     async def _write(
         self,
@@ -179,16 +221,15 @@ class Catalog:
     ) -> None:
         await self._snapshots.commit(snapshot)
         self._snapshots.keep(snapshot)
-        template_id, name, _, build = resolved
 
         def add(old: TemplateRecord | None) -> TemplateRecord:
             if old is None or not old.tags:
-                old = TemplateRecord(id=template_id, name=name, created_at=time.time(), tags={})
+                old = _new_template(resolved)
             if only_over and old.tags.get(resolved.tag) not in only_over:
                 raise Conflict(f"{resolved.reference} was published by another meanwhile")
-            return _with_tags(old, tags, build)
+            return _with_tags(old, tags, resolved.build)
 
-        await self._update(template_id, add)
+        await self._update(resolved.template_id, add)
         await self._snapshots.confirm(snapshot)
 
     async def add_tags(self, target: str, tags: Sequence[str]) -> Build:
@@ -224,19 +265,38 @@ class Catalog:
             raise InvalidRequest("a build is deleted by removing its tags")
         return await self.remove_tags(text, [tag] if tag else None)
 
+    async def set_public(self, text: str, public: bool) -> TemplateRecord:
+        """Let every team start from a template, or only its own."""
+
+        def change(old: TemplateRecord | None) -> TemplateRecord:
+            if old is None:
+                raise _not_found(text)
+            return old.replace(public=public)
+
+        return await self._update((await self.get(text)).id, change)
+
+    def public_name(self, template: TemplateRecord) -> str | None:
+        """The name by which other teams know one of this team's public templates."""
+        seen = self._public.view(template) if template.team == self.team else template
+        return seen.name if seen else None
+
     async def list(self) -> list[TemplateRecord]:
+        """List the team's templates, and the public ones whose names those leave free."""
         await self._wait_for_commits()
-        return [row.record for row in await self._templates.scan() if row.record.tags]
+        seen = (self._as_seen(row.record) for row in await self._templates.scan())
+        found = [record for record in seen if record and record.tags]
+        taken = {record.name for record in found if record.team == self.team} - {None}
+        return [record for record in found if record.team == self.team or record.name not in taken]
 
 
 def _not_found(text: str) -> NotFound:
     return NotFound(f"template {text!r} was not found")
 
 
-def _resolved(build: Build, ref: Reference | None, tag: str | None = None) -> ResolvedTemplate:
-    if ref is None:
-        return ResolvedTemplate(build.snapshot_id, None, tag or DEFAULT_TAG, build)
-    return ResolvedTemplate(ref.template_id, ref.name, tag or ref.tag or DEFAULT_TAG, build)
+def _new_template(first: ResolvedTemplate) -> TemplateRecord:
+    return TemplateRecord(
+        id=first.template_id, team=first.team, name=first.name, created_at=time.time(), tags={}
+    )
 
 
 def _build_at(template: TemplateRecord, tag: str) -> Build | None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from aenv.errors import InvalidRequest
 from aenv.ids import derived_id
 from aenv.storage.records import Build, TemplateRecord
+from aenv.teams import DEFAULT_TEAM
 
 DEFAULT_TAG = "default"
 MAX_LENGTH = 128
@@ -38,10 +39,9 @@ class Reference(NamedTuple):
             check_tag(reference.tag)
         return reference
 
-    @property
-    def template_id(self) -> str:
+    def id_in(self, team: str) -> str:
         """The id, derived from the name so that one object in the store serves for both."""
-        return derived_id("template", self.name)
+        return derived_id("template", self.name, *[team] * (team != DEFAULT_TEAM))
 
 
 class ResolvedTemplate(NamedTuple):
@@ -51,10 +51,11 @@ class ResolvedTemplate(NamedTuple):
     name: str | None
     tag: str
     build: Build
+    team: str = DEFAULT_TEAM
 
     @classmethod
     def all_of(cls, template: TemplateRecord) -> list["ResolvedTemplate"]:
-        return [cls(template.id, template.name, *each) for each in template.tags.items()]
+        return [cls(template.id, template.name, *x, template.team) for x in template.tags.items()]
 
     @property
     def reference(self) -> str:

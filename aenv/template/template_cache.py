@@ -19,11 +19,19 @@ from aenv.storage.node_state import parse_node_state_name
 from aenv.storage.records import NodeState, TemplateRecord
 from aenv.storage.stores.base import Store
 from aenv.tasks import gather
+from aenv.template.names import Reference
 
 TRUSTED_FOR, REFRESH_INTERVAL = 3.0, 2.0
 MAX_COPIES = 1024
 # Only the latest names are read again, each for this long after its last use.
 MAX_REFRESHED, REFRESHED_FOR = 16, 60.0
+
+
+class Name(NamedTuple):
+    """A template's name or id, and the team that asks for it."""
+
+    team: str
+    text: str
 
 
 class _Copy(NamedTuple):
@@ -33,25 +41,25 @@ class _Copy(NamedTuple):
 
 class TemplateCache:
     def __init__(
-        self, store: Store, peers: Peers, read: Callable[[str], Awaitable[TemplateRecord | None]]
+        self, store: Store, peers: Peers, read: Callable[[Name], Awaitable[TemplateRecord | None]]
     ) -> None:
-        """`read` finds a template in the store, by its name or its id."""
+        """`read` finds a template in the store."""
         self._store = store
         self._peers = peers
         self._read = read
-        self._copies = TTLCache[str, _Copy](MAX_COPIES, TRUSTED_FOR, trio.current_time)
-        self._in_use = TTLCache[str, None](MAX_REFRESHED, REFRESHED_FOR, trio.current_time)
+        self._copies = TTLCache[Name, _Copy](MAX_COPIES, TRUSTED_FOR, trio.current_time)
+        self._in_use = TTLCache[Name, None](MAX_REFRESHED, REFRESHED_FOR, trio.current_time)
         self._changes = 0
         peers.provide("forget_template", self._forget)
 
-    def get(self, name: str) -> TemplateRecord | None:
+    def get(self, name: Name) -> TemplateRecord | None:
         copy = self._copies.get(name)
         if copy is None or trio.current_time() >= copy.trusted_until:
             return None
         self._in_use[name] = None
         return copy.record
 
-    async def read(self, name: str) -> TemplateRecord | None:
+    async def read(self, name: Name) -> TemplateRecord | None:
         if record := await self._refresh(name):
             self._in_use[name] = None
         return record
@@ -75,11 +83,11 @@ class TemplateCache:
             with trio.move_on_after(TRUSTED_FOR):
                 await gather(partial(self._try_to_refresh, name) for name in list(self._in_use))
 
-    async def _try_to_refresh(self, name: str) -> None:
+    async def _try_to_refresh(self, name: Name) -> None:
         with suppress(AenvError):  # A create will meet the trouble, and report it.
             await self._refresh(name)
 
-    async def _refresh(self, name: str) -> TemplateRecord | None:
+    async def _refresh(self, name: Name) -> TemplateRecord | None:
         began, changes = trio.current_time(), self._changes
         record = await self._read(name)
         if record and changes == self._changes:
@@ -89,5 +97,7 @@ class TemplateCache:
     async def _forget(self, template_id: str) -> None:
         self._changes += 1
         for name in list(self._copies):
-            if (copy := self._copies.get(name)) and copy.record.id == template_id:
+            # A team's new template takes its name from a public one.
+            own_id = Reference(name.text).id_in(name.team)
+            if (copy := self._copies.get(name)) and template_id in (copy.record.id, own_id):
                 self._copies.pop(name, None)

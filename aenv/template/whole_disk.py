@@ -2,12 +2,12 @@
 
 from functools import partial
 
+from aenv.sandbox.egress import OFFLINE
 from aenv.sandbox.machine import LaunchSpec
 from aenv.sandbox.snapshot import Snapshot
 from aenv.storage.pins import Pins
 from aenv.storage.records import Build
 from aenv.template.boot import TemplateBooter, supervise
-from aenv.vm.network.rules import EVERYWHERE, Egress
 
 
 def has_whole_disk(snapshot: Snapshot, build: Build) -> bool:
@@ -16,6 +16,5 @@ def has_whole_disk(snapshot: Snapshot, build: Build) -> bool:
 
 
 async def capture_whole_disk(booter: TemplateBooter, snapshot: Snapshot, pins: Pins) -> Snapshot:
-    offline = LaunchSpec(egress=Egress(deny=(EVERYWHERE,)))
-    async with booter.open_machine(snapshot, offline) as machine:
+    async with booter.open_machine(snapshot, LaunchSpec(network=OFFLINE)) as machine:
         return await supervise(machine, partial(machine.capture, pins, memory=False))

@@ -1,19 +1,29 @@
 """The small parsers: a guest's accounts, names, headers, tokens and a store's URL."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
+from unittest.mock import AsyncMock
 
+import trio
+from pydantic import ValidationError
+
+from aenv.api.control.network import Network
 from aenv.api.control.paging import Paged
 from aenv.api.envd.file_headers import parse_metadata, parse_range
 from aenv.api.envd.rpc import parse_username
-from aenv.errors import HostError, InvalidRequest, Unauthenticated
+from aenv.errors import HostError, InvalidRequest, Unauthenticated, Unsupported
 from aenv.image_names import Name, is_loopback
+from aenv.sandbox.egress import policy_of
 from aenv.storage.stores.bucket import BucketUrl
+from aenv.teams import DEFAULT_TEAM
 from aenv.template.names import Reference
 from aenv.vm.guest.accounts import MAX_GROUPS, Accounts
 from aenv.vm.guest.text import to_guest
+from aenv.vm.network.rules import Diversion, Egress, slot_rules
 from fuzz.inputs import choose
 
+ALL = Diversion(True, True, True, (), True)
 FILE_SIZE = 1000
 
 
@@ -35,7 +45,7 @@ def _image_name(text: str) -> None:
 
 
 def _template_name(text: str) -> None:
-    assert Reference.parse(text).template_id.isalnum()
+    assert Reference.parse(text).id_in(DEFAULT_TEAM).isalnum()
 
 
 def _range(text: str) -> None:
@@ -53,6 +63,18 @@ def _store_url(text: str) -> None:
     assert ".." not in BucketUrl.parse(text).prefix.split("/")
 
 
+def _words(rules: str) -> set[str]:
+    return set(re.split(r"[\s\d.,;:/]+", rules))
+
+
+def _network(text: str) -> None:
+    """Whatever the API accepts must become a policy, and rules without a word of the user's."""
+    with suppress(ValidationError, Unsupported):
+        network, services = Network.model_validate_json(text), AsyncMock(permits=lambda _: True)
+        policy = policy_of(trio.run(network.settings, None, services))
+        assert _words(slot_rules(policy.firewall)) <= _words(slot_rules(Egress(diversion=ALL)))
+
+
 PARSERS: dict[str, Callable[[str], object]] = {
     "accounts": _accounts,
     "image-name": _image_name,
@@ -62,6 +84,7 @@ PARSERS: dict[str, Callable[[str], object]] = {
     "authorization": parse_username,
     "page-token": lambda text: Paged(nextToken=text).after,
     "store-url": _store_url,
+    "network": _network,
 }
 
 

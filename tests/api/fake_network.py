@@ -64,7 +64,7 @@ def other_hosts(*more):
         _ip(f"address add {HOST}/32 dev near", *(f"route add {to} dev near" for to in addresses))
         with linux.inside("net", namespace):
             _ip(*(f"address add {each}/32 dev far" for each in addresses))
-            _ip("link set far up", f"route add {HOST} dev far")
+            _ip("link set lo up", "link set far up", f"route add {HOST} dev far")
             stack.enter_context(greeter("0.0.0.0"))
             stack.enter_context(serving(socketserver.UDPServer((PUBLIC, PORT), _DatagramEcho)))
         yield namespace
@@ -78,6 +78,11 @@ class NameServer(ExitStack):
     """A DNS server on loopback, like systemd's. Every name under `aenv.test` is this host."""
 
     ADDRESS = "127.0.0.53"
+
+    def __init__(self, address=ADDRESS):
+        super().__init__()
+        self.ADDRESS = address
+        self.names = {"far.test": PUBLIC}
 
     def __enter__(self):
         self.asked = []
@@ -106,7 +111,7 @@ class NameServer(ExitStack):
             labels.append(query[at + 1 : at + 1 + query[at]].decode())
             at += 1 + query[at]
         self.asked.append(name := ".".join(labels))
-        address = "127.0.0.1" if name.endswith(".aenv.test") else {"far.test": PUBLIC}.get(name)
+        address = "127.0.0.1" if name.endswith(".aenv.test") else self.names.get(name)
         record = b""
         if address and query[at + 1 : at + 3] == b"\0\1":  # The type A.
             record = bytes.fromhex("c00c 0001 0001 00000000 0004") + socket.inet_aton(address)

@@ -30,6 +30,7 @@ from aenv.cluster.membership import Membership
 from aenv.config import KIB, MIB, Address
 from aenv.errors import Busy
 from aenv.ids import new_sandbox_id
+from aenv.storage.audit_log import AuditLog
 from aenv.storage.pins import Pins
 from aenv.storage.records import NetworkSettings
 from tests.cluster.conftest import simulate  # noqa: F401
@@ -43,7 +44,7 @@ PRIVATE = SETTINGS.replace(network=NetworkSettings(public=False), auto_resume=Tr
 DOCUMENTED = [f"{each.method} {each.path}" for each in OPERATIONS]
 # Every other route must answer 401.
 OPEN = {"GET /health": 204, "GET /openapi.json": 200} | {
-    route: 501 for route in DOCUMENTED if re.match(r"\w+ /(volume|secrets)", route)
+    route: 501 for route in DOCUMENTED if re.match(r"\w+ /volume", route)
 }
 WRONG_TOKENS = {"x-access-token": "0" * 64, "e2b-traffic-access-token": "0" * 64}
 STORE_CALLS = "get", "list", "walk", "put", "compare_and_swap", "delete"
@@ -55,7 +56,9 @@ class Client:
     def __init__(self, node, credentials, work):
         node.disk_pressure = SimpleNamespace(**vars(node.disk_pressure) | {"state": "ok"})
         parts = {each.name: getattr(node, each.name, None) for each in fields(Services)}
-        services = Services(**parts | {"credentials": credentials, "store": node.simulation.store})
+        store = node.simulation.store
+        parts |= {"credentials": credentials, "store": store, "audit_log": AuditLog(store)}
+        services = Services(**parts)
         self.router = Router(control_plane(services), services, node.forwarder, is_first_hop=True)
         self.node, self.credentials, self.work = node, credentials, work
 

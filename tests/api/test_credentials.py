@@ -7,7 +7,9 @@ import pytest
 import trio
 
 from aenv.api.credentials import REFRESH_INTERVAL, Credentials
+from aenv.api.teams import Teams
 from aenv.errors import Forbidden, Unauthenticated
+from aenv.storage.records import Quota
 from tests.api.test_auth import token_of
 from tests.support.harness import AENV, eventually, run
 from tests.support.memory_store import MemoryStore
@@ -80,3 +82,18 @@ async def test_wrong_keys_cannot_flood_the_store(autojump_clock, monkeypatch):
             nursery.start_soon(guess)
             await trio.sleep(0.005)
     assert 0 < len(reads) <= 7
+
+
+async def test_a_node_that_is_not_told_of_a_revocation_finds_it_soon(autojump_clock, nursery):
+    store = MemoryStore()
+    here, there = await Credentials.load(store), await Credentials.load(store)
+    nursery.start_soon(there.refresh_forever)
+    team = await Teams(here).create("red", Quota())
+    key, described = await Teams(here).create_key("red", "", read_only=True, lifetime=None)
+    assert await there.check_key(key) == (team, described.id, True)
+    await there.rotate(there.api_key, grace=0)
+    assert (await here.check_key(key)).team == team
+    await Teams(here).revoke_key(described.id)
+    await trio.sleep(REFRESH_INTERVAL + 1)
+    with pytest.raises(Unauthenticated):
+        await there.check_key(key)

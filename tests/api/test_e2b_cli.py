@@ -95,11 +95,12 @@ def test_the_log_is_shown_and_filtered(e2b, sandbox):
 
 
 @covers("template", "list publish unpublish")
-def test_templates_are_listed_for_a_team_and_stay_private(e2b):
+def test_templates_are_listed_and_published(node, e2b):
     listed = json.loads(e2b("template list --format json"))
     assert ["base"] in [each["aliases"] for each in listed]
-    assert "publishing templates is not supported" in e2b("template publish base -y", status=1)
-    assert "Unpublishing" in e2b("template unpublish base -y")
+    for command, is_public in ("unpublish", False), ("publish", True):
+        e2b(f"template {command} base -y")
+        assert node.api.get("/templates/aliases/base").json()["public"] is is_public
 
 
 @pytest.mark.slow

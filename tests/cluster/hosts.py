@@ -39,6 +39,7 @@ class Host(Node):
             store=minio.url(),
             max_sandboxes=CAPACITY,
             room_timeout="0s",
+            secrets_key_file=str(folder / "secrets.key"),
         )
         self._store_port = minio.port
         with linux.inside("net"):

@@ -3,7 +3,7 @@
 import random
 from contextlib import nullcontext, suppress
 from functools import partial
-from itertools import cycle
+from itertools import chain, cycle
 from types import SimpleNamespace
 
 import trio
@@ -33,6 +33,7 @@ from aenv.storage.pins import Pins
 from aenv.storage.records import GuestSettings, SandboxRecord, SandboxSettings
 from aenv.storage.table import Table
 from aenv.tasks import first_error, gather, race
+from aenv.teams import DEFAULT_TEAM
 from aenv.template.catalog import Catalog
 from aenv.template.names import Reference
 from tests.cluster.checker import Checker, stored_layers
@@ -182,6 +183,7 @@ class Simulation:
         self.indexes = {node_id: RecordIndex() for node_id in NODE_IDS}
         self.downtime = 1, 40
         self.loss = 0
+        self.teams = [DEFAULT_TEAM]
         self._known = []  # The sandboxes that a client has been given.
         self._contested = []  # Few, so that clients get in each other's way.
         self._watch_deletions()
@@ -383,7 +385,8 @@ class Simulation:
         rows = await Table(self.store, SandboxRecord).scan()
         paused = [row.record for row in rows if row.record.visible_state == "paused"]
         for node in self.nodes.values():
-            listed = await node.manager.parked.select(Selection(states=["paused"]), None)
+            select = node.manager.parked.select
+            listed = chain(*[await select(Selection(x, ["paused"]), None) for x in self.teams])
             wrong = {x.id for x in listed} ^ {x.id for x in paused if x.owner == node.id}
             self.checker.require(not wrong, f"node {node.id} is wrong about {wrong} in its list")
 
@@ -408,7 +411,8 @@ class Simulation:
     async def _check_pins(self):
         """Once no sandbox is left, no node may hold a stack, whatever was cancelled or failed."""
         for node in self.nodes.values():
-            for record in await node.manager.parked.select(Selection(), None):
+            listed = [await node.manager.parked.select(Selection(x), None) for x in self.teams]
+            for record in chain(*listed):
                 with suppress(AenvError):
                     await self.kill(node, await node.manager.find(record.id))
         await trio.sleep(CALM_FOR)

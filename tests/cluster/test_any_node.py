@@ -237,3 +237,39 @@ def test_only_a_clustered_node_loads_iroh(nodes, node):
 
     assert has_iroh(nodes[0]) == [True, False]
     assert has_iroh(node) == [False, False]
+
+
+def test_a_team_its_quota_its_key_and_its_secrets_are_the_same_on_every_node(nodes):
+    first, second, third = nodes
+    first.api.post("/teams", json={"name": "red", "maxSandboxes": 2}).raise_for_status()
+    key = second.api.post("/api-keys", json={"team": "red"}).json()
+
+    def ask(node, method, path, **body):
+        return node.api.request(
+            method, path, headers={"X-API-Key": key["apiKey"]}, json=body or None
+        )
+
+    creates = (partial(ask, x, "POST", "/v2/sandboxes", templateID="base") for x in nodes * 2)
+    replies = concurrently(*creates)
+    assert sorted(each.status_code for each in replies) == [201] * 2 + [429] * 4
+    one, other = (f"/sandboxes/{x.json()['sandboxID']}" for x in replies if x.is_success)
+    for node in nodes:
+        assert len(ask(node, "GET", "/v2/sandboxes").json()) == 2
+        assert (ask(node, "GET", one).status_code, node.api.get(one).status_code) == (200, 404)
+        assert node.sandbox_ids() == set()
+    ask(third, "DELETE", other).raise_for_status()
+    children = ask(first, "POST", f"{one}/fork", count=3, spread=True).json()
+    assert sorted(each.get("error", {}).get("code", 201) for each in children) == [201, 429, 429]
+
+    refusal = ask(first, "POST", "/secrets", name="a", value="b").json()["message"]
+    assert "the secrets key is missing" in refusal
+    Path(first.settings["secrets_key_file"]).write_text("k" * 32)
+    ask(first, "POST", "/secrets", name="a", value="b").raise_for_status()
+    rules = {"a.test": [{"transform": {"headers": {"a": "${e2b.secrets.a}"}}}]}
+    ask(second, "PUT", f"{one}/network", rules=rules).raise_for_status()
+    assert len(ask(third, "GET", "/audit").json()) == 11
+
+    third.api.delete(f"/api-keys/{key['keyID']}").raise_for_status()
+    eventually(lambda: {ask(node, "GET", "/teams").status_code for node in nodes} == {401})
+    first.api.delete("/teams/red?force=true").raise_for_status()
+    assert [each["sandboxCount"] for each in first.api.get("/nodes").json()] == [0] * 3

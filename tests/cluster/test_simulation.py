@@ -277,6 +277,7 @@ def test_a_later_releases_reply_is_named_as_that(simulate, monkeypatch):
                 await first.on_owner(paused, simulation.connect)
             for node in simulation.nodes.values():
                 services = SimpleNamespace(manager=node.manager, peers=node.peers)
+                services.ask_all_for_team = node.peers.ask_all
                 listing.register_peer_calls(services)
                 if running not in node.manager.registry:
                     of_another_node = services

@@ -9,6 +9,7 @@ from aenv.p2p.gossip import protocol as gossip
 from aenv.p2p.gossip.bloom_filter import make_filter
 from aenv.p2p.gossip.protocol import Load, Peer, Stamp
 from aenv.p2p.wire import ALPN
+from aenv.storage.envelope import FORMAT_VERSION
 from tests.p2p.peers import echo, echoes, member, write_lease
 from tests.support.memory_store import MemoryStore
 
@@ -51,7 +52,7 @@ async def test_a_refusal_says_which_node_to_upgrade():
 
 async def test_a_newer_lease_or_call_harms_nothing_else(caplog):
     store = MemoryStore()
-    store.objects["leases/c"] = b"\x92\xa6leases\x02"
+    store.objects["leases/c"] = b"\x92\xa6leases" + bytes([FORMAT_VERSION + 1])
 
     async def double(number):
         return 2 * number

@@ -1,5 +1,6 @@
 """When a node that starts makes `base` again, and when it leaves it alone."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock
 
@@ -69,7 +70,8 @@ class Cluster:
         )
         (home := self.folder / name).mkdir(exist_ok=True)
         config = SimpleNamespace(base_cpus=cpus, base_memory=512 * MIB, home=home, cluster=cluster)
-        booter = TemplateBooter(config, host, None, self.catalog, self.cache)
+        admission = SimpleNamespace(claim_quota=lambda *_: nullcontext())
+        booter = TemplateBooter(config, host, admission, self.catalog, self.cache)
         booter.boot, before = boot, len(self.made)
         await booter.ensure_base()
         return len(self.made) - before
@@ -179,7 +181,7 @@ async def test_the_users_own_stays(cluster):
 
 
 async def test_a_damaged_record_is_named_and_does_not_stop_the_start(cluster, caplog):
-    key = f"templates/{Reference(BASE).template_id}"
+    key = f"templates/{Reference(BASE).id_in('default')}"
     cluster.store.objects[key] = b"rubbish"
     assert await cluster.start_node() == 0
     assert key in caplog.text

@@ -1,10 +1,11 @@
-"""The Quart application: the key check, validation and errors around every operation."""
+"""The Quart application: access, validation, errors and the audit log around every operation."""
 
 import json
 import logging
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 from urllib.parse import unquote, urlsplit
 
 import trio
@@ -15,11 +16,14 @@ from werkzeug.datastructures import Headers
 from werkzeug.exceptions import HTTPException, RequestTimeout
 
 from aenv.api import auth
-from aenv.api.asgi import Receive, Scope, Send, header, send_reply
+from aenv.api.asgi import Message, Receive, Scope, Send, header, send_reply
 from aenv.api.connection import while_connected
+from aenv.api.control import access
+from aenv.api.control.access import ADMIN, OPEN, WRITE, Access
 from aenv.api.control.openapi import describe
-from aenv.api.control.operations import Operation, Query, Reply
+from aenv.api.control.operations import Body, Operation, Query, Reply
 from aenv.api.control.routes import (
+    audit,
     builds,
     cold_starts,
     exports,
@@ -30,13 +34,16 @@ from aenv.api.control.routes import (
     metrics,
     nodes,
     sandboxes,
+    secrets,
     snapshots,
+    teams,
     telemetry,
     templates,
     unsupported,
     uploads,
 )
 from aenv.api.control.services import Services
+from aenv.api.credentials import Caller
 from aenv.api.exchange import Exchange
 from aenv.api.statuses import error_body, http_status
 from aenv.config import KIB, MIB
@@ -47,6 +54,7 @@ MAX_BODY_SIZE = 1 * MIB
 BODY_TIMEOUT = 60.0
 MAX_MATCHED_PATH_SIZE = 1 * KIB  # Before authentication.
 RETRY_AFTER = 1
+LINK_KEY_ID = "upload link"  # In the audit log.
 
 OPERATIONS = [
     *sandboxes.routes,
@@ -59,15 +67,32 @@ OPERATIONS = [
     *images.routes,
     *exports.routes,
     *nodes.routes,
+    *secrets.routes,
+    *teams.routes,
     *keys.routes,
+    *audit.routes,
     *gc.routes,
     *unsupported.routes,
 ]
 _OPEN_ROUTES = {"GET /openapi.json"} | {
-    f"{x.method} {x.path}" for x in OPERATIONS if not x.needs_key
+    f"{x.method} {x.path}" for x in OPERATIONS if x.access is OPEN
 }
 
 log = logging.getLogger(__name__)
+
+
+class StreamedRoute(NamedTuple):
+    """A route that speaks ASGI itself, since Quart would buffer its body."""
+
+    method: str
+    prefix: str
+    parameter: str  # The name of what follows the prefix.
+    access: Access
+    handler: Callable[[Services, Scope, Receive, Send], Awaitable[None]]
+
+    @property
+    def name(self) -> str:
+        return f"{self.method} {self.prefix}{{{self.parameter}}}"
 
 
 class ControlPlane:
@@ -75,9 +100,21 @@ class ControlPlane:
 
     def __init__(self, services: Services) -> None:
         self._services = services
-        self._archive_slots = trio.CapacityLimiter(uploads.MAX_CONCURRENT_ARCHIVES)
+        slots = trio.CapacityLimiter(uploads.MAX_CONCURRENT_ARCHIVES)
+        receive_archive = partial(uploads.receive_archive, slots)
+        self._streamed = [
+            StreamedRoute("PUT", uploads.ARCHIVE_PREFIX, "digest", WRITE, receive_archive),
+            StreamedRoute("PUT", uploads.BLOB_PREFIX, "digest", WRITE, uploads.receive_blob),
+            # A read-only key cannot read a sandbox's files, so nor can it those of a snapshot.
+            StreamedRoute("GET", exports.FILES_PREFIX, "reference", WRITE, exports.send_files),
+        ]
         self._app = _application(services)
         self._routes = self._app.url_map.bind("")
+
+    @property
+    def route_names(self) -> set[str]:
+        """Every route that it serves, as its method and its path."""
+        return {*self._app.view_functions, *(route.name for route in self._streamed)}
 
     def is_open(self, scope: Scope) -> bool:
         """Say whether a request is for one of the routes that need no credential."""
@@ -85,14 +122,15 @@ class ControlPlane:
 
     async def serve_open(self, scope: Scope, send: Send) -> None:
         """Serve an open route. It sees only the method and path, so its cost is fixed."""
-        await self._answer({**scope, "headers": [], "query_string": b""}, None, send)
+        await self._answer({**scope, "headers": [], "query_string": b""}, None, None, send)
 
-    async def authenticate(self, scope: Scope) -> None:
-        """Require the API key, or for the upload of an archive its signature."""
+    async def authenticate(self, scope: Scope) -> Caller:
+        """Require an API key, or for the upload of an archive its signature."""
         credentials, started_at = self._services.credentials, trio.current_time()
-        if _is_put(scope, uploads.ARCHIVE_PREFIX):
+        if scope["method"] == "PUT" and scope["path"].startswith(uploads.ARCHIVE_PREFIX):
             digest = scope["path"].removeprefix(uploads.ARCHIVE_PREFIX)
-            return auth.check_upload(credentials, scope, digest)
+            team = await credentials.find_team(auth.check_upload(credentials, scope, digest))
+            return Caller(team, LINK_KEY_ID)
         key = auth.api_key(header(scope, "x-api-key"), header(scope, "authorization"))
         try:
             return await credentials.check_key(key)
@@ -101,19 +139,37 @@ class ControlPlane:
                 _observe(self._services, route, http_status(error), started_at)
             raise
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        services = self._services
-        if _is_put(scope, uploads.ARCHIVE_PREFIX):
-            await uploads.receive_archive(services, self._archive_slots, scope, receive, send)
-        elif _is_put(scope, uploads.BLOB_PREFIX):
-            await uploads.receive_blob(services, scope, receive, send)
-        elif scope["method"] == "GET" and scope["path"].startswith(exports.FILES_PREFIX):
-            await exports.send_files(services, scope, receive, send)
-        else:
-            with while_connected(scope):
-                await self._answer(scope, Exchange(scope, receive, send), send)
+    async def __call__(self, caller: Caller, scope: Scope, receive: Receive, send: Send) -> None:
+        for route in self._streamed:
+            if scope["method"] == route.method and scope["path"].startswith(route.prefix):
+                await self._stream(route, caller, scope, receive, send)
+                return
+        with while_connected(scope):
+            await self._answer(scope, caller, Exchange(scope, receive, send), send)
 
-    async def _answer(self, scope: Scope, exchange: Exchange | None, send: Send) -> None:
+    async def _stream(
+        self, route: StreamedRoute, caller: Caller, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        services, status = self._services.of(caller.team.id), None
+
+        async def send_and_note_status(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            access.require(route.access, caller)
+            await route.handler(services, scope, receive, send_and_note_status)
+        except AenvError as error:
+            status = http_status(error)
+            raise
+        finally:
+            named = {route.parameter: scope["path"].removeprefix(route.prefix)}
+            access.audit(services, caller, route.name, status, named)
+
+    async def _answer(
+        self, scope: Scope, caller: Caller | None, exchange: Exchange | None, send: Send
+    ) -> None:
         """Call Quart in this task. Its ASGI entry would start two more, to notice a disconnect."""
         headers = [(name.decode(), value.decode("latin-1")) for name, value in scope["headers"]]
         # Route before decoding, since the name of a template may hold an escaped slash.
@@ -126,7 +182,7 @@ class ControlPlane:
             Headers(headers),
             "",
             scope["http_version"],
-            cast(Any, {"exchange": exchange}),
+            cast(Any, {"exchange": exchange, "caller": caller}),
             send_push_promise=cast(Any, None),
         )
         response = cast(Response, await self._app.handle_request(asked))
@@ -142,7 +198,7 @@ class ControlPlane:
 
 
 def control_plane(services: Services) -> ControlPlane:
-    for module in listing, nodes, telemetry:
+    for module in audit, keys, listing, nodes, secrets, telemetry:
         module.register_peer_calls(services)
     return ControlPlane(services)
 
@@ -155,7 +211,7 @@ def _application(services: Services) -> QuartTrio:
         app.add_url_rule(
             operation.path.replace("{", "<").replace("}", ">"),
             f"{operation.method} {operation.path}",
-            partial(_handle_timed, services, operation),
+            partial(_handle_recorded, services, operation),
             methods=[operation.method],
         )
     app.add_url_rule("/openapi.json", "GET /openapi.json", _serve_openapi)
@@ -164,22 +220,34 @@ def _application(services: Services) -> QuartTrio:
     return app
 
 
-def _is_put(scope: Scope, prefix: str) -> bool:
-    return bool(scope["method"] == "PUT" and scope["path"].startswith(prefix))
+def _caller() -> Caller | None:
+    return cast(Caller | None, cast(Scope, request.scope)["caller"])
 
 
-async def _handle_timed(services: Services, operation: Operation, /, **path: str) -> Response:
+async def _handle_recorded(services: Services, operation: Operation, /, **path: str) -> Response:
+    """Handle a request, and record it in the metrics and the audit log."""
     route, started_at = f"{operation.method} {operation.path}", trio.current_time()
-    status: int | str = "abandoned"
+    arguments: dict[str, object] = {name: unquote(value) for name, value in path.items()}
+    caller, status, content = _caller(), None, None
     try:
-        response = await _handle(services, operation, path)
+        try:
+            reply = await _handle(services, operation, caller, arguments)
+            response, content = _response(operation, reply), reply.content
+        except AenvError as error:
+            response = _error_response(error, is_logged=caller is not None)
         status = response.status_code
-        return response
     except Exception:
         status = 500
         raise
     finally:
-        _observe(services, route, status, started_at)
+        _observe(services, route, status or "abandoned", started_at)
+        if caller and access.is_audited(operation.access, operation.method):
+            body = arguments.get("body")
+            fields = vars(body) if isinstance(body, Body) else None
+            access.audit(services, caller, route, status, arguments, fields, content)
+    if caller and caller.is_admin and operation.access is ADMIN and operation.method != "GET":
+        await services.audit_log.try_to_flush()  # These are too rare, and too weighty, to batch.
+    return response
 
 
 def _observe(services: Services, route: str, status: int | str, started_at: float) -> None:
@@ -188,25 +256,37 @@ def _observe(services: Services, route: str, status: int | str, started_at: floa
     log.debug("%s: %s in %.1f ms", route, status, elapsed * 1000)
 
 
-async def _handle(services: Services, operation: Operation, path: dict[str, str]) -> Response:
-    try:
-        if "query" not in operation.inputs:  # Else `POST /gc?dryRun=true` would delete.
-            await _parse("query", Query)
-        arguments: dict[str, object] = {name: unquote(value) for name, value in path.items()}
-        for name, model in operation.inputs.items():
-            arguments[name] = await _parse(name, model)
-        result = await operation.handler(services, **arguments)
-    except AenvError as error:
-        return _error_response(error, is_logged=operation.needs_key)
-    reply = result if isinstance(result, Reply) else Reply(result)
+async def _handle(
+    services: Services, operation: Operation, caller: Caller | None, arguments: dict[str, object]
+) -> Reply[Any]:
+    """Check a request, add its parts to the `arguments` from its path, and run its handler."""
+    if operation.access is not OPEN:
+        assert caller is not None
+        access.require(operation.access, caller)
+        services = services.of(caller.team.id)
+    if "query" not in operation.inputs:  # Else `POST /gc?dryRun=true` would delete.
+        await _parse("query", Query)
+    for name, model in operation.inputs.items():
+        arguments[name] = await _parse(name, model)
+    if "sandbox_id" in arguments:
+        await access.require_own_sandbox(services, str(arguments["sandbox_id"]))
+    if operation.takes_caller:
+        arguments["caller"] = caller
+    result = await operation.handler(services, **arguments)
+    return result if isinstance(result, Reply) else Reply(result)
+
+
+def _response(operation: Operation, reply: Reply[Any]) -> Response:
     output = operation.output
     content = output.dump_json(reply.content, exclude_unset=True) if output else ""
     return _json(content, reply.status or operation.statuses[0], reply.headers)
 
 
 async def _serve_metrics(services: Services) -> Response:
+    caller = _caller()
+    assert caller is not None
     try:
-        return Response(await metrics.render(services), content_type=metrics.CONTENT_TYPE)
+        return Response(await metrics.render(services, caller), content_type=metrics.CONTENT_TYPE)
     except AenvError as error:
         return _error_response(error)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from aenv.api.control.access import OPEN
 from aenv.api.control.operations import Operation
 from aenv.api.control.replies import Error
 
@@ -39,7 +40,8 @@ def describe(operations: Sequence[Operation]) -> Json:
                 for name in op.path_parameters
             ],
             "responses": {**replies, "default": {"description": "An error", "content": error}},
-            "security": [{"apiKey": []}] if op.needs_key else [],
+            "security": [{"apiKey": []}] if op.access is not OPEN else [],
+            "x-access": op.access.name.lower(),
         }
         for part, model in op.inputs.items():
             if part == "body":

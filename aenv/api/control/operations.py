@@ -7,6 +7,8 @@ from typing import Any, Generic, TypeVar, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter
 
+from aenv.api.control.access import Access
+
 T = TypeVar("T")
 Handler = Callable[..., Awaitable[Any]]
 H = TypeVar("H", bound=Handler)
@@ -41,7 +43,8 @@ class Operation:
     path: str
     statuses: tuple[int, ...]
     handler: Handler
-    needs_key: bool
+    access: Access
+    takes_caller: bool
     # The models of the handler's parameters `body`, `query` and `headers`, where it has them.
     inputs: dict[str, type[BaseModel]]
     output: TypeAdapter[Any] | None
@@ -52,7 +55,9 @@ class Operation:
 
 
 class Routes(list[Operation]):
-    def route(self, method: str, path: str, *statuses: int, key: bool = True) -> Callable[[H], H]:
+    def route(self, method: str, path: str, access: Access, *statuses: int) -> Callable[[H], H]:
+        assert isinstance(access, Access), f"{method} {path} needs a rule of access"
+
         def declare(handler: H) -> H:
             hints = get_type_hints(handler)
             inputs: dict[str, Any] = {
@@ -61,7 +66,11 @@ class Routes(list[Operation]):
             returned = hints["return"]
             content = get_args(returned)[0] if get_origin(returned) is Reply else returned
             output = None if content is type(None) else TypeAdapter(content)
-            self.append(Operation(method, path, statuses, handler, key, inputs, output))
+            self.append(
+                Operation(
+                    method, path, statuses, handler, access, "caller" in hints, inputs, output
+                )
+            )
             return handler
 
         return declare

@@ -5,6 +5,7 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
+from aenv.api.control.network import NetworkInfo, describe
 from aenv.api.control.services import Services
 from aenv.config import MIB
 from aenv.storage.records import EndReason, SandboxRecord
@@ -59,13 +60,6 @@ class Lifecycle(TypedDict):
     onTimeout: Literal["kill", "pause"]
 
 
-class NetworkInfo(TypedDict):
-    allowOut: NotRequired[list[str]]
-    denyOut: NotRequired[list[str]]
-    allowPublicTraffic: bool
-    maskRequestHost: NotRequired[str]
-
-
 class Detail(Listed, _Access):
     lifecycle: Lifecycle
     network: NetworkInfo
@@ -102,7 +96,7 @@ def listed(record: SandboxRecord) -> Listed:
     }
 
 
-def detail(services: Services, record: SandboxRecord) -> Detail:
+def detail(services: Services, record: SandboxRecord, *, may_write: bool) -> Detail:
     settings, network = record.settings, record.settings.network
     reply: Detail = {
         **listed(record),
@@ -111,17 +105,13 @@ def detail(services: Services, record: SandboxRecord) -> Detail:
             "autoResume": settings.auto_resume,
             "onTimeout": "kill" if settings.on_timeout == "kill" else "pause",
         },
-        "network": {"allowPublicTraffic": network.public},
+        "network": describe(network, with_headers=may_write),
         "allowInternetAccess": network.allow_internet,
         "lastSnapshotID": record.snapshot_id,
         "pauseMode": "full" if record.has_memory else "filesystem",
     }
-    if network.allow_out:
-        reply["network"]["allowOut"] = list(network.allow_out)
-    if network.deny_out:
-        reply["network"]["denyOut"] = list(network.deny_out)
-    if network.mask_host:
-        reply["network"]["maskRequestHost"] = network.mask_host
+    if not may_write:  # With a token, a read-only key could run commands.
+        reply.update({"envdAccessToken": "", "trafficAccessToken": None})
     if record.visible_state != "paused":
         del reply["pauseMode"]
     return reply

@@ -1,14 +1,14 @@
 """Request models of the sandbox routes, with the field names that the SDKs send, and limits."""
 
-import re
-from ipaddress import ip_network
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, RootModel, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, RootModel
 
+from aenv.api.control.network import Egress, Network
 from aenv.api.control.operations import Body, Headers
 from aenv.config import KIB, MIB, Durability
 from aenv.errors import InvalidRequest, Unsupported
+from aenv.sandbox.egress import EgressServices
 from aenv.sandbox.snapshot import Size
 from aenv.storage.records import NetworkSettings
 from aenv.vm.guest.exec_limits import check_environment
@@ -17,7 +17,6 @@ YEAR = 365 * 86400
 MAX_FORKS, MAX_CLUSTER_FORKS = 100, 1024
 MAX_METADATA_SIZE = 64 * KIB
 MAX_ENV_SIZE = 512 * KIB
-MAX_EGRESS_ENTRIES = 4096
 MAX_CPUS = 32
 MIN_MEMORY_MIB, MAX_MEMORY_MIB = 128, 256 * 1024
 
@@ -27,7 +26,7 @@ def _float_to_int(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _max_total_size(limit: int) -> AfterValidator:
+def max_total_size(limit: int) -> AfterValidator:
     def check(pairs: dict[str, str]) -> dict[str, str]:
         if sum(len(f"{key}={value}".encode()) for key, value in pairs.items()) > limit:
             raise ValueError(f"keys and values are over their limit of {limit} bytes")
@@ -44,20 +43,6 @@ def _check_env(env: dict[str, str]) -> dict[str, str]:
     return env
 
 
-def _check_denied(entry: str) -> str:
-    try:
-        ip_network(entry, strict=False)
-    except ValueError:
-        raise ValueError(f"{entry[:100]!r} is not an IP address or a CIDR block") from None
-    return entry
-
-
-def _check_allowed(entry: str) -> str:
-    if re.fullmatch(r"(\*\.)?([\w-]+\.)*[a-zA-Z][\w-]*\.?", entry[:300]):
-        raise Unsupported(f"allowOut by domain ({entry[:100]}) is not supported; give addresses")
-    return _check_denied(entry)
-
-
 def _unsupported(feature: str) -> AfterValidator:
     """Reject an option of E2B's that aenv lacks, unless it is empty."""
 
@@ -71,10 +56,8 @@ def _unsupported(feature: str) -> AfterValidator:
 Seconds = Annotated[int, Field(ge=0, le=10 * YEAR), BeforeValidator(_float_to_int)]
 Retention = Annotated[int, Field(ge=1, le=101 * YEAR), BeforeValidator(_float_to_int)]
 Reference = Annotated[str, Field(min_length=1, max_length=300)]
-Metadata = Annotated[dict[str, str], _max_total_size(MAX_METADATA_SIZE)]
-Env = Annotated[dict[str, str], _max_total_size(MAX_ENV_SIZE), AfterValidator(_check_env)]
-Allowed = Annotated[str, AfterValidator(_check_allowed)]
-Denied = Annotated[str, AfterValidator(_check_denied)]
+Metadata = Annotated[dict[str, str], max_total_size(MAX_METADATA_SIZE)]
+Env = Annotated[dict[str, str], max_total_size(MAX_ENV_SIZE), AfterValidator(_check_env)]
 
 
 class Sized(Body):
@@ -98,33 +81,8 @@ class InternetSwitch(Body):
         return min((each for each in given if each is not None), default=None)
 
 
-class Egress(Body):
-    allowOut: list[Allowed] | None = Field(None, max_length=MAX_EGRESS_ENTRIES)
-    denyOut: list[Denied] | None = Field(None, max_length=MAX_EGRESS_ENTRIES)
-    dnsServers: Annotated[Any, _unsupported("dnsServers, which go with rules by domain,")] = None
-    egressProxy: Annotated[Any, _unsupported("egress proxies (egressProxy)")] = None
-    rules: Annotated[Any, _unsupported("header rules (rules)")] = None
-
-    def applied_to(self, old: NetworkSettings, allow_internet: bool | None) -> NetworkSettings:
-        lists = {"allow_out": tuple(self.allowOut or ()), "deny_out": tuple(self.denyOut or ())}
-        return old.replace(allow_internet=allow_internet, **lists)
-
-
 class NetworkUpdate(Egress, InternetSwitch):
     pass
-
-
-class Network(Egress):
-    allowPublicTraffic: bool | None = None
-    maskRequestHost: str | None = Field(None, pattern=r"^([A-Za-z0-9._:\[\]-]|\$\{PORT\}){0,255}$")
-    exposeLocalhostPorts: bool | None = None
-    httpsPorts: Annotated[Any, _unsupported("guest ports that speak TLS (httpsPorts)")] = None
-
-    @model_validator(mode="after")
-    def _loopback_is_reachable(self) -> Self:
-        if self.exposeLocalhostPorts is False:
-            raise Unsupported("exposeLocalhostPorts: false is not supported")
-        return self
 
 
 class AutoResume(Body):
@@ -148,13 +106,8 @@ class NewSandbox(Sized, InternetSwitch):
     mcp: dict[str, Any] | None = Field(None, description="The SDK starts the gateway by itself.")
     iam: Annotated[Any, _unsupported("workload identities (iam)")] = None
 
-    @property
-    def network_settings(self) -> NetworkSettings:
-        network = self.network or Network()
-        public, mask = network.allowPublicTraffic is not False, network.maskRequestHost or None
-        return network.applied_to(
-            NetworkSettings(public=public, mask_host=mask), self.allow_internet
-        )
+    async def network_settings(self, services: EgressServices) -> NetworkSettings:
+        return await (self.network or Network()).settings(self.allow_internet, services)
 
 
 class Create(NewSandbox):

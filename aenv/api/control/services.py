@@ -3,21 +3,26 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 from aenv.api.control.idempotency import IdempotentCreates
 from aenv.api.credentials import Credentials
 from aenv.api.signed_urls import SignerSearch
 from aenv.cluster.migration import Migrator
-from aenv.cluster.peers import Peers
+from aenv.cluster.peers import Answers, Peers
+from aenv.cluster.quotas import Quotas
 from aenv.cluster.scheduler import Scheduler
 from aenv.config import Config
+from aenv.sandbox.egress import EgressServices
 from aenv.sandbox.manager import SandboxManager
 from aenv.sandbox.snapshot import Size, Snapshot
 from aenv.sandbox.statistics import Statistics
+from aenv.storage.audit_log import AuditLog
 from aenv.storage.gc.collector import Collector
 from aenv.storage.pins import Pins
+from aenv.storage.secret_store import SecretStore
 from aenv.storage.stores.base import Store
+from aenv.teams import DEFAULT_TEAM, TeamScoped
 from aenv.template.boot import TemplateBooter
 from aenv.template.builds.build_machines import BuildMachines
 from aenv.template.builds.builder import Builder
@@ -38,7 +43,9 @@ class BootedImages(Protocol):
 
 
 @dataclass(frozen=True)
-class Services:
+class Services(TeamScoped):
+    """A handler gets the caller's team's view of them. `access` guards the sandboxes."""
+
     config: Config
     domain: str
     credentials: Credentials
@@ -55,8 +62,20 @@ class Services:
     builder: Builder
     build_machines: BuildMachines
     collector: Collector
+    quotas: Quotas
+    egress: EgressServices
+    audit_log: AuditLog
     statistics: Callable[[], Awaitable[Statistics]]  # Of the whole node.
     creates: IdempotentCreates = field(default_factory=IdempotentCreates)
+
+    @property
+    def secrets(self) -> SecretStore:
+        return self.egress.secrets
+
+    async def ask_all_for_team(self, method: str, /, **arguments: Any) -> Answers:
+        """A node that knows no teams answers for the default one, and refuses to for any other."""
+        named: dict[str, Any] = {} if self.team == DEFAULT_TEAM else {"team": self.team}
+        return await self.peers.ask_all(method, **arguments, **named)
 
     @cached_property
     def signers(self) -> SignerSearch:

@@ -10,10 +10,14 @@ from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import trio
+
 from aenv.cli.doctor import disk, firewall, host, limits, peers, service, snapshots
 from aenv.cli.doctor.findings import Finding, run_check, skip
 from aenv.config import GIB, Config
 from aenv.errors import HostError
+from aenv.storage.encryption import Encryption
+from aenv.storage.records import KeyCheck
 from aenv.storage.stores.conditional_writes import require_conditional_writes
 from aenv.storage.stores.locations import open_store
 
@@ -34,7 +38,8 @@ def run_checks(config: Config) -> Generator[Finding, None, None]:
     yield run_check("stop", partial(service.check, config))
     yield run_check("forwarding", firewall.check)
     yield (store := run_check("store", partial(check_store, config)))
-    for name, check in ("snapshots", snapshots.check), ("peers", peers.check):
+    on_store = {"snapshots": snapshots.check, "secrets": check_secrets, "peers": peers.check}
+    for name, check in on_store.items():
         if store.status == "failed":
             yield skip(name, "store")
         else:
@@ -81,6 +86,16 @@ async def check_store(config: Config) -> str:
         with _scratch_folder(Path(location), "store") as folder:
             await require_conditional_writes(open_store(str(folder)))
     return f"{location} answers, and enforces conditional writes"
+
+
+async def check_secrets(config: Config) -> str:
+    """Check that this node could use the store's secrets."""
+    location = config.store_location
+    # Opening a directory would make a store of it.
+    may_have_any = "://" in location or await trio.Path(location, KeyCheck.folder).exists()
+    if may_have_any and await Encryption(config, open_store(location)).check():
+        return "the node has the key that the store's secrets are encrypted with"
+    return "the store has none yet"
 
 
 @contextmanager

@@ -38,7 +38,8 @@ def auth(
         return _forget()
     login = _read_login(url, ca_file) if url else find_login()
     with connect(login, timeout=CONNECT_TIMEOUT) as client:
-        nodes = client.list_all("/nodes", paged=False)
+        nodes = client.list_nodes()
+        team = client.list_all("/teams", paged=False)[0]["name"] if nodes is None else None
     if url:
         save(login)
         login = login._replace(url_origin=str(login_file()), key_origin=str(login_file()))
@@ -46,9 +47,11 @@ def auth(
             warn(f"variables win over what is saved; run `unset {' '.join(names)}`")
     if wants_json(as_json):
         origins = {"urlFrom": login.url_origin, "keyFrom": login.key_origin}
-        return print_json({"url": login.url, **origins, "nodeCount": len(nodes)})
+        about = {"team": team} if nodes is None else {"nodeCount": len(nodes)}
+        return print_json({"url": login.url, **origins, **about})
     where = " and ".join(dict.fromkeys([login.url_origin, login.key_origin]))
-    print(printable(f"{login.url} accepts the key, and has {plural(len(nodes), 'node')}."))
+    more = f"which is team {team}'s" if nodes is None else f"and has {plural(len(nodes), 'node')}"
+    print(printable(f"{login.url} accepts the key, {more}."))
     return print(printable(f"{'Saved in' if url else 'From'} {where}"))
 
 
@@ -89,7 +92,7 @@ def rotate_key(
         ),
     ] = None,
 ) -> None:
-    """Replace the API key on every node: eval "$(aenv rotate-key)"."""
+    """Replace the administrator's key everywhere: eval "$(aenv rotate-key)"."""
     with connect() as client:
         key = client.call("POST", "/api-key", json={"graceSeconds": grace or 0})["apiKey"]
     print(f"export E2B_API_KEY={key}", flush=True)

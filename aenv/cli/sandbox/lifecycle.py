@@ -43,6 +43,10 @@ def start(
     memory: options.MemoryOption = None,
     disk: options.DiskOption = None,
     no_internet: Annotated[bool, typer.Option("--no-internet", help="Deny all egress.")] = False,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(metavar="HOST", help="Deny all egress but to this; may be repeated."),
+    ] = None,
     entrypoint: options.EntrypointOption = False,
     ready_cmd: options.ReadyOption = None,
     systemd: options.SystemdOption = False,
@@ -64,7 +68,8 @@ def start(
         cpuCount=cpus,
         memoryMB=memory,
         diskSizeMB=disk,
-        allowInternetAccess=False if no_internet else None,
+        allowInternetAccess=False if no_internet or allow else None,
+        network={"allowOut": allow} if allow else None,
     )
     with connect() as client:
         with spinner(f"Starting {cold or template or 'base'}"):

@@ -71,7 +71,7 @@ def top(
 
 def _read_load(client: Client, metadata: str | None) -> Json:
     client.forget_unreachable_nodes()
-    nodes = client.list_all("/nodes", paged=False)
+    nodes = client.list_nodes() or []
     running = client.list_all("/v2/sandboxes", state="running", metadata=metadata)
     samples: Json = {}
     for first in range(0, len(running), MAX_IDS_PER_REQUEST):
@@ -116,5 +116,5 @@ def _draw(load: Json, sort_by: str, error_line: str, width: int, height: int) ->
     summary = f"{len(busiest):,} running; {_KEYS}"
     heading = Text(printable(error_line), "red") if error_line else Text(summary, "dim")
     heading.truncate(width, overflow="ellipsis")
-    tables = table(NODE_COLUMNS, nodes, width), "", table(_COLUMNS, busiest[:room], width)
-    return Group(heading, *tables)
+    of_nodes = (table(NODE_COLUMNS, nodes, width), "") if nodes else ()
+    return Group(heading, *of_nodes, table(_COLUMNS, busiest[:room], width))

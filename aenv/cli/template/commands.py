@@ -11,7 +11,7 @@ from aenv.cli.output import Column, age, mebibytes, printable, show_list
 from aenv.client.api import connect, segment
 
 app = typer.Typer(
-    help="List, tag and delete templates, and see their builds.", no_args_is_help=True
+    help="List, tag, publish and delete templates, and see their builds.", no_args_is_help=True
 )
 
 _SIZES = (
@@ -23,6 +23,7 @@ _TEMPLATE_COLUMNS = (
     Column("NAME", lambda each: " ".join(each["names"])),
     *_SIZES,
     Column("BUILDS", itemgetter("buildCount"), is_number=True, rank=3),
+    Column("PUBLIC", lambda each: "yes" if each["public"] else "no", rank=4),
     Column("AGE", lambda each: age(each["updatedAt"]), is_number=True),
     Column("ID", itemgetter("templateID")),
 )
@@ -72,6 +73,17 @@ def tag(
         client.call("POST", "/templates/tags", json={"target": name, "tags": tags})
     for each in tags:
         print(printable(f"{name.partition(':')[0]}:{each}"))
+
+
+@app.command()
+def publish(
+    name: Annotated[str, options.template_argument(metavar="NAME", help="A template.")],
+    undo: Annotated[bool, typer.Option("--undo", help="Make it the team's own again.")] = False,
+) -> None:
+    """Let every team start from a template, and print the name that they use."""
+    with connect() as client:
+        reply = client.call("PATCH", f"/v2/templates/{segment(name)}", json={"public": not undo})
+    print(printable((reply["names"] or [name])[0]))
 
 
 @app.command()

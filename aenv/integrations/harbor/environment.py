@@ -60,7 +60,7 @@ class AenvEnvironment(BaseEnvironment):  # type: ignore[misc]
         cls.parse_options(kwargs)
         try:
             with connect() as client:
-                client.call("GET", "/nodes")
+                client.call("GET", "/v2/sandboxes", params={"limit": 1})
         except AenvError as error:
             raise SystemExit(f"aenv: {error}") from None
 
@@ -75,6 +75,8 @@ class AenvEnvironment(BaseEnvironment):  # type: ignore[misc]
             disable_internet=True,
             dynamic_network_policy=True,
             network_allowlist=True,
+            network_allowlist_hostnames=True,
+            network_allowlist_wildcard_hostnames=True,
             network_allowlist_ipv4_addresses=True,
             network_allowlist_ipv4_cidrs=True,
         )

@@ -17,7 +17,7 @@ RETRY_DELAY = 2.0
 
 class Egress(NamedTuple):
     is_open: bool = True
-    allowed: Sequence[str] = ()  # Addresses and networks, if it is not open.
+    allowed: Sequence[str] = ()  # Domains, addresses and networks, if it is not open.
 
 
 class LeasedSandbox:

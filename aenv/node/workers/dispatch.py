@@ -119,9 +119,13 @@ def _joined_maps(maps: list[dict[str, Any]]) -> dict[str, Any]:
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(["is_here", "describe", "resume", "taken"], _to_owner),
-    **dict.fromkeys(["info", "commit"], _to_main),
+    **dict.fromkeys(["info", "commit", "grant_quota"], _to_main),
     **dict.fromkeys(["select", "kill_matching"], _to_workers(_joined_lists)),
-    "forget_template": _to_all_that_run(lambda _: None),
+    **dict.fromkeys(
+        ["forget_template", "credentials_changed", "secret_changed", "flush_audit_log"],
+        _to_all_that_run(lambda _: None),
+    ),
+    "count_usage": _to_all_that_run(_joined_lists),
     "metrics": _to_all_that_run(_joined_maps),
     "signer": _first_found,
     "start": _start,

@@ -18,6 +18,7 @@ from aenv.storage.records import DriveMount, GuestSettings, Platform, StackRecor
 
 class Loan(NamedTuple):
     id: str
+    team: str
     created_at: float
     parent: str | None
     sandbox_id: str | None
@@ -45,6 +46,7 @@ class Lender:
         self._lent.add(lent.id)
         return Loan(
             id=lent.id,
+            team=lent.team,
             created_at=lent.created_at,
             parent=lent.parent,
             sandbox_id=lent.sandbox_id,
@@ -82,6 +84,7 @@ class Lender:
             memory = Memory(platform, ram, tools, vmm_state)
         return Snapshot(
             id=loan.id,
+            team=loan.team,
             created_at=loan.created_at,
             parent=loan.parent,
             sandbox_id=loan.sandbox_id,

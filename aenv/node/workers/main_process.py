@@ -42,7 +42,8 @@ class MainProcess:
         manager.admission.other_workers = siblings.board
         host.disk_pressure.total_changed_memory = siblings.board.total_changed_memory
         host.memory_pressure.total_claims = siblings.board.total_claims
-        lender, catalog = Lender(siblings, manager), Catalog(store, manager.snapshots, peers)
+        lender = Lender(siblings, manager)
+        catalog = Catalog(store, manager.snapshots, peers, lambda: parts.credentials.teams)
         own = build_services(
             parts.domain, parts.credentials, store, manager, ownership, peers, catalog, nursery
         )
@@ -55,7 +56,6 @@ class MainProcess:
             siblings, own, members, manager.node_state, lender, self._supervisor.kill
         )
         self.services = services = replace(own, statistics=coordinator.statistics)
-        parts.credentials.after_rotation = partial(coordinator.call_all, "read_key")
         serve_templates(siblings, services, lender, coordinator.tell_all)
         if parts.mesh:
             MeshRelay(siblings, parts.mesh)

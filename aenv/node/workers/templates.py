@@ -16,10 +16,12 @@ from aenv.sandbox.snapshot_store import SnapshotStore
 from aenv.storage.pins import Pins
 from aenv.storage.records import Startup
 from aenv.storage.stores.base import Store
+from aenv.teams import TeamScoped
 from aenv.template.boot import TemplateBooter
 from aenv.template.catalog import Catalog
 from aenv.template.images.cold_start import ImageSpec
 from aenv.template.names import Reference, ResolvedTemplate
+from aenv.template.public import Teams
 from aenv.template.snapshot_cache import MAX_RECENT, RECENT_FOR
 
 
@@ -27,9 +29,12 @@ def serve_templates(
     siblings: Siblings, services: Services, lender: Lender, tell_all: Callable[[], Awaitable[None]]
 ) -> None:
     """Answer the workers' calls, in the main process."""
-    catalog = services.catalog
+
+    async def resolve(team: str, text: str) -> ResolvedTemplate:
+        return await services.of(team).catalog.resolve(text)
 
     async def publish(loan: Loan, reference: Reference | None, sealed: bool) -> ResolvedTemplate:
+        catalog = services.of(loan.team).catalog
         with Pins() as pins:
             snapshot = await lender.borrow(loan, pins)
             if not sealed:
@@ -38,16 +43,15 @@ def serve_templates(
         await tell_all()
         return resolved
 
-    async def boot_at_size(template: ResolvedTemplate, size: Size) -> str:
+    async def boot_at_size(team: str, template: ResolvedTemplate, size: Size) -> str:
         with Pins() as pins:
-            return (await services.booter.open_at_size(template, size, pins)).id
+            return (await services.of(team).booter.open_at_size(template, size, pins)).id
 
-    async def boot_image(spec: ImageSpec) -> str:
+    async def boot_image(team: str, spec: ImageSpec) -> str:
         with Pins() as pins:
-            return (await services.cold_starts.open(spec, pins)).id
+            return (await services.of(team).cold_starts.open(spec, pins)).id
 
-    siblings.handle("resolve", catalog.resolve)
-    for handler in publish, boot_at_size, boot_image:
+    for handler in resolve, publish, boot_at_size, boot_image:
         siblings.handle(handler.__name__, handler)
 
 
@@ -57,10 +61,11 @@ class WorkerCatalog(Catalog):
         store: Store,
         snapshots: SnapshotStore,
         peers: Peers,
+        teams: Teams,
         siblings: Siblings,
         lender: Lender,
     ) -> None:
-        super().__init__(store, snapshots, peers)
+        super().__init__(store, snapshots, peers, teams)
         self.pending_in_main: set[str] = set()
         self._siblings = siblings
         self._lender = lender
@@ -68,7 +73,9 @@ class WorkerCatalog(Catalog):
     async def resolve(self, text: str) -> ResolvedTemplate:
         if not self._is_pending(Reference.split(text)):
             return await super().resolve(text)
-        resolved: ResolvedTemplate = await self._siblings.call(MAIN, "resolve", text=text)
+        resolved: ResolvedTemplate = await self._siblings.call(
+            MAIN, "resolve", team=self.team, text=text
+        )
         return resolved
 
     async def publish(
@@ -92,7 +99,7 @@ class WorkerCatalog(Catalog):
 
     def _is_pending(self, reference: Reference) -> bool:
         pending = self.pending_in_main
-        return bool(pending and pending & {reference.name, reference.template_id})
+        return bool(pending and pending & {reference.name, self.id_of(reference)})
 
     async def _publish_in_main(
         self, snapshot: Snapshot, reference: Reference | None, *, sealed: bool
@@ -104,25 +111,27 @@ class WorkerCatalog(Catalog):
         return resolved
 
 
-class WorkerBoots:
+class WorkerBoots(TeamScoped):
     """Stands in for `TemplateBooter` and `ColdStarts`, as far as a create uses them."""
 
     def __init__(self, siblings: Siblings, catalog: Catalog, booter: TemplateBooter) -> None:
         self._siblings = siblings
         self._catalog = catalog
         self._booter = booter
-        self._booted: TTLCache[tuple[str, Size], str] = TTLCache(MAX_RECENT, RECENT_FOR)
+        self._booted: TTLCache[tuple[str, str, Size], str] = TTLCache(MAX_RECENT, RECENT_FOR)
 
     async def open_at_size(self, template: ResolvedTemplate, size: Size, pins: Pins) -> Snapshot:
         snapshot = await self._catalog.open(template.build.snapshot_id, pins)
         start = self._booter.starting_point(snapshot, template.build.startup, size)
         if start is snapshot or template.build.startup is None:
             return start
-        if (booted := self._booted.get(key := (template.build.id, size))) is None:
-            booted = await self._siblings.call(MAIN, "boot_at_size", template=template, size=size)
+        if (booted := self._booted.get(key := (self.team, template.build.id, size))) is None:
+            booted = await self._siblings.call(
+                MAIN, "boot_at_size", team=self.team, template=template, size=size
+            )
             self._booted[key] = booted
         return await self._catalog.open(booted, pins)
 
     async def open(self, spec: ImageSpec, pins: Pins) -> Snapshot:
-        booted = await self._siblings.call(MAIN, "boot_image", spec=spec)
+        booted = await self._siblings.call(MAIN, "boot_image", team=self.team, spec=spec)
         return await self._catalog.open(booted, pins)

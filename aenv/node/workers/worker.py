@@ -73,7 +73,9 @@ class Worker:
         host.disk_pressure.total_changed_memory = siblings.board.total_changed_memory
         host.memory_pressure.total_claims = siblings.board.total_claims
         lender = Lender(siblings, manager)
-        self._catalog = WorkerCatalog(store, manager.snapshots, peers, siblings, lender)
+        self._catalog = WorkerCatalog(
+            store, manager.snapshots, peers, lambda: credentials.teams, siblings, lender
+        )
         services = build_services(
             spec.domain, credentials, store, manager, ownership, peers, self._catalog, nursery
         )
@@ -92,7 +94,6 @@ class Worker:
             "abandon_all": manager.abandon_all,
             "statistics": manager.statistics,
             "evict": self._evict,
-            "read_key": credentials.read_again,
             "stop": self._stop,
             "end_wait": self._end_wait,
         }
@@ -118,6 +119,7 @@ class Worker:
         await nursery.start(self._failover.run)
         nursery.start_soon(services.credentials.refresh_forever)
         nursery.start_soon(self._catalog.run)
+        nursery.start_soon(services.audit_log.run)
         nursery.start_soon(Resumer(self._manager, services.migrator).run)
 
         handover = Handover(siblings, spec.senders, spec.inbox)
@@ -135,7 +137,8 @@ class Worker:
             self._status_number = status.number
             self._members.follow(status.lease)
             self._node_state.fails_at = status.store_fails_at
-            self._catalog.pending_in_main = status.pending_templates
+            self._catalog.pending_in_main.clear()  # In place, for its views.
+            self._catalog.pending_in_main |= status.pending_templates
             blocks = self._manager.host.blocks.latest_client
             blocks.set_disk_state(status.stalled_disks, status.disk_usage)
             if self._mesh:

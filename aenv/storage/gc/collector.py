@@ -6,6 +6,7 @@ proof, so keep it. docs/internals/storage.md says why that is safe.
 """
 
 import logging
+import math
 import random
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -42,11 +43,16 @@ class Collector:
     """Runs collections. It calls `evict` with the snapshots that the node should stop caching."""
 
     def __init__(
-        self, store: Store, cache_retention: float, evict: Callable[[list[str]], None]
+        self,
+        store: Store,
+        cache_retention: float,
+        evict: Callable[[list[str]], None],
+        audit_retention: float = math.inf,
     ) -> None:
         self._store = store
         self._locks = Table(store, GcLock)
         self._cache_retention = cache_retention
+        self._audit_retention = audit_retention
         self.evict = evict
         self._collecting = trio.Lock()
 
@@ -75,7 +81,7 @@ class Collector:
                 await self._locks.get(LOCK_NAME)
             lock = None if dry_run else await self._take_lock()
             sweep = Sweep(self._store, dry_run)
-            await sweep.expire(self._cache_retention)
+            await sweep.expire(self._cache_retention, self._audit_retention)
             self.evict(await sweep.condemn())
             await self._require_lock(lock)
             pins = await sweep.find_references()
@@ -130,9 +136,9 @@ class Sweep:
         self._layers: Sequence[Entry] = ()
         self._infos: dict[str, _ManifestInfo] = {}
 
-    async def expire(self, cache_retention: float) -> None:
+    async def expire(self, cache_retention: float, audit_retention: float) -> None:
         now = await store_time(self._store)
-        expired = await find_expired(self._store, now, cache_retention)
+        expired = await find_expired(self._store, now, cache_retention, audit_retention)
         for folder, entries in expired.items():
             await self.delete(folder, entries)
         if self._dry_run:

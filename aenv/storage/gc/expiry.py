@@ -7,6 +7,7 @@ from itertools import compress
 
 from aenv.errors import Damaged, NewerFormat
 from aenv.storage.records import (
+    AuditPage,
     BuildRecord,
     CachedSnapshot,
     ImageRecord,
@@ -30,7 +31,7 @@ async def store_time(store: Store) -> float:
 
 
 async def find_expired(
-    store: Store, now: float, cache_retention: float
+    store: Store, now: float, cache_retention: float, audit_retention: float
 ) -> dict[str, Sequence[Entry]]:
     """Return the expired objects, by folder."""
 
@@ -50,6 +51,7 @@ async def find_expired(
         ImageRecord.folder: await older_records(ImageRecord, cache_retention),
         BuildRecord.folder: ended,
         LogPage.folder: [page for page in pages if page.name.rpartition(".")[0] not in kept_ids],
+        AuditPage.folder: await older_records(AuditPage, audit_retention),
         UPLOADS: await older(UPLOADS, DAY),
         conditional_writes.FOLDER: await older(conditional_writes.FOLDER, DAY),
     }

@@ -28,6 +28,7 @@ from aenv.sandbox.snapshot import Drive, Size, Snapshot
 from aenv.storage.blocks.client import StackFile
 from aenv.storage.pins import Pins
 from aenv.storage.records import DriveMount, GuestSettings, StackRecord
+from aenv.teams import DEFAULT_TEAM, TeamScoped
 from aenv.template.boot import TemplateBooter, supervise
 from aenv.template.builds.copy_archive import Placement, repack
 from aenv.template.builds.runner.request import UPLOADS
@@ -70,7 +71,7 @@ class StepResult(NamedTuple):
     answer: str
 
 
-class BuildMachines:
+class BuildMachines(TeamScoped):
     def __init__(
         self,
         config: Config,
@@ -167,7 +168,8 @@ class BuildMachines:
                     return await machine.capture(pins)
 
         inputs = guest, self._drive_size, host.platform, host.assets.revision, _code_id()
-        return await self._cache.recall_or_create(repr(("build machine", inputs)), boot, pins)
+        shared = self._cache.of(DEFAULT_TEAM)  # It holds nothing of any team's.
+        return await shared.recall_or_create(repr(("build machine", inputs)), boot, pins)
 
     async def _disks_to_boot(self, guest: GuestSettings, pins: Pins) -> Snapshot:
         blocks = await self._host.blocks.client()

@@ -16,6 +16,7 @@ from aenv.storage.records import BuildRecord, LogLine, LogPage
 from aenv.storage.stores.base import Store, Version
 from aenv.storage.table import MAX_CONCURRENT_READS, Row, Table
 from aenv.tasks import gather
+from aenv.teams import TeamScoped
 from aenv.template.catalog import Catalog
 from aenv.template.names import Reference
 
@@ -29,7 +30,7 @@ CANCEL_POLL_INTERVAL = 2.0
 CANCELLED = "it was cancelled"
 
 
-class BuildStore:
+class BuildStore(TeamScoped):
     def __init__(self, store: Store, members: Membership, catalog: Catalog) -> None:
         self._store = store
         self._builds = Table(store, BuildRecord)
@@ -38,7 +39,7 @@ class BuildStore:
         self._catalog = catalog
 
     async def add(self, build: BuildRecord) -> None:
-        await self._builds.put(build.key, build)
+        await self._builds.put(build.key, build.replace(team=self.team))
         if await self.count(build.template_id) > MAX_BUILDS_KEPT:
             await self.delete_finished(build.template_id, keep_newest=MAX_BUILDS_KEPT)
 
@@ -111,6 +112,16 @@ class BuildStore:
                     await self._pages.delete(name)
                 await self._builds.delete(build.key)
 
+    async def cancel_all(self) -> None:
+        """Cancel every build of the team."""
+
+        async def cancel(key: str) -> None:
+            with suppress(NotFound, Conflict, Damaged):
+                await self.cancel(*key.split("/"))
+
+        keys = (entry.name for entry in await self._store.walk(BuildRecord.folder))
+        await gather((partial(cancel, key) for key in keys), limit=MAX_CONCURRENT_READS)
+
     async def read_log(self, build: BuildRecord, offset: int) -> tuple[LogLine, ...]:
         """Read the log from line `offset` to the end of that page."""
         page, first = divmod(offset, LINES_PER_PAGE)
@@ -124,7 +135,8 @@ class BuildStore:
         return await self._store.list(f"{BuildRecord.folder}/{template_id}")
 
     async def _row(self, template_id: str, build_id: str) -> Row[BuildRecord]:
-        if row := await self._builds.get(f"{template_id}/{build_id}"):
+        row = await self._builds.get(f"{template_id}/{build_id}")
+        if row and row.record.team == self.team:
             return row
         raise NotFound(f"template {template_id} has no build {build_id}")
 

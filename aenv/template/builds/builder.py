@@ -2,16 +2,21 @@
 
 import logging
 import math
+from collections import Counter
+from contextlib import AsyncExitStack
 from functools import partial
 
 import trio
 
 from aenv.errors import AenvError, Busy, Conflict, Unavailable
+from aenv.fair_queue import FairLimiter
 from aenv.ids import derived_id
 from aenv.retry import retry
+from aenv.sandbox.usage import ONE_BUILD
 from aenv.storage.pins import Pins
 from aenv.storage.records import BuildRecord
 from aenv.tasks import KeyedLock, race, time_limit
+from aenv.teams import TeamScoped
 from aenv.template.builds.build_job import BuildJob
 from aenv.template.builds.build_store import CANCELLED, BuildLog, BuildStore
 from aenv.template.builds.outages import outlast_outage
@@ -19,19 +24,20 @@ from aenv.template.builds.recipe import Recipe
 from aenv.template.builds.services import BuildServices
 from aenv.template.names import Reference
 
-MAX_QUEUED = 4096
+MAX_QUEUED = 4096  # For each team.
 CLAIM_TIMEOUT = 20.0
 SHUTDOWN_TIMEOUT = 10.0
 
 log = logging.getLogger(__name__)
 
 
-class Builder:
+class Builder(TeamScoped):
     def __init__(self, services: BuildServices, build_store: BuildStore) -> None:
         self.build_store = build_store
         self.uploads = services.uploads
         self._services = services
-        self._slots = trio.CapacityLimiter(services.config.max_builds)
+        self._slots = FairLimiter(services.config.max_builds)
+        self._unfinished = Counter[str]()  # By team.
         self._recipe_locks = KeyedLock[str]()
         self._nursery: trio.Nursery
 
@@ -41,7 +47,7 @@ class Builder:
             await trio.sleep_forever()
 
     async def start(self, template_id: str, build_id: str, recipe: Recipe) -> None:
-        if len(self._nursery.child_tasks) >= MAX_QUEUED:
+        if self._unfinished[self.team] >= MAX_QUEUED:
             raise Busy(f"the node already has {MAX_QUEUED} builds to do")
         # The task claims it, so that a client that leaves cannot orphan a claimed build.
         report, outcome = trio.open_memory_channel[Exception | None](1)
@@ -58,14 +64,26 @@ class Builder:
         recipe: Recipe,
         report: trio.MemorySendChannel[Exception | None],
     ) -> None:
+        self._unfinished[self.team] += 1
         try:
-            build = await self.build_store.claim(template_id, build_id)
-        except Exception as error:
-            return report.send_nowait(error)
-        report.send_nowait(None)
+            async with AsyncExitStack() as quota:
+                try:
+                    await quota.enter_async_context(self._services.booter.claim_quota(ONE_BUILD))
+                    build = await self.build_store.claim(template_id, build_id)
+                except Exception as error:
+                    return report.send_nowait(error)
+                report.send_nowait(None)
+                await self._build_and_record(build, recipe, quota)
+        finally:
+            self._unfinished[self.team] -= 1
+
+    async def _build_and_record(
+        self, build: BuildRecord, recipe: Recipe, quota: AsyncExitStack
+    ) -> None:
         build_log = self.build_store.open_log(build)
         try:
             build = await self._build_or_fail(build, recipe, build_log)
+            await quota.aclose()  # Whoever sees the outcome may start the next build.
             await self._record_outcome(build, build_log)
         except BaseException:  # Cancellation, which may come as a group.
             if build.status == "building":
@@ -92,11 +110,11 @@ class Builder:
         self, build: BuildRecord, recipe: Recipe, build_log: BuildLog, pins: Pins
     ) -> BuildRecord:
         # Trainers start the same build once per trial. All but the first then find it cached.
-        key = derived_id(recipe, build.cpus, build.memory)
-        if key in self._recipe_locks.in_use or not self._slots.available_tokens:
+        key = derived_id(self.team, recipe, build.cpus, build.memory)
+        if key in self._recipe_locks.in_use or not self._slots.available:
             build_log.write("Waiting for other builds")
         timeout = self._services.config.build_timeout
-        async with self._recipe_locks.hold(key), self._slots:
+        async with self._recipe_locks.hold(key), self._slots.hold(self.team):
             with time_limit(timeout, AenvError(f"it took over {timeout} s (build_timeout)")):
                 job = BuildJob(self._services, build, recipe, build_log, pins)
                 snapshot, startup = await job.run()

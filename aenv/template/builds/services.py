@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from aenv.config import Config
 from aenv.sandbox.host import Host
+from aenv.teams import TeamScoped
 from aenv.template.boot import TemplateBooter
 from aenv.template.builds.build_machines import BuildMachines
 from aenv.template.builds.uploads import Uploads
@@ -13,7 +14,7 @@ from aenv.template.snapshot_cache import SnapshotCache
 
 
 @dataclass(frozen=True)
-class BuildServices:
+class BuildServices(TeamScoped):
     config: Config
     host: Host
     catalog: Catalog

@@ -10,6 +10,7 @@ import trio
 from aenv.config import GIB, MIB
 from aenv.errors import NotFound
 from aenv.storage.stores.base import Store
+from aenv.teams import TeamScoped
 from aenv.template.builds.outages import outlast_outage
 
 if TYPE_CHECKING:
@@ -23,25 +24,28 @@ PERIOD = 6 * 3600
 PERIODS_KEPT = 4
 
 
-class Uploads:
+class Uploads(TeamScoped):
     def __init__(self, store: Store) -> None:
         self._store = store
 
     async def is_present(self, digest: str) -> bool:
-        return await self._exists(_key(digest))
+        return await self._exists(self._key(digest))
 
     async def put(self, digest: str, file: IO[bytes]) -> None:
-        await self._store.put(_key(digest), iter(partial(file.read, CHUNK_SIZE), b""))
+        await self._store.put(self._key(digest), iter(partial(file.read, CHUNK_SIZE), b""))
 
     async def open(self, digest: str) -> io.BufferedReader:
         """Open an upload as a file, which must be read in one of Trio's worker threads."""
         for age in range(PERIODS_KEPT):
-            if await outlast_outage(partial(self._exists, key := _key(digest, age))):
+            if await outlast_outage(partial(self._exists, key := self._key(digest, age))):
                 return io.BufferedReader(_StoredFile(self._store, key), CHUNK_SIZE)
         raise NotFound(f"the files {digest} were not uploaded, or are over a day old")
 
     async def _exists(self, key: str) -> bool:
         return await self._store.get_range(key, 0, 1) is not None
+
+    def _key(self, digest: str, age: int = 0) -> str:
+        return f"uploads/{self.own_name(digest)}.{int(time.time()) // PERIOD - age}"
 
 
 class _StoredFile(io.RawIOBase):
@@ -71,7 +75,3 @@ class _StoredFile(io.RawIOBase):
         view[: len(data)] = data
         self._position += len(data)
         return len(data)
-
-
-def _key(digest: str, age: int = 0) -> str:
-    return f"uploads/{digest}.{int(time.time()) // PERIOD - age}"

@@ -8,18 +8,19 @@ import trio
 
 from aenv.errors import InvalidRequest, Unauthenticated
 from aenv.image_config import ImageConfig
+from aenv.sandbox.egress import EgressServices
 from aenv.sandbox.host import Host
 from aenv.sandbox.machine import LaunchSpec
 from aenv.sandbox.snapshot import Drive, Size, Snapshot
 from aenv.storage.pins import Pins
-from aenv.storage.records import DriveMount, Startup
+from aenv.storage.records import DriveMount, NetworkSettings, Startup
 from aenv.tasks import gather
+from aenv.teams import TeamScoped
 from aenv.template.boot import TemplateBooter, supervise
 from aenv.template.guest_commands import run_script
 from aenv.template.images.converter import ImageConverter
 from aenv.template.images.settings import image_config_of
 from aenv.template.snapshot_cache import SnapshotCache
-from aenv.vm.network.rules import Egress
 
 
 class ImageDisk(NamedTuple):
@@ -31,7 +32,7 @@ class Entrypoint(NamedTuple):
     """Asks for the image's own command. It starts before the snapshot, so it takes these now."""
 
     env: tuple[tuple[str, str], ...]
-    egress: Egress
+    network: NetworkSettings
     ready: str | None
 
 
@@ -51,26 +52,28 @@ class _Attempt:
     result: Snapshot | Exception = field(init=False)
 
 
-class ColdStarts:
+class ColdStarts(TeamScoped):
     def __init__(
         self,
         host: Host,
         images: ImageConverter,
         booter: TemplateBooter,
         cache: SnapshotCache,
+        egress: EgressServices,
         nursery: trio.Nursery,
     ) -> None:
         self._host = host
         self._images = images
         self._booter = booter
         self._cache = cache
+        self._egress = egress
         self._nursery = nursery
-        self._attempts: dict[ImageSpec, _Attempt] = {}
+        self._attempts: dict[str, _Attempt] = {}
 
     async def open(self, spec: ImageSpec, pins: Pins) -> Snapshot:
         """Return a booted snapshot. Equal specs share one attempt, which runs while any waits."""
-        if (attempt := self._attempts.get(spec)) is None:
-            attempt = self._attempts[spec] = _Attempt()
+        if (attempt := self._attempts.get(self._key(spec))) is None:
+            attempt = self._attempts[self._key(spec)] = _Attempt()
             self._nursery.start_soon(self._run, spec, attempt)
         attempt.waiters += 1
         try:
@@ -95,8 +98,11 @@ class ColdStarts:
             await trio.sleep_forever()  # Keeps the result pinned until every waiter has it.
 
     def _unregister(self, spec: ImageSpec, attempt: _Attempt) -> None:
-        if self._attempts.get(spec) is attempt:
-            del self._attempts[spec]
+        if self._attempts.get(self._key(spec)) is attempt:
+            del self._attempts[self._key(spec)]
+
+    def _key(self, spec: ImageSpec) -> str:
+        return repr((self.team, spec))
 
     async def _prepare(self, spec: ImageSpec, pins: Pins) -> Snapshot:
         root, *others = opened = await gather(
@@ -128,12 +134,15 @@ class ColdStarts:
     ) -> Snapshot:
         launch, startup, guest = LaunchSpec(), Startup(), cold.guest
         if wanted := spec.entrypoint:
-            launch = LaunchSpec(env=dict(wanted.env), egress=wanted.egress)
+            launch = LaunchSpec(
+                env=dict(wanted.env), network=wanted.network, egress_services=self._egress
+            )
             commands = {
                 "command": image.start_command,
                 "ready": wanted.ready or image.health_command,
             }
             startup = Startup(user=guest.user, workdir=guest.workdir or "/", **commands)
-        async with self._booter.open_machine(cold, launch) as machine:
+        booter = self._booter
+        async with booter.claim_quota(cold.usage), booter.open_machine(cold, launch) as machine:
             await supervise(machine, partial(run_script, machine.guest, "adapt-image.sh"))
-            return await self._booter.finalize(machine, pins, startup, None)
+            return await booter.finalize(machine, pins, startup, None)

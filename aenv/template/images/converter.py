@@ -21,6 +21,7 @@ from aenv.storage.pins import Pins
 from aenv.storage.records import GuestSettings, StackRecord
 from aenv.storage.stores.base import Store
 from aenv.tasks import KeyedLock
+from aenv.teams import TeamScoped
 from aenv.template.guest_commands import Log
 from aenv.template.images.formats import Descriptor, Image, Layer, digest_of
 from aenv.template.images.registry import RegistryImage, RegistryUnavailable, open_registry_image
@@ -28,7 +29,7 @@ from aenv.template.images.resolved import ResolvedImages
 from aenv.template.images.settings import with_image_config
 from aenv.template.images.unpacker.request import Interrupted
 from aenv.template.images.unpacker.runner import OnProgress, Unpacker
-from aenv.template.images.uploads import UploadedImage, store_blob
+from aenv.template.images.uploads import Blobs, UploadedImage, store_blob
 from aenv.template.snapshot_cache import SnapshotCache
 from aenv.vm.isolation.child_processes import Launcher
 
@@ -49,7 +50,9 @@ T = TypeVar("T")
 UseImage = Callable[[Image, Source | None], Awaitable[T | None]]
 
 
-class ImageConverter:
+class ImageConverter(TeamScoped):
+    """Teams share no layer: whoever named its digest in an image of their own would get it."""
+
     def __init__(
         self,
         config: Config,
@@ -61,12 +64,12 @@ class ImageConverter:
         self._config = config
         self._launcher = launcher
         self._blocks = blocks
-        self._store = store
+        self._blobs = Blobs(store)
         self._cache = cache
         self._guest = GuestSettings(cpus=config.base_cpus, memory=config.base_memory, user="root")
         self._unpacker = Unpacker(launcher, config)
         self._resolved = ResolvedImages(store, config.image_tag_ttl)
-        self._names = KeyedLock[Name]()
+        self._names = KeyedLock[tuple[str, Name]]()
         self._pulls = trio.CapacityLimiter(MAX_CONCURRENT_PULLS)
         self._uploads = trio.CapacityLimiter(MAX_CONCURRENT_UPLOADS)
 
@@ -118,7 +121,7 @@ class ImageConverter:
 
     async def upload(self, blob: Descriptor, chunks: AsyncIterable[bytes]) -> None:
         async with self._uploads:
-            await store_blob(self._store, self._config, blob, chunks)
+            await store_blob(self._blobs, self._config, blob, chunks)
 
     def _check_sizes(self, disk_size: int | None, free_space: int | None) -> None:
         if max(disk_size or 0, free_space or 0) > (limit := self._config.max_image_size):
@@ -129,13 +132,13 @@ class ImageConverter:
     ) -> tuple[Image, T]:
         """Find an image and use it, with no registry if the store knows enough."""
         if uploaded := re.fullmatch(f"{UPLOADED}({DIGEST})", reference):
-            source = UploadedImage(self._store, uploaded[1])
+            source = UploadedImage(self._blobs, uploaded[1])
             return await self._pull(lambda: nullcontext(source), use, log)
         name = Name.parse(reference)
         connect = partial(open_registry_image, self._launcher, self._config, name, login)
         if login:  # The registry decides who may have it, so the name is not remembered.
             return await self._pull(connect, use, log)
-        async with self._names.hold(name):  # A burst of creates asks once.
+        async with self._names.hold((self.team, name)):  # A burst of creates asks once.
             known = None if refresh and not name.has_digest else await self._resolved.get(name)
             if known and (result := await use(known, None)):
                 return known, result

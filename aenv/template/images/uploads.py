@@ -4,7 +4,7 @@ import hashlib
 import io
 import os
 import tempfile
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -14,6 +14,7 @@ from aenv.config import MIB, Config
 from aenv.errors import InvalidRequest, NotFound, TooLarge, Unavailable
 from aenv.storage.stores.base import Store
 from aenv.tasks import first_error
+from aenv.teams import TeamScoped
 from aenv.template.images.formats import (
     MAX_DOCUMENT_SIZE,
     Descriptor,
@@ -24,8 +25,26 @@ from aenv.template.images.formats import (
 CHUNK_SIZE = 4 * MIB
 
 
+class Blobs(TeamScoped):
+    """The store, as far as it holds the blobs that one team has uploaded."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    async def put(self, digest: str, chunks: Iterable[bytes]) -> None:
+        await self._store.put(self._key(digest), chunks)
+
+    async def read(self, digest: str, offset: int, length: int) -> bytes:
+        if (content := await self._store.get_range(self._key(digest), offset, length)) is None:
+            raise NotFound(f"blob {digest} was not uploaded, or has expired; run `aenv pull` again")
+        return content
+
+    def _key(self, digest: str) -> str:
+        return f"uploads/{self.own_name(digest.replace(':', '-'))}"
+
+
 async def store_blob(
-    store: Store, config: Config, blob: Descriptor, chunks: AsyncIterable[bytes]
+    blobs: Blobs, config: Config, blob: Descriptor, chunks: AsyncIterable[bytes]
 ) -> None:
     """Verify and store a blob. It is spooled, so that a slow client holds no store thread."""
     if blob.size > config.max_image_size:
@@ -47,14 +66,14 @@ async def store_blob(
             if (found := f"sha256:{digest.hexdigest()}") != blob.digest:
                 raise InvalidRequest(f"blob {blob.digest} is damaged: its digest is {found}")
             spool.seek(0)
-            await store.put(_key(blob.digest), iter(partial(spool.read, CHUNK_SIZE), b""))
+            await blobs.put(blob.digest, iter(partial(spool.read, CHUNK_SIZE), b""))
     except OSError as error:
         raise Unavailable(f"cannot receive the blob: {error.strerror}") from error
 
 
 class UploadedImage:
-    def __init__(self, store: Store, manifest_digest: str) -> None:
-        self._store = store
+    def __init__(self, blobs: Blobs, manifest_digest: str) -> None:
+        self._read = blobs.read
         self._manifest_digest = manifest_digest
 
     async def describe(self) -> Image:
@@ -78,12 +97,3 @@ class UploadedImage:
             await pipe.send_all(chunk)
             offset += len(chunk)
         await pipe.aclose()
-
-    async def _read(self, digest: str, offset: int, length: int) -> bytes:
-        if (content := await self._store.get_range(_key(digest), offset, length)) is None:
-            raise NotFound(f"blob {digest} was not uploaded, or has expired; run `aenv pull` again")
-        return content
-
-
-def _key(digest: str) -> str:
-    return f"uploads/{digest.replace(':', '-')}"

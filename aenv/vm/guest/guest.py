@@ -16,6 +16,7 @@ from aenv.vm.guest.files import DIRECTORY_MODE, Files, read_calls, write_calls
 from aenv.vm.guest.link import MAX_REPLY_SIZE, Disconnected, Link
 from aenv.vm.guest.processes import Channel, Command, Output, Processes
 from aenv.vm.guest.terminals import Terminals
+from aenv.vm.guest.trust import trust_authority
 from aenv.vm.guest.usage import Usage, parse_usage
 from aenv.vm.guest.watches import Watches
 from aenv.vm.guest.wire import PROTOCOL_VERSION, Call, Reply, fields
@@ -124,6 +125,14 @@ class Guest:
             if any(reply.status.errno == errno.ENOENT for reply in recorded):
                 await connection.exchange(*_identity_mount_calls(), *record)
 
+    async def publish(self, name: str, value: str) -> None:
+        """Replace one file of the identity that `reset` gave it."""
+        await self._exchange(*write_calls(f"{IDENTITY_FOLDER}/.{name}", value.encode()))
+
+    async def trust(self, authority: bytes, env: Mapping[str, str]) -> dict[str, str]:
+        """Have its programs trust an authority. Returns the variables to add to `env` for that."""
+        return await trust_authority(self._link, authority, env)
+
     async def set_clock(self) -> None:
         async with self._link.connection(reserved=True) as connection:
             (reply,) = await connection.exchange(_clock_call())
@@ -175,9 +184,9 @@ class Guest:
         """Connect to a port on the guest's loopback or its own address."""
         return await tunnel.dial(self._link, port)
 
-    async def dial_listener(self, port: int) -> tunnel.Tunnel:
+    async def dial_listener(self, port: int, *, loopback: bool = True) -> tunnel.Tunnel:
         """Connect to a port on whichever of the guest's addresses has a server."""
-        return await tunnel.dial_listener(self._link, port)
+        return await tunnel.dial_listener(self._link, port, loopback=loopback)
 
     async def usage(self) -> Usage:
         _, stat, _, _, meminfo, _, disk = await self._exchange(

@@ -12,6 +12,11 @@ def listening_addresses(table: bytes, port: int) -> list[str]:
     return [_address(bytes.fromhex(each.decode())) for each in found[:MAX_ADDRESSES]]
 
 
+def is_loopback(host: str) -> bool:
+    address = ip_address(host)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
 def _address(words: bytes) -> str:
     """The kernel prints each 32 bits as a little-endian number."""
     return str(ip_address(b"".join(words[at : at + 4][::-1] for at in range(0, len(words), 4))))

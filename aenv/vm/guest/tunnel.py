@@ -9,7 +9,7 @@ import trio
 from aenv.errors import PortClosed
 from aenv.vm.guest.files import read_calls
 from aenv.vm.guest.link import Connection, Disconnected, Link
-from aenv.vm.guest.listeners import listening_addresses
+from aenv.vm.guest.listeners import is_loopback, listening_addresses
 from aenv.vm.network.nics import WORKLOAD
 
 # Only an address that the guest's firewall drops takes this long to refuse.
@@ -75,16 +75,17 @@ class Tunnel(trio.abc.HalfCloseableStream):
             raise kind(str(error)) from error
 
 
-async def dial_listener(link: Link, port: int) -> Tunnel:
+async def dial_listener(link: Link, port: int, *, loopback: bool) -> Tunnel:
     try:
-        return await dial(link, port)
+        return await dial(link, port, _HOSTS if loopback else [WORKLOAD.guest_address])
     except PortClosed:
         _, v4, _, _, v6, _ = await link.exchange(
             *read_calls("/proc/net/tcp", MAX_TABLE_SIZE),
             *read_calls("/proc/net/tcp6", MAX_TABLE_SIZE),
             limit=2 * MAX_TABLE_SIZE,
         )
-        if not (hosts := listening_addresses(v4.content() + b"\n" + v6.content(), port)):
+        found = listening_addresses(v4.content() + b"\n" + v6.content(), port)
+        if not (hosts := [host for host in found if loopback or not is_loopback(host)]):
             raise
     return await dial(link, port, hosts)
 

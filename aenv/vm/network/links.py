@@ -25,6 +25,7 @@ _HUB_MAC, _SLOT_MAC = "02:ae:00:00:02:01", "02:ae:00:00:02:02"
 # A burst must hold the largest packet that offloading makes.
 _QDISC_HANDLE, _BURST, _MAX_LATENCY = 0x1_0000, 128 * KIB, "100ms"
 _SETTINGS, _COUNTERS = Path("/proc/sys/net/ipv4"), Path("/proc/thread-self/net")
+_TRACKED_COUNT = Path("/proc/sys/net/netfilter/nf_conntrack_count")
 _FORWARDING = _SETTINGS / "ip_forward"
 
 
@@ -74,7 +75,7 @@ class SlotLinks:
         with linux.inside("net", self.namespace):
             nftables.load(rules.slot_rules(egress))
 
-    def wipe(self, number: int, owner: int, egress: rules.Egress) -> bool:
+    def wipe(self, number: int, owner: int, egress: rules.Egress, has_sent: bool) -> bool:
         """Make it as new once its VMM is reaped, or return False if something would remain.
 
         If its guest has used the network it moves to `number`, out of reach of late replies.
@@ -85,7 +86,9 @@ class SlotLinks:
                 return False
             _make_taps(owner)
             linux.write_file(_SETTINGS / "route/flush", b"1")  # What ICMP has taught it.
-            if (packets := _count_packets()) == self._packets:
+            # A connection to a gateway that was never completed shows only as a tracked one.
+            is_used = has_sent or (egress.diversion and int(linux.read_file(_TRACKED_COUNT)))
+            if (packets := _count_packets()) == self._packets and not is_used:
                 return True
             self._packets, self.number = packets, number
             netlink.send([netlink.delete_address(self._index), *self._slot_side()])

@@ -11,6 +11,9 @@ UPLINK = "uplink"
 RESOLVER = IPv4Address("240.0.0.1")
 SLOT_LINKS = IPv4Network("240.1.0.0/16")
 HUB_LINKS = IPv4Network("169.254.128.0/23")
+# From inside a slot, these lead to the slot itself, its guest or the hub, past the host's rules.
+INTERNAL = [IPv4Network(x) for x in ("0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/23", "224.0.0.0/3")]
+GATEWAY_PORT, GATEWAY_DNS_PORT = 3128, 1053
 
 # All guests share the node's resolver, so one must not be able to flood it.
 MAX_DNS_QUERIES_PER_SECOND = 200
@@ -46,6 +49,10 @@ NOT_PUBLIC = [
 _REFUSE = (
     "chain refuse { meta l4proto tcp reject with tcp reset; reject with icmpx admin-prohibited; }"
 )
+_LIMIT_NEW = (
+    f"ct state new limit rate over {CONNECTIONS_PER_SECOND}/second "
+    f"burst {MAX_CONNECTIONS} packets drop"
+)
 _REPLIES = "ct state established,related accept"
 # The host may have translated the address that the guest named, as kube-proxy and Docker do.
 _AS_NAMED = "ct original ip daddr"
@@ -54,11 +61,23 @@ _CLAMP_MSS = "tcp flags syn tcp option maxseg size set rt mtu"
 
 
 @dataclass(frozen=True)
+class Diversion:
+    """Which of a guest's traffic goes to its gateway."""
+
+    of_allowed: bool  # TCP to the addresses that are allowed.
+    of_denied: bool
+    of_dns: bool
+    dns_servers: tuple[IPv4Address, ...]  # Besides the node's.
+    is_only_way: bool  # If so, connections that were made directly are cut.
+
+
+@dataclass(frozen=True)
 class Egress:
     """What one sandbox may reach, within what the host permits. Allow overrides deny."""
 
     allow: tuple[IPv4Network, ...] = ()
     deny: tuple[IPv4Network, ...] = ()
+    diversion: Diversion | None = None
 
     @property
     def may_resolve(self) -> bool:
@@ -71,6 +90,7 @@ class Egress:
 def slot_rules(egress: Egress) -> str:
     """Return a slot's rules. They replace only aenv's table, since a hook may have added others."""
     guest = f'iifname "{WORKLOAD.tap}" ip saddr {WORKLOAD.guest_address}'
+    is_tcp_cut = egress.diversion and egress.diversion.is_only_way
     return f"""
         add table inet aenv
         delete table inet aenv
@@ -81,10 +101,13 @@ def slot_rules(egress: Egress) -> str:
             chain untracked_out {{ type filter hook output priority raw;
                 oifname "{AGENT.tap}" notrack; }}
             chain resolve {{ type nat hook prerouting priority dstnat;
+                {_diverting(guest, egress)}
                 {guest} ip daddr {WORKLOAD.host_address} meta l4proto {{ tcp, udp }} \
                     th dport 53 dnat ip to {RESOLVER}; }}
             chain inbound {{ type filter hook input priority filter; policy drop;
                 iifname "{AGENT.tap}" accept; ct mark {HOOKS_MARK} accept;
+                {guest} ct status dnat {_REPLIES};
+                {_admitting(guest) if egress.diversion else ""}
                 {guest} goto refuse;
                 iifname "lo" accept; iifname != "{WORKLOAD.tap}" {_REPLIES}; }}
             chain outbound {{
@@ -92,8 +115,8 @@ def slot_rules(egress: Egress) -> str:
                 ip daddr {RESOLVER} limit rate over {MAX_DNS_QUERIES_PER_SECOND}/second \
                     burst {MAX_DNS_QUERIES_PER_SECOND} packets drop;
                 ip daddr {RESOLVER} {"accept" if egress.may_resolve else "goto refuse"};
-                ct state new limit rate over {CONNECTIONS_PER_SECOND}/second \
-                    burst {MAX_CONNECTIONS} packets drop;
+                {"meta l4proto tcp goto refuse;" if is_tcp_cut else ""}
+                {_LIMIT_NEW};
                 ct state new ct count over {MAX_CONNECTIONS} goto refuse;
                 {_to(egress.allow, "accept")}
                 {_to(egress.deny, "goto refuse")}
@@ -107,6 +130,47 @@ def slot_rules(egress: Egress) -> str:
                 oifname "{UPLINK}" masquerade; }}
         }}
     """
+
+
+def _diverting(guest: str, egress: Egress) -> str:
+    """Return the rules that turn a guest's new connections to its gateway."""
+    if (diversion := egress.diversion) is None:
+        return ""
+    here, lines = WORKLOAD.host_address, []
+    if diversion.of_dns:
+        servers = ", ".join(map(str, dict.fromkeys([IPv4Address(here), *diversion.dns_servers])))
+        lines.append(
+            f"{guest} ip daddr {{ {servers} }} meta l4proto {{ tcp, udp }} th dport 53 "
+            f"dnat ip to {here}:{GATEWAY_DNS_PORT};"
+        )
+    tcp, to_gateway = (
+        f"{guest} ip daddr != {here} meta l4proto tcp",
+        f"dnat ip to {here}:{GATEWAY_PORT}",
+    )
+    allowed, denied = (
+        to_gateway if x else "accept" for x in (diversion.of_allowed, diversion.of_denied)
+    )
+    lines += (
+        _to(egress.allow, allowed, f"{tcp} ip daddr"),
+        _to(egress.deny, denied, f"{tcp} ip daddr"),
+    )
+    return " ".join([*lines, f"{tcp} {allowed};"])
+
+
+def _admitting(guest: str) -> str:
+    return f"{guest} ct status dnat {_LIMIT_NEW}; {guest} ct status dnat ct state new accept;"
+
+
+def may_reach(
+    address: IPv4Address, permitted: Sequence[IPv4Network], denied: Sequence[IPv4Network]
+) -> bool:
+    """Say what `host_rules` would of an address, except that it may be one of the host's own."""
+    if any(address in network for network in INTERNAL):
+        return False
+    yes, no = (
+        max((x.prefixlen for x in each if address in x), default=-1) for each in (permitted, denied)
+    )
+    return yes > no if max(yes, no) >= 0 else not any(address in x for x in NOT_PUBLIC)
 
 
 def hub_rules() -> str:

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import random
+import socket
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -39,13 +40,14 @@ class Slot:
         self.uid = uid
         # False once something that a wipe cannot find may remain, such as a hook's rules.
         self.is_reusable = True
+        self.has_sent = False  # By a gateway, whose packets a wipe cannot tell from the agent's.
         self._links = links
         self._egress = egress
         self._taps: list[int] = []
 
-    def new_socket(self) -> trio.socket.SocketType:
+    def new_socket(self, kind: socket.SocketKind = socket.SOCK_STREAM) -> trio.socket.SocketType:
         with linux.inside("net", self.namespace):
-            return trio.socket.socket()
+            return trio.socket.socket(type=kind)
 
     def open_taps(self) -> list[int]:
         """Return the taps, for a VMM that takes descriptors. They stay open across VMMs."""
@@ -67,7 +69,7 @@ class Slot:
         while self._taps:  # Their queues go with them.
             os.close(self._taps.pop())
         try:
-            if self.is_reusable and self._links.wipe(number, uid, self._egress):
+            if self.is_reusable and self._links.wipe(number, uid, self._egress, self.has_sent):
                 return Slot(self._links, uid, self._egress)
         except (OSError, HostError) as error:
             log.warning("cannot wipe a network slot, so it is not used again: %s", error)

@@ -99,6 +99,18 @@ def test_real_replies_fit_the_document(node, document, tidy):
         call("POST", f"{one}/pause", 204)
         call("GET", one, 200)
         call("POST", resume, 201)
+    names |= {"team": call("POST", "/teams", 201, name="openapi")["name"], "secret": "openapi"}
+    call("PATCH", "/teams/{team}", 200, maxMemoryMB=1024)
+    names["key_id"] = call("POST", "/api-keys", 201, team="openapi", expiresInSeconds=60)["keyID"]
+    call("POST", "/secrets", 201, name="openapi", value="one")
+    call("POST", "/secrets/{secret}", 200, value="two")
+    rules = {"a.test": [{"transform": {"headers": {"a": "${e2b.secrets.openapi}"}}}]}
+    proxy = {"address": "a.test:1080", "username": "a", "tls": {"enabled": True, "serverName": "b"}}
+    call("PUT", f"{one}/network", 204, rules=rules, egressProxy=proxy, dnsServers=[])
+    for path in one, "/teams", "/api-keys", "/secrets", "/secrets/{secret}", "/audit":
+        assert call("GET", path, 200)
+    for path in "/api-keys/{key_id}", "/teams/{team}", "/secrets/{secret}":
+        call("DELETE", path, 204)
     call("DELETE", "/templates/{reference}", 204)
     call("DELETE", one, 204)
     assert call("GET", one, 404)["endReason"] == "killed"

@@ -3,14 +3,20 @@
 import socket
 
 import pytest
-from e2b import SandboxException, Secret, Volume
+from e2b import SandboxException, Volume
 
 from aenv.api.connection import MAX_HEAD_SIZE
-from aenv.api.control import app, requests
+from aenv.api.control import app, network, requests
 from aenv.api.control.paging import MAX_PAGE
 from tests.support.harness import WAIT_TIMEOUT
 
 pytestmark = pytest.mark.vm
+
+BAD_DOMAINS = "*", "*.", "a.*.test", "**.a.test", "https://a.test", "a.test:443", "é.test", "a..b"
+
+
+def rule(name, value):
+    return {"rules": {"a.test": [{"transform": {"headers": {name: value}}}]}}
 
 
 @pytest.fixture(autouse=True)
@@ -25,27 +31,45 @@ def test_options_that_are_not_supported(create):
     for feature, options in {
         "volumes": {"volume_mounts": {"/data": "name"}},
         "workload identities": {"iam": {"tokens": {"name": token}}},
-        "egress proxies": {"network": {"egress_proxy": {"address": "proxy.test:1080"}}},
-        "header rules": {
-            "network": {"rules": {"a.test": [{"transform": {"headers": {"a": "b"}}}]}}
-        },
-        "allowOut by domain": {"network": {"allow_out": ["*.a.test"], "deny_out": ["0.0.0.0/0"]}},
-        "dnsServers": {"network": {"dns_servers": ["203.0.113.53"]}},
-        "httpsPorts": {"network": {"https_ports": [8443]}},
-        "exposeLocalhostPorts": {"network": {"expose_localhost_ports": False}},
+        "iam": {"network": rule("A", "Bearer ${e2b.identity.tokens.name}")},
     }.items():
         with pytest.raises(SandboxException, match=f"501.*{feature}.*not supported"):
             create(**options)
 
 
 def test_routes_that_are_not_supported(node):
-    for feature, calls in {
-        "volumes": [lambda: Volume.create("name"), Volume.list, lambda: Volume.connect("id")],
-        "secrets": [lambda: Secret.create("name", "value"), lambda: Secret.list().next_items()],
-    }.items():
-        for call in calls:
-            with pytest.raises(Exception, match=f"501.*{feature} are not supported"):
-                call()
+    for call in lambda: Volume.create("name"), Volume.list, lambda: Volume.connect("id"):
+        with pytest.raises(Exception, match=r"501.*volumes are not supported"):
+            call()
+
+
+def test_a_bad_network_option_is_refused_with_its_cause(node):
+    closed, proxy = {"denyOut": ["0.0.0.0/0"]}, {"address": "203.0.113.5:1080"}
+    for cause, options in [
+        ("denyOut needs 0.0.0.0/0", {"allowOut": ["a.test"]}),
+        ("denyOut needs 0.0.0.0/0", {"allowOut": ["a.test"], "denyOut": ["0.0.0.0/1"]}),
+        *(("is not an IP", closed | {"allowOut": [x]}) for x in BAD_DOMAINS),
+        *(("no domain", {"rules": {x: []}}) for x in (*BAD_DOMAINS, "203.0.113.5")),
+        ("is there twice", {"rules": {"a.test": [], "A.test.": []}}),
+        ("no name of a header", rule("a b", "c")),
+        ("cannot set Host", rule("Host", "b.test")),
+        ("line break", rule("A", "b\r\nC: d")),
+        ("limit of 16384", rule("A", "b" * 16385)),
+        ("secret 'unknown' was not found", rule("A", "${e2b.secrets.unknown}")),
+        ("no secret has that randomized", rule("A", "${e2b.secrets.v2.%s}" % ("0" * 52))),
+        ("not an IPv4 address", {"dnsServers": ["a.test"]}),
+        ("at most 10", {"dnsServers": ["203.0.113.5"] * 11}),
+        ("HOST:PORT", {"egressProxy": {"address": "a.test"}}),
+        ("may not reach 127.0.0.1", {"egressProxy": {"address": "127.0.0.1:1080"}}),
+        ("needs a username", {"egressProxy": proxy | {"password": "a"}}),
+        ("at most 255", {"egressProxy": proxy | {"username": "é" * 128}}),
+        ("in PEM", {"egressProxy": proxy | {"tls": {"enabled": True, "caCert": "a"}}}),
+        ("need enabled", {"egressProxy": proxy | {"tls": {"enabled": False, "serverName": "a"}}}),
+        ("answers port 49983", {"httpsPorts": [49983]}),
+    ]:
+        reply = node.api.post("/v2/sandboxes", json={"templateID": "base", "network": options})
+        assert reply.status_code == 400, options
+        assert cause in reply.json()["message"]
 
 
 def test_a_gateway_that_cannot_start_kills_its_sandbox(node):
@@ -63,7 +87,7 @@ def test_a_gateway_that_cannot_start_kills_its_sandbox(node):
         ("timeout", -1),
         ("timeout", 10**12),
         ("pausedRetentionSeconds", 0),
-        ("network", {"denyOut": ["10.0.0.1"] * (requests.MAX_EGRESS_ENTRIES + 1)}),
+        ("network", {"denyOut": ["10.0.0.1"] * (network.MAX_EGRESS_ENTRIES + 1)}),
         ("network", {"maskRequestHost": "a\r\nX: y"}),
         ("allow_internet_acess", False),
     ],

@@ -10,6 +10,8 @@ SANDBOX, RUNNING, LOST = "paused00000000node01", "running0000000node01", "lost00
 TEMPLATE = "e41d308a6a2ab14ecb19"  # Follows from its name.
 BUILD = "3f2c1a9e-5b7d-4c68-9a10-0123456789ab"
 CACHED = "c" * 64
+TEAM, OF_A_TEAM = "team0000000000000red", "ofateam0000000node02"
+SECRETS_KEY, SECRET_VALUE = "not a real key, but long enough for one", "not a real secret"
 
 DISK_1 = "0688b7d01529d1d53131da9152b7ebf4d5cafdb83c6337a03a3d92e5052119af"
 DISK_2 = "1490ef55a3cb09bc543833a095864607677d35181569a6faec5970caf888345c"
@@ -203,4 +205,81 @@ RECORDS = {
     "collection/turn": {"token": "turn0000000000000001"},
     "secrets/cluster": {"api_key": "not a real key", "token_seed": bytes(range(32))},
     "authorities/aenv.localhost": {"certificate": b"not a certificate", "key": b"not a key"},
+    # From here on, in version 2 where that is needed.
+    f"sandboxes/{OF_A_TEAM}": {
+        **_SANDBOX,
+        "id": OF_A_TEAM,
+        "state": "ended",
+        "end_reason": "killed",
+        "settings": {
+            "template_id": TEMPLATE,
+            "team": TEAM,
+            "network": {
+                "allow_out": ("*.example.com",),
+                "rules": {"api.example.com": ({"Authorization": "${e2b.secrets.key}"},)},
+                "dns_servers": ("192.0.2.53",),
+                "proxy": {
+                    "address": "192.0.2.2:1080",
+                    "username": "me",
+                    "password": b"encrypted",
+                    "tls": True,
+                    "server_name": "proxy.example.com",
+                    "authorities": "not a certificate",
+                },
+                "https_ports": (8443,),
+                "expose_localhost": False,
+            },
+        },
+    },
+    "secrets/with-teams": {
+        "api_key": "not a real key",
+        "token_seed": bytes(range(32)),
+        "teams": {
+            TEAM: {
+                "id": TEAM,
+                "name": "red",
+                "created_at": 1790000000.0,
+                "quota": {"sandboxes": 1, "cpus": 2, "memory": 3, "builds": None},
+                "is_being_deleted": False,
+            }
+        },
+        "keys": {
+            hashlib.sha256(b"not a team's real key").hexdigest(): {
+                "id": "k" * 20,
+                "team": TEAM,
+                "name": "trainer",
+                "read_only": True,
+                "created_at": 1790000001.0,
+                "expires_at": None,
+            }
+        },
+    },
+    f"team-secrets/{TEAM}/sec_3dec3dc88cd6d05fb180": {
+        "id": "sec_3dec3dc88cd6d05fb180",
+        "name": "key",
+        "version": 2,
+        "value": bytes.fromhex(
+            "b4754c0014b34998eb4096e2b2e42bb852e09a5dcc701c0afce34c2adfe66a9c756f"
+        ),
+        "metadata": {"for": "tests"},
+        "created_at": 1790000002.0,
+        "updated_at": 1790000003.0,
+        "token": None,
+        "created_by": None,
+    },
+    "key-checks/secrets": {"fingerprint": bytes.fromhex("8a1e84f1b88d65d64971b38cec7119e9")},
+    f"audit/{TEAM}/1790000002000000-writer00000000000001": {
+        "entries": (
+            {
+                "id": "entry001",
+                "time": 1790000002.0,
+                "team_name": "red",
+                "key_id": "k" * 20,
+                "action": "POST /secrets",
+                "objects": ("name:key",),
+                "status": 201,
+                "request_id": "request",
+            },
+        )
+    },
 }

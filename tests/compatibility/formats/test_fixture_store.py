@@ -10,17 +10,20 @@ import trio
 import zstandard
 
 from aenv.api.credentials import Credentials
-from aenv.config import MIB
+from aenv.config import MIB, Config
+from aenv.storage.audit_log import AuditLog
+from aenv.storage.encryption import Encryption
 from aenv.storage.gc.roots import Roots
 from aenv.storage.layers.frame_cache import FrameCache
 from aenv.storage.layers.layer_store import LayerStore
 from aenv.storage.manifests import Manifests
 from aenv.storage.pins import Pins
 from aenv.storage.records import KINDS, Record, Value
+from aenv.storage.secret_store import SecretStore
 from aenv.storage.stores.base import Store
 from aenv.storage.table import Table
 from aenv.template.images.formats import Descriptor
-from aenv.template.images.uploads import UploadedImage
+from aenv.template.images.uploads import Blobs, UploadedImage
 from aenv.template.names import Reference
 from tests.compatibility.formats import contents
 from tests.compatibility.formats.write_store import FIXTURE
@@ -60,7 +63,9 @@ async def test_a_record_reads_as_it_was_written(store: Store, key: str) -> None:
 async def test_a_name_leads_to_the_bytes_of_its_snapshot(
     store: Store, tmp_path: Path, nursery: trio.Nursery, pins: Pins
 ) -> None:
-    template, _ = await Table(store, KINDS["templates"]).get(Reference("team/python").template_id)
+    template, _ = await Table(store, KINDS["templates"]).get(
+        Reference("team/python").id_in("default")
+    )
     manifest = await Manifests(store).claim(template.tags["v2"].snapshot_id)
     assert zstandard.decompress(manifest.memory.vmm_state) == contents.VMM_STATE
     layers = LayerStore(store, FrameCache(tmp_path / "cache", MIB), tmp_path, nursery)
@@ -78,10 +83,19 @@ async def test_a_collector_finds_the_same_references(store: Store) -> None:
 
 
 async def test_an_uploaded_blob_is_found_by_its_digest(store: Store) -> None:
-    image = UploadedImage(store, contents.BLOB_DIGEST)
+    image = UploadedImage(Blobs(store), contents.BLOB_DIGEST)
     blob = Descriptor(digest=contents.BLOB_DIGEST, size=len(contents.BLOB))
     async with image.stream(blob) as pipe:
         assert await trio.to_thread.run_sync(os.read, pipe, MIB) == contents.BLOB
+
+
+async def test_a_secret_and_the_audit_log_are_found_by_their_team(
+    store: Store, tmp_path: Path
+) -> None:
+    (tmp_path / "secrets.key").write_text(contents.SECRETS_KEY)
+    secrets = SecretStore(store, Encryption(Config(home=tmp_path), store)).of(contents.TEAM)
+    assert await secrets.fill_in("${e2b.secrets.key}") == contents.SECRET_VALUE
+    assert [each.id for each in await AuditLog(store).read(contents.TEAM, None, 9)] == ["entry001"]
 
 
 async def test_the_key_and_a_paused_sandboxs_token_stay_valid(store: Store) -> None:

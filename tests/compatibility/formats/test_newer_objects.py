@@ -29,7 +29,7 @@ async def test_a_newer_record_is_refused_and_not_written_over(
     old, _ = await table.get(name)
     raise_version(folder, key)
     newer = await store.get(key)
-    with pytest.raises(NewerFormat, match=f"^{key} has format version 2, .*upgrade aenv$"):
+    with pytest.raises(NewerFormat, match=f"^{key} has format version 3, .*upgrade aenv$"):
         await table.update(name, lambda _: old)
     assert await store.get(key) == newer
 
@@ -39,13 +39,14 @@ async def test_a_newer_layer_is_refused(
 ) -> None:
     layer_id = add_newer_layer(folder)
     layers = LayerStore(store, FrameCache(folder.parent / "cache", MIB), folder.parent, nursery)
-    with pytest.raises(NewerFormat, match=f"^layer {layer_id} has format version 2"):
+    with pytest.raises(NewerFormat, match=f"^layer {layer_id} has format version 3"):
         await layers.load(MIB, [contents.DISK_1, layer_id], pins)
 
 
 async def test_a_newer_record_hides_no_other(store: Store, folder: Path) -> None:
     raise_version(folder, f"sandboxes/{contents.LOST}")
-    assert [row.record.id for row in await Table(store, SandboxRecord).scan()] == [contents.SANDBOX]
+    found = [row.record.id for row in await Table(store, SandboxRecord).scan()]
+    assert found == [contents.OF_A_TEAM, contents.SANDBOX]
 
 
 async def test_an_unknown_value_is_not_taken_for_damage(store: Store, folder: Path) -> None:

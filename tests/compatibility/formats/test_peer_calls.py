@@ -10,15 +10,20 @@ from aenv.sandbox.protocols import OwnershipLost
 
 ARGUMENTS = {
     "commit": "snapshot_id",
+    "count_usage": "teams",
+    "credentials_changed": "",
     "describe": "sandbox_id",
     "discard": "sandbox_ids",
     "drain": "drained",
+    "flush_audit_log": "",
     "forget_template": "template_id",
+    "grant_quota": "team name quota claim node_id usage",
     "info": "",
     "is_here": "sandbox_id",
     "kill_matching": "query",
     "metrics": "sandbox_ids",
     "resume": "sandbox_id timeout reboot size source request",
+    "secret_changed": "team secret_id",
     "select": "query most",
     "signer": "method query_string",
     "start": "source snapshot_id preview cold_boot settings parent count request",
@@ -39,7 +44,9 @@ def provided(module):
         match node:
             case ast.Call(ast.Attribute(attr="provide"), [ast.Constant(method), handler]):
                 handler, *bound = handler.args if isinstance(handler, ast.Call) else [handler]
-                names = [each.arg for each in handlers[_last_name(handler)].args.args]
+                declared = handlers[_last_name(handler)].args
+                required = declared.args[: len(declared.args) - len(declared.defaults)]
+                names = [each.arg for each in required]
                 yield method, " ".join([name for name in names if name != "self"][len(bound) :])
 
 

@@ -1,6 +1,7 @@
 """A build's task and its records, on a store that misbehaves and without any machine."""
 
 import time
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -45,8 +46,9 @@ def build_store(store):
 async def builder(build_store, nursery):
     """A builder with one waiting build, which will fail at its base."""
     config = SimpleNamespace(max_builds=1, build_timeout=60)
+    booter = SimpleNamespace(claim_quota=lambda usage: nullcontext())
     services = SimpleNamespace(
-        config=config, uploads=None, catalog=SimpleNamespace(resolve=resolve)
+        config=config, uploads=None, catalog=SimpleNamespace(resolve=resolve), booter=booter
     )
     builder = Builder(services, build_store)
     await nursery.start(builder.run)

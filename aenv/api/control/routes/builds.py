@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 
 from aenv.api import auth
 from aenv.api.control import requests
+from aenv.api.control.access import READ, WRITE
 from aenv.api.control.operations import Body, Headers, Query, Routes
 from aenv.api.control.replies import timestamp
 from aenv.api.control.routes.uploads import ARCHIVE_PREFIX
@@ -203,14 +204,14 @@ class Status(TypedDict):
     reason: NotRequired[Reason]
 
 
-@routes.route("POST", "/v3/templates", 202)
+@routes.route("POST", "/v3/templates", WRITE, 202)
 async def request(services: Services, body: RequestBuild) -> Requested:
     """Ask for a build. Its name appears, or moves, only once it has succeeded."""
     reference = Reference.parse(body.name or body.alias or "")
     tags = list(dict.fromkeys(filter(None, [reference.tag, *(body.tags or ())]))) or [DEFAULT_TAG]
     build = BuildRecord(
         id=str(uuid.uuid4()),
-        template_id=reference.template_id,
+        template_id=services.catalog.id_of(reference),
         name=reference.name,
         tags=tuple(tags),
         created_at=(now := time.time()),
@@ -231,7 +232,7 @@ async def request(services: Services, body: RequestBuild) -> Requested:
     }
 
 
-@routes.route("GET", "/templates/{template_id}/files/{digest}", 201)
+@routes.route("GET", "/templates/{template_id}/files/{digest}", WRITE, 201)
 async def upload_link(
     services: Services, template_id: str, digest: str, headers: Origin
 ) -> UploadLink:
@@ -240,28 +241,28 @@ async def upload_link(
         raise InvalidRequest(f"the hash {digest[:80]!r} is not 64 hexadecimal digits")
     config = services.config
     scheme = headers.scheme or ("https" if config.tls or config.tls_certificate else "http")
-    signature = auth.sign_upload(services.credentials, digest)
+    signature = auth.sign_upload(services.credentials, services.team, digest)
     return {
         "present": await services.builder.uploads.is_present(digest),
         "url": f"{scheme}://{headers.host}{ARCHIVE_PREFIX}{digest}?{signature}",
     }
 
 
-@routes.route("POST", "/v2/templates/{template_id}/builds/{build_id}", 202)
+@routes.route("POST", "/v2/templates/{template_id}/builds/{build_id}", WRITE, 202)
 async def start(services: Services, template_id: str, build_id: str, body: StartBuild) -> None:
     """Start a build that was asked for, on this node."""
     _check_ids(template_id, build_id)
     await services.builder.start(template_id, build_id, body.recipe())
 
 
-@routes.route("DELETE", "/templates/{template_id}/builds/{build_id}", 204)
+@routes.route("DELETE", "/templates/{template_id}/builds/{build_id}", WRITE, 204)
 async def cancel(services: Services, template_id: str, build_id: str) -> None:
     """Cancel a build, unless it has ended. The steps that it has finished stay cached."""
     _check_ids(template_id, build_id)
     await services.builder.build_store.cancel(template_id, build_id)
 
 
-@routes.route("GET", "/templates/{template_id}/builds/{build_id}/status", 200)
+@routes.route("GET", "/templates/{template_id}/builds/{build_id}/status", READ, 200)
 async def status(services: Services, template_id: str, build_id: str, query: LogWindow) -> Status:
     """A build's state, and the next lines of its log."""
     _check_ids(template_id, build_id)

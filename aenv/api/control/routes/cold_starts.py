@@ -1,12 +1,12 @@
 """The cold start route: a sandbox from an image, with no template."""
 
 import posixpath
-from functools import partial
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from aenv.api.control import replies, requests
+from aenv.api.control.access import WRITE
 from aenv.api.control.operations import Body, Routes
 from aenv.api.control.routes import sandboxes
 from aenv.api.control.routes.builds import Text
@@ -15,8 +15,7 @@ from aenv.config import MIB
 from aenv.errors import Unsupported
 from aenv.image_names import MAX_LENGTH
 from aenv.sandbox.disks import MAX_DRIVES
-from aenv.sandbox.machine import egress_of
-from aenv.storage.records import DriveMount
+from aenv.storage.records import DriveMount, NetworkSettings, SandboxRecord
 from aenv.template.images.cold_start import Entrypoint, ImageDisk, ImageSpec
 
 # The guest's own file systems, which a drive must not cover.
@@ -93,15 +92,14 @@ class ColdCreate(requests.NewSandbox):
             raise ValueError("two drives have the same mountPath")
         return self
 
-    @property
-    def spec(self) -> ImageSpec:
+    def spec(self, network: NetworkSettings) -> ImageSpec:
         # In the order of their paths, so that no drive covers another.
         drives = sorted(self.attachedDrives or (), key=lambda drive: drive.mount.path)
         disks = ((each.mount, _disk(each.source.image, each.diskSizeMB)) for each in drives)
         entrypoint = None
         if self.runEntrypoint:
             env = tuple(sorted((self.envVars or {}).items()))
-            entrypoint = Entrypoint(env, egress_of(self.network_settings), self.readyCmd)
+            entrypoint = Entrypoint(env, network, self.readyCmd)
         root = _disk(self.image, self.diskSizeMB)
         return ImageSpec(root, self.size, tuple(disks), entrypoint, bool(self.systemd))
 
@@ -110,10 +108,14 @@ def _disk(image: str, mib: int | None) -> ImageDisk:
     return ImageDisk(image, mib and mib * MIB)
 
 
-@routes.route("POST", "/sandboxes-cold", 201)
+@routes.route("POST", "/sandboxes-cold", WRITE, 201)
 async def create_cold(
     services: Services, body: ColdCreate, headers: requests.CreateHeaders
 ) -> replies.Connection:
     """Start a sandbox from an image, with further images as drives."""
-    start = partial(sandboxes.start_from_images, services, body, body.spec)
+
+    async def start() -> SandboxRecord:
+        settings = await sandboxes.settings_of(services, body)
+        return await sandboxes.start_from_images(services, settings, body.spec(settings.network))
+
     return await sandboxes.start_idempotently(services, body, headers, start)

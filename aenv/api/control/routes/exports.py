@@ -9,12 +9,14 @@ from typing_extensions import TypedDict
 
 from aenv.api.asgi import Receive, Scope, Send
 from aenv.api.connection import while_connected
+from aenv.api.control.access import READ
 from aenv.api.control.operations import Routes
 from aenv.api.control.replies import timestamp
 from aenv.api.control.services import Services
 from aenv.api.exchange import Exchange
 from aenv.config import MIB
 from aenv.errors import InvalidRequest
+from aenv.sandbox.usage import ONE_BUILD
 from aenv.storage.pins import Pins
 from aenv.tasks import race
 from aenv.template.images.settings import image_config_of
@@ -33,7 +35,7 @@ class SnapshotConfig(TypedDict):
     config: dict[str, Any]
 
 
-@routes.route("GET", "/snapshots/{reference}/image-config", 200)
+@routes.route("GET", "/snapshots/{reference}/image-config", READ, 200)
 async def image_config(services: Services, reference: str) -> SnapshotConfig:
     """Give the defaults of a snapshot or a template, as an OCI image's `config`."""
     resolved = await services.catalog.resolve(reference)
@@ -66,7 +68,8 @@ async def send_files(services: Services, scope: Scope, receive: Receive, send: S
         reference = unquote(scope["raw_path"].decode().removeprefix(FILES_PREFIX))
         build = (await services.catalog.resolve(reference)).build
         snapshot = await services.catalog.open(build.snapshot_id, pins)
-        if not has_whole_disk(snapshot, build):
-            snapshot = await capture_whole_disk(services.booter, snapshot, pins)
-        await services.build_machines.archive(snapshot.disk, write)
+        async with services.booter.claim_quota(ONE_BUILD):  # It takes a build's machine.
+            if not has_whole_disk(snapshot, build):
+                snapshot = await capture_whole_disk(services.booter, snapshot, pins)
+            await services.build_machines.archive(snapshot.disk, write)
         await exchange.finish()

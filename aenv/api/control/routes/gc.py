@@ -2,6 +2,7 @@
 
 from typing_extensions import TypedDict
 
+from aenv.api.control.access import ADMIN
 from aenv.api.control.operations import Body, Routes
 from aenv.api.control.services import Services
 
@@ -22,7 +23,7 @@ class Collected(Amount):
     folders: dict[str, Amount]
 
 
-@routes.route("POST", "/gc", 200)
+@routes.route("POST", "/gc", ADMIN, 200)
 async def collect(services: Services, body: Collect) -> Collected:
     """Delete from the store what nothing refers to, or with `dryRun` only count it."""
     tallies = await services.collector.collect(dry_run=body.dryRun)

@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from aenv.api.control.access import WRITE
 from aenv.api.control.operations import Body, Routes
 from aenv.api.control.routes.builds import Registry
 from aenv.api.control.routes.cold_starts import ImageName
@@ -26,7 +27,7 @@ class ConvertedImage(TypedDict):
     diskSizeMB: int
 
 
-@routes.route("POST", "/images", 200)
+@routes.route("POST", "/images", WRITE, 200)
 async def convert(services: Services, body: Conversion) -> ConvertedImage:
     """Convert an image ahead of need, without booting it. Its tag is resolved anew."""
     with Pins() as pins:
@@ -44,7 +45,7 @@ class InspectedImage(TypedDict):
     config: dict[str, Any]
 
 
-@routes.route("POST", "/images/inspect", 200)
+@routes.route("POST", "/images/inspect", WRITE, 200)
 async def inspect(services: Services, body: Inspection) -> InspectedImage:
     """Give an image's configuration, and its name with its digest. No layer is pulled."""
     login = body.registry.login() if body.registry else None
@@ -62,7 +63,7 @@ class Converted(TypedDict):
     count: int
 
 
-@routes.route("POST", "/images/converted-layers", 200)
+@routes.route("POST", "/images/converted-layers", WRITE, 200)
 async def count_converted(services: Services, body: Chain) -> Converted:
     """Count the layers of a chain, from the lowest up, that need not be uploaded."""
     return {"count": await services.images.count_converted(body.diffIDs)}

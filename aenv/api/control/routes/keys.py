@@ -1,11 +1,19 @@
-"""The route that replaces the API key."""
+"""Routes for the keys of teams, and the one that replaces the administrator's."""
+
+from functools import partial
 
 from pydantic import Field
 from typing_extensions import TypedDict
 
 from aenv.api import auth
-from aenv.api.control.operations import Body, Headers, Routes
+from aenv.api.control import requests
+from aenv.api.control.access import ADMIN
+from aenv.api.control.operations import Body, Headers, Query, Routes
+from aenv.api.control.replies import timestamp
 from aenv.api.control.services import Services
+from aenv.api.credentials import teams_in
+from aenv.api.teams import Teams, find_team
+from aenv.storage.records import ApiKey, Team
 
 MAX_GRACE = 90 * 86400
 
@@ -21,12 +29,81 @@ class Caller(Headers):
     authorization: str | None = None
 
 
+class NewKey(Body):
+    team: str = Field(max_length=100, description="Its name or its id.")
+    name: str = Field("", max_length=200, description="Says who or what has the key.")
+    readOnly: bool = False
+    expiresInSeconds: requests.Retention | None = None
+
+
+class KeySearch(Query):
+    team: str | None = None
+
+
 class Rotated(TypedDict):
     apiKey: str
 
 
-@routes.route("POST", "/api-key", 201)
+class KeyInfo(TypedDict):
+    keyID: str
+    teamID: str
+    team: str
+    name: str
+    readOnly: bool
+    createdAt: str
+    expiresAt: str | None
+
+
+class CreatedKey(KeyInfo):
+    apiKey: str
+
+
+def register_peer_calls(services: Services) -> None:
+    async def read_again() -> None:
+        await services.credentials.read_again()
+
+    services.peers.provide("credentials_changed", read_again)
+    services.credentials.announce_change = partial(services.peers.ask_all, "credentials_changed")
+
+
+@routes.route("POST", "/api-key", ADMIN, 201)
 async def rotate(services: Services, body: Rotate, headers: Caller) -> Rotated:
-    """Replace the API key on every node. The old one works for `graceSeconds` more."""
+    """Replace the administrator's key on every node. The old one works for `graceSeconds` more."""
     key = auth.api_key(headers.key, headers.authorization)
     return Rotated(apiKey=await services.credentials.rotate(key, body.graceSeconds))
+
+
+@routes.route("POST", "/api-keys", ADMIN, 201)
+async def create(services: Services, body: NewKey) -> CreatedKey:
+    """Make a key for a team. Only this reply ever has it."""
+    secret, key = await Teams(services.credentials).create_key(
+        body.team, body.name, read_only=body.readOnly, lifetime=body.expiresInSeconds
+    )
+    return {**_describe(key, await services.credentials.find_team(key.team)), "apiKey": secret}
+
+
+@routes.route("GET", "/api-keys", ADMIN, 200)
+async def search(services: Services, query: KeySearch) -> list[KeyInfo]:
+    """List the keys of one team or of all, oldest first."""
+    record = await services.credentials.read_again()
+    teams, wanted = teams_in(record), query.team and find_team(record, query.team).id
+    keys = (key for key in record.keys.values() if not wanted or key.team == wanted)
+    return [_describe(key, teams[key.team]) for key in keys]
+
+
+@routes.route("DELETE", "/api-keys/{key_id}", ADMIN, 204)
+async def revoke(services: Services, key_id: str) -> None:
+    """Revoke a key on every node."""
+    await Teams(services.credentials).revoke_key(key_id)
+
+
+def _describe(key: ApiKey, team: Team) -> KeyInfo:
+    return {
+        "keyID": key.id,
+        "teamID": team.id,
+        "team": team.name,
+        "name": key.name,
+        "readOnly": key.read_only,
+        "createdAt": timestamp(key.created_at),
+        "expiresAt": None if key.expires_at is None else timestamp(key.expires_at),
+    }

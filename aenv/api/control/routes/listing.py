@@ -10,6 +10,7 @@ from pydantic import AwareDatetime, Field
 from typing_extensions import TypedDict
 
 from aenv.api.control import replies
+from aenv.api.control.access import READ, WRITE
 from aenv.api.control.operations import Query, Reply, Routes
 from aenv.api.control.paging import Paged
 from aenv.api.control.routes.nodes import with_unreachable
@@ -20,6 +21,7 @@ from aenv.sandbox.selection import Selection, position_of
 from aenv.storage.records import SandboxRecord
 from aenv.storage.table import from_fields
 from aenv.tasks import gather
+from aenv.teams import DEFAULT_TEAM
 from aenv.template.names import Reference
 
 MAX_CONCURRENT_KILLS = 32
@@ -40,8 +42,9 @@ class Filter(Query):
         except ValueError:
             raise InvalidRequest("invalid metadata: give `key=value&key=value`") from None
 
-    def selection(self) -> Selection:
+    def selection(self, team: str) -> Selection:
         return Selection(
+            team=team,
             states=self.state.split(","),
             earliest=round(self.startedAfter.timestamp(), 3) if self.startedAfter else 0,
             template=Reference.split(self.template).name if self.template else None,
@@ -62,17 +65,18 @@ def register_peer_calls(services: Services) -> None:
     """Provide the calls by which any node has this one filter its own sandboxes."""
     manager = services.manager
 
-    async def select(query: str, most: int | None) -> list[SandboxRecord]:
+    async def select(query: str, most: int | None, team: str = DEFAULT_TEAM) -> list[SandboxRecord]:
         await manager.lease.require_lease()
         search = Search.model_validate_json(query)
         wanted = replace(
-            search.selection(), newest_first=search.order == "desc", after=search.after
+            search.selection(team), newest_first=search.order == "desc", after=search.after
         )
         return await manager.parked.select(wanted, most)
 
-    async def kill(query: str) -> list[str]:
+    async def kill(query: str, team: str = DEFAULT_TEAM) -> list[str]:
         await manager.lease.require_lease()
-        matching = await manager.parked.select(Filter.model_validate_json(query).selection(), None)
+        wanted = Filter.model_validate_json(query).selection(team)
+        matching = await manager.parked.select(wanted, None)
         kills = [partial(_kill, manager, record.id) for record in matching]
         killed = await gather(kills, limit=MAX_CONCURRENT_KILLS)
         return list(filter(None, killed))
@@ -81,14 +85,14 @@ def register_peer_calls(services: Services) -> None:
     services.peers.provide("kill_matching", kill)
 
 
-@routes.route("GET", "/v2/sandboxes", 200)
+@routes.route("GET", "/v2/sandboxes", READ, 200)
 async def search(services: Services, query: Search) -> Reply[list[replies.Listed]]:
     """List running and paused sandboxes, a page at a time."""
     records, unreachable = await find_in_cluster(services, query, query.limit + 1)
     return with_unreachable(query.page(records, position_of, replies.listed), unreachable)
 
 
-@routes.route("GET", "/sandboxes", 200)
+@routes.route("GET", "/sandboxes", READ, 200)
 async def list_running(services: Services, query: Filter) -> Reply[list[replies.Listed]]:
     """List all running sandboxes."""
     if "running" not in query.state:
@@ -98,21 +102,26 @@ async def list_running(services: Services, query: Filter) -> Reply[list[replies.
     return with_unreachable(Reply([replies.listed(record) for record in records]), unreachable)
 
 
-@routes.route("DELETE", "/sandboxes", 200)
+@routes.route("DELETE", "/sandboxes", WRITE, 200)
 async def kill_matching(services: Services, query: Filter) -> Reply[Killed]:
     """End every sandbox that matches. `metadata` is required, so that a slip cannot end all."""
     if not query.pairs():
         raise InvalidRequest("a bulk kill needs a metadata filter, like ?metadata=run%3D42")
-    killed, unreachable = await services.peers.ask_all(
+    killed, unreachable = await kill_in_cluster(services, query)
+    return with_unreachable(Reply(Killed(sandboxIDs=killed)), unreachable)
+
+
+async def kill_in_cluster(services: Services, query: Filter) -> tuple[list[str], list[str]]:
+    killed, unreachable = await services.ask_all_for_team(
         "kill_matching", timeout=KILL_TIMEOUT, query=query.model_dump_json()
     )
-    return with_unreachable(Reply(Killed(sandboxIDs=list(chain(*killed.values())))), unreachable)
+    return list(chain(*killed.values())), unreachable
 
 
 async def find_in_cluster(
     services: Services, query: Filter, most: int | None
 ) -> tuple[list[SandboxRecord], list[str]]:
-    answers, unreachable = await services.peers.ask_all(
+    answers, unreachable = await services.ask_all_for_team(
         "select", query=query.model_dump_json(), most=most
     )
     found = (  # This node's own are records already, and pass unchanged.

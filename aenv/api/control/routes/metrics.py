@@ -11,9 +11,12 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 
 from aenv.api.control.services import Services
+from aenv.api.credentials import Caller
 from aenv.errors import Unavailable
 from aenv.sandbox.disk_pressure import State
 from aenv.sandbox.statistics import Statistics
+from aenv.sandbox.usage import NOTHING, Usage
+from aenv.storage.records import Team
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 BLOCK_SERVER_TIMEOUT = 2.0
@@ -21,15 +24,38 @@ BLOCK_SERVER_TIMEOUT = 2.0
 Gauge, Counter = GaugeMetricFamily, CounterMetricFamily
 
 
-async def render(services: Services) -> bytes:
+async def render(services: Services, caller: Caller) -> bytes:
+    """The administrator gets all of them, and a team only its own usage and quota."""
+    collectors, statistics = CollectorRegistry(), await services.statistics()
+    teams = list(services.credentials.teams.values()) if caller.is_admin else [caller.team]
+    collectors.register(_TeamCollector(teams, statistics.usage.by_team))
+    if not caller.is_admin:
+        return generate_latest(collectors)
     blocks: Mapping[str, int] = {}
     # The other metrics matter most when the block server is in trouble.
     with trio.move_on_after(BLOCK_SERVER_TIMEOUT), suppress(Unavailable):
         blocks = await (await services.manager.host.blocks.client()).statistics()
-    collectors = CollectorRegistry()
     ProcessCollector(registry=collectors)
-    collectors.register(_NodeCollector(services, blocks, await services.statistics()))
+    collectors.register(_NodeCollector(services, blocks, statistics))
     return generate_latest(collectors)
+
+
+@dataclass(eq=False)
+class _TeamCollector:
+    teams: list[Team]
+    usage: Mapping[str, Usage]
+
+    def collect(self) -> Iterator[Metric]:
+        labels = ["team", "resource"]
+        used = Gauge("aenv_team_usage", "What a team runs on this node.", labels=labels)
+        quota = Gauge("aenv_team_quota", "The most that it may run in the cluster.", labels=labels)
+        for team in self.teams:
+            for kind, amount in self.usage.get(team.id, NOTHING)._asdict().items():
+                values = [team.name, "memory_bytes" if kind == "memory" else kind]
+                used.add_metric(values, amount)
+                if (limit := getattr(team.quota, kind)) is not None:
+                    quota.add_metric(values, limit)
+        yield from (used, quota)
 
 
 @dataclass(eq=False)

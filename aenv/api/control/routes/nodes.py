@@ -7,6 +7,7 @@ from typing import NotRequired, TypeVar, cast
 
 from typing_extensions import TypedDict
 
+from aenv.api.control.access import ADMIN, OPEN
 from aenv.api.control.operations import Reply, Routes
 from aenv.api.control.services import Services
 from aenv.config import MIB
@@ -56,7 +57,7 @@ class Drained(TypedDict):
     stayed: dict[str, str]  # The reason why each did not.
 
 
-@routes.route("GET", "/health", 204, key=False)
+@routes.route("GET", "/health", OPEN, 204)
 async def health(services: Services) -> Reply[None]:
     """Answer 204 until the node stops. The header `X-Disk-State` is `ok`, `low` or `failing`."""
     if services.manager.admission.is_stopping:
@@ -65,7 +66,7 @@ async def health(services: Services) -> Reply[None]:
     return Reply(None, headers={"X-Disk-State": services.manager.host.disk_pressure.state})
 
 
-@routes.route("GET", "/nodes", 200)
+@routes.route("GET", "/nodes", ADMIN, 200)
 async def list_nodes(services: Services) -> Reply[list[NodeInfo]]:
     """List the nodes with their load, the one that was asked first."""
     answers, unreachable = await services.peers.ask_all("info")
@@ -73,19 +74,19 @@ async def list_nodes(services: Services) -> Reply[list[NodeInfo]]:
     return with_unreachable(Reply([answers[node_id] for node_id in order]), unreachable)
 
 
-@routes.route("GET", "/nodes/{node_id}", 200)
+@routes.route("GET", "/nodes/{node_id}", ADMIN, 200)
 async def get_node(services: Services, node_id: str) -> NodeInfo:
     """Describe one node."""
     return cast(NodeInfo, await _call_node(services, node_id, "info"))
 
 
-@routes.route("POST", "/nodes/{node_id}/drain", 200)
+@routes.route("POST", "/nodes/{node_id}/drain", ADMIN, 200)
 async def drain(services: Services, node_id: str) -> Drained:
     """Move a node's running sandboxes to others, and have it start no more."""
     return cast(Drained, await _call_node(services, node_id, "drain", drained=True))
 
 
-@routes.route("DELETE", "/nodes/{node_id}/drain", 204)
+@routes.route("DELETE", "/nodes/{node_id}/drain", ADMIN, 204)
 async def undrain(services: Services, node_id: str) -> None:
     """Have a drained node take sandboxes again."""
     await _call_node(services, node_id, "drain", drained=False)

@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any, Literal, cast
 
 from aenv.api.control import replies, requests
+from aenv.api.control.access import READ, WRITE
 from aenv.api.control.operations import Reply, Routes
 from aenv.api.control.services import Services
+from aenv.api.credentials import Caller
 from aenv.api.statuses import error_body
-from aenv.config import Config
 from aenv.errors import AenvError, Conflict, GuestUnresponsive, InvalidRequest, Unavailable
 from aenv.ids import derived_id
 from aenv.sandbox.hooks import encode_params
@@ -26,7 +27,7 @@ V1_DEFAULT_TIMEOUT = 15
 routes = Routes()
 
 
-@routes.route("POST", "/v2/sandboxes", 201)
+@routes.route("POST", "/v2/sandboxes", WRITE, 201)
 async def create(
     services: Services, body: requests.Create, headers: requests.CreateHeaders
 ) -> replies.Connection:
@@ -51,7 +52,7 @@ async def start_idempotently(
     return replies.connection(services, await services.migrator.record_of(sandbox_id))
 
 
-@routes.route("POST", "/sandboxes", 201)
+@routes.route("POST", "/sandboxes", WRITE, 201)
 async def create_v1(
     services: Services, body: requests.Create, headers: requests.CreateHeaders
 ) -> replies.Connection:
@@ -62,11 +63,11 @@ async def create_v1(
 
 
 async def _start(services: Services, body: requests.Create) -> SandboxRecord:
+    settings = await settings_of(services, body)
     # Where the caller names no template, the SDKs send `base`.
     key = services.config.image_metadata_key
     if body.templateID == BASE and key and (image := (body.metadata or {}).get(key)):
-        return await start_from_images(services, body, ImageSpec(ImageDisk(image), body.size))
-    settings = _settings(services.config, body)
+        return await start_from_images(services, settings, ImageSpec(ImageDisk(image), body.size))
     template = await services.catalog.resolve(body.templateID)
     settings = settings.replace(template_id=template.template_id, alias=template.name)
     with Pins() as pins:
@@ -78,17 +79,17 @@ async def _start(services: Services, body: requests.Create) -> SandboxRecord:
 
 
 async def start_from_images(
-    services: Services, body: requests.NewSandbox, spec: ImageSpec
+    services: Services, settings: SandboxSettings, spec: ImageSpec
 ) -> SandboxRecord:
-    settings = _settings(services.config, body)
     with Pins() as pins:
         snapshot = await services.cold_starts.open(spec, pins)
         check_environment(snapshot.guest.env | settings.env)
         return await services.scheduler.create(snapshot, settings.replace(template_id=snapshot.id))
 
 
-def _settings(config: Config, body: requests.NewSandbox) -> SandboxSettings:
+async def settings_of(services: Services, body: requests.NewSandbox) -> SandboxSettings:
     """Build all settings but the template, so that a bad request fails before any work."""
+    config = services.config
     pauses = config.on_timeout == "pause" if body.autoPause is None else body.autoPause
     auto_resume = body.autoResume is not None and body.autoResume.enabled
     action: Literal["pause", "pause_disk", "kill"] = "pause" if pauses else "kill"
@@ -99,9 +100,10 @@ def _settings(config: Config, body: requests.NewSandbox) -> SandboxSettings:
     has_retention = "pausedRetentionSeconds" in body.model_fields_set
     return SandboxSettings(
         template_id="",
+        team=services.team,
         metadata=body.metadata or {},
         env=body.envVars or {},
-        network=body.network_settings,
+        network=await body.network_settings(services.egress),
         on_timeout=action,
         auto_resume=auto_resume,
         timeout=DEFAULT_TIMEOUT if body.timeout is None else body.timeout,
@@ -110,20 +112,21 @@ def _settings(config: Config, body: requests.NewSandbox) -> SandboxSettings:
     )
 
 
-@routes.route("GET", "/sandboxes/{sandbox_id}", 200)
-async def get(services: Services, sandbox_id: str) -> replies.Detail:
+@routes.route("GET", "/sandboxes/{sandbox_id}", READ, 200)
+async def get(services: Services, caller: Caller, sandbox_id: str) -> replies.Detail:
     """Describe a sandbox. For an hour after it ends, the 404 gives its `endReason`."""
-    return replies.detail(services, (await services.manager.find(sandbox_id)).record)
+    record = (await services.manager.find(sandbox_id)).record
+    return replies.detail(services, record, may_write=not caller.is_read_only)
 
 
-@routes.route("DELETE", "/sandboxes/{sandbox_id}", 204)
+@routes.route("DELETE", "/sandboxes/{sandbox_id}", WRITE, 204)
 async def kill(services: Services, sandbox_id: str) -> None:
     """End a running or a paused sandbox."""
     await (await services.manager.find(sandbox_id)).kill()
 
 
-@routes.route("POST", "/v2/sandboxes/{sandbox_id}/connect", 200, 201)
-@routes.route("POST", "/sandboxes/{sandbox_id}/connect", 200, 201)
+@routes.route("POST", "/v2/sandboxes/{sandbox_id}/connect", WRITE, 200, 201)
+@routes.route("POST", "/sandboxes/{sandbox_id}/connect", WRITE, 200, 201)
 async def connect(
     services: Services, sandbox_id: str, body: requests.Connect
 ) -> Reply[replies.Connection]:
@@ -137,7 +140,7 @@ async def connect(
     return Reply(replies.connection(services, record), 201 if resumed else 200)
 
 
-@routes.route("POST", "/sandboxes/{sandbox_id}/resume", 201)
+@routes.route("POST", "/sandboxes/{sandbox_id}/resume", WRITE, 201)
 async def resume(services: Services, sandbox_id: str, body: requests.Resume) -> replies.Connection:
     """Resume a paused sandbox."""
     sandbox = await services.manager.find(sandbox_id)
@@ -148,7 +151,7 @@ async def resume(services: Services, sandbox_id: str, body: requests.Resume) -> 
     return (await connect(services, sandbox_id, body)).content
 
 
-@routes.route("POST", "/sandboxes/{sandbox_id}/pause", 204)
+@routes.route("POST", "/sandboxes/{sandbox_id}/pause", WRITE, 204)
 async def pause(services: Services, sandbox_id: str, body: requests.Pause) -> None:
     """Commit a sandbox to the store, and free its process and its RAM."""
     sandbox = await services.manager.find(sandbox_id)
@@ -163,7 +166,7 @@ async def pause(services: Services, sandbox_id: str, body: requests.Pause) -> No
         raise Unavailable(str(error)) from error
 
 
-@routes.route("POST", "/sandboxes/{sandbox_id}/fork", 201)
+@routes.route("POST", "/sandboxes/{sandbox_id}/fork", WRITE, 201)
 async def fork(services: Services, sandbox_id: str, body: requests.Fork) -> list[replies.Forked]:
     """Start copies of a running sandbox, which goes on. Each succeeds or fails by itself."""
     count = body.count or 1
@@ -180,14 +183,14 @@ async def fork(services: Services, sandbox_id: str, body: requests.Fork) -> list
     ]
 
 
-@routes.route("POST", "/sandboxes/{sandbox_id}/rollback", 200)
+@routes.route("POST", "/sandboxes/{sandbox_id}/rollback", WRITE, 200)
 async def rollback(
     services: Services, sandbox_id: str, body: requests.Rollback
 ) -> replies.Connection:
     """Return a sandbox to one of its snapshots, under the same id and tokens."""
     sandbox, snapshots = await services.manager.find(sandbox_id), services.manager.snapshots
     snapshot_id = origin_id = sandbox.record.parent_snapshot_id
-    if body.snapshotID is not None:
+    if body.snapshotID is not None and body.snapshotID != origin_id:  # That may be a public one.
         snapshot_id = (await services.catalog.resolve(body.snapshotID)).build.snapshot_id
     with Pins() as pins:
         snapshot = await services.catalog.open(snapshot_id, pins)
@@ -203,13 +206,13 @@ async def rollback(
     return replies.connection(services, sandbox.record)
 
 
-@routes.route("POST", "/sandboxes/{sandbox_id}/timeout", 204)
+@routes.route("POST", "/sandboxes/{sandbox_id}/timeout", WRITE, 204)
 async def set_timeout(services: Services, sandbox_id: str, body: requests.Timeout) -> None:
     """Set the deadline, counted from now."""
     await (await services.manager.find(sandbox_id)).set_timeout(body.timeout)
 
 
-@routes.route("POST", "/sandboxes/{sandbox_id}/refreshes", 204)
+@routes.route("POST", "/sandboxes/{sandbox_id}/refreshes", WRITE, 204)
 async def refresh(services: Services, sandbox_id: str, body: requests.Refresh) -> None:
     """Move the deadline to at least `duration` seconds from now."""
     sandbox = await services.manager.find(sandbox_id)
@@ -217,15 +220,17 @@ async def refresh(services: Services, sandbox_id: str, body: requests.Refresh) -
     await sandbox.set_timeout(duration, only_later=True)
 
 
-@routes.route("PUT", "/sandboxes/{sandbox_id}/network", 204)
+@routes.route("PUT", "/sandboxes/{sandbox_id}/network", WRITE, 204)
 async def set_network(services: Services, sandbox_id: str, body: requests.NetworkUpdate) -> None:
     """Replace the egress rules. They apply at once, to open connections too."""
     sandbox = await services.manager.find(sandbox_id)
-    network = body.applied_to(sandbox.record.settings.network, body.allow_internet)
+    network = await body.applied_to(
+        sandbox.record.settings.network, body.allow_internet, services.egress
+    )
     await sandbox.configure(network=network)
 
 
-@routes.route("PUT", "/sandboxes/{sandbox_id}/paused-retention", 204)
+@routes.route("PUT", "/sandboxes/{sandbox_id}/paused-retention", WRITE, 204)
 async def set_retention(
     services: Services, sandbox_id: str, body: requests.PausedRetention
 ) -> None:
@@ -234,14 +239,14 @@ async def set_retention(
     await sandbox.configure(paused_retention=body.pausedRetentionSeconds)
 
 
-@routes.route("GET", "/sandboxes/{sandbox_id}/custom-extension-params", 200)
+@routes.route("GET", "/sandboxes/{sandbox_id}/custom-extension-params", READ, 200)
 async def get_extension_params(services: Services, sandbox_id: str) -> dict[str, Any]:
     """Give what the node's hooks are told of a sandbox."""
     sandbox = await services.manager.find(sandbox_id)
     return dict(json.loads(sandbox.record.settings.extension_params))
 
 
-@routes.route("PATCH", "/sandboxes/{sandbox_id}/custom-extension-params", 200)
+@routes.route("PATCH", "/sandboxes/{sandbox_id}/custom-extension-params", WRITE, 200)
 async def patch_extension_params(
     services: Services, sandbox_id: str, body: requests.MergePatch
 ) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from aenv.api.control import replies, requests
+from aenv.api.control.access import READ, WRITE
 from aenv.api.control.operations import Reply, Routes
 from aenv.api.control.paging import Paged
 from aenv.api.control.replies import timestamp
@@ -60,7 +61,7 @@ class LineageSearch(Filter):
     )
 
 
-@routes.route("POST", "/sandboxes/{sandbox_id}/snapshots", 201)
+@routes.route("POST", "/sandboxes/{sandbox_id}/snapshots", WRITE, 201)
 async def take(services: Services, sandbox_id: str, body: requests.TakeSnapshot) -> SnapshotInfo:
     """Commit a snapshot of a running sandbox, which goes on. A name that exists moves to it."""
     name = None if body.name is None else Reference.parse(body.name)
@@ -75,7 +76,7 @@ async def take(services: Services, sandbox_id: str, body: requests.TakeSnapshot)
         return _describe(await services.catalog.publish(snapshot, name))
 
 
-@routes.route("GET", "/snapshots", 200)
+@routes.route("GET", "/snapshots", READ, 200)
 async def search(services: Services, query: SnapshotSearch) -> Reply[list[SnapshotInfo]]:
     """List snapshots, newest first."""
     wanted, after = query.name and Reference.split(query.name), query.after
@@ -91,13 +92,13 @@ async def search(services: Services, query: SnapshotSearch) -> Reply[list[Snapsh
     return query.page(sorted(found, key=_position, reverse=True), _position, _describe)
 
 
-@routes.route("GET", "/snapshots/{reference}", 200)
+@routes.route("GET", "/snapshots/{reference}", READ, 200)
 async def get(services: Services, reference: str) -> SnapshotInfo:
     """Describe a snapshot, even one that only a pause or a fork made."""
     return _describe(await services.catalog.resolve(reference))
 
 
-@routes.route("GET", "/lineage", 200)
+@routes.route("GET", "/lineage", READ, 200)
 async def trace(services: Services, query: LineageSearch) -> Reply[Lineage]:
     """Give the newest sandboxes and the snapshots behind them; with no filter, all named ones."""
     wanted = Filter.model_construct(**query.model_dump(exclude={"limit"}))
@@ -112,7 +113,7 @@ async def trace(services: Services, query: LineageSearch) -> Reply[Lineage]:
     starts += [] if query.model_fields_set - {"limit"} else names
 
     store = services.store
-    ancestors, has_more = await lineage.trace(store, starts, query.limit)
+    ancestors, has_more = await lineage.trace(store, starts, query.limit, services.team, set(names))
     snapshots: list[Ancestor] = [
         {
             "immutableID": each.id,
@@ -134,7 +135,7 @@ async def trace(services: Services, query: LineageSearch) -> Reply[Lineage]:
     return with_unreachable(Reply(content), unreachable)
 
 
-@routes.route("DELETE", "/templates/{reference}", 204)
+@routes.route("DELETE", "/templates/{reference}", WRITE, 204)
 async def delete(services: Services, reference: str) -> None:
     """Delete a template or a snapshot, or one tag of it. Its sandboxes go on."""
     remaining = await services.catalog.delete(reference)

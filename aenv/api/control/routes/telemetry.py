@@ -7,12 +7,14 @@ from typing import Literal, NotRequired, cast
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from aenv.api.control.access import READ
 from aenv.api.control.operations import Query, Routes
 from aenv.api.control.replies import timestamp
 from aenv.api.control.services import Services
 from aenv.errors import Conflict
 from aenv.sandbox.event_log import MAX_LOG_ENTRIES, Level, LogEntry, Sample
 from aenv.sandbox.sandbox import Sandbox
+from aenv.teams import DEFAULT_TEAM
 
 routes = Routes()
 
@@ -97,7 +99,7 @@ class LogSearch(Query):
     search: str = ""
 
 
-@routes.route("GET", "/sandboxes/{sandbox_id}/metrics", 200)
+@routes.route("GET", "/sandboxes/{sandbox_id}/metrics", READ, 200)
 async def metrics(services: Services, sandbox_id: str, query: Period) -> list[Metric]:
     """Give the samples of a sandbox's load, oldest first."""
     sandbox = await services.manager.find(sandbox_id)
@@ -110,7 +112,7 @@ async def metrics(services: Services, sandbox_id: str, query: Period) -> list[Me
     ]
 
 
-@routes.route("GET", "/sandboxes/{sandbox_id}/memory", 200)
+@routes.route("GET", "/sandboxes/{sandbox_id}/memory", READ, 200)
 async def memory(services: Services, sandbox_id: str) -> HostMemory:
     """Say where the host keeps a running sandbox's memory, without waking it."""
     machine = (await services.manager.find(sandbox_id)).machine
@@ -130,23 +132,26 @@ async def memory(services: Services, sandbox_id: str) -> HostMemory:
     )
 
 
-@routes.route("GET", "/sandboxes/metrics", 200)
+@routes.route("GET", "/sandboxes/metrics", READ, 200)
 async def latest_metrics(services: Services, query: SandboxIds) -> LatestMetrics:
     """Give the newest sample of each running sandbox named."""
-    answers, _ = await services.peers.ask_all("metrics", sandbox_ids=query.sandbox_ids.split(","))
+    answers, _ = await services.ask_all_for_team(
+        "metrics", sandbox_ids=query.sandbox_ids.split(",")
+    )
     return {"sandboxes": dict(ChainMap(*answers.values()))}
 
 
 def register_peer_calls(services: Services) -> None:
-    async def newest(sandbox_ids: list[str]) -> dict[str, LatestMetric]:
+    async def newest(sandbox_ids: list[str], team: str = DEFAULT_TEAM) -> dict[str, LatestMetric]:
         wanted = set(sandbox_ids)
         named = (each for each in services.manager.registry.running() if each.id in wanted)
-        return {each.id: _latest(each) for each in named if each.events.samples}
+        own = (each for each in named if each.record.settings.team == team)
+        return {each.id: _latest(each) for each in own if each.events.samples}
 
     services.peers.provide("metrics", newest)
 
 
-@routes.route("GET", "/sandboxes/{sandbox_id}/logs", 200)
+@routes.route("GET", "/sandboxes/{sandbox_id}/logs", READ, 200)
 async def logs(services: Services, sandbox_id: str, query: LogRange) -> Logs:
     """Give what has happened to a sandbox, even one that has ended."""
     log = await services.manager.log_of(sandbox_id)
@@ -154,7 +159,7 @@ async def logs(services: Services, sandbox_id: str, query: LogRange) -> Logs:
     return {"logs": list(map(_line, entries)), "logEntries": entries}
 
 
-@routes.route("GET", "/v2/sandboxes/{sandbox_id}/logs", 200)
+@routes.route("GET", "/v2/sandboxes/{sandbox_id}/logs", READ, 200)
 async def search_logs(services: Services, sandbox_id: str, query: LogSearch) -> LogPage:
     """Search what has happened to a sandbox."""
     step = 1 if query.direction == "forward" else -1

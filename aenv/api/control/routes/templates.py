@@ -7,13 +7,14 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from aenv.api.control import requests
+from aenv.api.control.access import READ, WRITE
 from aenv.api.control.operations import Body, Reply, Routes
 from aenv.api.control.paging import MAX_PAGE, Paged
 from aenv.api.control.replies import ENVD_VERSION, timestamp
 from aenv.api.control.routes.builds import Tags
 from aenv.api.control.services import Services
 from aenv.config import MIB
-from aenv.errors import InvalidRequest, NotFound, Unsupported
+from aenv.errors import InvalidRequest, NotFound
 from aenv.sandbox.selection import Position
 from aenv.storage.records import Build, BuildRecord, BuildStatus, TemplateRecord
 from aenv.tasks import gather
@@ -38,7 +39,7 @@ class Visibility(Body):
 
 
 class TemplateSearch(Paged):
-    teamID: str | None = Field(None, description="A cluster has one team, which any id names.")
+    teamID: str | None = Field(None, description="It has no effect: the key names the team.")
 
 
 class TemplateSearchV1(TemplateSearch):
@@ -106,15 +107,16 @@ class TemplateDetail(_Template):
     defaultBuild: NotRequired[BuildInfo]
 
 
-@routes.route("GET", "/templates/aliases/{name}", 200)
+@routes.route("GET", "/templates/aliases/{name}", READ, 200)
 async def alias(services: Services, name: str) -> Alias:
     """Say whether a name exists, which it does from its first successful build on."""
-    return {"templateID": (await services.catalog.get(name)).id, "public": False}
+    template = await services.catalog.get(name)
+    return {"templateID": template.id, "public": bool(template.public_tags)}
 
 
-@routes.route("GET", "/v2/templates", 200)
+@routes.route("GET", "/v2/templates", READ, 200)
 async def search(services: Services, query: TemplateSearch) -> Reply[list[ListedTemplate]]:
-    """List the templates that were built, newest first. Snapshots have their own list."""
+    """List the team's built templates and the public ones, newest first."""
     found = [
         template
         for template in await services.catalog.list()
@@ -126,22 +128,25 @@ async def search(services: Services, query: TemplateSearch) -> Reply[list[Listed
     return Reply(listed, headers=page.headers)
 
 
-@routes.route("GET", "/templates", 200)
+@routes.route("GET", "/templates", READ, 200)
 async def search_v1(services: Services, query: TemplateSearchV1) -> Reply[list[ListedTemplate]]:
     """List the templates that were built, by default in pages of the largest size."""
     return await search(services, query)
 
 
-@routes.route("PATCH", "/v2/templates/{reference}", 200)
+@routes.route("PATCH", "/v2/templates/{reference}", WRITE, 200)
 async def set_visibility(services: Services, reference: str, body: Visibility) -> Names:
-    """Make a template private, which every template is. Publishing is refused."""
-    if body.public:
-        raise Unsupported("publishing templates is not supported; the API key opens all of them")
-    template = await services.catalog.get(reference)
-    return {"names": [template.name] if template.name else []}
+    """Let every team start from a template, or only its own. It gives the name that others use."""
+    catalog = services.catalog
+    if body.public is None:
+        template = await catalog.get(reference)
+    else:
+        template = await catalog.set_public(reference, body.public)
+    name = catalog.public_name(template) if template.public_tags else template.name
+    return {"names": [name] if name else []}
 
 
-@routes.route("GET", "/v2/templates/{reference}", 200)
+@routes.route("GET", "/v2/templates/{reference}", READ, 200)
 async def get(services: Services, reference: str) -> TemplateDetail:
     """Describe a template, and the build that sandboxes start from."""
     template = await services.catalog.get(reference)
@@ -155,7 +160,7 @@ async def get(services: Services, reference: str) -> TemplateDetail:
     return reply
 
 
-@routes.route("GET", "/templates/{reference}/builds", 200)
+@routes.route("GET", "/templates/{reference}/builds", READ, 200)
 async def builds(services: Services, reference: str, query: BuildSearch) -> Reply[list[BuildInfo]]:
     """List a template's builds, newest first, those that failed too."""
     statuses, tags = (
@@ -165,7 +170,8 @@ async def builds(services: Services, reference: str, query: BuildSearch) -> Repl
         raise InvalidRequest(f"invalid statuses: there is no {min(unknown)[:40]!r}")
     wanted = Reference.split(reference)
     template = await services.catalog.find(wanted)
-    known = await _builds(services, template.id if template else wanted.template_id, template)
+    template_id = template.id if template else services.catalog.id_of(wanted)
+    known = await _builds(services, template_id, template)
     if not known:
         raise NotFound(f"template {reference!r} was not found")
     found = (
@@ -178,7 +184,7 @@ async def builds(services: Services, reference: str, query: BuildSearch) -> Repl
     return query.page(found, _position, partial(_build_info, template))
 
 
-@routes.route("GET", "/templates/{reference}/tags", 200)
+@routes.route("GET", "/templates/{reference}/tags", READ, 200)
 async def tags(services: Services, reference: str) -> list[Tag]:
     """List a template's tags."""
     return [
@@ -187,14 +193,14 @@ async def tags(services: Services, reference: str) -> list[Tag]:
     ]
 
 
-@routes.route("POST", "/templates/tags", 201)
+@routes.route("POST", "/templates/tags", WRITE, 201)
 async def assign_tags(services: Services, body: AssignTags) -> Assigned:
     """Give further tags to the build that a name and a tag point at."""
     build = await services.catalog.add_tags(body.target, body.tags)
     return {"tags": body.tags, "buildID": build.id}
 
 
-@routes.route("DELETE", "/templates/tags", 204)
+@routes.route("DELETE", "/templates/tags", WRITE, 204)
 async def remove_tags(services: Services, body: RemoveTags) -> None:
     """Remove tags. A template ends with its last."""
     await services.catalog.remove_tags(body.name, body.tags)
@@ -220,7 +226,8 @@ async def _builds(
 
 async def _listed(services: Services, template: TemplateRecord) -> ListedTemplate:
     newest = max(template.tags.values(), key=_position)
-    count = max(1, await services.builder.build_store.count(template.id))
+    is_own = template.team == services.team
+    count = max(1, await services.builder.build_store.count(template.id) if is_own else 0)
     described = _describe(template, count, "ready")
     machine = _machine(template.tags.get(DEFAULT_TAG, newest))
     return {**described, **machine, "aliases": described["names"]}
@@ -230,7 +237,7 @@ def _describe(template: TemplateRecord, build_count: int, status: BuildStatus) -
     newest = max(template.tags.values(), key=_position)
     return {
         "templateID": template.id,
-        "public": False,
+        "public": bool(template.public_tags),
         "names": [template.name] if template.name else [],
         "createdAt": timestamp(template.created_at),
         "updatedAt": timestamp(max(template.created_at, newest.created_at)),

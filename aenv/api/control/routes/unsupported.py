@@ -1,5 +1,6 @@
 """Routes of E2B's that aenv does not have. Each answers 501, and names the feature."""
 
+from aenv.api.control.access import OPEN
 from aenv.api.control.operations import Routes
 from aenv.api.control.services import Services
 from aenv.errors import Unsupported
@@ -12,7 +13,6 @@ _FEATURES = {
         "/volumes/{id}": "GET DELETE",
         "/volumecontent/{id}/{kind}": "GET PUT POST PATCH DELETE",
     },
-    "secrets": {"/secrets": "GET POST", "/secrets/{id}": "GET POST DELETE"},
 }
 
 
@@ -21,7 +21,7 @@ def _declare(feature: str, method: str, path: str) -> None:
         raise Unsupported(f"{feature} are not supported")
 
     refuse.__doc__ = f"Refused: {feature} are not supported."
-    routes.route(method, path, 501, key=False)(refuse)
+    routes.route(method, path, OPEN, 501)(refuse)
 
 
 for _feature, _paths in _FEATURES.items():

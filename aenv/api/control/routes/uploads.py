@@ -25,7 +25,7 @@ MAX_CONCURRENT_ARCHIVES = 256
 
 
 async def receive_archive(
-    services: Services, slots: trio.CapacityLimiter, scope: Scope, receive: Receive, send: Send
+    slots: trio.CapacityLimiter, services: Services, scope: Scope, receive: Receive, send: Send
 ) -> None:
     """`PUT /uploads/{digest}`: the files of a COPY step, at a signed URL."""
     digest = scope["path"].removeprefix(ARCHIVE_PREFIX)

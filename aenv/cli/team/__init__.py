@@ -1,0 +1,1 @@
+"""Commands for sharing a cluster: teams, their keys, and the audit log."""
