@@ -20,7 +20,15 @@ from aenv.api.destination import ENVD_PORT, Destination, find_destination, sandb
 from aenv.api.envd.routes import serve_envd
 from aenv.api.statuses import error_body, http_status
 from aenv.cluster.forwarding import Forwarder
-from aenv.errors import AenvError, BadGateway, Forbidden, GuestGone, NotFound, Unauthenticated
+from aenv.errors import (
+    AenvError,
+    BadGateway,
+    Forbidden,
+    GuestGone,
+    NotFound,
+    QuotaExceeded,
+    Unauthenticated,
+)
 from aenv.ids import is_id, new_id
 from aenv.p2p.mesh import AbortableStream
 from aenv.sandbox.protocols import OwnershipLost
@@ -150,7 +158,10 @@ class Router:
         elif found.settings.network.public:
             mark_authorized(request.scope)
             serve = self._to_envd if port == ENVD_PORT else self._to_port
-            await self._on_owner(request, sandbox_id, partial(serve, request, sandbox_id))
+            try:
+                await self._on_owner(request, sandbox_id, partial(serve, request, sandbox_id))
+            except QuotaExceeded:  # Its text has the team's name and usage.
+                raise QuotaExceeded("the sandbox cannot resume: its team is at its quota") from None
         elif port != ENVD_PORT:
             raise Forbidden(f"the sandbox is not public: send its token as {auth.TRAFFIC_TOKEN}")
         elif found.visible_state == "running":

@@ -9,11 +9,13 @@ import math
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import trio
 
-from aenv.cluster.peers import Peers
+from aenv.cluster.peers import MAX_CONCURRENT_ASKS, Peers
 from aenv.cluster.placement import responsible_node
 from aenv.config import MIB
 from aenv.errors import QuotaExceeded, Unavailable, Unsupported
@@ -21,6 +23,7 @@ from aenv.ids import new_id
 from aenv.sandbox.manager import SandboxManager
 from aenv.sandbox.usage import NOTHING, Usage, total
 from aenv.storage.records import Quota, Team
+from aenv.tasks import gather
 
 # Another node may have granted starts for a while, and only new counts show them.
 COUNTS_TRUSTED_FOR = 2.0
@@ -47,7 +50,7 @@ class _Ledger:
     def __init__(self) -> None:
         self.lock = trio.Lock()
         self.total = NOTHING
-        self.counted_at = self.next_count_at = -math.inf
+        self.count_began_at = self.count_ended_at = self.next_count_at = -math.inf
         self._counts: dict[str, Usage] = {}  # By node.
         self._grants: dict[str, tuple[str, Usage]] = {}  # By claim, if no count has it yet.
 
@@ -102,6 +105,21 @@ class Quotas:
         by_node = [each.by_team for each in counts.values()]
         return {team: total(each.get(team, NOTHING) for each in by_node) for team in teams}, silent
 
+    async def nodes_without_teams(self) -> list[str]:
+        """List the peers that run a release which would refuse a team's keys."""
+
+        async def is_old(node_id: str) -> bool:
+            with trio.move_on_after(COUNT_TIMEOUT), suppress(Unavailable):
+                try:
+                    await self._peers.call(node_id, "count_usage", teams=[])
+                except Unsupported:
+                    return True
+            return False
+
+        nodes = sorted(each.node_id for each in self._peers.heard())
+        answers = await gather([partial(is_old, x) for x in nodes], limit=MAX_CONCURRENT_ASKS)
+        return list(compress(nodes, answers))
+
     async def _count(self, teams: list[str]) -> tuple[dict[str, NodeCount], list[str]]:
         answers, silent = await self._peers.ask_all(
             "count_usage", timeout=COUNT_TIMEOUT, teams=teams
@@ -143,9 +161,11 @@ class Quotas:
         ledger, asked_at = self._ledgers[team], trio.current_time()
         limits, more = Quota.model_validate(quota), Usage(*usage)
         async with ledger.lock:
-            is_old = ledger.counted_at < asked_at - COUNTS_TRUSTED_FOR
+            is_old = ledger.count_ended_at < asked_at - COUNTS_TRUSTED_FOR
             # Refusals that come together share one count.
-            if is_old or (ledger.counted_at <= asked_at and _excess(limits, ledger.total, more)):
+            if is_old or (
+                ledger.count_began_at <= asked_at and _excess(limits, ledger.total, more)
+            ):
                 await self._count_again(team, ledger)
             if excess := _excess(limits, ledger.total, more):
                 raise QuotaExceeded(f"team {name} would pass its quota of {excess}")
@@ -156,8 +176,9 @@ class Quotas:
         began = trio.current_time()
         ledger.update(team, *await self._count([team]))
         ended = trio.current_time()
+        ledger.count_began_at, ledger.count_ended_at = began, ended
         # A team that keeps asking past its quota must not keep a large cluster counting.
-        ledger.counted_at, ledger.next_count_at = began, ended + min(ended - began, MAX_COUNT_DELAY)
+        ledger.next_count_at = ended + min(ended - began, MAX_COUNT_DELAY)
 
 
 def _add_up(processes: list[Any]) -> NodeCount:

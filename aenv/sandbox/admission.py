@@ -1,7 +1,7 @@
 """Decides when this node starts one more machine. A refusal for lack of room becomes a 429."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from copy import copy
 from typing import NamedTuple, NoReturn, Protocol
 
@@ -129,16 +129,14 @@ class Admission:
                 while (name := self.queue.first) is not None:
                     self.queue.dismiss(name, shortage)
 
-    @contextmanager
-    def reserve(self) -> Iterator[None]:
-        """Admit a machine that is no sandbox, such as a build's."""
-        self.require_room()
-        if shortage := self._claim():
-            raise shortage
-        self._registry.admitted.add(name := new_id())
-        self._registry.starting.add(name)
-        self._publish()
+    @asynccontextmanager
+    async def reserve(self, team: str) -> AsyncIterator[None]:
+        """Admit a machine that is no sandbox, such as a build's. It waits in the same line."""
+        async with self.turn(name := new_id(), team):
+            self.admit(name)
+        self._registry.restoring.discard(name)  # A boot is too long to keep a turn for.
         try:
+            self._advance()
             yield
         finally:
             self._registry.remove(name)

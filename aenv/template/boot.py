@@ -144,7 +144,7 @@ class TemplateBooter(TeamScoped):
     async def open_machine(
         self, snapshot: Snapshot, spec: LaunchSpec | None = None
     ) -> AsyncIterator[Machine]:
-        with self._admission.reserve():
+        async with self._admission.reserve(self.team):
             spec = replace(spec or LaunchSpec(), team=self.team)
             machine = await Machine.restore(self._host, snapshot, spec)
             async with aclosing(machine):

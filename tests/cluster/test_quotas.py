@@ -8,8 +8,9 @@ import pytest
 import trio
 
 from aenv.cluster.peers import Peers
-from aenv.cluster.quotas import Quotas
+from aenv.cluster.quotas import COUNT_TIMEOUT, Quotas
 from aenv.errors import AenvError, QuotaExceeded
+from aenv.sandbox.usage import Usage
 from aenv.storage.pins import Pins
 from aenv.storage.records import Quota, SandboxRecord, Team
 from aenv.tasks import gather
@@ -156,6 +157,48 @@ def test_a_team_without_a_quota_asks_nobody_and_refusals_share_their_counts(simu
         calls.clear()
         assert await burst(nodes, 100) == []
         assert calls.count("count_usage") < calls.count("grant_quota") / 5
+
+    assert simulate(0, scenario=scenario).faults == []
+
+
+def test_a_node_that_hangs_does_not_delay_every_start(simulate):
+    async def hang(teams):
+        await trio.sleep_forever()
+
+    async def scenario(simulation):
+        nodes = with_quotas(simulation)
+        granting = nodes[0].peers.responsible_node("red")
+        first, hung, _ = sorted(nodes, key=lambda node: node.id != granting)
+        hung.peers.provide("count_usage", hang)
+        waits = []
+        for name in "abc":
+            began = trio.current_time()
+            async with first.quotas.claim("red", name, Usage(1, 0, 0, 0)):
+                waits.append(round(trio.current_time() - began))
+        assert waits == [COUNT_TIMEOUT, 0, 0]
+
+    assert simulate(0, scenario=scenario).faults == []
+
+
+def test_a_build_takes_its_turn_among_another_teams_burst(simulate):
+    async def scenario(simulation):
+        node = with_quotas(simulation)[0]
+        admission, started = node.manager.admission, []
+        admission.has_room_elsewhere = lambda: False
+
+        async def start(name):
+            async with admission.turn(name, "blue"):
+                started.append(name)
+                await trio.sleep(0.1)
+
+        async with trio.open_nursery() as nursery:
+            for number in range(admission.capacity + 100):
+                nursery.start_soon(start, str(number))
+            await trio.sleep(0.05)
+            before = len(started)
+            async with admission.reserve("red"):
+                assert len(started) <= 2 * before < 100
+        assert admission.holding == 0
 
     assert simulate(0, scenario=scenario).faults == []
 

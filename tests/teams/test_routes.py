@@ -60,7 +60,7 @@ ROUTES = {
     f"PATCH {ONE}/custom-extension-params": WRITE,
     "GET /snapshots": READ,
     "GET /snapshots/{reference}": READ,
-    "GET /snapshots/{reference}/image-config": READ,
+    "GET /snapshots/{reference}/image-config": WRITE,
     "GET /exports/{reference}": WRITE,
     "GET /lineage": READ,
     "GET /templates": route("read", query="teamID=<team_id>"),

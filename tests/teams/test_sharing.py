@@ -127,6 +127,7 @@ def test_a_public_template_starts_for_all_and_shows_nothing_else(admin, new_team
     owner, other = new_team(), new_team()
     with owner.create() as source:
         source.files.write("/tmp/owner", owner.team)
+        owner.call("PATCH", f"/sandboxes/{source.sandbox_id}/custom-extension-params", ours=1)
         source.create_snapshot("tool")
     name = f"{owner.team}/tool"
     assert other.start(name).status_code == 404
@@ -139,6 +140,7 @@ def test_a_public_template_starts_for_all_and_shows_nothing_else(admin, new_team
     copy = other.create(listed[name]["templateID"])
     origin = other.call("GET", path := f"/sandboxes/{copy.sandbox_id}")["parentSnapshotID"]
     other.call("POST", f"{path}/rollback", snapshotID=origin)
+    assert other.call("GET", f"{path}/custom-extension-params") == {}
     assert copy.files.read("/tmp/owner") == owner.team
     shown = [path, "/lineage", "/snapshots", f"/snapshots/{owner.team}%2Ftool"]
     assert source.sandbox_id not in json.dumps([other.call("GET", each) for each in shown])
@@ -163,7 +165,8 @@ def test_a_public_template_starts_for_all_and_shows_nothing_else(admin, new_team
 
 def test_every_way_to_start_counts_against_the_quota(node, admin, new_team):
     team = new_team(maxSandboxes=3)
-    paused = team.create(lifecycle={"on_timeout": "pause", "auto_resume": True})
+    wakes = {"on_timeout": "pause", "auto_resume": True}
+    paused = team.create(lifecycle=wakes, network={"allow_public_traffic": True})
     paused.pause()
     with ThreadPoolExecutor(12) as threads:  # Both workers get some.
         replies = list(threads.map(lambda _: team.start(), range(12)))
@@ -178,6 +181,8 @@ def test_every_way_to_start_counts_against_the_quota(node, admin, new_team):
         assert error["code"] == 429
         assert f"{team.team} would pass its quota of 3 running sandboxes" in error["message"]
     assert all("Retry-After" in each.headers for each in refusals)
+    anyone = httpx.get(node.url, headers={"Host": paused.get_host(8000)})
+    assert (anyone.status_code, team.team in anyone.text) == (429, False)
     team.call("POST", f"{first}/rollback")  # It takes nothing more.
 
     team.call("DELETE", second)
@@ -217,12 +222,14 @@ def test_cpus_memory_and_builds_have_quotas(admin, new_team):
     eventually(lambda: start().status_code == 202)
 
 
-def test_the_audit_log_says_who_did_what_and_holds_no_secret(node, admin, new_team):
+def test_the_audit_log_says_who_did_what_and_holds_no_secret(node, admin, new_team, new_key):
     team, value = new_team(), "hunter2"
     team.call("POST", "/secrets", name="token", value=value)
     proxy = {"address": "a.test:1", "username": "me", "password": value}
     rules = {"a.test": [{"transform": {"headers": {"a": value}}}]}
     sandbox = team.create(envs={"A": value}, network={"egress_proxy": proxy, "rules": rules})
+    team.call("PATCH", f"/sandboxes/{sandbox.sandbox_id}/custom-extension-params", secret=value)
+    assert team.api.post("/images/inspect", json={"image": f"me:{value}@a.test/x"}).is_error
     (child,) = sandbox.fork()
     assert team.api.delete(f"/sandboxes/{team.key}").status_code == 404
     child.kill()
@@ -237,17 +244,20 @@ def test_the_audit_log_says_who_did_what_and_holds_no_secret(node, admin, new_te
         "/sandboxes/{sandbox_id}",
         (f"sandbox:{x.sandbox_id}" for x in (sandbox, child)),
     )
-    assert [(x["action"], set(x["objects"]), x["status"]) for x in entries[:5]] == [
+    assert [(x["action"], set(x["objects"]), x["status"]) for x in entries[:7]] == [
         (f"DELETE {one}", {source}, 204),
         (f"DELETE {one}", {copy}, 204),
         (f"DELETE {one}", {"sandbox:<a key>"}, 404),
         (f"POST {one}/fork", {source, copy, f"template:{base}"}, 201),
+        ("POST /images/inspect", {"image:a.test/x"}, 400),
+        (f"PATCH {one}/custom-extension-params", {source}, 200),
         ("POST /v2/sandboxes", {source, "template:base", f"template:{base}"}, 201),
     ]
     (key,) = admin.call("GET", f"/api-keys?team={team.team}")
     assert {(each["team"], each["keyID"]) for each in entries} == {(team.team, key["keyID"])}
     (made,) = (x for x in admin.call("GET", "/audit") if f"key:{key['keyID']}" in x["objects"])
     assert (made["action"], made["keyID"]) == ("POST /api-keys", "admin")
+    assert key["keyID"] not in new_key("default").api.get("/audit").text
 
     first = team.api.get("/audit?limit=4")
     rest = team.call("GET", f"/audit?nextToken={first.headers['X-Next-Token']}")

@@ -4,6 +4,7 @@ A handler runs only after `require` has passed its route's rule, and gets the no
 its team sees them (`TeamScoped`). Sandboxes are found by id alone, so their team is checked here.
 """
 
+import re
 import time
 from collections.abc import Iterator, Mapping
 from enum import Enum, auto
@@ -17,6 +18,11 @@ from aenv.sandbox.state import not_found_error
 from aenv.storage.records import AuditEntry
 
 MAX_OBJECTS, MAX_OBJECT_LENGTH = 1100, 300  # Of an audit entry. All children of a fork fit.
+
+# The log of the administrator's own routes, which name every team. No team has it for an id.
+ADMIN_LOG = "admin"
+
+_LOGIN = re.compile(r"^.*@(?!sha\d+:)", re.DOTALL)  # As in user:password@registry/image.
 
 # The parameters and fields that name an object, and its kind. No other reaches the audit log.
 _OBJECT_FIELDS = {
@@ -65,7 +71,12 @@ def is_audited(access: Access, method: str) -> bool:
 
 
 def audit(
-    services: Services, caller: Caller, action: str, status: int | None, *named_in: object
+    services: Services,
+    caller: Caller,
+    access: Access,
+    action: str,
+    status: int | None,
+    *named_in: object,
 ) -> None:
     """Record a request. `named_in` are its parameters, its body and its reply."""
     objects = list(dict.fromkeys(name for each in named_in for name in _objects_in(each)))
@@ -79,9 +90,11 @@ def audit(
         action=action,
         objects=tuple(objects),
         status=status,
-        request_id=_without_keys(logs.current_request() or ""),
+        request_id=_without_secrets(logs.current_request() or ""),
     )
-    services.audit_log.add(caller.team.id, entry)
+    services.audit_log.add(
+        ADMIN_LOG if caller.is_admin and access is ADMIN else caller.team.id, entry
+    )
 
 
 def _objects_in(content: object) -> Iterator[str]:
@@ -93,9 +106,9 @@ def _objects_in(content: object) -> Iterator[str]:
         for field, given in content.items():
             if (kind := _OBJECT_FIELDS.get(field)) and given not in (None, ""):
                 for name in given if isinstance(given, list) else [given]:
-                    yield f"{kind}:{_without_keys(str(name))[:MAX_OBJECT_LENGTH]}"
+                    yield f"{kind}:{_without_secrets(str(name))[:MAX_OBJECT_LENGTH]}"
 
 
-def _without_keys(text: str) -> str:
-    """A slip may put a key where an id belongs."""
-    return KEY_PATTERN.sub("<a key>", text).encode(errors="replace").decode()
+def _without_secrets(text: str) -> str:
+    """A slip may put a key where an id belongs, or a password in an image's name."""
+    return KEY_PATTERN.sub("<a key>", _LOGIN.sub("", text)).encode(errors="replace").decode()

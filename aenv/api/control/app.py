@@ -165,7 +165,7 @@ class ControlPlane:
             raise
         finally:
             named = {route.parameter: scope["path"].removeprefix(route.prefix)}
-            access.audit(services, caller, route.name, status, named)
+            access.audit(services, caller, route.access, route.name, status, named)
 
     async def _answer(
         self, scope: Scope, caller: Caller | None, exchange: Exchange | None, send: Send
@@ -244,7 +244,8 @@ async def _handle_recorded(services: Services, operation: Operation, /, **path: 
         if caller and access.is_audited(operation.access, operation.method):
             body = arguments.get("body")
             fields = vars(body) if isinstance(body, Body) else None
-            access.audit(services, caller, route, status, arguments, fields, content)
+            made = content if operation.method == "POST" else None  # Others may echo users' data.
+            access.audit(services, caller, operation.access, route, status, arguments, fields, made)
     if caller and caller.is_admin and operation.access is ADMIN and operation.method != "GET":
         await services.audit_log.try_to_flush()  # These are too rare, and too weighty, to batch.
     return response

@@ -11,6 +11,7 @@ import trio
 
 from aenv.config import GIB, MIB, Config
 from aenv.errors import AenvError, InvalidRequest, TooLarge
+from aenv.fair_queue import FairLimiter
 from aenv.image_config import ImageConfig
 from aenv.image_names import DIGEST, UPLOADED, Login, Name
 from aenv.retry import retry
@@ -21,7 +22,7 @@ from aenv.storage.pins import Pins
 from aenv.storage.records import GuestSettings, StackRecord
 from aenv.storage.stores.base import Store
 from aenv.tasks import KeyedLock
-from aenv.teams import TeamScoped
+from aenv.teams import DEFAULT_TEAM, TeamScoped
 from aenv.template.guest_commands import Log
 from aenv.template.images.formats import Descriptor, Image, Layer, digest_of
 from aenv.template.images.registry import RegistryImage, RegistryUnavailable, open_registry_image
@@ -70,8 +71,8 @@ class ImageConverter(TeamScoped):
         self._unpacker = Unpacker(launcher, config)
         self._resolved = ResolvedImages(store, config.image_tag_ttl)
         self._names = KeyedLock[tuple[str, Name]]()
-        self._pulls = trio.CapacityLimiter(MAX_CONCURRENT_PULLS)
-        self._uploads = trio.CapacityLimiter(MAX_CONCURRENT_UPLOADS)
+        self._pulls = FairLimiter(MAX_CONCURRENT_PULLS)
+        self._uploads = FairLimiter(MAX_CONCURRENT_UPLOADS)
 
     async def open(
         self,
@@ -120,7 +121,7 @@ class ImageConverter(TeamScoped):
         return count
 
     async def upload(self, blob: Descriptor, chunks: AsyncIterable[bytes]) -> None:
-        async with self._uploads:
+        async with self._uploads.hold(self.team):
             await store_blob(self._blobs, self._config, blob, chunks)
 
     def _check_sizes(self, disk_size: int | None, free_space: int | None) -> None:
@@ -135,7 +136,14 @@ class ImageConverter(TeamScoped):
             source = UploadedImage(self._blobs, uploaded[1])
             return await self._pull(lambda: nullcontext(source), use, log)
         name = Name.parse(reference)
-        connect = partial(open_registry_image, self._launcher, self._config, name, login)
+        connect = partial(
+            open_registry_image,
+            self._launcher,
+            self._config,
+            name,
+            login,
+            use_node_logins=self.team == DEFAULT_TEAM,
+        )
         if login:  # The registry decides who may have it, so the name is not remembered.
             return await self._pull(connect, use, log)
         async with self._names.hold((self.team, name)):  # A burst of creates asks once.
@@ -154,7 +162,7 @@ class ImageConverter(TeamScoped):
             nonlocal tries
             tries += 1
             try:
-                async with self._pulls, connect() as source:
+                async with self._pulls.hold(self.team), connect() as source:
                     image = await source.describe()
                     result = await use(image, source)
                     assert result is not None
@@ -237,7 +245,7 @@ class ImageConverter(TeamScoped):
         with Pins() as temporary:
 
             async def create() -> Snapshot:
-                async with self._unpacker.slots:
+                async with self._unpacker.slots.hold(self.team):
                     return Snapshot(guest=guest, disk=await make(temporary), memory=None)
 
             return await self._cache.get_or_create(key, create, pins)

@@ -49,6 +49,8 @@ REPLY_TIMEOUT = 180.0  # skopeo itself waits out several 429s.
 MAX_REPLY_SIZE = 64 * KIB
 MAX_REASON_LENGTH = 600
 
+_LOGIN_PLACES = "HOME", "DOCKER_CONFIG", "REGISTRY_AUTH_FILE", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR"
+
 
 class RegistryUnavailable(Unavailable):
     """The registry, and not the store, is what failed."""
@@ -86,6 +88,7 @@ class _Skopeo(NamedTuple):
     registries: str
     auth_file: Path | None
     login: str | None
+    use_node_logins: bool
 
     async def spawn(self, *words: str, stdin: int | None = None, to: int | None = None) -> Child:
         """`to` is a descriptor for its standard output."""
@@ -97,6 +100,8 @@ class _Skopeo(NamedTuple):
                 command.append(f"--authfile=/proc/self/fd/{passed[1]}")
             elif self.auth_file:
                 command.append(f"--authfile={self.auth_file}")
+            if not self.use_node_logins:  # Even with `--authfile`, skopeo falls back to these.
+                command = ["env", *(f"{name}=/nonexistent" for name in _LOGIN_PLACES), *command]
             if to is not None:
                 passed.append(to)
                 command = ["sh", "-c", f'exec "$@" >/proc/self/fd/{to}', "sh", *command]
@@ -185,17 +190,18 @@ class RegistryImage:
 
 @asynccontextmanager
 async def open_registry_image(
-    launcher: Launcher, config: Config, name: Name, login: Login | None
+    launcher: Launcher, config: Config, name: Name, login: Login | None, *, use_node_logins: bool
 ) -> AsyncIterator[RegistryImage]:
     if shutil.which("skopeo") is None:
         raise HostError("the program skopeo is not on PATH; run `apt-get install skopeo`")
-    if (file := config.registry_credentials) and not await trio.Path(file).is_file():
+    file = config.registry_credentials if use_node_logins else None
+    if file and not await trio.Path(file).is_file():
         raise HostError(f"registry_credentials names {file}, which is not a file")
     registries = registries_conf(config, name.registry)
-    if store := await _credential_store(file):
+    if use_node_logins and (store := await _credential_store(file)):
         registries = f'credential-helpers = ["containers-auth.json", "{store}"]\n{registries}'
     auths = _auth_file(name.registry, login) if login else None
-    skopeo = _Skopeo(launcher, registries, file, auths)
+    skopeo = _Skopeo(launcher, registries, file, auths, use_node_logins)
     ours, theirs = trio.socket.socketpair(type=socket.SOCK_SEQPACKET)
     with ours:
         with theirs:

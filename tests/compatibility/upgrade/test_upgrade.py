@@ -160,6 +160,8 @@ def test_a_cluster_works_while_only_some_nodes_are_upgraded(start_release, tmp_p
     old, new = start_release(**settings), Node(tmp_path / "new", **settings).start()
     request.addfinalizer(lambda: new.stop(signal.SIGKILL))
     eventually(lambda: all(len(x.api.get("/nodes").json()) == 2 for x in (old, new)), "gossip")
+    refusal = new.api.post("/teams", json={"name": "red"})
+    assert (refusal.status_code, old.describe()["nodeID"] in refusal.text) == (409, True)
     for source_node, other in (old, new), (new, old):
         source = source_node.create()
         run(source, "echo kept > /dev/shm/note")

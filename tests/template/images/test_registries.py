@@ -112,6 +112,8 @@ async def test_a_credential_helper(
     name = f"{private_registry}/private"
     assert (await images.open(name, pins)).committed
     assert find_registry_login(registry_of(name)) == (USERNAME, PASSWORD)  # As a client does.
+    with pytest.raises(Forbidden, match="credentials"):
+        await images.of("red").open(name, pins)
 
     helper.write_text("#!/bin/sh\necho the session has expired; exit 1")
     with pytest.raises(HostError, match=r"credential helper failed.*the session has expired"):
@@ -158,6 +160,9 @@ async def test_dockers_credentials_file(
         monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
     async with open_images(registry_credentials=file if named_by == "setting" else None) as images:
         assert (await images.open(f"{private_registry}/private", pins)).committed
+        with pytest.raises(Forbidden, match="credentials"):  # They are the administrator's.
+            await images.of("red").open(f"{private_registry}/private", pins)
+        await images.of("red").open(f"{private_registry}/private", pins, login=READER)
         file.unlink()
         with pytest.raises(HostError if named_by == "setting" else Forbidden, match="credentials"):
             await images.open(f"{private_registry}/private", pins, refresh=True)

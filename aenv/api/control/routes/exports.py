@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from aenv.api.asgi import Receive, Scope, Send
 from aenv.api.connection import while_connected
-from aenv.api.control.access import READ
+from aenv.api.control.access import WRITE
 from aenv.api.control.operations import Routes
 from aenv.api.control.replies import timestamp
 from aenv.api.control.services import Services
@@ -35,9 +35,12 @@ class SnapshotConfig(TypedDict):
     config: dict[str, Any]
 
 
-@routes.route("GET", "/snapshots/{reference}/image-config", READ, 200)
+@routes.route("GET", "/snapshots/{reference}/image-config", WRITE, 200)
 async def image_config(services: Services, reference: str) -> SnapshotConfig:
-    """Give the defaults of a snapshot or a template, as an OCI image's `config`."""
+    """Give the defaults of a snapshot or a template, as an OCI image's `config`.
+
+    They hold the values of its variables, so a read-only key is refused.
+    """
     resolved = await services.catalog.resolve(reference)
     with Pins() as pins:
         snapshot = await services.catalog.open(resolved.build.snapshot_id, pins)

@@ -73,7 +73,7 @@ async def _start(services: Services, body: requests.Create) -> SandboxRecord:
     with Pins() as pins:
         snapshot = await services.sized_templates.open_at_size(template, body.size, pins)
         check_environment(snapshot.guest.env | settings.env)
-        if body.customExtensionParams is None:
+        if body.customExtensionParams is None and template.team == services.team:
             settings = settings.replace(extension_params=snapshot.guest.extension_params)
         return await services.scheduler.create(snapshot, settings)
 

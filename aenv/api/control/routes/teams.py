@@ -84,6 +84,8 @@ class ListedTeam(TeamInfo):
 @routes.route("POST", "/teams", ADMIN, 201)
 async def create(services: Services, body: NewTeam) -> TeamInfo:
     """Create a team. It has no key yet."""
+    if old := await services.quotas.nodes_without_teams():
+        raise Conflict(f"upgrade these nodes first, which know no teams: {', '.join(old)}")
     return _describe(await Teams(services.credentials).create(body.name, Quota(**body.given)))
 
 

@@ -12,6 +12,7 @@ import trio
 from aenv import errors
 from aenv.config import Config
 from aenv.errors import Busy, Damaged, HostError, TooLarge
+from aenv.fair_queue import FairLimiter
 from aenv.storage.blocks.client import CowDiskFile, StackFile
 from aenv.storage.layers.runs import BLOCK_SIZE
 from aenv.storage.pins import Pins
@@ -29,7 +30,7 @@ OnProgress = Callable[[int], None]  # Is given the number of bytes read so far.
 class Unpacker:
     def __init__(self, launcher: Launcher, config: Config) -> None:
         # Held from the start of a download, so that no connection idles in the queue.
-        self.slots = trio.CapacityLimiter(MAX_CONCURRENT_UNPACKERS)
+        self.slots = FairLimiter(MAX_CONCURRENT_UNPACKERS)
         self._launcher = launcher
         self._max_size = config.max_image_size // BLOCK_SIZE * BLOCK_SIZE
 
