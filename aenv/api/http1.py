@@ -8,7 +8,6 @@ A write is never cancelled halfway. To end one that a client does not take, rese
 
 import logging
 import math
-import re
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,6 +21,7 @@ from aenv import sockets
 from aenv.api import upgrades
 from aenv.api.asgi import CORKED, App, Message, Scope, header
 from aenv.api.connection import KEEP_ALIVE_TIMEOUT, MAX_HEAD_SIZE, MAX_HEADERS, Connection
+from aenv.vm.network.http_parser import new_parser
 
 MAX_UNREAD_PIECES = 8  # Of a body, each of `sockets.RECEIVE_SIZE` at most.
 
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 class Http1:
     def __init__(self, connection: Connection, app: App, offer: Offer | None) -> None:
         self.connection = connection
-        self.h11 = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD_SIZE)
+        self.h11 = new_parser(h11.SERVER, MAX_HEAD_SIZE, MAX_HEADERS)
         self.is_writable = True
         self._app = app
         self._is_plain = isinstance(connection.stream, trio.SocketStream)
@@ -128,12 +128,10 @@ class Http1:
 
     async def _read_head(self, received: bytes) -> tuple[h11.Request, bytes]:
         """Return a request's head, and all that was received from its start."""
-        while True:
-            _check_header_count(received)
-            if (event := self.h11.next_event()) is not h11.NEED_DATA:
-                return cast(h11.Request, event), received
+        while (event := self.h11.next_event()) is h11.NEED_DATA:
             self.h11.receive_data(more := await self._receive())
             received += more
+        return cast(h11.Request, event), received
 
     async def _read_body(self, request: "_Request") -> None:
         while type(event := self.h11.next_event()) is not h11.EndOfMessage:
@@ -259,11 +257,3 @@ class _Request:
         if is_last:
             server.end_request(self)
         return None
-
-
-def _check_header_count(received: bytes) -> None:
-    """Count a request's headers before they are parsed, since each costs more than its bytes."""
-    if len(received) > MAX_HEADERS:
-        head = re.split(rb"\n\r?\n", received, maxsplit=1)[0]
-        if head.count(b"\n") > MAX_HEADERS + 1:
-            raise h11.RemoteProtocolError("too many headers", error_status_hint=431)

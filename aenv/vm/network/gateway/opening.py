@@ -7,8 +7,9 @@ import h11
 
 from aenv.config import KIB
 from aenv.domains import parse_name
+from aenv.vm.network.http_parser import new_parser
 
-MAX_SIZE = 64 * KIB
+MAX_SIZE, MAX_HEADERS = 64 * KIB, 256
 MAX_RECORDS = 64  # That one ClientHello may be cut into.
 
 _HANDSHAKE, _MAJOR_VERSION, _CLIENT_HELLO, _SERVER_NAME = 22, 3, 1, 0
@@ -50,7 +51,7 @@ def _parse_http(data: bytes) -> Opening | None:
     # h11 would wait for the end of a head, and another protocol's client for an answer.
     if not re.fullmatch(rb"[A-Z-]+ \S+ HTTP/1\.[01]\r?" if is_whole else rb"[A-Z-]+( .*)?", line):
         return UNKNOWN
-    parser = h11.Connection(h11.SERVER, MAX_SIZE)
+    parser = new_parser(h11.SERVER, MAX_SIZE, MAX_HEADERS)
     parser.receive_data(data)
     request = parser.next_event()
     return Opening("http", host_of(request)) if isinstance(request, h11.Request) else None
