@@ -11,13 +11,18 @@ import trio
 
 from aenv.api import upgrades
 from aenv.api.asgi import Receive, Scope, Send, header
-from aenv.api.connection import MAX_HEAD_SIZE, hijack
+from aenv.api.connection import MAX_HEAD_SIZE, MAX_HEADERS, hijack
 from aenv.errors import BadGateway, Unavailable
 from aenv.storage.records import NetworkSettings
-from aenv.tasks import gather, race
+from aenv.tasks import gather, race, time_limit
 from aenv.vm.guest import Guest
+from aenv.vm.network.http_parser import new_parser
+from aenv.vm.network.tls import TlsStream
 
 Headers = list[tuple[bytes, bytes]]
+
+HANDSHAKE_TIMEOUT = 30.0
+MAX_EVENTS_PER_TURN = 64  # One read may hold thousands, and relaying one need not yield.
 
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-connection", b"te", b"trailer", b"upgrade"}
 _HOP_BY_HOP |= {b"transfer-encoding", b"expect"}
@@ -54,9 +59,10 @@ async def _start_tls(tunnel: trio.abc.Stream) -> trio.abc.Stream:
     """As on E2B, any certificate will do: nothing lies between the node and its guest."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    stream = trio.SSLStream(tunnel, context, server_hostname="localhost", https_compatible=True)
+    stream = TlsStream(tunnel, context, "localhost")
     try:
-        await stream.do_handshake()
+        with time_limit(HANDSHAKE_TIMEOUT, trio.BrokenResourceError()):
+            await stream.do_handshake()
     except trio.BrokenResourceError:
         raise trio.BrokenResourceError("it is in httpsPorts, and did not speak TLS") from None
     return stream
@@ -108,7 +114,7 @@ class _Upstream:
 
     def __init__(self, stream: trio.abc.Stream) -> None:
         self._stream = stream
-        self._http = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEAD_SIZE)
+        self._http = new_parser(h11.CLIENT, MAX_HEAD_SIZE, MAX_HEADERS)
         self._is_writable = True
         self._uploaded = trio.Event()
         self.is_switched = False
@@ -145,7 +151,10 @@ class _Upstream:
 
     async def _download(self, send: Send) -> h11.InformationalResponse | None:
         """Relay the reply. If it accepts an upgrade, return it instead."""
+        count = 0
         while not isinstance(event := self._http.next_event(), h11.EndOfMessage):
+            if (count := count + 1) % MAX_EVENTS_PER_TURN == 0:
+                await trio.lowlevel.checkpoint()
             if event is h11.NEED_DATA:
                 self._http.receive_data(bytes(await self._stream.receive_some()))
             elif isinstance(event, h11.Response):

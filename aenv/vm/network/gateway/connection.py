@@ -17,6 +17,7 @@ from aenv.vm.network.gateway.names import Names
 from aenv.vm.network.gateway.opening import UNKNOWN, looks_like_tls, parse_opening
 from aenv.vm.network.gateway.policy import Policy, Refused, Route
 from aenv.vm.network.gateway.streams import PacedStream, Pacer, Work, splice
+from aenv.vm.network.tls import TlsStream
 
 # How long a guest may take to name its host. One that waits for a server to speak never will, so
 # it gets the longer time only on the web's ports, or at an address that an allowed name has.
@@ -150,7 +151,7 @@ class Connection:
 
         await self._pacer.wait_for(Work.INTERCEPTION)
         context = await self._node.server_context(name)
-        secure = trio.SSLStream(self._guest, context, server_side=True)
+        secure = TlsStream(self._guest, context, server_name=None)
         try:
             await secure.do_handshake()
         except trio.BrokenResourceError:

@@ -14,6 +14,8 @@ from aenv.tasks import time_limit
 from aenv.vm.network.gateway import socks
 from aenv.vm.network.gateway.names import Names, NewSocket
 from aenv.vm.network.gateway.policy import Policy, Proxy, Refused
+from aenv.vm.network.gateway.streams import TcpStream
+from aenv.vm.network.tls import TlsStream
 
 # An address gets the shorter time if there are others to try.
 CONNECT_TIMEOUT, NEXT_ADDRESS_AFTER = 30.0, 3.0
@@ -88,7 +90,7 @@ class Dialer:
         self, stream: trio.abc.Stream, name: str, authorities: str | None = None
     ) -> trio.abc.Stream:
         context = await self._node.client_context(authorities)
-        secure = trio.SSLStream(stream, context, server_hostname=name, https_compatible=True)
+        secure = TlsStream(stream, context, name)
         try:
             with time_limit(HANDSHAKE_TIMEOUT, Refused(f"{name} does not answer to TLS")):
                 await secure.do_handshake()
@@ -144,7 +146,8 @@ class Dialer:
                     await connection.connect((str(address), port))
                     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
                     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEP_ALIVE_AFTER)
-                    return address, trio.SocketStream(connection)
+                    return address, TcpStream(connection)
             except OSError as error:
                 failure = f"{address} cannot be reached: {os.strerror(error.errno or 0).lower()}"
+            self.sockets.pop().close()
         raise Refused(failure)

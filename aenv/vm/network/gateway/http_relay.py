@@ -9,9 +9,10 @@ import trio
 
 from aenv.errors import AenvError
 from aenv.tasks import race
-from aenv.vm.network.gateway.opening import MAX_SIZE, host_of
+from aenv.vm.network.gateway.opening import MAX_HEADERS, MAX_SIZE, host_of
 from aenv.vm.network.gateway.policy import Header, Refused
 from aenv.vm.network.gateway.streams import PacedStream, end_sending, splice
+from aenv.vm.network.http_parser import new_parser
 
 Headers = list[tuple[bytes, bytes]]
 Rewrite = Callable[[h11.Request, Headers], Awaitable[Headers]]
@@ -25,7 +26,7 @@ _CLOSE = b"Connection", b"close"
 class _Peer:
     def __init__(self, stream: PacedStream, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
         self.stream = stream
-        self.http = h11.Connection(role, MAX_SIZE)
+        self.http = new_parser(role, MAX_SIZE, MAX_HEADERS)
 
     async def receive(self) -> bool:
         """Read more, and say whether there was any."""
@@ -85,7 +86,8 @@ class HttpRelay:
         named, dropped = dict(request.headers), set[bytes]()
         if b"transfer-encoding" in named:  # With both, the server could split requests otherwise.
             dropped.add(b"content-length")
-        if b"h2c" in named.get(b"upgrade", b"").lower() or b"http2-settings" in named:
+        upgrades = (value.lower() for name, value in request.headers if name == b"upgrade")
+        if any(b"h2c" in each for each in upgrades) or b"http2-settings" in named:
             dropped |= {b"upgrade", b"http2-settings"}  # Its later requests would pass unread.
         kept = [each for each in request.headers.raw_items() if each[0].lower() not in dropped]
         headers = await self._rewrite(request, kept)
@@ -97,14 +99,17 @@ class HttpRelay:
             await self._try_to_send(event)
         await self._try_to_send(h11.EndOfMessage())  # Without trailers, which no rule has seen.
         uploaded.set()
-        if not await self._guest.receive():  # The server should not work on for nobody.
-            await end_sending(self._server.stream)
+        # Requests that were sent ahead wait in the socket, or they would pile up here.
+        if not self._guest.http.trailing_data[0] and not await self._guest.receive():
+            await end_sending(self._server.stream)  # The server should not work on for nobody.
         await trio.sleep_forever()
 
     async def _try_to_send(self, event: h11.Event) -> None:
         try:
             if self._is_server_reading:
                 await self._server.send(event)
+            else:  # One read may hold thousands of chunks.
+                await self._guest.stream.pacer.take_turn()
         except trio.BrokenResourceError:
             self._is_server_reading = False  # It may have answered early, and that must be relayed.
 
