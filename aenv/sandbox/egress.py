@@ -36,7 +36,7 @@ def policy_of(network: NetworkSettings) -> Policy:
     deny += (rules.EVERYWHERE,) * (network.allow_internet is False)
     names = list(filter(looks_like_domain, network.allow_out))
     servers = network.dns_servers if names else None
-    addresses = (x for x in (*network.allow_out, *(servers or ())) if not looks_like_domain(x))
+    addresses = (x for x in network.allow_out if not looks_like_domain(x))
     return Policy(
         allow=_ipv4_networks(tuple(addresses)) if deny else (),
         deny=deny,

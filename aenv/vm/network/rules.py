@@ -68,7 +68,7 @@ class Diversion:
     of_denied: bool
     of_dns: bool
     dns_servers: tuple[IPv4Address, ...]  # Besides the node's.
-    is_only_way: bool  # If so, connections that were made directly are cut.
+    is_only_way: bool  # If so, nothing but DNS leaves directly, not even an older connection.
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Egress:
 def slot_rules(egress: Egress) -> str:
     """Return a slot's rules. They replace only aenv's table, since a hook may have added others."""
     guest = f'iifname "{WORKLOAD.tap}" ip saddr {WORKLOAD.guest_address}'
-    is_tcp_cut = egress.diversion and egress.diversion.is_only_way
+    is_cut_off = egress.diversion and egress.diversion.is_only_way
     return f"""
         add table inet aenv
         delete table inet aenv
@@ -115,9 +115,10 @@ def slot_rules(egress: Egress) -> str:
                 ip daddr {RESOLVER} limit rate over {MAX_DNS_QUERIES_PER_SECOND}/second \
                     burst {MAX_DNS_QUERIES_PER_SECOND} packets drop;
                 ip daddr {RESOLVER} {"accept" if egress.may_resolve else "goto refuse"};
-                {"meta l4proto tcp goto refuse;" if is_tcp_cut else ""}
                 {_LIMIT_NEW};
                 ct state new ct count over {MAX_CONNECTIONS} goto refuse;
+                {_accepting_own_dns(egress)}
+                {"goto refuse;" if is_cut_off else ""}
                 {_to(egress.allow, "accept")}
                 {_to(egress.deny, "goto refuse")}
                 accept; }}
@@ -143,6 +144,8 @@ def _diverting(guest: str, egress: Egress) -> str:
             f"{guest} ip daddr {{ {servers} }} meta l4proto {{ tcp, udp }} th dport 53 "
             f"dnat ip to {here}:{GATEWAY_DNS_PORT};"
         )
+    elif own_dns := _accepting_own_dns(egress):
+        lines.append(f"{guest} ip daddr != {here} {own_dns}")
     tcp, to_gateway = (
         f"{guest} ip daddr != {here} meta l4proto tcp",
         f"dnat ip to {here}:{GATEWAY_PORT}",
@@ -155,6 +158,14 @@ def _diverting(guest: str, egress: Egress) -> str:
         _to(egress.deny, denied, f"{tcp} ip daddr"),
     )
     return " ".join([*lines, f"{tcp} {allowed};"])
+
+
+def _accepting_own_dns(egress: Egress) -> str:
+    """Return a rule that opens a sandbox's own name servers, unless its gateway filters DNS."""
+    if (diversion := egress.diversion) is None or diversion.of_dns:
+        return ""
+    servers = map(IPv4Network, diversion.dns_servers)
+    return _to(servers, "meta l4proto { tcp, udp } th dport 53 accept")
 
 
 def _admitting(guest: str) -> str:

@@ -11,6 +11,7 @@ from aenv.domains import best_match
 from aenv.sandbox.egress import policy_of
 from aenv.storage.records import NetworkSettings, ProxySettings
 from aenv.vm.network.gateway.opening import MAX_SIZE, UNKNOWN, Opening, parse_opening
+from aenv.vm.network.gateway.policy import Policy
 from aenv.vm.network.gateway.streams import BURST_SECONDS, Pacer, Work
 from aenv.vm.network.rules import EVERYWHERE, Egress, may_reach
 
@@ -90,6 +91,23 @@ def test_a_sandbox_without_such_rules_has_no_gateway():
     assert policy_of(CLOSED.replace(dns_servers=("192.0.2.1",))).firewall == Egress(
         (), (EVERYWHERE,)
     )
+
+
+def test_a_sandboxs_own_name_servers_are_not_allowed_addresses():
+    policy = policy_of(CLOSED.replace(allow_out=("a.test",), dns_servers=("192.0.2.1",)))
+    assert policy.route(IPv4Address("192.0.2.1"), Opening("tls", "dns.test")) is None
+    assert (policy.firewall.allow, policy.firewall.diversion.of_dns) == ((), True)
+
+
+@pytest.mark.parametrize("is_closed", [False, True])
+def test_addresses_are_judged_by_networks_that_nest_and_touch(is_closed):
+    allow, deny = ("0/27", "4/30", "32/32", "200/29"), ("0/25", "8/29", "128/30", "255/32")
+    allow, deny = (tuple(IPv4Network(f"192.0.2.{x}") for x in each) for each in (allow, deny))
+    policy = Policy(allow, deny + (EVERYWHERE,) * is_closed, frozenset(["a.test"]))
+    for address in map(IPv4Address("192.0.1.250").__add__, range(270)):
+        is_allowed, is_denied = (any(address in x for x in each) for each in (allow, deny))
+        assert policy.allows_address(address) == (is_allowed or not (is_denied or is_closed))
+        assert policy.allows_address(address, "a.test") == (is_allowed or not is_denied)
 
 
 def test_slots_keep_their_rules_from_one_list_of_domains_to_another():

@@ -1,8 +1,11 @@
 """What a sandbox's gateway lets through, and how. No I/O."""
 
-from collections.abc import Mapping
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from ipaddress import IPv4Address, IPv4Network
+from itertools import accumulate
 from typing import NamedTuple
 
 from aenv.config import Address
@@ -38,6 +41,19 @@ class Route(NamedTuple):
     proxy: Proxy | None
 
 
+class _AddressSet:
+    """Networks, for look-ups by bisection. A change of policy looks up every open connection."""
+
+    def __init__(self, networks: Iterable[IPv4Network]) -> None:
+        ranges = sorted((int(x.network_address), 1 << 32 - x.prefixlen) for x in networks)
+        self._starts = [start for start, _ in ranges]
+        # How far the first so many reach, since one may lie inside another.
+        self._ends = [0, *accumulate((start + size for start, size in ranges), max)]
+
+    def __contains__(self, address: IPv4Address) -> bool:
+        return int(address) < self._ends[bisect_right(self._starts, int(address))]
+
+
 @dataclass(frozen=True)
 class Policy:
     allow: tuple[IPv4Network, ...] = ()
@@ -71,10 +87,9 @@ class Policy:
 
     def allows_address(self, address: IPv4Address, name: str | None = None) -> bool:
         """An allowed name that the node resolved to it outweighs only a denial of everything."""
-        if any(address in network for network in self.allow):
+        if address in self._allowed or address not in self._denied:
             return True
-        is_named = self.allows_name(name)
-        return not any(address in x for x in self.deny if x.prefixlen or not is_named)
+        return address not in self._denied_despite_name and self.allows_name(name)
 
     def headers_for(self, name: str | None) -> tuple[Header, ...]:
         pattern = name and best_match(name, self.headers)
@@ -88,3 +103,15 @@ class Policy:
         is_intercepted = opening.protocol == "tls" and bool(self.headers_for(opening.name))
         name = opening.name if is_intercepted or not by_address else None
         return Route(name, is_intercepted, self.proxy)
+
+    @cached_property
+    def _allowed(self) -> _AddressSet:
+        return _AddressSet(self.allow)
+
+    @cached_property
+    def _denied(self) -> _AddressSet:
+        return _AddressSet(self.deny)
+
+    @cached_property
+    def _denied_despite_name(self) -> _AddressSet:
+        return _AddressSet(network for network in self.deny if network.prefixlen)
