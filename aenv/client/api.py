@@ -120,9 +120,9 @@ class Client:
         except (ValueError, KeyError, TypeError):
             raise self._unexpected_reply(reply) from None
         if reply.status_code == 401 and "E2b-Sandbox-Id" not in reply.request.headers:
+            cause = "has expired" if "expired" in message else "is wrong or was revoked"
             message = (
-                f"{self.login.url} refuses the key from {self.login.key_origin}"
-                f"{', which has expired' if 'expired' in message else ''}\n"
+                f"{self.login.url} refuses the key from {self.login.key_origin}, which {cause}\n"
                 "`sudo aenv env` on the node's host prints the right one for its administrator, "
                 "who makes a team's with `aenv key create`."
             )

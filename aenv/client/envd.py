@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from aenv.client.api import CONNECT_TIMEOUT, ApiError, Client, Json
-from aenv.errors import AenvError, GuestGone, Unavailable
+from aenv.errors import AenvError, Forbidden, GuestGone, Unavailable
 
 TOOLS_DIR = "/.aenv/bin"  # Every guest has busybox there, whatever its image.
 CHUNK_SIZE = 1 << 20
@@ -38,6 +38,8 @@ class CommandResult(NamedTuple):
 
 class Guest:
     def __init__(self, client: Client, sandbox: Json, user: str | None = None) -> None:
+        if not sandbox["envdAccessToken"]:
+            raise Forbidden("this key is read-only, so it cannot reach into a sandbox")
         self.id = sandbox["sandboxID"]
         self._client = client
         self._sandbox = sandbox

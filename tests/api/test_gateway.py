@@ -20,8 +20,10 @@ from aenv.vm.network.gateway.gateway import MAX_CONNECTIONS
 from tests.api import fake_network, gateway_client
 from tests.api.fake_network import HOST, OTHER_PUBLIC, PORT, PRIVATE, PUBLIC, NameServer
 from tests.api.fake_sites import BANNER_PORT, PROXY_PORT, TLS_PROXY_PORT, WEBSOCKET_PORT, Sites
-from tests.api.helpers import routing, start_server
+from tests.api.helpers import SDKS, routing, start_server
+from tests.integrations.harbor_jobs import outcome, run_job, write_task
 from tests.support.harness import WAIT_TIMEOUT, descriptors, eventually, run
+from tests.template.images.registry import busybox_layer, serve_registry
 
 pytestmark = pytest.mark.vm
 
@@ -355,9 +357,10 @@ def test_the_guide_installs_a_package_and_calls_a_model_without_its_key(node, si
     assert set(keys) == {("index.example", None), ("api.anthropic.com", VALUE)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("network", "header"),
-    [pytest.param(ALLOWED, None, marks=pytest.mark.slow), (ALLOWED | rule(A="b"), "b")],
+    [(ALLOWED, None), (ALLOWED | rule(A="b"), "b")],
     ids=["by name", "by a rule"],
 )
 def test_git_node_and_python_work(node, sites, tidy, tmp_path, network, header):
@@ -427,3 +430,53 @@ def test_ports_that_speak_tls_and_ports_that_stay_private(node, sites, tidy):
     }
     shown = sandbox.get_info().network
     assert (shown["https_ports"], shown["expose_localhost_ports"]) == ([8443, 8000], False)
+
+
+JS_ROLLOUT = """
+const { ALL_TRAFFIC, Sandbox, Secret } = require('e2b')
+async function main(value, timeoutMs) {
+  await Secret.create('from-js', value)
+  const headers = { Authorization: `Bearer ${Secret.fill('from-js')}` }
+  const rules = { 'api.test': [{ transform: { headers } }] }
+  const network = { allowOut: ['api.test'], denyOut: [ALL_TRAFFIC], rules }
+  const sandbox = await Sandbox.create({ network })
+  const script = 'curl -s https://api.test; curl -s https://other.test || echo " $?"'
+  console.log((await sandbox.commands.run(script, { timeoutMs })).stdout)
+}
+main(process.argv[1], 1000 * process.argv[2])
+"""
+
+
+@pytest.mark.slow
+def test_the_javascript_sdk_sets_names_rules_and_secrets(node, sites, tidy):
+    command = [SDKS / "node/bin/node", "-e", JS_ROLLOUT, VALUE, str(WAIT_TIMEOUT)]
+    env = {**node.variables, "NODE_PATH": str(SDKS / "js/node_modules")}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.stdout.split() == [PUBLIC, "6"], done.stderr
+    assert sites.seen[-1].headers["authorization"] == f"Bearer {VALUE}"
+
+
+@pytest.mark.slow
+def test_a_harbor_task_reaches_only_its_allowed_hosts(node, tmp_path):
+    files = {
+        "task.toml": 'network_mode = "allowlist"\nallowed_hosts = ["api.test", "*.files.test"]',
+        "environment/Dockerfile": "FROM e2bdev/base",
+        "solution/solve.sh": "curl -s http://{api,a.files,other}.test >/tmp/got",
+        "tests/test.sh": f"[[ $(tr -d '\\n' </tmp/got) == {PUBLIC * 2} ]]",
+    }
+    write_task(tmp_path / "tasks/task", "", files)
+    assert list(map(outcome, run_job(node, tmp_path, "job", "--agent=oracle"))) == [1]
+
+
+@pytest.mark.slow
+def test_an_images_entrypoint_already_runs_under_the_rules(node, sites, tidy, tmp_path):
+    probe = "wget -qO- http://api.test; wget -qO- http://other.test; cat $SSL_CERT_FILE"
+    config = {"Cmd": ["sh", "-c", f"({probe}) >/got; touch /done; sleep 9999"]}
+    with serve_registry(tmp_path, tmp_path / "storage") as registry:
+        network = {"allowOut": ["api.test"], "denyOut": [ALL_TRAFFIC], **rule(A="b")}
+        body = {"runEntrypoint": True, "readyCmd": "test -e /done", "network": network}
+        image = registry.push("box", busybox_layer(), config=config)
+        reply = node.api.post("/sandboxes-cold", json={"image": image, **body})
+    got = node.connect(reply.raise_for_status().json()["sandboxID"]).files.read("/got")
+    assert got.startswith(PUBLIC) and OTHER_PUBLIC not in got
+    assert "BEGIN CERTIFICATE" in got

@@ -46,8 +46,9 @@ def test_elsewhere_only_a_clients_libraries_are_installed():
 
 
 def check_as_client(*commands):
-    # httpx and pydantic bring the last two along.
-    absent = requirements() - requirements(sys_platform="darwin") - {"h11", "typing-extensions"}
+    # httpx and pydantic bring these along.
+    brought = {"certifi", "h11", "typing-extensions"}
+    absent = requirements() - requirements(sys_platform="darwin") - brought
     modules = importlib.metadata.packages_distributions().items()
     blocked = [name for name, owners in modules if canonicalize_name(owners[0]) in absent]
     assert {"trio", "boto3", "blake3"} <= set(blocked)

@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.harness import WAIT_TIMEOUT
 
 RECORDINGS = Path(__file__).with_name("offered")
+ONCE_REFUSED = "dnsServers", "egressProxy", "httpsPorts", "rules"
 REQUIRED = " is required"
 
 # Routes that the OpenAPI document leaves out.
@@ -44,10 +45,18 @@ def offered(start_node):
     return facts | {*_metrics(node), *_hooks(payloads), *_settings(node), *_commands(node)}
 
 
+def _is_typed_now(fact, present):
+    """A field that took only empty values, and refused all others, may get a type of its own."""
+    subject, _, kind = fact.partition(": ")
+    was_refused = kind == "any" and subject.rpartition(".")[2] in ONCE_REFUSED
+    return was_refused and any(each.startswith(f"{subject}: ") for each in present)
+
+
 def broken_promises(recorded, present):
     """What a program that was written against `recorded` could no longer rely on."""
-    gone = {f"gone: {fact}" for fact in recorded - present if not fact.endswith(REQUIRED)}
-    subjects = {fact.partition(": ")[0] for fact in recorded}
+    changed = {fact for fact in recorded - present if not _is_typed_now(fact, present)}
+    gone = {f"gone: {fact}" for fact in changed if not fact.endswith(REQUIRED)}
+    subjects = {fact.partition(": ")[0] for fact in recorded if not _is_typed_now(fact, present)}
     newly_required = {
         f"new: {fact}"
         for fact in present - recorded

@@ -207,6 +207,7 @@ def test_guests_sleep_on_every_worker_and_are_counted_together(start_node, monke
         probe.check()
 
 
+@pytest.mark.slow
 def test_a_home_opens_with_any_number_of_workers(start_node, monkeypatch):
     monkeypatch.delenv("AENV_WORKERS", raising=False)
     node = start_node(workers=2)

@@ -98,6 +98,7 @@ def small_cgroup():
 
 
 @pytest.mark.vm
+@pytest.mark.slow
 def test_a_node_refuses_work_before_the_kernel_kills_anything(small_cgroup, start_node):
     # A start that waited would get the memory that spare VMMs and balloons give back meanwhile.
     node, sandboxes = start_node(wrapper=small_cgroup, room_timeout="0s", sleep_after="0s"), []

@@ -77,6 +77,7 @@ def test_a_paused_child_outlives_its_parent_its_template_and_a_collection(start_
     assert run(resumed, "md5sum </dev/shm/parent") == of_parent
 
 
+@pytest.mark.slow
 def test_a_sandbox_reads_lazily_after_a_collection_and_frees_all_at_its_end(start_node, tmp_path):
     store = tmp_path / "store"
     first = start_node(store=str(store), gc_interval="1s")

@@ -52,6 +52,10 @@ def test_the_commands_share_a_cluster(node, act_as):
     assert "administrator's key" in error_of("team", "update", "lab", "--max-sandboxes", 9)
 
     act_as(node.variables)
+    act_as({"E2B_API_KEY": aenv("key", "create", "--team", "lab", "--read-only")})
+    assert "this key is read-only" in error_of("cp", f"{sandbox}:/etc/hostname", "unused")
+
+    act_as(node.variables)
     updated = as_json("team", "update", "lab", "--max-sandboxes", "none", "--json")
     assert (updated["maxSandboxes"], updated["maxMemoryMB"]) == (None, 2048)
     assert aenv("key", "revoke", key) == listed[0]["keyID"]

@@ -55,6 +55,13 @@ def test_results_output_and_errors(run_code):
     assert run_code("x").error.name == "NameError"
 
 
+def test_code_is_told_of_the_authority_of_header_rules(sandbox, run_code):
+    sandbox.update_network({"rules": {"a.test": [{"transform": {"headers": {"a": "b"}}}]}})
+    ours = sandbox.files.read("/usr/local/share/ca-certificates/aenv-egress.crt")
+    code = "import os\nprint(open(os.environ['REQUESTS_CA_BUNDLE']).read())"
+    assert ours.strip() in printed(run_code(code))
+
+
 def test_output_is_streamed(sandbox, run_code):
     code = "import os, time\nprint('waiting')\nwhile not os.path.exists('go'): time.sleep(0.05)\n1"
     assert run_code(code, on_stdout=lambda _: sandbox.files.write("go", "")).text == "1"

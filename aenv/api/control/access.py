@@ -4,6 +4,7 @@ A handler runs only after `require` has passed its route's rule, and gets the no
 its team sees them (`TeamScoped`). Sandboxes are found by id alone, so their team is checked here.
 """
 
+import json
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -106,7 +107,8 @@ def _objects_in(content: object) -> Iterator[str]:
         for field, given in content.items():
             if (kind := _OBJECT_FIELDS.get(field)) and given not in (None, ""):
                 for name in given if isinstance(given, list) else [given]:
-                    yield f"{kind}:{_without_secrets(str(name))[:MAX_OBJECT_LENGTH]}"
+                    text = json.dumps(name) if isinstance(name, bool) else str(name)
+                    yield f"{kind}:{_without_secrets(text)[:MAX_OBJECT_LENGTH]}"
 
 
 def _without_secrets(text: str) -> str:

@@ -5,7 +5,14 @@ import ssl
 from ipaddress import IPv4Address, ip_network
 from typing import Annotated, NotRequired, Self
 
-from pydantic import AfterValidator, Field, SecretStr, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    SecretStr,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from typing_extensions import TypedDict
 
 from aenv.api.control.operations import Body
@@ -186,6 +193,14 @@ class Egress(Body):
     egressProxy: EgressProxy | None = None
     rules: dict[Domain, list[Rule]] | None = Field(None, max_length=MAX_RULE_DOMAINS)
 
+    @field_validator(
+        "dnsServers", "egressProxy", "rules", "httpsPorts", mode="before", check_fields=False
+    )
+    @classmethod
+    def _ignore_empty(cls, value: object, info: ValidationInfo) -> object:
+        """An empty value of any type is as none. Only an empty list of name servers says more."""
+        return value if value or (info.field_name, value) == ("dnsServers", []) else None
+
     async def applied_to(
         self, old: NetworkSettings, allow_internet: bool | None, services: EgressServices
     ) -> NetworkSettings:
@@ -275,15 +290,14 @@ class NetworkInfo(TypedDict):
     dnsServers: NotRequired[list[str]]
     egressProxy: NotRequired[ShownProxy]
     httpsPorts: NotRequired[list[int]]
-    exposeLocalhostPorts: bool
+    exposeLocalhostPorts: NotRequired[bool]
 
 
 def describe(network: NetworkSettings, *, with_headers: bool) -> NetworkInfo:
     """Show all but what is a credential. A rule's header may be one, even with no placeholder."""
-    info: NetworkInfo = {
-        "allowPublicTraffic": network.public,
-        "exposeLocalhostPorts": network.expose_localhost,
-    }
+    info: NetworkInfo = {"allowPublicTraffic": network.public}
+    if not network.expose_localhost:
+        info["exposeLocalhostPorts"] = False
     if network.allow_out:
         info["allowOut"] = list(network.allow_out)
     if network.deny_out:

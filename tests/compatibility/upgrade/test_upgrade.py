@@ -9,7 +9,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
-from e2b import InvalidArgumentException, SandboxException, Template, wait_for_file
+from e2b import InvalidArgumentException, Sandbox, SandboxException, Template, wait_for_file
 
 from tests.api import upgrading
 from tests.api.envd import results
@@ -143,6 +143,48 @@ def test_results_are_true_with_the_agent_of_the_release(node):
     upgrading.bytes_pass_both_ways(connect, sandbox)
     upgrading.the_server_may_end_first(connect, sandbox)
     sandbox.kill()
+
+
+def test_header_rules_and_names_work_with_the_agent_of_the_release(node):
+    """No name server answers here, which the gateway says inside the TLS that curl has trusted."""
+    rules = {"a.test": [{"transform": {"headers": {"a": "b"}}}]}
+    network = {"allow_out": ["a.test"], "deny_out": ["0.0.0.0/0"], "rules": rules}
+    sandbox = node.create("named", network=network)
+    curl = "curl -so /dev/null -w %{http_code} --connect-to ::203.0.113.1:"
+    assert run(sandbox, f"{curl} https://a.test; {curl} https://b.test || true") == "502000"
+    sandbox.kill()
+
+
+def test_the_release_neither_shows_nor_collects_a_teams_things(start_release):
+    old = start_release()
+    assert old.stop() == 0
+    new = Node(old.home).start()
+    try:
+        new.api.post("/teams", json={"name": "red"}).raise_for_status()
+        key = new.api.post("/api-keys", json={"team": "red"}).json()["apiKey"]
+        sandbox = Sandbox.create(**new.sdk | {"api_key": key})
+        run(sandbox, "echo kept > /dev/shm/note")
+        sandbox.create_snapshot("theirs")
+        sandbox.pause()
+        assert new.stop() == 0
+        stored = [path for x in ("layers", "snapshots") for path in (new.store / x).iterdir()]
+
+        old.start()  # As a node that was away during the upgrade would.
+        paths = "/v2/sandboxes", "/snapshots", "/v2/templates", "/lineage"
+        shown = "".join(old.api.get(path).text for path in paths)
+        assert sandbox.sandbox_id not in shown and "theirs" not in shown
+        assert old.api.post(
+            f"/sandboxes/{sandbox.sandbox_id}/connect", json={"timeout": 9}
+        ).is_error
+        assert old.api.post("/gc").is_error
+        assert old.stop() == 0
+        assert all(path.exists() for path in stored)
+
+        new.start()
+        resumed = Sandbox.connect(sandbox.sandbox_id, **new.sdk | {"api_key": key})
+        assert run(resumed, "cat /dev/shm/note") == "kept"
+    finally:
+        new.stop(signal.SIGKILL)
 
 
 def test_a_collection_leaves_the_store_whole(node, stored):
