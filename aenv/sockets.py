@@ -1,4 +1,4 @@
-"""What Trio's sockets lack: a reset, and small messages in fewer turns of the event loop."""
+"""What Trio's sockets lack: a reset, exact reads, and small messages in fewer turns of the loop."""
 
 import os
 import struct
@@ -25,6 +25,15 @@ async def receive(socket: trio.socket.SocketType, size: int = RECEIVE_SIZE) -> b
         with suppress(BlockingIOError):
             return os.read(socket.fileno(), size)
     raise trio.ClosedResourceError("the socket is closed")
+
+
+async def receive_exactly(stream: trio.abc.ReceiveStream, size: int) -> bytes:
+    received = b""
+    while len(received) < size:
+        if not (more := await stream.receive_some(size - len(received))):
+            raise trio.BrokenResourceError("the stream ended early")
+        received += more
+    return received
 
 
 def reset(socket: trio.socket.SocketType) -> None:

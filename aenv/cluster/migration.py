@@ -31,9 +31,8 @@ from aenv.tasks import KeyedLock, first_error, gather
 MAX_CONCURRENT_MOVES = 4
 # For the requests under way when a move or a stop begins. Longer ones end, as at any pause.
 GRACE_PERIOD = 5.0
-MOVES = (
-    "moves"  # They queue as one team, since a sandbox's own is known only once it is taken over.
-)
+# They queue as one team, since a sandbox's own is known only once it is taken over.
+MOVES = "moves"
 
 log = logging.getLogger(__name__)
 

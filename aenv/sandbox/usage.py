@@ -76,9 +76,7 @@ class TeamUsage:
 
     def _recount(self, name: str, holder: _Holder) -> None:
         others = self.totals.pop(holder.team, NOTHING).minus(holder.counted)
-        holder.counted = holder.running
-        for claim in holder.claims:
-            holder.counted = holder.counted.at_least(claim)
+        holder.counted = reduce(Usage.at_least, holder.claims, holder.running)
         if (whole := others.plus(holder.counted)) != NOTHING:
             self.totals[holder.team] = whole
         if holder.counted == NOTHING:

@@ -108,13 +108,4 @@ async def splice(one: AbortableStream, other: AbortableStream) -> None:
         other.abort()
 
 
-async def receive_exactly(stream: trio.abc.ReceiveStream, size: int) -> bytes:
-    received = b""
-    while len(received) < size:
-        if not (more := await stream.receive_some(size - len(received))):
-            raise trio.BrokenResourceError("the stream ended early")
-        received += more
-    return received
-
-
 StreamHandler = Callable[[trio.SocketStream], Awaitable[None]]

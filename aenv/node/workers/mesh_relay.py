@@ -9,9 +9,10 @@ import trio
 from aenv.cluster import forwarding
 from aenv.errors import AenvError
 from aenv.ids import ID_LENGTH, NODE_ID_LENGTH
-from aenv.node.workers.local_network import LocalStream, Purpose, receive_exactly, splice
+from aenv.node.workers.local_network import LocalStream, Purpose, splice
 from aenv.node.workers.siblings import MAIN, Siblings
 from aenv.p2p.mesh import AbortableStream, Mesh, Peer, Unreachable
+from aenv.sockets import receive_exactly
 
 
 class MeshRelay:

@@ -72,8 +72,8 @@ class ColdStarts(TeamScoped):
 
     async def open(self, spec: ImageSpec, pins: Pins) -> Snapshot:
         """Return a booted snapshot. Equal specs share one attempt, which runs while any waits."""
-        if (attempt := self._attempts.get(self._key(spec))) is None:
-            attempt = self._attempts[self._key(spec)] = _Attempt()
+        if (attempt := self._attempts.get(key := self._key(spec))) is None:
+            attempt = self._attempts[key] = _Attempt()
             self._nursery.start_soon(self._run, spec, attempt)
         attempt.waiters += 1
         try:
@@ -98,8 +98,8 @@ class ColdStarts(TeamScoped):
             await trio.sleep_forever()  # Keeps the result pinned until every waiter has it.
 
     def _unregister(self, spec: ImageSpec, attempt: _Attempt) -> None:
-        if self._attempts.get(self._key(spec)) is attempt:
-            del self._attempts[self._key(spec)]
+        if self._attempts.get(key := self._key(spec)) is attempt:
+            del self._attempts[key]
 
     def _key(self, spec: ImageSpec) -> str:
         return repr((self.team, spec))

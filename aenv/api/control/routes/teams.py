@@ -111,10 +111,8 @@ async def set_limits(services: Services, team: str, body: Limits) -> TeamInfo:
 @routes.route("DELETE", "/teams/{team}", ADMIN, 204)
 async def delete(services: Services, team: str, query: Deletion) -> None:
     """Delete a team and its keys. Without `force`, it must have nothing else."""
-    teams, found = (
-        Teams(services.credentials),
-        find_team(await services.credentials.read_again(), team),
-    )
+    teams = Teams(services.credentials)
+    found = find_team(await services.credentials.read_again(), team)
     if found.id == DEFAULT_TEAM:
         raise InvalidRequest("the administrator's team cannot be deleted")
     theirs = services.of(found.id)

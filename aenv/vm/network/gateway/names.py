@@ -21,8 +21,8 @@ from cachetools import LRUCache
 
 from aenv.config import KIB
 from aenv.domains import parse_name
+from aenv.sockets import receive_exactly
 from aenv.vm.network.gateway.policy import Refused
-from aenv.vm.network.gateway.streams import receive_exactly
 from aenv.vm.network.resolver import PORT
 from aenv.vm.network.rules import RESOLVER
 

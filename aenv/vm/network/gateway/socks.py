@@ -4,8 +4,8 @@ from ipaddress import IPv4Address
 
 import trio
 
+from aenv.sockets import receive_exactly
 from aenv.vm.network.gateway.policy import Refused
-from aenv.vm.network.gateway.streams import receive_exactly
 
 _VERSION, _LOGIN_VERSION, _CONNECT = 5, 1, 1
 _NO_LOGIN, _PASSWORD = 0, 2

@@ -99,15 +99,6 @@ class PacedStream(trio.abc.Stream):
         await self.transport_stream.aclose()
 
 
-async def receive_exactly(stream: trio.abc.ReceiveStream, size: int) -> bytes:
-    data = b""
-    while len(data) < size:
-        if not (more := await stream.receive_some(size - len(data))):
-            raise trio.BrokenResourceError("the connection was closed")
-        data += more
-    return data
-
-
 async def end_sending(stream: trio.abc.Stream) -> None:
     """Trio cannot end one direction of TLS, so the end is that of the TCP stream below it."""
     plain: Any = stream
