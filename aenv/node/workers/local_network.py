@@ -34,30 +34,12 @@ class Purpose(bytes, Enum):
     TO_PEER = b">"
 
 
-class LocalStream(AbortableStream):
-    def __init__(self, stream: trio.SocketStream) -> None:
-        self.stream = stream
-
+class LocalStream(sockets.TcpStream, AbortableStream):
     @property
     def is_suspect(self) -> bool:
         """An idle stream has something to read only once its far end has gone."""
         (readable := select.poll()).register(self.stream.socket, select.POLLIN)
         return bool(readable.poll(0))
-
-    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
-        await self.stream.send_all(data)
-
-    async def wait_send_all_might_not_block(self) -> None:
-        await self.stream.wait_send_all_might_not_block()
-
-    async def send_eof(self) -> None:
-        await self.stream.send_eof()
-
-    async def receive_some(self, max_bytes: int | None = None) -> bytes:
-        return await self.stream.receive_some(max_bytes)
-
-    async def aclose(self) -> None:
-        await self.stream.aclose()
 
     def abort(self) -> None:
         sockets.reset(self.stream.socket)

@@ -107,10 +107,8 @@ class Connection:
             await self._socket.connect((AGENT.guest_address, AGENT_PORT))
 
     async def send_bytes(self, data: bytes | bytearray | memoryview) -> None:
-        with self._translating_errors(), memoryview(data) as view:
-            sent = await self._socket.send(view)
-            while sent < len(view):
-                sent += await self._socket.send(view[sent:])
+        with self._translating_errors():
+            await sockets.send_all(self._socket, data)
 
     async def receive_bytes(self, limit: int | None) -> bytes:
         with self._translating_errors():

@@ -1,6 +1,5 @@
 """The relays, with peers that flood them, answer early or break off."""
 
-import select
 import socket
 import ssl
 from functools import partial
@@ -13,7 +12,6 @@ import trio
 import trio.testing
 import trustme
 
-from aenv import sockets
 from aenv.api import proxy
 from aenv.errors import BadGateway
 from aenv.storage.records import NetworkSettings
@@ -21,7 +19,7 @@ from aenv.tasks import first_error, gather
 from aenv.vm.network.gateway.dialer import Dialer
 from aenv.vm.network.gateway.http_relay import HttpRelay
 from aenv.vm.network.gateway.policy import Policy, Refused
-from aenv.vm.network.gateway.streams import CHUNK_SIZE, PacedStream, Pacer, TcpStream
+from aenv.vm.network.gateway.streams import CHUNK_SIZE, PacedStream, Pacer
 from aenv.vm.network.http_parser import MAX_BLANKS
 
 GET = b"GET / HTTP/1.1\r\nHost: a.test\r\n%b\r\n"
@@ -188,60 +186,6 @@ async def test_an_early_reply_from_a_tls_port_reaches_the_client(server, context
 async def test_a_tls_port_that_stays_silent_is_given_up(server, autojump_clock):
     with pytest.raises(BadGateway, match="did not speak TLS"), trio.fail_after(3600):
         await relay_to_port(server[1], None, https_ports=(443,))
-
-
-@pytest.fixture
-async def tcp():
-    """Our stream, its socket, and the peer's socket."""
-    with trio.socket.socket() as listener, trio.socket.socket() as ours:
-        await listener.bind(("127.0.0.1", 0))
-        listener.listen()
-        await ours.connect(listener.getsockname())
-        with (await listener.accept())[0] as theirs:
-            yield TcpStream(ours), ours, theirs
-
-
-def wait_for_reset(ours):
-    poll = select.poll()
-    poll.register(ours, select.POLLERR)
-    assert poll.poll(30_000)
-
-
-@pytest.mark.parametrize("turns", range(4))
-async def test_a_reset_is_not_an_end_whoever_meets_it_first(tcp, turns):
-    async def send():
-        with pytest.raises(trio.BrokenResourceError):
-            await stream.send_all(b"a")
-
-    async def receive():
-        for _ in range(turns):
-            await trio.lowlevel.checkpoint()
-        with pytest.raises(trio.BrokenResourceError):
-            await stream.receive_some()
-
-    stream, ours, theirs = tcp
-    sockets.reset(theirs)
-    wait_for_reset(ours)
-    await gather([send, receive])
-
-
-async def test_an_end_stays_one_though_a_later_send_fails(tcp):
-    stream, ours, theirs = tcp
-    await theirs.send(b"all")
-    theirs.close()
-    await stream.send_all(b"a")
-    wait_for_reset(ours)
-    with pytest.raises(trio.BrokenResourceError):
-        await stream.send_all(b"a")
-    assert [chunk async for chunk in stream] == [b"all"]
-
-
-async def test_a_send_waits_for_room(tcp, nursery):
-    (stream, _, theirs), sent, received = tcp, bytes(range(256)) * (32 << 10), bytearray()
-    nursery.start_soon(stream.send_all, sent)
-    while len(received) < len(sent):
-        received += await theirs.recv(1 << 20)
-    assert received == sent
 
 
 async def test_a_failed_attempt_to_connect_is_closed_at_once():

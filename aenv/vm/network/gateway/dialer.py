@@ -10,11 +10,11 @@ from typing import Protocol
 import trio
 
 from aenv.domains import parse_name
+from aenv.sockets import TcpStream
 from aenv.tasks import time_limit
 from aenv.vm.network.gateway import socks
 from aenv.vm.network.gateway.names import Names, NewSocket
 from aenv.vm.network.gateway.policy import Policy, Proxy, Refused
-from aenv.vm.network.gateway.streams import TcpStream
 from aenv.vm.network.tls import TlsStream
 
 # An address gets the shorter time if there are others to try.
@@ -146,7 +146,7 @@ class Dialer:
                     await connection.connect((str(address), port))
                     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
                     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEP_ALIVE_AFTER)
-                    return address, TcpStream(connection)
+                    return address, TcpStream(trio.SocketStream(connection))
             except OSError as error:
                 failure = f"{address} cannot be reached: {os.strerror(error.errno or 0).lower()}"
             self.sockets.pop().close()

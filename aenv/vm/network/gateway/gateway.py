@@ -18,7 +18,7 @@ from aenv.vm.network.gateway.dialer import Dialer, Node
 from aenv.vm.network.gateway.name_server import NameServer
 from aenv.vm.network.gateway.names import MAX_QUERY_SIZE, Names
 from aenv.vm.network.gateway.policy import Policy
-from aenv.vm.network.gateway.streams import PacedStream, Pacer, TcpStream, Work
+from aenv.vm.network.gateway.streams import PacedStream, Pacer, Work
 from aenv.vm.network.nics import WORKLOAD
 from aenv.vm.network.rules import GATEWAY_DNS_PORT, GATEWAY_PORT
 from aenv.vm.network.slots import Slot
@@ -117,7 +117,8 @@ class Gateway:
         accepted.close()
 
     async def _relay(self, accepted: trio.socket.SocketType) -> None:
-        guest, policy = PacedStream(TcpStream(accepted), self._pacer), lambda: self._policy
+        stream = sockets.TcpStream(trio.SocketStream(accepted))
+        guest, policy = PacedStream(stream, self._pacer), lambda: self._policy
         dialer = Dialer(self._node, policy, self._names, self._slot.new_socket)
         destination = original_destination(accepted)
         connection = Connection(

@@ -1,7 +1,6 @@
 """The gateway's streams. They share their worker with other sandboxes, so they go at a set pace."""
 
 import math
-import os
 from contextlib import suppress
 from enum import Enum
 from functools import partial
@@ -40,40 +39,6 @@ class Pacer:
         async with self._allowance:
             await trio.sleep_until(self._spent_until - BURST_SECONDS)
             self._spent_until = max(self._spent_until, trio.current_time()) + work.value
-
-
-class TcpStream(trio.abc.Stream):
-    """Reports a reset to its reader even if a send met it first. The kernel reports it once."""
-
-    def __init__(self, socket: trio.socket.SocketType) -> None:
-        self.transport_stream = trio.SocketStream(socket)
-        self._socket = socket
-        self._was_reset = False
-
-    async def receive_some(self, max_bytes: int | None = None) -> bytes:
-        data = await self.transport_stream.receive_some(max_bytes)
-        if not data and self._was_reset:
-            raise trio.BrokenResourceError("the connection was reset")
-        return data
-
-    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
-        # Trio's send yields before it raises, and meanwhile the reader would see a clean end.
-        await trio.lowlevel.checkpoint()
-        rest = memoryview(data)
-        while rest:
-            try:
-                rest = rest[os.write(self._socket.fileno(), rest) :]
-            except BlockingIOError:
-                await trio.lowlevel.wait_writable(self._socket)
-            except OSError as error:
-                self._was_reset |= not isinstance(error, BrokenPipeError)  # That follows an end.
-                raise trio.BrokenResourceError(str(error)) from error
-
-    async def wait_send_all_might_not_block(self) -> None:
-        await self.transport_stream.wait_send_all_might_not_block()
-
-    async def aclose(self) -> None:
-        await self.transport_stream.aclose()
 
 
 class PacedStream(trio.abc.Stream):
