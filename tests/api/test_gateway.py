@@ -398,17 +398,24 @@ def test_pip_with_its_own_authorities_works_through_a_rule_in_an_image_without_a
     assert fetch(sandbox, "https://api.test") == [PUBLIC]
 
 
+def sockets_in_slot(node, sandbox):
+    """The node's descriptors for one sandbox. Their total moves with the warm pool."""
+    tables = (Path(f"/proc/{node.vmm_of(sandbox)}/net/{x}").read_text() for x in ("tcp", "udp"))
+    inodes = (line.split()[9] for table in tables for line in table.splitlines()[1:])
+    return {f"socket:[{inode}]" for inode in inodes} & set(descriptors(node.pid))
+
+
 @pytest.mark.slow
 def test_a_flood_of_connections_is_bounded_and_ends_with_its_sandbox(node, tidy):
     flooder, neighbour = node.create(network=ALLOWED), node.create(network=ALLOWED)
-    before = len(descriptors(node.pid))
     assert call(flooder, f"hold('api.test', {MAX_CONNECTIONS + 50})") == [str(MAX_CONNECTIONS)]
     assert f"{MAX_CONNECTIONS} are open" in log_of(node, flooder)
     flooder.commands.run("python3 /tmp/client.py \"hold('api.test', 10**6)\"", background=True)
-    eventually(lambda: len(descriptors(node.pid)) > before + MAX_CONNECTIONS)
+    eventually(lambda: len(sockets_in_slot(node, flooder)) > 2 * MAX_CONNECTIONS)
+    held = sockets_in_slot(node, flooder)
     assert fetch(neighbour, "https://api.test") == [PUBLIC]
     flooder.kill()
-    eventually(lambda: len(descriptors(node.pid)) <= before)
+    eventually(lambda: held.isdisjoint(descriptors(node.pid)))
 
 
 def test_ports_that_speak_tls_and_ports_that_stay_private(node, sites, tidy):
