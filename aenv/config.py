@@ -226,7 +226,17 @@ def validate(settings: Mapping[str, Setting]) -> Config:
         nearest = _nearest(key.lower(), Config.model_fields)
         raise HostError(f"{origin}: unknown key {key!r}; did you mean {nearest!r}?")
     what = key if may_hold_secret(value) else f"{key} = {value!r}"
-    raise HostError(f"{origin}: {what}: {problem['msg'].removeprefix('Value error, ')}")
+    message = problem["msg"].removeprefix("Value error, ")
+    for bound in problem.get("ctx", {}).values():
+        if isinstance(bound, int):
+            message = message.replace(str(bound), _as_written(key, bound))
+    raise HostError(f"{origin}: {what}: {message}")
+
+
+def _as_written(key: str, amount: int) -> str:
+    """Give an amount of a setting with its unit, if it has one."""
+    changed = Config().model_copy(update={key: amount})
+    return str(changed.model_dump(mode="json", include={key}, warnings=False)[key])
 
 
 def may_hold_secret(value: object) -> bool:
