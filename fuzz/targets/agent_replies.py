@@ -29,8 +29,8 @@ class _Socket:
     async def recv(self, _: int) -> bytes:
         return next(self._pieces, b"")
 
-    async def send(self, data: memoryview) -> int:
-        return len(data)
+    async def send_all(self, _: bytes) -> None:
+        pass
 
     async def connect(self, _: object) -> None:
         pass
@@ -93,7 +93,8 @@ OPERATIONS = {
 def run(data: bytes) -> None:
     operation, replies = choose([*OPERATIONS.values()], data)
     socket: Any = _Socket(replies)
-    with patch("aenv.sockets.receive", _Socket.recv):  # It would wait on a descriptor.
+    # The real ones use a descriptor.
+    with patch.multiple("aenv.sockets", receive=_Socket.recv, send_all=_Socket.send_all):
         trio.run(operation, Guest(lambda: socket))
 
 

@@ -23,6 +23,11 @@ USER = User("dev", 1000, 100, (100, 27), "/")
 PREFIX = "user.e2b."
 
 
+async def _send_all(socket: Any, data: bytes) -> None:
+    while data:
+        data = data[await socket.send(data) :]
+
+
 async def converse(new_socket: Callable[[], Any]) -> None:
     guest, link = Guest(new_socket), Link(new_socket)
     with (
@@ -31,6 +36,7 @@ async def converse(new_socket: Callable[[], Any]) -> None:
         patch("aenv.vm.guest.watches.secrets", SimpleNamespace(token_hex=lambda _: "watcher")),
         # The sockets here record or replay, which the short cuts to the descriptor would bypass.
         patch("aenv.vm.guest.link._SMALL_CALLS_SIZE", 0),
+        patch("aenv.sockets.send_all", _send_all),
         patch("aenv.vm.guest.link.Connection._receive", lambda self: self._socket.recv(1 << 18)),
     ):
         await guest.reset({"E2B_SANDBOX_ID": "recorded"})
