@@ -143,6 +143,8 @@ class Config(BaseModel):
     egress_ca_file: AbsolutePath | None = None
     secrets_key_file: AbsolutePath | None = None
     audit_retention: Duration = Field(90 * _SECONDS["d"], ge=_SECONDS["d"])
+    history_size: Size = Field(4 * MIB, le=16 * MIB)
+    history_retention: Duration = 7 * _SECONDS["d"]
     on_timeout: Literal["pause", "kill"] = "pause"
     paused_retention: Duration = Field(7 * _SECONDS["d"], ge=1)
     gc_interval: Duration = Field(_SECONDS["h"], ge=1)

@@ -128,6 +128,8 @@ class Failover:
                 rows = await self._ownership.declare_all_lost(name, recorded, shard)
                 await self._parked.write([(row, None) for row in rows], (), touched)
             await self._adopt_from(node_id.__eq__)
+            keep_history = self._manager.histories.add_lost
+            await gather((partial(keep_history, row.record) for row in rows), limit=CONCURRENCY)
             return True
         return False
 

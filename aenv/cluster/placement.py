@@ -2,14 +2,19 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
+from typing import TypeVar
 
 from blake3 import blake3
 
 # Both in the unit of load, which is sandboxes per CPU.
 HOP_COST = 0.75
 FULL_FETCH_COST = 1.0
+
+K = TypeVar("K")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -58,3 +63,9 @@ def distribute(count: int, candidates: Sequence[Candidate], *, spread: bool) -> 
 def responsible_node(subject: str, node_ids: Iterable[str]) -> str:
     """Pick a node by rendezvous hashing. Nodes that see the same peers pick the same one."""
     return max(node_ids, key=lambda node_id: blake3(f"{node_id} {subject}".encode()).digest())
+
+
+def deal(items: Iterable[T], shares: Mapping[K, int]) -> dict[K, list[T]]:
+    """Cut the items, in order, into shares of these sizes."""
+    rest = iter(items)
+    return {key: list(islice(rest, size)) for key, size in shares.items()}

@@ -3,7 +3,7 @@
 import logging
 import os
 import random
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -13,7 +13,7 @@ import trio
 
 from aenv import logs
 from aenv.cluster.peers import Handler, Peers
-from aenv.cluster.placement import Candidate, distribute, rank
+from aenv.cluster.placement import Candidate, deal, distribute, rank
 from aenv.errors import (
     AenvError,
     Busy,
@@ -28,6 +28,7 @@ from aenv.ids import new_id
 from aenv.p2p.mesh import Advert, Load, Peer
 from aenv.p2p.rpc import Failure, describe_error, rebuild_error
 from aenv.p2p.wire import Unreachable
+from aenv.sandbox.labels import LabelChanges, relabel
 from aenv.sandbox.manager import SandboxManager
 from aenv.sandbox.sandbox import Sandbox
 from aenv.sandbox.snapshot import SAME_SIZE, Snapshot
@@ -45,7 +46,9 @@ DISCARD_TIMEOUT = 10.0
 NO_ROOM = "no node has room for another sandbox (max_sandboxes, memory_reserve, disk_reserve)"
 
 Result = SandboxRecord | AenvError
-StartHere = Callable[[Snapshot, SandboxSettings, str | None, int], Awaitable[list[Result]]]
+StartHere = Callable[
+    [Snapshot, SandboxSettings, str | None, Sequence[LabelChanges]], Awaitable[list[Result]]
+]
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +106,7 @@ class Scheduler:
                 node_id = (rank(candidates) or [node_id])[0]
             if node_id in refusals:
                 break
-            (result,) = await self._start_on(node_id, snapshot, settings, None, 1)
+            (result,) = await self._start_on(node_id, snapshot, settings, None, [{}])
             if isinstance(result, SandboxRecord):
                 return result
             if not is_refusal(result):
@@ -112,40 +115,48 @@ class Scheduler:
         raise self._summary(refusals)
 
     async def fork(
-        self, source: Sandbox, count: int, timeout: int, *, spread: bool
+        self, source: Sandbox, labels: Sequence[LabelChanges], timeout: int, *, spread: bool
     ) -> list[Result]:
-        """Capture once and restore `count` times. Each restore may fail by itself."""
+        """Capture once, and restore a child for each of `labels`. Each may fail by itself."""
         settings, us = source.record.settings.replace(timeout=timeout), self._manager.node_id
-        results: list[Result] = []
+        children = range(len(labels))
+        results: dict[int, Result] = {}
         refusals: dict[str, AenvError] = {}
 
-        async def start_share(snapshot: Snapshot, node_id: str, share: int) -> None:
-            for result in await self._start_on(node_id, snapshot, settings, source.id, share):
+        async def start_share(snapshot: Snapshot, node_id: str, share: list[int]) -> None:
+            own = [labels[child] for child in share]
+            answers = await self._start_on(node_id, snapshot, settings, source.id, own)
+            for child, result in zip(share, answers, strict=True):
                 if is_refusal(result):
                     refusals[node_id] = result
                 else:
-                    results.append(result)
+                    results[child] = result
 
         next_state(source.record, "capture")
+        for changes in labels:
+            relabel(settings, changes)  # Labels over their limit refuse the whole fork.
         if refusal := await self._refusal_of_any_child(source.record):
-            return [refusal] * count
+            return [refusal] * len(labels)
         try:
             async with source.capturing() as snapshot:
                 for _ in range(MAX_ROUNDS):
-                    if not (missing := count - len(results)):
+                    if not (missing := [child for child in children if child not in results]):
                         break
                     candidates = self.candidates(without=refusals)
-                    shares = distribute(missing, candidates, spread=spread)
-                    if not shares and us not in refusals:
-                        shares[us] = missing  # They wait here for room.
+                    counts = distribute(len(missing), candidates, spread=spread)
+                    if not counts and us not in refusals:
+                        counts[us] = len(missing)  # They wait here for room.
+                    shares = deal(missing, counts)
                     await gather(partial(start_share, snapshot, *each) for each in shares.items())
         except BaseException:  # Nobody will ever learn their ids.
+            started = [x for x in results.values() if isinstance(x, SandboxRecord)]
             with trio.move_on_after(DISCARD_TIMEOUT, shield=True):
-                await self._discard_all([x for x in results if isinstance(x, SandboxRecord)])
+                await self._discard_all(started)
             raise
-        if missing := count - len(results):
-            results += [self._summary(refusals) if refusals else self._local_refusal()] * missing
-        return results
+        if len(results) < len(labels):
+            refusal = self._summary(refusals) if refusals else self._local_refusal()
+            results = dict.fromkeys(children, refusal) | results
+        return [results[child] for child in children]
 
     async def _refusal_of_any_child(self, source: SandboxRecord) -> AenvError | None:
         """Say why no child of a fork could start, since its capture would then be waste."""
@@ -170,10 +181,11 @@ class Scheduler:
         snapshot: Snapshot,
         settings: SandboxSettings,
         parent: str | None,
-        count: int,
+        labels: Sequence[LabelChanges],
     ) -> list[Result]:
         if node_id == self._manager.node_id:
-            return await self.start_here(snapshot, settings, parent, count)
+            return await self.start_here(snapshot, settings, parent, labels)
+        count = len(labels)
         request = partial(
             self._peers.call,
             node_id,
@@ -185,8 +197,9 @@ class Scheduler:
             parent=parent,
             count=count,
             request=logs.current_request(),
-            # A node that would ignore some of the settings refuses this argument.
+            # A node that would ignore some of the settings refuses these arguments.
             **({"version": version} if (version := settings.format_version) > 1 else {}),
+            **({"labels": labels} if any(labels) else {}),
         )
         try:
             answers = await self._send_snapshot(node_id, snapshot, request)
@@ -221,6 +234,7 @@ class Scheduler:
         count: int,
         request: str | None,
         version: int = 1,
+        labels: Sequence[LabelChanges] = (),
     ) -> list[object]:
         if version > FORMAT_VERSION:
             raise Unsupported(f"node {self._manager.node_id} is too old for this sandbox")
@@ -236,7 +250,7 @@ class Scheduler:
                 origin = replace(snapshot, guest=guest, memory=None, original=snapshot)
             with logs.context(request=request):
                 results = await self._manager.start(
-                    origin, chosen, parent, count, wait_for_room=False
+                    origin, chosen, parent, labels or [{}] * count, wait_for_room=False
                 )
             if parent is None and snapshot.committed:
                 self._manager.snapshots.keep(snapshot)

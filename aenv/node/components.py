@@ -100,7 +100,11 @@ def build_services(
         builder=Builder(builds, BuildStore(store, peers.members, catalog)),
         build_machines=machines,
         collector=Collector(
-            store, config.build_cache_retention, manager.snapshots.evict, config.audit_retention
+            store,
+            config.build_cache_retention,
+            manager.snapshots.evict,
+            config.audit_retention,
+            config.history_retention,
         ),
         quotas=Quotas(manager, peers, credentials.find_team),
         egress=manager.egress,

@@ -12,11 +12,13 @@ from aenv.sandbox.snapshot_store import PauseChecks, SnapshotStore
 from aenv.sandbox.state import SandboxState
 from aenv.storage.pins import Pins
 from aenv.storage.records import SandboxRecord
-from aenv.tasks import time_limit
+from aenv.tasks import gather, time_limit
 
 COMMIT_TIMEOUT = 900.0
 # While the store is unavailable, one sandbox's `sealed` calls may leave this many captures waiting.
 MAX_UNCOMMITTED = 16
+# A capture of the disks alone adds a layer too, and only committed layers are merged.
+DISK_CAPTURES_PER_COMMIT = 8
 
 
 class CommitTracker:
@@ -31,7 +33,7 @@ class CommitTracker:
         self._state = state
         self._commands = commands
         self._snapshots = snapshots
-        self._captures = 0
+        self._captures = self._disk_captures = 0
         self._recorded_capture = 0  # The record names this capture, or something later.
 
     @property
@@ -80,6 +82,14 @@ class CommitTracker:
 
         then = partial(self._commands.post, self._record_commit, snapshot, number)
         self._snapshots.commit_in_background(snapshot, then, should_retry=is_newest)
+
+    def count_disk_capture(self, snapshot: Snapshot) -> None:
+        """Now and then commit the layers of such a capture, which gets no manifest."""
+        self._disk_captures += 1
+        if self._disk_captures % DISK_CAPTURES_PER_COMMIT == 0:
+            commit = partial(gather, [stack.commit for stack in snapshot.stacks])
+            what = f"the disks of sandbox {self._state.record.id}"
+            self._snapshots.commit_queue.add(what, snapshot, commit, should_retry=lambda: False)
 
     async def _record_commit(self, snapshot: Snapshot, number: int) -> None:
         if self.sealed is snapshot:

@@ -24,9 +24,11 @@ from aenv.retry import retry
 from aenv.sandbox.commit_queue import BACKGROUND_DELAY
 from aenv.sandbox.disk_pressure import tmpfs_shortage
 from aenv.sandbox.egress import EgressServices, MachineEgress
+from aenv.sandbox.history import History
 from aenv.sandbox.hooks import Hooks
 from aenv.sandbox.host import Host
 from aenv.sandbox.metrics import Timing
+from aenv.sandbox.recorder import Recorder
 from aenv.sandbox.sleeper import Sleeper
 from aenv.sandbox.snapshot import Memory, Snapshot
 from aenv.storage.pins import Pins
@@ -69,6 +71,7 @@ class LaunchSpec:
     network: NetworkSettings = field(default_factory=NetworkSettings)
     egress_services: EgressServices | None = None  # If `network` may need a gateway.
     hooks: Hooks | None = None
+    history: History | None = None
     warn: Callable[[str], None] = _warn  # Tells its user.
 
 
@@ -83,6 +86,8 @@ class Machine:
         self._egress = MachineEgress(spec.egress_services, host.background, spec.warn)
         self.timing = Timing()  # Of its start, or of its last capture.
         self.guest = Guest(lambda: resources.slot.new_socket())
+        self.history = spec.history
+        self.recorder = Recorder(spec.history, self.guest, self.settings.env, host.background)
         stopped = host.stopped.take(origin, spec.sandbox_id)
         resources = self.resources = stopped or host.warm_pool.take(origin)
         self._was_stopped = stopped is not None
@@ -140,6 +145,14 @@ class Machine:
     async def capture(self, pins: Pins, *, memory: bool = True) -> Snapshot:
         async with self.hold(pins, memory=memory) as snapshot:
             return snapshot
+
+    async def capture_disks(self, pins: Pins) -> Snapshot:
+        """Capture its disks for a reader. No later snapshot names this one as its parent."""
+        parent = self._latest_id
+        try:
+            return await self.capture(pins, memory=False)
+        finally:
+            self._latest_id = parent
 
     @asynccontextmanager
     async def hold(self, pins: Pins, *, memory: bool = True) -> AsyncIterator[Snapshot]:

@@ -1,7 +1,7 @@
 """Starts, finds and stops the sandboxes of one node, and gives each its task."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -13,8 +13,10 @@ from aenv.ids import WHOLE_NODE, Shard, is_id, new_sandbox_id
 from aenv.sandbox.admission import Admission
 from aenv.sandbox.egress import EgressServices
 from aenv.sandbox.event_log import LogEntry
+from aenv.sandbox.history_store import HistoryStore
 from aenv.sandbox.hooks import HookClient
 from aenv.sandbox.host import Host
+from aenv.sandbox.labels import LabelChanges, relabel
 from aenv.sandbox.lifecycle import Lifecycle
 from aenv.sandbox.metrics import Metrics
 from aenv.sandbox.parked import ParkedSandboxes
@@ -70,6 +72,7 @@ class SandboxManager:
         self.snapshots = SnapshotStore(
             store, host.blocks, self.node_state.flush, locator, on_evict=host.forget
         )
+        self.histories = HistoryStore(config, store)
         self.metrics = Metrics()
         self.hook_client = HookClient(config)
         self.egress = EgressServices(config, store)
@@ -82,6 +85,7 @@ class SandboxManager:
         async with trio.open_nursery() as self._nursery:
             await self._nursery.start(self.snapshots.run)
             self._nursery.start_soon(self.admission.run)
+            self._nursery.start_soon(self.histories.run)
             self._nursery.start_soon(self.parked.expire_forever, self._expire)
             await self.node_state.flush()
             task_status.started()
@@ -95,29 +99,33 @@ class SandboxManager:
         snapshot: Snapshot,
         settings: SandboxSettings,
         parent: str | None,
-        count: int,
+        labels: Sequence[LabelChanges],
         *,
         wait_for_room: bool = True,
     ) -> list[SandboxRecord | AenvError]:
-        """Start sandboxes, each of which may fail by itself. Cancelling leaves none behind."""
+        """Start a sandbox for each of `labels`, and give the results in that order.
+
+        Each may fail by itself. Cancelling leaves none behind.
+        """
         started: list[Sandbox] = []
         admission, team = self.admission, settings.team
 
-        async def start_one() -> SandboxRecord | AenvError:
+        async def start_one(changes: LabelChanges) -> SandboxRecord | AenvError:
             sandbox_id = new_sandbox_id(self.node_id, self.shard)
             try:
+                own = relabel(settings, changes)
                 await self.lease.require_lease()
                 async with admission.claim_quota(team, sandbox_id, snapshot.usage):
                     async with admission.turn(sandbox_id, team, wait_for_room=wait_for_room):
                         await self.lease.require_lease()
                         admission.admit(sandbox_id)
-                    started.append(await self._start(sandbox_id, snapshot, settings, parent))
+                    started.append(await self._start(sandbox_id, snapshot, own, parent))
             except AenvError as error:
                 return error
             return started[-1].record
 
         try:
-            return [await start_one()] if count == 1 else await gather([start_one] * count)
+            return await gather(partial(start_one, changes) for changes in labels)
         except BaseException:  # Nobody will ever learn their ids.
             for sandbox in started if self.admission.is_open else ():
                 self._nursery.start_soon(self.discard, sandbox.id)

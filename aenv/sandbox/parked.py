@@ -172,6 +172,8 @@ class ParkedSandboxes:
                 break
         if returns != self._returns:  # One may have left the index before it was read.
             found |= in_registry()
+        if "ended" in selection.states:
+            found |= {record.id: record for record in self._registry.select_ended(selection, most)}
         return sorted(found.values(), key=position_of, reverse=selection.newest_first)[:most]
 
     async def _select(self, selection: Selection, most: int | None) -> list[SandboxRecord]:

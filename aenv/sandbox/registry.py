@@ -8,9 +8,11 @@ from typing import NamedTuple
 import msgpack
 from sortedcontainers import SortedList
 
+from aenv.config import KIB
 from aenv.sandbox.event_log import LogEntry
+from aenv.sandbox.labels import shortest
 from aenv.sandbox.sandbox import Sandbox
-from aenv.sandbox.selection import Position
+from aenv.sandbox.selection import Position, Selection, Traits
 from aenv.sandbox.state import now
 from aenv.sandbox.usage import NOTHING, TeamUsage, Usage
 from aenv.storage.records import SandboxRecord
@@ -18,6 +20,7 @@ from aenv.storage.records import SandboxRecord
 ENDED_KEPT_FOR = 3600.0
 MAX_ENDED = 10_000
 MAX_ENDED_LOG_ENTRIES = 20
+MAX_ENDED_LABELS_SIZE = 4 * KIB
 
 
 class EndedSandbox(NamedTuple):
@@ -25,15 +28,21 @@ class EndedSandbox(NamedTuple):
 
     packed: bytes
     stored: bool
+    started_at: float
+    traits: Traits
 
     @classmethod
     def of(cls, record: SandboxRecord, log: list[LogEntry], stored: bool) -> "EndedSandbox":
         content = msgpack.packb([record.summary(), log], unicode_errors="replace")
-        return cls(zlib.compress(content), stored)
+        settings = record.settings
+        labels = shortest(settings.metadata, MAX_ENDED_LABELS_SIZE)
+        traits = Traits(settings.team, settings.template_id, settings.alias, labels)
+        return cls(zlib.compress(content), stored, record.started_at, traits)
 
     @property
     def record(self) -> SandboxRecord:
-        return SandboxRecord.model_validate(msgpack.unpackb(zlib.decompress(self.packed))[0])
+        summary = msgpack.unpackb(zlib.decompress(self.packed))[0]
+        return SandboxRecord.model_validate(summary | {"settings": self.traits._asdict()})
 
     @property
     def log(self) -> list[LogEntry]:
@@ -112,6 +121,14 @@ class SandboxRegistry:
         oldest = next(iter(self.ended.values()), None)
         is_old = oldest and oldest.record.end_at < now() - ENDED_KEPT_FOR
         return oldest if is_old or len(self.ended) > MAX_ENDED else None
+
+    def select_ended(self, selection: Selection, most: int | None) -> list[SandboxRecord]:
+        positions = (
+            (each.started_at, sandbox_id)
+            for sandbox_id, each in self.ended.items()
+            if selection.matches_start(each.started_at, each.traits)
+        )
+        return [self.ended[name].record for _, name in selection.first(positions, most)]
 
     def listed(
         self, *, newest_first: bool = True, after: Position | None = None

@@ -8,6 +8,7 @@ import trio
 
 from aenv.errors import Busy, Conflict, GuestError, GuestStalled, Unavailable, VmmError
 from aenv.sandbox.event_log import EventLog
+from aenv.sandbox.history import Event, History
 from aenv.sandbox.hooks import Cause, Hooks
 from aenv.sandbox.machine import LaunchSpec, Machine
 from aenv.sandbox.snapshot import Snapshot
@@ -42,6 +43,7 @@ class Restorer:
             network=settings.network,
             egress_services=self._manager.egress.of(settings.team),
             hooks=hooks,
+            history=self._history_from(snapshot, cause),
             warn=self._events.warn,
         )
         with trio.CancelScope() as self._restoring:
@@ -49,6 +51,14 @@ class Restorer:
             hooks.is_ready = True
             return machine
         raise Unavailable(self._abort_message)
+
+    def _history_from(self, snapshot: Snapshot, cause: Cause) -> History | None:
+        record = self._state.record
+        if history := self._manager.histories.continue_from(snapshot, record):
+            start: Event = "forked" if record.parent_sandbox_id else "started"
+            events: dict[Cause, Event] = {"resume": "resumed", "rollback": "rolled_back"}
+            history.add_event(events.get(cause, start), snapshot_id=snapshot.id)
+        return history
 
     def abort(self, message: str) -> None:
         """Fail the restore that is under way, if there is one."""

@@ -10,16 +10,21 @@ import trio
 from aenv.config import Durability
 from aenv.errors import (
     AenvError,
+    Damaged,
     GuestGone,
     GuestUnresponsive,
     InvalidRequest,
+    NewerFormat,
     SandboxEnded,
     Unavailable,
 )
 from aenv.sandbox.command_queue import CommandQueue
 from aenv.sandbox.commit_tracker import CommitTracker
 from aenv.sandbox.event_log import EventLog
+from aenv.sandbox.history import Event
+from aenv.sandbox.history_store import visible_history
 from aenv.sandbox.hooks import patch_params
+from aenv.sandbox.labels import LabelChanges, relabel
 from aenv.sandbox.machine import Machine
 from aenv.sandbox.memory_reclaim import Reclaim
 from aenv.sandbox.protocols import Claim
@@ -29,7 +34,7 @@ from aenv.sandbox.start_queue import MustQueue
 from aenv.sandbox.state import SandboxState, next_state, now
 from aenv.sandbox.usage import Usage
 from aenv.storage.pins import Pins
-from aenv.storage.records import EndReason, SandboxRecord
+from aenv.storage.records import EndReason, SandboxRecord, SavedHistory
 from aenv.tasks import first_error, race
 
 if TYPE_CHECKING:
@@ -203,7 +208,7 @@ class Sandbox:
         began, record = trio.current_time(), self.record
         self._manager.admission.admit(self.id)  # Before any work in the store.
         with Pins() as pins:
-            snapshot = self.commits.sealed or await self._snapshots.load(record.snapshot_id, pins)
+            snapshot = await self._paused_snapshot(pins)
             if snapshot.memory and not reboot and not size.fits(record.cpus, record.memory):
                 raise InvalidRequest(
                     "CPUs and memory can change only with a reboot (`memory: false`)"
@@ -278,6 +283,7 @@ class Sandbox:
             return self.record.replace(state="paused", suspended_run=None, end_at=now())
 
         async with machine.hold(pins, memory=memory) as snapshot:
+            self._annotate(snapshot, "suspended" if suspend else "paused")
             if commit:
                 await self.commits.commit_now(snapshot, self._manager.pause_checks(self))
                 await self.commits.record_pause(paused(), snapshot)
@@ -335,11 +341,40 @@ class Sandbox:
         machine.require_room_for_snapshot(memory=memory)
         with Pins() as pins:
             async with machine.hold(pins, memory=memory) as snapshot:
+                self._annotate(snapshot, "captured")
+                if machine.history:
+                    machine.history.add_event("captured", snapshot_id=snapshot.id)
                 deliver(snapshot)
             self.commits.commit_in_background(snapshot)
         stall = machine.timing.seconds["stall"] * 1000
         message = f"captured as snapshot {snapshot.id}; it stood still for {stall:.1f} ms"
         self._report("capture", message, machine, began)
+
+    async def capture_disk(self, pins: Pins) -> Snapshot:
+        """Return its disks as they are now, and leave no trace in its lineage.
+
+        If it is paused, that is the pause's snapshot, whose memory may hold further writes.
+        """
+        return await self._capture_disk(lambda found: found if pins.is_closed else pins.add(found))
+
+    @command
+    async def _capture_disk(self, deliver: Callable[[Snapshot], Snapshot]) -> Snapshot:
+        with Pins() as pins:
+            if self.machine is None:
+                return deliver(await self._paused_snapshot(pins))
+            self.machine.require_room_for_snapshot(memory=False)
+            self.commits.count_disk_capture(snapshot := await self.machine.capture_disks(pins))
+            return deliver(snapshot)
+
+    async def _paused_snapshot(self, pins: Pins) -> Snapshot:
+        return self.commits.sealed or await self._snapshots.load(self.record.snapshot_id, pins)
+
+    def _annotate(self, snapshot: Snapshot, event: Event) -> None:
+        """Give a snapshot that was just sealed its labels, and its history up to that event."""
+        snapshot.metadata = self.record.settings.metadata
+        if history := self.running_machine.history:
+            histories, saved = self._manager.histories, history.save()
+            snapshot.history = histories.with_event(saved, self.id, event, snapshot_id=snapshot.id)
 
     def _machine_to_capture(self) -> Machine:
         machine, params = self.running_machine, self.record.settings.extension_params
@@ -396,6 +431,11 @@ class Sandbox:
             await self.machine.set_network(settings.network)
         await self._change(settings=settings)
 
+    @command
+    async def relabel(self, changes: LabelChanges) -> SandboxRecord:
+        await self.configure(metadata=relabel(self.record.settings, changes).metadata)
+        return self.record
+
     async def _change(self, **changes: object) -> None:
         """Change its record, first in the store if another node could take it from there."""
         self._require_not_in_outbox()
@@ -416,6 +456,20 @@ class Sandbox:
             await self.machine.hooks.update(self.record.replace(settings=settings))
         await self.configure(extension_params=params)
         return params
+
+    async def read_history(self) -> SavedHistory:
+        if self.machine and self.machine.history:  # It does not queue behind a capture.
+            return self.machine.history.save()
+        return await self._read_history_in_order()
+
+    @command
+    async def _read_history_in_order(self) -> SavedHistory:
+        if self.machine:
+            return self.machine.history.save() if self.machine.history else SavedHistory()
+        if snapshot := self.commits.sealed or self._snapshots.find_open(self.record.snapshot_id):
+            return visible_history(snapshot, self.record.settings.team)
+        histories = self._manager.histories
+        return await histories.of_snapshot(self.record.snapshot_id, self.record.settings.team)
 
     async def measure(self) -> None:
         """Sample the guest's load, and reclaim its page cache if it has been idle."""
@@ -474,6 +528,10 @@ class Sandbox:
         if expected:
             self._require_not_in_outbox()
         self.was_suspended = False
+        histories, history = self._manager.histories, SavedHistory(has_gap=True)
+        if histories.keeps_ended:
+            with suppress(Damaged, NewerFormat):  # Such a sandbox must still be able to end.
+                history = await self._read_history_in_order()
         if self._is_only_in_store:
             ended = await self.state.save(ended)
             self._snapshots.evict([ended.snapshot_id])
@@ -489,7 +547,10 @@ class Sandbox:
         message = f"ended: {reason}" + (f" ({detail})" if detail else "")
         self.events.add(message, "info" if expected else "error")
         self._manager.metrics.endings.labels(reason).inc()
+        histories.add_ended(ended, history)
         self.state.update(ended)
+        if self.state.claim.version and not self.state.claim.in_doubt:
+            await histories.flush(self.id)  # Other nodes go by its record, and ask only the store.
 
     async def close_machine(self) -> None:
         machine, self.machine = self.machine, None

@@ -52,6 +52,7 @@ class Shutdown:
             await trio.sleep_forever()
 
         await race(self.save_in_rounds, end_wait)
+        await self._manager.histories.flush()
         registry = self._manager.registry
         at_risk = registry.unrecorded.keys() | registry.admitted
         with trio.move_on_after(FLUSH_TIMEOUT), suppress(Unavailable):

@@ -22,6 +22,7 @@ from aenv.storage.records import (
     MemoryRecord,
     Platform,
     SandboxRecord,
+    SavedHistory,
     StackRecord,
 )
 from aenv.teams import DEFAULT_TEAM
@@ -54,6 +55,8 @@ class Snapshot(Pinnable):
     parent: str | None = None
     sandbox_id: str | None = None
     team: str = DEFAULT_TEAM
+    metadata: dict[str, str] = field(default_factory=dict)
+    history: SavedHistory | None = None
     id: str = field(default_factory=new_id)
     created_at: float = field(default_factory=time.time)
     committed: bool = False
@@ -119,6 +122,8 @@ class Snapshot(Pinnable):
             disk=records[self.disk],
             drives=tuple(DriveRecord(mount=x.mount, stack=records[x.stack]) for x in self.drives),
             memory=saved,
+            metadata=self.metadata,
+            history=self.history,
         )
 
     @classmethod
@@ -138,6 +143,8 @@ class Snapshot(Pinnable):
             disk=stacks[manifest.disk],
             drives=tuple(Drive(drive.mount, stacks[drive.stack]) for drive in manifest.drives),
             memory=memory,
+            metadata=manifest.metadata,
+            history=manifest.history,
             working_set=saved.working_set if saved else (),
         )
 

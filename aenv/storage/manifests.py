@@ -44,6 +44,6 @@ class Manifests(Table[Manifest]):
         """Leave a tombstone in its place, unless it has been claimed since it was condemned."""
         manifest, version = condemned
         with suppress(Conflict):
-            await self.swap(manifest.id, version, manifest.replace(fate="deleted", memory=None))
+            await self.swap(manifest.id, version, manifest.without_bulk().replace(fate="deleted"))
             return True
         return False

@@ -84,6 +84,36 @@ class DriveRecord(Value):
     stack: StackRecord
 
 
+class HistoryChunk(Value):
+    end: int  # The index that follows its last entry.
+    size: int  # Before compression.
+    content: bytes  # Compressed with zstd.
+
+
+class SavedHistory(Value):
+    count: int = 0  # Of all the entries that it has had.
+    dropped: int = 0  # Of the oldest.
+    has_gap: bool = False  # Whether something happened that was never recorded.
+    chunks: tuple[HistoryChunk, ...] = ()
+    recent: bytes = b""  # What follows the chunks, not compressed.
+    # The pid, the index and the start of commands that were not seen to end.
+    unfinished: tuple[tuple[int, int, float], ...] = ()
+
+    @property
+    def stored_size(self) -> int:
+        return len(self.recent) + sum(len(chunk.content) for chunk in self.chunks)
+
+
+class EndedHistory(Record):
+    """The history of a sandbox that has ended, under its id."""
+
+    folder = "histories"
+
+    team: str
+    ended_at: float
+    history: SavedHistory
+
+
 class Manifest(Record):
     folder = "snapshots"
 
@@ -96,6 +126,8 @@ class Manifest(Record):
     disk: StackRecord
     drives: tuple[DriveRecord, ...] = ()
     memory: MemoryRecord | None  # Without it, a start is a cold boot.
+    metadata: dict[str, str] = {}  # That sandbox's, at the time.
+    history: SavedHistory | None = None
     # Only these two ever change; see `Manifests`.
     fate: Literal["live", "condemned", "deleted"] = "live"
     revivals: int = 0
@@ -104,6 +136,10 @@ class Manifest(Record):
     def stacks(self) -> list[StackRecord]:
         of_memory = [self.memory.ram, self.memory.tools] if self.memory else []
         return [self.disk, *(drive.stack for drive in self.drives), *of_memory]
+
+    def without_bulk(self) -> Self:
+        """Leave out what makes up most of its size, and only a restore needs."""
+        return self.replace(memory=None, history=None)
 
     @property
     def layer_ids(self) -> frozenset[str]:
@@ -150,6 +186,7 @@ class Build(Value):
     cpus: int = 0
     memory: int = 0
     disk_size: int = 0
+    metadata: dict[str, str] = {}  # That sandbox's, at the time.
 
 
 class TemplateRecord(Record):

@@ -2,8 +2,10 @@
 
 import time
 import uuid
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Sequence, Set
 from contextlib import suppress
+from functools import partial
+from itertools import chain
 
 import trio
 
@@ -15,8 +17,8 @@ from aenv.sandbox.snapshot_store import SnapshotStore
 from aenv.storage.pins import Pins
 from aenv.storage.records import Build, Startup, TemplateRecord
 from aenv.storage.stores.base import Store
-from aenv.storage.table import Table
-from aenv.tasks import time_limit
+from aenv.storage.table import MAX_CONCURRENT_READS, Table
+from aenv.tasks import gather, time_limit
 from aenv.teams import TeamScoped
 from aenv.template.names import DEFAULT_TAG, Reference, ResolvedTemplate, is_build_id
 from aenv.template.public import PublicTemplates, Teams
@@ -252,11 +254,34 @@ class Catalog(TeamScoped):
         def remove(old: TemplateRecord | None) -> TemplateRecord:
             if old is None:
                 raise _not_found(text)
-            removed = [tag for tag in old.tags if tags is None or tag in tags]
-            self.evict([old.tags[tag].snapshot_id for tag in removed])
-            return old.replace(tags={tag: old.tags[tag] for tag in old.tags if tag not in removed})
+            return self._without_tags(old, old.tags if tags is None else tags)
 
         return await self._update((await self.get(text)).id, remove)
+
+    async def delete_labelled(self, labels: Set[tuple[str, str]]) -> Sequence[ResolvedTemplate]:
+        """Remove each tag whose snapshot has these labels, and return those that were removed."""
+
+        def matching(template: TemplateRecord) -> list[ResolvedTemplate]:
+            tags = ResolvedTemplate.all_of(template) if template.team == self.team else []
+            return [each for each in tags if labels <= each.build.metadata.items()]
+
+        async def remove_from(template: TemplateRecord) -> list[ResolvedTemplate]:
+            removed: list[ResolvedTemplate] = []
+
+            def remove(old: TemplateRecord | None) -> TemplateRecord:
+                # Chosen again, since another run may have moved a tag meanwhile.
+                removed[:] = matching(old or template)
+                return self._without_tags(old or template, {each.tag for each in removed})
+
+            await self._update(template.id, remove)
+            return removed
+
+        calls = (partial(remove_from, each) for each in await self.list() if matching(each))
+        return [*chain(*await gather(calls, limit=MAX_CONCURRENT_READS))]
+
+    def _without_tags(self, template: TemplateRecord, tags: Collection[str]) -> TemplateRecord:
+        self.evict([build.snapshot_id for tag, build in template.tags.items() if tag in tags])
+        return template.replace(tags={x: y for x, y in template.tags.items() if x not in tags})
 
     async def delete(self, text: str) -> TemplateRecord:
         """Delete one tag, or the whole template if no tag is named."""
@@ -322,4 +347,5 @@ def _build_of(snapshot: Snapshot) -> Build:
         cpus=snapshot.guest.cpus,
         memory=snapshot.guest.memory,
         disk_size=snapshot.disk.size,
+        metadata=snapshot.metadata,
     )

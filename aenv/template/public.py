@@ -38,6 +38,7 @@ class PublicTemplates:
                 return None
             name = name and f"{team.name}/{name}"
         tags = {
-            tag: x.replace(parent=None, sandbox_id=None) for tag, x in record.public_tags.items()
+            tag: x.replace(parent=None, sandbox_id=None, metadata={})
+            for tag, x in record.public_tags.items()
         }
         return record.replace(name=name, tags=tags, public=True) if tags else None

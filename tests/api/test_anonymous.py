@@ -99,7 +99,7 @@ class Client:
         with Pins() as pins:
             base = await self.node.catalog.resolve("base")
             snapshot = await self.node.catalog.open(base.build.snapshot_id, pins)
-            (record,) = await self.node.manager.start(snapshot, settings, None, 1)
+            (record,) = await self.node.manager.start(snapshot, settings, None, [{}])
         sandbox = await self.node.manager.find(record.id)
         if paused:
             await sandbox.pause()

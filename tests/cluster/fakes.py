@@ -40,6 +40,7 @@ class FakeMachine:
         if node.simulation.happens(node.simulation.loss) or node.is_dead:
             raise VmmError("the VMM did not start")
         machine = cls(node, snapshot, spec.sandbox_id)
+        machine.history = spec.history
         node.simulation.checker.record_run(machine)
         return machine
 

@@ -358,7 +358,7 @@ class Simulation:
         await node.migrator.connect(sandbox, FOR_EVER, reboot=False, size=Size())
 
     async def fork(self, node, sandbox):
-        for child in await node.scheduler.fork(sandbox, 2, FOR_EVER, spread=True):
+        for child in await node.scheduler.fork(sandbox, [{}] * 2, FOR_EVER, spread=True):
             if isinstance(child, SandboxRecord):
                 self._track(child)
 

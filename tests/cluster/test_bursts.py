@@ -109,7 +109,7 @@ def test_memory_that_is_freed_unannounced_is_found(check):
         node.memory_pressure = SimpleNamespace(
             shortage=lambda starting=0: trio.current_time() < until and "short"
         )
-        children = await node.scheduler.fork(source, 4, FOR_EVER, spread=False)
+        children = await node.scheduler.fork(source, [{}] * 4, FOR_EVER, spread=False)
         assert [type(child) for child in children] == [SandboxRecord] * 3 + [Busy]
 
     check(scenario)

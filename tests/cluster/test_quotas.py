@@ -60,7 +60,7 @@ def test_no_mix_of_starts_through_any_nodes_passes_the_quota(simulate, seed):
             peak = max(peak, running(simulation))
 
         async def fork(node, sandbox):
-            children = await node.scheduler.fork(sandbox, 3, RED.timeout, spread=True)
+            children = await node.scheduler.fork(sandbox, [{}] * 3, RED.timeout, spread=True)
             known.extend(each.id for each in children if isinstance(each, SandboxRecord))
 
         async def client():

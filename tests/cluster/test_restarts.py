@@ -312,7 +312,7 @@ def test_a_fork_without_room_is_refused_before_the_capture(check):
         await trio.sleep(10)
         (machine,) = machines_of(simulation, sandbox)
         disk = machine.disk
-        children = await node.scheduler.fork(sandbox, 2, FOR_EVER, spread=False)
+        children = await node.scheduler.fork(sandbox, [{}] * 2, FOR_EVER, spread=False)
         assert [type(child) for child in children] == [Busy, Busy]
         assert machine.disk is disk
 
@@ -332,7 +332,7 @@ def test_a_fork_that_a_stop_overtakes_does_not_blame_a_lack_of_room(check):
         for each in simulation.nodes.values():
             each.manager.admission.is_drained = each is not node
         await trio.sleep(10)
-        (refusal,) = await node.scheduler.fork(sandbox, 1, FOR_EVER, spread=False)
+        (refusal,) = await node.scheduler.fork(sandbox, [{}], FOR_EVER, spread=False)
         assert (type(refusal), str(refusal)) == (Unavailable, "the node is stopping")
 
     check(scenario)

@@ -101,7 +101,7 @@ def test_children_on_other_nodes_restore_early_and_exist_only_once_committed(
         await trio.sleep(5)  # For gossip to tell of the load.
         simulation.store.put = put_slowly
         children = await home.on_owner(
-            name, lambda node, source: node.scheduler.fork(source, 2, FOR_EVER, spread=True)
+            name, lambda node, source: node.scheduler.fork(source, [{}] * 2, FOR_EVER, spread=True)
         )
         simulation.store.put = put
         assert seen[0] == (2, 0)
@@ -137,7 +137,9 @@ def test_a_death_during_the_upload_leaves_no_early_child_behind(simulate, who):
         await trio.sleep(5)  # For gossip to tell of the load.
         simulation.store.put = fail_and_put
         fork = partial(
-            home.on_owner, name, lambda node, x: node.scheduler.fork(x, 2, FOR_EVER, spread=True)
+            home.on_owner,
+            name,
+            lambda node, x: node.scheduler.fork(x, [{}] * 2, FOR_EVER, spread=True),
         )
         if who == "children":
             assert [child.owner for child in await fork()] == [home.id] * 2

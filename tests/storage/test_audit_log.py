@@ -6,7 +6,7 @@ import trio
 
 from aenv.storage import audit_log
 from aenv.storage.audit_log import FLUSH_INTERVAL, AuditLog, position_of
-from aenv.storage.gc.expiry import DAY, find_expired
+from aenv.storage.gc.expiry import DAY, Retention, find_expired
 from aenv.storage.records import AuditEntry
 from tests.support.memory_store import MemoryStore
 
@@ -65,5 +65,5 @@ async def test_pages_expire():
     await log.flush()
     (page,) = await store.walk("audit")
     for days, expired in (89, []), (91, [page]):
-        found = await find_expired(store, page.modified + days * DAY, DAY, 90 * DAY)
+        found = await find_expired(store, page.modified + days * DAY, Retention(DAY, 90 * DAY, DAY))
         assert found["audit"] == expired

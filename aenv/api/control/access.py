@@ -13,7 +13,7 @@ from enum import Enum, auto
 from aenv import logs
 from aenv.api.control.services import Services
 from aenv.api.credentials import KEY_PATTERN, Caller
-from aenv.errors import Forbidden, SandboxEnded
+from aenv.errors import Forbidden, NotFound, SandboxEnded
 from aenv.ids import new_id
 from aenv.sandbox.state import not_found_error
 from aenv.storage.records import AuditEntry
@@ -33,7 +33,7 @@ _OBJECT_FIELDS = {
     **dict.fromkeys(["secret", "secretID"], "secret"),
     **dict.fromkeys(["key_id", "keyID"], "key"),
     **{field: field for field in ("team", "image", "name", "public")},
-    "snapshotID": "snapshot",
+    **dict.fromkeys(["snapshotID", "snapshotIDs"], "snapshot"),
     "node_id": "node",
     "digest": "upload",
 }
@@ -62,6 +62,9 @@ async def require_own_sandbox(services: Services, sandbox_id: str) -> None:
         team: str | None = (await services.manager.find(sandbox_id)).record.settings.team
     except SandboxEnded as ended:
         team = ended.team
+    except NotFound:  # Its history outlasts its record.
+        history = await services.manager.histories.find_ended(sandbox_id)
+        team = history.team if history else None
     if team != services.team:
         raise not_found_error(sandbox_id)
 

@@ -1,14 +1,14 @@
 """Reply models of the sandbox routes, with the field names that the SDKs read."""
 
 from datetime import UTC, datetime
-from typing import Literal, NotRequired
+from typing import Literal, NotRequired, cast
 
 from typing_extensions import TypedDict
 
 from aenv.api.control.network import NetworkInfo, describe
 from aenv.api.control.services import Services
 from aenv.config import MIB
-from aenv.storage.records import EndReason, SandboxRecord
+from aenv.storage.records import EndReason, SandboxRecord, State
 
 # The SDKs unlock features by this. It is the E2B daemon's version whose behaviour aenv has.
 ENVD_VERSION = "0.6.13"
@@ -45,8 +45,8 @@ class Connection(_Identity, _Access):
     pass
 
 
-class Listed(_Identity):
-    state: Literal["running", "paused"]
+class _Described(_Identity):
+    state: State
     startedAt: str
     endAt: str
     expiresAt: str | None
@@ -55,12 +55,17 @@ class Listed(_Identity):
     metadata: dict[str, str]
 
 
+class Listed(_Described):
+    endReason: NotRequired[EndReason | None]
+    endDetail: NotRequired[str | None]
+
+
 class Lifecycle(TypedDict):
     autoResume: bool
     onTimeout: Literal["kill", "pause"]
 
 
-class Detail(Listed, _Access):
+class Detail(_Described, _Access):
     lifecycle: Lifecycle
     network: NetworkInfo
     allowInternetAccess: bool | None
@@ -84,6 +89,14 @@ def connection(services: Services, record: SandboxRecord) -> Connection:
 
 
 def listed(record: SandboxRecord) -> Listed:
+    reply = cast(Listed, _described(record))
+    if record.state == "ended":
+        reply["state"] = "ended"
+        reply.update({"endReason": record.end_reason, "endDetail": record.end_detail})
+    return reply
+
+
+def _described(record: SandboxRecord) -> _Described:
     return {
         **_identity(record),
         "state": "paused" if record.visible_state == "paused" else "running",
@@ -99,7 +112,7 @@ def listed(record: SandboxRecord) -> Listed:
 def detail(services: Services, record: SandboxRecord, *, may_write: bool) -> Detail:
     settings, network = record.settings, record.settings.network
     reply: Detail = {
-        **listed(record),
+        **_described(record),
         **_access(services, record),
         "lifecycle": {
             "autoResume": settings.auto_resume,

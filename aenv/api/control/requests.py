@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, RootModel
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, RootModel, Tag
 
 from aenv.api.control.network import Egress, Network
 from aenv.api.control.operations import Body, Headers
 from aenv.config import KIB, MIB, Durability
 from aenv.errors import InvalidRequest, Unsupported
+from aenv.sandbox import labels
 from aenv.sandbox.egress import EgressServices
 from aenv.sandbox.snapshot import Size
 from aenv.storage.records import NetworkSettings
@@ -15,7 +16,6 @@ from aenv.vm.guest.exec_limits import check_environment
 
 YEAR = 365 * 86400
 MAX_FORKS, MAX_CLUSTER_FORKS = 100, 1024
-MAX_METADATA_SIZE = 64 * KIB
 MAX_ENV_SIZE = 512 * KIB
 MAX_CPUS = 32
 MIN_MEMORY_MIB, MAX_MEMORY_MIB = 128, 256 * 1024
@@ -56,7 +56,14 @@ def _unsupported(feature: str) -> AfterValidator:
 Seconds = Annotated[int, Field(ge=0, le=10 * YEAR), BeforeValidator(_float_to_int)]
 Retention = Annotated[int, Field(ge=1, le=101 * YEAR), BeforeValidator(_float_to_int)]
 Reference = Annotated[str, Field(min_length=1, max_length=300)]
-Metadata = Annotated[dict[str, str], max_total_size(MAX_METADATA_SIZE)]
+Metadata = Annotated[dict[str, str], max_total_size(labels.MAX_SIZE)]
+MetadataChanges = dict[str, str | None]
+MetadataOfChildren = Annotated[
+    Annotated[list[MetadataChanges], Field(min_length=1, max_length=MAX_CLUSTER_FORKS), Tag("list")]
+    | Annotated[MetadataChanges, Tag("object")],
+    # Or an error would be about the form that the caller did not mean.
+    Discriminator(lambda given: "list" if isinstance(given, list) else "object"),
+]
 Env = Annotated[dict[str, str], max_total_size(MAX_ENV_SIZE), AfterValidator(_check_env)]
 
 
@@ -158,6 +165,25 @@ class Fork(Body):
     )
     spread: bool | None = Field(None, description="Share the children out, even with room here.")
     timeout: Seconds | None = None
+    metadata: MetadataOfChildren | None = Field(
+        None,
+        description="An object for each child, or one for all. It is merged over the source's.",
+    )
+
+    @property
+    def labels(self) -> list[MetadataChanges]:
+        """The changes for each child."""
+        if not isinstance(self.metadata, list):
+            return [self.metadata or {}] * (self.count or 1)
+        if self.count not in (None, given := len(self.metadata)):
+            raise InvalidRequest(
+                f"invalid metadata: it has {given} objects for {self.count} children"
+            )
+        return self.metadata
+
+
+class Relabel(Body):
+    metadata: MetadataChanges = Field(description="It is merged, and null removes a key.")
 
 
 class TakeSnapshot(Body):

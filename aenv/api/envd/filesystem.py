@@ -34,6 +34,7 @@ async def _make_dir(rpc: Rpc) -> Json:
     path, entry = await _find_directory(rpc, given)
     if not is_new:
         raise AlreadyExists(f"directory already exists: {path}")
+    rpc.machine.recorder.add_file("mkdir", path, caller.user.name)
     return _entry_reply(caller, path, entry)
 
 
@@ -49,6 +50,7 @@ async def _move(rpc: Rpc) -> Json:
     except NotFound:
         await files.make_directories(posixpath.dirname(destination.rstrip("/")), caller.user)
         await files.rename(source, destination)
+    rpc.machine.recorder.add_file("move", source, caller.user.name, destination=path)
     with suppress(NotFound):  # The path may have led through what was moved.
         entry = await files.stat(path, METADATA_PREFIX)
     return _entry_reply(caller, path, entry)
@@ -58,7 +60,9 @@ async def _remove(rpc: Rpc) -> Json:
     request = await rpc.request(messages.PathRequest)
     if not request.path:
         raise InvalidRequest("the path is empty, which would remove the whole working directory")
-    await rpc.guest.files.remove(absolute(await rpc.caller(), request.path))
+    caller = await rpc.caller()
+    await rpc.guest.files.remove(path := absolute(caller, request.path))
+    rpc.machine.recorder.add_file("remove", path, caller.user.name)
     return {}
 
 

@@ -55,6 +55,7 @@ async def _start_as(
     if command.terminal:
         command = await rpc.guest.terminals.prepare(command)
     async with rpc.guest.processes.start(command, if_unchanged=if_unchanged) as process:
+        rpc.machine.recorder.add_command(process.pid, command, config.envs, rpc.deadline)
         return await _relay(rpc, process)
 
 
@@ -126,11 +127,15 @@ METHODS = {
 
 
 async def _relay(rpc: Rpc, process: Follower) -> Json:
-    await rpc.emit({"event": {"start": {"pid": process.pid}}})
-    while isinstance(event := await rpc.with_keepalives(process.next_event, _KEEPALIVE), Output):
-        # Base64 needs no escaping, so the bulk of a stream need not pass through the encoder.
-        payload = _CHANNELS[event.channel], base64.b64encode(event.data)
-        await rpc.emit(b'{"event":{"data":{"%b":"%b"}}}' % payload)
+    with rpc.machine.recorder.reading(process.pid) as record:
+        await rpc.emit({"event": {"start": {"pid": process.pid}}})
+        while True:
+            record(event := await rpc.with_keepalives(process.next_event, _KEEPALIVE))
+            if not isinstance(event, Output):
+                break
+            # Base64 needs no escaping, so the bulk of a stream need not pass through the encoder.
+            payload = _CHANNELS[event.channel], base64.b64encode(event.data)
+            await rpc.emit(b'{"event":{"data":{"%b":"%b"}}}' % payload)
     return {"event": {"end": _describe_exit(event)}}
 
 

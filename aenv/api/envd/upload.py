@@ -102,8 +102,13 @@ async def upload(exchange: Exchange, machine: Machine) -> None:
                 f"the paths and metadata of one upload are limited to {MAX_LIST_REPLY_SIZE} bytes"
             )
         async with files.writer(given, caller.user, METADATA_PREFIX, metadata) as file:
-            while piece := await read():
-                await file.write(piece)
+            size = 0
+            try:
+                while piece := await read():
+                    await file.write(piece)
+                    size += len(piece)
+            finally:  # An upload that breaks off has changed the file too.
+                machine.recorder.add_file("write", path, caller.user.name, bytes=size)
 
     if exchange.media_type != "multipart/form-data":
         await store(parameters.get("path"), read_body)

@@ -1,7 +1,7 @@
 """Makes the processes of a node answer each of its peer calls as one."""
 
 from collections import ChainMap
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import wraps
 from itertools import chain
 from typing import Any
@@ -15,6 +15,7 @@ from aenv.node.workers.siblings import MAIN, Siblings
 from aenv.node.workers.starter import discard, start_in_shares
 from aenv.p2p.mesh import PeerAccess
 from aenv.p2p.rpc import describe_error
+from aenv.sandbox.labels import LabelChanges
 
 Arguments = dict[str, Any]
 Rule = Callable[[Siblings, str, Arguments], Awaitable[Any]]
@@ -88,19 +89,21 @@ async def _first_found(siblings: Siblings, method: str, arguments: Arguments) ->
 async def _start(siblings: Siblings, method: str, arguments: Arguments) -> list[Any]:
     errors: list[AenvError] = []
 
-    async def start_on(index: int, share: int) -> list[Any]:
+    async def start_on(index: int, share: Sequence[LabelChanges]) -> list[Any]:
         try:
-            return list(await siblings.call(index, method, **{**arguments, "count": share}))
+            own = {**arguments, "count": len(share), "labels": share}
+            return list(await siblings.call(index, method, **own))
         except AenvError as error:
-            errors.extend([error] * share)
-            return []
+            errors.extend([error] * len(share))
+            return [describe_error(error)] * len(share)
 
+    labels = arguments.get("labels") or [{}] * arguments["count"]
     results = await start_in_shares(
-        siblings, arguments["count"], start_on, lambda x: x["id"] if isinstance(x, dict) else None
+        siblings, labels, start_on, lambda x: x["id"] if isinstance(x, dict) else None
     )
-    if errors and not results:
+    if len(errors) == len(labels):
         raise errors[0]
-    return results + list(map(describe_error, errors))
+    return results
 
 
 async def _drain(siblings: Siblings, method: str, arguments: Arguments) -> Any:

@@ -13,7 +13,7 @@ from aenv.sandbox.manager import SandboxManager
 from aenv.sandbox.snapshot import Drive, Memory, Snapshot
 from aenv.storage.layers.runs import Run
 from aenv.storage.pins import Pins
-from aenv.storage.records import DriveMount, GuestSettings, Platform, StackRecord
+from aenv.storage.records import DriveMount, GuestSettings, Platform, SavedHistory, StackRecord
 
 
 class Loan(NamedTuple):
@@ -23,6 +23,8 @@ class Loan(NamedTuple):
     parent: str | None
     sandbox_id: str | None
     guest: GuestSettings
+    metadata: dict[str, str]
+    history: SavedHistory | None
     committed: bool
     files: list[tuple[str, int, StackRecord | None]]  # As in `Snapshot.stacks`.
     mounts: list[DriveMount]
@@ -51,6 +53,8 @@ class Lender:
             parent=lent.parent,
             sandbox_id=lent.sandbox_id,
             guest=lent.guest,
+            metadata=lent.metadata,
+            history=lent.history,
             committed=lent.committed,
             files=[(stack.path.name, stack.size, stack.record) for stack in lent.stacks],
             mounts=[drive.mount for drive in lent.drives],
@@ -89,6 +93,8 @@ class Lender:
             parent=loan.parent,
             sandbox_id=loan.sandbox_id,
             guest=loan.guest,
+            metadata=loan.metadata,
+            history=loan.history,
             disk=disk,
             drives=tuple(map(Drive, loan.mounts, drives)),
             memory=memory,

@@ -18,7 +18,7 @@ import trio
 
 from aenv.errors import AenvError, Conflict, Damaged
 from aenv.ids import new_id
-from aenv.storage.gc.expiry import DAY, find_expired, store_time
+from aenv.storage.gc.expiry import DAY, Retention, find_expired, store_time
 from aenv.storage.gc.roots import PinnedIds, Roots, reading_references
 from aenv.storage.layers.format import LAYERS
 from aenv.storage.manifests import Manifests
@@ -48,11 +48,11 @@ class Collector:
         cache_retention: float,
         evict: Callable[[list[str]], None],
         audit_retention: float = math.inf,
+        history_retention: float = math.inf,
     ) -> None:
         self._store = store
         self._locks = Table(store, GcLock)
-        self._cache_retention = cache_retention
-        self._audit_retention = audit_retention
+        self._retention = Retention(cache_retention, audit_retention, history_retention)
         self.evict = evict
         self._collecting = trio.Lock()
 
@@ -81,7 +81,7 @@ class Collector:
                 await self._locks.get(LOCK_NAME)
             lock = None if dry_run else await self._take_lock()
             sweep = Sweep(self._store, dry_run)
-            await sweep.expire(self._cache_retention, self._audit_retention)
+            await sweep.expire(self._retention)
             self.evict(await sweep.condemn())
             await self._require_lock(lock)
             pins = await sweep.find_references()
@@ -136,9 +136,9 @@ class Sweep:
         self._layers: Sequence[Entry] = ()
         self._infos: dict[str, _ManifestInfo] = {}
 
-    async def expire(self, cache_retention: float, audit_retention: float) -> None:
+    async def expire(self, retention: Retention) -> None:
         now = await store_time(self._store)
-        expired = await find_expired(self._store, now, cache_retention, audit_retention)
+        expired = await find_expired(self._store, now, retention)
         for folder, entries in expired.items():
             await self.delete(folder, entries)
         if self._dry_run:
@@ -158,8 +158,7 @@ class Sweep:
             row = await self._read(entry)
             if row and entry.name not in recorded:
                 row = row if self._dry_run else await self._manifests.condemn(row)
-                # Without the VMM's state, which is most of its size.
-                slim = row and Row(row.record.replace(memory=None), row.version)
+                slim = row and Row(row.record.without_bulk(), row.version)
                 self._infos[entry.name].condemned = slim
 
         entries = await self._store.walk(Manifest.folder)

@@ -4,12 +4,14 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import compress
+from typing import NamedTuple
 
 from aenv.errors import Damaged, NewerFormat
 from aenv.storage.records import (
     AuditPage,
     BuildRecord,
     CachedSnapshot,
+    EndedHistory,
     ImageRecord,
     Lease,
     LogPage,
@@ -25,13 +27,21 @@ DAY = 86400
 UPLOADS = "uploads"
 
 
+class Retention(NamedTuple):
+    """The seconds for which objects are kept, of the kinds that have a setting for that."""
+
+    cache: float
+    audit: float
+    history: float
+
+
 async def store_time(store: Store) -> float:
     """Estimate the store's clock: never ahead, and only seconds behind while any node runs."""
     return max((entry.modified for entry in await store.walk(NodeState.folder)), default=0)
 
 
 async def find_expired(
-    store: Store, now: float, cache_retention: float, audit_retention: float
+    store: Store, now: float, retention: Retention
 ) -> dict[str, Sequence[Entry]]:
     """Return the expired objects, by folder."""
 
@@ -47,11 +57,12 @@ async def find_expired(
     ended = await _select(old, partial(_has_ended, store))
     kept_ids = {entry.name.rpartition("/")[2] for entry in {*builds} - {*ended}}
     return {
-        CachedSnapshot.folder: await older_records(CachedSnapshot, cache_retention),
-        ImageRecord.folder: await older_records(ImageRecord, cache_retention),
+        CachedSnapshot.folder: await older_records(CachedSnapshot, retention.cache),
+        ImageRecord.folder: await older_records(ImageRecord, retention.cache),
         BuildRecord.folder: ended,
         LogPage.folder: [page for page in pages if page.name.rpartition(".")[0] not in kept_ids],
-        AuditPage.folder: await older_records(AuditPage, audit_retention),
+        AuditPage.folder: await older_records(AuditPage, retention.audit),
+        EndedHistory.folder: await older_records(EndedHistory, retention.history),
         UPLOADS: await older(UPLOADS, DAY),
         conditional_writes.FOLDER: await older(conditional_writes.FOLDER, DAY),
     }

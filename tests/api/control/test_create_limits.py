@@ -3,7 +3,8 @@
 import pytest
 from e2b import SandboxException
 
-from aenv.api.control.requests import MAX_METADATA_SIZE, MIN_MEMORY_MIB, YEAR
+from aenv.api.control.requests import MIN_MEMORY_MIB, YEAR
+from aenv.sandbox import labels
 from aenv.vm.guest.exec_limits import MAX_STRING_SIZE
 from tests.api.helpers import routing, start_server
 from tests.support.harness import run
@@ -25,7 +26,7 @@ def test_a_variable_that_no_command_could_have(node, value):
 
 @pytest.mark.slow
 def test_every_limit_at_once(node):
-    metadata = {"k": "v" * (MAX_METADATA_SIZE - 2)}
+    metadata = {"k": "v" * (labels.MAX_SIZE - 2)}
     network = {"mask_request_host": "${PORT}" * 255}
     sandbox = node.create(None, 10 * YEAR, envs=largest("ABCD"), metadata=metadata, network=network)
     start_server(sandbox)

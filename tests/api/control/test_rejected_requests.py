@@ -8,6 +8,7 @@ from e2b import SandboxException, Volume
 from aenv.api.connection import MAX_HEAD_SIZE
 from aenv.api.control import app, network, requests
 from aenv.api.control.paging import MAX_PAGE
+from aenv.sandbox import labels
 from tests.support.harness import WAIT_TIMEOUT
 
 pytestmark = pytest.mark.vm
@@ -80,7 +81,7 @@ def test_a_gateway_that_cannot_start_kills_its_sandbox(node):
 @pytest.mark.parametrize(
     ("field", "value"),
     [
-        ("metadata", {"k": "é" * (requests.MAX_METADATA_SIZE // 2)}),
+        ("metadata", {"k": "é" * (labels.MAX_SIZE // 2)}),
         ("envVars", {"K": "v" * requests.MAX_ENV_SIZE}),
         ("envVars", {"A=B": ""}),
         ("templateID", "x" * 301),
@@ -109,7 +110,7 @@ def test_a_route_without_parameters_ignores_none(node):
 
 
 def test_a_value_at_its_limit_is_accepted(node):
-    metadata = {"k": "v" * (requests.MAX_METADATA_SIZE - len("k="))}
+    metadata = {"k": "v" * (labels.MAX_SIZE - len("k="))}
     with node.create(metadata=metadata) as sandbox:
         assert sandbox.get_info().metadata == metadata
     assert node.api.get("/v2/sandboxes", params={"limit": MAX_PAGE}).status_code == 200

@@ -30,17 +30,31 @@ KILL_TIMEOUT = 600.0
 routes = Routes()
 
 
-class Filter(Query):
+class LabelFilter(Query):
     metadata: str = Field("", description="`key=value&key=value`; all pairs must match.")
-    state: str = Field("running,paused", pattern=r"^(running|paused)(,(running|paused))*$")
-    template: str | None = Field(None, description="The id or the name of a template.")
-    startedAfter: AwareDatetime | None = None
 
-    def pairs(self) -> list[tuple[str, str]]:
+    def pairs(self) -> frozenset[tuple[str, str]]:
         try:
-            return parse_qsl(self.metadata, keep_blank_values=True, strict_parsing=True)
+            pairs = parse_qsl(self.metadata, keep_blank_values=True, strict_parsing=True)
         except ValueError:
             raise InvalidRequest("invalid metadata: give `key=value&key=value`") from None
+        # The SDKs escape keys and values twice, inside the escaping of the query itself.
+        return frozenset((unquote(key), unquote(value)) for key, value in pairs)
+
+    def require_pairs(self, what: str) -> None:
+        """Refuse to act on everything, which only a slip would ask for."""
+        if not self.pairs():
+            raise InvalidRequest(f"{what} needs a metadata filter, like ?metadata=run%3D42")
+
+
+class Filter(LabelFilter):
+    state: str = Field(
+        "running,paused",
+        pattern=r"^(running|paused|ended)(,(running|paused|ended))*$",
+        description="`ended` adds those that ended in the last hour.",
+    )
+    template: str | None = Field(None, description="The id or the name of a template.")
+    startedAfter: AwareDatetime | None = None
 
     def selection(self, team: str) -> Selection:
         return Selection(
@@ -48,8 +62,7 @@ class Filter(Query):
             states=self.state.split(","),
             earliest=round(self.startedAfter.timestamp(), 3) if self.startedAfter else 0,
             template=Reference.split(self.template).name if self.template else None,
-            # The SDKs escape keys and values twice, inside the escaping of the query itself.
-            metadata=frozenset((unquote(key), unquote(value)) for key, value in self.pairs()),
+            metadata=self.pairs(),
         )
 
 
@@ -87,7 +100,7 @@ def register_peer_calls(services: Services) -> None:
 
 @routes.route("GET", "/v2/sandboxes", READ, 200)
 async def search(services: Services, query: Search) -> Reply[list[replies.Listed]]:
-    """List running and paused sandboxes, a page at a time."""
+    """List sandboxes, a page at a time."""
     records, unreachable = await find_in_cluster(services, query, query.limit + 1)
     return with_unreachable(query.page(records, position_of, replies.listed), unreachable)
 
@@ -105,8 +118,7 @@ async def list_running(services: Services, query: Filter) -> Reply[list[replies.
 @routes.route("DELETE", "/sandboxes", WRITE, 200)
 async def kill_matching(services: Services, query: Filter) -> Reply[Killed]:
     """End every sandbox that matches. `metadata` is required, so that a slip cannot end all."""
-    if not query.pairs():
-        raise InvalidRequest("a bulk kill needs a metadata filter, like ?metadata=run%3D42")
+    query.require_pairs("a bulk kill")
     killed, unreachable = await kill_in_cluster(services, query)
     return with_unreachable(Reply(Killed(sandboxIDs=killed)), unreachable)
 

@@ -119,6 +119,12 @@ async def get(services: Services, caller: Caller, sandbox_id: str) -> replies.De
     return replies.detail(services, record, may_write=not caller.is_read_only)
 
 
+@routes.route("PATCH", "/sandboxes/{sandbox_id}", WRITE, 200)
+async def relabel(services: Services, sandbox_id: str, body: requests.Relabel) -> replies.Listed:
+    """Change the metadata of a running or a paused sandbox, which is not woken."""
+    return replies.listed(await (await services.manager.find(sandbox_id)).relabel(body.metadata))
+
+
 @routes.route("DELETE", "/sandboxes/{sandbox_id}", WRITE, 204)
 async def kill(services: Services, sandbox_id: str) -> None:
     """End a running or a paused sandbox."""
@@ -169,8 +175,8 @@ async def pause(services: Services, sandbox_id: str, body: requests.Pause) -> No
 @routes.route("POST", "/sandboxes/{sandbox_id}/fork", WRITE, 201)
 async def fork(services: Services, sandbox_id: str, body: requests.Fork) -> list[replies.Forked]:
     """Start copies of a running sandbox, which goes on. Each succeeds or fails by itself."""
-    count = body.count or 1
-    if count > requests.MAX_FORKS and services.config.cluster is None:
+    labels = body.labels
+    if len(labels) > requests.MAX_FORKS and services.config.cluster is None:
         raise InvalidRequest(f"invalid count: a lone node forks at most {requests.MAX_FORKS} ways")
     spread = services.config.spread_forks if body.spread is None else body.spread
     source = await services.manager.find(sandbox_id)
@@ -179,7 +185,7 @@ async def fork(services: Services, sandbox_id: str, body: requests.Fork) -> list
         {"error": cast(replies.Error, error_body(child))}
         if isinstance(child, AenvError)
         else {"sandbox": replies.connection(services, child)}
-        for child in await services.scheduler.fork(source, count, timeout, spread=spread)
+        for child in await services.scheduler.fork(source, labels, timeout, spread=spread)
     ]
 
 

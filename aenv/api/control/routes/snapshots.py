@@ -11,7 +11,7 @@ from aenv.api.control.access import READ, WRITE
 from aenv.api.control.operations import Reply, Routes
 from aenv.api.control.paging import Paged
 from aenv.api.control.replies import timestamp
-from aenv.api.control.routes.listing import Filter, find_in_cluster
+from aenv.api.control.routes.listing import Filter, LabelFilter, find_in_cluster
 from aenv.api.control.routes.nodes import with_unreachable
 from aenv.api.control.services import Services
 from aenv.sandbox.selection import Position
@@ -31,9 +31,14 @@ class SnapshotInfo(TypedDict):
     sandboxID: str | None
     parentSnapshotID: str | None
     createdAt: str
+    metadata: dict[str, str]
 
 
-class SnapshotSearch(Paged):
+class Deleted(TypedDict):
+    snapshotIDs: list[str]
+
+
+class SnapshotSearch(LabelFilter, Paged):
     sandboxID: str | None = None
     name: str | None = None
 
@@ -79,7 +84,7 @@ async def take(services: Services, sandbox_id: str, body: requests.TakeSnapshot)
 @routes.route("GET", "/snapshots", READ, 200)
 async def search(services: Services, query: SnapshotSearch) -> Reply[list[SnapshotInfo]]:
     """List snapshots, newest first."""
-    wanted, after = query.name and Reference.split(query.name), query.after
+    wanted, after, labels = query.name and Reference.split(query.name), query.after, query.pairs()
     found = [
         resolved
         for template in await services.catalog.list()
@@ -87,9 +92,18 @@ async def search(services: Services, query: SnapshotSearch) -> Reply[list[Snapsh
         if resolved.build.sandbox_id is not None
         and query.sandboxID in (None, resolved.build.sandbox_id)
         and (not wanted or resolved.matches(wanted))
+        and labels <= resolved.build.metadata.items()
         and (after is None or _position(resolved) < after)
     ]
     return query.page(sorted(found, key=_position, reverse=True), _position, _describe)
+
+
+@routes.route("DELETE", "/snapshots", WRITE, 200)
+async def delete_matching(services: Services, query: LabelFilter) -> Deleted:
+    """Delete every snapshot that was taken of a sandbox with this `metadata`, which is required."""
+    query.require_pairs("a bulk delete")
+    deleted = await services.catalog.delete_labelled(query.pairs())
+    return Deleted(snapshotIDs=[each.reference for each in deleted])
 
 
 @routes.route("GET", "/snapshots/{reference}", READ, 200)
@@ -155,4 +169,5 @@ def _describe(resolved: ResolvedTemplate) -> SnapshotInfo:
         "sandboxID": resolved.build.sandbox_id,
         "parentSnapshotID": resolved.build.parent,
         "createdAt": timestamp(resolved.build.created_at),
+        "metadata": resolved.build.metadata,
     }
