@@ -71,6 +71,17 @@ def test_client_commands_need_neither_root_nor_a_nodes_code(node):
     check_as_client(["--help"], ["ls"], ["tree"], ["top"], ["auth"], ["template", "ls"])
 
 
+def test_only_the_public_classes_load_the_sdk():
+    script = """if True:
+        import sys, aenv.client.api
+        assert not {"e2b", "httpx"} & sys.modules.keys()
+        from aenv.client import *
+        ours = {name.split(".")[1] for name in sys.modules if name.startswith("aenv.")}
+        assert "e2b" in sys.modules and ours == {"client", "errors"}, ours
+    """
+    subprocess.run([*AS_NOBODY, sys.executable, "-c", script], check=True)
+
+
 def test_a_hosts_commands_say_why_they_cannot_run_elsewhere(monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: "arm64")
     assert "needs Linux on x86_64" in error_of("serve", "--listen", "127.0.0.1:0")
