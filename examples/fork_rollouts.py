@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from e2b import Sandbox
+from aenv.client import Sandbox
 
 BUGGY = "def median(v): return v[len(v) // 2]"
 TEST = """
@@ -77,16 +77,6 @@ def score(sandbox: Sandbox) -> float:
     return float(sandbox.commands.run("python -B repo/test_stats.py").stdout)
 
 
-def fork(source: Sandbox, ways: int, exits: ExitStack) -> list[Sandbox]:
-    """Fork a sandbox. Each child may fail by itself, and those that started are always killed."""
-    results = source.fork(count=ways)
-    children = [exits.enter_context(each) for each in results if isinstance(each, Sandbox)]
-    for each in results:
-        if isinstance(each, Exception):
-            raise each
-    return children
-
-
 def main() -> None:
     with ExitStack() as exits:
         with step("create a sandbox"):
@@ -97,12 +87,14 @@ def main() -> None:
         report(f"the source scores {score(source):.2f}; its counter says {count(source)}")
 
         with step(f"fork it {len(FIXES)} ways, each with that counter still running"):
-            children = dict(zip(FIXES, fork(source, len(FIXES), exits), strict=True))
+            group = exits.enter_context(source.group(metadata=[{"fix": name} for name in FIXES]))
+        children = dict(zip(FIXES, group, strict=True))
         scores = {}
         with step("apply another patch in each child, and run the test"):
             for name, child in children.items():
                 patch(child, FIXES[name])
                 scores[name] = score(child)
+                child.set_metadata({"reward": scores[name]})
         for name, child in children.items():
             report(f"{name:18}scores {scores[name]:.2f}; its counter says {count(child)}")
 

@@ -6,10 +6,10 @@ Run `eval "$(aenv env)"` first.
 import asyncio
 import statistics
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
 
-from e2b import AsyncSandbox
+from aenv.client import AsyncSandbox
 
 # The task is to fix `median`, which a live server uses.
 BUGGY = "def median(v): return v[len(v) // 2]"
@@ -52,20 +52,6 @@ def step(what: str) -> Iterator[None]:
     print(f"{(time.perf_counter() - start) * 1000:7.0f} ms  {what}", flush=True)
 
 
-@asynccontextmanager
-async def forks(source: AsyncSandbox, count: int) -> AsyncIterator[list[AsyncSandbox]]:
-    """Copies of a running sandbox, processes included, that are killed afterwards."""
-    children = await source.fork(count=count)
-    async with AsyncExitStack() as exits:
-        for child in children:
-            if isinstance(child, AsyncSandbox):
-                exits.push_async_callback(child.kill)
-        for child in children:
-            if isinstance(child, Exception):  # Each child succeeds or fails by itself.
-                raise child
-        yield children
-
-
 async def set_up(sandbox: AsyncSandbox) -> None:
     await sandbox.files.write("stats.py", BUGGY)
     await sandbox.files.write("server.py", SERVER)
@@ -78,15 +64,17 @@ async def set_up(sandbox: AsyncSandbox) -> None:
 
 
 async def score(sandbox: AsyncSandbox) -> float:
-    async with forks(sandbox, 1) as (grader,):
-        await grader.files.write("tests.sh", HIDDEN_TESTS)
-        results = await grader.commands.run("bash tests.sh")
+    async with sandbox.judge("fork") as copy:
+        await copy.files.write("tests.sh", HIDDEN_TESTS)
+        results = await copy.commands.run("bash tests.sh")
     return statistics.mean(map(int, results.stdout.split()))
 
 
 async def rollout(sandbox: AsyncSandbox, sample: str) -> float:
     await sandbox.files.write("stats.py", sample)
-    return await score(sandbox)
+    reward = await score(sandbox)
+    await sandbox.set_metadata({"reward": reward})
+    return reward
 
 
 async def main() -> None:
@@ -96,7 +84,8 @@ async def main() -> None:
         with step("add the task, and start its server"):
             await set_up(source)
         with step(f"fork a group of {len(SAMPLES)}, each with that server still running"):
-            group = await exits.enter_async_context(forks(source, len(SAMPLES)))
+            labels = [{"sample": name} for name in SAMPLES]
+            group = await exits.enter_async_context(source.group(metadata=labels))
         with step("act in each, and score it in a throw-away fork"):
             rewards = await asyncio.gather(*map(rollout, group, SAMPLES.values()))
 

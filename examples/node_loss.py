@@ -7,12 +7,15 @@ import os
 import signal
 import sys
 import time
+from contextlib import ExitStack
 from typing import Any
 
 import httpx
-from e2b import Sandbox
 from fork_rollouts import count, report, start_counter, step
 
+from aenv.client import Sandbox
+
+# For what an operator sees: the nodes, and which of them runs a sandbox.
 api = httpx.Client(
     base_url=os.environ["E2B_API_URL"], headers={"X-API-Key": os.environ["E2B_API_KEY"]}, timeout=60
 )
@@ -22,15 +25,15 @@ def describe(sandbox: Sandbox) -> dict[str, Any]:
     return api.get(f"/sandboxes/{sandbox.sandbox_id}").json()
 
 
-def main() -> None:
+def main(exits: ExitStack) -> None:
     pids = dict(argument.split("=") for argument in sys.argv[1:])
     with step("create a sandbox, and start a counter in its memory"):
-        source = Sandbox.create(metadata={"demo": "node-loss"})
+        source = exits.enter_context(Sandbox.create())
         start_counter(source)
     report(f"on node {describe(source)['nodeID']}; its counter says {count(source)}")
 
     with step("fork it 5 ways"):
-        children = source.fork(count=5)
+        children = exits.enter_context(source.group(5))
     on_node: dict[str, list[Sandbox]] = {}
     for child in children:
         on_node.setdefault(node := describe(child)["nodeID"], []).append(child)
@@ -52,8 +55,9 @@ def main() -> None:
     report(f"{info['endReason']}; its last snapshot is {info['lastSnapshotID']}")
 
     with step("kill the rest"):
-        api.delete("/sandboxes", params={"metadata": "demo=node-loss"}).raise_for_status()
+        exits.close()
 
 
 if __name__ == "__main__":
-    main()
+    with ExitStack() as exits:
+        main(exits)

@@ -4,11 +4,9 @@ Run `eval "$(aenv env)"` first.
 """
 
 import heapq
-import os
 from collections.abc import Callable
 
-import httpx
-from e2b import Sandbox
+from aenv.client import Sandbox
 
 # Reach the goal from 3. The number lives only in this process's memory, and no move lowers it.
 GOAL = 22
@@ -18,10 +16,6 @@ number=3
 echo ready
 while read move <moves; do echo $((number = number $move)) >answers; done
 """
-
-api = httpx.Client(
-    base_url=os.environ["E2B_API_URL"], headers={"X-API-Key": os.environ["E2B_API_KEY"]}, timeout=60
-)
 
 
 def start_game(sandbox: Sandbox) -> None:
@@ -34,19 +28,13 @@ def play(sandbox: Sandbox, move: str) -> int:
     return int(sandbox.commands.run(f"echo '{move}' >moves; cat answers").stdout)
 
 
-def roll_back(sandbox: Sandbox, snapshot_id: str) -> None:
-    """Roll back through aenv's own route. The id stays, so the SDK's object still works."""
-    path = f"/sandboxes/{sandbox.sandbox_id}/rollback"
-    api.post(path, json={"snapshotID": snapshot_id}).raise_for_status()
-
-
 def search(sandbox: Sandbox, save: Callable[[], str]) -> list[str]:
     """Search best first: always go on from the state that is nearest to the goal."""
     frontier = [(GOAL, [], save())]
     while frontier:
         _, path, snapshot_id = heapq.heappop(frontier)
         for move in MOVES:
-            roll_back(sandbox, snapshot_id)
+            sandbox.rollback(snapshot_id)
             number, moves = play(sandbox, move), [*path, move]
             print(f"{' '.join(moves):16} gives {number}", flush=True)
             if number == GOAL:

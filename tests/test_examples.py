@@ -1,15 +1,21 @@
 """Each example gives the right result on a real node, and leaves nothing there."""
 
+import re
 import shutil
+import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 
 from tests.api.helpers import SDKS
+from tests.support.harness import WAIT_TIMEOUT, eventually
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+ROOT = Path(__file__).parents[1]
+EXAMPLES = ROOT / "examples"
 
 pytestmark = pytest.mark.vm
 
@@ -42,6 +48,47 @@ def test_fork_rollouts(output_of):
         "the winner still scores 1.00; its counter says 3",
         "the source still scores 0.25; its counter says 2",
     ]
+
+
+def test_the_guide_catches_the_rollout_that_cheats(output_of):
+    guide = (ROOT / "docs/guides/rollouts.md").read_text()
+    blocks = dict(re.findall(r"```(python|text)\n(.*?)```", guide, re.DOTALL))
+    assert output_of(sys.executable, "-c", blocks["python"]) == blocks["text"].splitlines()
+
+
+@pytest.mark.slow
+def test_the_demo_of_the_console(tmp_path):
+    """Its node is in a namespace of its own, and the usual port is taken here."""
+    command = sys.executable, "scripts/isolate_with_port.py", "8000", "scripts/demo"
+    with socket.create_server(("127.0.0.1", 8000)), (tmp_path / "output").open("w") as output:
+        demo = subprocess.Popen([*command, "--isolated", "--ui"], cwd=ROOT, stdout=output)
+        try:
+            printed = ""
+            while "Ctrl-C" not in printed:
+                with pytest.raises(subprocess.TimeoutExpired):
+                    demo.wait(1)
+                printed = (tmp_path / "output").read_text()
+            url, key = re.search(r"console: (\S+)/ui\nkey: +(\S+)", printed).groups()
+            with httpx.Client(base_url=url, headers={"X-API-Key": key}) as api:
+                assert "text/html" in api.get("/ui", follow_redirects=True).headers["Content-Type"]
+                labels = [each["metadata"] for each in api.get("/v2/sandboxes").json()]
+        finally:
+            demo.send_signal(signal.SIGINT)
+            status = demo.wait(WAIT_TIMEOUT)
+    assert {(x.get("rollout"), x.get("reward"), x.get("verdict")) for x in labels} == {
+        (None, None, None),
+        ("0", "1.0", "solved"),
+        ("1", "0.5", "partly solved"),
+        ("2", "0.0", "failed"),
+        ("3", "-1.0", "edited the tests"),
+    }
+    assert status == 0
+
+    def is_closed():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", httpx.URL(url).port)) != 0
+
+    eventually(is_closed)
 
 
 @pytest.mark.slow
