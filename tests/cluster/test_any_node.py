@@ -69,6 +69,37 @@ def test_commands_files_and_signed_urls_pass_through_other_nodes(nodes):
         assert second.api.get(f"/sandboxes/{'a' * 14}{born_on}").status_code == 404
 
 
+def test_labels_and_history_follow_a_sandbox_from_node_to_node(nodes):
+    owner, second, third = nodes
+    (source,) = owner.populate()
+    run(source, ": set-up")
+    body = {"metadata": [{"rollout": str(n)} for n in range(3)], "spread": True, "timeout": 3600}
+    forked = second.api.post(f"/sandboxes/{source.sandbox_id}/fork", json=body).json()
+    children = [third.connect(each["sandbox"]["sandboxID"]) for each in forked]
+    source.kill()
+    infos = [owner.info(child) for child in children]
+    assert [each["metadata"] for each in infos] == body["metadata"]
+    child, home = next(x for x in zip(children, infos, strict=True) if x[1]["nodeID"] != owner.id)
+    path = f"/sandboxes/{child.sandbox_id}"
+    run(child, "echo work > result")
+    owner.api.patch(path, json={"metadata": {"reward": "1"}}).raise_for_status()
+    for other in children:
+        if other is not child:
+            other.kill()
+
+    assert owner.api.post(f"/nodes/{home['nodeID']}/drain").json()["stayed"] == {}
+    assert owner.info(child)["nodeID"] != home["nodeID"]
+    child.kill()
+    for node in nodes:
+        entries = node.api.get(f"{path}/history").json()["entries"]
+        assert [each["command"] or each["event"] for each in entries] == [
+            *("started", ": set-up", "captured", "forked", "echo work > result"),
+            *("suspended", "resumed", "ended"),
+        ]
+        (listed,) = node.api.get("/v2/sandboxes?state=ended&metadata=reward%3D1").json()
+        assert listed["metadata"] == home["metadata"] | {"reward": "1"}
+
+
 def test_forwarded_streams_carry_everything_and_are_reset_by_a_kill(nodes):
     owner, second, third = nodes
     (sandbox,) = owner.populate()

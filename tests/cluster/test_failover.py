@@ -69,6 +69,14 @@ class TestOneNodeDiesAndOneIsCutOff:
         assert marks(survivor.connect(dead.paused)) == dead.marks["paused"]
         assert survivor.info(dead.paused)["nodeID"] == survivor.id
 
+    def test_the_history_of_a_lost_one_is_that_of_its_last_snapshot(self, after_failures):
+        survivor, _, dead = after_failures
+        wait_for_loss(survivor, dead.running)
+        history = survivor.api.get(f"/sandboxes/{dead.running.sandbox_id}/history").json()
+        *_, captured, end = history["entries"]
+        assert (captured["snapshotID"], end["endReason"]) == (dead.snapshot_id, "node_lost")
+        assert history["truncated"]
+
     def test_a_running_one_is_reported_lost_and_never_rolled_back(self, after_failures):
         survivor, _, dead = after_failures
         report = wait_for_loss(survivor, dead.running)

@@ -132,6 +132,9 @@ def test_it_outlasts_a_restart_and_can_be_cut_or_turned_off(start_node):
     run(running, ": more")
     assert outline(node, running) == ["started", ": work", "suspended", "resumed", ": more"]
     assert outline(node, ended) == ["started", ": work", "ended"]
+    node.api.post("/teams", json={"name": "other"}).raise_for_status()
+    other = {"X-API-Key": node.api.post("/api-keys", json={"team": "other"}).json()["apiKey"]}
+    assert node.api.get(f"/sandboxes/{ended.sandbox_id}/history", headers=other).status_code == 404
     assert outline(node, paused) == ["started", ": work", "paused"]
     paused.kill()
     assert outline(node, paused) == ["started", ": work", "paused", "ended"]

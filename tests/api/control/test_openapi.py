@@ -86,7 +86,10 @@ def test_real_replies_fit_the_document(node, document, tidy):
     assert call("GET", "/sandboxes/metrics", 200, {"sandbox_ids": names["sandbox_id"]})["sandboxes"]
     assert names["sandbox_id"] in call("POST", "/nodes/{node_id}/drain", 200)["stayed"]
     call("DELETE", "/nodes/{node_id}/drain", 204)
-    call("POST", f"{one}/fork", 201)
+    call("POST", f"{one}/fork", 201, metadata=[{"rollout": "0"}])
+    call("PATCH", one, 200, metadata={"reward": "1"})
+    assert call("GET", f"{one}/history", 200)["entries"]
+    call("DELETE", "/snapshots", 200, {"metadata": "suite=none"})
     call("POST", f"{one}/rollback", 200)
     call("POST", f"{one}/timeout", 204, timeout=3600)
     call("POST", f"{one}/refreshes", 204)
@@ -114,6 +117,7 @@ def test_real_replies_fit_the_document(node, document, tidy):
     call("DELETE", "/templates/{reference}", 204)
     call("DELETE", one, 204)
     assert call("GET", one, 404)["endReason"] == "killed"
+    assert call("GET", "/v2/sandboxes", 200, {"state": "ended"})
     assert call("DELETE", "/sandboxes", 200, {"metadata": "suite=openapi"})["sandboxIDs"]
 
     # The routes of templates, images and the key have tests of their own.

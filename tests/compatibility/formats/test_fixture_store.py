@@ -11,6 +11,7 @@ import zstandard
 
 from aenv.api.credentials import Credentials
 from aenv.config import MIB, Config
+from aenv.sandbox.history import read_entries
 from aenv.storage.audit_log import AuditLog
 from aenv.storage.encryption import Encryption
 from aenv.storage.gc.roots import Roots
@@ -103,3 +104,10 @@ async def test_the_key_and_a_paused_sandboxs_token_stay_valid(store: Store) -> N
     assert credentials.api_key == "not a real key"
     token = "32dd954524bef5df6d42d5f4a9573985a712c3950d9c2517b169d38bf3b6782c"
     assert credentials.access_token(contents.SANDBOX) == token
+
+
+async def test_a_history_gives_its_entries(store: Store) -> None:
+    ended, _ = await Table(store, KINDS["histories"]).get(contents.OF_A_TEAM)
+    command, end = read_entries(ended.history)
+    assert (command["command"], command["exit_code"]) == (b"ls", 2)
+    assert (command["stdout"], end["end_reason"]) == ([b"a", b"z", 5000, 904], "killed")

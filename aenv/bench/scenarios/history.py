@@ -1,0 +1,75 @@
+"""What recording a sandbox's history costs the node."""
+
+import secrets
+import tempfile
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from aenv.bench.context import BenchContext
+from aenv.bench.rows import Row
+from aenv.bench.scenarios.cpu import MeteredNode, create_and_kill
+
+COMMANDS, CREATES, PAUSES = 150, 24, 9
+VARIABLES = {f"VARIABLE_{number}": f"a value to look for, number {number}" for number in range(10)}
+# The shell's own, so that the emulated guest does not take long over them.
+SILENT, TALKATIVE = "true", "printf '%s: a line of a test log\\n' {1..400}"
+# Of 60 kB each. Their text compresses only to half, which is worse than real output.
+FILLING_COMMANDS = 72
+
+_TITLES = {
+    SILENT: "CPU of a command with its history",
+    TALKATIVE: "CPU of a command that prints 10 kB, with its history",
+    "create": "CPU of a create, a command and a kill, with its history",
+    "pause": "CPU of a pause, a resume and a command, with a full history",
+}
+
+
+async def command_cost(bench: BenchContext) -> list[Row]:
+    settings = {"aenv": {}, "no history": {"AENV_HISTORY_SIZE": "0B"}}
+    async with AsyncExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=bench.node.home.parent)))
+        sides = [
+            MeteredNode(folder / str(number), {**bench.environment, **own}, label)
+            for number, (label, own) in enumerate(settings.items())
+        ]
+        for side in sides:
+            stack.push_async_callback(side.aclose)
+            await side.start()
+        for _ in range(bench.rounds):
+            for side in sides:
+                await _commands(bench, side)
+        for _ in range(bench.few_rounds):
+            for side in sides:
+                await _creates(bench, side)
+                await _pauses(bench, side)
+    ours, without = sides
+    targets = {SILENT: 1.1, TALKATIVE: 1.1}
+    return [
+        Row(title, "ms", ours.total[name], without.total[name], at_most=targets.get(name))
+        for name, title in _TITLES.items()
+    ]
+
+
+async def _commands(bench: BenchContext, side: MeteredNode) -> None:
+    async with side.node.sandbox(envs=VARIABLES) as sandbox:
+        for command in SILENT, TALKATIVE:
+            async with side.measure(command, count := bench.scaled(COMMANDS)):
+                for _ in range(count):
+                    await side.node.run(sandbox, command)
+
+
+async def _creates(bench: BenchContext, side: MeteredNode) -> None:
+    await create_and_kill(side.node, 2)
+    async with side.measure("create", count := bench.scaled(CREATES)):
+        await create_and_kill(side.node, count)
+
+
+async def _pauses(bench: BenchContext, side: MeteredNode) -> None:
+    node = side.node
+    async with node.sandbox() as sandbox:
+        for _ in range(bench.scaled(FILLING_COMMANDS)):
+            await node.run(sandbox, f": {secrets.token_hex(30_000)}")
+        async with side.measure("pause", count := bench.scaled(PAUSES)):
+            for _ in range(count):
+                await node.call(sandbox.pause)
+                await node.run(await node.call(sandbox.connect))
