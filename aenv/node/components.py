@@ -16,6 +16,7 @@ from aenv.cluster.quotas import Quotas
 from aenv.cluster.scheduler import Scheduler
 from aenv.config import Config
 from aenv.ids import Shard
+from aenv.node.diffs.differ import NodeDiffer
 from aenv.p2p.mesh import Mesh
 from aenv.sandbox.host import Host
 from aenv.sandbox.manager import SandboxManager
@@ -99,6 +100,7 @@ def build_services(
         cold_starts=ColdStarts(host, images, booter, cache, manager.egress, nursery),
         builder=Builder(builds, BuildStore(store, peers.members, catalog)),
         build_machines=machines,
+        differ=NodeDiffer(host, nursery),
         collector=Collector(
             store,
             config.build_cache_retention,

@@ -38,6 +38,9 @@ CALL_NUMBERS |= {"pivot_root": 155, "prctl": 157, "fallocate": 285, "open_tree":
 CALL_NUMBERS |= {"move_mount": 429, "mount_setattr": 442, "bind": 49, "write": 1, "dup2": 33}
 CALL_NUMBERS |= {"execve": 59, "fcntl": 72, "chdir": 80, "fchdir": 81, "setsid": 112}
 CALL_NUMBERS |= {"setrlimit": 160, "chroot": 161, "unshare": 272, "setns": 308, "close_range": 436}
+CALL_NUMBERS |= {"read": 0, "close": 3, "mmap": 9, "munmap": 11, "brk": 12, "rt_sigaction": 13}
+CALL_NUMBERS |= {"rt_sigprocmask": 14, "rt_sigreturn": 15, "pread64": 17, "mremap": 25}
+CALL_NUMBERS |= {"madvise": 28, "futex": 202, "clock_gettime": 228, "exit_group": 231}
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -111,6 +114,10 @@ def inside(kind: Namespace, namespace: int | None = None) -> Iterator[None]:
                 os.abort()  # This thread would go on doing the node's work in the wrong namespace.
     finally:
         os.close(home)
+
+
+def forbid_new_privileges() -> None:
+    _call("prctl", PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
 
 
 def filter_system_calls(program: bytes) -> None:

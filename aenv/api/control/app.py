@@ -17,15 +17,16 @@ from werkzeug.exceptions import HTTPException, RequestTimeout
 
 from aenv.api import auth
 from aenv.api.asgi import Message, Receive, Scope, Send, header, send_reply
-from aenv.api.connection import while_connected
+from aenv.api.connection import connection_of, while_connected
 from aenv.api.control import access
 from aenv.api.control.access import ADMIN, OPEN, WRITE, Access
 from aenv.api.control.openapi import describe
-from aenv.api.control.operations import Body, Operation, Query, Reply
+from aenv.api.control.operations import Body, Operation, Query, Reply, Streamed
 from aenv.api.control.routes import (
     audit,
     builds,
     cold_starts,
+    diffs,
     exports,
     gc,
     history,
@@ -63,6 +64,7 @@ OPERATIONS = [
     *listing.routes,
     *telemetry.routes,
     *history.routes,
+    *diffs.routes,
     *snapshots.routes,
     *templates.routes,
     *builds.routes,
@@ -188,6 +190,10 @@ class ControlPlane:
             send_push_promise=cast(Any, None),
         )
         response = cast(Response, await self._app.handle_request(asked))
+        if exchange and exchange.started:  # The reply was `Streamed`.
+            if response.status_code != 200:
+                connection_of(scope).reset()
+            return
         encoded = [(name.lower().encode(), value.encode()) for name, value in response.headers]
         await send_reply(send, response.status_code, encoded, await response.get_data(False))
 
@@ -243,14 +249,20 @@ async def _handle_recorded(services: Services, operation: Operation, /, **path: 
         raise
     finally:
         _observe(services, route, status or "abandoned", started_at)
-        if caller and access.is_audited(operation.access, operation.method):
+        rule = _rule_of(operation, arguments)
+        if caller and access.is_audited(rule, operation.method):
             body = arguments.get("body")
             fields = vars(body) if isinstance(body, Body) else None
             made = content if operation.method == "POST" else None  # Others may echo users' data.
-            access.audit(services, caller, operation.access, route, status, arguments, fields, made)
+            access.audit(services, caller, rule, route, status, arguments, fields, made)
     if caller and caller.is_admin and operation.access is ADMIN and operation.method != "GET":
         await services.audit_log.try_to_flush()  # These are too rare, and too weighty, to batch.
     return response
+
+
+def _rule_of(operation: Operation, arguments: dict[str, object]) -> Access:
+    query = arguments.get("query")
+    return (query.access if isinstance(query, Query) else None) or operation.access
 
 
 def _observe(services: Services, route: str, status: int | str, started_at: float) -> None:
@@ -271,16 +283,22 @@ async def _handle(
         await _parse("query", Query)
     for name, model in operation.inputs.items():
         arguments[name] = await _parse(name, model)
+    if caller:
+        access.require(_rule_of(operation, arguments), caller)
     if "sandbox_id" in arguments:
         await access.require_own_sandbox(services, str(arguments["sandbox_id"]))
     if operation.takes_caller:
         arguments["caller"] = caller
+    if operation.media_types:
+        reply = Streamed[Any](cast(Scope, request.scope)["exchange"])
+        await operation.handler(services, **arguments, reply=reply)
+        return Reply(None)
     result = await operation.handler(services, **arguments)
     return result if isinstance(result, Reply) else Reply(result)
 
 
 def _response(operation: Operation, reply: Reply[Any]) -> Response:
-    output = operation.output
+    output = None if operation.media_types else operation.output
     content = output.dump_json(reply.content, exclude_unset=True) if output else ""
     return _json(content, reply.status or operation.statuses[0], reply.headers)
 
@@ -305,8 +323,11 @@ async def _parse(part: str, model: type[BaseModel]) -> BaseModel:
     try:
         if part == "body":
             return model.model_validate_json(await _read_body() or b"{}")
-        if part == "query":
-            return model.model_validate({k: ",".join(v) for k, v in request.args.lists()})
+        if issubclass(model, Query):
+            values = request.args.lists()
+            return model.model_validate(
+                {k: v if model.is_repeatable(k) else ",".join(v) for k, v in values}
+            )
         return model.model_validate({name.lower(): value for name, value in request.headers})
     except ValidationError as invalid:
         problem = invalid.errors()[0]

@@ -32,6 +32,8 @@ def describe(operations: Sequence[Operation]) -> Json:
     paths: dict[str, Json] = defaultdict(dict)
     for op in operations:
         content = json_content(op.output) if op.output else {}
+        for media_type in op.media_types:
+            content["content"].setdefault(media_type, {})
         replies = {str(n): {"description": HTTPStatus(n).phrase, **content} for n in op.statuses}
         entry: Json = {
             "summary": getdoc(op.handler),

@@ -1,13 +1,15 @@
 """Declares operations. A handler's annotations give both its validation and its OpenAPI entry."""
 
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter
 
 from aenv.api.control.access import Access
+from aenv.api.control.downloads import Download
+from aenv.api.exchange import Exchange
 
 T = TypeVar("T")
 Handler = Callable[..., Awaitable[Any]]
@@ -20,8 +22,21 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
 
+class Repeatable:
+    """Marks a list in a query. Other fields get a repeated parameter joined by commas."""
+
+
 class Query(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @classmethod
+    def is_repeatable(cls, name: str) -> bool:
+        return name in cls.model_fields and Repeatable in cls.model_fields[name].metadata
+
+    @property
+    def access(self) -> Access | None:
+        """The rule for a request with these values, if it is stricter than its route's."""
+        return None
 
 
 class Headers(BaseModel):
@@ -37,6 +52,16 @@ class Reply(Generic[T]):
     headers: dict[str, str] = field(default_factory=dict)
 
 
+class Streamed(Generic[T]):
+    """A handler's parameter `reply`, through which it sends its body. As JSON, that is a `T`."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+
+    def open(self, media_type: str) -> Download:
+        return Download(self._exchange, media_type)
+
+
 @dataclass(frozen=True)
 class Operation:
     method: str
@@ -48,6 +73,7 @@ class Operation:
     # The models of the handler's parameters `body`, `query` and `headers`, where it has them.
     inputs: dict[str, type[BaseModel]]
     output: TypeAdapter[Any] | None
+    media_types: tuple[str, ...]  # Of its reply, if that is `Streamed`.
 
     @property
     def path_parameters(self) -> list[str]:
@@ -55,7 +81,14 @@ class Operation:
 
 
 class Routes(list[Operation]):
-    def route(self, method: str, path: str, access: Access, *statuses: int) -> Callable[[H], H]:
+    def route(
+        self,
+        method: str,
+        path: str,
+        access: Access,
+        *statuses: int,
+        media_types: Iterable[str] = (),
+    ) -> Callable[[H], H]:
         assert isinstance(access, Access), f"{method} {path} needs a rule of access"
 
         def declare(handler: H) -> H:
@@ -63,14 +96,12 @@ class Routes(list[Operation]):
             inputs: dict[str, Any] = {
                 name: hints[name] for name in ("body", "query", "headers") if name in hints
             }
-            returned = hints["return"]
-            content = get_args(returned)[0] if get_origin(returned) is Reply else returned
+            returned = hints["reply" if media_types else "return"]
+            is_wrapped = get_origin(returned) in (Reply, Streamed)
+            content = get_args(returned)[0] if is_wrapped else returned
             output = None if content is type(None) else TypeAdapter(content)
-            self.append(
-                Operation(
-                    method, path, statuses, handler, access, "caller" in hints, inputs, output
-                )
-            )
+            described = "caller" in hints, inputs, output, tuple(media_types)
+            self.append(Operation(method, path, statuses, handler, access, *described))
             return handler
 
         return declare

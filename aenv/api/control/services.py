@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Protocol
 
 from aenv.api.control.idempotency import IdempotentCreates
@@ -18,6 +19,7 @@ from aenv.sandbox.manager import SandboxManager
 from aenv.sandbox.snapshot import Size, Snapshot
 from aenv.sandbox.statistics import Statistics
 from aenv.storage.audit_log import AuditLog
+from aenv.storage.diff.options import Options
 from aenv.storage.gc.collector import Collector
 from aenv.storage.pins import Pins
 from aenv.storage.secret_store import SecretStore
@@ -42,6 +44,13 @@ class BootedImages(Protocol):
     async def open(self, spec: ImageSpec, pins: Pins) -> Snapshot: ...
 
 
+class Differ(Protocol):
+    async def compare(
+        self, team: str, old: Snapshot, new: Snapshot, options: Options, output: Path
+    ) -> None:
+        """Write the diff of two root disks to a file or a pipe."""
+
+
 @dataclass(frozen=True)
 class Services(TeamScoped):
     """A handler gets the caller's team's view of them. `access` guards the sandboxes."""
@@ -61,6 +70,7 @@ class Services(TeamScoped):
     cold_starts: BootedImages
     builder: Builder
     build_machines: BuildMachines
+    differ: Differ  # In a worker, it asks the main process.
     collector: Collector
     quotas: Quotas
     egress: EgressServices

@@ -15,6 +15,7 @@ from aenv.cluster.ownership import Ownership
 from aenv.errors import AenvError
 from aenv.node.components import NodeParts, build_services, start_node_tasks
 from aenv.node.workers.coordinator import Coordinator
+from aenv.node.workers.diffs import serve_diffs
 from aenv.node.workers.dispatch import NodePeers
 from aenv.node.workers.handover import Handover
 from aenv.node.workers.lending import Lender
@@ -57,6 +58,7 @@ class MainProcess:
         )
         self.services = services = replace(own, statistics=coordinator.statistics)
         serve_templates(siblings, services, lender, coordinator.tell_all)
+        serve_diffs(siblings, services.differ, lender)
         if parts.mesh:
             MeshRelay(siblings, parts.mesh)
         self._siblings, self._dead = siblings, DeadNodes(members, ownership, peers)

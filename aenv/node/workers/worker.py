@@ -26,6 +26,7 @@ from aenv.errors import AenvError
 from aenv.node.components import build_services, open_index
 from aenv.node.workers.board import Board
 from aenv.node.workers.calls import Handler
+from aenv.node.workers.diffs import WorkerDiffer
 from aenv.node.workers.dispatch import NodePeers
 from aenv.node.workers.handover import Handover
 from aenv.node.workers.lending import Lender
@@ -81,7 +82,8 @@ class Worker:
         )
         services.scheduler.start_here = Starter(siblings, manager, lender).start
         boots = WorkerBoots(siblings, self._catalog, services.booter)
-        self._services = replace(services, sized_templates=boots, cold_starts=boots)
+        differ = WorkerDiffer(siblings, lender)
+        self._services = replace(services, sized_templates=boots, cold_starts=boots, differ=differ)
         self._failover = Failover(manager, members, ownership, peers)
         mesh, migrator = self._mesh, services.migrator
         self._forwarder = Forwarder(mesh, manager, ownership, peers, migrator) if mesh else None

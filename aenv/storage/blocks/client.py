@@ -324,6 +324,16 @@ class StackFile(_File, Pinnable):
         name = await self.client.call("trace", self.path.name)
         return pins.add(StackFile(self.client, name, self.size))
 
+    async def differences(self, other: "StackFile") -> bytes:
+        """Say which blocks may differ between the two, as the bytes of a `RunSet`."""
+        return bytes(await self.client.call("differences", self.path.name, other.path.name))
+
+    async def find_nearest(self, others: Sequence["StackFile"]) -> int | None:
+        """Return the position of the one that differs least. None if none shares a layer."""
+        names = [other.path.name for other in others]
+        position: int | None = await self.client.call("find_nearest", self.path.name, names)
+        return position
+
     async def preview(self) -> tuple[StackRecord, dict[str, bytes]] | None:
         """Return what `commit` will give, if that is known, and the indexes not yet stored."""
         if self.record is not None:

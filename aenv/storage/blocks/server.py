@@ -23,6 +23,7 @@ from aenv.storage.blocks.trace import Trace
 from aenv.storage.blocks.tuning import tune_process
 from aenv.storage.layers.closer import Closer
 from aenv.storage.layers.cow_disk import CowDisk
+from aenv.storage.layers.differences import differing_blocks, find_nearest
 from aenv.storage.layers.disk_budget import Usage, is_on_disk_of
 from aenv.storage.layers.format import LayerIndex
 from aenv.storage.layers.frame_cache import FrameCache
@@ -114,6 +115,14 @@ class Calls:
 
     async def preview(self, name: str) -> tuple[list[str], dict[str, bytes]] | None:
         return await self._layers.preview(self._stack(name))
+
+    async def differences(self, name: str, other: str) -> bytes:
+        layers = self._stack(name).layers, self._stack(other).layers
+        return (await in_thread(differing_blocks, *layers)).to_bytes()
+
+    async def find_nearest(self, name: str, others: list[str]) -> int | None:
+        layers = [self._stack(other).layers for other in others]
+        return await in_thread(find_nearest, self._stack(name).layers, layers)
 
     async def extend(self, name: str, path: str) -> str:
         with Pins(stack := self._stack(name)) as pins:

@@ -1,5 +1,6 @@
 """Sets of block numbers, kept as runs so that their size follows change, not capacity."""
 
+from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 
@@ -19,6 +20,15 @@ class RunSet:
                 edges[-1] = end
             else:
                 self.add(start, end)
+
+    @classmethod
+    def from_bytes(cls, encoded: bytes) -> "RunSet":
+        runs = cls()
+        runs._edges = array("Q", encoded).tolist()
+        return runs
+
+    def to_bytes(self) -> bytes:
+        return array("Q", self._edges).tobytes()
 
     def add(self, start: int, end: int) -> None:
         left, right = bisect_left(self._edges, start), bisect_right(self._edges, end)

@@ -12,7 +12,7 @@ import httpx
 import pytest
 import zstandard
 
-from aenv.api.control.routes.exports import STALL_TIMEOUT
+from aenv.api.control.downloads import STALL_TIMEOUT
 from aenv.client.api import connect
 from aenv.client.builds import Build
 from tests.support.harness import AENV, WAIT_TIMEOUT, eventually, run

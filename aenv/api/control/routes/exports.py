@@ -1,29 +1,25 @@
 """What `aenv export` reads: a snapshot's configuration, and its files."""
 
-from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
-import trio
 from typing_extensions import TypedDict
 
 from aenv.api.asgi import Receive, Scope, Send
 from aenv.api.connection import while_connected
 from aenv.api.control.access import WRITE
+from aenv.api.control.downloads import Download
 from aenv.api.control.operations import Routes
 from aenv.api.control.replies import timestamp
 from aenv.api.control.services import Services
 from aenv.api.exchange import Exchange
 from aenv.config import MIB
-from aenv.errors import InvalidRequest
 from aenv.sandbox.usage import ONE_BUILD
 from aenv.storage.pins import Pins
-from aenv.tasks import race
 from aenv.template.images.settings import image_config_of
 from aenv.template.whole_disk import capture_whole_disk, has_whole_disk
 
 FILES_PREFIX = "/exports/"
-STALL_TIMEOUT = 120.0
 
 routes = Routes()
 
@@ -54,19 +50,7 @@ async def image_config(services: Services, reference: str) -> SnapshotConfig:
 
 async def send_files(services: Services, scope: Scope, receive: Receive, send: Send) -> None:
     """`GET /exports/{reference}`: the root disk as a tar archive. Quart would buffer it."""
-    exchange = Exchange(scope, receive, send)
-
-    async def write(data: bytes) -> None:
-        if not exchange.started:
-            await exchange.start(200, [("content-type", "application/x-tar")])
-        await race(partial(exchange.write, data), end_stall)
-
-    async def end_stall() -> None:
-        """A client that has stopped reading must not keep the build machine."""
-        await trio.sleep(STALL_TIMEOUT)
-        exchange.interrupt_write()
-        raise InvalidRequest("the export has stalled")
-
+    download = Download(Exchange(scope, receive, send), "application/x-tar")
     with while_connected(scope), Pins() as pins:
         reference = unquote(scope["raw_path"].decode().removeprefix(FILES_PREFIX))
         build = (await services.catalog.resolve(reference)).build
@@ -74,5 +58,5 @@ async def send_files(services: Services, scope: Scope, receive: Receive, send: S
         async with services.booter.claim_quota(ONE_BUILD):  # It takes a build's machine.
             if not has_whole_disk(snapshot, build):
                 snapshot = await capture_whole_disk(services.booter, snapshot, pins)
-            await services.build_machines.archive(snapshot.disk, write)
-        await exchange.finish()
+            await services.build_machines.archive(snapshot.disk, download.write)
+        await download.finish()
