@@ -18,11 +18,11 @@ from aenv.errors import (
     SandboxEnded,
     Unavailable,
 )
+from aenv.sandbox.capturer import Capturer
 from aenv.sandbox.command_queue import CommandQueue
 from aenv.sandbox.commit_tracker import CommitTracker
 from aenv.sandbox.event_log import EventLog
 from aenv.sandbox.history import Event
-from aenv.sandbox.history_store import visible_history
 from aenv.sandbox.hooks import patch_params
 from aenv.sandbox.labels import LabelChanges, relabel
 from aenv.sandbox.machine import Machine
@@ -82,6 +82,7 @@ class Sandbox:
         self._snapshots = manager.snapshots
         self._reclaim = Reclaim()
         self._restorer = Restorer(manager, self.state, self.events)
+        self._capturer = Capturer(manager, self.state, self.commits)
 
     @property
     def record(self) -> SandboxRecord:
@@ -208,7 +209,7 @@ class Sandbox:
         began, record = trio.current_time(), self.record
         self._manager.admission.admit(self.id)  # Before any work in the store.
         with Pins() as pins:
-            snapshot = await self._paused_snapshot(pins)
+            snapshot = await self._capturer.open_pause(pins)
             if snapshot.memory and not reboot and not size.fits(record.cpus, record.memory):
                 raise InvalidRequest(
                     "CPUs and memory can change only with a reboot (`memory: false`)"
@@ -274,7 +275,7 @@ class Sandbox:
         began = trio.current_time()
         if commit:
             await self._manager.require_store(self.id)
-        machine, self.is_changing_machine = self._machine_to_capture(), True
+        machine, self.is_changing_machine = self.running_machine, True
         self.was_suspended = suspend
 
         def paused() -> SandboxRecord:
@@ -282,8 +283,8 @@ class Sandbox:
                 return self.record.replace(state="paused", suspended_run=self.record.started_at)
             return self.record.replace(state="paused", suspended_run=None, end_at=now())
 
-        async with machine.hold(pins, memory=memory) as snapshot:
-            self._annotate(snapshot, "suspended" if suspend else "paused")
+        event: Event = "suspended" if suspend else "paused"
+        async with self._capturer.hold(machine, pins, event, memory=memory) as snapshot:
             if commit:
                 await self.commits.commit_now(snapshot, self._manager.pause_checks(self))
                 await self.commits.record_pause(paused(), snapshot)
@@ -296,8 +297,7 @@ class Sandbox:
                 self.state.update(paused())
                 if not (keep and machine.keep_stopped(snapshot)):
                     machine.close_in_background()
-        verb = "suspended" if suspend else "paused"
-        self._report("pause", f"{verb} as snapshot {snapshot.id}", machine, began)
+        self._report("pause", f"{event} as snapshot {snapshot.id}", machine, began)
         if commit:
             self.commits.require_recorded()
         return snapshot
@@ -337,13 +337,10 @@ class Sandbox:
         if not self.commits.may_defer(durability):
             await self._manager.require_store(self.id)
             await self._snapshots.commit_queue.wait_for_room()
-        machine, began = self._machine_to_capture(), trio.current_time()
+        machine, began = self.running_machine, trio.current_time()
         machine.require_room_for_snapshot(memory=memory)
         with Pins() as pins:
-            async with machine.hold(pins, memory=memory) as snapshot:
-                self._annotate(snapshot, "captured")
-                if machine.history:
-                    machine.history.add_event("captured", snapshot_id=snapshot.id)
+            async with self._capturer.hold(machine, pins, "captured", memory=memory) as snapshot:
                 deliver(snapshot)
             self.commits.commit_in_background(snapshot)
         stall = machine.timing.seconds["stall"] * 1000
@@ -360,26 +357,7 @@ class Sandbox:
     @command
     async def _capture_disk(self, deliver: Callable[[Snapshot], Snapshot]) -> Snapshot:
         with Pins() as pins:
-            if self.machine is None:
-                return deliver(await self._paused_snapshot(pins))
-            self.machine.require_room_for_snapshot(memory=False)
-            self.commits.count_disk_capture(snapshot := await self.machine.capture_disks(pins))
-            return deliver(snapshot)
-
-    async def _paused_snapshot(self, pins: Pins) -> Snapshot:
-        return self.commits.sealed or await self._snapshots.load(self.record.snapshot_id, pins)
-
-    def _annotate(self, snapshot: Snapshot, event: Event) -> None:
-        """Give a snapshot that was just sealed its labels, and its history up to that event."""
-        snapshot.metadata = self.record.settings.metadata
-        if history := self.running_machine.history:
-            histories, saved = self._manager.histories, history.save()
-            snapshot.history = histories.with_event(saved, self.id, event, snapshot_id=snapshot.id)
-
-    def _machine_to_capture(self) -> Machine:
-        machine, params = self.running_machine, self.record.settings.extension_params
-        machine.settings = machine.settings.replace(extension_params=params)
-        return machine
+            return deliver(await self._capturer.capture_disk(self.machine, pins))
 
     async def commit_pause(self) -> None:
         """Wait until another node could resume it, which a `sealed` pause does not."""
@@ -458,18 +436,13 @@ class Sandbox:
         return params
 
     async def read_history(self) -> SavedHistory:
-        if self.machine and self.machine.history:  # It does not queue behind a capture.
-            return self.machine.history.save()
+        if self.machine:  # It does not queue behind a capture.
+            return await self._capturer.read_history(self.machine)
         return await self._read_history_in_order()
 
     @command
     async def _read_history_in_order(self) -> SavedHistory:
-        if self.machine:
-            return self.machine.history.save() if self.machine.history else SavedHistory()
-        if snapshot := self.commits.sealed or self._snapshots.find_open(self.record.snapshot_id):
-            return visible_history(snapshot, self.record.settings.team)
-        histories = self._manager.histories
-        return await histories.of_snapshot(self.record.snapshot_id, self.record.settings.team)
+        return await self._capturer.read_history(self.machine)
 
     async def measure(self) -> None:
         """Sample the guest's load, and reclaim its page cache if it has been idle."""
@@ -531,7 +504,7 @@ class Sandbox:
         histories, history = self._manager.histories, SavedHistory(has_gap=True)
         if histories.keeps_ended:
             with suppress(Damaged, NewerFormat):  # Such a sandbox must still be able to end.
-                history = await self._read_history_in_order()
+                history = await self._capturer.read_history(self.machine)
         if self._is_only_in_store:
             ended = await self.state.save(ended)
             self._snapshots.evict([ended.snapshot_id])

@@ -121,7 +121,7 @@ async def test_a_kill_does_not_wait_out_resumes_that_hang(autojump_clock, nurser
         await trio.sleep_forever()
 
     async def load(*_):
-        return SimpleNamespace(memory=True)
+        return SimpleNamespace(memory=True, original=None, team="default", sandbox_id=None)
 
     manager = await manager_with(paused_record(), MemoryStore(), nursery)
     monkeypatch.setattr(manager.snapshots, "load", load)
