@@ -1,5 +1,6 @@
 """Each example gives the right result on a real node, and leaves nothing there."""
 
+import os
 import re
 import shutil
 import signal
@@ -61,7 +62,8 @@ def test_the_demo_of_the_console(tmp_path):
     """Its node is in a namespace of its own, and the usual port is taken here."""
     command = sys.executable, "scripts/isolate_with_port.py", "8000", "scripts/demo"
     with socket.create_server(("127.0.0.1", 8000)), (tmp_path / "output").open("w") as output:
-        demo = subprocess.Popen([*command, "--isolated", "--ui"], cwd=ROOT, stdout=output)
+        options = {"cwd": ROOT, "stdout": output, "stderr": output, "process_group": 0}
+        demo = subprocess.Popen([*command, "--isolated", "--ui"], **options)
         try:
             printed = ""
             while "Ctrl-C" not in printed:
@@ -73,7 +75,7 @@ def test_the_demo_of_the_console(tmp_path):
                 assert "text/html" in api.get("/ui", follow_redirects=True).headers["Content-Type"]
                 labels = [each["metadata"] for each in api.get("/v2/sandboxes").json()]
         finally:
-            demo.send_signal(signal.SIGINT)
+            os.killpg(demo.pid, signal.SIGINT)  # As a terminal does.
             status = demo.wait(WAIT_TIMEOUT)
     assert {(x.get("rollout"), x.get("reward"), x.get("verdict")) for x in labels} == {
         (None, None, None),
@@ -83,6 +85,7 @@ def test_the_demo_of_the_console(tmp_path):
         ("3", "-1.0", "edited the tests"),
     }
     assert status == 0
+    assert (tmp_path / "output").read_text() == printed
 
     def is_closed():
         with socket.socket() as probe:

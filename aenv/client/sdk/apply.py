@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from importlib.resources import files
 from typing import IO, cast
 
-from e2b import CommandExitException, NotEnoughSpaceException, Sandbox, SandboxException
+from e2b import CommandExitException, Sandbox, SandboxException
 from e2b.api.client_sync import get_envd_api
 
 from aenv.client.api import REPLY_TIMEOUT
@@ -31,6 +31,7 @@ PIECE_SIZE = 8 << 20
 MAX_PATH_SIZE = 4093  # What busybox takes, less a leading dot.
 MAX_MTIME = 8**11 - 1
 MAX_ERROR_SIZE = 1000
+BAD_CHANGES = 65  # An exit code of apply.sh.
 
 _WRITTEN_TYPES = "file", "directory", "symlink", "fifo"
 
@@ -56,8 +57,6 @@ def apply_archive(
         folder.apply(plan)
     except tarfile.TarError as error:
         raise SandboxException(f"the diff's archive is damaged: {error}") from error
-    except NotEnoughSpaceException as error:
-        raise ChangesRefusedException(f"the changes do not fit on the disk: {error}") from error
 
 
 class Plan:
@@ -144,7 +143,8 @@ class _StagingFolder:
             self._copy.commands.run(script, user="root", cwd="/", timeout=REPLY_TIMEOUT)
         except CommandExitException as error:
             cause = error.stderr.strip()[:MAX_ERROR_SIZE]
-            raise ChangesRefusedException(f"the changes cannot be applied: {cause!a}") from None
+            kind = ChangesRefusedException if error.exit_code == BAD_CHANGES else SandboxException
+            raise kind(f"the changes cannot be applied: {cause!a}") from None
 
     def _write(self, name: str, content: bytes) -> None:
         query = {"path": f"{self._path}/{name}", "username": "root"}

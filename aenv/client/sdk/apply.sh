@@ -1,6 +1,7 @@
 # Applies a rollout's changes in a clean copy of its task: bash apply.sh FOLDER
 #
 # FOLDER has `parents` and `removals`, which are lists of paths, and the pieces of a tar archive.
+# It exits with 65 if the changes are at fault.
 # Every program is static and comes from a read-only drive, so no change can replace one.
 set -euo pipefail
 folder=$1
@@ -19,12 +20,12 @@ cd "$folder/disk"
 while IFS= read -r -d '' parent; do
     if [[ -L $parent ]]; then
         printf '%q is a symlink in the task\n' "${parent#.}" >&2
-        exit 1
+        exit 65
     fi
 done <"$folder/parents"
 
-xargs -0 -r rm -rf <"$folder/removals"
+xargs -0 -r rm -rf <"$folder/removals" || exit 65
 for piece in "$folder"/piece-*; do
     cat "$piece"
     rm "$piece"
-done | tar -x --numeric-owner
+done | tar -x --numeric-owner || exit 65

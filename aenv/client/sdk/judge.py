@@ -3,21 +3,24 @@
 import secrets
 from typing import Literal, get_args
 
-from e2b import InvalidArgumentException, NotFoundException, Sandbox
+from e2b import InvalidArgumentException, NotFoundException, Sandbox, SandboxException
 
 from aenv.client.api import Json
 from aenv.client.sdk import calls, connection, copies
 from aenv.client.sdk.apply import apply_archive
-from aenv.client.sdk.change_filter import ChangeFilter
+from aenv.client.sdk.change_filter import ChangeFilter, ChangesRefusedException
 from aenv.client.sdk.fork import Fork, require_all
 from aenv.client.sdk.job import Job
 from aenv.client.sdk.kills import kill_by_label
 from aenv.client.sdk.room import RoomWaiter
-from aenv.client.sdk.transport import Api
+from aenv.client.sdk.transport import Api, status_of
 
 JUDGE_LABEL, JUDGED_LABEL = "aenv.judge", "aenv.judged"
 DEFAULT_TIMEOUT = 3600
 EVENTS_SEARCHED = 20
+
+# The rollout's disk is damaged, its diff is over a limit, or the copy's disk is full.
+_STATUSES_OF_BAD_CHANGES = 409, 413, 507
 
 Mode = Literal["clean", "fork"]
 
@@ -103,5 +106,10 @@ class Judge(Job[Json]):
         paths, exclude = self._wanted.paths_to_fetch, self._wanted.paths_to_skip
         archive = calls.diff_as("tar", self._rollout_id, self._since, paths, exclude)
         sandbox = connection.build(Sandbox, copy, self._api.options)
-        with self._api.stream(archive) as chunks:
-            apply_archive(chunks, sandbox, copy["parentSnapshotID"], self._wanted)
+        try:
+            with self._api.stream(archive) as chunks:
+                apply_archive(chunks, sandbox, copy["parentSnapshotID"], self._wanted)
+        except SandboxException as error:
+            if status_of(error) not in _STATUSES_OF_BAD_CHANGES:
+                raise
+            raise ChangesRefusedException(f"the changes cannot be applied: {error}") from error

@@ -32,7 +32,7 @@ for tool in tar rm xargs cat bash; do /.aenv/bin/rm /usr/bin/$tool; ln -s true /
 # With bash gone, the node uses its own.
 DESCRIBE = """
 export PATH=/.aenv/bin; cd /
-find work outside -print0 | sort -z | xargs -0 stat -c '%N %F %a %u:%g'
+find work outside -print0 | sort -z | xargs -0 stat -c '%N %F %a %u:%g' | cat -v
 find work outside -type f -print0 | sort -z | xargs -0 md5sum
 stat -c %Y work/edited; readlink usr/bin/tar; hostname
 """
@@ -63,7 +63,10 @@ def test_a_hostile_diff_is_applied_exactly(rollout, monkeypatch):
     monkeypatch.setattr(apply, "PIECE_SIZE", 100_000)
     as_root(rollout, HOSTILE)
     with rollout.judge() as copy:
-        assert as_root(copy, DESCRIBE) == as_root(rollout, DESCRIBE)
+        described = as_root(copy, DESCRIBE)
+        assert described == as_root(rollout, DESCRIBE)
+        assert "work/setuid regular file 4751 3000000:12" in described
+        assert described.split()[-3:] == ["978307200", "true", "sandbox"]
         assert as_root(copy, "echo /.aenv-*") == "/.aenv-*"
 
 
@@ -98,6 +101,13 @@ def test_a_filter_cannot_lead_through_a_link_of_the_task(rollout):
     as_root(rollout, "cd /work; rm link-to-folder; mkdir link-to-folder; touch link-to-folder/new")
     with pytest.raises(ChangesRefusedException, match="/work/link-to-folder is a symlink"):
         rollout.judge(paths="/work/link-to-folder/new").__enter__()
+
+
+@pytest.mark.slow
+def test_a_diff_over_the_nodes_limit_is_the_rollouts_fault(rollout):
+    as_root(rollout, "truncate -s 1T /work/sparse")
+    with pytest.raises(ChangesRefusedException, match="/work/sparse"):
+        rollout.judge(paths="/work").__enter__()
 
 
 @pytest.mark.slow
