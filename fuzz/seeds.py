@@ -4,6 +4,7 @@ import gzip
 import json
 import ssl
 import stat
+import struct
 import tarfile
 from collections.abc import Iterable
 from contextlib import suppress
@@ -18,10 +19,18 @@ from aenv.api.envd.envelopes import encode_envelope
 from aenv.errors import SandboxEnded
 from aenv.p2p import rpc
 from aenv.p2p.gossip.protocol import Gossip
+from aenv.storage.layers.runs import BLOCK_SIZE
 from aenv.template.images.formats import digest_of
 from aenv.vm.guest.wire import encode
 from fuzz import CORPUS, HERE
-from fuzz.targets import agent_replies, egress_dns, egress_peers, peer_messages, short_texts
+from fuzz.targets import (
+    agent_replies,
+    egress_dns,
+    egress_peers,
+    ext4_diff,
+    peer_messages,
+    short_texts,
+)
 
 Seeds = dict[str, bytes]
 
@@ -261,6 +270,24 @@ def _egress_peers() -> Seeds:
     return _chosen(egress_peers.CONVERSATIONS, texts)
 
 
+def _ext4_diff() -> Seeds:
+    """For each kind of block, a write that leaves the disk readable."""
+    disk, used = ext4_diff.original()
+
+    def write(near: bytes, distance: int, value: int) -> bytes:
+        block, offset = divmod(disk.index(near) + distance, BLOCK_SIZE)
+        return ext4_diff.WRITE.pack(used.index(block), offset, value)
+
+    return {
+        "content": write(b"1\n2\n3\n", 0, ord("0")),
+        "name": write(b"device", 0, ord("D")),
+        "inode": write(b"folder" + bytes(54), 0, ord("F")),
+        "attribute": write(b"large", 0, ord("L")),
+        "extent": write(struct.pack("<HHH", 0xF30A, 6, 340), 2, 5),
+        "hash-seed": write(b"\x53\xef", 0xEC - 0x38, 0),
+    }
+
+
 def main() -> None:
     corpus = {
         "agent_replies": _agent_replies(),
@@ -271,6 +298,7 @@ def main() -> None:
         "egress_dns": _egress_dns(),
         "egress_opening": _egress_opening(),
         "egress_peers": _egress_peers(),
+        "ext4_diff": _ext4_diff(),
         "file_uploads": _file_uploads(),
         "image_archive": _image_archive(),
         "image_layer": _archives(),

@@ -26,10 +26,12 @@ from aenv.bench.scenarios import (
     cluster,
     cold,
     cpu,
+    diff,
     egress,
     faults,
     gossip,
     health,
+    history,
     images,
     latency,
     leaks,
@@ -85,13 +87,15 @@ SCENARIOS: dict[str, Callable[[BenchContext], Awaitable[list[Row]]]] = {
     "sharing": images.sharing,
     "on-demand": images.on_demand,
     "eviction": images.eviction,
+    "history": history.command_cost,
+    "diff": diff.ten_changes,
     "cluster": cluster.cluster,
     "gossip": gossip.scaling,
 }
 # With `--against`, these alternate between the releases by themselves, or have nothing to compare.
 RUN_ONCE = {"cpu", "workers", "crowd", "paused", "faults", "blocks", "gossip"}
 RUN_ONCE |= {"resumed", "asleep", "wake", "capture-asleep", "rollouts", "small-cgroup"}
-RUN_ONCE |= {"team", "egress", "flood"}
+RUN_ONCE |= {"team", "egress", "flood", "history", "diff"}
 # This counts the links of the benchmark's namespace, where another release's would come and go.
 NOT_IN_TURNS = {"leaks"}
 LOG_TAIL_LINES = 20

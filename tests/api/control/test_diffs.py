@@ -169,7 +169,7 @@ def test_a_damaged_disk_is_an_error(node, rollout):
 def test_a_read_only_key_of_a_team_at_its_quota(node, task, tidy):
     node.api.post("/teams", json={"name": "diffs", "maxSandboxes": 1}).raise_for_status()
     writer, reader = (
-        {"X-API-Key": node.api.post("/api-keys", json=body).json()["key"]}
+        {"X-API-Key": node.api.post("/api-keys", json=body).json()["apiKey"]}
         for body in ({"team": "diffs"}, {"team": "diffs", "readOnly": True})
     )
     created = node.api.post("/sandboxes", json={"templateID": "base"}, headers=writer).json()
