@@ -30,6 +30,10 @@ _SIGNALS = (
 _OTHER_SIGNAL = 255
 
 
+class TimedOut(AenvError):
+    """A command has run for its whole timeout, and is killed."""
+
+
 class CommandResult(NamedTuple):
     code: int
     stdout: bytes  # Both are cut to MAX_KEPT_OUTPUT.
@@ -55,13 +59,18 @@ class Guest:
         cwd: str | None = None,
         stdin: bool = False,
         terminal: Mapping[str, int] | None = None,
+        timeout: int | None = None,
+        kill_tree: bool = False,
     ) -> Iterator["Process"]:
-        """Start a process. Leaving the block early does not end it."""
+        """Start a process. Leaving the block early does not end it, nor cancel its `timeout`."""
         command = {"cmd": argv[0], "args": argv[1:], "envs": env, "cwd": cwd}
         pty = {"size": terminal} if terminal else None
-        request = json.dumps({"process": command, "stdin": stdin, "pty": pty}).encode()
+        message = {"process": command, "stdin": stdin, "pty": pty, "killTree": kill_tree}
+        request = json.dumps(message).encode()
         headers = self._headers | {"Content-Type": "application/connect+json"}
         headers["Keepalive-Ping-Interval"] = str(PING_INTERVAL)
+        if timeout:
+            headers["Connect-Timeout-Ms"] = str(timeout * 1000)
         if self._user is not None:
             login = base64.b64encode(f"{self._user}:".encode(errors="surrogateescape"))
             headers["Authorization"] = f"Basic {login.decode()}"
@@ -145,7 +154,8 @@ class Guest:
                     if flags != _END_STREAM:
                         yield message["event"]
                     elif "error" in message:
-                        raise AenvError(message["error"]["message"])
+                        is_late = message["error"]["code"] == "deadline_exceeded"
+                        raise (TimedOut if is_late else AenvError)(message["error"]["message"])
             raise Unavailable("the stream has ended before the command")
 
     @contextmanager
@@ -227,9 +237,9 @@ class Process:
         with suppress(AenvError):
             self._guest.as_root().run(command)
 
-    def kill(self) -> None:
+    def kill(self, *, tree: bool = False) -> None:
         with suppress(AenvError):
-            self._call("SendSignal", signal="SIGNAL_SIGKILL")
+            self._call("SendSignal", signal="SIGNAL_SIGKILL", tree=tree)
 
     @contextmanager
     def killed_on_error(self) -> Iterator[None]:

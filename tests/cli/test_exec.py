@@ -38,6 +38,18 @@ def test_ctrl_c_reaches_the_commands_children_and_a_second_kills(node, box):
     eventually(lambda: run(sandbox, f"test -d /proc/{pid} || echo gone"), "the kill")
 
 
+def test_kill_tree_takes_daemons_along_at_a_signal_and_at_a_timeout(node, box):
+    script = "(setsid sleep 3000 >/dev/null 2>&1 &); echo; exec sleep 1000"
+    with spawn("exec", "--kill-tree", box, "sh", "-c", script) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        assert process.wait(WAIT_TIMEOUT) == 128 + signal.SIGINT
+    done = invoke("exec", "-n", "--kill-tree", "-t", "1s", box, "sh", "-c", script)
+    assert done.code == 124 and "timeout of 1s" in done.err
+    sandbox = node.connect(box)
+    eventually(lambda: run(sandbox, "pgrep -xf 'sleep 3000' || echo none") == "none", "the kill")
+
+
 def test_a_reader_that_leaves_ends_the_command(node, box):
     with spawn("exec", box, "sh", "-c", "echo $$; exec yes") as process:
         pid = int(process.stdout.readline())

@@ -99,6 +99,7 @@ class Start(Message):
     pty: Pty | None = None
     tag: Name | None = None
     stdin: bool = True
+    kill_tree: bool = False
 
 
 class Selector(Message):
@@ -136,6 +137,7 @@ class StreamInput(Message):
 
 class SendSignal(Selecting):
     signal: Literal["SIGNAL_SIGKILL", "SIGNAL_SIGTERM", 9, 15]
+    tree: bool = False
 
 
 class Update(Selecting):

@@ -25,6 +25,8 @@ from aenv.vm.guest.processes import (
     TerminalSize,
 )
 
+KILL_TREE_VARIABLE = "AENV_KILL_TREE"
+
 _CHANNELS = {Channel.STDOUT: b"stdout", Channel.STDERR: b"stderr", Channel.TERMINAL: b"pty"}
 _KEEPALIVE = to_json({"event": {"keepalive": {}}})
 
@@ -42,21 +44,30 @@ async def _start_as(
 ) -> Json:
     config = request.process
     time_left = rpc.deadline - trio.current_time()
+    env = {**rpc.machine.env, **config.envs}
     command = Command(
         argv=[config.cmd, *config.args],
         user=user,
-        env={**rpc.machine.env, **config.envs},
+        env=env,
         cwd=config.cwd or rpc.machine.settings.workdir,
         stdin=request.stdin,
         terminal=_terminal_size(request.pty) if request.pty else None,
         timeout_ms=0 if math.isinf(time_left) else max(1, math.ceil(time_left * 1000)),
         label=to_json(Label(config=config, tag=request.tag).model_dump(exclude_none=True)),
+        kill_tree=request.kill_tree or _asks_for_tree(env),
     )
     if command.terminal:
         command = await rpc.guest.terminals.prepare(command)
-    async with rpc.guest.processes.start(command, if_unchanged=if_unchanged) as process:
+    async with rpc.guest.trees.start(command, if_unchanged=if_unchanged) as process:
         rpc.machine.recorder.add_command(process.pid, command, config.envs, rpc.deadline)
         return await _relay(rpc, process)
+
+
+def _asks_for_tree(env: Mapping[str, str]) -> bool:
+    """Read the variable that stands for `killTree`, which the SDKs cannot send."""
+    if (value := env.get(KILL_TREE_VARIABLE, "")) not in ("", "0", "1"):
+        raise InvalidRequest(f"the variable {KILL_TREE_VARIABLE} must be 1 or 0")
+    return value == "1"
 
 
 async def _connect(rpc: Rpc) -> Json:
@@ -96,7 +107,8 @@ async def _stream_input(rpc: Rpc) -> Json:
 async def _send_signal(rpc: Rpc) -> Json:
     request = await rpc.request(messages.SendSignal)
     number = signal.SIGKILL if request.signal in ("SIGNAL_SIGKILL", 9) else signal.SIGTERM
-    await rpc.guest.processes.signal(await _resolve_pid(rpc, request.process), number)
+    pid = await _resolve_pid(rpc, request.process)
+    await rpc.guest.trees.signal(pid, number, tree=request.tree)
     return {}
 
 

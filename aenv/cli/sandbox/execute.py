@@ -8,15 +8,16 @@ import typer
 
 from aenv.cli import options
 from aenv.cli.lookup import find_sandbox
-from aenv.cli.output import print_error
+from aenv.cli.output import print_error, print_status
 from aenv.cli.sandbox.signals import Relay, catch_signals
 from aenv.cli.sandbox.terminal import STDERR, STDOUT, read_input, write_all
 from aenv.client.api import connect
-from aenv.client.envd import CHUNK_SIZE, Guest, Process, in_background, signal_exit_code
+from aenv.client.envd import CHUNK_SIZE, Guest, Process, TimedOut, in_background, signal_exit_code
 from aenv.errors import AenvError, HostError
 
 # As in Docker, so that a script can tell it from the command's own failure.
 COULD_NOT_RUN = 125
+TIMED_OUT = 124  # As in timeout(1).
 SIGPIPE = 13
 
 
@@ -34,6 +35,11 @@ def execute(
     detach: Annotated[
         bool, typer.Option("--detach", "-d", help="Print its pid, and let it run.")
     ] = False,
+    timeout: options.TimeoutOption = None,
+    kill_tree: Annotated[
+        bool,
+        typer.Option("--kill-tree", help="At a timeout or a signal, kill all that it started."),
+    ] = False,
 ) -> None:
     """Run a command, with its input, output and exit code."""
     argv, variables = options.guest_command(command), options.parse_pairs(env, "--env")
@@ -44,13 +50,23 @@ def execute(
         with connect() as client:
             found = client.call("GET", f"/sandboxes/{find_sandbox(client, sandbox)}")
             guest = Guest(client, found, user)
-            with guest.start(argv, env=variables, cwd=workdir, stdin=has_stdin) as process:
+            with guest.start(
+                argv,
+                env=variables,
+                cwd=workdir,
+                stdin=has_stdin,
+                timeout=timeout,
+                kill_tree=kill_tree,
+            ) as process:
                 if detach:
                     return print(process.pid)
                 if has_stdin:
                     process.feed(_standard_input())
                 with guest.keep_alive():
-                    code = _follow(process)
+                    code = _follow(process, kill_tree=kill_tree)
+    except TimedOut:
+        print_status(f"aenv: the command was killed after its timeout of {timeout}s")
+        code = TIMED_OUT
     except AenvError as error:
         print_error(error)
         code = COULD_NOT_RUN
@@ -64,11 +80,17 @@ def _standard_input() -> Iterator[bytes]:
         raise HostError(f"cannot read standard input: {error.strerror}; try --no-stdin") from None
 
 
-def _follow(process: Process) -> int:
+def _follow(process: Process, *, kill_tree: bool) -> int:
     """Copy its output, and return its exit code. A first signal is forwarded; a second kills."""
 
     def write(channel: str, data: bytes) -> None:
         write_all(STDERR if channel == "stderr" else STDOUT, data)
+
+    def end_with(name: str | None) -> None:
+        if name:
+            process.signal(name)
+        if kill_tree:
+            process.kill(tree=True)
 
     relay, was_forwarded = Relay(), False
     try:
@@ -79,12 +101,14 @@ def _follow(process: Process) -> int:
                 in_background(partial(process.signal, caught.name))
                 was_forwarded = True
             else:
+                if was_forwarded:
+                    end_with(None)
                 return process.code
-        process.signal("SIGKILL")
+        end_with("SIGKILL")
         return signal_exit_code(caught)
     except BrokenPipeError:
-        process.signal("SIGPIPE")
+        end_with("SIGPIPE")
         return signal_exit_code(SIGPIPE)
     except OSError as error:
-        process.signal("SIGKILL")
+        end_with("SIGKILL")
         raise HostError(f"cannot write the command's output: {error.strerror}") from None

@@ -123,5 +123,5 @@ call call_stat, call_list, call_mkdir, call_symlink, call_rename, call_remove;
 /* watch_calls.c */
 call call_watch, call_keep_watch, call_drain_watch, call_end_watch;
 /* process_calls.c */
-call call_spawn, call_spawn_if, call_follow, call_processes, call_signal;
-call call_input, call_close_input, call_resize;
+call call_spawn, call_spawn_if, call_spawn_tree, call_follow, call_processes;
+call call_signal, call_signal_tree, call_input, call_close_input, call_resize;

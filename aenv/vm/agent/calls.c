@@ -18,7 +18,7 @@ static const struct {
     CALL(stat), CALL(list), CALL(mkdir), CALL(symlink), CALL(rename), CALL(remove),
     CALL(watch), CALL(keep_watch), CALL(drain_watch), CALL(end_watch),
     CALL(spawn), CALL(follow), CALL(processes), CALL(signal), CALL(input), CALL(close_input),
-    CALL(resize), CALL(spawn_if),
+    CALL(resize), CALL(spawn_if), CALL(spawn_tree), CALL(signal_tree),
 };
 
 static int call_hello(struct connection *connection, struct reader *arguments)

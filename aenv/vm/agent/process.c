@@ -1,4 +1,5 @@
 #include "process.h"
+#include "cgroup.h"
 
 #include <signal.h>
 #include <sys/epoll.h>
@@ -60,6 +61,31 @@ struct process *process_find(struct processes *table, int64_t pid)
         if (process->pid == pid && process->phase != STARTING)
             return process->phase != ENDED || now_ms() < process->expires_at ? process : NULL;
     return NULL;
+}
+
+static void release_cgroup(struct processes *table, struct process *process)
+{
+    if (!process->cgroup)
+        return;
+    /* Some kernels kill whatever starts in a cgroup that was once killed. */
+    bool is_reusable = !process->tree_signalled && WIFEXITED(process->wait_status);
+    bool has_room = table->spare_count < COUNT(table->spare_cgroups);
+    if (is_reusable && has_room && cgroup_is_idle(process->cgroup))
+        table->spare_cgroups[table->spare_count++] = process->cgroup;
+    else if (!cgroup_remove(process->cgroup))
+        return;
+    process->cgroup = 0;
+}
+
+struct process *process_find_tree(struct processes *table, int64_t pid)
+{
+    struct process *process = table->newest;
+    while (process && (process->pid != pid || process->phase == STARTING))
+        process = process->next;
+    if (!process || process->phase != ENDED)
+        return process;
+    release_cgroup(table, process);
+    return process->cgroup && pid > 0 ? process : NULL;
 }
 
 /* Output */
@@ -155,9 +181,10 @@ static void end_process(struct processes *table, struct process *process)
     buffer_free(&process->label);
     process->phase = ENDED;
     process->kill_at = 0;
-    process->expires_at = now_ms() + RETENTION_MS;
+    process->sweep_at = process->expires_at = now_ms() + RETENTION_MS;
     for (struct follower *follower = process->followers; follower; follower = follower->next)
         eventfd_write(follower->wake, 1);
+    release_cgroup(table, process);
 }
 
 void process_update(struct processes *table, struct process *process)
@@ -188,6 +215,9 @@ void process_begin(struct processes *table, struct process *process, const int e
                    int64_t timeout_ms)
 {
     enum event first = process->on_terminal ? EVENT_TERMINAL : EVENT_STDOUT;
+    for (struct process *older = process->next; older; older = older->next)
+        if (older->pid == process->pid && older->phase == ENDED)
+            older->pid = 0; /* or a signal for this one could later reach what that left behind */
     process->phase = RUNNING;
     process->input = ends[STDIN_FILENO];
     process->outputs[0] = (struct output){process, ends[STDOUT_FILENO], first};
@@ -205,6 +235,17 @@ int process_signal(struct processes *table, struct process *process, int signal)
     process->signalled = true;
     process_update(table, process);
     return 0;
+}
+
+int process_signal_tree(struct processes *table, struct process *process, int signal)
+{
+    process->tree_signalled = true;
+    if (process->cgroup && signal == SIGKILL)
+        cgroup_kill(process->cgroup);
+    else if (!process->cgroup && !process->reaped && kill(-process->pid, signal) != 0)
+        return errno;
+    /* After any other signal its pipes stay open, for those that print as they shut down. */
+    return signal == SIGKILL ? process_signal(table, process, SIGKILL) : 0;
 }
 
 static void reap(struct processes *table)
@@ -231,7 +272,7 @@ static void kill_overdue(struct processes *table)
     for (struct process *process = table->newest; process; process = process->next) {
         if (process->kill_at && process->kill_at <= now) {
             process->kill_at = 0;
-            process_signal(table, process, SIGKILL);
+            (process->kills_tree ? process_signal_tree : process_signal)(table, process, SIGKILL);
         }
         schedule_timer(table, process->kill_at);
     }
@@ -243,7 +284,12 @@ static void free_expired(struct processes *table)
     int64_t now = now_ms();
     for (struct process **link = &table->newest; *link;) {
         struct process *process = *link;
-        if (process->phase == ENDED && process->expires_at <= now && !process->followers) {
+        bool is_due = process->phase == ENDED && process->sweep_at <= now && !process->followers;
+        if (is_due) {
+            release_cgroup(table, process);
+            process->sweep_at = now + RETENTION_MS;
+        }
+        if (is_due && !process->cgroup) {
             *link = process->next;
             free(process);
         } else {

@@ -37,8 +37,12 @@ struct process {
     int wait_status;
     bool on_terminal;
     bool signalled;
+    bool tree_signalled;        /* if so, its cgroup is not reused: the signal may be under way */
+    bool kills_tree;            /* whether its timeout and every signal hit its whole cgroup */
+    uint64_t cgroup;            /* 0 for none; an entry is kept for as long as it has one */
     bool reading;               /* whether the outputs are in the epoll set */
     int64_t kill_at, expires_at; /* monotonic milliseconds; 0 for no deadline */
+    int64_t sweep_at;            /* when to try next to free it, once it has ended */
     int input;
     struct output outputs[2];
     struct follower *followers;
@@ -50,6 +54,9 @@ struct processes {
     pthread_mutex_t lock;   /* guards the rest, and is held around every function below */
     struct process *newest; /* only the main thread takes any out */
     int64_t timer_at;
+    uint64_t last_cgroup;
+    uint64_t spare_cgroups[16]; /* making and removing one costs a quarter of a short command */
+    size_t spare_count;
     size_t queued; /* bytes in all followers' queues */
 };
 
@@ -57,5 +64,10 @@ struct process *process_find(struct processes *table, int64_t pid);
 void process_begin(struct processes *table, struct process *process, const int ends[3],
                    int64_t timeout_ms);
 int process_signal(struct processes *table, struct process *process, int signal);
+/* Does what cannot block, which for SIGKILL is all. Follow it with cgroup_signal(), unlocked.
+ * A process that has no cgroup, since the guest has unmounted them, has only its process group. */
+int process_signal_tree(struct processes *table, struct process *process, int signal);
+/* Finds a process that is live, or that has ended and left others behind in its cgroup. */
+struct process *process_find_tree(struct processes *table, int64_t pid);
 /* Updates the phase and the epoll set. Call it after any change to a process or its followers. */
 void process_update(struct processes *table, struct process *process);

@@ -1,4 +1,5 @@
 /* Calls on processes: start, follow, list, signal, and write input. */
+#include "cgroup.h"
 #include "process.h"
 #include "spawn.h"
 
@@ -71,6 +72,8 @@ static int add_process(struct processes *table, struct bytes label, struct follo
     if (process && buffer_reserve(&process->label, label.size + 1)) {
         memcpy(process->label.data, label.data, process->label.size = label.size);
         process->followers = follower;
+        process->cgroup = table->spare_count ? table->spare_cgroups[--table->spare_count]
+                                             : ++table->last_cgroup;
         process->next = table->newest;
         *added = table->newest = process;
     } else {
@@ -81,25 +84,33 @@ static int add_process(struct processes *table, struct bytes label, struct follo
 }
 
 static int start(struct connection *connection, struct process *process, const struct plan *plan,
-                 int64_t timeout_ms)
+                 int64_t timeout_ms, bool kills_tree)
 {
     struct processes *table = connection->agent->processes;
     int ends[3];
-    int error = spawn(plan, &process->pid, ends, &connection->step);
+    int cgroup = cgroup_open(process->cgroup);
+    int error = spawn(plan, &cgroup, &process->pid, ends, &connection->step);
     pthread_mutex_lock(&table->lock);
+    if (cgroup < 0) {
+        cgroup_remove(process->cgroup);
+        process->cgroup = 0;
+    }
+    close_and_reset(&cgroup);
     if (error) {
         buffer_free(&process->label);
         process->pid = 0;
         process->phase = ENDED;
     } else {
         process->on_terminal = plan->input == INPUT_TERMINAL;
+        process->kills_tree = kills_tree;
         process_begin(table, process, ends, timeout_ms);
     }
     pthread_mutex_unlock(&table->lock);
     return error;
 }
 
-int call_spawn(struct connection *connection, struct reader *arguments)
+static int spawn_and_stream(struct connection *connection, struct reader *arguments,
+                            bool kills_tree)
 {
     struct processes *table = connection->agent->processes;
     struct plan plan;
@@ -111,7 +122,7 @@ int call_spawn(struct connection *connection, struct reader *arguments)
     struct process *process = NULL;
     int error = took_all(arguments) ? error_of(follower.wake) : EBADMSG;
     error = error ?: add_process(table, label, &follower, &process);
-    error = error ?: start(connection, process, &plan, timeout_ms);
+    error = error ?: start(connection, process, &plan, timeout_ms, kills_tree);
     free_plan(&plan);
     error = error ?: stream(connection, process, &follower);
     if (process)
@@ -121,7 +132,7 @@ int call_spawn(struct connection *connection, struct reader *arguments)
 }
 
 /* Spares the node a round trip to read the files that it has planned the process from. */
-int call_spawn_if(struct connection *connection, struct reader *arguments)
+static int compare_files(struct connection *connection, struct reader *arguments)
 {
     for (size_t left = take_array(arguments); left > 0; left--) {
         bool is_pair = take_array(arguments) == 2;
@@ -134,7 +145,22 @@ int call_spawn_if(struct connection *connection, struct reader *arguments)
             return ESTALE;
         }
     }
-    return call_spawn(connection, arguments);
+    return 0;
+}
+
+int call_spawn(struct connection *connection, struct reader *arguments)
+{
+    return spawn_and_stream(connection, arguments, false);
+}
+
+int call_spawn_if(struct connection *connection, struct reader *arguments)
+{
+    return compare_files(connection, arguments) ?: spawn_and_stream(connection, arguments, false);
+}
+
+int call_spawn_tree(struct connection *connection, struct reader *arguments)
+{
+    return compare_files(connection, arguments) ?: spawn_and_stream(connection, arguments, true);
 }
 
 int call_follow(struct connection *connection, struct reader *arguments)
@@ -193,19 +219,38 @@ static struct process *lock_live(struct processes *table, int64_t pid)
     return NULL;
 }
 
-int call_signal(struct connection *connection, struct reader *arguments)
+static int send_signal(struct connection *connection, struct reader *arguments, bool to_tree)
 {
     struct processes *table = connection->agent->processes;
     int64_t pid = take_integer(arguments);
     int signal = take_integer(arguments);
     if (!took_all(arguments))
         return EBADMSG;
-    struct process *process = lock_live(table, pid);
-    if (!process)
-        return ESRCH;
-    int error = process_signal(table, process, signal);
+    pthread_mutex_lock(&table->lock);
+    struct process *process = process_find_tree(table, pid);
+    to_tree = to_tree || (process && process->kills_tree);
+    uint64_t cgroup = process && to_tree ? process->cgroup : 0;
+    int error = process && (cgroup || process->phase != ENDED) ? 0 : ESRCH;
+    if (cgroup)
+        process->tree_signalled = true;
+    if (!error && process->phase != ENDED)
+        error = to_tree ? process_signal_tree(table, process, signal)
+                        : process_signal(table, process, signal);
     pthread_mutex_unlock(&table->lock);
-    return error;
+    if (error || !cgroup)
+        return error;
+    error = cgroup_signal(cgroup, signal);
+    return error == ENOENT || error == ENODEV ? 0 : error; /* all had just exited */
+}
+
+int call_signal(struct connection *connection, struct reader *arguments)
+{
+    return send_signal(connection, arguments, false);
+}
+
+int call_signal_tree(struct connection *connection, struct reader *arguments)
+{
+    return send_signal(connection, arguments, true);
 }
 
 int call_input(struct connection *connection, struct reader *arguments)

@@ -6,6 +6,8 @@
 #include <sys/syscall.h>
 #include <termios.h>
 
+#include <linux/sched.h>
+
 enum { CHILD_STACK_SIZE = 64 << 10, TTY_GROUP = 5 };
 enum { EXIT_CANNOT_RUN = 126, EXIT_NOT_FOUND = 127 };
 
@@ -146,18 +148,46 @@ static int open_terminal(const struct plan *plan, int ends[3], int streams[3])
     return error ?: error_of(fchown(streams[STDIN_FILENO], plan->uid, TTY_GROUP));
 }
 
-int spawn(const struct plan *plan, pid_t *pid, int ends[3], const char **failed_step)
+/* Moving a process to a cgroup takes milliseconds, and starting it there none. Only clone3() can,
+ * which libc does not wrap. The child has a new stack, so it cannot return from the system call. */
+static int clone_child(struct clone_args *arguments, struct launch *launch)
+{
+    long result = SYS_clone3;
+    __asm__ volatile("syscall; test %%rax, %%rax; jnz 1f; mov %[launch], %%rdi; call *%[run]; 1:"
+                     : "+a"(result)
+                     : "D"(arguments), "S"(sizeof *arguments), [launch] "d"(launch),
+                       [run] "b"(run_child)
+                     : "rcx", "r11", "cc", "memory");
+    return result < 0 ? -result : 0;
+}
+
+static int start_child(struct launch *launch, int *cgroup, pid_t *pid)
+{
+    /* As in vfork: no page is copied, and only this thread waits for the exec. */
+    _Alignas(16) char stack[CHILD_STACK_SIZE];
+    int flags = CLONE_VM | CLONE_VFORK | CLONE_PARENT_SETTID;
+    struct clone_args arguments = {
+        .flags = flags | CLONE_INTO_CGROUP,
+        .parent_tid = (uintptr_t)pid,
+        .exit_signal = SIGCHLD,
+        .stack = (uintptr_t)stack,
+        .stack_size = sizeof stack,
+        .cgroup = *cgroup,
+    };
+    if (*cgroup >= 0 && clone_child(&arguments, launch) == 0)
+        return launch->error;
+    close_and_reset(cgroup);
+    return error_of(clone(run_child, stack + sizeof stack, flags | SIGCHLD, launch, pid))
+               ?: launch->error;
+}
+
+int spawn(const struct plan *plan, int *cgroup, pid_t *pid, int ends[3], const char **failed_step)
 {
     struct launch launch = {.plan = plan, .streams = {-1, -1, -1}, .step = ""};
     ends[0] = ends[1] = ends[2] = -1;
     launch.error = plan->input == INPUT_TERMINAL ? open_terminal(plan, ends, launch.streams)
                                                  : open_pipes(plan, ends, launch.streams);
-
-    /* As in vfork: no page is copied, and only this thread waits for the exec. */
-    _Alignas(16) char stack[CHILD_STACK_SIZE];
-    int flags = CLONE_VM | CLONE_VFORK | CLONE_PARENT_SETTID | SIGCHLD;
-    if (!launch.error && clone(run_child, stack + sizeof stack, flags, &launch, pid) < 0)
-        launch.error = errno;
+    launch.error = launch.error ?: start_child(&launch, cgroup, pid);
 
     for (int fd = 0; fd < 3; fd++) {
         close_and_reset(&launch.streams[fd]);

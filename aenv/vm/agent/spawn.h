@@ -24,5 +24,6 @@ void take_plan(struct reader *arguments, struct plan *plan);
 void free_plan(struct plan *plan);
 
 /* Gives the agent's non-blocking ends of the child's standard streams, -1 where there is none.
- * `*pid` is set before the child first runs, so whoever reaps it can know whose it was. */
-int spawn(const struct plan *plan, pid_t *pid, int ends[3], const char **failed_step);
+ * `*pid` is set before the child first runs, so whoever reaps it can know whose it was.
+ * If the child cannot start in the cgroup `*cgroup`, it starts without, and that is closed. */
+int spawn(const struct plan *plan, int *cgroup, pid_t *pid, int ends[3], const char **failed_step);

@@ -16,6 +16,7 @@ from aenv.vm.guest.files import DIRECTORY_MODE, Files, read_calls, write_calls
 from aenv.vm.guest.link import MAX_REPLY_SIZE, Disconnected, Link
 from aenv.vm.guest.processes import Channel, Command, Output, Processes
 from aenv.vm.guest.terminals import Terminals
+from aenv.vm.guest.trees import Trees
 from aenv.vm.guest.trust import trust_authority
 from aenv.vm.guest.usage import Usage, parse_usage
 from aenv.vm.guest.watches import Watches
@@ -63,6 +64,7 @@ class Guest:
         self.files = Files(self._link)
         self.processes = Processes(self._link)
         self.terminals = Terminals(self.processes)
+        self.trees = Trees(self.processes)
         self.watches = Watches(self._link)
         # As `read_accounts` last found them, for a start that is conditional on their files.
         self.last_accounts: Accounts | None = None
@@ -119,6 +121,7 @@ class Guest:
             )
             _check_version(hello)
             self._has_spawn_if = _offers(hello, b"spawn_if")
+            self.trees.has_cgroups = _offers(hello, b"signal_tree")
             for reply in (clock, seed, dropped):
                 reply.status.check("cannot reset the guest")
             # The guest may have mounted over the folder, which is no reason to refuse it a resume.

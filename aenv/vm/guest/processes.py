@@ -14,7 +14,7 @@ from aenv.vm.guest import login_shell
 from aenv.vm.guest.accounts import User
 from aenv.vm.guest.exec_limits import check_command
 from aenv.vm.guest.link import Connection, Link
-from aenv.vm.guest.wire import Call, Status, fields, violation
+from aenv.vm.guest.wire import Call, PreparedCall, Status, fields, violation
 
 MAX_LISTING_SIZE = 33 << 20  # The agent holds 32 MiB of labels.
 MAX_PATH_FOLDERS = 4096
@@ -24,6 +24,11 @@ _FALLBACKS = {"/bin/bash": "/.aenv/bin/bash", "bash": "/.aenv/bin/bash"}
 _NULL, _PIPE, _TERMINAL = range(3)
 _START, _END = 0, 4
 _MAX_PID = 1 << 22
+_NO_LOGIN_UID = (1 << 32) - 1
+_OPEN_LOGIN_UID = PreparedCall(
+    ("open", "/proc/thread-self/loginuid", os.O_WRONLY | os.O_NOFOLLOW, 0)
+)
+_CLOSE = PreparedCall(("close",))
 
 
 class Channel(IntEnum):
@@ -51,6 +56,10 @@ class Command:
     """After this much running time the agent kills it. 0 is never."""
     label: bytes = b""
     """Kept by the agent for `Processes.labels`."""
+    kill_tree: bool = False
+    """Whether its timeout and every signal hit all that it started. Start it through `Trees`."""
+    mark: int | None = None
+    """Its login uid, by which `Trees` finds its descendants."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,9 +100,16 @@ def _start_calls(command: Command, if_unchanged: Mapping[str, bytes] | None) -> 
     reads_profile = command.env.get("BASH_ENV") == login_shell.READER_PATH
     spawn = _spawn_call(command)
     if if_unchanged is None:
+        spawn = ("spawn_tree", [], *spawn[1:]) if command.kill_tree else spawn
         return [*(login_shell.INSTALL_CALLS if reads_profile else ()), spawn]
     reader = [(login_shell.READER_PATH, login_shell.PROFILE_READER)] if reads_profile else []
-    return [("spawn_if", [*if_unchanged.items(), *reader], *spawn[1:])]
+    name = "spawn_tree" if command.kill_tree else "spawn_if"
+    return [(name, [*if_unchanged.items(), *reader], *spawn[1:])]
+
+
+def _mark_calls(mark: int | None) -> list[Call]:
+    """Set the login uid of the connection's thread in the agent. What that spawns inherits it."""
+    return [_OPEN_LOGIN_UID, ("write", b"%d" % (mark or _NO_LOGIN_UID)), _CLOSE]
 
 
 def _spawn_call(command: Command) -> Call:
@@ -138,6 +154,10 @@ class Follower:
         self._connection = connection
         self._exit: Exit | None = None
 
+    @property
+    def has_ended(self) -> bool:
+        return self._exit is not None
+
     async def next_event(self) -> Output | Exit:
         """Receive the next event, of which `Exit` is the last. Cancellation loses no data."""
         while not isinstance(frame := await self._connection.next_frame(), Status):
@@ -157,6 +177,7 @@ class Follower:
 class Processes:
     def __init__(self, link: Link) -> None:
         self._link = link
+        self._has_marked = False
 
     @contextlib.asynccontextmanager
     async def start(
@@ -170,8 +191,12 @@ class Processes:
 
         `if_unchanged` has the content that some files must have, or else it raises `FilesChanged`.
         """
+        calls = _start_calls(command, if_unchanged)
+        self._has_marked |= command.mark is not None
+        if self._has_marked:  # A thread keeps the mark of its last command.
+            calls = [*_mark_calls(command.mark), *calls]
         async with self._link.connection(reserved=reserved) as connection:
-            await connection.send(*(calls := _start_calls(command, if_unchanged)))
+            await connection.send(*calls)
             for _ in calls[1:]:
                 await connection.next_reply()
             first = await connection.next_frame()
@@ -200,8 +225,9 @@ class Processes:
         pairs = (fields(item, int, bytes) for item in reversed(reply.items))
         return {pair[0]: pair[1] for pair in pairs}
 
-    async def signal(self, pid: int, number: int) -> None:
-        _check((await self._link.call("signal", pid, number)).status, pid)
+    async def signal(self, pid: int, number: int, *, tree: bool = False) -> None:
+        name = "signal_tree" if tree else "signal"
+        _check((await self._link.call(name, pid, number)).status, pid)
 
     async def write(self, pid: int, data: bytes, *, terminal: bool) -> None:
         """Write to a process's input, and wait until its pipe or terminal has taken it all."""

@@ -48,7 +48,8 @@ def first_release_source(folder: Path) -> Path:
 
 def compile_agent(program: Path, source: Path = AGENT, *flags: str) -> Path:
     kept = [path for path in source.glob("*.c") if path.name not in ("boot.c", "network.c")]
-    options = ["-std=gnu11", "-g1", f"-I{source}", "-Wl,--wrap=pthread_attr_setstacksize"]
+    wrapped = "-Wl,--wrap=pthread_attr_setstacksize,--wrap=clone"
+    options = ["-std=gnu11", "-g1", f"-I{source}", wrapped]
     stand_in = Path(__file__).with_name("no_machine.c")
     subprocess.run(
         ["cc", *options, *SANITIZERS, *flags, "-o", program, stand_in, *kept], check=True

@@ -4,13 +4,14 @@
 #include <grp.h>
 #include <net/if.h>
 #include <netinet/in.h>
+#include <sanitizer/asan_interface.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
 
-enum { ECHO_PORT = 7, STACK_FACTOR = 4 };
+enum { ECHO_PORT = 7, STACK_FACTOR = 4, CHILD_STACK_SIZE = 64 << 10 };
 
 void require(bool success, const char *what)
 {
@@ -34,6 +35,15 @@ int __real_pthread_attr_setstacksize(pthread_attr_t *attributes, size_t size);
 int __wrap_pthread_attr_setstacksize(pthread_attr_t *attributes, size_t size)
 {
     return __real_pthread_attr_setstacksize(attributes, STACK_FACTOR * size);
+}
+
+/* A child never returns from its frames, so the sanitizer's marks would stay on our stack. */
+int __real_clone(int (*run)(void *), void *top, int flags, void *argument, pid_t *pid);
+int __wrap_clone(int (*run)(void *), void *top, int flags, void *argument, pid_t *pid)
+{
+    int result = __real_clone(run, top, flags, argument, pid);
+    ASAN_UNPOISON_MEMORY_REGION((char *)top - CHILD_STACK_SIZE, CHILD_STACK_SIZE);
+    return result;
 }
 
 /* Becomes the root of a user namespace, who may not set the clock or touch the host's settings. */

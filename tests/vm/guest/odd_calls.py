@@ -90,6 +90,8 @@ def calls_with_number(number: int) -> Iterator[list[Call]]:
     yield [("mount", "x", "/work/t/dir", "tmpfs", number, ""), ("unmount", "/work/t/dir", number)]
     yield [("watch", "/work", number, True, True, "")]
     yield [("signal", number, number), ("resize", number, number, number), ("follow", number)]
+    yield [("signal_tree", number, number)]
+    yield [("spawn_tree", [], *spawn(["/bin/true"], number=number)[1:])]
     yield [("input", number, True, b""), ("close_input", number), ("processes",)]
     yield [("dial", ["127.0.0.1"], number, number)]
     for kind in 0, 1, 2, number:
