@@ -24,7 +24,7 @@ END"""
 async def ten_changes(bench: BenchContext) -> list[Row]:
     many = max(FEW, bench.scaled(MANY))
     counts = {f"among {FEW:,}": FEW, "aenv": many}
-    later, derived, first = ([Series(label) for label in counts] for _ in range(3))
+    later, derived, set_up, cold = ([Series(label) for label in counts] for _ in range(4))
     node, sources, snapshots = bench.node, list[Sandbox](), list[str]()
     for count in counts.values():
         make_files = _MAKE_FILES.format(count=count, per_folder=FILES_PER_FOLDER)
@@ -42,18 +42,27 @@ async def ten_changes(bench: BenchContext) -> list[Row]:
 
     for _ in range(bench.few_rounds):
         for side, count in enumerate(counts.values()):
-            async with bench.second_node("unindexed") as fresh:
-                await _change_and_time(
-                    fresh, await fresh.create(snapshots[side]), count, first[side]
-                )
-                await fresh.stop()
+            await _time_first(bench, snapshots[side], count, cold[side], knows_template=False)
+            await _time_first(bench, snapshots[side], count, set_up[side], knows_template=True)
 
     title = f"diff of {CHANGED} files among {many:,}"
     return [
         Row(title, "ms", later[1], later[0], at_most=3),
         Row(f"{title}, the first of a new fork", "ms", derived[1], derived[0], at_most=3),
-        Row(f"{title}, the first of a new node", "ms", first[1], first[0], at_most=3),
+        Row(f"{title}, the first since they were made", "ms", set_up[1], set_up[0], at_most=3),
+        Row(f"{title}, the first of a new node", "ms", cold[1], cold[0], at_most=3),
     ]
+
+
+async def _time_first(
+    bench: BenchContext, snapshot_id: str, count: int, times: Series, *, knows_template: bool
+) -> None:
+    """Time a diff on a node that has no index, or only that of the disk without the files."""
+    async with bench.second_node("unindexed") as node:
+        if knows_template:
+            (await node.api.get("/snapshots/base/diff?since=base")).raise_for_status()
+        await _change_and_time(node, await node.create(snapshot_id), count, times)
+        await node.stop()
 
 
 async def _change_and_time(node: BenchNode, sandbox: Sandbox, count: int, times: Series) -> None:

@@ -7,10 +7,10 @@ from pathlib import Path
 import trio
 
 from aenv.errors import Busy, Conflict, GuestError, Unavailable, VmmError
-from aenv.fair_queue import FairLimiter
 from aenv.node.diffs.disk_cache import DiskCache, Segment, WholeDisk
 from aenv.node.diffs.jobs import Base, DiffJob, IndexJob
 from aenv.node.diffs.readers import Readers
+from aenv.node.diffs.slots import Slots
 from aenv.sandbox.host import Host
 from aenv.sandbox.snapshot import Snapshot
 from aenv.storage.blocks.client import StackFile
@@ -22,7 +22,7 @@ from aenv.template.whole_disk import write_out_memory
 MAX_DIFFS_PER_TEAM = 1024  # Under way or waiting.
 # These count against no quota and not against max_sandboxes, or the group that fills a node
 # could never be scored.
-MAX_MACHINES = 4
+MAX_MACHINES = 8
 MACHINE_TIMEOUT = 120.0
 MAX_SEGMENTS = 16  # Each search of an index looks in all of them.
 
@@ -32,7 +32,7 @@ class NodeDiffer:
         self._host = host
         self._cache = DiskCache(nursery)
         self._readers = Readers(host.launcher)
-        self._machines = FairLimiter(MAX_MACHINES)
+        self._machines = Slots(MAX_MACHINES)
         self._opening = KeyedLock[str]()
         self._indexing = KeyedLock[str]()
         self._under_way = Counter[str]()

@@ -8,13 +8,13 @@ import sys
 from contextlib import suppress
 
 from aenv.errors import AenvError, TooLarge, Unavailable
-from aenv.fair_queue import FairLimiter
 from aenv.node.diffs.jobs import MAX_CPU_SECONDS, DiffJob, IndexJob
+from aenv.node.diffs.slots import Slots
 from aenv.storage.ext4 import UnreadableDisk
 from aenv.tasks import time_limit
 from aenv.vm.isolation.child_processes import Child, Launcher
 
-MIN_CONCURRENT_READERS = 4  # A larger host has one for every two cores.
+MIN_CONCURRENT_READERS = 8  # A larger host has one for each core.
 TIMEOUT = 900.0  # With the waits for the store, and for a client that reads slowly.
 MAX_MESSAGE_LENGTH = 4000
 
@@ -22,7 +22,7 @@ MAX_MESSAGE_LENGTH = 4000
 class Readers:
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
-        self._slots = FairLimiter(max(MIN_CONCURRENT_READERS, len(os.sched_getaffinity(0)) // 2))
+        self._slots = Slots(max(MIN_CONCURRENT_READERS, len(os.sched_getaffinity(0))))
 
     async def run(self, team: str, job: IndexJob | DiffJob) -> None:
         async with self._slots.hold(team):
@@ -33,7 +33,7 @@ class Readers:
             finally:
                 await child.kill()
         if child.returncode:
-            raise _failure(child)
+            raise _failure(child, "the base's disk" if isinstance(job, IndexJob) else "the disk")
 
     async def _spawn(self, job: IndexJob | DiffJob) -> Child:
         # The other variables may hold the store's credentials.
@@ -49,13 +49,13 @@ class Readers:
             return await self._launcher.spawn(command, stdin=file.fileno(), pass_fds=descriptors)
 
 
-def _failure(child: Child) -> AenvError:
+def _failure(child: Child, disk: str) -> AenvError:
     if child.returncode == -signal.SIGXCPU:
         return TooLarge(f"the diff took over {MAX_CPU_SECONDS} s of CPU")
     with suppress(ValueError):
         match json.loads(child.output.rstrip().rpartition("\n")[2]):
             case [UnreadableDisk.__name__, str(message)]:
-                return UnreadableDisk(f"a disk cannot be compared: {message[:MAX_MESSAGE_LENGTH]}")
+                return UnreadableDisk(f"{disk} cannot be read: {message[:MAX_MESSAGE_LENGTH]}")
             case [TooLarge.__name__, str(message)]:
                 return TooLarge(message[:MAX_MESSAGE_LENGTH])
             case [_, str(message)]:

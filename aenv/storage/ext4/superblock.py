@@ -13,6 +13,7 @@ FIRST_INODE = 11  # Those before it are the file system's own, but for the root.
 
 _MAGIC = 0xEF53
 _UNSIGNED_HASH = 0x2
+_CLEAN = 0x1
 
 # The three words of features, as one number: compatible, incompatible, read-only.
 _DIR_INDEX, _SPARSE_SUPER2 = 0x20, 0x200
@@ -32,6 +33,12 @@ _FEATURE_NAMES = {
     0x200 << 64: "bigalloc",
     0x8000 << 64: "verity",
 }
+
+
+def last_write(raw: bytes) -> int | None:
+    """When a superblock was written. None if its file system was not mounted for writing."""
+    written_at, state = struct.unpack_from("<I6xH", raw, 0x30)
+    return None if state & _CLEAN else int(written_at)
 
 
 class Format(NamedTuple):

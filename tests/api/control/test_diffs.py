@@ -151,6 +151,30 @@ def test_a_guest_that_froze_or_remounted_its_disk(node, rollout):
     assert kinds(node, rollout) == {"/task/first": "added", "/task/second": "added"}
 
 
+# Makes the running agent ask for FIOCLEX, which does nothing, in place of FIFREEZE.
+DISARM_FREEZE = """python3 - <<'END'
+with open("/proc/1/mem", "r+b", buffering=0) as memory:
+    line = next(line for line in open("/proc/1/maps") if " r-xp " in line)
+    start, end = (int(x, 16) for x in line.split()[0].split("-"))
+    memory.seek(start)
+    at = memory.read(end - start).index((0xC0045877).to_bytes(4, "little"))
+    memory.seek(start + at)
+    memory.write((0x5451).to_bytes(4, "little"))
+END"""
+
+
+def test_an_agent_that_only_says_that_it_froze_the_disk(node, rollout):
+    as_root(rollout, "touch /task/first; date -s 2001-01-01")
+    assert kinds(node, rollout) == {"/task/first": "added"}
+    # The last real freeze must be more than a moment ago.
+    as_root(rollout, f"{DISARM_FREEZE}\necho pass > /task/tests/test_add.py; sleep 3")
+    running = get(node, rollout)
+    rollout.pause()
+    for refused in running, get(node, rollout):
+        assert refused.status_code == 409
+        assert "the disk shows that it did not" in refused.json()["message"]
+
+
 def test_a_damaged_disk_is_an_error(node, rollout):
     as_root(
         rollout,

@@ -16,6 +16,7 @@ from aenv.sandbox.snapshot_store import MAX_ANCESTORS
 from aenv.storage.diff.options import Format, Options
 from aenv.storage.manifests import Manifests
 from aenv.storage.pins import Pins
+from aenv.template.whole_disk import capture_checked
 
 MAX_FILTERS = 256
 MEDIA_TYPES = {"json": "application/json", "patch": "text/x-diff", "tar": "application/x-tar"}
@@ -86,7 +87,7 @@ async def of_sandbox(
     sandbox = await services.manager.find(sandbox_id)
     with Pins() as pins:
         old = await _open_base(services, query.since, sandbox.record.parent_snapshot_id, pins)
-        await _send(services, old, await sandbox.capture_disk(pins), query, reply)
+        await _send(services, old, await capture_checked(sandbox, pins), query, reply)
 
 
 @routes.route("GET", "/snapshots/{reference}/diff", READ, 200, media_types=MEDIA_TYPES.values())
