@@ -198,6 +198,7 @@ class Reason(TypedDict):
 class Status(TypedDict):
     templateID: str
     buildID: str
+    name: str
     status: BuildStatus
     logs: list[str]
     logEntries: list[BuildLogEntry]
@@ -271,6 +272,7 @@ async def status(services: Services, template_id: str, build_id: str, query: Log
     reply: Status = {
         "templateID": template_id,
         "buildID": build_id,
+        "name": build.name,
         "status": build.status,
         "logs": [],
         "logEntries": [

@@ -1,4 +1,4 @@
-"""Routes for the keys of teams, and the one that replaces the administrator's."""
+"""Routes for keys: what the caller's is, those of teams, and replacing the administrator's."""
 
 from functools import partial
 
@@ -7,11 +7,11 @@ from typing_extensions import TypedDict
 
 from aenv.api import auth
 from aenv.api.control import requests
-from aenv.api.control.access import ADMIN
+from aenv.api.control.access import ADMIN, READ
 from aenv.api.control.operations import Body, Headers, Query, Routes
 from aenv.api.control.replies import timestamp
 from aenv.api.control.services import Services
-from aenv.api.credentials import teams_in
+from aenv.api.credentials import Caller, teams_in
 from aenv.api.teams import Teams, find_team
 from aenv.storage.records import ApiKey, Team
 
@@ -24,7 +24,7 @@ class Rotate(Body):
     graceSeconds: int = Field(0, ge=0, le=MAX_GRACE)
 
 
-class Caller(Headers):
+class KeyHeaders(Headers):
     key: str | None = Field(None, alias="x-api-key")
     authorization: str | None = None
 
@@ -38,6 +38,14 @@ class NewKey(Body):
 
 class KeySearch(Query):
     team: str | None = None
+
+
+class Identity(TypedDict):
+    keyID: str
+    teamID: str
+    team: str
+    readOnly: bool
+    administrator: bool
 
 
 class Rotated(TypedDict):
@@ -66,8 +74,20 @@ def register_peer_calls(services: Services) -> None:
     services.credentials.announce_change = partial(services.peers.ask_all, "credentials_changed")
 
 
+@routes.route("GET", "/identity", READ, 200)
+async def identity(services: Services, caller: Caller) -> Identity:
+    """Say which team the caller's key acts for, and what it may do."""
+    return {
+        "keyID": caller.key_id,
+        "teamID": caller.team.id,
+        "team": caller.team.name,
+        "readOnly": caller.is_read_only,
+        "administrator": caller.is_admin,
+    }
+
+
 @routes.route("POST", "/api-key", ADMIN, 201)
-async def rotate(services: Services, body: Rotate, headers: Caller) -> Rotated:
+async def rotate(services: Services, body: Rotate, headers: KeyHeaders) -> Rotated:
     """Replace the administrator's key on every node. The old one works for `graceSeconds` more."""
     key = auth.api_key(headers.key, headers.authorization)
     return Rotated(apiKey=await services.credentials.rotate(key, body.graceSeconds))

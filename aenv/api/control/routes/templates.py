@@ -1,5 +1,6 @@
 """Routes that list and describe templates, and move their tags."""
 
+from contextlib import suppress
 from functools import partial
 from typing import NotRequired, cast, get_args
 
@@ -8,18 +9,21 @@ from typing_extensions import TypedDict
 
 from aenv.api.control import requests
 from aenv.api.control.access import READ, WRITE
-from aenv.api.control.operations import Body, Reply, Routes
+from aenv.api.control.operations import Body, Query, Reply, Routes
 from aenv.api.control.paging import MAX_PAGE, Paged
 from aenv.api.control.replies import ENVD_VERSION, timestamp
 from aenv.api.control.routes.builds import Tags
 from aenv.api.control.services import Services
 from aenv.config import MIB
-from aenv.errors import InvalidRequest, NotFound
+from aenv.errors import Damaged, InvalidRequest, NotFound
 from aenv.sandbox.selection import Position
 from aenv.storage.records import Build, BuildRecord, BuildStatus, TemplateRecord
+from aenv.storage.table import MAX_CONCURRENT_READS
 from aenv.tasks import gather
 from aenv.template.boot import BASE
 from aenv.template.names import DEFAULT_TAG, Reference
+
+MAX_BUILDS_SEARCHED = 1000  # Of all teams, for the recent ones of one.
 
 routes = Routes()
 
@@ -49,6 +53,10 @@ class TemplateSearchV1(TemplateSearch):
 class BuildSearch(Paged):
     statuses: str | None = None
     tags: str | None = None
+
+
+class RecentBuilds(Query):
+    limit: int = Field(20, ge=1, le=100)
 
 
 class Alias(TypedDict):
@@ -85,6 +93,15 @@ class BuildInfo(_Machine):
     updatedAt: str
     finishedAt: NotRequired[str]
     tags: list[str]
+
+
+class RecentBuild(TypedDict):
+    templateID: str
+    buildID: str
+    name: str
+    status: BuildStatus
+    createdAt: str
+    updatedAt: str
 
 
 class _Template(Alias):
@@ -182,6 +199,34 @@ async def builds(services: Services, reference: str, query: BuildSearch) -> Repl
         and (query.after is None or _position(build) < query.after)
     )
     return query.page(found, _position, partial(_build_info, template))
+
+
+@routes.route("GET", "/builds", READ, 200)
+async def recent_builds(services: Services, query: RecentBuilds) -> list[RecentBuild]:
+    """List the team's builds that changed last, also of templates that do not exist yet."""
+
+    async def read_if_own(key: str) -> BuildRecord | None:
+        with suppress(NotFound, Damaged):
+            return await services.builder.build_store.get(*key.split("/"))
+        return None
+
+    entries = sorted(await services.store.walk(BuildRecord.folder), key=lambda x: -x.modified)
+    keys, found = [each.name for each in entries[:MAX_BUILDS_SEARCHED]], list[BuildRecord]()
+    while keys and len(found) < query.limit:
+        batch, keys = keys[: query.limit], keys[query.limit :]
+        reads = (partial(read_if_own, key) for key in batch)
+        found += filter(None, await gather(reads, limit=MAX_CONCURRENT_READS))
+    return [
+        {
+            "templateID": build.template_id,
+            "buildID": build.id,
+            "name": build.name,
+            "status": build.status,
+            "createdAt": timestamp(build.created_at),
+            "updatedAt": timestamp(build.updated_at),
+        }
+        for build in sorted(found[: query.limit], key=_position, reverse=True)
+    ]
 
 
 @routes.route("GET", "/templates/{reference}/tags", READ, 200)
