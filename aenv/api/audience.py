@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 from aenv.api.asgi import Scope, header
 from aenv.api.destination import find_destination
+from aenv.api.web.origin import is_console_path
 from aenv.errors import InvalidRequest
 from aenv.p2p.mesh import AbortableStream
 
@@ -59,7 +60,7 @@ def audience_of_head(received: bytes) -> str | Audience:
     with suppress(InvalidRequest):
         if destination := find_destination(scope)[1]:
             return destination.sandbox_id
-    if path in ("/health", "/files"):
+    if path in ("/health", "/files") or is_console_path(path):
         return Audience.ANY_WORKER
     audience = audience_of_control(scope)
     # A worker first sends a request with a key to the node that is responsible for it.

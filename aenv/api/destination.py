@@ -9,6 +9,12 @@ from aenv.ids import is_id
 
 ENVD_PORT = 49983
 PROXY_PREFIX = "/proxy"
+ROUTING_HEADERS = (
+    "e2b-sandbox-id",
+    "e2b-sandbox-port",
+    "x-agentenv-sandbox-id",
+    "x-agentenv-target-port",
+)
 
 _SANDBOX_HOST = re.compile(r"(\d{1,5})-([a-z0-9]+)\.")
 _SANDBOX_PATH = re.compile(r"(?:/v2)?/sandboxes/([^/]+)")

@@ -1,4 +1,4 @@
-"""Routes each request to the control plane, to envd, to a guest's port, or to another node."""
+"""Routes each request to the control plane, the console, envd, a guest's port or another node."""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -19,6 +19,8 @@ from aenv.api.control.services import Services
 from aenv.api.destination import ENVD_PORT, Destination, find_destination, sandbox_in_path
 from aenv.api.envd.routes import serve_envd
 from aenv.api.statuses import error_body, http_status
+from aenv.api.web import origin
+from aenv.api.web.console import Console, is_for_console
 from aenv.cluster.forwarding import Forwarder
 from aenv.errors import (
     AenvError,
@@ -70,6 +72,7 @@ class Router:
     ) -> None:
         """Past the first hop, a request is forwarded again only if its sandbox has moved."""
         self._control = control
+        self._console = Console()
         self._manager = services.manager
         self._peers = services.peers
         self._credentials = services.credentials
@@ -88,7 +91,10 @@ class Router:
                 scope, destination = find_destination(original)
                 reply.destination = destination
                 request = _Request(original, scope, destination, receive, reply)
-                if destination is None and scope["path"] != "/files":
+                origin.refuse_service_worker(original)
+                if destination is None and is_for_console(scope):
+                    await self._console.serve(scope, reply.send)
+                elif destination is None and scope["path"] != "/files":
                     await self._route_control(request)
                 elif destination is None or destination.port == ENVD_PORT:
                     await self._route_envd(request)
@@ -139,6 +145,7 @@ class Router:
         )
 
     async def _route_port(self, request: _Request, destination: Destination) -> None:
+        request.reply.is_confined = self._is_first_hop and origin.is_shared(request.original)
         if not auth.has_traffic_token(self._credentials, request.scope, destination.sandbox_id):
             return await self._route_anonymous(request, destination)
         mark_authorized(request.scope)
@@ -280,6 +287,7 @@ class _Reply:
         self._request_id = request_id
         self.extra_headers: list[tuple[bytes, bytes]] = []
         self.destination: Destination | None = None
+        self.is_confined = False  # Whether a guest's server answers in the console's origin.
         self._scope = scope
         self._send = send
         self._is_started = self._has_failed = False
@@ -294,6 +302,8 @@ class _Reply:
     async def send(self, message: Message) -> None:
         if not self._is_started:
             headers = [*message.get("headers", ()), *self.extra_headers]
+            if self.is_confined:
+                headers = origin.confine(self._scope["path"], headers)
             if self._request_id and all(name != REQUEST_ID for name, _ in headers):
                 headers.append((REQUEST_ID, self._request_id.encode()))
             is_refusal = message.get("status") == 429 and not self._is_from_guest

@@ -19,8 +19,8 @@ ODD_METADATA = {
 }
 
 
-def start_server(sandbox):
-    sandbox.files.write("/tmp/server.py", Path(guest_server.__file__).read_text())
+def start_server(sandbox, module=guest_server):
+    sandbox.files.write("/tmp/server.py", Path(module.__file__).read_text())
     server = sandbox.commands.run("exec python3 /tmp/server.py", background=True, timeout=0)
     assert next(iter(server))[0].strip() == "ready"
     server.disconnect()

@@ -210,6 +210,21 @@ def test_a_public_sandbox_that_has_moved_is_found_with_or_without_the_store(run_
     run_scenario(scenario)
 
 
+def test_the_console_is_served_from_memory(run_scenario):
+    async def scenario(client, *_):
+        for path, status in {
+            "": 200,
+            "/a?b": 200,
+            "/static/main.js": 200,
+            "/static/a": 404,
+        }.items():
+            for headers in {}, {"x-api-key": "wrong"}:
+                assert await client.ask(f"GET /ui{path}", headers) == status
+                assert not client.work and len(client.body) < 16 * KIB
+
+    run_scenario(scenario)
+
+
 def test_an_unknown_id_costs_one_call_and_one_read(run_scenario):
     async def scenario(first, second, _):
         for origin in first.node.id, second.node.id, "nobody":

@@ -1,0 +1,1 @@
+"""The web console at `/ui`, and what keeps guests' pages away from it."""

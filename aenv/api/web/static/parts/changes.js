@@ -1,0 +1,199 @@
+// What a sandbox changed on its disk. A diff freezes a running guest for a moment, so it is taken
+// only on request.
+
+import { option, setOptions } from "../core/address.js";
+import { h } from "../core/dom.js";
+import { bytes, count, counted, shortId } from "../core/format.js";
+import { memoized, remember, thenRedraw, watch } from "../core/live.js";
+import { oneLine } from "../core/text.js";
+import { get, path } from "../data/api.js";
+import { mayWrite } from "../data/session.js";
+import {
+  badge,
+  button,
+  emptyState,
+  failure,
+  loading,
+  notice,
+  searchBox,
+  timeAgo,
+  toggle,
+} from "./controls.js";
+import { icon } from "./icons.js";
+import { filePatch } from "./patch.js";
+
+const CHANGES_AT_ONCE = 200;
+const KINDS = { added: "A", modified: "M", deleted: "D" };
+const TEST_PATHS = [
+  /\/(tests?|testing|specs?|__tests__)\//,
+  /\/(test_[^/]*|conftest\.py|pytest\.ini)$/,
+  /[._](test|spec)\.\w+$/,
+];
+const CACHE_PATH = /\/(__pycache__|\.pytest_cache)\//;
+
+const isTest = ({ path, type }) =>
+  type !== "directory" && TEST_PATHS.some((each) => each.test(path)) && !CACHE_PATH.test(path);
+
+const scope = () => ({ since: option("since") ?? "", path: option("path") ?? "" });
+
+function requestOf(sandbox) {
+  const key = `diff ${JSON.stringify([sandbox.id, scope()])}`;
+  const create = () => ({ key, version: 0, opened: new Set(), filter: "", most: CHANGES_AT_ONCE });
+  return remember(key, create);
+}
+
+/** Asks for a new diff. Open patches are closed, since each would take a diff of its own. */
+export function requestDiff(sandbox) {
+  const request = requestOf(sandbox);
+  request.version += 1;
+  request.opened.clear();
+}
+
+/** The resource of a sandbox's diff, if one was asked for. A paused one has no guest to disturb. */
+export function diffOf(sandbox) {
+  const request = requestOf(sandbox);
+  if (sandbox.state === "paused") request.version ||= 1;
+  const query = scope();
+  const load = async (signal) => ({
+    ...(await get(path`/sandboxes/${sandbox.id}/diff`, query, signal)),
+    takenAt: Date.now(),
+  });
+  return request.version ? watch(`${request.key} ${request.version}`, load) : null;
+}
+
+function attributes({ type, kind, fields = [], target, size, mode, uid, gid }) {
+  const notes = [
+    target !== undefined && target !== null && `→ ${oneLine(target, 80)}`,
+    fields.includes("type") && `now a ${type}`,
+    fields.includes("mode") && `mode ${mode.toString(8).padStart(4, "0")}`,
+    fields.includes("owner") && `owner ${uid}:${gid}`,
+    fields.includes("xattrs") && "xattrs",
+    type === "file" ? kind !== "deleted" && bytes(size) : type,
+  ];
+  return notes.filter(Boolean).join(" · ");
+}
+
+function changeItem(change, sandbox, request, { since }, otherPaths) {
+  const key = change.pathBase64 ?? change.path;
+  // A patch is asked for by its path, which has to be text.
+  const hasPatch = mayWrite() && change.type === "file" && !change.pathBase64;
+  const isOpen = request.opened.has(key);
+  const name = change.path.lastIndexOf("/") + 1;
+  const props = { "aria-expanded": isOpen, onclick: thenRedraw(() => toggle(request.opened, key)) };
+  return h(
+    "li",
+    { key },
+    h(
+      hasPatch ? "button.entry" : "div.entry",
+      hasPatch ? props : {},
+      hasPatch ? icon("chevron") : h("span.icon"),
+      h("abbr.kind", { class: change.kind, title: change.kind }, KINDS[change.kind]),
+      h(
+        "code.path",
+        { title: oneLine(change.path, 4096) },
+        h("span.text.muted", oneLine(change.path.slice(0, name), 300)),
+        h("span.text", oneLine(change.path.slice(name), 300)),
+      ),
+      isTest(change) && badge("test", "warn", "Its path looks like a test's."),
+      otherPaths && !otherPaths.has(change.path) && badge("only here"),
+      h("span.text.faint.optional", attributes(change)),
+    ),
+    isOpen && filePatch(sandbox.id, change.path, since, request.version),
+  );
+}
+
+/** Puts tests first, so that no number of other changes can bury them. */
+function survey(changes) {
+  const { true: tests = [], false: others = [] } = Object.groupBy(changes, isTest);
+  return { tests, ordered: [...tests, ...others], byKind: Object.groupBy(changes, (x) => x.kind) };
+}
+
+function changeList(sandbox, diff, otherPaths) {
+  const request = requestOf(sandbox);
+  const { tests, ordered, byKind } = memoized(request.key, [diff], () => survey(diff.changes));
+  const shown = ordered.filter((change) => change.path.includes(request.filter));
+  const onFilter = thenRedraw((text) => (request.filter = text));
+  const showMore = thenRedraw(() => (request.most += CHANGES_AT_ONCE));
+  const again = thenRedraw(() => requestDiff(sandbox));
+  const tallies = Object.keys(KINDS).map(
+    (kind) =>
+      byKind[kind] && h("span.tally", { class: kind }, `${count(byKind[kind].length)} ${kind}`),
+  );
+  return h(
+    "div.card",
+    h(
+      "div.card-head",
+      h("b", counted(diff.changes.length, "change")),
+      tallies,
+      h("span.spacer"),
+      ordered.length > 20 && searchBox("Filter paths", "Filter paths", request.filter, onFilter),
+      h("span.muted.optional", `since ${shortId(diff.since)}, taken `, timeAgo(diff.takenAt)),
+      button("Take again", again, { icon: "refresh", class: "quiet" }),
+    ),
+    tests.length > 0 &&
+      notice(
+        "warn",
+        h("b", `It changed ${counted(tests.length, "test file")}. `),
+        "Check that its reward was earned.",
+      ),
+    diff.truncated && notice("warn", "The list is cut short. Narrow it to a folder."),
+    h(
+      "ul.entries",
+      shown.slice(0, request.most).map((x) => changeItem(x, sandbox, request, diff, otherPaths)),
+    ),
+    shown.length > request.most &&
+      button(`Show more (${count(shown.length - request.most)})`, showMore, {
+        class: "quiet more",
+      }),
+  );
+}
+
+/** `otherPaths` are those that the sandbox beside it changed. */
+export function changesOf(sandbox, onRequest, otherPaths) {
+  if (sandbox.state === "ended") {
+    return emptyState(
+      "Its disk is gone",
+      h("p", "Pause a rollout, and its changes stay in reach."),
+    );
+  }
+  const diff = diffOf(sandbox);
+  if (!diff) {
+    return emptyState(
+      "See what it changed",
+      h(
+        "p",
+        "The node reads the disk from outside the guest, and freezes it for a moment to do so.",
+      ),
+      button("Take a diff", thenRedraw(onRequest), { class: "primary" }),
+    );
+  }
+  if (diff.value) return changeList(sandbox, diff.value, otherPaths);
+  return diff.error && !diff.isLoading ? failure(diff, "Cannot take the diff") : loading();
+}
+
+/** Narrows the diff to a folder, or takes it since another snapshot. */
+export function scopeForm(onRequest) {
+  const onsubmit = (event) => {
+    event.preventDefault();
+    setOptions(Object.fromEntries(new FormData(event.target)));
+    onRequest();
+  };
+  const field = (label, name, placeholder) =>
+    h(
+      "label.select",
+      h("span", label),
+      h("input", { name, placeholder, defaultValue: scope()[name] }),
+    );
+  return h(
+    "form.toolbar",
+    { onsubmit },
+    field("Under", "path", "/"),
+    field("Since", "since", "its start"),
+    h("button.button", "Apply"),
+  );
+}
+
+export function changesPanel(sandbox) {
+  const onRequest = () => requestDiff(sandbox);
+  return [sandbox.state !== "ended" && scopeForm(onRequest), changesOf(sandbox, onRequest)];
+}

@@ -1,0 +1,36 @@
+"""A real browser, and tabs in it that fail a test with any error of their scripts."""
+
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.harness import WAIT_TIMEOUT
+
+
+# Not for the session, since Playwright keeps an event loop running in this thread.
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert program, "these tests need `chromium` on the PATH"
+    expect.set_options(timeout=WAIT_TIMEOUT * 1000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def context(browser):
+    """One user's browser."""
+    with browser.new_context(ignore_https_errors=True) as context:
+        context.set_default_timeout(WAIT_TIMEOUT * 1000)
+        yield context
+
+
+@pytest.fixture
+def page(context):
+    problems = []
+    page = context.new_page()
+    page.on("pageerror", lambda error: problems.append(error.stack))
+    page.on("console", lambda x: "Content Security Policy" in x.text and problems.append(x.text))
+    yield page
+    assert problems == []
