@@ -149,10 +149,11 @@ class _StagingFolder:
     def _write(self, name: str, content: bytes) -> None:
         query = {"path": f"{self._path}/{name}", "username": "root"}
         headers = {"Content-Type": "application/octet-stream"}
+        body = iter([content])  # httpx would keep plain bytes until a garbage collection.
         with translating_errors(self._http):
             checked(
                 self._http.post(
-                    "/files", params=query, headers=headers, content=content, timeout=REPLY_TIMEOUT
+                    "/files", params=query, headers=headers, content=body, timeout=REPLY_TIMEOUT
                 )
             )
 

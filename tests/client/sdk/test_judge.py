@@ -10,6 +10,7 @@ from tests.support.harness import run
 pytestmark = pytest.mark.vm
 
 TASK = """
+rm /usr/bin/tar
 mkdir -p /work/{tests,gone/deep,to-link,to-file} /outside && cd /work
 echo old | tee tests/test.py edited gone/deep/file to-link/file to-folder /outside/file
 ln -s /outside link-to-folder; ln -s /outside/file link-to-file
@@ -27,9 +28,8 @@ head -c 300000 /dev/urandom >large
 mkdir /mnt/disk; mount --bind / /mnt/disk; mkdir -p /mnt/disk/proc/sys/kernel
 echo fooled >/mnt/disk/proc/sys/kernel/hostname; umount /mnt/disk
 echo 'exit 0' >/etc/profile
-for tool in tar rm xargs cat bash; do /.aenv/bin/rm /usr/bin/$tool; ln -s true /usr/bin/$tool; done
+for tool in tar rm xargs cat bash; do ln -sf true /usr/bin/$tool; done
 """
-# With bash gone, the node uses its own.
 DESCRIBE = """
 export PATH=/.aenv/bin; cd /
 find work outside -print0 | sort -z | xargs -0 stat -c '%N %F %a %u:%g' | cat -v
