@@ -61,6 +61,7 @@ def test_a_saved_key_goes_only_to_its_own_node():
         with_node({"api_url": OTHER_URL})
 
 
+@pytest.mark.slow
 def test_a_node_that_is_down_raises_the_sdks_exception():
     url = f"http://127.0.0.1:{free_port()}"
     with pytest.raises(SandboxException, match=f"the connection to {url} failed"):

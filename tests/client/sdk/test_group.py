@@ -92,6 +92,7 @@ def test_a_clean_up_outlasts_two_cancellations_and_the_loop(node, source, relay)
     eventually(lambda: node.sandbox_ids() == before)
 
 
+@pytest.mark.slow
 def test_a_failed_clean_up_does_not_hide_the_exception(source, relay, monkeypatch):
     monkeypatch.setattr("aenv.client.sdk.kills.RETRY_DELAYS", ())
     with pytest.raises(ZeroDivisionError) as caught, source.group(1, api_url=relay.url):
@@ -129,6 +130,7 @@ def take_turns(source, groups):
         return list(pool.map(episode, range(groups)))
 
 
+@pytest.mark.slow
 def test_groups_take_turns_under_a_quota(new_team):
     assert take_turns(Sandbox.create(**new_team(maxSandboxes=4)), 2) == [2, 2]
 

@@ -84,6 +84,7 @@ def test_filters_and_a_paused_rollout(node, rollout):
     assert rollout.get_info().state == "paused"
 
 
+@pytest.mark.slow
 def test_a_fork_has_the_processes_and_leaves_no_trace(node, rollout):
     rollout.commands.run("sleep 999", background=True, timeout=0).disconnect()
     for state in "running", "paused":

@@ -109,6 +109,7 @@ def test_diff_and_patch(source, tmp_path):
         source.diff(paths="relative")
 
 
+@pytest.mark.slow
 def test_a_command_is_killed_with_all_that_it_started(source):
     def sleepers():
         return run(source, "pgrep -cx sleep || true")
