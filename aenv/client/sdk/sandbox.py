@@ -78,7 +78,7 @@ class Sandbox(e2b.Sandbox):
     def kill_tree(self, command: int | HasPid) -> bool:
         """Kill a command, given by its handle or pid, and all that it started.
 
-        Returns False if no such command runs.
+        Returns False if none of that is left.
         """
         call, http = calls.kill_tree(command), self._envd_api
         with translating_errors(http):
