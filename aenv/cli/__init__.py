@@ -35,9 +35,12 @@ PANELS = {
         "ls": Command("sandbox.listing", "ls"),
         "pause": Command("sandbox.lifecycle", "pause"),
         "resume": Command("sandbox.lifecycle", "resume"),
+        "label": Command("sandbox.labels", "label"),
         "timeout": Command("sandbox.lifecycle", "timeout"),
         "rm": Command("sandbox.lifecycle", "rm"),
         "logs": Command("sandbox.logs", "logs"),
+        "history": Command("sandbox.history", "history"),
+        "diff": Command("sandbox.diff", "diff"),
         "top": Command("sandbox.top", "top"),
     },
     "Inside a sandbox": {

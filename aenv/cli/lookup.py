@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from functools import cached_property
 
 import typer
@@ -31,17 +32,20 @@ def expand_prefix(prefix: str, ids: Collection[str], kind: str, command: str) ->
 class SandboxFinder:
     """Resolves prefixes of sandbox ids, with at most one listing for all of them."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, *, or_ended: bool = False) -> None:
         self._client = client
+        self._states = "running,paused,ended" if or_ended else None
 
     def find(self, text: str) -> str:
         if re.fullmatch(f"[a-z0-9]{{{ID_LENGTH}}}", text):
             return text
-        return expand_prefix(text, self._ids, "sandbox", "aenv ls")
+        return expand_prefix(
+            text, self._ids, "sandbox", "aenv ls -a" if self._states else "aenv ls"
+        )
 
     @cached_property
     def _ids(self) -> list[str]:
-        listed = self._client.list_all("/v2/sandboxes")
+        listed = self._client.list_all("/v2/sandboxes", state=self._states)
         if unreachable := self._client.unreachable_nodes:
             raise AenvError(
                 f"a prefix could mean a sandbox of a node that does not answer ({unreachable})\n"
@@ -50,8 +54,29 @@ class SandboxFinder:
         return [each["sandboxID"] for each in listed]
 
 
-def find_sandbox(client: Client, text: str) -> str:
-    return SandboxFinder(client).find(text)
+def find_sandbox(client: Client, text: str, *, or_ended: bool = False) -> str:
+    return SandboxFinder(client, or_ended=or_ended).find(text)
+
+
+def find_sandbox_or_snapshot(client: Client, text: str) -> str:
+    """Return its path in the API. A snapshot's name or whole id goes before a sandbox's prefix."""
+    if not text.strip():
+        raise InvalidRequest("the id of the sandbox or snapshot is empty")
+    try:
+        client.call("GET", path := f"/snapshots/{segment(text)}")
+    except ApiError as error:
+        if error.status != 404:
+            raise
+    else:
+        return path
+    with suppress(NotFound):
+        return f"/sandboxes/{find_sandbox(client, text, or_ended=True)}"
+    try:
+        return f"/snapshots/{segment(find_snapshot(client, text))}"
+    except ApiError as error:
+        if error.status != 404:
+            raise
+    raise NotFound(f"{text!r} is no sandbox or snapshot\n`aenv tree` lists them.")
 
 
 def find_snapshot(client: Client, text: str) -> str:

@@ -113,7 +113,7 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, as in a pi
 FullReplyOption = Annotated[bool, typer.Option("--json", help="Print JSON, not only the id.")]
 QuietOption = Annotated[bool, typer.Option("--quiet", "-q", help="Print only ids, one a line.")]
 SandboxArgument = Annotated[str, sandbox_argument(help="A sandbox.")]
-SandboxesArgument = Annotated[list[str], sandbox_argument(help="Sandboxes.")]
+SandboxesArgument = Annotated[list[str] | None, sandbox_argument(help="Sandboxes.")]
 TimeoutOption = Annotated[
     int | None,
     typer.Option(
@@ -153,6 +153,10 @@ NoCacheOption = Annotated[bool, typer.Option("--no-cache", help="Run every step 
 FilterOption = Annotated[
     list[str] | None,
     typer.Option("--metadata", "-m", metavar="KEY=VALUE", help="Only with this; may be repeated."),
+]
+LabelOption = Annotated[
+    list[str] | None,
+    typer.Option("--metadata", "-m", metavar="KEY=VALUE", help="A label; may be repeated."),
 ]
 EnvOption = Annotated[
     list[str] | None,

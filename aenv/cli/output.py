@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 MAX_CELL = 200
 MIN_LAST_COLUMN_WIDTH = 12
-STATE_STYLES = {"running": "green", "paused": "yellow"}
+STATE_STYLES = {"running": "green", "paused": "yellow", "ended": "dim"}
 LEVEL_STYLES = {"debug": "dim", "warn": "yellow", "error": "red"}
 
 
@@ -29,7 +29,41 @@ def printable(text: str) -> str:
     """Escape every character that a terminal would interpret rather than show."""
     if text.isprintable():
         return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    return "".join(each if each.isprintable() else _escape(each) for each in text)
+
+
+def _escape(character: str) -> str:
+    is_stray_byte = "\udc80" <= character <= "\udcff"
+    return f"\\x{ord(character) & 0xFF:x}" if is_stray_byte else ascii(character)[1:-1]
+
+
+def quoted(text: str, also: str = "") -> str:
+    """Quote a name if it could pass for several, or for more than a name."""
+    if text.isprintable() and not any(each in text for each in ' "\\' + also):
+        return text
+    escaped = printable(text.replace("\\", "\\\\").replace('"', '\\"'))
+    return f'"{escaped}"'
+
+
+def cut(text: str, length: int = MAX_CELL) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def print_folded(
+    mark: str, text: str, *, style: str = "", mark_style: str = "dim", again: str | None = None
+) -> None:
+    """Print one line behind a mark. What a terminal would wrap goes behind `again`, or spaces."""
+    if not sys.stdout.isatty():
+        return print(mark + printable(text))
+    from rich.cells import chop_cells
+    from rich.text import Text
+
+    screen, again = console(), " " * len(mark) if again is None else again
+    room = max(2, screen.width - max(len(mark), len(again)))
+    for number, piece in enumerate(chop_cells(printable(text), room) or [""]):
+        line = Text.assemble((again if number else mark, mark_style), (piece, style))
+        screen.print(line, soft_wrap=True)
+    return None
 
 
 def print_status(message: str) -> None:
@@ -78,7 +112,7 @@ def table(columns: Sequence[Column], rows: Iterable[Json], width: int) -> "Table
     from rich.table import Table
     from rich.text import Text
 
-    texts = [[printable(str(each.cell(row))[:MAX_CELL]) for each in columns] for row in rows]
+    texts = [[printable(cut(str(each.cell(row)))) for each in columns] for row in rows]
     titles = [each.title for each in columns]
     widths = [max(map(cell_len, cells)) for cells in zip(titles, *texts, strict=True)]
     shown, last = list(range(len(columns))), len(columns) - 1
@@ -125,7 +159,12 @@ def spinner(title: str) -> Iterator[None]:
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-    with Progress(*columns, console=console(stderr=True), transient=True) as progress:
+    with Progress(
+        *columns,
+        console=console(stderr=True),
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),  # Or what is meant for a pipe goes to the terminal.
+    ) as progress:
         progress.add_task(printable(title), total=None)
         yield
 

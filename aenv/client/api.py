@@ -70,6 +70,19 @@ class Client:
             self._unreachable.update(unreachable.split(","))
         return reply
 
+    def download(self, path: str, /, **query: Any) -> Iterator[bytes]:
+        """Yield a reply's body as it comes. One that is cut short raises."""
+        import httpx
+
+        with self.translating_errors(), self.http.stream("GET", path, params=query) as reply:
+            if not reply.is_success:
+                reply.read()
+                self.raise_for_status(reply)
+            try:
+                yield from reply.iter_bytes()
+            except httpx.TransportError as error:
+                raise Unavailable(f"the node's reply was cut short: {error}") from None
+
     def list_all(
         self, path: str, *, paged: bool = True, most: int | None = None, **query: object
     ) -> list[Json]:
@@ -119,6 +132,8 @@ class Client:
             message = str(reply.json()["message"]).removesuffix("; connect to it first")
         except (ValueError, KeyError, TypeError):
             raise self._unexpected_reply(reply) from None
+        # It may quote a guest, whose text must not pass for a line of ours.
+        message = message.replace("\n", "\n  ")
         if reply.status_code == 401 and "E2b-Sandbox-Id" not in reply.request.headers:
             cause = "has expired" if "expired" in message else "is wrong or was revoked"
             message = (

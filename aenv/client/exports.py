@@ -23,7 +23,8 @@ def export_layout(
     others = [x for x in _manifests_in(folder) if x.get("annotations", {}).get(_TAG) != tag]
     (blobs := folder / "blobs/sha256").mkdir(parents=True, exist_ok=True)
     _write_json(folder / "oci-layout", {"imageLayoutVersion": "1.0.0"})
-    layer, diff_id = _write_layer(count(_files(client, described["immutableID"])), blobs)
+    files = client.download(f"/exports/{described['immutableID']}")
+    layer, diff_id = _write_layer(count(files), blobs)
     configuration = {
         "created": described["createdAt"],
         "architecture": "amd64",
@@ -52,14 +53,6 @@ def _manifests_in(folder: Path) -> list[Json]:
         return []
     except (ValueError, KeyError, TypeError):
         raise InvalidRequest(f"{folder}/index.json is not an OCI index") from None
-
-
-def _files(client: Client, snapshot_id: str) -> Iterator[bytes]:
-    with client.translating_errors(), client.http.stream("GET", f"/exports/{snapshot_id}") as reply:
-        if not reply.is_success:
-            reply.read()
-            client.raise_for_status(reply)
-        yield from reply.iter_bytes()
 
 
 def _write_layer(chunks: Iterator[bytes], blobs: Path) -> tuple[Json, str]:

@@ -5,7 +5,7 @@ from rich.console import Console
 
 from aenv.cli.lookup import expand_prefix
 from aenv.cli.node.verify import format_report
-from aenv.cli.output import print_error, table
+from aenv.cli.output import print_error, spinner, table
 from aenv.cli.sandbox.listing import SANDBOX_COLUMNS
 from aenv.cli.snapshot.tree import LineageTree
 from aenv.errors import AenvError, InvalidRequest, NotFound
@@ -59,6 +59,14 @@ def test_a_table_fits_and_keeps_ids_whole(width):
 def test_an_error_cannot_control_the_terminal(capsys):
     print_error(AenvError("tar: \x1b[2J\rx\nnext"))
     assert capsys.readouterr().err == "aenv: tar: \\x1b[2J\\rx\nnext\n"
+
+
+def test_results_reach_a_pipe_beside_a_spinner(capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    with spinner("Pausing"):
+        print("id")
+    assert capsys.readouterr().out == "id\n"
 
 
 def test_a_damaged_store_cannot_control_the_terminal():

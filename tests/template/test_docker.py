@@ -3,6 +3,7 @@
 import httpx
 import pytest
 
+from tests.api.envd.test_kill_tree import check_a_tree_is_killed
 from tests.support.harness import WAIT_TIMEOUT, eventually
 
 pytestmark = [pytest.mark.vm, pytest.mark.slow, pytest.mark.timeout(20 * WAIT_TIMEOUT)]
@@ -36,6 +37,7 @@ def test_build_run_and_a_stack_that_survives_pause_and_fork(docker_node):
     built = f"docker build -t app app && docker run --rm --init -m 64m app sh -c 'cat *; {outside}'"
     assert run(sandbox, built).split() == ["built", "{}"]
     run(sandbox, "cd app && docker compose up --detach --wait")
+    check_a_tree_is_killed(sandbox)
 
     def count(each):
         headers = {"E2b-Sandbox-Id": each.sandbox_id, "E2b-Sandbox-Port": "8080"}

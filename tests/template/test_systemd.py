@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.api.envd.test_kill_tree import check_a_tree_is_killed
 from tests.api.helpers import SDKS
 from tests.support.harness import WAIT_TIMEOUT, eventually, run
 from tests.template.images.registry import busybox_layer
@@ -42,6 +43,8 @@ def test_a_dockerfile_that_starts_systemd(node, tidy, aenv, image, name, tmp_pat
     run(child, f"kill -9 {pid}; kill -TERM $PPID")  # The second is the agent, which ignores it.
     eventually(lambda: run(child, SERVICE_PID) not in ("0", pid), "the service's restart")
     assert "Started counter" in run(child, "journalctl --unit counter")
+    run(child, "systemctl daemon-reexec")
+    check_a_tree_is_killed(child)
 
     assert node.api.post(
         f"/sandboxes/{sandbox.sandbox_id}/pause", json={"memory": False}

@@ -152,7 +152,8 @@ def _check(result: CommandResult, what: str) -> None:
             for line in lines
             if "error exit delayed" not in line
         ]
+        # The guest's lines are indented, so that none passes for ours.
+        reason = "\n  ".join(reasons) or f"tar ended with {result.code}"
         if b"Permission denied" in result.stderr:
-            reasons.append("Copy as another user with `--user root`.")
-        reason = "\n".join(reasons) or f"tar ended with {result.code}"
+            reason += "\nCopy as another user with `--user root`."
         raise GuestError(f"cannot copy {what} in the sandbox: {reason}")

@@ -1,21 +1,22 @@
 """Commands that start, change and end sandboxes. Each prints the ids that it acted on."""
 
-from collections import Counter
-from collections.abc import Callable
+from collections import defaultdict
 from typing import Annotated
 
 import typer
 
 from aenv.cli import options
-from aenv.cli.lookup import SandboxFinder, find_sandbox, find_snapshot, for_each
+from aenv.cli.lookup import find_sandbox, find_snapshot
 from aenv.cli.options import omit_none, parse_pairs
-from aenv.cli.output import plural, print_json, print_status, spinner
+from aenv.cli.output import plural, print_json, print_status, printable, spinner
+from aenv.cli.sandbox import selection
+from aenv.cli.sandbox.labels import labels_of_children
+from aenv.cli.sandbox.listing import metadata_of
+from aenv.cli.sandbox.selection import Action, act_on_each, act_on_selected
 from aenv.cli.sandbox.shell import attach
 from aenv.cli.sandbox.terminal import is_interactive
 from aenv.client.api import ApiError, Client, connect
-from aenv.errors import AenvError, InvalidRequest
-
-Action = Callable[[Client, str], object]  # Takes the path of a sandbox.
+from aenv.errors import InvalidRequest
 
 
 def start(
@@ -34,10 +35,7 @@ def start(
         bool, typer.Option("--detach", "-d", help="Open no shell, as in a pipe.")
     ] = False,
     timeout: options.TimeoutOption = None,
-    metadata: Annotated[
-        list[str] | None,
-        typer.Option("--metadata", "-m", metavar="KEY=VALUE", help="A label; may be repeated."),
-    ] = None,
+    metadata: options.LabelOption = None,
     env: options.EnvOption = None,
     cpus: options.CpusOption = None,
     memory: options.MemoryOption = None,
@@ -86,7 +84,11 @@ def start(
     return None
 
 
-def pause(ids: options.SandboxesArgument, disk_only: options.DiskOnlyOption = False) -> None:
+def pause(
+    ids: options.SandboxesArgument = None,
+    metadata: options.FilterOption = None,
+    disk_only: options.DiskOnlyOption = False,
+) -> None:
     """Save sandboxes to the store, and free their RAM."""
 
     def act(client: Client, path: str) -> None:
@@ -96,11 +98,12 @@ def pause(ids: options.SandboxesArgument, disk_only: options.DiskOnlyOption = Fa
             if error.status != 409 or client.call("GET", path)["state"] != "paused":
                 raise
 
-    _each_sandbox(ids, "Pausing", act)
+    act_on_selected(ids, metadata, "Pausing", act, state="running")
 
 
 def resume(
-    ids: options.SandboxesArgument,
+    ids: options.SandboxesArgument = None,
+    metadata: options.FilterOption = None,
     timeout: options.TimeoutOption = None,
     reboot: Annotated[
         bool, typer.Option("--reboot", help="Boot from the disk, and drop the saved memory.")
@@ -110,7 +113,7 @@ def resume(
     body = omit_none(timeout=timeout, memory=False if reboot else None)
     # Connecting leaves a running sandbox as it is, which would be no reboot.
     route = "resume" if reboot else "connect"
-    _each_sandbox(ids, "Resuming", _post(route, body))
+    act_on_selected(ids, metadata, "Resuming", _post(route, body), state="paused")
 
 
 def timeout(
@@ -123,66 +126,65 @@ def timeout(
     ],
 ) -> None:
     """Set how much longer a sandbox runs."""
-    _each_sandbox([sandbox], "Setting the deadline of", _post("timeout", {"timeout": duration}))
+    act_on_each([sandbox], "Setting the deadline of", _post("timeout", {"timeout": duration}))
 
 
-def rm(
-    ids: Annotated[list[str] | None, options.sandbox_argument(help="Sandboxes.")] = None,
-    metadata: options.FilterOption = None,
-) -> None:
+def rm(ids: options.SandboxesArgument = None, metadata: options.FilterOption = None) -> None:
     """End sandboxes for good, running or paused."""
-    if bool(ids) == bool(metadata):
-        raise InvalidRequest("name the sandboxes either by their ids or with --metadata KEY=VALUE")
+    selection.require_one_way(ids, metadata)
     if ids:
-        return _each_sandbox(ids, "Ending", lambda client, path: client.call("DELETE", path))
+        return act_on_each(ids, "Ending", lambda client, path: client.call("DELETE", path))
     query = {"metadata": options.metadata_filter(metadata)}
     with connect() as client, spinner("Ending all that match"):
         reply = client.call("DELETE", "/sandboxes", params=query)
     for sandbox_id in reply["sandboxIDs"]:
         print(sandbox_id)
-    if nodes := client.unreachable_nodes:
-        raise AenvError(f"some nodes did not answer ({nodes})\nTry again for their sandboxes.")
-    return None
+    return selection.require_all_nodes(client)
 
 
 def fork(
     sandbox: options.SandboxArgument,
-    count: Annotated[int, typer.Option("--count", "-n", metavar="N", min=1, help="Copies.")] = 1,
+    count: Annotated[
+        int | None, typer.Option("--count", "-n", metavar="N", min=1, help="Copies; by default 1.")
+    ] = None,
+    metadata: options.LabelOption = None,
+    each: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=A,B,...", help="A label with a value for each; may be repeated."),
+    ] = None,
+    index: Annotated[
+        str | None, typer.Option(metavar="KEY", help="A label that numbers them, from 0.")
+    ] = None,
     timeout: options.TimeoutOption = None,
     spread: Annotated[bool, typer.Option("--spread", help="Share them among the nodes.")] = False,
     as_json: options.FullReplyOption = False,
 ) -> None:
     """Start copies of a running sandbox, processes and all."""
-    body = omit_none(count=count, timeout=timeout, spread=spread or None)
+    labels = labels_of_children(count, metadata, each, index)
+    body = omit_none(count=len(labels), timeout=timeout, spread=spread or None)
+    if any(labels):
+        body["metadata"] = labels
     with connect() as client:
         source = find_sandbox(client, sandbox)
         with spinner(f"Forking {source}"):
             results = client.call("POST", f"/sandboxes/{source}/fork", json=body)
-    children = [each["sandbox"] for each in results if "sandbox" in each]
+    children = [result["sandbox"] for result in results if "sandbox" in result]
     if as_json:
         print_json(children)
     else:
         for child in children:
             print(child["sandboxID"])
-    failures = Counter(each["error"]["message"] for each in results if "error" in each)
-    for message, times in failures.items():
-        print_status(f"aenv: {plural(times, 'fork')} of {count} failed: {message}")
+    failures = defaultdict(list)
+    for own, result in zip(labels, results, strict=True):
+        if "error" in result:
+            failures[printable(result["error"]["message"])].append(own)
+    for message, failed in failures.items():
+        print_status(f"aenv: {plural(len(failed), 'fork')} of {len(labels)} failed: {message}")
+        for own in failed if each or index else ():
+            print_status(f"  {metadata_of({'metadata': own})}")
     if failures:
         raise typer.Exit(1)
 
 
 def _post(route: str, body: object) -> Action:
     return lambda client, path: client.call("POST", f"{path}/{route}", json=body)
-
-
-def _each_sandbox(texts: list[str], title: str, act: Action) -> None:
-    with connect() as client:
-        sandboxes = SandboxFinder(client)
-
-        def one(text: str) -> None:
-            sandbox_id = sandboxes.find(text)
-            with spinner(f"{title} {sandbox_id}"):
-                act(client, f"/sandboxes/{sandbox_id}")
-            print(sandbox_id, flush=True)
-
-        for_each(texts, one)

@@ -1,5 +1,6 @@
 """`aenv ls`, and the cells that other views of sandboxes share."""
 
+import math
 from enum import StrEnum
 from operator import itemgetter
 from typing import Annotated
@@ -7,13 +8,16 @@ from typing import Annotated
 import typer
 
 from aenv.cli import options, output
-from aenv.cli.output import STATE_STYLES, Column, age, duration, mebibytes, seconds_until
+from aenv.cli.output import STATE_STYLES, Column, age, duration, mebibytes, quoted, seconds_until
 from aenv.client.api import Json, connect
+
+MAX_LABEL_WIDTH = 32
 
 
 class State(StrEnum):
     running = "running"
     paused = "paused"
+    ended = "ended"
 
 
 def template_of(sandbox: Json) -> str:
@@ -21,11 +25,15 @@ def template_of(sandbox: Json) -> str:
 
 
 def metadata_of(sandbox: Json) -> str:
-    return " ".join(f"{key}={value}" for key, value in sandbox["metadata"].items())
+    """Quote what could pass for another label."""
+    pairs = sandbox["metadata"].items()
+    return " ".join(f"{quoted(key, also='=')}={quoted(value)}" for key, value in pairs)
 
 
 def time_left(sandbox: Json) -> str:
     """The time until its deadline or, while it is paused, until it is deleted."""
+    if sandbox["state"] == "ended":
+        return "-"
     end = sandbox["endAt" if sandbox["state"] == "running" else "expiresAt"]
     return duration(seconds_until(end)) if end else "-"
 
@@ -50,18 +58,80 @@ def ls(
         typer.Option(metavar="NAME", help="Only of this.", autocompletion=options.complete_origins),
     ] = None,
     metadata: options.FilterOption = None,
+    with_ended: Annotated[
+        bool, typer.Option("--all", "-a", help="Also those that ended in the last hour.")
+    ] = False,
+    label: Annotated[
+        list[str] | None,
+        typer.Option("--label", "-L", metavar="KEY", help="Give it a column; may be repeated."),
+    ] = None,
+    sort: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Sort by this label, lowest first.")
+    ] = None,
+    reverse: Annotated[bool, typer.Option("--reverse", "-r", help="Reverse the order.")] = False,
     quiet: options.QuietOption = False,
     as_json: options.JsonOption = False,
 ) -> None:
     """List sandboxes, newest first."""
     wanted = options.metadata_filter(metadata)
+    states = state.value if state else None
+    if with_ended and state is not State.ended:
+        states = f"{states or 'running,paused'},ended"
     with connect() as client:
-        found = client.list_all("/v2/sandboxes", state=state, template=template, metadata=wanted)
+        found = client.list_all("/v2/sandboxes", state=states, template=template, metadata=wanted)
+    if sort is not None:
+        found = sorted_by_label(found, sort, reverse=reverse)
+    elif reverse:
+        found.reverse()
     if quiet:
         for each in found:
             print(each["sandboxID"])
     else:
         is_filtered = state or template or wanted
         if_none = "No sandbox matches." if is_filtered else "No sandboxes. `aenv start` makes one."
-        output.show_list(found, SANDBOX_COLUMNS, as_json=as_json, if_none=if_none)
+        keys = list(dict.fromkeys([*(label or ()), *([] if sort is None else [sort])]))
+        output.show_list(found, _columns(found, keys), as_json=as_json, if_none=if_none)
     output.warn_if_incomplete(client)
+
+
+def sorted_by_label(sandboxes: list[Json], key: str, *, reverse: bool) -> list[Json]:
+    """Numbers come first, by value, then text, and then those without it, in either order."""
+    numbers, texts, missing = [], [], []
+    for each in sandboxes:
+        if (value := each["metadata"].get(key)) is None:
+            missing.append(each)
+        elif (number := _as_number(value)) is None:
+            texts.append((value, each))
+        else:
+            numbers.append((number, each))
+    numbers.sort(key=itemgetter(0), reverse=reverse)
+    texts.sort(key=itemgetter(0), reverse=reverse)
+    return [each for _, each in (*numbers, *texts)] + missing
+
+
+def _as_number(text: str) -> float | None:
+    try:
+        return None if math.isnan(number := float(text)) else number
+    except ValueError:
+        return None
+
+
+def _columns(sandboxes: list[Json], keys: list[str]) -> list[Column]:
+    """The usual columns, with one for each of these labels, and for why any have ended."""
+
+    def of_label(key: str) -> Column:
+        def cell(sandbox: Json) -> str:
+            value = sandbox["metadata"].get(key)
+            return "-" if value is None else output.cut(quoted(value), MAX_LABEL_WIDTH)
+
+        return Column(output.cut(output.printable(key.upper()), MAX_LABEL_WIDTH), cell)
+
+    def other_labels(sandbox: Json) -> str:
+        others = {key: value for key, value in sandbox["metadata"].items() if key not in keys}
+        return metadata_of({"metadata": others})
+
+    identity, state, *details, metadata = SANDBOX_COLUMNS
+    reason = Column("REASON", lambda each: each.get("endReason") or "-")
+    reasons = [reason] if any(each["state"] == "ended" for each in sandboxes) else []
+    labels = map(of_label, keys)
+    return [identity, state, *reasons, *labels, *details, metadata._replace(cell=other_labels)]

@@ -9,8 +9,9 @@ from aenv.cli import options
 from aenv.cli.lookup import expand_prefix, find_sandbox, find_snapshot, for_each, is_id_prefix
 from aenv.cli.options import omit_none
 from aenv.cli.output import Column, age, print_json, short_name, show_list, spinner
+from aenv.cli.sandbox.listing import metadata_of
 from aenv.client.api import Json, connect, segment
-from aenv.errors import NotFound
+from aenv.errors import InvalidRequest, NotFound
 
 app = typer.Typer(help="Take, list and delete snapshots.", no_args_is_help=True)
 
@@ -19,6 +20,7 @@ _COLUMNS = (
     Column("OF SANDBOX", itemgetter("sandboxID"), rank=1),
     Column("AGE", lambda each: age(each["createdAt"]), is_number=True),
     Column("NAME", lambda each: " ".join(map(short_name, each["names"]))),
+    Column("METADATA", lambda each: metadata_of(each) if "metadata" in each else ""),
 )
 
 
@@ -46,24 +48,43 @@ def create(
 @app.command()
 def ls(
     sandbox: Annotated[str | None, options.sandbox_argument(help="Only this one's.")] = None,
+    metadata: options.FilterOption = None,
     quiet: options.QuietOption = False,
     as_json: options.JsonOption = False,
 ) -> None:
     """List snapshots, newest first."""
     with connect() as client:
         sandbox_id = None if sandbox is None else find_sandbox(client, sandbox)
-        found = client.list_all("/snapshots", sandboxID=sandbox_id)
+        wanted = options.metadata_filter(metadata)
+        found = client.list_all("/snapshots", sandboxID=sandbox_id, metadata=wanted)
     if quiet:
         for snapshot_id in dict.fromkeys(each["immutableID"] for each in found):
             print(snapshot_id)
     else:
-        if_none = "No snapshots. `aenv snapshot create ID` takes one."
+        advice = "No snapshots. `aenv snapshot create ID` takes one."
+        if_none = "No snapshot matches." if wanted else advice
         show_list(found, _COLUMNS, as_json=as_json, if_none=if_none)
 
 
 @app.command()
-def rm(snapshots: Annotated[list[str], options.snapshot_argument(help="Names or ids.")]) -> None:
+def rm(
+    snapshots: Annotated[list[str] | None, options.snapshot_argument(help="Names or ids.")] = None,
+    metadata: options.FilterOption = None,
+) -> None:
     """Delete snapshots. Sandboxes that began as them go on."""
+    if bool(snapshots) == bool(metadata):
+        raise InvalidRequest("give either the snapshots' names or ids, or --metadata KEY=VALUE")
+    if snapshots:
+        return _delete_each(snapshots)
+    query = {"metadata": options.metadata_filter(metadata)}
+    with connect() as client, spinner("Deleting all that match"):
+        deleted = client.call("DELETE", "/snapshots", params=query)["snapshotIDs"]
+    for reference in deleted:
+        print(short_name(reference))
+    return None
+
+
+def _delete_each(snapshots: list[str]) -> None:
     with connect() as client:
         # The route deletes templates too, so only what is listed as a snapshot is sent to it.
         listed = client.list_all("/snapshots")

@@ -131,7 +131,7 @@ class LineageTree:
             ]
         sandbox = self._sandboxes.get(member)
         state = sandbox["state"] if sandbox else self._missing_state
-        labels = printable(metadata_of(sandbox)[:MAX_CELL]) if sandbox else ""
+        labels = printable(output.cut(metadata_of(sandbox))) if sandbox else ""
         return [
             (f"{member} ", ""),
             (state, STATE_STYLES.get(state, "dim")),

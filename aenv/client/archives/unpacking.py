@@ -45,7 +45,8 @@ def unpack(
                 if links_may_leave or not (entry.issym() and leaves):
                     tree.add(parts, entry, stream)
     except OSError as error:
-        raise HostError(f"cannot write {where}: {error.strerror}") from None
+        shown = str(where).replace("\n", "\\n")  # The guest chose the name.
+        raise HostError(f"cannot write {shown}: {error.strerror}") from None
     return tree.skipped
 
 

@@ -21,7 +21,14 @@ def start(sandbox, seconds, **options):
 
 
 def has_daemon(sandbox, seconds):
-    return bool(run(sandbox, f"pgrep -xf '/bin/sleep {seconds}' || true"))
+    commands = run(sandbox, "/.aenv/bin/ps -o args").splitlines()
+    return f"/bin/sleep {seconds}" in commands
+
+
+def check_a_tree_is_killed(sandbox):
+    """For guests in which something else manages cgroups too."""
+    assert sandbox.commands.kill(start(sandbox, 2000, envs=TREE))
+    assert not has_daemon(sandbox, 2000)
 
 
 def test_a_signal_hits_the_tree_only_on_request(shared, envd):
