@@ -15,6 +15,7 @@ from aenv.sandbox.machine import Machine
 from aenv.sandbox.manager import SandboxManager
 from aenv.sandbox.protocols import OwnershipLost
 from aenv.sandbox.sandbox import KILL_TIMEOUT
+from aenv.sandbox.snapshot import Snapshot
 from aenv.sandbox.state import now
 from aenv.storage.records import SandboxRecord, SandboxSettings
 from aenv.storage.table import Table
@@ -121,7 +122,7 @@ async def test_a_kill_does_not_wait_out_resumes_that_hang(autojump_clock, nurser
         await trio.sleep_forever()
 
     async def load(*_):
-        return SimpleNamespace(memory=True, original=None, team="default", sandbox_id=None)
+        return Snapshot(guest=None, disk=None, memory=True)
 
     manager = await manager_with(paused_record(), MemoryStore(), nursery)
     monkeypatch.setattr(manager.snapshots, "load", load)
