@@ -9,11 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+from pydantic import TypeAdapter
 
+from aenv.api.control.routes.diffs import Diff
 from tests.support.harness import eventually, run
 
 pytestmark = pytest.mark.vm
 
+DOCUMENTED = TypeAdapter(Diff)
 TASK = """
     mkdir -p /task/tests && cd /task
     echo 'def add(a, b): return a - b' > add.py
@@ -34,6 +37,7 @@ def get(node, subject, **params):
 def kinds(node, subject, **params):
     reply = get(node, subject, **params)
     assert reply.status_code == 200, reply.text
+    assert DOCUMENTED.validate_json(reply.content, strict=True) == reply.json()
     assert reply.json()["truncated"] is False
     return {change["path"]: change["kind"] for change in reply.json()["changes"]}
 

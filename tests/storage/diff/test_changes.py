@@ -6,6 +6,7 @@ import shutil
 import stat
 from contextlib import suppress
 from itertools import count
+from subprocess import CalledProcessError
 
 import pytest
 
@@ -93,8 +94,11 @@ class Vandal:
     def do_truncate(self):
         os.truncate(self.pick(stat.S_ISREG), self.rng.randrange(100_000))
 
-    def do_allocate(self):
-        call("sh", "-c", 'fallocate -n -l 200000 "$0" || true', self.pick(stat.S_ISREG))
+    def do_fallocate(self):
+        how = self.rng.choice(["--keep-size", "--punch-hole", "--zero-range", "--collapse-range"])
+        where = [f"--{x}={self.rng.randrange(1, 50) * BLOCK_SIZE}" for x in ("offset", "length")]
+        with suppress(CalledProcessError):
+            call("fallocate", how, *where, self.pick(stat.S_ISREG))
 
     def do_rewrite_the_same(self):
         shutil.copy2(path := self.pick(stat.S_ISREG), copy := self.new_path())

@@ -24,6 +24,7 @@ BEFORE = r"""
     head -c 5000 /dev/urandom | tee binary > gone-binary; printf 'caf\xe9\n' > latin
     touch gone-empty filled; echo x | tee emptied script was-file was-folder/f moved/in/f owned
     echo x | tee 'with space' becomes-link private; ln -s text link; ln -s text was-link
+    ln -s moved was-link-to-folder; mkdir becomes-link-too; echo x > becomes-link-too/f
     printf -- '-- a\n++ b\n\\ c\n' > marks
 """
 AFTER = r"""
@@ -31,12 +32,13 @@ AFTER = r"""
     sed -i '3d; 50s/$/!/; 90a new' text; printf 'a\r\nc\r\n' > crlf; printf 'a\nb\n' > no-newline
     printf a > newline; printf '\0' >> binary; printf 'caf\xe8\n' > latin; rm gone-*
     echo y > filled; : > emptied; touch new-empty; chmod +x script; echo z >> 'with space'
-    rm -r was-* becomes-link; mkdir was-file; echo in > was-file/f; echo f | tee was-folder was-link
+    rm -r was-* becomes-*; mkdir was-file; echo in > was-file/f; echo f | tee was-folder was-link
     ln -s $'\xff' becomes-link; ln -sfn $'two\nlines' link; mv moved renamed; ln text hard
     printf 'diff --git a/x b/x\n@@ -1 +1 @@\n\r\f\n' > marks; truncate -s 1M sparse
     for name in $'new\nline' $'\xff\t' 'q"uo\te' é ' lead' 'trail ' -dash 'a b/c'; do
         mkdir -p -- "$(dirname -- "$name")"; echo odd > "./$name"
     done
+    mkdir was-link-to-folder; echo x > was-link-to-folder/f; ln -s text becomes-link-too
     touch 'empty "name"' $(printf %0200d 0)
     mkdir empty; mkfifo fifo; mknod device c 300 70000; chown 70000:5 owned; chmod 600 private
     touch .git/{HEAD,index} .GIT. 'GIT~1' 'a\.git'; ln -s x .gitmodules

@@ -101,9 +101,8 @@ async def of_snapshot(
     with Pins() as pins:
         new = await services.catalog.open(build.snapshot_id, pins)
         origin_id = None if query.since else await _find_origin(services, new)
-        await _send(
-            services, await _open_base(services, query.since, origin_id, pins), new, query, reply
-        )
+        old = await _open_base(services, query.since, origin_id, pins)
+        await _send(services, old, new, query, reply)
 
 
 async def _send(
@@ -117,9 +116,8 @@ async def _open_base(
     services: Services, since: str | None, origin_id: str | None, pins: Pins
 ) -> Snapshot:
     if since is not None and since != origin_id:  # That may be a public template's.
-        return await services.catalog.open(
-            (await services.catalog.resolve(since)).build.snapshot_id, pins
-        )
+        build = (await services.catalog.resolve(since)).build
+        return await services.catalog.open(build.snapshot_id, pins)
     if origin_id is not None:
         with suppress(NotFound):
             return await services.catalog.open(origin_id, pins)
