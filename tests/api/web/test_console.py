@@ -56,6 +56,10 @@ def test_runs_are_sorted_summed_up_and_filtered_as_they_change(page, node, group
     expect(listed_ids(page).first).to_be_focused()
     expect(row_of(page, group.honest).get_by_role("checkbox")).to_be_checked()
 
+    button(page, "reward").press("Enter")
+    expect(listed_ids(page).first).to_have_text(short(group.lost))
+    expect(button(page, "reward")).to_be_focused()
+    page.keyboard.press("Enter")
     page.get_by_label("Filter").fill("run=console reward<=10")
     link(page, "Tree").click()
     page.reload()
@@ -104,8 +108,9 @@ def test_fork_pause_resume_and_kill(page, node, group):
     child = SimpleNamespace(sandbox_id=page.url.rpartition("/")[2])
 
     button(page, "Pause").click()
+    expect(button(page, "Resume")).to_be_enabled()
     expect(state).to_have_text("Paused")
-    button(page, "Resume").click()
+    page.keyboard.press("Enter")  # The same button now resumes.
     button(dialog, "Resume").click()
     expect(state).to_have_text("Running")
     button(page, "Kill").click()

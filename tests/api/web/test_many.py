@@ -90,7 +90,8 @@ def test_the_page_and_the_polls_stay_small(page, crowded):
     urls = requests_of(page)
     share = cpu_share(crowded, lambda: page.wait_for_timeout(WATCHED_FOR * 1000))
     print("watched, the node uses", share)
-    assert 20 <= sum("nextToken" in url for url in urls) <= 40
+    # The whole list once or twice, and its first 1,000 every 15 s.
+    assert 20 <= sum("nextToken" in url for url in urls) <= 2 * 20 + 2 * WATCHED_FOR / 15
 
     page.goto(f"{crowded.url}/ui/tree")
     page.get_by_text("10,001 sandboxes").wait_for()

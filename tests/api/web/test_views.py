@@ -119,11 +119,18 @@ def test_a_team_sees_only_its_own_and_a_restart_loses_nothing(page, start_node):
     button(page, "Sign out").click()
     sign_in(page, node)
     expect(row_of(page, theirs)).to_be_visible()
+    ended = node.create()
+    run(ended, "echo last words")
+    ended.kill()
     node.stop()
     expect(page.get_by_role("alert")).to_contain_text("may be out of date")
     expect(row_of(page, theirs)).to_be_visible()
     node.start()
     expect(page.get_by_role("alert")).to_be_hidden()
+    expect(row_of(page, ended)).to_be_hidden()  # The node has forgotten all but its history.
+    page.goto(f"{node.url}/ui/sandboxes/{ended.sandbox_id}")
+    expect(page.locator(".own")).to_contain_text("echo last words")
+    expect(page.locator(".page-head")).to_contain_text("Killed")
 
 
 def test_a_new_tab_is_signed_in_until_any_signs_out(page, node):

@@ -1,6 +1,8 @@
 // Calls the node's API with the key. The key goes only in a header, and only to this origin.
 
-export class ApiError extends Error {
+const READ_TIMEOUT = 30_000;
+
+class ApiError extends Error {
   constructor(status, details) {
     super(details.message);
     Object.assign(this, { status, details });
@@ -43,8 +45,13 @@ export async function request(method, target, { query = {}, body, signal } = {})
   throw error;
 }
 
-export const get = async (target, query, signal) =>
-  (await request("GET", target, { query, signal })).json();
+/** For what a node answers at once. One that hangs then counts as one that does not answer. */
+function read(target, query, signal) {
+  const signals = [signal, AbortSignal.timeout(READ_TIMEOUT)].filter(Boolean);
+  return request("GET", target, { query, signal: AbortSignal.any(signals) });
+}
+
+export const get = async (target, query, signal) => (await read(target, query, signal)).json();
 
 /** Turns a 404 into null. */
 export const orMissing = (reply) =>
@@ -52,7 +59,7 @@ export const orMissing = (reply) =>
 
 /** One page of a list, the token of the next, and the nodes that are missing from it. */
 export async function getPage(target, query, signal) {
-  const response = await request("GET", target, { query, signal });
+  const response = await read(target, query, signal);
   return {
     items: await response.json(),
     nextToken: response.headers.get("X-Next-Token"),

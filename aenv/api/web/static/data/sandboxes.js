@@ -1,5 +1,5 @@
-// The team's sandboxes, as far as this tab knows them. The newest are read often. The whole list is
-// read again the less often the longer it is, so that watching costs a node the same at any size.
+// The team's sandboxes, as far as this tab knows them. The newest are read often, and longer parts
+// of the list less often, so that watching costs a node about the same at any size.
 
 import { redraw, watch } from "../core/live.js";
 import { get, getPage, orMissing, path } from "./api.js";
@@ -9,8 +9,9 @@ export const MAX_SANDBOXES = 20_000;
 const POLL_INTERVAL = 2000;
 const PAUSED_POLL_INTERVAL = 10_000;
 const NEWEST = 100;
+const RECENT = 1000;
 const PAGE_SIZE = 500;
-const REREAD_AFTER_EACH = 15; // Milliseconds for each sandbox in the list.
+const REREAD_AFTER_EACH = 15; // Milliseconds for each sandbox that is read.
 
 const known = new Map();
 let reads = 0;
@@ -73,8 +74,8 @@ function dropMissing(labels, read, startedAfter) {
 const escapeTwice = (text) => encodeURIComponent(encodeURIComponent(text.toWellFormed()));
 const metadataFilter = (labels) => labels.map((pair) => pair.map(escapeTwice).join("=")).join("&");
 
-/** Reads the whole list, or else only as far as the first page that ends with a known sandbox. */
-async function readList(labels, isWhole, signal) {
+/** Reads at least `least` sandboxes, and then on until a page ends with one that is known. */
+async function readList(labels, least, signal) {
   const read = ++reads;
   const query = { state: "running,paused,ended", metadata: metadataFilter(labels), limit: NEWEST };
   const unreachable = new Set();
@@ -89,7 +90,7 @@ async function readList(labels, isWhole, signal) {
     for (const node of page.unreachable) unreachable.add(node);
     total += page.items.length;
     Object.assign(query, { nextToken: page.nextToken, limit: PAGE_SIZE });
-    goesOn = page.nextToken && total < MAX_SANDBOXES && (isWhole || !isKnown);
+    goesOn = page.nextToken && total < MAX_SANDBOXES && (total < least || !isKnown);
     redraw();
   }
   const reachedEnd = !query.nextToken;
@@ -106,10 +107,14 @@ async function readList(labels, isWhole, signal) {
  */
 export function watchSandboxes(labels = []) {
   async function load(signal, last) {
-    const isDue = !last || Date.now() > last.readAt + last.total * REREAD_AFTER_EACH;
-    const result = await readList(labels, isDue, signal);
-    if (result.isWhole) return { ...result, readAt: Date.now() };
-    return { ...last, unreachable: result.unreachable };
+    const isDue = (readAt, size) => Date.now() > readAt + size * REREAD_AFTER_EACH;
+    let least = NEWEST;
+    if (!last || isDue(last.wholeAt, last.total)) least = MAX_SANDBOXES;
+    else if (isDue(last.recentAt, RECENT)) least = RECENT;
+    const result = await readList(labels, least, signal);
+    const recentAt = result.isWhole || least > NEWEST ? Date.now() : last.recentAt;
+    if (result.isWhole) return { ...result, recentAt, wholeAt: Date.now() };
+    return { ...last, recentAt, unreachable: result.unreachable };
   }
   return watch(`sandboxes ${metadataFilter(labels)}`, load, POLL_INTERVAL);
 }
@@ -125,20 +130,19 @@ async function readEnd(id, signal) {
 /** Keeps one sandbox up to date. Its `sandbox` is missing if it is unknown, or not loaded yet. */
 export function watchSandbox(id) {
   async function load(signal, last) {
-    if (last?.ended) return last;
+    if (last?.state === "ended") return last;
     const read = ++reads;
     const reply = await orMissing(get(path`/sandboxes/${id}`, {}, signal));
-    if (reply) store(reply, read);
-    return reply ? {} : { isGone: true, ended: await readEnd(id, signal) };
+    if (!reply) return readEnd(id, signal);
+    store(reply, read);
+    return known.get(id);
   }
   const found = known.get(id);
   const resource = watch(`sandbox ${id}`, load, pollInterval(found));
-  const { isGone, ended } = resource.value ?? {};
-  const isOutOfDate = isGone && found?.state !== "ended";
-  const sandbox = isOutOfDate
-    ? ended && { ...ended, labels: found?.labels ?? ended.labels }
-    : found;
-  return { resource, sandbox };
+  // The list may be slower to show an end, but only it has the labels of an ended sandbox.
+  const isEndNew = resource.value?.state === "ended" && found && found.state !== "ended";
+  const sandbox = isEndNew ? { ...found, ...resource.value, labels: found.labels } : found;
+  return { resource, sandbox: sandbox ?? resource.value };
 }
 
 /** How often to ask about one sandbox. */

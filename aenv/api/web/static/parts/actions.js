@@ -143,17 +143,18 @@ const askToFork = ([sandbox]) =>
 /** A button for each action that the key may take on some of the sandboxes. */
 export function actionButtons(sandboxes) {
   if (!mayWrite()) return [];
-  const inState = (...states) => sandboxes.filter((each) => states.includes(each.state));
+  const { running = [], paused = [] } = Object.groupBy(sandboxes, (each) => each.state);
   function offer(label, icon, targets, act) {
     const isBusy = targets.some(({ id }) => busy.has(id));
     // Not `disabled`, which would take the focus away.
-    const props = { key: label, icon, "aria-disabled": isBusy };
+    const props = { icon, "aria-disabled": isBusy };
     return targets.length > 0 && button(label, () => isBusy || act(targets), props);
   }
   return [
-    offer("Pause", "pause", inState("running"), pause),
-    offer("Resume", "resume", inState("paused"), askToResume),
-    sandboxes.length === 1 && offer("Fork", "fork", inState("running"), askToFork),
-    offer("Kill", "kill", inState("running", "paused"), askToKill),
+    // One button for both, so that it keeps the focus when it turns into the other.
+    offer("Pause", "pause", running, pause) || offer("Resume", "resume", paused, askToResume),
+    running.length > 0 && offer("Resume", "resume", paused, askToResume),
+    sandboxes.length === 1 && offer("Fork", "fork", running, askToFork),
+    offer("Kill", "kill", [...running, ...paused], askToKill),
   ];
 }

@@ -6,7 +6,7 @@ import { h } from "../core/dom.js";
 import { bytes, count, counted, shortId } from "../core/format.js";
 import { memoized, remember, thenRedraw, watch } from "../core/live.js";
 import { oneLine } from "../core/text.js";
-import { get, path } from "../data/api.js";
+import { path, request } from "../data/api.js";
 import { mayWrite } from "../data/session.js";
 import {
   badge,
@@ -36,7 +36,7 @@ const isTest = ({ path, type }) =>
 
 const scope = () => ({ since: option("since") ?? "", path: option("path") ?? "" });
 
-function requestOf(sandbox) {
+function stateOf(sandbox) {
   const key = `diff ${JSON.stringify([sandbox.id, scope()])}`;
   const create = () => ({ key, version: 0, opened: new Set(), filter: "", most: CHANGES_AT_ONCE });
   return remember(key, create);
@@ -44,21 +44,21 @@ function requestOf(sandbox) {
 
 /** Asks for a new diff. Open patches are closed, since each would take a diff of its own. */
 export function requestDiff(sandbox) {
-  const request = requestOf(sandbox);
-  request.version += 1;
-  request.opened.clear();
+  const state = stateOf(sandbox);
+  state.version += 1;
+  state.opened.clear();
 }
 
 /** The resource of a sandbox's diff, if one was asked for. A paused one has no guest to disturb. */
 export function diffOf(sandbox) {
-  const request = requestOf(sandbox);
-  if (sandbox.state === "paused") request.version ||= 1;
+  const state = stateOf(sandbox);
+  if (sandbox.state === "paused") state.version ||= 1;
   const query = scope();
-  const load = async (signal) => ({
-    ...(await get(path`/sandboxes/${sandbox.id}/diff`, query, signal)),
-    takenAt: Date.now(),
-  });
-  return request.version ? watch(`${request.key} ${request.version}`, load) : null;
+  async function load(signal) {
+    const reply = await request("GET", path`/sandboxes/${sandbox.id}/diff`, { query, signal });
+    return { ...(await reply.json()), takenAt: Date.now() };
+  }
+  return state.version ? watch(`${state.key} ${state.version}`, load) : null;
 }
 
 function attributes({ type, kind, fields = [], target, size, mode, uid, gid }) {
@@ -73,13 +73,13 @@ function attributes({ type, kind, fields = [], target, size, mode, uid, gid }) {
   return notes.filter(Boolean).join(" · ");
 }
 
-function changeItem(change, sandbox, request, { since }, otherPaths) {
+function changeItem(change, sandbox, state, { since }, otherPaths) {
   const key = change.pathBase64 ?? change.path;
   // A patch is asked for by its path, which has to be text.
   const hasPatch = mayWrite() && change.type === "file" && !change.pathBase64;
-  const isOpen = request.opened.has(key);
+  const isOpen = state.opened.has(key);
   const name = change.path.lastIndexOf("/") + 1;
-  const props = { "aria-expanded": isOpen, onclick: thenRedraw(() => toggle(request.opened, key)) };
+  const props = { "aria-expanded": isOpen, onclick: thenRedraw(() => toggle(state.opened, key)) };
   return h(
     "li",
     { key },
@@ -98,7 +98,7 @@ function changeItem(change, sandbox, request, { since }, otherPaths) {
       otherPaths && !otherPaths.has(change.path) && badge("only here"),
       h("span.text.faint.optional", attributes(change)),
     ),
-    isOpen && filePatch(sandbox.id, change.path, since, request.version),
+    isOpen && filePatch(sandbox.id, change.path, since, state.version),
   );
 }
 
@@ -109,11 +109,11 @@ function survey(changes) {
 }
 
 function changeList(sandbox, diff, otherPaths) {
-  const request = requestOf(sandbox);
-  const { tests, ordered, byKind } = memoized(request.key, [diff], () => survey(diff.changes));
-  const shown = ordered.filter((change) => change.path.includes(request.filter));
-  const onFilter = thenRedraw((text) => (request.filter = text));
-  const showMore = thenRedraw(() => (request.most += CHANGES_AT_ONCE));
+  const state = stateOf(sandbox);
+  const { tests, ordered, byKind } = memoized(state.key, [diff], () => survey(diff.changes));
+  const shown = ordered.filter((change) => change.path.includes(state.filter));
+  const onFilter = thenRedraw((text) => (state.filter = text));
+  const showMore = thenRedraw(() => (state.most += CHANGES_AT_ONCE));
   const again = thenRedraw(() => requestDiff(sandbox));
   const tallies = Object.keys(KINDS).map(
     (kind) =>
@@ -126,7 +126,7 @@ function changeList(sandbox, diff, otherPaths) {
       h("b", counted(diff.changes.length, "change")),
       tallies,
       h("span.spacer"),
-      ordered.length > 20 && searchBox("Filter paths", "Filter paths", request.filter, onFilter),
+      ordered.length > 20 && searchBox("Filter paths", "Filter paths", state.filter, onFilter),
       h("span.muted.optional", `since ${shortId(diff.since)}, taken `, timeAgo(diff.takenAt)),
       button("Take again", again, { icon: "refresh", class: "quiet" }),
     ),
@@ -139,10 +139,10 @@ function changeList(sandbox, diff, otherPaths) {
     diff.truncated && notice("warn", "The list is cut short. Narrow it to a folder."),
     h(
       "ul.entries",
-      shown.slice(0, request.most).map((x) => changeItem(x, sandbox, request, diff, otherPaths)),
+      shown.slice(0, state.most).map((x) => changeItem(x, sandbox, state, diff, otherPaths)),
     ),
-    shown.length > request.most &&
-      button(`Show more (${count(shown.length - request.most)})`, showMore, {
+    shown.length > state.most &&
+      button(`Show more (${count(shown.length - state.most)})`, showMore, {
         class: "quiet more",
       }),
   );

@@ -17,6 +17,8 @@ const STEPS = new Map([
   ["Home", -Infinity],
 ]);
 
+const stateShownIn = new WeakMap(); // One scroller shows one list after another.
+
 const indexOf = (rows, key) => (key === null ? -1 : rows.findIndex((row) => row.key === key));
 
 /** When rows come or go above those in sight, scrolls by as much, so that nothing seems to move. */
@@ -50,10 +52,11 @@ function handleKey(state, event) {
 }
 
 function settle(state, scroller) {
-  if (state.mustScroll || state.scroller !== scroller) scroller.scrollTop = state.top;
+  if (state.mustScroll || stateShownIn.get(scroller) !== state) scroller.scrollTop = state.top;
   if (state.mustFocus) {
     scroller.querySelector("[data-current] .primary")?.focus({ preventScroll: true });
   }
+  stateShownIn.set(scroller, state);
   Object.assign(state, { scroller, mustScroll: false, mustFocus: false });
 }
 
@@ -63,7 +66,8 @@ function settle(state, scroller) {
  */
 export function longList({ name, label, head, rows, describe }) {
   const state = remember(`list ${name}`, () => ({ top: 0, rows: [], focusedKey: null }));
-  if (state.scroller?.isConnected && !state.mustScroll) state.top = state.scroller.scrollTop;
+  const isShown = state.scroller?.isConnected && stateShownIn.get(state.scroller) === state;
+  if (isShown && !state.mustScroll) state.top = state.scroller.scrollTop;
   keepPlace(state, rows);
   const first = Math.max(Math.floor(state.top / ROW_HEIGHT) - ROWS_BEYOND_SIGHT, 0);
   const end = first + Math.ceil(innerHeight / ROW_HEIGHT) + 2 * ROWS_BEYOND_SIGHT;
@@ -88,7 +92,6 @@ export function longList({ name, label, head, rows, describe }) {
   return h(
     "div.long-list",
     {
-      key: name,
       role: "table",
       "aria-label": label,
       "aria-rowcount": rows.length + 1,

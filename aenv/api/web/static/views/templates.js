@@ -97,6 +97,7 @@ function recentBuilds() {
 export function templatesView() {
   const content = h(
     "div.page.reading",
+    { key: "templates" },
     h("header.page-head", h("h1", "Templates")),
     h("section.panel", h("h2", "Recent builds"), recentBuilds()),
     h(
@@ -133,6 +134,7 @@ export function templateView(id) {
   });
   const content = h(
     "div.page.reading",
+    { key: id },
     h(
       "header.page-head",
       breadcrumb("Templates", address(["templates"])),
