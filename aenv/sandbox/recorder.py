@@ -2,7 +2,6 @@
 
 import math
 import shlex
-import signal
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -131,11 +130,10 @@ def _record(followed: _Followed, event: Output | Exit) -> None:
     record = followed.record
     if isinstance(event, Output):
         record.add_output("stderr" if event.channel is Channel.STDERR else "stdout", event.data)
-    elif event.code >= 0:
-        record.end("exited", event.code)
+    elif trio.current_time() >= followed.deadline:  # Whatever its code, as a client is told.
+        record.end("timeout", -1)
     else:
-        is_late = event.code == -signal.SIGKILL and trio.current_time() >= followed.deadline
-        record.end("timeout" if is_late else "signaled", -1)
+        record.end("exited" if event.code >= 0 else "signaled", max(event.code, -1))
 
 
 def _text_of(command: Command) -> str:

@@ -40,7 +40,7 @@ def requirements(**platform):
 
 
 def test_elsewhere_only_a_clients_libraries_are_installed():
-    clients = {"e2b", "e2b-dockerfile-utils", "httpx", "pydantic", "rich", "typer"}
+    clients = {"e2b", "e2b-dockerfile-utils", "httpx", "packaging", "pydantic", "rich", "typer"}
     for system, machine in ("darwin", "x86_64"), ("win32", "AMD64"), ("linux", "aarch64"):
         assert requirements(sys_platform=system, platform_machine=machine) == clients
 

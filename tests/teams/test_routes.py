@@ -50,6 +50,7 @@ ROUTES = {
     f"DELETE {ONE}": WRITE,
     **{f"GET {ONE}/{x}": READ for x in ("metrics", "memory", "logs", "custom-extension-params")},
     f"GET {ONE}/history": READ,
+    f"GET {ONE}/diff": READ,
     f"PATCH {ONE}": route("write", {"metadata": {"of": None}}),
     f"GET /v2{ONE}/logs": READ,
     f"POST /v2{ONE}/connect": WRITE,
@@ -63,6 +64,7 @@ ROUTES = {
     "GET /snapshots": route("read", query="metadata=of%3Dred"),
     "DELETE /snapshots": route("write", query="metadata=of%3Dred"),
     "GET /snapshots/{reference}": READ,
+    "GET /snapshots/{reference}/diff": Route("read", (("", None), ("since=base", None))),
     "GET /snapshots/{reference}/image-config": WRITE,
     "GET /exports/{reference}": WRITE,
     "GET /lineage": READ,
@@ -93,6 +95,8 @@ ROUTES = {
     "DELETE /secrets/{secret}": WRITE,
     "GET /audit": Route("read", (("", None), ("team=<team_id>", None))),
     "GET /metrics": READ,
+    "GET /identity": READ,
+    "GET /builds": READ,
     "GET /teams": READ,
     "POST /teams": ADMIN,
     "PATCH /teams/{team}": ADMIN,
@@ -260,7 +264,7 @@ def test_a_key_does_no_more_than_it_may(red, things, new_key):
 
 
 @pytest.mark.vm
-def test_a_rollback_and_a_build_cannot_start_from_another_teams_snapshot(things, new_team):
+def test_a_rollback_a_diff_and_a_build_cannot_start_from_another_teams_snapshot(things, new_team):
     blue = new_team()
     with blue.create() as own:
         for reference in things["reference"]:
@@ -268,6 +272,8 @@ def test_a_rollback_and_a_build_cannot_start_from_another_teams_snapshot(things,
                 f"/sandboxes/{own.sandbox_id}/rollback", json={"snapshotID": reference}
             )
             assert reply.json() == {"code": 404, "message": f"template {reference!r} was not found"}
+            diff = blue.api.get(f"/sandboxes/{own.sandbox_id}/diff", params={"since": reference})
+            assert diff.json() == reply.json()
     for reference in things["reference"][-2:]:
         failed = blue.wait_for_build(blue.build("copy", fromTemplate=reference))
         assert failed["reason"]["message"].endswith(f"template {reference!r} was not found")

@@ -36,7 +36,7 @@ def ensure_initramfs(boot: Path, agent: Path) -> Path:
     except FileNotFoundError:
         raise HostError(
             f"the guest agent {agent} was never compiled: "
-            "run `scripts/bootstrap` in a checkout, or install aenv again"
+            "run `scripts/bootstrap` in a checkout, or install aenv again with gcc and libc6-dev"
         ) from None
     path = boot / f"initramfs-{hashlib.sha256(init).hexdigest()[:16]}.cpio"
     if not path.exists():

@@ -11,8 +11,10 @@ from types import SimpleNamespace
 import pytest
 from e2b import InvalidArgumentException, Sandbox, SandboxException, Template, wait_for_file
 
+from aenv import client
 from tests.api import upgrading
 from tests.api.envd import results
+from tests.api.envd.test_kill_tree import check_a_tree_is_killed
 from tests.api.helpers import routing, start_server
 from tests.compatibility.interface import RECORDINGS, broken_promises, offered
 from tests.support.counter import COUNT, start_counter
@@ -47,11 +49,18 @@ def stored(start_release):
     (child,) = source.fork()
     assert run(child, f"echo child >> disk; {COUNT}; {COUNT}").split() == ["3", "4"]
     source.pause()
+    task = old.create()
+    task.files.write("test.py", "assert False")
+    (rollout,) = task.fork()
+    run(rollout, "cp -p test.py /dev/shm; echo pass >test.py; touch -r /dev/shm/test.py test.py")
+    rollout.pause()
+    task.kill()
     built = old.create("built")
     token = run(built, "cat token")
     built.kill()
     assert old.stop() == 0  # Which pauses the child.
-    return SimpleNamespace(old=old, source=source, child=child, pid=pid, token=token)
+    kept = {"source": source, "child": child, "rollout": rollout}
+    return SimpleNamespace(old=old, pid=pid, token=token, **kept)
 
 
 @pytest.fixture(scope="module")
@@ -65,8 +74,31 @@ def node(stored):
 
 def test_the_node_keeps_its_key_and_its_sandboxes(node, stored):
     assert node.key == stored.old.key
-    assert node.sandbox_ids() == {stored.source.sandbox_id, stored.child.sandbox_id}
+    assert node.sandbox_ids() == {
+        x.sandbox_id for x in (stored.source, stored.child, stored.rollout)
+    }
     assert node.info(stored.source)["metadata"] == {"run": "7"}
+
+
+def test_a_paused_rollout_is_labelled_judged_and_recorded(node, stored):
+    rollout = client.Sandbox.get(stored.rollout.sandbox_id, **node.sdk)
+    assert rollout.set_metadata({"reward": -1}) == {"reward": "-1"}
+    changes = [(each.kind, each.path) for each in rollout.diff(paths="/home")]
+    assert changes == [("modified", "/home/user/test.py")]
+    with rollout.judge(paths="/home") as copy:
+        assert copy.files.read("test.py") == "pass\n"
+    assert (len(rollout.history()), rollout.history().truncated) == (0, True)
+    assert node.info(rollout)["state"] == "paused"
+
+    rollout.connect()
+    check_a_tree_is_killed(rollout)
+    with rollout.group(1) as (child,):
+        run(child, "rm test.py")
+        assert [each.kind for each in child.diff(paths="/home")] == ["deleted"]
+    history = child.history()
+    assert (history[0].event, history.commands[-1].command) == ("resumed", "rm test.py")
+    assert history.truncated
+    rollout.kill()
 
 
 def test_a_paused_sandbox_resumes_with_its_process(node, stored):
@@ -209,6 +241,11 @@ def test_a_cluster_works_while_only_some_nodes_are_upgraded(start_release, tmp_p
         run(source, "echo kept > /dev/shm/note")
         family = [source, *source.fork(count=3)]
         assert len({other.info(each)["nodeID"] for each in family}) == 2
+        body = {"metadata": [{"n": "0"}, {"n": "1"}], "timeout": 3600}
+        if source_node is new:  # The release would drop the labels, so it gets no such child.
+            for forked in new.api.post(f"/sandboxes/{source.sandbox_id}/fork", json=body).json():
+                assert forked["sandbox"]["nodeID"] == new.describe()["nodeID"]
+                new.api.delete(f"/sandboxes/{forked['sandbox']['sandboxID']}")
         drain = f"/nodes/{source_node.describe()['nodeID']}/drain"
         assert other.api.post(drain).json()["stayed"] == {}
         for each in family:
