@@ -1,5 +1,7 @@
 """A researcher's way through the console, in a real browser against a real node."""
 
+# ruff: noqa: RUF001
+
 import re
 from types import SimpleNamespace
 
@@ -47,7 +49,7 @@ def test_runs_are_sorted_summed_up_and_filtered_as_they_change(page, node, group
     expect(row_of(page, group.lost)).to_contain_text("Killed")
     expect(page.get_by_role("columnheader", name="__proto__")).to_be_visible()
     expect(row_of(page, group.cheat)).to_contain_text(MARKUP)
-    expect(row_of(page, group.cheat)).to_contain_text("a‹U+202E›b␊xxx")  # noqa: RUF001
+    expect(row_of(page, group.cheat)).to_contain_text("a‹U+202E›b‹LF›xxx")
 
     page.keyboard.type("jjjx")  # Past the group's row and the first, to select the second.
     expect(row_of(page, group.honest).get_by_role("checkbox")).to_be_checked()
@@ -73,7 +75,7 @@ def test_history_and_changes_show_the_rollout_that_edited_the_tests(page, node, 
     page.get_by_role("button", name=f"Inherited from {short(group.task)}").click()
     expect(page.locator(".inherited")).to_contain_text("Wrote /repo/test_sum.py")
     page.locator(".own").get_by_role("button", name="echo pass").click()
-    expect(page.locator(".stdout pre")).to_have_text(f"{MARKUP}␛[2J")
+    expect(page.locator(".stdout pre")).to_have_text(f"{MARKUP}‹ESC›[2J")
 
     link(page, "Changes").click()
     expect(button(page, "Take a diff")).to_be_visible()

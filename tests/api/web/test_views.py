@@ -46,6 +46,18 @@ def test_a_history_follows_commands_and_a_rollback_and_keeps_selected_text(page,
     sandbox.delete_snapshot(snapshot)
 
 
+def test_a_patch_shows_any_file_that_has_lines(page, node, sandbox):
+    run(sandbox, "mkdir /tmp/gone && echo removed >/tmp/gone/file")
+    (child,) = fork(node, sandbox, {})
+    run(child, "cd /tmp; rm -r gone; mkdir .git; echo hook >.git/hook; echo odd >'a,b&*'")
+    child.pause()
+    sign_in(page, node, f"/sandboxes/{child.sandbox_id}/changes?path=/tmp")
+    for name, line in {"gone/file": "-removed", ".git/hook": "+hook", "a,b&*": "+odd"}.items():
+        change = page.get_by_role("listitem").filter(has_text=f"/tmp/{name}")
+        change.get_by_role("button").click()
+        expect(change.locator(".patch code").last).to_have_text(line)
+
+
 def test_watching_neither_wakes_nor_resumes(page, start_node):
     node = start_node(sleep_after="1s")
     sandbox = node.create()

@@ -1,6 +1,6 @@
 // The address bar holds the view and its options, so that each can be linked to.
 
-import { redraw } from "./live.js";
+import { drawNow, redraw } from "./live.js";
 
 const BASE = "/ui";
 
@@ -33,7 +33,7 @@ export const withOptions = (changes) =>
 
 export function go(target) {
   history.pushState(null, "", target);
-  redraw();
+  drawNow();
 }
 
 export function setOptions(changes) {

@@ -121,6 +121,9 @@ export function redraw() {
   });
 }
 
+/** For a change that the very next key may depend on, such as a move of the focus. */
+export const drawNow = () => draw();
+
 /** Wraps a handler that changes what is shown. */
 export const thenRedraw = (handler) => (event) => {
   handler(event);

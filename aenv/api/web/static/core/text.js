@@ -3,20 +3,19 @@
 // Control and format characters (which include those of bidi), and letters that have no shape.
 const INVISIBLE = /(?![\n\t])[\p{Cc}\p{Cf}\p{Cs}\p{Zl}\p{Zp}\u115f\u1160\u3164\uffa0]/gu;
 const COLOUR_CODE = /\x1b\[[0-9;]*m/g;
-const CONTROL_PICTURES = 0x2400;
+const NAMES = { "\t": "TAB", "\n": "LF", "\r": "CR", "\x1b": "ESC" };
 
-function picture(character) {
-  const code = character.codePointAt(0);
-  if (code < 0x20) return String.fromCodePoint(CONTROL_PICTURES + code);
-  return `‹U+${code.toString(16).toUpperCase().padStart(4, "0")}›`;
+function spellOut(character) {
+  const code = character.codePointAt(0).toString(16).toUpperCase().padStart(4, "0");
+  return `‹${NAMES[character] ?? `U+${code}`}›`;
 }
 
-export const visible = (text) => text.replace(INVISIBLE, picture);
+export const visible = (text) => text.replace(INVISIBLE, spellOut);
 
 export const clip = (text, most) => (text.length > most ? `${text.slice(0, most)}…` : text);
 
 /** A name or a label, for a place that has one line. */
-export const oneLine = (text, most = 200) => clip(text, most).replace(/[\n\t]/g, picture);
+export const oneLine = (text, most = 200) => clip(text, most).replace(/[\n\t]/g, spellOut);
 
 /** A program's output without its colours. Other escape sequences stay, and are shown. */
 export const plainOutput = (text) => text.replace(COLOUR_CODE, "").replaceAll("\r\n", "\n");

@@ -2,7 +2,7 @@
 // not depend on their number.
 
 import { h } from "../core/dom.js";
-import { redraw, remember } from "../core/live.js";
+import { drawNow, redraw, remember } from "../core/live.js";
 
 const ROW_HEIGHT = 34; // As --row in tokens.css.
 const ROWS_BEYOND_SIGHT = 8;
@@ -40,7 +40,7 @@ function focusRow(state, index, scroller) {
   state.top = Math.min(top, Math.max(scroller.scrollTop, lowest));
   state.focusedKey = state.rows[index].key;
   state.mustScroll = state.mustFocus = true;
-  redraw();
+  drawNow();
 }
 
 function handleKey(state, event) {

@@ -48,7 +48,7 @@ function patchView({ text, isCut }) {
   return [
     lines.length
       ? h("div.patch", lines.slice(0, MAX_LINES).map(lineView))
-      : h("p.patch-note", "No line differs."),
+      : h("p.patch-note", "The patch has no lines for this file."),
     isPartial && notice("warn", "This is only a part. ", h("code", "aenv diff"), " gives it all."),
   ];
 }
@@ -56,7 +56,9 @@ function patchView({ text, isCut }) {
 /** `version` tells apart the lists of changes that the file was opened from. */
 export function filePatch(id, file, since, version) {
   const key = `patch ${JSON.stringify([id, file, since, version])}`;
-  const query = { format: "patch", path: file, since };
+  // From `/`, a file inside `.git` would be left out.
+  const root = file.slice(0, file.lastIndexOf("/")) || "/";
+  const query = { format: "patch", root, path: file, since };
   const load = (signal) => getText(path`/sandboxes/${id}/diff`, query, MAX_PATCH_LENGTH, signal);
   return loaded(watch(key, load), "the patch", (patch) =>
     memoized(key, [patch], () => patchView(patch)),
