@@ -51,6 +51,10 @@ class GuestStalled(GuestUnresponsive):
     """The guest cannot help until the host's disk has room for its writes."""
 
 
+class NotComparable(AenvError):
+    """A diff fails because of its base or of this node, and not because of what was changed."""
+
+
 class TooLarge(AenvError):
     """The request is over a stated size limit."""
 

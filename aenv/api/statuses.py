@@ -28,6 +28,7 @@ _STATUSES: dict[type, tuple[int, str]] = {
     errors.Conflict: (409, "failed_precondition"),
     errors.AlreadyExists: (409, "already_exists"),
     errors.TooLarge: (413, "invalid_argument"),
+    errors.NotComparable: (424, "failed_precondition"),
     errors.Busy: (429, "resource_exhausted"),
     errors.Unsupported: (501, "unimplemented"),
     errors.GuestGone: (502, "unavailable"),

@@ -28,7 +28,7 @@ from aenv.ids import new_id
 from aenv.p2p.mesh import Advert, Load, Peer
 from aenv.p2p.rpc import Failure, describe_error, rebuild_error
 from aenv.p2p.wire import Unreachable
-from aenv.sandbox.labels import LabelChanges, relabel
+from aenv.sandbox.labels import LabelChanges, check_changes
 from aenv.sandbox.manager import SandboxManager
 from aenv.sandbox.sandbox import Sandbox
 from aenv.sandbox.snapshot import SAME_SIZE, Snapshot
@@ -133,8 +133,7 @@ class Scheduler:
                     results[child] = result
 
         next_state(source.record, "capture")
-        for changes in labels:
-            relabel(settings, changes)  # Labels over their limit refuse the whole fork.
+        check_changes(settings.metadata, labels)
         if refusal := await self._refusal_of_any_child(source.record):
             return [refusal] * len(labels)
         try:

@@ -1,50 +1,16 @@
 """What a history keeps of one command: excerpts of its text and output, and its end. No I/O."""
 
 import time
-from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from aenv.config import KIB
+from aenv.sandbox.masking import Values, mask
 
 MAX_TEXT_SIZE = 64 * KIB
 EXCERPT_SIZE = 2 * KIB  # Of a stream's head, and of its tail.
-# A shorter value, such as `1` or `false`, would match all over the output.
-MIN_VALUE_SIZE = 6
 
 Outcome = Literal["running", "exited", "signaled", "timeout", "unknown"]
 Stream = Literal["stdout", "stderr"]
-Values = Mapping[bytes, str]
-"""Text that must not be recorded, and the name of the variable that holds each."""
-
-
-def values_of(variables: Mapping[str, str]) -> dict[bytes, str]:
-    """Go by lines, since a terminal or a filter may come between them."""
-    return {
-        line: name
-        for name, value in variables.items()
-        for line in map(bytes.strip, encode(value).splitlines())
-        if len(line) >= MIN_VALUE_SIZE
-    }
-
-
-def encode(text: str) -> bytes:
-    return text.encode(errors="backslashreplace")
-
-
-def mask(text: bytes, values: Values, start: int, end: int) -> bytes:
-    """Return `text[start:end]` with `${NAME}` for each value, even for one that the cut divides."""
-    found = []
-    for value, name in values.items():
-        at = text.find(value, max(0, start - len(value) + 1))
-        while 0 <= at < end:
-            found.append((at, -len(value), name))
-            at = text.find(value, at + 1)
-    pieces: list[bytes] = []
-    for at, minus_size, name in sorted(found):  # The longest first, of those at one place.
-        if at >= start or (not pieces and at - minus_size > start):
-            pieces += text[start:at], b"${%b}" % encode(name[:100])
-        start = max(start, at - minus_size)
-    return b"".join([*pieces, text[start:end]])
 
 
 class Excerpt:
@@ -64,18 +30,20 @@ class Excerpt:
 
     def result(self) -> tuple[bytes, bytes, int, int]:
         """Return the head, the tail, the size of the stream, and how much of it is omitted."""
-        head, tail, omitted = self._head, self._tail, self._size - 2 * EXCERPT_SIZE
-        if omitted <= 0:
-            return mask(head, self._values, 0, len(head)), b"", self._size, 0
-        head = mask(head, self._values, 0, EXCERPT_SIZE)
-        tail = mask(tail, self._values, len(tail) - EXCERPT_SIZE, len(tail))
-        return head, tail, self._size, omitted
+        size, omitted = self._size, max(0, self._size - 2 * EXCERPT_SIZE)
+        head = mask(self._head, self._values, 0, EXCERPT_SIZE if omitted else size)
+        end = len(self._tail)
+        tail = mask(self._tail, self._values, end - EXCERPT_SIZE, end) if omitted else b""
+        return (
+            (b"", b"", size, size) if head is None or tail is None else (head, tail, size, omitted)
+        )
 
 
 class CommandRecord:
     def __init__(self, values: Values) -> None:
         self.index = -1  # Of its entry.
         self.began = time.time()
+        self.missed_output = False  # Whether it ran for a while without a reader.
         self._values = values
         self._streams: dict[str, Excerpt] | None = {}
         self._end: dict[str, object] = {}
@@ -104,4 +72,5 @@ class CommandRecord:
     def results(self) -> dict[str, Any]:
         """Return the fields that complete its entry."""
         streams = {name: excerpt.result() for name, excerpt in (self._streams or {}).items()}
-        return {"index": self.index, **streams, **self._end}
+        is_whole = self.has_ended and self._streams is not None and not self.missed_output
+        return {"index": self.index, **streams, **self._end, "saw_all_output": is_whole}

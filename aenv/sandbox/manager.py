@@ -113,11 +113,11 @@ class SandboxManager:
         async def start_one(changes: LabelChanges) -> SandboxRecord | AenvError:
             sandbox_id = new_sandbox_id(self.node_id, self.shard)
             try:
-                own = relabel(settings, changes)
                 await self.lease.require_lease()
                 async with admission.claim_quota(team, sandbox_id, snapshot.usage):
                     async with admission.turn(sandbox_id, team, wait_for_room=wait_for_room):
                         await self.lease.require_lease()
+                        own = relabel(settings, changes)
                         admission.admit(sandbox_id)
                     started.append(await self._start(sandbox_id, snapshot, own, parent))
             except AenvError as error:

@@ -10,8 +10,9 @@ import trio
 
 from aenv.config import MIB
 from aenv.errors import AenvError
-from aenv.sandbox.command_record import MAX_TEXT_SIZE, CommandRecord, encode, mask, values_of
+from aenv.sandbox.command_record import MAX_TEXT_SIZE, CommandRecord
 from aenv.sandbox.history import FileAction, History
+from aenv.sandbox.masking import Values, encode, mask, values_of
 from aenv.vm.guest import Guest
 from aenv.vm.guest.processes import Channel, Command, Exit, Output
 
@@ -49,7 +50,11 @@ class Recorder:
 
     def add_file(self, action: FileAction, path: str, user: str, **details: str | int) -> None:
         if self._history:
-            self._history.add_file(action, path, user, **details)
+            values = self._earlier_values | self._values
+            masked = {
+                x: _masked(y, values) if isinstance(y, str) else y for x, y in details.items()
+            }
+            self._history.add_file(action, _masked(path, values), user, **masked)
 
     def add_command(
         self, pid: int, command: Command, own_variables: Mapping[str, str], deadline: float
@@ -63,13 +68,15 @@ class Recorder:
             earlier = [x for x in self._earlier_values.items() if x[0] not in own]
             self._earlier_values = dict([*earlier, *own.items()][-MAX_EARLIER_VALUES:])
         text, record = encode(_text_of(command)), CommandRecord(values)
+        kept = mask(text, values | _as_quoted(values), 0, MAX_TEXT_SIZE)
+        cwd = command.user.resolve(command.cwd) if command.cwd else command.user.home
         self._history.add_command(
             pid,
             record,
-            command=mask(text, values, 0, MAX_TEXT_SIZE),
-            omitted=max(0, len(text) - MAX_TEXT_SIZE),
+            command=kept or b"",
+            omitted=len(text) if kept is None else max(0, len(text) - MAX_TEXT_SIZE),
             user=command.user.name,
-            cwd=command.user.resolve(command.cwd) if command.cwd else command.user.home,
+            cwd=_masked(cwd, values),
             terminal=command.terminal is not None,
         )
         self._followed[pid] = _Followed(record, deadline)
@@ -95,6 +102,8 @@ class Recorder:
         try:
             yield observe
         finally:
+            if followed.readers[0] is observe and not followed.record.has_ended:
+                followed.record.missed_output = True  # What was on its way to this reader.
             followed.readers.remove(observe)
             if not followed.readers:
                 self._leave(pid, followed)
@@ -142,3 +151,13 @@ def _text_of(command: Command) -> str:
         case [_, "-l", "-c", script]:
             return script
     return shlex.join(command.argv)
+
+
+def _as_quoted(values: Values) -> dict[bytes, str]:
+    """Spell the values that have a quote as `shlex.join` does."""
+    return {x.replace(b"'", b"'\"'\"'"): name for x, name in values.items() if b"'" in x}
+
+
+def _masked(path: str, values: Values) -> str:
+    text = encode(path)
+    return (mask(text, values, 0, len(text)) or b"").decode(errors="replace")

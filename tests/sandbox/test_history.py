@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from aenv.config import KIB, MIB, Config
 from aenv.errors import Unavailable
 from aenv.sandbox import history_store
-from aenv.sandbox.command_record import EXCERPT_SIZE, CommandRecord, Excerpt, mask, values_of
+from aenv.sandbox.command_record import EXCERPT_SIZE, CommandRecord, Excerpt
 from aenv.sandbox.history import (
     CHUNK_ENTRIES,
     CHUNK_SIZE,
@@ -20,6 +20,7 @@ from aenv.sandbox.history import (
     read_entries,
 )
 from aenv.sandbox.history_store import HistoryStore
+from aenv.sandbox.masking import MAX_LINES, MAX_VALUES, mask, values_of
 from aenv.storage.gc.expiry import DAY, Retention, find_expired
 from aenv.storage.records import SandboxRecord, SandboxSettings, SavedHistory
 from tests.support.memory_store import MemoryStore
@@ -100,13 +101,27 @@ def test_no_part_of_a_value_is_kept_wherever_the_cuts_fall(gaps, piece_size):
     [
         ({"A": "abcdef", "B": "abcdefgh"}, "abcdefgh abcdef", "${B} ${A}"),
         ({"A": "abcdef", "B": "defghi"}, "<abcdefghi>", "<${A}>"),
-        ({"A": "aaaaaa"}, "aaaaaaa.", "${A}."),
+        ({"A": "aaaaaa"}, "aaaaaaaaaaaa.", "${A}${A}."),
+        ({"A": "line 1\n" * MAX_LINES}, "line 1\n" * MAX_LINES, "${A}\n"),
         ({"PEM": "first line\nsecond line\n"}, "first line\r\nsecond line", "${PEM}\r\n${PEM}"),
         ({"CI": "true", "N": "1"}, "1 is true", "1 is true"),
     ],
 )
 def test_values_are_masked_by_name(variables, text, masked):
     assert mask(text.encode(), values_of(variables), 0, len(text)).decode() == masked
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"A": "\n".join("a" * size for size in range(6, 56))},
+        {f"V{number}": f"value {number}" for number in range(MAX_VALUES + 1)},
+    ],
+)
+def test_output_that_would_cost_too_much_to_mask_is_omitted(variables):
+    excerpt = Excerpt(values_of(variables))
+    excerpt.feed(b"a" * 4000)
+    assert excerpt.result() == (b"", b"", 4000, 4000)
 
 
 async def test_an_ended_history_outlasts_an_outage_and_not_its_retention(

@@ -57,7 +57,7 @@ Seconds = Annotated[int, Field(ge=0, le=10 * YEAR), BeforeValidator(_float_to_in
 Retention = Annotated[int, Field(ge=1, le=101 * YEAR), BeforeValidator(_float_to_int)]
 Reference = Annotated[str, Field(min_length=1, max_length=300)]
 Metadata = Annotated[dict[str, str], max_total_size(labels.MAX_SIZE)]
-MetadataChanges = dict[str, str | None]
+MetadataChanges = Annotated[dict[str, str | None], Field(max_length=labels.MAX_CHANGES)]
 MetadataOfChildren = Annotated[
     Annotated[list[MetadataChanges], Field(min_length=1, max_length=MAX_CLUSTER_FORKS), Tag("list")]
     | Annotated[MetadataChanges, Tag("object")],

@@ -15,6 +15,7 @@ from aenv.api.envd.messages import Label, Selector
 from aenv.api.envd.rpc import Json, Method, Rpc
 from aenv.errors import InvalidRequest, NotFound
 from aenv.vm.guest.accounts import User
+from aenv.vm.guest.exec_limits import asks_for_tree
 from aenv.vm.guest.processes import (
     Channel,
     Command,
@@ -24,8 +25,6 @@ from aenv.vm.guest.processes import (
     Output,
     TerminalSize,
 )
-
-KILL_TREE_VARIABLE = "AENV_KILL_TREE"
 
 _CHANNELS = {Channel.STDOUT: b"stdout", Channel.STDERR: b"stderr", Channel.TERMINAL: b"pty"}
 _KEEPALIVE = to_json({"event": {"keepalive": {}}})
@@ -54,20 +53,13 @@ async def _start_as(
         terminal=_terminal_size(request.pty) if request.pty else None,
         timeout_ms=0 if math.isinf(time_left) else max(1, math.ceil(time_left * 1000)),
         label=to_json(Label(config=config, tag=request.tag).model_dump(exclude_none=True)),
-        kill_tree=request.kill_tree or _asks_for_tree(env),
+        kill_tree=request.kill_tree or asks_for_tree(env),
     )
     if command.terminal:
         command = await rpc.guest.terminals.prepare(command)
     async with rpc.guest.trees.start(command, if_unchanged=if_unchanged) as process:
         rpc.machine.recorder.add_command(process.pid, command, config.envs, rpc.deadline)
         return await _relay(rpc, process)
-
-
-def _asks_for_tree(env: Mapping[str, str]) -> bool:
-    """Read the variable that stands for `killTree`, which the SDKs cannot send."""
-    if (value := env.get(KILL_TREE_VARIABLE, "")) not in ("", "0", "1"):
-        raise InvalidRequest(f"the variable {KILL_TREE_VARIABLE} must be 1 or 0")
-    return value == "1"
 
 
 async def _connect(rpc: Rpc) -> Json:

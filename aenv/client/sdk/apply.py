@@ -80,6 +80,8 @@ class Plan:
         gone = {path for path, x in by_path.items() if x.kind == "deleted" or "type" in x.fields}
         gone |= present.keys() - self.written.keys()
         self.removals = sorted(path for path in gone if gone.isdisjoint(ancestors(path)))
+        links = (x for x in self.written.items() if x[1].type == "symlink")
+        self.link_owners = [word for path, x in links for word in (f"{x.uid}:{x.gid}", f".{path}")]
         # The folders that the changes take for granted. A filter may have left their own out.
         folders = {folder for path in by_path for folder in ancestors(path)}
         self.parents = sorted(folders - by_path.keys())
@@ -134,8 +136,13 @@ class _StagingFolder:
 
     def apply(self, plan: Plan) -> None:
         self._pieces.flush()
-        for name, paths in ("parents", plan.parents), ("removals", plan.removals):
-            self._write(name, "".join(f".{x}\0" for x in paths).encode(errors="surrogateescape"))
+        lists = {
+            "parents": [f".{path}" for path in plan.parents],
+            "removals": [f".{path}" for path in plan.removals],
+            "link-owners": plan.link_owners,
+        }
+        for name, words in lists.items():
+            self._write(name, "".join(f"{x}\0" for x in words).encode(errors="surrogateescape"))
         self._write("apply.sh", files(__package__).joinpath("apply.sh").read_bytes())
         # The shell that starts this is still the task's own.
         script = f"exec {TOOLS_DIR}/env -i {TOOLS_DIR}/bash {self._path}/apply.sh {self._path}"

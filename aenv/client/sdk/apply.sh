@@ -1,6 +1,7 @@
 # Applies a rollout's changes in a clean copy of its task: bash apply.sh FOLDER
 #
-# FOLDER has `parents` and `removals`, which are lists of paths, and the pieces of a tar archive.
+# FOLDER has `parents` and `removals`, which are lists of paths; `link-owners`, which has an owner
+# and a path for each symlink; and the pieces of a tar archive.
 # It exits with 65 if the changes are at fault.
 # Every program is static and comes from a read-only drive, so no change can replace one.
 set -euo pipefail
@@ -29,3 +30,7 @@ for piece in "$folder"/piece-*; do
     cat "$piece"
     rm "$piece"
 done | tar -x --numeric-owner || exit 65
+# This tar gives every symlink to root.
+while IFS= read -r -d '' owner && IFS= read -r -d '' link; do
+    [[ $owner == 0:0 ]] || chown -h "$owner" "$link" || exit 65
+done <"$folder/link-owners"

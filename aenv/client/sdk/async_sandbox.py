@@ -38,6 +38,18 @@ class AsyncSandbox(e2b.AsyncSandbox):
     ) -> History:
         return await self._api(opts).send_async(calls.history(self.sandbox_id, limit, after))
 
+    @classmethod
+    async def history_of(
+        cls,
+        sandbox_id: str,
+        *,
+        limit: int | None = None,
+        after: int | None = None,
+        **opts: Unpack[ApiParams],
+    ) -> History:
+        api = Api(dict(cls._resolve_api_params(**opts)))
+        return await api.send_async(calls.history(sandbox_id, limit, after))
+
     async def diff(
         self,
         since: SnapshotName | None = None,

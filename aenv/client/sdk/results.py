@@ -78,6 +78,8 @@ class HistoryEntry(_Value):
     duration_ms: float | None = None
     stdout: Output | None = None
     stderr: Output | None = None
+    saw_all_output: bool = False
+    """False while it runs, and if it ran on after its client had left."""
 
     action: str | None = None
     path: str | None = None

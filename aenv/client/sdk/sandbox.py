@@ -41,6 +41,19 @@ class Sandbox(e2b.Sandbox):
         """Return what happened in it: the newest `limit` entries with an index over `after`."""
         return self._api(opts).send(calls.history(self.sandbox_id, limit, after))
 
+    @classmethod
+    def history_of(
+        cls,
+        sandbox_id: str,
+        *,
+        limit: int | None = None,
+        after: int | None = None,
+        **opts: Unpack[ApiParams],
+    ) -> History:
+        """As `history`, by id. That is the way to one that has ended, which `get` cannot give."""
+        api = Api(dict(cls._resolve_api_params(**opts)))
+        return api.send(calls.history(sandbox_id, limit, after))
+
     def diff(
         self,
         since: SnapshotName | None = None,

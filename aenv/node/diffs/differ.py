@@ -6,7 +6,7 @@ from pathlib import Path
 
 import trio
 
-from aenv.errors import Busy, Conflict, GuestError, Unavailable, VmmError
+from aenv.errors import Busy, Conflict, GuestError, NotComparable, TooLarge, Unavailable, VmmError
 from aenv.node.diffs.disk_cache import DiskCache, Segment, WholeDisk
 from aenv.node.diffs.jobs import Base, DiffJob, IndexJob
 from aenv.node.diffs.readers import Readers
@@ -70,24 +70,30 @@ class NodeDiffer:
             return self._cache.put(snapshot.id, pins.add(WholeDisk(snapshot.team, stack)))
 
     async def _write_out(self, team: str, snapshot: Snapshot, pins: Pins) -> StackFile:
+        if snapshot.memory and (reason := self._host.cannot_restore(snapshot.memory.platform)):
+            raise NotComparable(f"cannot restore snapshot {snapshot.id} to read its disk: {reason}")
         async with self._machines.hold(team):
             if shortage := self._host.memory_pressure.shortage():
                 raise Busy(shortage)
             try:
-                with time_limit(MACHINE_TIMEOUT, GuestError("its guest did not answer")):
+                with time_limit(MACHINE_TIMEOUT, Unavailable("it took too long")):
                     return await write_out_memory(self._host, snapshot, pins)
-            except (Conflict, GuestError, VmmError) as error:
-                raise Conflict(
+            except (Conflict, GuestError, Unavailable, VmmError) as error:
+                kind = Conflict if isinstance(error, Conflict | GuestError) else Unavailable
+                raise kind(
                     f"the memory of snapshot {snapshot.id} may hold writes that its disk lacks, "
                     f"and they cannot be saved: {error}"
                 ) from error
 
     async def _open_base(self, team: str, snapshot: Snapshot, pins: Pins) -> WholeDisk:
         async with self._indexing.hold(snapshot.id):
-            disk = await self._open(team, snapshot, pins)
-            if not disk.index:
-                await self._build_index(team, disk)
-                self._cache.put(snapshot.id, disk)
+            try:
+                disk = await self._open(team, snapshot, pins)
+                if not disk.index:
+                    await self._build_index(team, disk)
+                    self._cache.put(snapshot.id, disk)
+            except (Conflict, TooLarge) as error:
+                raise NotComparable(f"the base cannot be compared with: {error}") from error
             return disk
 
     async def _build_index(self, team: str, disk: WholeDisk) -> None:

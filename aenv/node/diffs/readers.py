@@ -28,12 +28,12 @@ class Readers:
         async with self._slots.hold(team):
             child = await self._spawn(job)
             try:
-                with time_limit(TIMEOUT, TooLarge(f"the diff took over {TIMEOUT:.0f} s")):
+                with time_limit(TIMEOUT, Unavailable(f"the diff took over {TIMEOUT:.0f} s")):
                     await child.ended.wait()
             finally:
                 await child.kill()
         if child.returncode:
-            raise _failure(child, "the base's disk" if isinstance(job, IndexJob) else "the disk")
+            raise _failure(child)
 
     async def _spawn(self, job: IndexJob | DiffJob) -> Child:
         # The other variables may hold the store's credentials.
@@ -49,13 +49,13 @@ class Readers:
             return await self._launcher.spawn(command, stdin=file.fileno(), pass_fds=descriptors)
 
 
-def _failure(child: Child, disk: str) -> AenvError:
+def _failure(child: Child) -> AenvError:
     if child.returncode == -signal.SIGXCPU:
         return TooLarge(f"the diff took over {MAX_CPU_SECONDS} s of CPU")
     with suppress(ValueError):
         match json.loads(child.output.rstrip().rpartition("\n")[2]):
             case [UnreadableDisk.__name__, str(message)]:
-                return UnreadableDisk(f"{disk} cannot be read: {message[:MAX_MESSAGE_LENGTH]}")
+                return UnreadableDisk(f"the disk cannot be read: {message[:MAX_MESSAGE_LENGTH]}")
             case [TooLarge.__name__, str(message)]:
                 return TooLarge(message[:MAX_MESSAGE_LENGTH])
             case [_, str(message)]:

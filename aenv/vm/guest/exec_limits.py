@@ -1,4 +1,4 @@
-"""What Linux lets a program's arguments and environment hold. No I/O."""
+"""What a command's arguments and environment may hold. No I/O."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -10,16 +10,26 @@ MAX_EXEC_SIZE = 2 << 20  # ARG_MAX, with the stack limit of 8 MiB that commands 
 # The rest is for a command's arguments, and the variables that aenv and the shell add.
 MAX_ENVIRONMENT_SIZE = MAX_EXEC_SIZE - (64 << 10)
 
+KILL_TREE_VARIABLE = "AENV_KILL_TREE"
+
 _OVERHEAD = 1 + 8  # The kernel counts each string's NUL and pointer.
 
 
 def check_environment(env: Mapping[str, str]) -> None:
     """Refuse variables with which a sandbox could run no command."""
+    asks_for_tree(env)
     if _size_of_variables(env) > MAX_ENVIRONMENT_SIZE:
         raise InvalidRequest(
             "the environment variables, with those of the template or snapshot, are over their"
             f" limit of {MAX_ENVIRONMENT_SIZE} bytes"
         )
+
+
+def asks_for_tree(env: Mapping[str, str]) -> bool:
+    """Read the variable that stands for `killTree`, which the SDKs cannot send."""
+    if (value := env.get(KILL_TREE_VARIABLE, "")) not in ("", "0", "1"):
+        raise InvalidRequest(f"the variable {KILL_TREE_VARIABLE} must be 1 or 0")
+    return value == "1"
 
 
 def check_command(argv: Sequence[str], env: Mapping[str, str]) -> None:

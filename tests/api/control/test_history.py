@@ -1,12 +1,13 @@
 """A sandbox's history, as its user reads it."""
 
 import json
+import subprocess
 
 import pytest
 from e2b import CommandExitException, PtySize, TimeoutException
 
 from aenv.sandbox.command_record import EXCERPT_SIZE
-from tests.support.harness import eventually, run
+from tests.support.harness import AENV, eventually, run
 
 pytestmark = pytest.mark.vm
 
@@ -48,7 +49,7 @@ def test_it_records_commands_and_files(node, sandbox):
     assert (files[0]["bytes"], files[2]["destination"]) == (4, "/tmp/c/d")
     expected = {"command": script, "user": "root", "cwd": "/tmp", "exitCode": 3}
     assert command.items() >= {**expected, "outcome": "exited", "terminal": False}.items()
-    assert command["durationMs"] >= 200
+    assert command["durationMs"] >= 200 and command["sawAllOutput"]
     output = "".join(f"{number}\n" for number in range(1, 20001))
     assert command["stdout"] == {
         "head": output[:EXCERPT_SIZE],
@@ -72,6 +73,7 @@ def test_it_records_how_a_command_ends_even_if_nobody_waits(node, sandbox):
     process.disconnect()
     sandbox.commands.send_stdin(process.pid, "typed-in\n")
     eventually(lambda: last(node, sandbox)["exitCode"] == 7)
+    assert not last(node, sandbox)["sawAllOutput"]
 
     terminal = sandbox.pty.create(PtySize(rows=24, cols=80), timeout=0)
     terminal.kill()
@@ -84,7 +86,13 @@ def test_it_never_records_the_values_of_variables(node, tidy):
     sandbox = node.create(envs={"OF_SANDBOX": "sk-first-secret"})
     run(sandbox, "echo $OWN >kept; env >&2", envs={"OWN": "sk-second-secret"})
     run(sandbox, "cat kept; echo sk-first-secret")
+    sandbox.files.write("/tmp/sk-first-secret/a", "")
+    sandbox.files.rename("/tmp/sk-first-secret/a", "/tmp/sk-second-secret")
+    run(sandbox, "pwd", cwd="/tmp/sk-first-secret")
+    words = "exec", "-e", "Q=it's-secret", sandbox.sandbox_id, "--", "echo", "it's-secret"
+    subprocess.run([*AENV, *words], check=True, stdin=subprocess.DEVNULL)
     recorded = history(node, sandbox)
+    assert "echo '${Q}'" in recorded["entries"][-1]["command"]
     assert "-secret" not in json.dumps(recorded)
     assert "OWN=${OWN}\n" in recorded["entries"][1]["stderr"]["head"]
     assert recorded["entries"][2]["command"] == "cat kept; echo ${OF_SANDBOX}"

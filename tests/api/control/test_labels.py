@@ -75,6 +75,7 @@ def test_bad_labels_are_refused_and_change_nothing(node, source, run_id):
             {"metadata": {"reward": 1}},
             "metadata.reward: Input should be a valid string",
         ),
+        ("PATCH", "", {"metadata": dict.fromkeys(map(str, range(1025)))}, "at most 1024"),
         ("PATCH", "", {}, "metadata: Field required"),
         ("POST", "/fork", {"metadata": [{}, large]}, "over their limit"),
         ("POST", "/fork", {"metadata": large}, "over their limit"),

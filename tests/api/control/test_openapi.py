@@ -79,6 +79,8 @@ def test_real_replies_fit_the_document(node, document, tidy):
         *(f"{one}/memory", "/snapshots", "/snapshots/{reference}", "/nodes", "/nodes/{node_id}"),
     ):
         assert call("GET", path, 200)
+    for path in f"{one}/diff", "/snapshots/{reference}/diff", "/identity", "/builds":
+        call("GET", path, 200)
     assert call("GET", "/lineage", 200)["snapshots"]
     assert call("GET", "/snapshots/{reference}/image-config", 200)["config"]["User"] == "user"
     call("GET", "/health", 204)

@@ -84,6 +84,7 @@ def test_a_gateway_that_cannot_start_kills_its_sandbox(node):
         ("metadata", {"k": "é" * (labels.MAX_SIZE // 2)}),
         ("envVars", {"K": "v" * requests.MAX_ENV_SIZE}),
         ("envVars", {"A=B": ""}),
+        ("envVars", {"AENV_KILL_TREE": "true"}),
         ("templateID", "x" * 301),
         ("timeout", -1),
         ("timeout", 10**12),

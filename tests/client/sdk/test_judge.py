@@ -1,7 +1,7 @@
 """A judge's copy gets what it should of a rollout, whatever the rollout did."""
 
 import pytest
-from e2b import InvalidArgumentException
+from e2b import InvalidArgumentException, SandboxException
 
 from aenv.client import ChangesRefusedException, Sandbox
 from aenv.client.sdk import apply
@@ -145,3 +145,30 @@ def test_a_team_judges_a_paused_rollout_of_base_with_room_for_one(node):
             assert copy.files.read("note") == "text"
     finally:
         node.api.delete("/teams/judges?force=true").raise_for_status()
+
+
+@pytest.mark.slow
+def test_a_fault_of_the_task_is_not_the_rollouts(node, tidy):
+    task = Sandbox.create(timeout=3600)
+    run(task, "fsfreeze --freeze /", user="root")
+    with task.group(1) as (rollout,):
+        run(rollout, "fsfreeze --unfreeze / && touch /honest", user="root")
+        with pytest.raises(SandboxException, match="424: the base") as raised, rollout.judge():
+            pass
+    assert not isinstance(raised.value, ChangesRefusedException)
+
+
+@pytest.mark.slow
+def test_a_symlink_keeps_its_owner(rollout):
+    run(rollout, "ln -s /etc /tmp/link", user="user")
+    with rollout.judge(paths="/tmp") as copy:
+        assert run(copy, "stat -c %U /tmp/link /etc").split() == ["user", "root"]
+
+
+@pytest.mark.slow
+def test_more_removals_than_one_command_takes(rollout):
+    run(rollout, "mkdir many && cd many && touch a-name-of-some-length-{1..4000} && sync")
+    with rollout.group(1) as (child,):
+        run(child, "find ~/many -type f -delete")
+        with child.judge(paths="/home") as copy:
+            assert run(copy, "ls -A ~/many | wc -l") == "0"

@@ -55,6 +55,7 @@ def test_labels_history_and_rollback(source):
     assert Sandbox.get(source.sandbox_id).get_info().state == "paused"
     source.kill()
     assert source.history()[-1].end_reason == "killed"
+    assert Sandbox.history_of(source.sandbox_id) == source.history()
     with pytest.raises(SandboxNotFoundException):
         source.set_metadata({"reward": 1})
 

@@ -53,6 +53,7 @@ class HistoryEntry(TypedDict):
     outcome: NotRequired[Outcome]
     stdout: NotRequired[OutputExcerpt]
     stderr: NotRequired[OutputExcerpt]
+    sawAllOutput: NotRequired[bool]
     # Of a file.
     action: NotRequired[FileAction]
     path: NotRequired[str]
@@ -129,6 +130,7 @@ def _describe(entry: Entry, is_running: bool, *, with_output: bool) -> HistoryEn
         if with_output:  # A read-only key cannot reach what a guest holds.
             described["stdout"] = _excerpt(*entry.get("stdout", ()))
             described["stderr"] = _excerpt(*entry.get("stderr", ()))
+            described["sawAllOutput"] = entry.get("saw_all_output", False)
     return described
 
 

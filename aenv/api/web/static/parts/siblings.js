@@ -16,7 +16,9 @@ const MAX_TELLING_LABELS = 2;
 export function siblingsOf({ parent }) {
   const all = allSandboxes();
   return memoized(`siblings ${parent}`, [all], () => {
-    const members = parent ? newestFirst(all.filter((each) => each.parent === parent)) : [];
+    // The client's judges start from the same snapshot, and are no rollouts.
+    const isSibling = (each) => each.parent === parent && !each.labels.has("aenv.judge");
+    const members = parent ? newestFirst(all.filter(isSibling)) : [];
     const survey = surveyLabels(members);
     const scoreLabel = usualScore(survey);
     const telling = survey.filter((label) => label.varies && label !== scoreLabel);
