@@ -8,6 +8,7 @@ from aenv.sandbox.masking import Values, mask
 
 MAX_TEXT_SIZE = 64 * KIB
 EXCERPT_SIZE = 2 * KIB  # Of a stream's head, and of its tail.
+MAX_MIDDLE_SIZE = 16 * KIB  # What lies between is dropped in batches.
 
 Outcome = Literal["running", "exited", "signaled", "timeout", "unknown"]
 Stream = Literal["stdout", "stderr"]
@@ -18,22 +19,22 @@ class Excerpt:
 
     def __init__(self, values: Values) -> None:
         self._values = values
-        self._kept = 2 * EXCERPT_SIZE + max(map(len, values), default=0)
-        self._head = self._tail = b""
-        self._size = 0
+        self._kept = EXCERPT_SIZE + max(map(len, values), default=0)
+        self._bytes = bytearray()  # All of a short stream, and both ends of a long one.
+        self._cut = 0
 
     def feed(self, data: bytes) -> None:
-        if len(self._head) < self._kept:
-            self._head += data[: self._kept - len(self._head)]
-        self._tail = (self._tail + data[-self._kept :])[-self._kept :]
-        self._size += len(data)
+        self._bytes += data
+        if (middle := len(self._bytes) - 2 * self._kept) > MAX_MIDDLE_SIZE:
+            del self._bytes[self._kept : -self._kept]
+            self._cut += middle
 
     def result(self) -> tuple[bytes, bytes, int, int]:
         """Return the head, the tail, the size of the stream, and how much of it is omitted."""
-        size, omitted = self._size, max(0, self._size - 2 * EXCERPT_SIZE)
-        head = mask(self._head, self._values, 0, EXCERPT_SIZE if omitted else size)
-        end = len(self._tail)
-        tail = mask(self._tail, self._values, end - EXCERPT_SIZE, end) if omitted else b""
+        text, size = bytes(self._bytes), len(self._bytes) + self._cut
+        omitted = max(0, size - 2 * EXCERPT_SIZE)
+        head = mask(text, self._values, 0, EXCERPT_SIZE if omitted else size)
+        tail = mask(text, self._values, len(text) - EXCERPT_SIZE, len(text)) if omitted else b""
         return (
             (b"", b"", size, size) if head is None or tail is None else (head, tail, size, omitted)
         )

@@ -42,7 +42,7 @@ class Recorder:
     ) -> None:
         self._history = history
         self._guest = guest
-        self._values = values_of(variables) if history else {}
+        self._values = self._sandbox_values = values_of(variables) if history else {}
         self._earlier_values: dict[bytes, str] = {}  # Of its commands' own variables.
         self._background = background
         self._followed: dict[int, _Followed] = {}
@@ -50,7 +50,7 @@ class Recorder:
 
     def add_file(self, action: FileAction, path: str, user: str, **details: str | int) -> None:
         if self._history:
-            values = self._earlier_values | self._values
+            values = self._values
             masked = {
                 x: _masked(y, values) if isinstance(y, str) else y for x, y in details.items()
             }
@@ -62,13 +62,15 @@ class Recorder:
         """Record a command's start. `reading` must follow at once."""
         if self._history is None:
             return
-        own = values_of(own_variables)
-        values = {**self._earlier_values, **self._values, **own}
-        if own:
+        values = self._values
+        if own_variables:
+            own = values_of(own_variables)
+            values = {**values, **own}
             earlier = [x for x in self._earlier_values.items() if x[0] not in own]
             self._earlier_values = dict([*earlier, *own.items()][-MAX_EARLIER_VALUES:])
+            self._values = self._earlier_values | self._sandbox_values
         text, record = encode(_text_of(command)), CommandRecord(values)
-        kept = mask(text, values | _as_quoted(values), 0, MAX_TEXT_SIZE)
+        kept = mask(text, values, 0, MAX_TEXT_SIZE)
         cwd = command.user.resolve(command.cwd) if command.cwd else command.user.home
         self._history.add_command(
             pid,
@@ -92,7 +94,7 @@ class Recorder:
             return
 
         def observe(event: Output | Exit) -> None:
-            if isinstance(event, Exit) or followed.readers[0] is observe:
+            if followed.readers[0] is observe or isinstance(event, Exit):
                 _record(followed, event)
 
         # Beside a fast reader, the agent would drop a slow client and not make the command wait.
@@ -151,11 +153,6 @@ def _text_of(command: Command) -> str:
         case [_, "-l", "-c", script]:
             return script
     return shlex.join(command.argv)
-
-
-def _as_quoted(values: Values) -> dict[bytes, str]:
-    """Spell the values that have a quote as `shlex.join` does."""
-    return {x.replace(b"'", b"'\"'\"'"): name for x, name in values.items() if b"'" in x}
 
 
 def _masked(path: str, values: Values) -> str:

@@ -82,7 +82,10 @@ def test_commands_that_nobody_saw_end_are_bounded():
 
 
 @given(
-    st.lists(st.sampled_from([0, 1, 500, *range(EXCERPT_SIZE - 13, EXCERPT_SIZE + 2)]), max_size=6),
+    st.lists(
+        st.sampled_from([0, 1, 500, 30_000, *range(EXCERPT_SIZE - 13, EXCERPT_SIZE + 2)]),
+        max_size=6,
+    ),
     st.integers(1, 5000),
 )
 def test_no_part_of_a_value_is_kept_wherever_the_cuts_fall(gaps, piece_size):

@@ -98,6 +98,8 @@ def _omissions(changes: list[Change], carried: list[Change]) -> Iterator[bytes]:
         while (folder := folder.rpartition(b"/")[0]) and folder not in implied:
             implied.add(folder)
     for change in changes:
+        if not change.path and change.latest.is_directory and not change.fields:
+            continue  # The root itself was added or deleted.
         if part := _refused_part(change):
             yield _omission(part, "a path that git refuses")
         elif not change.fields or "type" in change.fields:
