@@ -37,3 +37,4 @@ def test_a_history_is_its_teams_and_its_output_needs_a_full_key(new_team, new_ke
     history = blue.call("GET", f"/sandboxes/{theirs.sandbox_id}/history")
     theirs.kill()
     assert ([x["event"] for x in history["entries"]], history["truncated"]) == (["started"], False)
+    red.call("DELETE", "/templates/shared")  # Other tests list the public templates.
