@@ -6,10 +6,11 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from aenv.bench.context import BenchContext
-from aenv.bench.rows import Row
+from aenv.bench.rows import Row, drop_warm_up
 from aenv.bench.scenarios.cpu import MeteredNode, create_and_kill
 
-COMMANDS, CREATES, PAUSES = 150, 24, 9
+COMMANDS, CREATES, PAUSES = 25, 24, 9
+TURNS = 3  # In each round.
 VARIABLES = {f"VARIABLE_{number}": f"a value to look for, number {number}" for number in range(10)}
 # The shell's own, so that the emulated guest does not take long over them.
 SILENT, TALKATIVE = "true", "printf '%s: a line of a test log\\n' {1..400}"
@@ -35,9 +36,7 @@ async def command_cost(bench: BenchContext) -> list[Row]:
         for side in sides:
             stack.push_async_callback(side.aclose)
             await side.start()
-        for _ in range(bench.rounds):
-            for side in sides:
-                await _commands(bench, side)
+        await _commands(bench, sides)
         for _ in range(bench.few_rounds):
             for side in sides:
                 await _creates(bench, side)
@@ -50,12 +49,19 @@ async def command_cost(bench: BenchContext) -> list[Row]:
     ]
 
 
-async def _commands(bench: BenchContext, side: MeteredNode) -> None:
-    async with side.node.sandbox(envs=VARIABLES) as sandbox:
-        for command in SILENT, TALKATIVE:
-            async with side.measure(command, count := bench.scaled(COMMANDS)):
-                for _ in range(count):
+async def _commands(bench: BenchContext, sides: list[MeteredNode]) -> None:
+    """The turns are short, since the host's speed drifts by more than a history costs."""
+    sandboxes = [await side.node.create_and_run(envs=VARIABLES) for side in sides]
+    for command in SILENT, TALKATIVE:
+        for _ in range(bench.rounds * TURNS + 1):
+            for side, sandbox in zip(sides, sandboxes, strict=True):
+                before = side.read()
+                for _ in range(COMMANDS):
                     await side.node.run(sandbox, command)
+                side.total[command].samples.append(side.read().since(before).total / COMMANDS)
+        drop_warm_up(*(side.total[command] for side in sides))
+    for side, sandbox in zip(sides, sandboxes, strict=True):
+        await side.node.kill(sandbox)
 
 
 async def _creates(bench: BenchContext, side: MeteredNode) -> None:
