@@ -116,7 +116,8 @@ def test_fork_pause_resume_and_kill(page, node, group):
     button(dialog, "Resume").click()
     expect(state).to_have_text("Running")
     button(page, "Kill").click()
-    page.keyboard.press("Enter")  # The focus is on Cancel.
+    expect(button(dialog, "Cancel")).to_be_focused()
+    page.keyboard.press("Enter")
     expect(dialog).to_be_hidden()
     assert node.info(child)["state"] == "running"
     button(page, "Kill").click()
