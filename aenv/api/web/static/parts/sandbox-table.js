@@ -39,6 +39,8 @@ function columnsOf({ survey, scoreLabel, sort, group }) {
   const priority = (label) => (label.key === sort?.label ? 2 : label.varies ? 1 : 0);
   const labels = survey
     .filter((label) => label !== scoreLabel && label.key !== group?.label)
+    // The client's own labels are random ids.
+    .filter((label) => !label.key.startsWith("aenv.") || label.key === sort?.label)
     .sort((a, b) => priority(b) - priority(a))
     .slice(0, MAX_LABEL_COLUMNS);
   return [
