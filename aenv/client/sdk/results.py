@@ -1,6 +1,7 @@
 """A sandbox's diff and history, as typed values."""
 
 import base64
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -96,8 +97,8 @@ class _Items(Sequence[T]):
     """Lets a result be used as the sequence of its items."""
 
     @property
-    def _items(self) -> tuple[T, ...]:
-        raise NotImplementedError
+    @abstractmethod
+    def _items(self) -> tuple[T, ...]: ...
 
     def __len__(self) -> int:
         return len(self._items)
