@@ -26,6 +26,7 @@ def client_variables_writer(config: Config, bound: Address) -> OnNewKey:
         variables["E2B_SANDBOX_URL"] = url
         if not address.is_loopback:
             log.warning("listening on %s without TLS: keys cross the network in the clear", bound)
+    variables["E2B_VOLUME_API_URL"] = url  # The SDKs' calls for content ignore E2B_API_URL.
     return lambda key: home.write_client_variables(
         config.home, {"E2B_API_URL": url, **variables, "E2B_API_KEY": key}
     )

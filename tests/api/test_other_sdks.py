@@ -8,6 +8,7 @@ pytestmark = pytest.mark.vm
 
 
 @pytest.mark.parametrize("name", ["python-2.45", "javascript"])
-def test_three_variables_are_enough(node, tidy, name):
-    assert node.variables.keys() == {"E2B_API_URL", "E2B_SANDBOX_URL", "E2B_API_KEY"}
+def test_the_printed_variables_are_enough(node, tidy, name):
+    urls = dict.fromkeys(["E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"], node.url)
+    assert node.variables == {**urls, "E2B_API_KEY": node.key}
     run_smoke_test(name, node.variables)
