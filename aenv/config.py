@@ -26,6 +26,7 @@ from pydantic import (
 from aenv.errors import HostError
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+MIN_VOLUME_SIZE, MAX_VOLUME_SIZE = 16 * MIB, 4096 * GIB
 QEMU_CODE_CACHE = 48 * MIB
 DEFAULT_FILE = Path("/etc/aenv/config.toml")
 
@@ -159,6 +160,7 @@ class Config(BaseModel):
     build_memory: Size = Field(2 * GIB, ge=256 * MIB, le=256 * GIB, multiple_of=2 * MIB)
     ready_timeout: Duration = Field(10 * _SECONDS["m"], ge=1)
     max_image_size: Size = Field(256 * GIB, ge=256 * MIB, multiple_of=MIB)
+    volume_size: Size = Field(64 * GIB, ge=MIN_VOLUME_SIZE, le=MAX_VOLUME_SIZE, multiple_of=MIB)
     image_tag_ttl: Duration = Field(5 * _SECONDS["m"], ge=0)
     registry_credentials: AbsolutePath | None = None
     registry_mirrors: Annotated[tuple[Mirror, ...], BeforeValidator(_split_commas)] = ()

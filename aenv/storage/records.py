@@ -11,6 +11,7 @@ from aenv.domains import looks_like_domain
 from aenv.teams import DEFAULT_TEAM
 
 State = Literal["running", "paused", "ended"]
+MountMode = Literal["rw", "ro", "private"]
 BuildStatus = Literal["waiting", "building", "ready", "error"]
 EndReason = Literal[
     "killed", "timeout", "out_of_memory", "panic", "shutdown", "crashed", "node_lost"
@@ -84,6 +85,23 @@ class DriveRecord(Value):
     stack: StackRecord
 
 
+class VolumeMount(Value):
+    volume_id: str
+    name: str
+    path: str
+    mode: MountMode
+    version: int  # The one that it began with.
+    # That version's manifest. None if the mount came with the snapshot that its sandbox began as.
+    snapshot_id: str | None = None
+
+
+class VolumeViewRecord(Value):
+    """A volume as one guest has it."""
+
+    mount: VolumeMount
+    stack: StackRecord
+
+
 class HistoryChunk(Value):
     end: int  # The index that follows its last entry.
     size: int  # Before compression.
@@ -125,6 +143,8 @@ class Manifest(Record):
     guest: GuestSettings
     disk: StackRecord
     drives: tuple[DriveRecord, ...] = ()
+    volumes: tuple[VolumeViewRecord, ...] = ()  # In the order of their slots.
+    volume_id: str | None = None  # Set if it is no machine's, and `disk` is a version of a volume.
     memory: MemoryRecord | None  # Without it, a start is a cold boot.
     metadata: dict[str, str] = {}  # That sandbox's, at the time.
     history: SavedHistory | None = None
@@ -135,7 +155,11 @@ class Manifest(Record):
     @property
     def stacks(self) -> list[StackRecord]:
         of_memory = [self.memory.ram, self.memory.tools] if self.memory else []
-        return [self.disk, *(drive.stack for drive in self.drives), *of_memory]
+        return [self.disk, *(each.stack for each in self.drives + self.volumes), *of_memory]
+
+    @property
+    def format_version(self) -> int:
+        return 2 if self.volumes or self.volume_id else super().format_version
 
     def without_bulk(self) -> Self:
         """Leave out what makes up most of its size, and only a restore needs."""
@@ -206,6 +230,39 @@ class TemplateRecord(Record):
         if self.public is None:
             return {tag: build for tag, build in self.tags.items() if build.recipe}
         return self.tags if self.public else {}
+
+
+class VolumeVersion(Value):
+    number: int
+    snapshot_id: str
+    created_at: float
+    size: int
+    layers: dict[str, int]  # The bytes that each takes in the store, by a prefix of its id.
+    name: str | None = None
+    sandbox_id: str | None = None  # The writer that committed it.
+    capture_id: str | None = None  # The writer's snapshot that has the same content.
+
+
+class VolumeRecord(Record):
+    """A volume, named `<team>/<hash of its name>`. One without versions is deleted."""
+
+    folder = "volumes"
+
+    id: str = ""
+    team: str = ""
+    name: str = ""
+    created_at: float = 0
+    versions: tuple[VolumeVersion, ...] = ()  # Oldest first.
+    holder: str | None = None  # The one sandbox that may commit.
+    pending: str | None = None  # The manifest of a commit that has begun.
+
+    @property
+    def newest(self) -> VolumeVersion:
+        return self.versions[-1]
+
+    @property
+    def snapshot_ids(self) -> set[str]:
+        return {*(version.snapshot_id for version in self.versions), *filter(None, [self.pending])}
 
 
 class BuildRecord(Record):
@@ -294,10 +351,11 @@ class SandboxSettings(Value):
     timeout: int = 300  # Also how long it runs after traffic has woken it.
     paused_retention: int | None = None  # None keeps it for ever.
     extension_params: str = "{}"  # JSON.
+    volumes: tuple[VolumeMount, ...] = ()  # In the order of their slots.
 
     @property
     def format_version(self) -> int:
-        return max(super().format_version, self.network.format_version)
+        return 2 if self.volumes else max(super().format_version, self.network.format_version)
 
 
 class SandboxRecord(Record):
@@ -327,7 +385,8 @@ class SandboxRecord(Record):
     def summary(self) -> dict[str, Any]:
         """Return its fields without the bulk of its settings, which no ended sandbox needs."""
         fields = self.model_dump(exclude_defaults=True, exclude={"settings"})
-        kept = self.settings.model_dump(include={"template_id", "team"}, exclude_defaults=True)
+        needed = {"template_id", "team", "volumes"}
+        kept = self.settings.model_dump(include=needed, exclude_defaults=True)
         return fields | {"settings": kept}
 
     @property
@@ -399,10 +458,12 @@ class Quota(Value):
     cpus: int | None = None
     memory: int | None = None
     builds: int | None = None
+    storage: int | None = None  # The bytes of its volumes.
 
     @property
     def has_limits(self) -> bool:
-        return any(limit is not None for limit in vars(self).values())
+        """Whether a start needs a grant."""
+        return any(x is not None for x in (self.sandboxes, self.cpus, self.memory, self.builds))
 
 
 class Team(Value):

@@ -41,8 +41,9 @@ from aenv.api.control.routes import (
     teams,
     telemetry,
     templates,
-    unsupported,
     uploads,
+    volume_content,
+    volumes,
 )
 from aenv.api.control.services import Services
 from aenv.api.credentials import Caller
@@ -76,7 +77,8 @@ OPERATIONS = [
     *keys.routes,
     *audit.routes,
     *gc.routes,
-    *unsupported.routes,
+    *volumes.routes,
+    *volume_content.routes,
 ]
 _OPEN_ROUTES = {"GET /openapi.json"} | {
     f"{x.method} {x.path}" for x in OPERATIONS if x.access is OPEN

@@ -1,0 +1,5 @@
+"""Routes of volumes and their versions."""
+
+from aenv.api.control.operations import Routes
+
+routes = Routes()
