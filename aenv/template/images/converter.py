@@ -51,6 +51,10 @@ T = TypeVar("T")
 UseImage = Callable[[Image, Source | None], Awaitable[T | None]]
 
 
+def _no_log(line: str) -> None:
+    pass
+
+
 class ImageConverter(TeamScoped):
     """Teams share no layer: whoever named its digest in an image of their own would get it."""
 
@@ -83,7 +87,7 @@ class ImageConverter(TeamScoped):
         refresh: bool = False,
         disk_size: int | None = None,
         free_space: int | None = None,
-        log: Log = lambda line: None,
+        log: Log = _no_log,
     ) -> Snapshot:
         """Return a committed snapshot without memory, the same for the same image and sizes.
 
@@ -91,12 +95,16 @@ class ImageConverter(TeamScoped):
         """
         self._check_sizes(disk_size, free_space)
         with _prefix_errors(f"image {reference.strip()}"), Pins() as temporary:
-
-            async def convert(image: Image, source: Source | None) -> Snapshot | None:
-                return await self._convert(source, image.layers, log, temporary)
-
+            convert = partial(self._convert, log=log, pins=temporary)
             image, chain = await self._resolve(reference, login, refresh, convert, log)
             return await self._grow(image.layers, image.config, chain, disk_size, free_space, pins)
+
+    async def open_files(self, reference: str, pins: Pins) -> Snapshot:
+        """Return only an image's files, on the smallest disk that holds them."""
+        with _prefix_errors(f"image {reference.strip()}"), Pins() as temporary:
+            convert = partial(self._convert, log=_no_log, pins=temporary)
+            _, chain = await self._resolve(reference, None, False, convert, _no_log)
+            return pins.add(chain)
 
     async def open_empty(self, disk_size: int | None, pins: Pins) -> Snapshot:
         """Return an empty file system, which is what Docker calls `scratch`."""
@@ -112,7 +120,7 @@ class ImageConverter(TeamScoped):
             return image
 
         with _prefix_errors(f"image {reference.strip()}"):
-            return (await self._resolve(reference, login, refresh, keep, lambda line: None))[0]
+            return (await self._resolve(reference, login, refresh, keep, _no_log))[0]
 
     async def count_converted(self, diff_ids: Sequence[str]) -> int:
         """Count the layers, from the lowest up, that are converted and so need not be uploaded."""
@@ -176,8 +184,9 @@ class ImageConverter(TeamScoped):
         return await retry(attempt, math.inf, lambda error: isinstance(error, Interrupted))
 
     async def _convert(
-        self, source: Source | None, layers: Sequence[Layer], log: Log, pins: Pins
+        self, image: Image, source: Source | None, log: Log, pins: Pins
     ) -> Snapshot | None:
+        layers = image.layers
         keys = _chain_keys([layer.diff_id for layer in layers])
         converted, chain = await self._find_converted(keys, pins)
         if source is None:

@@ -21,7 +21,7 @@ RESERVED_BYTES, RESERVED_INODES = 8 * _MIB, 2048
 # Without a journal, an idle guest writes nothing. With meta_bg, growing moves nothing.
 _FEATURES = "^has_journal,^resize_inode,meta_bg,64bit"
 _LAYOUT = "-b", "4096", "-I", "256", "-i", "16384", "-m", "0"
-_ENVIRONMENT = {"PATH": "/usr/sbin:/sbin:/usr/bin:/bin", "RESIZE2FS_FORCE_LAZY_ITABLE_INIT": "1"}
+ENVIRONMENT = {"PATH": "/usr/sbin:/sbin:/usr/bin:/bin", "RESIZE2FS_FORCE_LAZY_ITABLE_INIT": "1"}
 
 
 class Disk:
@@ -98,7 +98,7 @@ class Disk:
             [program, *options, self._device, f"{self.size >> 10}k"],
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            env=_ENVIRONMENT,
+            env=ENVIRONMENT,
         )
         if done.returncode:
             raise HostError(f"{program} failed: {done.stderr.decode(errors='replace').strip()}")

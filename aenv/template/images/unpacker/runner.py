@@ -11,12 +11,13 @@ import trio
 
 from aenv import errors
 from aenv.config import Config
-from aenv.errors import Busy, Damaged, HostError, TooLarge
+from aenv.errors import HostError, TooLarge
 from aenv.fair_queue import FairLimiter
-from aenv.storage.blocks.client import CowDiskFile, StackFile
+from aenv.storage.blocks.client import StackFile
 from aenv.storage.layers.runs import BLOCK_SIZE
 from aenv.storage.pins import Pins
-from aenv.tasks import race, time_limit
+from aenv.tasks import time_limit
+from aenv.template.images.disk_programs import run_on_disk
 from aenv.template.images.unpacker.request import Interrupted, Request
 from aenv.vm.isolation.child_processes import Child, Launcher
 
@@ -49,38 +50,21 @@ class Unpacker:
             request = Request(str(disk.path), base.size, grown.size, **fields)
             module = "aenv.template.images.unpacker"
             command = [sys.executable, "-P", "-X", "utf8", "-m", module, json.dumps(request)]
-            child = await self._launcher.spawn(command, stdin=pipe)
-            try:
-                with time_limit(TIMEOUT, TooLarge(f"it took over {TIMEOUT} s to convert")):
-                    await race(
-                        partial(_report_progress, child, on_progress), partial(_fail_at_stall, disk)
-                    )
-            except BaseException:
-                await disk.detach()  # A process that waits for its disk cannot die.
-                await child.kill()
-                raise
-            if fault := await disk.fault():
-                raise Damaged(fault)
+            wait = partial(_report_progress, on_progress)
+            with time_limit(TIMEOUT, TooLarge(f"it took over {TIMEOUT} s to convert")):
+                child = await run_on_disk(self._launcher, disk, command, stdin=pipe, wait=wait)
             sealed = await disk.seal(pins)
         size = _result_size(child)
         # Nothing was written past the end of the file system, so the disk can end there too.
         return await base.client.load((await sealed.commit()).replace(size=size), pins)
 
 
-async def _report_progress(child: Child, on_progress: OnProgress) -> None:
+async def _report_progress(on_progress: OnProgress, child: Child) -> None:
     while not child.ended.is_set():
         with trio.move_on_after(PROGRESS_INTERVAL):
             await child.ended.wait()
         if read := _last_report(child).get("read"):
             on_progress(read)
-
-
-async def _fail_at_stall(disk: CowDiskFile) -> None:
-    """Give the room back. Stopping the unpacker would not stop the kernel's writes for it."""
-    if not disk.is_stalled:
-        disk.watch_stalls((stalled := trio.Event()).set)
-        await stalled.wait()
-    raise Busy("the node's disk has no room to convert it")
 
 
 def _result_size(child: Child) -> int:
