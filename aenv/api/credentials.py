@@ -27,6 +27,7 @@ MIN_REFRESH_INTERVAL, REFRESH_TIMEOUT = 0.2, 2.0
 
 KEY_PATTERN = re.compile(r"e2b_[0-9a-f]{40}")
 ADMIN_KEY_ID = "admin"
+VOLUME_TOKEN_PREFIX = "vol_"
 
 OnNewKey = Callable[[str], None]
 
@@ -141,6 +142,10 @@ class Credentials:
         """The token that allows the upload of one build archive until `expiry`."""
         purpose = "upload" if team == DEFAULT_TEAM else f"upload of {team}"
         return self._derive(purpose, f"{digest}:{expiry}")
+
+    def volume_token(self, team: str, volume_id: str) -> str:
+        """The token for one volume's content. It names the team, since its requests do not."""
+        return f"{VOLUME_TOKEN_PREFIX}{team}_{self._derive(f'volume of {team}', volume_id)}"
 
     def _derive(self, purpose: str, subject: str) -> str:
         return hmac.digest(self._stored.token_seed, f"{purpose}:{subject}".encode(), "sha256").hex()

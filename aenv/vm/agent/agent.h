@@ -20,17 +20,27 @@
 enum { PROTOCOL_VERSION = 1 };
 /* The most that one read from a file, pipe or socket takes. */
 enum { CHUNK_SIZE = 64 << 10 };
+enum { MAX_VOLUMES = 16 };
+enum { FROZEN_PROBE_SECONDS = 1 };
+
+struct volume {
+    _Atomic int root;     /* of its mount, or -1 */
+    pthread_mutex_t lock; /* guards the rest */
+    unsigned freezes;
+};
 
 struct agent {
     int listener;
     int random; /* opened at boot, since the guest may do anything to /dev later */
     struct processes *processes;
     _Atomic size_t unread_events; /* bytes in all watches' queues */
+    struct volume volumes[MAX_VOLUMES];
 
     pthread_mutex_t lock;           /* guards the rest */
     struct connection *connections; /* newest first */
     unsigned threads, idle_threads;
     struct named_watch *watches;
+    unsigned command_freezes;
 };
 
 /* One thread serves one connection, so a call may block without holding up any other. */
@@ -46,6 +56,9 @@ struct connection {
     /* Released when the connection ends, however it ends. */
     int file;
     int frozen;
+    struct volume *frozen_volume;
+    bool has_frozen_commands;
+    int outer_root; /* while it is in a volume */
 };
 
 /* Functions that can fail return 0 or an errno value. */
@@ -94,14 +107,23 @@ struct resolved_path {
 };
 int resolve_path(struct resolved_path *at, const char *path, bool follow_last);
 int release_path(struct resolved_path *at, int error);
+void trust_links(bool trust);
 
 /* tree.c */
+struct dirent;
+int is_child(const struct dirent *entry);
 typedef int visitor(void *context, const char *path, bool is_directory);
 int walk(char path[PATH_MAX], int64_t depth, visitor *visit, void *context);
 int put_entry(struct buffer *out, const char *path, const char *xattr_prefix);
 
 /* file.c */
 bool has_content(const char *path, struct bytes expected);
+int put_content(struct connection *connection, int file, int64_t limit);
+
+/* volume.c */
+void init_volumes(struct agent *agent);
+int thaw_volume(struct connection *connection);
+int leave_volume(struct connection *connection);
 
 /* system.c */
 int thaw(struct connection *connection);
@@ -115,6 +137,11 @@ call call_drop_older, call_dial;
 /* system.c */
 call call_set_clock, call_seed, call_set_hostname;
 call call_mount, call_unmount, call_statfs, call_sync, call_freeze, call_thaw;
+call call_freeze_commands;
+/* volume.c */
+call call_mount_volume, call_grow_volume, call_freeze_volume, call_enter_volume;
+/* content.c */
+call call_describe, call_export, call_set_attributes, call_link, call_link_file;
 /* file.c */
 call call_open, call_read, call_write, call_close;
 call call_fstat, call_fchown, call_fchmod, call_set_xattr, call_remove_xattr;

@@ -19,6 +19,9 @@ static const struct {
     CALL(watch), CALL(keep_watch), CALL(drain_watch), CALL(end_watch),
     CALL(spawn), CALL(follow), CALL(processes), CALL(signal), CALL(input), CALL(close_input),
     CALL(resize), CALL(spawn_if), CALL(spawn_tree), CALL(signal_tree),
+    CALL(mount_volume), CALL(grow_volume), CALL(freeze_volume), CALL(enter_volume),
+    CALL(freeze_commands),
+    CALL(describe), CALL(export), CALL(set_attributes), CALL(link), CALL(link_file),
 };
 
 static int call_hello(struct connection *connection, struct reader *arguments)

@@ -17,20 +17,19 @@ static const char *path_of(char path[PATH_SIZE], uint64_t number, const char *fi
     return path;
 }
 
-static int set(uint64_t number, const char *file, const char *value)
+static int set(const char *path, const char *value)
 {
-    char path[PATH_SIZE];
-    int fd = open(path_of(path, number, file), O_WRONLY | O_NONBLOCK | O_CLOEXEC);
+    int fd = open(path, O_WRONLY | O_NONBLOCK | O_CLOEXEC);
     int error = error_of(fd) ?: error_of(write(fd, value, strlen(value)));
     close_and_reset(&fd);
     return error;
 }
 
 /* Gives up in the end, since a process can be stuck in the kernel. */
-static void await_event(uint64_t number, const char *line)
+static void await_event(const char *path, const char *line)
 {
-    char path[PATH_SIZE], events[128];
-    int fd = open(path_of(path, number, "/cgroup.events"), O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    char events[128];
+    int fd = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
     for (ssize_t size; (size = pread(fd, events, sizeof events, 0)) > 0;)
         if (memmem(events, size, line, strlen(line)) ||
             poll(&(struct pollfd){fd, POLLPRI, 0}, 1, WAIT_MS) <= 0)
@@ -103,23 +102,36 @@ bool cgroup_remove(uint64_t number)
 
 int cgroup_kill(uint64_t number)
 {
-    return set(number, "/cgroup.kill", "1");
+    char path[PATH_SIZE];
+    return set(path_of(path, number, "/cgroup.kill"), "1");
 }
 
 int cgroup_signal(uint64_t number, int signal)
 {
     char path[PATH_SIZE];
-    int error = signal == SIGKILL ? cgroup_kill(number) : set(number, "/cgroup.freeze", "1");
+    int error = signal == SIGKILL ? cgroup_kill(number)
+                                  : set(path_of(path, number, "/cgroup.freeze"), "1");
     if (error)
         return error;
     if (signal == SIGKILL) {
-        await_event(number, "populated 0");
+        await_event(path_of(path, number, "/cgroup.events"), "populated 0");
         visit_all(AT_FDCWD, path_of(path, number, ""), 0, remove_one, 0);
         return 0;
     }
     /* While they are frozen, none can fork, or exit and leave its pid to another. */
-    await_event(number, "frozen 1");
+    await_event(path_of(path, number, "/cgroup.events"), "frozen 1");
     visit_all(AT_FDCWD, path_of(path, number, ""), 0, signal_members, signal);
-    set(number, "/cgroup.freeze", "0");
+    set(path_of(path, number, "/cgroup.freeze"), "0");
     return 0;
+}
+
+void cgroup_freeze_all(void)
+{
+    if (set(PARENT "/cgroup.freeze", "1") == 0)
+        await_event(PARENT "/cgroup.events", "frozen 1");
+}
+
+void cgroup_thaw_all(void)
+{
+    set(PARENT "/cgroup.freeze", "0");
 }

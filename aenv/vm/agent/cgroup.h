@@ -15,3 +15,7 @@ bool cgroup_remove(uint64_t number);
 int cgroup_kill(uint64_t number);
 /* Sends any signal. It may block for a few seconds, since after SIGKILL it waits for the exits. */
 int cgroup_signal(uint64_t number, int signal);
+
+/* Freezes every command, and waits a few seconds at most for them to stop. */
+void cgroup_freeze_all(void);
+void cgroup_thaw_all(void);

@@ -44,20 +44,16 @@ int call_open(struct connection *connection, struct reader *arguments)
 }
 
 /* Reads to the end or to the limit, whatever size the file claims: those in /proc claim none. */
-int call_read(struct connection *connection, struct reader *arguments)
+int put_content(struct connection *connection, int file, int64_t limit)
 {
-    int64_t offset = take_integer(arguments);
-    int64_t limit = take_integer(arguments);
-    if (!took_all(arguments))
-        return EBADMSG;
-    int error = offset ? error_of(lseek(connection->file, offset, SEEK_SET)) : 0;
+    int error = 0;
     while (limit > 0 && !error) {
         uint8_t chunk[CHUNK_SIZE];
-        ssize_t count = read(connection->file, chunk, limit < CHUNK_SIZE ? limit : CHUNK_SIZE);
+        ssize_t count = read(file, chunk, limit < CHUNK_SIZE ? limit : CHUNK_SIZE);
         if (count == 0)
             break;
         if (count < 0) {
-            error = errno == EAGAIN ? wait_for(connection, connection->file, POLLIN, -1) : errno;
+            error = errno == EAGAIN ? wait_for(connection, file, POLLIN, -1) : errno;
             continue;
         }
         limit -= count;
@@ -67,6 +63,16 @@ int call_read(struct connection *connection, struct reader *arguments)
         error = flush_if_full(connection);
     }
     return error;
+}
+
+int call_read(struct connection *connection, struct reader *arguments)
+{
+    int64_t offset = take_integer(arguments);
+    int64_t limit = take_integer(arguments);
+    if (!took_all(arguments))
+        return EBADMSG;
+    int error = offset ? error_of(lseek(connection->file, offset, SEEK_SET)) : 0;
+    return error ?: put_content(connection, connection->file, limit);
 }
 
 int call_write(struct connection *connection, struct reader *arguments)

@@ -41,6 +41,7 @@ int main(void)
     block_signals();
 
     struct agent agent = {.lock = PTHREAD_MUTEX_INITIALIZER};
+    init_volumes(&agent);
     load_boot_modules();
     enter_root_disk();
     if (getenv("aenv_init"))

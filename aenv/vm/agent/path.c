@@ -12,6 +12,14 @@
 
 enum { MAX_LINKS = 40, NOBODY = 65534 };
 
+static _Thread_local bool trusts_links;
+
+/* For a thread that is confined to a volume, where its caller may change anything. */
+void trust_links(bool trust)
+{
+    trusts_links = trust;
+}
+
 /* Whether a link is in /proc, where its text may not be a path. */
 static bool is_in_proc(int link)
 {
@@ -80,6 +88,10 @@ int resolve_path(struct resolved_path *at, const char *path, bool follow_last)
     if (strlen(path) >= sizeof at->path)
         return ENAMETOOLONG;
     at->rest = strcpy(at->path, path);
+    if (trusts_links) {
+        at->open_flags = 0;
+        return 0;
+    }
 
     for (int links = 0, error = 0;;) {
         if (!error && *at->rest == '/')

@@ -44,8 +44,8 @@ static void register_connection(struct connection *connection)
     pthread_mutex_unlock(&agent->lock);
 }
 
-/* Returns whether the thread is still needed. */
-static bool unregister_connection(struct connection *connection)
+/* Returns whether the thread is still needed. One that is stuck in a volume is not fit. */
+static bool unregister_connection(struct connection *connection, bool is_fit)
 {
     struct agent *agent = connection->agent;
     pthread_mutex_lock(&agent->lock);
@@ -53,7 +53,7 @@ static bool unregister_connection(struct connection *connection)
     while (*link != connection)
         link = &(*link)->older;
     *link = connection->older;
-    bool needed = agent->idle_threads < MAX_IDLE_THREADS;
+    bool needed = agent->idle_threads < MAX_IDLE_THREADS && is_fit;
     if (needed)
         agent->idle_threads++;
     else
@@ -82,10 +82,11 @@ static void *accept_and_serve(void *argument)
             usleep(ACCEPT_RETRY_US); /* out of memory or descriptors */
             continue;
         }
-        struct connection connection = {.agent = agent, .socket = socket, .file = -1, .frozen = -1};
+        struct connection connection = {
+            .agent = agent, .socket = socket, .file = -1, .frozen = -1, .outer_root = -1};
         register_connection(&connection);
         serve(&connection);
-        needed = unregister_connection(&connection);
+        needed = unregister_connection(&connection, leave_volume(&connection) == 0);
         close(socket);
     }
     return NULL;

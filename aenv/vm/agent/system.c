@@ -1,20 +1,14 @@
 /* Calls on the machine as a whole: its clock, its randomness, its name and its file systems. */
-#include "agent.h"
+#include "cgroup.h"
 
-#include <sys/ioctl.h>
-#include <sys/mount.h>
 #include <sys/vfs.h>
 #include <time.h>
 
 #include <linux/random.h>
 
-/* From <linux/fs.h>, which some releases of glibc cannot include beside <sys/mount.h>. */
-#ifndef FIFREEZE
-#define FIFREEZE _IOWR('X', 119, int)
-#define FITHAW _IOWR('X', 120, int)
-#endif
+#include "mounts.h"
 
-enum { MAX_SEED_SIZE = 256, FROZEN_PROBE_SECONDS = 1 };
+enum { MAX_SEED_SIZE = 256 };
 
 int call_set_clock(struct connection *connection, struct reader *arguments)
 {
@@ -111,7 +105,35 @@ int call_freeze(struct connection *connection, struct reader *arguments)
     return error;
 }
 
-int thaw(struct connection *connection)
+/* Counted, like a volume's freezes. It cannot fail: a guest without the cgroup has no commands. */
+int call_freeze_commands(struct connection *connection, struct reader *arguments)
+{
+    if (!took_all(arguments))
+        return EBADMSG;
+    struct agent *agent = connection->agent;
+    pthread_mutex_lock(&agent->lock);
+    agent->command_freezes += !connection->has_frozen_commands;
+    connection->has_frozen_commands = true;
+    pthread_mutex_unlock(&agent->lock);
+    probe_peer(connection, FROZEN_PROBE_SECONDS);
+    cgroup_freeze_all();
+    return 0;
+}
+
+static void thaw_commands(struct connection *connection)
+{
+    if (!connection->has_frozen_commands)
+        return;
+    struct agent *agent = connection->agent;
+    pthread_mutex_lock(&agent->lock);
+    if (--agent->command_freezes == 0)
+        cgroup_thaw_all();
+    connection->has_frozen_commands = false;
+    pthread_mutex_unlock(&agent->lock);
+    probe_peer(connection, 0);
+}
+
+static int thaw_path(struct connection *connection)
 {
     if (connection->frozen < 0)
         return 0;
@@ -119,6 +141,13 @@ int thaw(struct connection *connection)
     close_and_reset(&connection->frozen);
     probe_peer(connection, 0);
     return error;
+}
+
+int thaw(struct connection *connection)
+{
+    int path_error = thaw_path(connection), volume_error = thaw_volume(connection);
+    thaw_commands(connection);
+    return path_error ?: volume_error;
 }
 
 int call_thaw(struct connection *connection, struct reader *arguments)

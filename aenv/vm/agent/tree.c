@@ -74,7 +74,7 @@ int put_entry(struct buffer *out, const char *path, const char *xattr_prefix)
     return 0;
 }
 
-static int is_child(const struct dirent *entry)
+int is_child(const struct dirent *entry)
 {
     return strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0;
 }

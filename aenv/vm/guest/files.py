@@ -47,6 +47,12 @@ def check_path_size(path: str) -> None:
         raise InvalidRequest(f"a path is limited to {MAX_PATH_SIZE - 1} bytes")
 
 
+def ancestors_of(path: str) -> list[str]:
+    """List the folders that `mkdir -p` would make, outermost first, with `path` itself."""
+    check_path_size(path)
+    return list(itertools.accumulate(f"/{name}" for name in names_in(path)))
+
+
 def _has_no_name(path: str) -> bool:
     """Whether a path can only be a directory, since it ends in `/`, `.` or `..`."""
     return posixpath.basename(path) in ("", ".", "..")
@@ -200,8 +206,7 @@ def _replace_xattrs(present: str, prefix: str, wanted: Mapping[str, str]) -> lis
 
 
 async def _make_directories(connection: Connection, path: str, owner: User) -> bool:
-    check_path_size(path)
-    ancestors = list(itertools.accumulate(f"/{name}" for name in names_in(path)))
+    ancestors = ancestors_of(path)
     replies = await connection.exchange(
         *(("mkdir", each, DIRECTORY_MODE, owner.uid, owner.gid) for each in ancestors)
     )

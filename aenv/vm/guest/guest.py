@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import trio
@@ -13,12 +13,14 @@ from aenv.errors import NewerFormat, TooLarge
 from aenv.vm.guest import tunnel
 from aenv.vm.guest.accounts import Accounts
 from aenv.vm.guest.files import DIRECTORY_MODE, Files, read_calls, write_calls
+from aenv.vm.guest.freezes import frozen_by
 from aenv.vm.guest.link import MAX_REPLY_SIZE, Disconnected, Link
 from aenv.vm.guest.processes import Channel, Command, Output, Processes
 from aenv.vm.guest.terminals import Terminals
 from aenv.vm.guest.trees import Trees
 from aenv.vm.guest.trust import trust_authority
 from aenv.vm.guest.usage import Usage, parse_usage
+from aenv.vm.guest.volumes import Volumes
 from aenv.vm.guest.watches import Watches
 from aenv.vm.guest.wire import PROTOCOL_VERSION, Call, Reply, fields
 from aenv.vm.network.nics import WORKLOAD
@@ -65,6 +67,7 @@ class Guest:
         self.processes = Processes(self._link)
         self.terminals = Terminals(self.processes)
         self.trees = Trees(self.processes)
+        self.volumes = Volumes(self._link)
         self.watches = Watches(self._link)
         # As `read_accounts` last found them, for a start that is conditional on their files.
         self.last_accounts: Accounts | None = None
@@ -172,16 +175,13 @@ class Guest:
     async def drop_page_cache(self) -> None:
         await self._require(("sync",), *write_calls("/proc/sys/vm/drop_caches", b"1"))
 
-    @contextlib.asynccontextmanager
-    async def frozen(self, path: str = "/") -> AsyncIterator[None]:
+    def frozen(self, path: str = "/") -> contextlib.AbstractAsyncContextManager[None]:
         """Freeze a file system in a clean state. The agent thaws it if we disconnect."""
-        async with self._link.connection(reserved=True) as connection:
-            (reply,) = await connection.exchange(("freeze", path))
-            reply.status.check("cannot freeze the guest's disk")
-            yield
-            if not self._link.closed:  # A pause ends the guest while it is frozen.
-                (reply,) = await connection.exchange(("thaw",))
-                reply.status.check("cannot thaw the guest's disk")
+        return frozen_by(self._link, ("freeze", path), "the guest's disk")
+
+    def commands_frozen(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """Stop all commands, as far as they can be. Only an agent that has volumes can."""
+        return frozen_by(self._link, ("freeze_commands",), "the guest's commands")
 
     async def dial(self, port: int) -> trio.abc.HalfCloseableStream:
         """Connect to a port on the guest's loopback or its own address."""

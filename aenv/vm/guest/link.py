@@ -27,7 +27,10 @@ _SMALL_CALLS_SIZE = 16 << 10
 _FRAMES_PER_CHECKPOINT = 128
 _TCP_THIN_LINEAR_TIMEOUTS = 16
 # The calls that hold a resource on a connection, and the calls that release it.
-_HOLDS = {"open": True, "freeze": True, "close": False, "thaw": False}
+_HOLDS = {
+    **dict.fromkeys(("open", "freeze", "freeze_volume", "freeze_commands"), True),
+    **dict.fromkeys(("close", "thaw"), False),
+}
 
 
 class Connection:

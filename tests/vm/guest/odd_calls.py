@@ -15,6 +15,8 @@ from aenv.vm.guest.wire import Call, Status
 ROOT = User("root", 0, 0, (0,), "/")
 ALL_EVENTS = 0xFFF
 OVERWRITE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+UNNAMED = "open", "/work/t", os.O_WRONLY | os.O_TMPFILE, 0o600
+UNCHANGED = -1, -1, -1, 0, (1 << 30) - 2
 
 _LINKS = {
     "to_root": "/",
@@ -76,6 +78,11 @@ def calls_on_path(path: str) -> Iterator[list[Call]]:
     yield [("watch", path, ALL_EVENTS, False, True, "")]
     yield [("keep_watch", "w", path, ALL_EVENTS, False, True, ""), ("drain_watch", "w")]
     yield [("end_watch", "w"), ("symlink", path, "/work/t/made"), ("stat", "/work/t/made", "")]
+    yield [("describe", path, False), ("describe", path, True), ("export", path, 1, False)]
+    yield [("mount_volume", 0, path, 0, 1 << 20, path, 0, path), ("grow_volume", 0, path, 0, 0)]
+    yield [("set_attributes", path, follow, *UNCHANGED) for follow in (False, True)]
+    yield [("link", path, "/work/t/linked"), ("link", "/work/t/linked", path)]
+    yield [UNNAMED, ("link_file", path, 0, False, *UNCHANGED), ("close",)]
     yield [("mount", path, path, "none", 0, path), ("unmount", path, 0)]
     yield [("mkdir", path, 0o755, 0, 0), ("symlink", "x", path), ("rename", path, path)]
     yield [("rename", path, "/work/t/moved"), ("rename", "/work/t/moved", path), ("remove", path)]
@@ -91,6 +98,14 @@ def calls_with_number(number: int) -> Iterator[list[Call]]:
     yield [("watch", "/work", number, True, True, "")]
     yield [("signal", number, number), ("resize", number, number, number), ("follow", number)]
     yield [("signal_tree", number, number)]
+    yield [
+        ("export", "/work", number, True),
+        ("set_attributes", "/work/t/file", True, *[number] * 5),
+    ]
+    yield [UNNAMED, ("link_file", "/work/t/file", number, True, *[number] * 5), ("close",)]
+    partition = number, "/dev/null", number, number
+    yield [("mount_volume", *partition, "/work", number, ""), ("grow_volume", *partition)]
+    yield [("freeze_volume", number), ("thaw",), ("enter_volume", number)]
     yield [("spawn_tree", [], *spawn(["/bin/true"], number=number)[1:])]
     yield [("input", number, True, b""), ("close_input", number), ("processes",)]
     yield [("dial", ["127.0.0.1"], number, number)]
@@ -121,6 +136,7 @@ def other_calls() -> Iterator[list[Call]]:
         ("drop_older",),
     ]
     yield [("dial", [], 1, 1)]
+    yield [("freeze_commands",), ("freeze_commands",), ("thaw",), ("export", "/work", 9, True)]
     yield [spawn([])]
     yield [spawn(["/bin/true", *[""] * 100_000])]
     yield [("spawn", [], ["x"], [], [], 0, 0, [0] * 100_000, 0, 0, 0, 0, b"")]
