@@ -25,6 +25,7 @@ from aenv.storage.records import (
     Record,
     SandboxRecord,
     TemplateRecord,
+    VolumeRecord,
 )
 from aenv.storage.stores.base import Store
 from aenv.storage.table import decode
@@ -37,7 +38,7 @@ Fault = Literal["damaged", "missing", "newer"]
 
 
 class Dependent(NamedTuple):
-    kind: str  # "snapshot", "template", "cached entry", or a state and "sandbox".
+    kind: str  # "snapshot", "template", "volume", "cached entry", or a state and "sandbox".
     name: str
 
 
@@ -167,12 +168,19 @@ def _references(key: str, record: Record) -> Iterator[_Reference]:
             for tag, build in record.tags.items():
                 template = Dependent("template", f"{record.name or record.id}:{tag}")
                 yield _Reference(_snapshot_key(build.snapshot_id), template)
+        case VolumeRecord():
+            for version in record.versions:
+                volume = Dependent("volume", f"{record.name}@{version.number}")
+                yield _Reference(_snapshot_key(version.snapshot_id), volume)
         case CachedSnapshot():
             entry = Dependent("cached entry", key.partition("/")[2])
             yield _Reference(_snapshot_key(record.snapshot_id), entry)
         case SandboxRecord() if record.end_reason not in ("killed", "timeout"):
             sandbox = Dependent(f"{record.state} sandbox", record.id)
             yield _Reference(_snapshot_key(record.snapshot_id), sandbox, record.state == "paused")
+            for mount in record.settings.volumes if record.state != "ended" else ():
+                if mount.snapshot_id:
+                    yield _Reference(_snapshot_key(mount.snapshot_id), sandbox)
         case NodeState():
             for running in record.running:
                 yield from (x._replace(is_committed=False) for x in _references(key, running))

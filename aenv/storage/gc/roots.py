@@ -9,9 +9,16 @@ import trio
 
 from aenv.errors import Damaged, Unavailable
 from aenv.storage.node_state import parse_node_state_name
-from aenv.storage.records import CachedSnapshot, NodeState, SandboxRecord, TemplateRecord
+from aenv.storage.records import (
+    CachedSnapshot,
+    NodeState,
+    SandboxRecord,
+    TemplateRecord,
+    VolumeRecord,
+)
 from aenv.storage.stores.base import Store
 from aenv.storage.table import MAX_CONCURRENT_READS, Table
+from aenv.storage.volumes import VolumeTable
 from aenv.tasks import gather
 
 POLL_INTERVAL = 1.0
@@ -35,14 +42,16 @@ class Roots:
         self._node_states = Table(store, NodeState)
 
     async def recorded(self, *, except_cached: Collection[str] = ()) -> set[str]:
-        """The snapshots that templates, sandboxes and the cache refer to."""
+        """The snapshots that templates, sandboxes, volumes and the cache refer to."""
         with reading_references():
             templates = await Table(self._store, TemplateRecord).read_all()
             sandboxes = await Table(self._store, SandboxRecord).read_all()
+            volumes = await self._read_volumes()
             cached = await Table(self._store, CachedSnapshot).read_all()
         return {
             *(build.snapshot_id for each in templates.values() for build in each.tags.values()),
             *(needed for each in sandboxes.values() for needed in _needed_by(each)),
+            *(needed for each in volumes for needed in each.snapshot_ids),
             *(each.snapshot_id for name, each in cached.items() if name not in except_cached),
         }
 
@@ -82,6 +91,11 @@ class Roots:
             "is using; collect again once it is back, or has been given up for dead"
         )
 
+    async def _read_volumes(self) -> list[VolumeRecord]:
+        table = VolumeTable(self._store)
+        reads = (partial(table.get, name) for name in await table.live_names())
+        return [row.record for row in await gather(reads, limit=MAX_CONCURRENT_READS) if row]
+
 
 @contextmanager
 def reading_references() -> Iterator[None]:
@@ -97,6 +111,7 @@ def reading_references() -> Iterator[None]:
 
 def _needed_by(sandbox: SandboxRecord) -> tuple[str, ...]:
     if sandbox.state != "ended":
-        return sandbox.snapshot_id, sandbox.parent_snapshot_id
+        versions = (mount.snapshot_id for mount in sandbox.settings.volumes)
+        return sandbox.snapshot_id, sandbox.parent_snapshot_id, *filter(None, versions)
     # Whoever asks after a sandbox that was lost is told its last snapshot, and may start from it.
     return () if sandbox.end_reason in ("killed", "timeout") else (sandbox.snapshot_id,)

@@ -12,6 +12,13 @@ BUILD = "3f2c1a9e-5b7d-4c68-9a10-0123456789ab"
 CACHED = "c" * 64
 TEAM, OF_A_TEAM = "team0000000000000red", "ofateam0000000node02"
 SECRETS_KEY, SECRET_VALUE = "not a real key, but long enough for one", "not a real secret"
+VOLUME, WRITER = "646646eab2bfd7623fsw", "writer00000000node01"  # The first begins with a hash.
+VERSION_1, VERSION_2, DROPPED = (
+    "version0000000000001",
+    "version0000000000002",
+    "version00000dropped0",
+)
+WITH_VIEWS, PENDING = "snapshot000000views0", "version00000pending0"
 
 DISK_1 = "0688b7d01529d1d53131da9152b7ebf4d5cafdb83c6337a03a3d92e5052119af"
 DISK_2 = "1490ef55a3cb09bc543833a095864607677d35181569a6faec5970caf888345c"
@@ -19,6 +26,9 @@ DISK_3 = "93b238107058d5cb63fba33730661ed37a11dde9dc729ac62ff1cf2d749de00b"
 RAM_1 = "ebd3e0035f1d2f80b267f7c0f12013c2d9530cbf26fd4541cf3d794d894e1913"
 RAM_2 = "e7da1eb4d8d19887783349d84e9a10a2d44f8beeac5342b1a688a4f75020dae0"
 DRIVE = "9f9982987b8cbfd19eafa3d18a72e126afac1c92c64d7b72ba1247cab0d30256"
+VOLUME_1 = "d9535985a28d621a1fbfc40548857b5e8a2042c7dc239ffa79b56b4ee35347a6"
+VOLUME_2 = "f3e7f1247096e3de26a06f2edfae0316295ddb93bdfcb4ce1fab4ab5ccae44c6"
+VIEW = "7550b7accb165a3fa1840646a7adb561c1a452c6230c8ec12273fbb56d8681b6"
 
 # One character for each block: "." is not in the layer, "0" is zeros, and a letter is its `block`.
 LAYERS = {
@@ -28,6 +38,9 @@ LAYERS = {
     RAM_1: "r0.am",
     RAM_2: ".R.0",
     DRIVE: "d",
+    VOLUME_1: "vol",
+    VOLUME_2: ".O.u",
+    VIEW: "V",
 }
 DISK_AS_READ = "abQ0W0ghijklmnopqrstuvwxyzABCDESTUIJKLMN00V0OP0X00"
 RAM_AS_READ = "rR00m000"
@@ -126,6 +139,29 @@ _SANDBOX = {
     "end_reason": None,
     "end_detail": None,
 }
+_VOLUME_MOUNTS = (
+    {
+        "volume_id": VOLUME,
+        "name": "results",
+        "path": "/results",
+        "mode": "rw",
+        "version": 1,
+        "snapshot_id": VERSION_1,
+    },
+    {
+        "volume_id": "e0b5f6926ec5scnrybni",
+        "name": "gone",
+        "path": "/gone",
+        "mode": "ro",
+        "version": 7,
+        "snapshot_id": DROPPED,
+    },
+)
+
+
+def _version(snapshot_id: str, disk: object, volume_id: str = VOLUME) -> dict[str, object]:
+    return {**_BASE, "id": snapshot_id, "disk": disk, "volume_id": volume_id}
+
 
 RECORDS = {
     f"snapshots/{BASE}": _BASE,
@@ -310,5 +346,53 @@ RECORDS = {
             ),
             "unfinished": ((8, 0, 1790000000.0),),
         },
+    },
+    f"volumes/default/{VOLUME[:12]}": {
+        "id": VOLUME,
+        "team": "default",
+        "name": "results",
+        "created_at": 1800000000.0,
+        "versions": (
+            {
+                "number": 1,
+                "snapshot_id": VERSION_1,
+                "created_at": 1800000000.0,
+                "size": 3 * BLOCK,
+                "layers": {VOLUME_1[:12]: 300},
+                "name": "first",
+            },
+            {
+                "number": 2,
+                "snapshot_id": VERSION_2,
+                "created_at": 1800000001.0,
+                "size": 4 * BLOCK,
+                "layers": {VOLUME_1[:12]: 300, VOLUME_2[:12]: 200},
+                "name": None,
+                "sandbox_id": WRITER,
+                "capture_id": WITH_VIEWS,
+            },
+        ),
+        "holder": WRITER,
+        "pending": PENDING,  # Its manifest is yet to be written.
+    },
+    "volumes/default/e0b5f6926ec5": {"id": "", "versions": ()},  # Deleted.
+    f"snapshots/{VERSION_1}": _version(VERSION_1, _stack(3, VOLUME_1)),
+    f"snapshots/{VERSION_2}": _version(VERSION_2, _stack(4, VOLUME_1, VOLUME_2)),
+    f"snapshots/{DROPPED}": _version(DROPPED, _stack(3, VOLUME_1), "e0b5f6926ec5scnrybni"),
+    f"snapshots/{WITH_VIEWS}": {
+        **_BASE,
+        "id": WITH_VIEWS,
+        "sandbox_id": WRITER,
+        "disk": _stack(1),
+        "volumes": (
+            {"mount": _VOLUME_MOUNTS[0], "stack": _stack(4, VOLUME_1, VOLUME_2, VIEW)},
+            {"mount": _VOLUME_MOUNTS[1], "stack": _stack(3, VOLUME_1)},
+        ),
+    },
+    f"sandboxes/{WRITER}": {
+        **_SANDBOX,
+        "id": WRITER,
+        "snapshot_id": WITH_VIEWS,
+        "settings": {"template_id": TEMPLATE, "volumes": _VOLUME_MOUNTS},
     },
 }

@@ -11,6 +11,7 @@ import zstandard
 
 from aenv.api.credentials import Credentials
 from aenv.config import MIB, Config
+from aenv.errors import NotFound
 from aenv.sandbox.history import read_entries
 from aenv.storage.audit_log import AuditLog
 from aenv.storage.encryption import Encryption
@@ -23,6 +24,7 @@ from aenv.storage.records import KINDS, Record, Value
 from aenv.storage.secret_store import SecretStore
 from aenv.storage.stores.base import Store
 from aenv.storage.table import Table
+from aenv.storage.volumes import VolumeTable
 from aenv.template.images.formats import Descriptor
 from aenv.template.images.uploads import Blobs, UploadedImage
 from aenv.template.names import Reference
@@ -78,9 +80,20 @@ async def test_a_name_leads_to_the_bytes_of_its_snapshot(
 
 
 async def test_a_collector_finds_the_same_references(store: Store) -> None:
-    assert await Roots(store).recorded() == {contents.BASE, contents.PAUSED}
+    of_volume = {contents.VERSION_1, contents.VERSION_2, contents.PENDING}
+    of_sandboxes = {contents.BASE, contents.PAUSED, contents.WITH_VIEWS, contents.DROPPED}
+    assert await Roots(store).recorded() == of_volume | of_sandboxes
     pins = await Roots(store).written_pins()
     assert (pins.snapshots, pins.layers) == ({contents.BASE}, {contents.DISK_1[:12]})
+
+
+async def test_a_volume_is_found_by_its_name_and_its_id(store: Store) -> None:
+    volumes = VolumeTable(store)
+    (volume,) = await volumes.of_team("default")
+    assert await volumes.find("default", "results") == volume
+    assert await volumes.find("default", contents.VOLUME) == volume
+    with pytest.raises(NotFound):
+        await volumes.find("default", "gone")
 
 
 async def test_an_uploaded_blob_is_found_by_its_digest(store: Store) -> None:

@@ -46,7 +46,7 @@ async def test_a_newer_layer_is_refused(
 async def test_a_newer_record_hides_no_other(store: Store, folder: Path) -> None:
     raise_version(folder, f"sandboxes/{contents.LOST}")
     found = [row.record.id for row in await Table(store, SandboxRecord).scan()]
-    assert found == [contents.OF_A_TEAM, contents.SANDBOX]
+    assert found == [contents.OF_A_TEAM, contents.SANDBOX, contents.WRITER]
 
 
 async def test_an_unknown_value_is_not_taken_for_damage(store: Store, folder: Path) -> None:

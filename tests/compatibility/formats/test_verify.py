@@ -155,6 +155,23 @@ async def test_damage_is_traced_to_all_that_depends_on_it(store: Store, folder: 
     }
 
 
+async def test_damage_is_traced_to_versions_of_volumes_and_to_views_of_them(
+    store: Store, folder: Path
+) -> None:
+    damage(folder / "layers" / contents.VOLUME_2)
+    (folder / "layers" / contents.VIEW).unlink()
+    for version in contents.VERSION_1, contents.DROPPED:
+        (folder / "snapshots" / version).unlink()
+    writer, views = ("paused sandbox", contents.WRITER), ("snapshot", contents.WITH_VIEWS)
+    second = [("snapshot", contents.VERSION_2), ("volume", "results@2")]
+    assert await findings(store) == {
+        f"layers/{contents.VOLUME_2}": ("damaged", [writer, views, *second]),
+        f"layers/{contents.VIEW}": ("missing", [writer, views]),
+        f"snapshots/{contents.VERSION_1}": ("missing", [writer, ("volume", "results@1")]),
+        f"snapshots/{contents.DROPPED}": ("missing", [writer]),
+    }
+
+
 async def test_snapshots_that_are_gone_tombstoned_or_unusable(store: Store, folder: Path) -> None:
     (folder / "snapshots" / PAUSED).unlink()
     change_fields(folder, f"snapshots/{BASE}", fate="deleted")
@@ -217,8 +234,9 @@ class ChangingStore(MemoryStore):
 async def test_no_false_alarm_whenever_a_commit_or_a_collection_comes_between(folder: Path) -> None:
     """Each happens in its real order, from each request of the check on, slowly or at once."""
     whole = objects_in(folder)
+    only_paused = contents.DISK_2, contents.DISK_3, contents.RAM_1, RAM_2, contents.DRIVE
     names = [f"templates/{TEMPLATE}", f"sandboxes/{SANDBOX}"]
-    layers = [f"layers/{each}" for each in contents.LAYERS if each != DISK_1]
+    layers = [f"layers/{each}" for each in only_paused]
     row = await Manifests(tombstoned := in_memory(folder)).get(PAUSED)
     assert await Manifests(tombstoned).mark_deleted(row)
     manifest = f"snapshots/{PAUSED}"

@@ -12,7 +12,14 @@ from aenv.storage.gc.collector import Collector
 from aenv.storage.gc.expiry import DAY
 from aenv.storage.node_state import NodeStateWriter
 from aenv.storage.pins import Pins
-from aenv.storage.records import GuestSettings, SandboxRecord, SandboxSettings
+from aenv.storage.records import (
+    GuestSettings,
+    SandboxRecord,
+    SandboxSettings,
+    VolumeMount,
+    VolumeVersion,
+)
+from aenv.storage.volumes import VolumeTable, new_volume, new_volume_id
 from aenv.template.catalog import Catalog
 from aenv.template.snapshot_cache import SnapshotCache
 from tests.support.memory_blocks import MemoryBlocks, MemoryStack
@@ -34,6 +41,7 @@ class SmallNode:
         self.snapshots = SnapshotStore(store, self.blocks, self.writer.flush)
         self.catalog = Catalog(store, self.snapshots)
         self.cache = SnapshotCache(store, self.snapshots)
+        self.volumes = VolumeTable(store)
         self.collector = Collector(store, RETENTION, self.snapshots.evict)
         self._numbers = itertools.count()
 
@@ -69,14 +77,22 @@ class SmallNode:
         with Pins() as pins:
             return (await self.commit(pins, below)).id
 
-    def sandbox(self, snapshot_id, state, parent=None, end_reason=None):
+    async def add_volume(self, name, snapshot_id):
+        volume = new_volume("t", name, new_volume_id("t", name), version_of(snapshot_id))
+        await self.volumes.add(volume)
+        return volume
+
+    def sandbox(self, snapshot_id, state, parent=None, end_reason=None, mounted=()):
+        """`mounted` has the manifests of the versions that it began with."""
+        mount = VolumeMount(volume_id="v", name="v", path="/v", mode="ro", version=1)
+        mounts = [mount.replace(snapshot_id=each) for each in mounted]
         return SandboxRecord(
             id=self.new_name(),
             state=state,
             owner=self.name,
             incarnation="",
             epoch=0,
-            settings=SandboxSettings(template_id="t"),
+            settings=SandboxSettings(template_id="t", volumes=mounts),
             cpus=1,
             memory=1,
             disk_size=0,
@@ -87,6 +103,10 @@ class SmallNode:
             end_at=0,
             end_reason=end_reason,
         )
+
+
+def version_of(snapshot_id):
+    return VolumeVersion(number=1, snapshot_id=snapshot_id, created_at=0, size=0, layers={})
 
 
 def names_in(store, folder):
@@ -105,6 +125,12 @@ def recorded(store):
     for folder in "sandboxes", "cached":
         records = (_read(store, f"{folder}/{name}") for name in names_in(store, folder))
         found |= {x.snapshot_id for x in records if getattr(x, "end_reason", None) != "killed"}
+    for name in names_in(store, "sandboxes"):
+        if (sandbox := _read(store, f"sandboxes/{name}")).state != "ended":
+            found |= {x["snapshot_id"] for x in sandbox.settings["volumes"]}
+    for name in names_in(store, "volumes"):
+        volume = _read(store, f"volumes/{name}")
+        found |= {x["snapshot_id"] for x in volume.versions} | {volume.pending} - {None}
     return found
 
 
@@ -112,6 +138,7 @@ def needed_keys(store, nodes):
     keys, snapshot_ids = set(), recorded(store)
     for node in nodes:
         snapshot_ids |= {sandbox.snapshot_id for sandbox in node.running}
+        snapshot_ids |= {x.snapshot_id for each in node.running for x in each.settings.volumes}
         for each in node.held:
             if isinstance(each, Snapshot):
                 snapshot_ids.add(each.id)

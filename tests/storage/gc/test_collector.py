@@ -13,8 +13,9 @@ from aenv.storage.gc.expiry import DAY
 from aenv.storage.pins import Pins
 from aenv.storage.records import BuildRecord, Lease, SandboxRecord
 from aenv.storage.table import Table
+from aenv.storage.volumes import with_version
 from aenv.template.names import Reference
-from tests.storage.gc.small_node import RETENTION, SmallNode, missing_keys, names_in
+from tests.storage.gc.small_node import RETENTION, SmallNode, missing_keys, names_in, version_of
 from tests.support.memory_store import MemoryStore
 
 
@@ -77,6 +78,35 @@ async def test_what_a_sandbox_keeps(store, node, state, reason, kept, autojump_c
     assert names_in(store, "snapshots") == set(ids[:kept])
 
 
+async def test_a_volume_keeps_its_versions_and_a_commit_that_has_begun(store, node, autojump_clock):
+    first, second, pending, _ = [await node.garbage() for _ in range(4)]
+    volume = await node.add_volume("v", first)
+    grown = with_version(volume, version_of(second)).replace(pending=pending)
+    await node.volumes.change(volume.team, volume.id, lambda _: grown)
+    await node.add_volume("clone", second)
+    await node.collector.collect()
+    assert names_in(store, "snapshots") == {first, second, pending}
+
+    await node.volumes.remove(volume.team, volume.id)
+    await node.collector.collect()
+    assert names_in(store, "snapshots") == {second}
+    assert len(names_in(store, "layers")) == 1
+
+
+@pytest.mark.parametrize("state", ["running", "paused", "ended"])
+async def test_a_sandbox_keeps_the_versions_it_began_with_until_it_ends(
+    store, node, state, autojump_clock
+):
+    root, version = await node.garbage(), await node.garbage()
+    sandbox = node.sandbox(root, state, mounted=[version, None])
+    if state == "running":
+        node.running.append(sandbox)
+    else:
+        await Table(store, SandboxRecord).put("s", sandbox)
+    await node.collector.collect()
+    assert (version in names_in(store, "snapshots")) == (state != "ended")
+
+
 async def test_a_collected_snapshot_is_not_found(node, pins, autojump_clock):
     snapshot_id = await node.garbage()
     await node.collector.collect()
@@ -84,7 +114,7 @@ async def test_a_collected_snapshot_is_not_found(node, pins, autojump_clock):
         await node.snapshots.load(snapshot_id, pins)
 
 
-@pytest.mark.parametrize("folder", ["templates", "sandboxes", "cached", "holdings"])
+@pytest.mark.parametrize("folder", ["templates", "sandboxes", "volumes", "cached", "holdings"])
 @pytest.mark.parametrize("error", [Damaged, NewerFormat])
 async def test_an_unreadable_root_stops_all_deletion(store, node, folder, error, autojump_clock):
     await node.garbage()

@@ -3,6 +3,7 @@
 import os
 import random
 from contextlib import suppress
+from functools import partial
 
 import pytest
 import trio
@@ -17,8 +18,9 @@ from aenv.storage.manifests import Manifests
 from aenv.storage.pins import Pins
 from aenv.storage.records import NodeState, SandboxRecord
 from aenv.storage.table import Table
+from aenv.storage.volumes import with_version
 from aenv.template.names import Reference
-from tests.storage.gc.small_node import SmallNode, missing_keys, names_in, needed_keys
+from tests.storage.gc.small_node import SmallNode, missing_keys, names_in, needed_keys, version_of
 from tests.support.memory_store import MemoryStore
 from tests.support.repeatable import schedule_by
 
@@ -133,6 +135,7 @@ class World:
             self._release,
             self._release,
             self._delete,
+            self._use_volume,
         ]
         while True:
             await trio.sleep(self.rng.uniform(0, 2))
@@ -149,8 +152,28 @@ class World:
             with Pins() as pins:
                 await self._use(node, await node.snapshots.load(self.rng.choice(known), pins), pins)
 
+    async def _use_volume(self, node):
+        """Its newest version may be cloned or mounted while others delete it."""
+        volume = await node.volumes.find("t", self.rng.choice(NAMES))
+        if self.rng.random() < 0.5:
+            await node.volumes.remove("t", volume.id)
+            return
+        with Pins() as pins:
+            await self._use(node, await node.snapshots.load(volume.newest.snapshot_id, pins), pins)
+
+    async def _add_version(self, node, name, snapshot):
+        try:
+            volume = await node.volumes.find("t", name)
+        except NotFound:
+            await node.add_volume(name, snapshot.id)
+            return
+        change = partial(node.volumes.change, "t", volume.id)
+        await change(lambda old: old.replace(pending=snapshot.id))
+        await change(lambda old: with_version(old, version_of(snapshot.id)))
+
     async def _use(self, node, snapshot, pins):
-        match self.rng.choice(["hold", "stack", "run", "publish", "pause", "cache", "drop"]):
+        uses = "hold", "stack", "run", "publish", "pause", "cache", "version", "mount", "drop"
+        match self.rng.choice(uses):
             case "hold":
                 node.hold(snapshot)
             case "stack":
@@ -164,6 +187,11 @@ class World:
                 await Table(node.store, SandboxRecord).put(sandbox.id, sandbox)
             case "cache":
                 await node.cache.put(self.rng.choice(NAMES), snapshot, pins, replace=True)
+            case "version":
+                await self._add_version(node, self.rng.choice(NAMES), snapshot)
+            case "mount":
+                root = await node.commit(pins)
+                node.running.append(node.sandbox(root.id, "running", mounted=[snapshot.id]))
         node.snapshots.evict([snapshot.id])
         self.check()
 
