@@ -62,6 +62,7 @@ PANELS = {
         "export": Command("template.export", "export"),
         "template": Command("template.commands", "app"),
     },
+    "Volumes": {"volume": Command("volume.commands", "app")},
     "Teams": {
         "team": Command("team.commands", "app"),
         "key": Command("team.keys", "app"),

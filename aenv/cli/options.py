@@ -17,6 +17,8 @@ COMPLETION_TIMEOUT = 3.0
 
 # Some shells evaluate the completions that they are offered.
 _SAFE_COMPLETION = re.compile(r"[\w./:-]+", re.ASCII)
+# The path has no colon, or a mistyped mode would pass for a part of it, and mount it writable.
+_MOUNT = re.compile(r"(?P<name>[^:]+):(?P<path>/[^:]*)(?P<mode>:ro|:private|:rw)?")
 
 
 def parse_seconds(text: str) -> int:
@@ -44,6 +46,15 @@ def parse_pairs(texts: list[str] | None, option: str) -> dict[str, str]:
         if "=" not in each[1:]:
             raise typer.BadParameter(f"{each!r} should read NAME=VALUE", param_hint=option)
     return dict(each.split("=", 1) for each in texts or ())
+
+
+def parse_mount(text: str) -> dict[str, str]:
+    """Parse `--volume` into an entry of `volumeMounts`, where the mode follows the name."""
+    if not (found := _MOUNT.fullmatch(text)):
+        raise typer.BadParameter(
+            f"{text!r} should read NAME[@VERSION]:/PATH[:ro|:private|:rw]", param_hint="--volume"
+        )
+    return {"name": found["name"] + (found["mode"] or ""), "path": found["path"]}
 
 
 def metadata_filter(texts: list[str] | None) -> str | None:
@@ -74,7 +85,7 @@ def _completer(path: str, names_of: Callable[[Json], list[str]]) -> Callable[[st
     """Complete from one of the node's lists. Without a prompt answer, offer nothing."""
 
     def complete(incomplete: str) -> list[str]:
-        query = {} if path in ("/nodes", "/teams") else {"limit": PAGE_SIZE}
+        query = {} if path in ("/nodes", "/teams", "/volumes") else {"limit": PAGE_SIZE}
         try:
             with connect(timeout=COMPLETION_TIMEOUT) as client:
                 page = client.call("GET", path, params=query)
@@ -89,6 +100,7 @@ def _completer(path: str, names_of: Callable[[Json], list[str]]) -> Callable[[st
 complete_sandboxes = _completer("/v2/sandboxes", lambda each: [each["sandboxID"]])
 complete_snapshots = _completer("/snapshots", lambda each: [short_name(each["snapshotID"])])
 complete_templates = _completer("/v2/templates", lambda each: each["names"])
+complete_volumes = _completer("/volumes", lambda each: [each["name"]])
 complete_teams = _completer("/teams", lambda each: [each["name"]])
 complete_nodes = _completer("/nodes", lambda each: [each["nodeID"]])
 
@@ -100,6 +112,7 @@ def complete_origins(incomplete: str) -> list[str]:
 sandbox_argument = partial(typer.Argument, metavar="ID", autocompletion=complete_sandboxes)
 snapshot_argument = partial(typer.Argument, metavar="SNAPSHOT", autocompletion=complete_snapshots)
 template_argument = partial(typer.Argument, metavar="NAME[:TAG]", autocompletion=complete_templates)
+volume_argument = partial(typer.Argument, metavar="VOLUME", autocompletion=complete_volumes)
 team_argument = partial(typer.Argument, metavar="NAME", autocompletion=complete_teams)
 team_option = partial(typer.Option, metavar="NAME", autocompletion=complete_teams)
 
@@ -114,6 +127,7 @@ FullReplyOption = Annotated[bool, typer.Option("--json", help="Print JSON, not o
 QuietOption = Annotated[bool, typer.Option("--quiet", "-q", help="Print only ids, one a line.")]
 SandboxArgument = Annotated[str, sandbox_argument(help="A sandbox.")]
 SandboxesArgument = Annotated[list[str] | None, sandbox_argument(help="Sandboxes.")]
+VolumeArgument = Annotated[str, volume_argument(help="A name or an id.")]
 TimeoutOption = Annotated[
     int | None,
     typer.Option(

@@ -20,12 +20,14 @@ PAGE_SIZE, MAX_LISTED = 1000, 100_000
 
 Json = dict[str, Any]
 
-# What to do about an error, by the node's message. `\1` is the sandbox.
+# What to do about an error, by the node's message. `\1` is what it names.
 _HINTS = {
     r"sandbox (\w+) is paused": r"Resume it with `aenv resume \1`.",
     r"sandbox (\w+) was not found: it has ended": r"`aenv logs \1` tells what happened.",
     r"^sandbox .* was not found": "`aenv ls` lists the sandboxes.",
     r"^template .* was not found": "See `aenv template ls` and `aenv snapshot ls`.",
+    r"^volume .* was not found": "`aenv volume list` lists them.",
+    r"^volume '([\w-]+)' has no version": r"`aenv volume versions \1` lists them.",
     r"^node .* was not found": "`aenv nodes` lists them.",
     r"^team .* was not found": "`aenv team list` lists them.",
     r"would pass its quota": "`aenv team list` shows the team's usage.",

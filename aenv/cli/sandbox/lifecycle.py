@@ -40,6 +40,16 @@ def start(
     cpus: options.CpusOption = None,
     memory: options.MemoryOption = None,
     disk: options.DiskOption = None,
+    volume: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--volume",
+            "-v",
+            metavar="NAME:PATH",
+            help="Mount NAME or NAME@VERSION; add :ro or :private to share it. May be repeated.",
+            autocompletion=options.complete_volumes,
+        ),
+    ] = None,
     no_internet: Annotated[bool, typer.Option("--no-internet", help="Deny all egress.")] = False,
     allow: Annotated[
         list[str] | None,
@@ -66,6 +76,7 @@ def start(
         cpuCount=cpus,
         memoryMB=memory,
         diskSizeMB=disk,
+        volumeMounts=[options.parse_mount(each) for each in volume] if volume else None,
         allowInternetAccess=False if no_internet or allow else None,
         network={"allowOut": allow} if allow else None,
     )

@@ -11,7 +11,7 @@ from aenv.cli import options, output
 from aenv.cli.output import STATE_STYLES, Column, age, duration, mebibytes, quoted, seconds_until
 from aenv.client.api import Json, connect
 
-MAX_LABEL_WIDTH = 32
+MAX_LABEL_WIDTH, MAX_MOUNTS_WIDTH = 32, 48
 
 
 class State(StrEnum):
@@ -28,6 +28,12 @@ def metadata_of(sandbox: Json) -> str:
     """Quote what could pass for another label."""
     pairs = sandbox["metadata"].items()
     return " ".join(f"{quoted(key, also='=')}={quoted(value)}" for key, value in pairs)
+
+
+def mounts_of(sandbox: Json) -> str:
+    """Write its volumes as `aenv start --volume` takes them."""
+    mounts = sandbox.get("volumeMounts") or ()
+    return " ".join(quoted(f"{each['name']}:{each['path']}:{each['mode']}") for each in mounts)
 
 
 def time_left(sandbox: Json) -> str:
@@ -117,7 +123,7 @@ def _as_number(text: str) -> float | None:
 
 
 def _columns(sandboxes: list[Json], keys: list[str]) -> list[Column]:
-    """The usual columns, with one for each of these labels, and for why any have ended."""
+    """The usual columns, with one for each of these labels, and more where any needs them."""
 
     def of_label(key: str) -> Column:
         def cell(sandbox: Json) -> str:
@@ -133,5 +139,11 @@ def _columns(sandboxes: list[Json], keys: list[str]) -> list[Column]:
     identity, state, *details, metadata = SANDBOX_COLUMNS
     reason = Column("REASON", lambda each: each.get("endReason") or "-")
     reasons = [reason] if any(each["state"] == "ended" for each in sandboxes) else []
+    if any(map(mounts_of, sandboxes)):
+        details.append(
+            Column(
+                "VOLUMES", lambda each: output.cut(mounts_of(each), MAX_MOUNTS_WIDTH) or "-", rank=2
+            )
+        )
     labels = map(of_label, keys)
     return [identity, state, *reasons, *labels, *details, metadata._replace(cell=other_labels)]

@@ -51,7 +51,7 @@ def pull(
     elif with_registry_auth and not is_local and (saved := find_registry_login(registry_of(image))):
         recipe["fromImageRegistry"] = saved.to_json()
     with connect() as client:
-        recipe["fromImage"] = _upload(client, image) if is_local else image
+        recipe["fromImage"] = upload_image(client, image) if is_local else image
         run_build(Build(client, name, cpuCount=cpus, memoryMB=memory, diskSizeMB=disk), recipe)
 
 
@@ -61,7 +61,8 @@ def _read_password() -> str:
     return sys.stdin.read().rstrip("\r\n")
 
 
-def _upload(client: Client, reference: str) -> str:
+def upload_image(client: Client, reference: str) -> str:
+    """Send a local image to the node, and return the name that it has there."""
     from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
     from aenv.cli.template.local_image import open_local

@@ -1,1 +1,1 @@
-"""The tar streams that `aenv cp` sends and receives. They may import `client.envd`."""
+"""The tar streams that the commands that copy send and receive. They may import `client.envd`."""

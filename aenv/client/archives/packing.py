@@ -11,10 +11,18 @@ from pathlib import Path
 from aenv.client.envd import CHUNK_SIZE
 from aenv.errors import InvalidRequest
 
+END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
+
 
 class Packer:
     def __init__(
-        self, source: Path, name: str, *, is_contents: bool, on_skip: Callable[[Path], None]
+        self,
+        source: Path,
+        name: str,
+        *,
+        is_contents: bool,
+        on_skip: Callable[[Path], None],
+        for_root: bool = False,
     ) -> None:
         """Pack `source` as `name`. With `is_contents`, a link to it is followed."""
         with _reading():
@@ -26,7 +34,8 @@ class Packer:
             raise InvalidRequest(f"{source} is no file, folder or link\nPipe it into `aenv exec`.")
         self._name = name
         self._on_skip = on_skip  # Called for each special file, which is left out.
-        # By their real mode. They are sent with u+rwx, so that tar can write into them.
+        self._for_root = for_root
+        # By their real mode. But for root, they are sent with u+rwx, so that tar can fill them.
         self.restricted_folders: dict[int, list[str]] = defaultdict(list)
 
     def measure(self) -> int:
@@ -34,6 +43,11 @@ class Packer:
             return sum(tarfile.BLOCKSIZE + path.lstat().st_size for path, _ in self._walk())
 
     def blocks(self) -> Iterator[bytes]:
+        yield from self.entries()
+        yield END_OF_ARCHIVE
+
+    def entries(self) -> Iterator[bytes]:
+        """Yield the archive without its end, so that another packer's entries can follow."""
         # The TarFile only describes files, and tracks which are hard links to one another.
         with _reading(), tarfile.open(fileobj=io.BytesIO(), mode="w") as archive:
             for path, name in self._walk():
@@ -41,13 +55,12 @@ class Packer:
                     self._on_skip(path)
                 elif name != ".":  # The folder that takes the contents stays as it is.
                     yield from self._entry(path, archive.gettarinfo(path, name))
-        yield bytes(2 * tarfile.BLOCKSIZE)
 
     def _entry(self, path: Path, entry: tarfile.TarInfo) -> Iterator[bytes]:
         entry.mode = stat.S_IMODE(entry.mode)
         entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "", ""
         entry.mtime = max(0, entry.mtime)
-        if entry.isdir() and entry.mode & stat.S_IRWXU != stat.S_IRWXU:
+        if entry.isdir() and entry.mode & stat.S_IRWXU != stat.S_IRWXU and not self._for_root:
             self.restricted_folders[entry.mode].append(entry.name)
             entry.mode |= stat.S_IRWXU
         if not entry.isreg():

@@ -20,7 +20,7 @@ _SPECIAL = (tarfile.CHRTYPE, tarfile.BLKTYPE, tarfile.FIFOTYPE)
 
 
 def invalid_archive(reason: str) -> GuestError:
-    return GuestError(f"refused the sandbox's archive: {reason}")
+    return GuestError(f"refused the archive that was sent: {reason}")
 
 
 class TarStream:

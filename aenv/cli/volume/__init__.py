@@ -1,0 +1,1 @@
+"""Commands for volumes, their versions and their files. They may import `client`."""
