@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 __all__ = [
     "KILL_TREE",
     "AsyncSandbox",
+    "AsyncVolume",
     "Change",
     "ChangesRefusedException",
     "Diff",
@@ -17,12 +18,14 @@ __all__ = [
     "HistoryEntry",
     "Output",
     "Sandbox",
+    "Volume",
 ]
 
 if TYPE_CHECKING:
     from aenv.client.sdk import (
         KILL_TREE,
         AsyncSandbox,
+        AsyncVolume,
         Change,
         ChangesRefusedException,
         Diff,
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
         HistoryEntry,
         Output,
         Sandbox,
+        Volume,
     )
 else:
 

@@ -40,9 +40,19 @@ def with_node(options: ApiParams) -> ApiParams:
     options["api_url"] = url
     # Without TLS, a node is reached at one address for everything.
     if not options.get("sandbox_url") and not (has_domain and url.startswith("https://")):
-        from_variables = url == os.environ.get("E2B_API_URL") and os.environ.get("E2B_SANDBOX_URL")
-        options["sandbox_url"] = from_variables or url
+        options["sandbox_url"] = _other_url(url, "E2B_SANDBOX_URL")
     return options
+
+
+def content_url(options: ApiParams) -> str | None:
+    """Where volumes' content goes, by the options of `with_node`. None leaves it to the domain."""
+    url = options.get("api_url")
+    return _other_url(url, "E2B_VOLUME_API_URL") if url else None
+
+
+def _other_url(api_url: str, variable: str) -> str:
+    """A variable's URL counts only for the node that the variables name."""
+    return (api_url == os.environ.get("E2B_API_URL") and os.environ.get(variable)) or api_url
 
 
 def _saved_key(url: str) -> str:

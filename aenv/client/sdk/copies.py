@@ -5,7 +5,7 @@ import time
 import httpx
 from e2b import NotFoundException
 
-from aenv.client.api import Json
+from aenv.client.api import Json, segment
 from aenv.client.sdk.transport import Api, Call
 
 COMMIT_TIMEOUT, COMMIT_POLL_INTERVAL = 30.0, 0.25
@@ -29,6 +29,23 @@ def settings_of(described: Json) -> Json:
         ingress = {"allowPublicTraffic": described["network"]["allowPublicTraffic"]}
         settings |= {"allowInternetAccess": False, "network": ingress}
     return settings
+
+
+def mounts_missing_from(api: Api, origin: str, described: Json) -> list[Json]:
+    """The `volumeMounts` that give a copy from `origin` the versions that a sandbox began with.
+
+    A snapshot brings the mounts that it has. None of these makes the copy a writer.
+    """
+    if not (mounts := described.get("volumeMounts")):
+        return []
+    snapshot = api.send(Call("GET", f"/snapshots/{segment(origin)}", httpx.Response.json))
+    present = {each["path"] for each in snapshot.get("volumeMounts", ())}
+    modes = {"rw": "private", "private": "private", "ro": "ro"}
+    return [
+        {"name": f"{x['volumeID']}@{x['version']}:{modes[x['mode']]}", "path": x["path"]}
+        for x in mounts
+        if x["path"] not in present
+    ]
 
 
 def create(api: Api, template: str, fields: Json) -> Json:

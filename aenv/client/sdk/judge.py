@@ -92,14 +92,19 @@ class Judge(Job[Json]):
 
     def _start_task(self, rollout: Json, fields: Json) -> Json:
         if self._since:
-            return copies.create(self._api, self._since, fields)
+            return self._create(self._since, rollout, fields)
         if rollout["parentSandboxID"]:
             return copies.create_from_capture(self._api, rollout["parentSnapshotID"], fields)
         try:
-            return copies.create(self._api, rollout["parentSnapshotID"], fields)
+            return self._create(rollout["parentSnapshotID"], rollout, fields)
         except NotFoundException:  # Another team's template, such as `base`, starts only by name.
             size = {name: rollout[name] for name in ("cpuCount", "memoryMB")}
-            return copies.create(self._api, rollout["templateID"], fields | size)
+            return self._create(rollout["templateID"], rollout, fields | size)
+
+    def _create(self, origin: str, rollout: Json, fields: Json) -> Json:
+        if mounts := copies.mounts_missing_from(self._api, origin, rollout):
+            fields = fields | {"volumeMounts": mounts}
+        return copies.create(self._api, origin, fields)
 
     def _apply_diff(self, copy: Json) -> None:
         self.require_open()

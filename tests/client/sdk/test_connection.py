@@ -13,9 +13,9 @@ from e2b import (
     SandboxException,
 )
 
-from aenv.client import AsyncSandbox, Sandbox
+from aenv.client import AsyncSandbox, AsyncVolume, Sandbox, Volume
 from aenv.client.login import Login, save
-from aenv.client.sdk.connection import with_node
+from aenv.client.sdk.connection import content_url, with_node
 from aenv.client.sdk.labels import for_each_child, to_metadata
 from tests.support.harness import free_port
 
@@ -39,6 +39,24 @@ def test_a_key_without_a_node_goes_nowhere(kind, monkeypatch):
     for call in kind.create, kind.list, *(lambda x=x: x("id") for x in (*with_id, kind.get)):
         with pytest.raises(AuthenticationException, match="aenv auth URL"):
             asyncio.run(call())
+
+
+@pytest.mark.parametrize("kind", [Volume, AsyncVolume])
+def test_nor_does_a_volume_go_anywhere(kind, monkeypatch):
+    monkeypatch.setenv("E2B_API_KEY", "e2b_00")
+    monkeypatch.setattr(ConnectionConfig, "__init__", None)
+    with_name = kind.create, kind.connect, kind.get_info, kind.destroy
+    for call in kind.list, *(lambda x=x: x("name") for x in with_name):
+        with pytest.raises(AuthenticationException, match="aenv auth URL"):
+            asyncio.run(call())
+
+
+def test_content_goes_to_the_node_that_was_named(monkeypatch):
+    monkeypatch.setenv("E2B_API_URL", OTHER_URL)
+    monkeypatch.setenv("E2B_VOLUME_API_URL", f"{OTHER_URL}/content")
+    assert content_url({"api_url": URL}) == URL
+    assert content_url({"api_url": OTHER_URL}) == f"{OTHER_URL}/content"
+    assert content_url({"domain": "aenv.test"}) is None
 
 
 def test_one_address_serves_for_commands_too(monkeypatch):
