@@ -17,6 +17,7 @@ import { runsView } from "./views/runs.js";
 import { sandboxView } from "./views/sandbox.js";
 import { signInView } from "./views/sign-in.js";
 import { templateView, templatesView } from "./views/templates.js";
+import { volumeView, volumesView } from "./views/volumes.js";
 
 const NOT_FOUND = {
   title: "No such page",
@@ -38,6 +39,8 @@ function viewAt([section, first, second, third]) {
     case "templates":
       if (second === "builds" && third) return buildView(first, third);
       return first ? templateView(first) : templatesView();
+    case "volumes":
+      return first ? volumeView(first, second) : volumesView();
     case "nodes":
       return nodesView();
   }
@@ -51,8 +54,9 @@ function topBar(section) {
     isCurrent: parts[0] === section,
   });
   const sections = [
-    { ...link("Runs"), isCurrent: section !== "templates" && section !== "nodes" },
+    { ...link("Runs"), isCurrent: !["templates", "volumes", "nodes"].includes(section) },
     link("Templates", "templates"),
+    link("Volumes", "volumes"),
     ...(administrator ? [link("Nodes", "nodes")] : []),
   ];
   return h(

@@ -36,6 +36,7 @@ function store(reply, read) {
     node: reply.nodeID,
     cpus: reply.cpuCount,
     memoryMB: reply.memoryMB,
+    mounts: reply.volumeMounts,
     startedAt: Date.parse(reply.startedAt),
     endAt: Date.parse(reply.endAt),
     endReason: reply.endReason,

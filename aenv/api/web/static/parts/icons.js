@@ -12,6 +12,7 @@ const PATHS = {
   down: "M8 3v10M4 9l4 4 4-4",
   file: "M4 2h5l3 3v9H4zM9 2v3h3",
   filter: "M2.5 4h11M4.5 8h7M6.5 12h3",
+  folder: "M2 3.5h4l1.5 2H14v7H2z",
   fork: "M2 8h3c3 0 3-4 6-4h3M5 8c3 0 3 4 6 4h3",
   keyboard: "M1.5 4h13v8h-13zM4.5 7v.01M7 7v.01M9.2 7v.01M11.5 7v.01M5.5 9.5h5",
   kill: "M4 4h8v8H4z",
@@ -21,6 +22,7 @@ const PATHS = {
   search: "M7 2.5a4.5 4.5 0 1 0 0 9 4.5 4.5 0 0 0 0-9M10.3 10.3l3.2 3.2",
   signOut: "M6.5 2.5h-4v11h4M6.5 8H14M11 5l3 3-3 3",
   theme: "M13.5 9.5a5.7 5.7 0 1 1-7-7 4.9 4.9 0 0 0 7 7",
+  trash: "M2.5 4.5h11M6 4.5v-2h4v2M4 4.5l.6 9h6.8l.6-9",
   up: "M8 13V3M4 7l4-4 4 4",
 };
 

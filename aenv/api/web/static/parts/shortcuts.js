@@ -11,7 +11,7 @@ const HELP = [
   ["x", "Select the row"],
   ["Enter", "Open the row"],
   ["[ ]", "Previous and next tab"],
-  ["r t n", "Go to runs, templates or nodes"],
+  ["r t v n", "Go to runs, templates, volumes or nodes"],
   ["?", "Show these keys"],
 ];
 
@@ -55,6 +55,7 @@ const ACTIONS = new Map([
   ["]", () => followNeighbour(".tabs a", 1)],
   ["r", () => go(address([]))],
   ["t", () => go(address(["templates"]))],
+  ["v", () => go(address(["volumes"]))],
   ["n", () => session.identity.administrator && go(address(["nodes"]))],
   ["?", showShortcuts],
 ]);

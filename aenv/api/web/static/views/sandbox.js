@@ -33,6 +33,7 @@ import {
 import { sandboxTable } from "../parts/sandbox-table.js";
 import { selectionBar, tableState } from "../parts/selection.js";
 import { compareButton, siblingsRail } from "../parts/siblings.js";
+import { mountChips } from "../parts/volume-parts.js";
 
 const MAX_CHIPS = 100;
 const TABS = new Map([
@@ -97,6 +98,7 @@ function head(sandbox, tab) {
       ["Started", startedAt && timeAgo(startedAt)],
       [state === "ended" ? "Ended" : "Deadline", state !== "paused" && endAt && timeAgo(endAt)],
     ]),
+    mountChips(sandbox.mounts),
     state === "ended" && endNotice(sandbox),
   ];
 }
