@@ -8,16 +8,10 @@ from tests.support.memory_store import MemoryStore
 
 
 class CoarseStore(MemoryStore):
-    """Lists whole seconds, as a bucket does, and counts its reads."""
-
-    reads = 0
+    """Lists whole seconds, as a bucket does."""
 
     async def walk(self, folder):
         return [x._replace(modified=x.modified // 1) for x in await super().walk(folder)]
-
-    async def get(self, key):
-        self.reads += 1
-        return await super().get(key)
 
 
 @pytest.fixture
