@@ -25,9 +25,11 @@ def proxy(registry):  # noqa: F811
 
 
 @pytest.fixture
-def open_images(tmp_path):
+def open_parts(tmp_path):
+    """Opens the arguments of an `ImageConverter`."""
+
     @asynccontextmanager
-    async def open_images(**settings):
+    async def open_parts(**settings):
         config = Config(home=tmp_path, **settings)
         store = open_store(config.store_location)
         with first_error():
@@ -36,10 +38,18 @@ def open_images(tmp_path):
                 await nursery.start(blocks.run)
                 snapshots = SnapshotStore(store, blocks, trio.lowlevel.checkpoint)
                 await nursery.start(snapshots.run)
-                yield ImageConverter(
-                    config, launcher, blocks, store, SnapshotCache(store, snapshots)
-                )
+                yield config, launcher, blocks, store, SnapshotCache(store, snapshots)
                 nursery.cancel_scope.cancel()
+
+    return open_parts
+
+
+@pytest.fixture
+def open_images(open_parts):
+    @asynccontextmanager
+    async def open_images(**settings):
+        async with open_parts(**settings) as parts:
+            yield ImageConverter(*parts)
 
     return open_images
 

@@ -8,16 +8,18 @@ import pytest
 
 from aenv.config import GIB, MAX_VOLUME_SIZE, MIB, MIN_VOLUME_SIZE
 from aenv.errors import InvalidRequest
+from aenv.template.images.converter import ImageConverter
 from aenv.template.volume_disks import VolumeDisks
 from tests.support.harness import size_of
 from tests.template.images.registry import entry, folder, layer
 
 
 @pytest.fixture
-async def disks(open_images):
-    async with open_images(max_image_size="1GiB", volume_size="8GiB") as images:
-        host = SimpleNamespace(blocks=images._blocks, launcher=images._launcher)
-        yield VolumeDisks(images._config, host, images, None, images._cache)
+async def disks(open_parts):
+    async with open_parts(max_image_size="1GiB", volume_size="8GiB") as parts:
+        config, launcher, blocks, _, cache = parts
+        host = SimpleNamespace(blocks=blocks, launcher=launcher)
+        yield VolumeDisks(config, host, ImageConverter(*parts), None, cache)
 
 
 def features_of(snapshot):
@@ -49,9 +51,9 @@ async def test_an_images_volume_stands_on_its_layers(disks, registry, mounted, p
         assert owners == {"set": (7, 0), "a": (8, 9)}
         assert (root / "set/a").read_text() == "text"
 
-    shared = (await disks._images.open_files(name, pins)).disk.record.layers
-    assert volume.disk.record.layers[:-1] == shared
     with pytest.raises(InvalidRequest, match="needs a volume of at least 320 MiB"):
         await disks.from_image(name, 319 * MIB, pins)
-    with mounted(await disks.from_image(name, 320 * MIB, pins)) as root:
+    smallest = await disks.from_image(name, 320 * MIB, pins)
+    assert smallest.disk.record.layers[:-1] == volume.disk.record.layers[:-1] != ()
+    with mounted(smallest) as root:
         assert (root / "set/a").exists()
