@@ -7,13 +7,15 @@ import re
 import time
 
 from aenv.api.asgi import Scope, header, query
-from aenv.api.credentials import Credentials, matches
+from aenv.api.credentials import VOLUME_TOKEN_PATTERN, Caller, Credentials, matches
 from aenv.config import KIB
 from aenv.errors import Unauthenticated
 from aenv.teams import DEFAULT_TEAM
 
 ACCESS_TOKEN, TRAFFIC_TOKEN = "x-access-token", "e2b-traffic-access-token"
+CONTENT_PREFIX = "/volumecontent/"
 UPLOAD_LINK_LIFETIME = 3600
+VOLUME_KEY_ID = "volume token"  # In the audit log.
 # Linux's longest path fits, with every byte escaped.
 MAX_SIGNED_QUERY_SIZE, MAX_SIGNED_QUERY_FIELDS = 16 * KIB, 64
 
@@ -21,6 +23,17 @@ MAX_SIGNED_QUERY_SIZE, MAX_SIGNED_QUERY_FIELDS = 16 * KIB, 64
 def api_key(key_header: str | None, authorization: str | None) -> str:
     """Extract the caller's API key, for `Credentials.check_key`."""
     return key_header or (authorization or "").removeprefix("Bearer ")
+
+
+async def check_volume_token(credentials: Credentials, scope: Scope, token: str) -> Caller:
+    """Require that a request is for the content of the volume that the token was made for."""
+    found = VOLUME_TOKEN_PATTERN.fullmatch(token)
+    named = re.match(f"{CONTENT_PREFIX}([0-9a-z]+)/", scope["raw_path"].decode("latin-1"))
+    if not (found and named and matches(token, credentials.volume_token(found[1], named[1]))):
+        raise Unauthenticated(
+            f"the volume's token is wrong; it opens only {CONTENT_PREFIX} under that volume's id"
+        )
+    return Caller(await credentials.find_team(found[1]), VOLUME_KEY_ID, volume_id=named[1])
 
 
 def has_traffic_token(credentials: Credentials, scope: Scope, sandbox_id: str) -> bool:

@@ -28,6 +28,7 @@ MIN_REFRESH_INTERVAL, REFRESH_TIMEOUT = 0.2, 2.0
 KEY_PATTERN = re.compile(r"e2b_[0-9a-f]{40}")
 ADMIN_KEY_ID = "admin"
 VOLUME_TOKEN_PREFIX = "vol_"
+VOLUME_TOKEN_PATTERN = re.compile(rf"{VOLUME_TOKEN_PREFIX}([0-9a-z]{{1,64}})_[0-9a-f]{{64}}")
 
 OnNewKey = Callable[[str], None]
 
@@ -38,6 +39,7 @@ class Caller(NamedTuple):
     team: Team
     key_id: str
     is_read_only: bool = False
+    volume_id: str | None = None  # Set if it has only that volume's token.
 
     @property
     def is_admin(self) -> bool:

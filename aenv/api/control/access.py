@@ -12,7 +12,7 @@ from enum import Enum, auto
 
 from aenv import logs
 from aenv.api.control.services import Services
-from aenv.api.credentials import KEY_PATTERN, Caller
+from aenv.api.credentials import KEY_PATTERN, VOLUME_TOKEN_PATTERN, Caller
 from aenv.errors import Forbidden, NotFound, SandboxEnded
 from aenv.ids import new_id
 from aenv.sandbox.state import not_found_error
@@ -34,6 +34,8 @@ _OBJECT_FIELDS = {
     **dict.fromkeys(["key_id", "keyID"], "key"),
     **{field: field for field in ("team", "image", "name", "public")},
     **dict.fromkeys(["snapshotID", "snapshotIDs"], "snapshot"),
+    **dict.fromkeys(["volume", "volumeID"], "volume"),
+    "version": "version",
     "node_id": "node",
     "digest": "upload",
 }
@@ -116,4 +118,5 @@ def _objects_in(content: object) -> Iterator[str]:
 
 def _without_secrets(text: str) -> str:
     """A slip may put a key where an id belongs, or a password in an image's name."""
-    return KEY_PATTERN.sub("<a key>", _LOGIN.sub("", text)).encode(errors="replace").decode()
+    text = VOLUME_TOKEN_PATTERN.sub("<a token>", _LOGIN.sub("", text))
+    return KEY_PATTERN.sub("<a key>", text).encode(errors="replace").decode()

@@ -46,9 +46,10 @@ from aenv.api.control.routes import (
     volumes,
 )
 from aenv.api.control.services import Services
-from aenv.api.credentials import Caller
+from aenv.api.control.uploads import Upload
+from aenv.api.credentials import VOLUME_TOKEN_PREFIX, Caller
 from aenv.api.exchange import Exchange
-from aenv.api.statuses import error_body, http_status
+from aenv.api.statuses import connect_code, error_body, http_status
 from aenv.config import KIB, MIB
 from aenv.errors import AenvError, Busy, InvalidRequest, TooLarge, Unauthenticated
 from aenv.tasks import time_limit
@@ -131,7 +132,7 @@ class ControlPlane:
         await self._answer({**scope, "headers": [], "query_string": b""}, None, None, send)
 
     async def authenticate(self, scope: Scope) -> Caller:
-        """Require an API key, or for the upload of an archive its signature."""
+        """Require an API key, a volume's token, or for the upload of an archive its signature."""
         credentials, started_at = self._services.credentials, trio.current_time()
         if scope["method"] == "PUT" and scope["path"].startswith(uploads.ARCHIVE_PREFIX):
             digest = scope["path"].removeprefix(uploads.ARCHIVE_PREFIX)
@@ -139,6 +140,8 @@ class ControlPlane:
             return Caller(team, LINK_KEY_ID)
         key = auth.api_key(header(scope, "x-api-key"), header(scope, "authorization"))
         try:
+            if key.startswith(VOLUME_TOKEN_PREFIX):
+                return await auth.check_volume_token(credentials, scope, key)
             return await credentials.check_key(key)
         except Unauthenticated as error:
             if route := self._route_of(scope):
@@ -291,6 +294,8 @@ async def _handle(
         await access.require_own_sandbox(services, str(arguments["sandbox_id"]))
     if operation.takes_caller:
         arguments["caller"] = caller
+    if operation.accepts:
+        arguments["upload"] = Upload(cast(Scope, request.scope)["exchange"])
     if operation.media_types:
         reply = Streamed[Any](cast(Scope, request.scope)["exchange"])
         await operation.handler(services, **arguments, reply=reply)
@@ -314,11 +319,17 @@ async def _serve_metrics(services: Services) -> Response:
         return _error_response(error)
 
 
+def error_body_at(path: str, error: AenvError) -> dict[str, object]:
+    """Format an error. For a volume's content, the SDKs expect a name as its `code`."""
+    is_content = path.startswith(auth.CONTENT_PREFIX)
+    return error_body(error) | ({"code": connect_code(error)[0]} if is_content else {})
+
+
 def _error_response(error: AenvError, *, is_logged: bool = True) -> Response:
     if is_logged and http_status(error) in (500, 503):
         log.error("%s %s: %s", request.method, request.path, error)
     retry = {"Retry-After": str(RETRY_AFTER)} if isinstance(error, Busy) else {}
-    return _json(json.dumps(error_body(error)), http_status(error), retry)
+    return _json(json.dumps(error_body_at(request.path, error)), http_status(error), retry)
 
 
 async def _parse(part: str, model: type[BaseModel]) -> BaseModel:

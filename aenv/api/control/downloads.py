@@ -9,6 +9,7 @@ from pathlib import Path
 import trio
 from trio.lowlevel import FdStream
 
+from aenv.api.envd.file_headers import parse_range
 from aenv.api.exchange import Exchange
 from aenv.config import KIB
 from aenv.errors import InvalidRequest, Unavailable
@@ -21,11 +22,23 @@ CHUNK_SIZE = 64 * KIB
 
 
 class Download:
-    """The body of a reply of 200. It starts with its first bytes, so an earlier error is told."""
+    """The body of a reply. It starts with its first bytes, so an earlier error is told."""
 
     def __init__(self, exchange: Exchange, media_type: str) -> None:
         self._exchange = exchange
         self._headers = [("content-type", media_type), ("x-content-type-options", "nosniff")]
+        self._status = 200
+
+    def choose_range(self, size: int) -> range:
+        """Announce the part of `size` bytes that the client asks for, and return it."""
+        span = parse_range(self._exchange.header("range"), size) if size else None
+        if span is None:
+            span = range(size)
+        else:
+            self._status, part = (206, f"{span.start}-{span.stop - 1}") if span else (416, "*")
+            self._headers.append(("content-range", f"bytes {part}/{size}"))
+        self._headers += [("content-length", str(len(span))), ("accept-ranges", "bytes")]
+        return span
 
     async def write(self, data: bytes) -> None:
         await self._start()
@@ -60,7 +73,7 @@ class Download:
 
     async def _start(self) -> None:
         if not self._exchange.started:
-            await self._exchange.start(200, self._headers)
+            await self._exchange.start(self._status, self._headers)
 
     async def _end_stall(self) -> None:
         """A client that has stopped reading must not keep what makes the reply."""

@@ -8,12 +8,21 @@ from inspect import getdoc
 from typing import Any
 
 from pydantic import TypeAdapter
+from typing_extensions import TypedDict
 
+from aenv.api.auth import CONTENT_PREFIX
 from aenv.api.control.access import OPEN
 from aenv.api.control.operations import Operation
 from aenv.api.control.replies import Error
 
 Json = dict[str, Any]
+
+_BINARY = {"type": "string", "format": "binary"}
+
+
+class ContentError(TypedDict):
+    code: str
+    message: str
 
 
 def describe(operations: Sequence[Operation]) -> Json:
@@ -33,18 +42,26 @@ def describe(operations: Sequence[Operation]) -> Json:
     for op in operations:
         content = json_content(op.output) if op.output else {}
         for media_type in op.media_types:
-            content["content"].setdefault(media_type, {})
-        replies = {str(n): {"description": HTTPStatus(n).phrase, **content} for n in op.statuses}
+            content.setdefault("content", {}).setdefault(media_type, {})
+        replies: Json = {
+            str(n): {"description": HTTPStatus(n).phrase, **content} for n in op.statuses
+        }
+        replies["default"] = {"description": "An error", "content": error}
         entry: Json = {
             "summary": getdoc(op.handler),
             "parameters": [
                 {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
                 for name in op.path_parameters
             ],
-            "responses": {**replies, "default": {"description": "An error", "content": error}},
+            "responses": replies,
             "security": [{"apiKey": []}] if op.access is not OPEN else [],
             "x-access": op.access.name.lower(),
         }
+        if op.accepts:
+            entry["requestBody"] = {"content": {op.accepts: {"schema": _BINARY}}}
+        if op.path.startswith(CONTENT_PREFIX):
+            entry["security"].append({"volumeToken": []})
+            replies["default"]["content"] = json_content(TypeAdapter(ContentError))["content"]
         for part, model in op.inputs.items():
             if part == "body":
                 entry["requestBody"] = json_content(TypeAdapter(model))
@@ -58,7 +75,10 @@ def describe(operations: Sequence[Operation]) -> Json:
         "paths": paths,
         "components": {
             "schemas": schemas,
-            "securitySchemes": {"apiKey": {"type": "apiKey", "in": "header", "name": "X-API-Key"}},
+            "securitySchemes": {
+                "apiKey": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
+                "volumeToken": {"type": "http", "scheme": "bearer"},
+            },
         },
     }
 

@@ -1,7 +1,7 @@
 """POST /files: streams one file, or the parts of a form, into the guest."""
 
 import posixpath
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 
 import trio
 from multipart import MultipartError, MultipartSegment, PushMultipartParser, parse_options_header
@@ -16,12 +16,10 @@ from aenv.api.envd.paths import absolute, normalized
 from aenv.api.exchange import Exchange
 from aenv.errors import InvalidRequest
 from aenv.sandbox.machine import Machine
+from aenv.vm.guest.transfers import Read
 
 MAX_PARTS = 100_000
 MAX_PART_HEADER_SIZE = 16 << 10
-
-Read = Callable[[], Awaitable[bytes]]
-"""Reads the next chunk. An empty one marks the end."""
 
 
 class GzipBody:
@@ -74,13 +72,18 @@ class MultipartForm:
         return None
 
 
-async def upload(exchange: Exchange, machine: Machine) -> None:
-    parameters = query(exchange.scope)
-    metadata = parse_metadata(exchange.scope["headers"])
+def decoded(exchange: Exchange, read: Read) -> Read:
+    """Undo a body's `Content-Encoding`."""
     encoding = exchange.header("content-encoding").lower()
     if encoding not in ("", "identity", "gzip"):
         raise InvalidRequest(f"the content encoding '{encoding}' is not supported: use gzip")
-    read_body = GzipBody(exchange.read).read if encoding == "gzip" else exchange.read
+    return GzipBody(read).read if encoding == "gzip" else read
+
+
+async def upload(exchange: Exchange, machine: Machine) -> None:
+    parameters = query(exchange.scope)
+    metadata = parse_metadata(exchange.scope["headers"])
+    read_body = decoded(exchange, exchange.read)
     caller = await Caller.look_up(machine, parameters.get("username"))
     files = machine.guest.files
     written: dict[str, bytes] = {}

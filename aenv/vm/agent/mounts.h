@@ -18,4 +18,11 @@
 #define OPEN_TREE_CLOEXEC O_CLOEXEC
 #endif
 
+#ifndef FSPICK_CLOEXEC
+#define FSPICK_CLOEXEC 1
+#define FSPICK_EMPTY_PATH 8
+#endif
+
+enum { SET_FLAG = 0, RECONFIGURE = 7 }; /* commands of fsconfig() */
+
 #define EXT4_IOC_RESIZE_FS _IOW('f', 16, uint64_t)

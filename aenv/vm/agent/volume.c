@@ -101,6 +101,14 @@ int call_mount_volume(struct connection *connection, struct reader *arguments)
     return error;
 }
 
+static void set_option(struct volume *volume, const char *option)
+{
+    int context = syscall(SYS_fspick, volume->root, "", FSPICK_CLOEXEC | FSPICK_EMPTY_PATH);
+    if (syscall(SYS_fsconfig, context, SET_FLAG, option, NULL, 0) == 0)
+        syscall(SYS_fsconfig, context, RECONFIGURE, NULL, NULL, 0);
+    close_and_reset(&context);
+}
+
 int call_grow_volume(struct connection *connection, struct reader *arguments)
 {
     struct partition partition = take_partition(arguments);
@@ -113,7 +121,11 @@ int call_grow_volume(struct connection *connection, struct reader *arguments)
     if (error)
         return error;
     uint64_t blocks = partition.size / status.f_bsize;
-    return error_of(ioctl(volume->root, EXT4_IOC_RESIZE_FS, &blocks));
+    /* Under noinit_itable, the kernel would fill every new inode table with zeros at once. */
+    set_option(volume, "init_itable");
+    error = error_of(ioctl(volume->root, EXT4_IOC_RESIZE_FS, &blocks));
+    set_option(volume, "noinit_itable");
+    return error;
 }
 
 int call_freeze_volume(struct connection *connection, struct reader *arguments)

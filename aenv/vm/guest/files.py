@@ -13,7 +13,7 @@ from aenv.vm.guest.accounts import ACCOUNT_FILES, MAX_ACCOUNT_FILE_SIZE, Account
 from aenv.vm.guest.entries import Entry, parse_entry
 from aenv.vm.guest.link import MAX_REPLY_SIZE, Connection, Link
 from aenv.vm.guest.text import from_guest, to_guest
-from aenv.vm.guest.transfers import LargeBuffers, Reader, Writer
+from aenv.vm.guest.transfers import LargeBuffers, Reader, TakeBuffer, Writer
 from aenv.vm.guest.wire import MAX_FRAME_SIZE, Call, PreparedCall, Reply, Status, fields, violation
 
 FILE_MODE = 0o644
@@ -70,9 +70,9 @@ _ACCOUNT_CALLS = [
 
 
 class Files:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, buffers: LargeBuffers) -> None:
         self._link = link
-        self._buffers = LargeBuffers()
+        self._buffers = buffers
 
     async def accounts(self, *, reserved: bool = False) -> Accounts:
         """Read the guest's accounts. They are not cached, since any command may add a user."""
@@ -126,15 +126,8 @@ class Files:
     @contextlib.asynccontextmanager
     async def reader(self, path: str) -> AsyncIterator[Reader]:
         async with self._link.connection() as connection:
-            opened, described = await _open(connection, path, os.O_RDONLY)
-            check_found(opened.status, path)
-            mode, size, _ = fields(described.only_item(path), int, int, bytes)
-            if not (0 <= mode < 1 << 16 and size >= 0):
-                raise violation("a file's mode or size is out of range")
-            if stat.S_ISDIR(mode):
-                raise InvalidRequest(f"path '{path}' is a directory")
             with self._buffers.offered_to(connection) as take_buffer:
-                yield Reader(connection, take_buffer, path, mode, size)
+                yield await open_to_read(connection, take_buffer, path)
 
     @contextlib.asynccontextmanager
     async def writer(
@@ -156,6 +149,17 @@ class Files:
                 except Exception:
                     await writer.give_up()
                     raise
+
+
+async def open_to_read(connection: Connection, take_buffer: TakeBuffer, path: str) -> Reader:
+    opened, described = await _open(connection, path, os.O_RDONLY)
+    check_found(opened.status, path)
+    mode, size, _ = fields(described.only_item(path), int, int, bytes)
+    if not (0 <= mode < 1 << 16 and size >= 0):
+        raise violation("a file's mode or size is out of range")
+    if stat.S_ISDIR(mode):
+        raise InvalidRequest(f"path '{path}' is a directory")
+    return Reader(connection, take_buffer, path, mode, size)
 
 
 async def _open(connection: Connection, path: str, flags: int) -> list[Reply]:

@@ -17,6 +17,7 @@ from aenv.vm.guest.freezes import frozen_by
 from aenv.vm.guest.link import MAX_REPLY_SIZE, Disconnected, Link
 from aenv.vm.guest.processes import Channel, Command, Output, Processes
 from aenv.vm.guest.terminals import Terminals
+from aenv.vm.guest.transfers import LargeBuffers
 from aenv.vm.guest.trees import Trees
 from aenv.vm.guest.trust import trust_authority
 from aenv.vm.guest.usage import Usage, parse_usage
@@ -63,11 +64,12 @@ class Guest:
 
     def __init__(self, new_socket: Callable[[], trio.socket.SocketType]) -> None:
         self._link = Link(new_socket)
-        self.files = Files(self._link)
+        buffers = LargeBuffers()
+        self.files = Files(self._link, buffers)
         self.processes = Processes(self._link)
         self.terminals = Terminals(self.processes)
         self.trees = Trees(self.processes)
-        self.volumes = Volumes(self._link)
+        self.volumes = Volumes(self._link, buffers)
         self.watches = Watches(self._link)
         # As `read_accounts` last found them, for a start that is conditional on their files.
         self.last_accounts: Accounts | None = None

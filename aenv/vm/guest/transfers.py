@@ -6,7 +6,7 @@ few transfers at a time use large pieces. The others go on with small ones, and 
 
 import contextlib
 import errno
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
 import trio
 
@@ -20,6 +20,9 @@ SMALL_PIECE_SIZE = 16 << 10
 GIVE_UP_TIMEOUT = 10.0  # A write to a pipe may never end.
 
 _NO_LIMIT = (1 << 63) - 1
+
+Read = Callable[[], Awaitable[bytes]]
+"""Reads the next chunk. An empty one marks the end."""
 
 TakeBuffer = Callable[[], bool]
 """Whether a transfer may use large pieces. Once it may, it may until it ends."""

@@ -10,6 +10,7 @@ from aenv.errors import GuestError, InvalidRequest
 from aenv.vm.guest.files import DIRECTORY_MODE, ancestors_of
 from aenv.vm.guest.freezes import frozen_by
 from aenv.vm.guest.link import Link
+from aenv.vm.guest.transfers import LargeBuffers
 from aenv.vm.guest.volume_files import VolumeFiles
 from aenv.vm.guest.wire import Call, Status
 
@@ -30,8 +31,9 @@ class Partition(NamedTuple):
 
 
 class Volumes:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, buffers: LargeBuffers) -> None:
         self._link = link
+        self._buffers = buffers
 
     async def mount(self, device: str, partitions: Iterable[Partition]) -> None:
         """Mount them in one round trip, making their folders if need be."""
@@ -55,7 +57,7 @@ class Volumes:
         return frozen_by(self._link, ("freeze_volume", slot), "the volume")
 
     def files(self, slot: int) -> VolumeFiles:
-        return VolumeFiles(self._link, slot)
+        return VolumeFiles(self._link, self._buffers, slot)
 
 
 def _mount_calls(device: str, partition: Partition) -> list[Call]:

@@ -1,0 +1,1 @@
+"""What the routes of a volume's files are made of: paths, entries, and tar archives."""

@@ -1,0 +1,73 @@
+"""Opens a volume for one content call, and puts that call's failures in the volume's terms."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from aenv.api.control.services import Services
+from aenv.api.credentials import Caller
+from aenv.config import MIB
+from aenv.errors import GuestDiskFull, GuestGone, NotFound, QuotaExceeded, Unavailable
+from aenv.storage.records import VolumeRecord
+from aenv.vm.guest.volume_files import OpenVolume
+
+
+class Room:
+    """What a team's quota leaves for one upload."""
+
+    def __init__(self, size: float) -> None:
+        self._size = self._left = size
+
+    def require(self, size: int) -> None:
+        if size > self._left:
+            raise QuotaExceeded(
+                f"the upload is over the {self._size / MIB:.1f} MiB that are left of the team's "
+                "storage quota; delete volumes or their old versions, or have the quota raised"
+            )
+
+    def take(self, size: int) -> None:
+        self.require(size)
+        self._left -= size
+
+
+@asynccontextmanager
+async def reading(services: Services, caller: Caller, reference: str) -> AsyncIterator[OpenVolume]:
+    volume = await _find(services, caller, reference)
+    with _explained(volume):
+        async with services.volume_access.reading(volume) as files, files.opened() as opened:
+            yield opened
+
+
+@asynccontextmanager
+async def writing(
+    services: Services, caller: Caller, reference: str
+) -> AsyncIterator[tuple[OpenVolume, Room]]:
+    """What the block wrote is committed, unless it fails."""
+    volume = await _find(services, caller, reference)
+    with _explained(volume):
+        async with (
+            services.volume_access.writing(volume) as (files, room),
+            files.opened() as opened,
+        ):
+            yield opened, Room(room)
+
+
+async def _find(services: Services, caller: Caller, reference: str) -> VolumeRecord:
+    volume = await services.volumes.find(reference)
+    if caller.volume_id not in (None, volume.id):  # Its name is the id of a deleted one.
+        raise NotFound(f"volume {reference!r} was not found")
+    return volume
+
+
+@contextmanager
+def _explained(volume: VolumeRecord) -> Iterator[None]:
+    try:
+        yield
+    except GuestDiskFull as error:
+        raise GuestDiskFull(
+            f"volume {volume.name!r} is full ({error}); remove files, or grow it beyond "
+            f"{volume.newest.size // MIB} MiB with `aenv volume grow`"
+        ) from None
+    except GuestGone:
+        raise Unavailable(
+            f"the sandbox that had volume {volume.name!r} open stopped during the call; try again"
+        ) from None
