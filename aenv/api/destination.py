@@ -18,6 +18,11 @@ ROUTING_HEADERS = (
 
 _SANDBOX_HOST = re.compile(r"(\d{1,5})-([a-z0-9]+)\.")
 _SANDBOX_PATH = re.compile(r"(?:/v2)?/sandboxes/([^/]+)")
+_CONTENT_PATH = re.compile(r"/volumecontent/([^/]+)/")
+_VOLUME_PATHS = {
+    "PATCH": re.compile(r"/volumes/([^/]+)$"),
+    "POST": re.compile(r"/volumes/([^/]+)/versions$"),
+}
 
 
 class Destination(NamedTuple):
@@ -51,6 +56,12 @@ def sandbox_in_path(scope: Scope) -> str | None:
     """The id of the sandbox that a control request is about, if any."""
     match = _SANDBOX_PATH.match(scope["path"])
     return match[1] if match and is_id(match[1]) else None
+
+
+def volume_in_path(scope: Scope) -> str | None:
+    """The volume that a control request is about, if it needs the guest that has its files."""
+    patterns = _CONTENT_PATH, _VOLUME_PATHS.get(scope["method"])
+    return next((found[1] for x in patterns if x and (found := x.match(scope["path"]))), None)
 
 
 def _destination(sandbox_id: str, port: str) -> Destination:

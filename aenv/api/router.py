@@ -14,11 +14,17 @@ from aenv.api.anonymous import AnonymousLookup
 from aenv.api.asgi import Message, Receive, Scope, Send, header, send_json
 from aenv.api.audience import Audience, Processes, audience_of_control, idempotency_key
 from aenv.api.connection import connection_of, mark_authorized
-from aenv.api.control.app import ControlPlane
+from aenv.api.control.app import ControlPlane, error_body_at
 from aenv.api.control.services import Services
-from aenv.api.destination import ENVD_PORT, Destination, find_destination, sandbox_in_path
+from aenv.api.destination import (
+    ENVD_PORT,
+    Destination,
+    find_destination,
+    sandbox_in_path,
+    volume_in_path,
+)
 from aenv.api.envd.routes import serve_envd
-from aenv.api.statuses import error_body, http_status
+from aenv.api.statuses import http_status
 from aenv.api.web import origin
 from aenv.api.web.console import Console, is_for_console
 from aenv.cluster.forwarding import Forwarder
@@ -73,6 +79,7 @@ class Router:
         """Past the first hop, a request is forwarded again only if its sandbox has moved."""
         self._control = control
         self._console = Console()
+        self._services = services
         self._manager = services.manager
         self._peers = services.peers
         self._credentials = services.credentials
@@ -114,13 +121,30 @@ class Router:
         serve = partial(self._control, caller, scope, request.receive, send)
         if sandbox_id := sandbox_in_path(scope):
             return await self._on_owner(request, sandbox_id, serve)
-        if forwarder and (key := idempotency_key(scope)) and self._is_first_hop:
+        key = idempotency_key(scope)
+        if reference := volume_in_path(scope):
+            key, writer_id = await self._locate_volume(caller.team.id, reference)
+            if writer_id:
+                return await self._on_owner(request, writer_id, serve)
+        if forwarder and key and self._is_first_hop:
             stream = await forwarder.to_node(self._peers.responsible_node(key))
             if stream is not None:
                 return await self._forward(request, stream)
         if await self._pass_on(request, audience_of_control(scope)):
             return None
         return await self._serve_here(request, "", serve)
+
+    async def _locate_volume(self, team: str, reference: str) -> tuple[str | None, str | None]:
+        """Give a volume's id, which chooses a node to serve it, and its writer's id if it has one.
+
+        The handler meets any error again, and reports it in the form that its callers expect.
+        """
+        services, volume_id = self._services.of(team), None
+        with suppress(AenvError):
+            volume_id = (volume := await services.volumes.find(reference)).id
+            if holder := await services.volume_access.find_holder(volume):
+                return volume_id, holder.id
+        return volume_id, None
 
     async def _route_envd(self, request: _Request) -> None:
         scope, destination, credentials = request.scope, request.destination, self._credentials
@@ -316,7 +340,7 @@ class _Reply:
         await self._send(message)
 
     async def fail(self, error: AenvError) -> None:
-        body, self._has_failed = error_body(error), True
+        body, self._has_failed = error_body_at(self._scope["path"], error), True
         if self.destination and isinstance(error, GuestGone | BadGateway | Forbidden):
             body |= {"sandboxId": self.destination.sandbox_id, "port": self.destination.port}
         if not self._reset_if_started():

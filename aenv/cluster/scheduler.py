@@ -34,6 +34,7 @@ from aenv.sandbox.sandbox import Sandbox
 from aenv.sandbox.snapshot import SAME_SIZE, Snapshot
 from aenv.sandbox.snapshot_store import Preview
 from aenv.sandbox.state import next_state
+from aenv.sandbox.volumes.mounts import inherited, mounts_on
 from aenv.storage.envelope import FORMAT_VERSION
 from aenv.storage.pins import Pins
 from aenv.storage.records import GuestSettings, SandboxRecord, SandboxSettings
@@ -97,6 +98,8 @@ class Scheduler:
         return Load(admission.load, admission.capacity, cpus, admission.is_accepting)
 
     async def create(self, snapshot: Snapshot, settings: SandboxSettings) -> SandboxRecord:
+        if snapshot.volumes or settings.volumes:
+            settings = settings.replace(volumes=mounts_on(snapshot, settings.volumes))
         layers = [layer for each in snapshot.stacks if each.record for layer in each.record.layers]
         refusals: dict[str, AenvError] = {}
         for _ in range(MAX_ROUNDS):
@@ -118,7 +121,8 @@ class Scheduler:
         self, source: Sandbox, labels: Sequence[LabelChanges], timeout: int, *, spread: bool
     ) -> list[Result]:
         """Capture once, and restore a child for each of `labels`. Each may fail by itself."""
-        settings, us = source.record.settings.replace(timeout=timeout), self._manager.node_id
+        settings, us = source.record.settings, self._manager.node_id
+        settings = settings.replace(timeout=timeout, volumes=inherited(settings.volumes))
         children = range(len(labels))
         results: dict[int, Result] = {}
         refusals: dict[str, AenvError] = {}

@@ -14,6 +14,7 @@ from aenv.cluster.ownership import Ownership
 from aenv.cluster.peers import Peers
 from aenv.cluster.quotas import Quotas
 from aenv.cluster.scheduler import Scheduler
+from aenv.cluster.volume_access import VolumeAccess
 from aenv.config import Config
 from aenv.ids import Shard
 from aenv.node.diffs.differ import NodeDiffer
@@ -21,9 +22,11 @@ from aenv.p2p.mesh import Mesh
 from aenv.sandbox.host import Host
 from aenv.sandbox.manager import SandboxManager
 from aenv.sandbox.record_index import RecordIndex, index_path
+from aenv.sandbox.volumes.servers import VolumeServers
 from aenv.storage.audit_log import AuditLog
 from aenv.storage.gc.collector import Collector
 from aenv.storage.stores.base import Store
+from aenv.storage.volume_usage import VolumeUsage
 from aenv.template.boot import TemplateBooter
 from aenv.template.builds.build_machines import BuildMachines
 from aenv.template.builds.build_store import BuildStore
@@ -34,6 +37,7 @@ from aenv.template.catalog import Catalog
 from aenv.template.images.cold_start import ColdStarts
 from aenv.template.images.converter import ImageConverter
 from aenv.template.snapshot_cache import SnapshotCache
+from aenv.template.volume_disks import VolumeDisks
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,10 @@ def build_services(
     uploads = Uploads(store)
     machines = BuildMachines(config, host, booter, images, cache, uploads)
     builds = BuildServices(config, host, catalog, cache, booter, images, uploads, machines)
+    migrator = Migrator(manager, ownership, peers, scheduler)
+    volume_disks = VolumeDisks(config, host, images, booter, cache)
+    servers = VolumeServers(host, manager.volumes, volume_disks.open_server)
+    usage = VolumeUsage(store)
     return Services(
         config=config,
         domain=domain,
@@ -92,7 +100,7 @@ def build_services(
         manager=manager,
         peers=peers,
         scheduler=scheduler,
-        migrator=Migrator(manager, ownership, peers, scheduler),
+        migrator=migrator,
         catalog=catalog,
         booter=booter,
         sized_templates=booter,
@@ -101,6 +109,12 @@ def build_services(
         builder=Builder(builds, BuildStore(store, peers.members, catalog)),
         build_machines=machines,
         differ=NodeDiffer(host, nursery),
+        volumes=manager.volumes,
+        volume_disks=volume_disks,
+        volume_usage=usage,
+        volume_access=VolumeAccess(
+            manager, migrator, ownership, servers, usage, credentials.find_team
+        ),
         collector=Collector(
             store,
             config.build_cache_retention,

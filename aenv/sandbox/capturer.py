@@ -1,6 +1,6 @@
 """Captures one sandbox's machine, and gives the snapshots its labels and its history."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
@@ -30,13 +30,13 @@ class Capturer:
 
     @asynccontextmanager
     async def hold(
-        self, machine: Machine, pins: Pins, event: Event, *, memory: bool
+        self, machine: Machine, pins: Pins, event: Event, *, memory: bool, volumes: Sequence[int]
     ) -> AsyncIterator[Snapshot]:
         """As `Machine.hold`. The snapshot's history ends with `event`."""
         record = self._state.record
         params = record.settings.extension_params
         machine.settings = machine.settings.replace(extension_params=params)
-        async with machine.hold(pins, memory=memory) as snapshot:
+        async with machine.hold(pins, memory=memory, volumes=volumes) as snapshot:
             snapshot.metadata = record.settings.metadata
             if history := machine.history:
                 snapshot.history = self._histories.with_event(

@@ -1,7 +1,7 @@
 """The two operations that every feature is made of: restore, and capture."""
 
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,6 +23,7 @@ from aenv.errors import (
 from aenv.retry import retry
 from aenv.sandbox.commit_queue import BACKGROUND_DELAY
 from aenv.sandbox.disk_pressure import tmpfs_shortage
+from aenv.sandbox.disks import Freeze, volume_freezes
 from aenv.sandbox.egress import EgressServices, MachineEgress
 from aenv.sandbox.history import History
 from aenv.sandbox.hooks import Hooks
@@ -30,7 +31,7 @@ from aenv.sandbox.host import Host
 from aenv.sandbox.metrics import Timing
 from aenv.sandbox.recorder import Recorder
 from aenv.sandbox.sleeper import Sleeper
-from aenv.sandbox.snapshot import Memory, Snapshot
+from aenv.sandbox.snapshot import Memory, Snapshot, VolumeView
 from aenv.storage.pins import Pins
 from aenv.storage.records import EndReason, NetworkSettings
 from aenv.tasks import first_error, race, time_limit
@@ -72,6 +73,7 @@ class LaunchSpec:
     egress_services: EgressServices | None = None  # If `network` may need a gateway.
     hooks: Hooks | None = None
     history: History | None = None
+    volumes: tuple[VolumeView, ...] = ()  # Besides those of the snapshot.
     warn: Callable[[str], None] = _warn  # Tells its user.
 
 
@@ -100,6 +102,7 @@ class Machine:
         self._closed = self._was_held = False
         self._is_commanded = True  # Its VMM must answer: it is starting, or being captured.
         self._is_suspended = self._was_stalled = self._has_abandoned_freeze = False
+        self._is_sealing = False  # Its volumes, which it has not frozen.
         self._next_stall = trio.Event()
 
     @classmethod
@@ -155,8 +158,13 @@ class Machine:
             self._latest_id = parent
 
     @asynccontextmanager
-    async def hold(self, pins: Pins, *, memory: bool = True) -> AsyncIterator[Snapshot]:
-        """Capture, and keep the guest stopped during the body. It resumes unless it was closed."""
+    async def hold(
+        self, pins: Pins, *, memory: bool = True, volumes: Sequence[int] = ()
+    ) -> AsyncIterator[Snapshot]:
+        """Capture, and keep the guest stopped during the body. It resumes unless it was closed.
+
+        The guest first writes out the `volumes` in those slots, which makes them fit to commit.
+        """
         too_slow = Unavailable(f"the capture took more than {CAPTURE_TIMEOUT:.0f} s")
         self.timing = Timing()
         async with AsyncExitStack() as prepared, AsyncExitStack() as frozen:
@@ -165,7 +173,10 @@ class Machine:
             room = await self._prepare_capture(prepared, memory=memory)
             if not memory:
                 with self.timing.of("guest"):
-                    await race(partial(self._freeze, frozen), partial(self._fail_at_end, "froze"))
+                    await self._freeze(frozen, self.resources.disks.freezes(self.guest))
+            elif volumes:
+                with self.timing.of("guest"):
+                    await self._try_to_freeze(frozen, volumes)
             with time_limit(CAPTURE_TIMEOUT, too_slow):
                 await self.resources.disks.flush()  # Most of it now, while the guest still runs.
                 if memory:
@@ -189,6 +200,22 @@ class Machine:
                     await self._resume_guest(snapshot, stopped_at)
                     with self.timing.of("guest"):
                         await self._thaw(frozen)
+
+    async def seal_volumes(
+        self, pins: Pins, slots: Sequence[int], *, force: bool
+    ) -> list[VolumeView]:
+        """Capture some volumes alone. With `force`, even if the guest is dead or does not help."""
+        async with AsyncExitStack() as prepared, AsyncExitStack() as frozen:
+            await self._prepare_capture(prepared, memory=False)
+            try:
+                if not force:
+                    await self._freeze(frozen, volume_freezes(self.guest, slots))
+                elif not await self._try_to_freeze(frozen, slots):
+                    self._set_sealing(True)
+                return await self.resources.disks.volumes.seal(pins, slots)
+            finally:
+                self._set_sealing(False)
+                await self._release(frozen)
 
     async def waits_for_store(self) -> bool:
         """Whether one of the guest's reads is slow. Its VMM cannot stop until that read ends."""
@@ -280,6 +307,10 @@ class Machine:
         self._is_commanded = is_commanded
         self._follow_stall()
 
+    def _set_sealing(self, is_sealing: bool) -> None:
+        self._is_sealing = is_sealing
+        self._follow_stall()
+
     def _follow_hold(self) -> None:
         if not self._was_held:
             self._was_held = True
@@ -293,7 +324,9 @@ class Machine:
             return
         is_stalled = self.is_stalled
         is_held = self.sleeper is not None and self.sleeper.held_since is not None
-        if self._is_suspended != ((is_stalled or is_held) and not self._is_commanded):
+        if self._is_suspended != (
+            (is_stalled or is_held or self._is_sealing) and not self._is_commanded
+        ):
             self._is_suspended = not self._is_suspended
             self._vm.suspend(self._is_suspended)
         if is_stalled != self._was_stalled:
@@ -309,6 +342,7 @@ class Machine:
     async def _start(self) -> None:
         if self.resources.origin is None:
             await self.resources.load(self._origin, self.timing)
+        await self.resources.disks.add_volumes(self._spec.volumes)
         await self._egress.apply(self.resources.slot, self._spec.network)
         self._vm.set_sandbox_id(self._spec.sandbox_id or "")
         if self._was_stopped:
@@ -339,6 +373,8 @@ class Machine:
             await self.resources.disks.mount_drives(self.guest)
         published = {"environ": self._environ()} if self._spec.env else {}
         await self.guest.reset({**self._spec.identity, **published})
+        mounted = len(self._origin.volumes) if self._origin.memory else 0
+        await self.resources.disks.mount_volumes(self.guest, mounted)
         await self._trust_gateway()
 
     def _environ(self) -> str:
@@ -361,19 +397,31 @@ class Machine:
         _, evidence = await self.wait_for_end()
         raise VmmError(f"the guest ended as it {doing}: {evidence}")
 
-    async def _freeze(self, until: AsyncExitStack) -> None:
-        """Freeze the guest's file systems, so that its disks are whole without its RAM."""
+    async def _try_to_freeze(self, until: AsyncExitStack, slots: Sequence[int]) -> bool:
+        """A volume has a journal, so one that is not frozen is as after a power cut."""
+        try:
+            await self._freeze(until, volume_freezes(self.guest, slots))
+        except (GuestUnresponsive, VmmError) as error:
+            self._spec.warn(f"has volumes that lack what it has not synced, because {error}")
+            return False
+        return True
+
+    async def _freeze(self, until: AsyncExitStack, freezes: list[Freeze]) -> None:
+        """Freeze some of the guest's file systems, so that they are whole without its RAM."""
+        await race(partial(self._freeze_all, until, freezes), partial(self._fail_at_end, "froze"))
+
+    async def _freeze_all(self, until: AsyncExitStack, freezes: list[Freeze]) -> None:
         stall = self._next_stall
 
-        async def freeze_one(path: str) -> None:
-            await until.enter_async_context(self.guest.frozen(path))
+        async def freeze_one(freeze: Freeze) -> None:
+            await until.enter_async_context(freeze())
 
         async def freeze() -> None:
             # The guest refuses until it has finished, and undone, a freeze that a stall cut short.
             timeout = FREEZE_TIMEOUT if self._has_abandoned_freeze else 0
             with time_limit(FREEZE_TIMEOUT, GuestError("it did not answer")):
-                for path in self.resources.disks.writable_mounts():
-                    await retry(partial(freeze_one, path), timeout, _is_refusal)
+                for each in freezes:
+                    await retry(partial(freeze_one, each), timeout, _is_refusal)
 
         try:
             if not self.is_stalled:
@@ -386,9 +434,12 @@ class Machine:
             raise GuestStalled(_STALLED)
         self._has_abandoned_freeze = False
 
-    async def _thaw(self, frozen: AsyncExitStack) -> None:
+    async def _release(self, frozen: AsyncExitStack) -> None:
         with trio.move_on_after(GUEST_REPLY_TIMEOUT), suppress(AenvError):
             await frozen.aclose()
+
+    async def _thaw(self, frozen: AsyncExitStack) -> None:
+        await self._release(frozen)
         if not self.is_stalled:
             await self.is_responsive()  # Its clock may have stood still too.
 
@@ -400,15 +451,16 @@ class Machine:
             async with trio.open_nursery() as nursery:
                 if memory:
                     nursery.start_soon(self.resources.seal_ram)
-                disk, drives = await self.resources.disks.seal(pins)
+                disks = await self.resources.disks.seal(pins, with_memory=memory)
         saved = None
         if state is not None:
             platform = self._platform.replace(vmm_version=self._host.driver.version)
             saved = Memory(platform, self.resources.captured_ram, self.resources.tools, state)
         snapshot = Snapshot(
             guest=self.settings,
-            disk=disk,
-            drives=drives,
+            disk=disks.root,
+            drives=disks.drives,
+            volumes=disks.volumes,
             memory=saved,
             parent=self._latest_id,
             sandbox_id=self._spec.sandbox_id,

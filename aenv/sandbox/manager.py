@@ -28,6 +28,7 @@ from aenv.sandbox.snapshot import Snapshot
 from aenv.sandbox.snapshot_store import PauseChecks, SnapshotStore
 from aenv.sandbox.state import ended_error, not_found_error, now
 from aenv.sandbox.statistics import Statistics, Totals, UsageByTeam
+from aenv.sandbox.volumes.store import VolumeStore
 from aenv.storage.node_state import NodeStateWriter, layer_pin, node_state_name
 from aenv.storage.pins import Pins
 from aenv.storage.records import NodeState, SandboxRecord, SandboxSettings
@@ -72,6 +73,7 @@ class SandboxManager:
         self.snapshots = SnapshotStore(
             store, host.blocks, self.node_state.flush, locator, on_evict=host.forget
         )
+        self.volumes = VolumeStore(store, self.snapshots)
         self.histories = HistoryStore(config, store)
         self.metrics = Metrics()
         self.hook_client = HookClient(config)

@@ -2,6 +2,7 @@
 
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import trio
@@ -11,9 +12,10 @@ from aenv.sandbox.event_log import EventLog
 from aenv.sandbox.history import Event, History
 from aenv.sandbox.hooks import Cause, Hooks
 from aenv.sandbox.machine import LaunchSpec, Machine
-from aenv.sandbox.snapshot import Snapshot
+from aenv.sandbox.snapshot import Snapshot, VolumeView
 from aenv.sandbox.state import SandboxState
 from aenv.storage.pins import Pins
+from aenv.tasks import gather
 
 if TYPE_CHECKING:
     from aenv.sandbox.manager import SandboxManager
@@ -46,11 +48,23 @@ class Restorer:
             history=self._history_from(snapshot, cause),
             warn=self._events.warn,
         )
-        with trio.CancelScope() as self._restoring:
+        with trio.CancelScope() as self._restoring, Pins() as pins:
+            if slots := range(len(snapshot.volumes), len(settings.volumes)):
+                views = await gather(partial(self._open_volume, slot, pins) for slot in slots)
+                spec = replace(spec, volumes=tuple(views))
             machine = await Machine.restore(self._manager.host, snapshot, spec)
             hooks.is_ready = True
             return machine
         raise Unavailable(self._abort_message)
+
+    async def _open_volume(self, slot: int, pins: Pins) -> VolumeView:
+        """Open a volume as it was when the sandbox began."""
+        record = self._state.record
+        mount = record.settings.volumes[slot]
+        if mount.snapshot_id:
+            return VolumeView(mount, await self._manager.volumes.open(mount.snapshot_id, pins))
+        origin = await self._manager.snapshots.load(record.parent_snapshot_id, pins)
+        return origin.volumes[slot]
 
     def _history_from(self, snapshot: Snapshot, cause: Cause) -> History | None:
         record = self._state.record

@@ -33,8 +33,9 @@ from aenv.sandbox.snapshot import SAME_SIZE, Size, Snapshot
 from aenv.sandbox.start_queue import MustQueue
 from aenv.sandbox.state import SandboxState, next_state, now
 from aenv.sandbox.usage import Usage
+from aenv.sandbox.volumes.writer import VolumeWriter
 from aenv.storage.pins import Pins
-from aenv.storage.records import EndReason, SandboxRecord, SavedHistory
+from aenv.storage.records import EndReason, SandboxRecord, SavedHistory, VolumeRecord
 from aenv.tasks import first_error, race
 
 if TYPE_CHECKING:
@@ -73,6 +74,7 @@ class Sandbox:
         self.commands = CommandQueue()
         self.commits = CommitTracker(self.state, self.commands, manager.snapshots)
         self.events = EventLog()
+        self.volumes = VolumeWriter(manager.volumes, self.state, self.events)
         self.machine: Machine | None = None
         self.is_changing_machine = False
         self.was_suspended = False  # Whether that is why it last lost its machine.
@@ -121,7 +123,8 @@ class Sandbox:
     @command
     async def start(self, origin: Snapshot) -> None:
         began = trio.current_time()
-        machine = self.machine = await self._restorer.restore(origin, "start")
+        async with self.volumes.holding():
+            machine = self.machine = await self._restorer.restore(origin, "start")
         if origin.uploaded is not None:
             self._manager.registry.end_turn(self.id)
             # Until then, a snapshot of it would stand on layers that may never be stored.
@@ -183,6 +186,7 @@ class Sandbox:
         next_state(self.record, "rollback")
         await self.resume_suspended()
         async with self._claim_quota(snapshot.usage):
+            await self._commit_volumes()  # What it leaves behind stays as a version.
             await self._roll_back(snapshot, timeout)
 
     async def _roll_back(self, snapshot: Snapshot, timeout: int | None) -> None:
@@ -247,11 +251,12 @@ class Sandbox:
         if self.record.is_suspended and memory:
             await self._change(suspended_run=None, end_at=now())
             await self.commit_pause()
+            await self._commit_volumes()
             return
         await self.resume_suspended()
         if require_responsive and not await self.running_machine.is_responsive():
             raise GuestUnresponsive(f"the guest of sandbox {self.id} does not answer")
-        commit = not self.commits.may_defer(durability)
+        commit = bool(self.volumes.slots) or not self.commits.may_defer(durability)
         with Pins() as pins:
             snapshot = await self._pause(pins, memory=memory, commit=commit, keep=expect_resume)
             if not commit:
@@ -284,8 +289,10 @@ class Sandbox:
             return self.record.replace(state="paused", suspended_run=None, end_at=now())
 
         event: Event = "suspended" if suspend else "paused"
-        async with self._capturer.hold(machine, pins, event, memory=memory) as snapshot:
+        hold = self._capturer.hold(machine, pins, event, memory=memory, volumes=self.volumes.slots)
+        async with hold as snapshot:
             if commit:
+                await self.volumes.commit_captured(snapshot)
                 await self.commits.commit_now(snapshot, self._manager.pause_checks(self))
                 await self.commits.record_pause(paused(), snapshot)
                 if keep and machine.keep_stopped(snapshot):
@@ -304,12 +311,13 @@ class Sandbox:
 
     @asynccontextmanager
     async def capturing(
-        self, *, memory: bool = True, durability: Durability = "committed"
+        self, *, memory: bool = True, durability: Durability = "committed", volumes: bool = False
     ) -> AsyncIterator[Snapshot]:
         """Capture it and let it go on. The body starts as soon as the snapshot is sealed.
 
         The block ends only once the guest runs again. The commit goes on in the background.
-        Only a `sealed` capture is taken while the store is unavailable.
+        Only a `sealed` capture is taken while the store is unavailable. With `volumes`, the block
+        ends once those that it writes are committed too.
         """
         sender, sealed = trio.open_memory_channel[Snapshot](1)
 
@@ -319,30 +327,38 @@ class Sandbox:
 
         with Pins() as pins, first_error():
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._capture, memory, durability, deliver)
+                nursery.start_soon(self._capture, memory, durability, volumes, deliver)
                 yield await sealed.receive()
 
     async def capture(
         self, pins: Pins, *, memory: bool = True, durability: Durability = "committed"
     ) -> Snapshot:
-        async with self.capturing(memory=memory, durability=durability) as snapshot:
+        async with self.capturing(memory=memory, durability=durability, volumes=True) as snapshot:
             return pins.add(snapshot)
 
     @command
     async def _capture(
-        self, memory: bool, durability: Durability, deliver: Callable[[Snapshot], None]
+        self,
+        memory: bool,
+        durability: Durability,
+        volumes: bool,
+        deliver: Callable[[Snapshot], None],
     ) -> None:
         next_state(self.record, "capture")
         await self.resume_suspended()
-        if not self.commits.may_defer(durability):
+        slots = self.volumes.slots if volumes else []
+        if slots or not self.commits.may_defer(durability):
             await self._manager.require_store(self.id)
             await self._snapshots.commit_queue.wait_for_room()
         machine, began = self.running_machine, trio.current_time()
         machine.require_room_for_snapshot(memory=memory)
         with Pins() as pins:
-            async with self._capturer.hold(machine, pins, "captured", memory=memory) as snapshot:
+            hold = self._capturer.hold(machine, pins, "captured", memory=memory, volumes=slots)
+            async with hold as snapshot:
                 deliver(snapshot)
             self.commits.commit_in_background(snapshot)
+            if slots:
+                await self.volumes.commit_captured(snapshot)
         stall = machine.timing.seconds["stall"] * 1000
         message = f"captured as snapshot {snapshot.id}; it stood still for {stall:.1f} ms"
         self._report("capture", message, machine, began)
@@ -384,6 +400,34 @@ class Sandbox:
     def _is_only_in_store(self) -> bool:
         """Whether another node could take it, so that every change must go to the store first."""
         return self.machine is None and self.commits.sealed is None
+
+    # Volumes.
+
+    @command
+    async def commit_volume(self, volume_id: str, until: float) -> VolumeRecord:
+        """Commit what it had written to one of its volumes by that time of Trio's clock."""
+        slot = self.volumes.slot_of(volume_id)
+        if self.machine:
+            return await self.volumes.commit_one(self.machine, slot, until)
+        with Pins() as pins:
+            return await self.volumes.commit_one_paused(await self._capturer.open_pause(pins), slot)
+
+    @command
+    async def replace_pause(self, old_id: str, changed: Snapshot, /) -> None:
+        """Have it resume from a copy of its pause, in which a volume was changed."""
+        if self.record.visible_state != "paused" or self.record.snapshot_id != old_id:
+            raise Unavailable(f"sandbox {self.id} resumed during a change to its volume; try again")
+        await self._snapshots.commit(changed)
+        await self._change(snapshot_id=changed.id)
+        self._snapshots.evict([old_id])
+        self._snapshots.keep(changed)
+
+    async def _commit_volumes(self) -> None:
+        if self.volumes.slots and self.machine:
+            await self.volumes.commit_running(self.machine)
+        elif self.volumes.slots:
+            with Pins() as pins:
+                await self.volumes.commit_paused(await self._capturer.open_pause(pins))
 
     # Settings and metrics.
 
@@ -500,6 +544,8 @@ class Sandbox:
         expected = reason in ("killed", "timeout")
         if expected:
             self._require_not_in_outbox()
+        if reason != "node_lost":
+            await self._commit_volumes_at_end(may_fail=expected)
         self.was_suspended = False
         histories, history = self._manager.histories, SavedHistory(has_gap=True)
         if histories.keeps_ended:
@@ -517,6 +563,7 @@ class Sandbox:
             # After a crash, the record keeps its last snapshot from the garbage collector.
             if self.state.claim.may_be_stored or not expected:
                 await self.state.try_to_save(ended)
+        await self.volumes.release()
         message = f"ended: {reason}" + (f" ({detail})" if detail else "")
         self.events.add(message, "info" if expected else "error")
         self._manager.metrics.endings.labels(reason).inc()
@@ -524,6 +571,14 @@ class Sandbox:
         self.state.update(ended)
         if self.state.claim.version and not self.state.claim.in_doubt:
             await histories.flush(self.id)  # Other nodes go by its record, and ask only the store.
+
+    async def _commit_volumes_at_end(self, *, may_fail: bool) -> None:
+        try:
+            await self._commit_volumes()
+        except AenvError as error:
+            if self.state.lost or (may_fail and isinstance(error, Unavailable)):
+                raise
+            self.events.add(f"leaves its volumes as last committed, because {error}", "error")
 
     async def close_machine(self) -> None:
         machine, self.machine = self.machine, None

@@ -24,6 +24,8 @@ from aenv.storage.records import (
     SandboxRecord,
     SavedHistory,
     StackRecord,
+    VolumeMount,
+    VolumeViewRecord,
 )
 from aenv.teams import DEFAULT_TEAM
 
@@ -44,6 +46,14 @@ class Drive:
     stack: StackFile
 
 
+@dataclass(frozen=True)
+class VolumeView:
+    """A volume as one guest has it, whatever has become of the volume since."""
+
+    mount: VolumeMount
+    stack: StackFile
+
+
 @dataclass(eq=False, kw_only=True)
 class Snapshot(Pinnable):
     """The disks and memory of a machine. It is usable here from the moment that it is sealed."""
@@ -51,6 +61,8 @@ class Snapshot(Pinnable):
     guest: GuestSettings
     disk: StackFile
     drives: tuple[Drive, ...] = ()
+    volumes: tuple[VolumeView, ...] = ()  # In the order of their slots.
+    volume_id: str | None = None  # Set if it is no machine's, and `disk` is a version of a volume.
     memory: Memory | None
     parent: str | None = None
     sandbox_id: str | None = None
@@ -89,7 +101,7 @@ class Snapshot(Pinnable):
     @property
     def stacks(self) -> list[StackFile]:
         of_memory = [self.memory.ram, self.memory.tools] if self.memory else []
-        return [self.disk, *(drive.stack for drive in self.drives), *of_memory]
+        return [self.disk, *(each.stack for each in self.drives + self.volumes), *of_memory]
 
     async def prefetch(self) -> None:
         if self.memory:
@@ -121,6 +133,10 @@ class Snapshot(Pinnable):
             guest=self.guest,
             disk=records[self.disk],
             drives=tuple(DriveRecord(mount=x.mount, stack=records[x.stack]) for x in self.drives),
+            volumes=tuple(
+                VolumeViewRecord(mount=x.mount, stack=records[x.stack]) for x in self.volumes
+            ),
+            volume_id=self.volume_id,
             memory=saved,
             metadata=self.metadata,
             history=self.history,
@@ -142,6 +158,8 @@ class Snapshot(Pinnable):
             guest=manifest.guest,
             disk=stacks[manifest.disk],
             drives=tuple(Drive(drive.mount, stacks[drive.stack]) for drive in manifest.drives),
+            volumes=tuple(VolumeView(view.mount, stacks[view.stack]) for view in manifest.volumes),
+            volume_id=manifest.volume_id,
             memory=memory,
             metadata=manifest.metadata,
             history=manifest.history,

@@ -1,7 +1,7 @@
 """Loads and commits snapshots, and tracks those that this node has open."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from aenv.sandbox.snapshot import Snapshot
 from aenv.storage.manifests import Manifests
 from aenv.storage.node_state import layer_pin
 from aenv.storage.pins import Pins
-from aenv.storage.records import Manifest, NodeState, SandboxRecord, Value
+from aenv.storage.records import Manifest, NodeState, SandboxRecord, Value, VolumeMount
 from aenv.storage.stores.base import Store
 from aenv.tasks import KeyedLock, first_error, gather
 
@@ -25,6 +25,7 @@ from aenv.tasks import KeyedLock, first_error, gather
 KEEP_FOR = 600.0
 MAX_KEPT = 64
 EXPIRY_INTERVAL = 10.0
+MAX_CLAIMS = 64  # Of one snapshot at once.
 MAX_ANCESTORS = 1000
 MAX_PREVIEW_INDEXES = 16 * MIB
 
@@ -66,6 +67,7 @@ class SnapshotStore:
         self._open: dict[str, Snapshot] = {}
         self._pinned: set[Snapshot] = set()  # Several may have one id.
         self._locks = KeyedLock[str]()
+        self._claims = KeyedLock[str](lambda: trio.Semaphore(MAX_CLAIMS))
         self.exported_layers: set[str] = set()
         self._kept: dict[str, tuple[Pins, float]] = {}  # With their deadlines, oldest first.
 
@@ -80,7 +82,7 @@ class SnapshotStore:
                         self._unkeep(snapshot_id)
 
     def pinned_ids(self) -> set[str]:
-        return {*(snapshot.id for snapshot in self._pinned), *self._locks.in_use}
+        return {*(each.id for each in self._pinned), *self._locks.in_use, *self._claims.in_use}
 
     async def node_state(self, running: tuple[SandboxRecord, ...]) -> NodeState:
         """List every snapshot and layer that this node has pinned, or is about to."""
@@ -119,6 +121,15 @@ class SnapshotStore:
         snapshot = await self._open_stacks(await self._manifests.claim(snapshot_id), {}, pins)
         snapshot.committed = True
         return snapshot
+
+    @asynccontextmanager
+    async def claimed(self, snapshot_id: str) -> AsyncIterator[None]:
+        """Pin a committed snapshot without opening it, so that the body can refer to it."""
+        async with self._claims.hold(snapshot_id):
+            await self._write_pins()
+            await self._manifests.claim(snapshot_id)
+            yield
+            await self._write_pins()  # As in `confirm`.
 
     async def commit(self, snapshot: Snapshot) -> None:
         """Make a pinned snapshot durable. The manifest goes last, so that it is always whole."""
@@ -250,6 +261,16 @@ class SnapshotStore:
             found = row.record if row else self._open.get(current)
             current = found.parent if found else None
         return current == ancestor_id
+
+    async def mounts_of(self, snapshot_id: str) -> list[VolumeMount]:
+        """List a snapshot's volumes, without opening it."""
+        if snapshot := self.find_open(snapshot_id):
+            return [view.mount for view in snapshot.volumes]
+        if row := await self._manifests.get(snapshot_id):
+            return [view.mount for view in row.record.volumes]
+        with Pins() as pins, suppress(NotFound):  # Another process has yet to commit it.
+            return [view.mount for view in (await self.load(snapshot_id, pins)).volumes]
+        return []
 
     def _unkeep(self, snapshot_id: str) -> None:
         if snapshot_id in self._kept:

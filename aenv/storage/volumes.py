@@ -50,7 +50,7 @@ class VolumeTable(Table[VolumeRecord]):
     async def add(self, volume: VolumeRecord) -> None:
         def add(stored: VolumeRecord | None) -> VolumeRecord:
             if stored and stored.versions and stored.id != volume.id:
-                raise AlreadyExists(f"there is a volume named {stored.name!r} already")
+                raise name_taken_error(stored)
             return volume
 
         await self.update(f"{volume.team}/{volume.id[:KEY_LENGTH]}", add)
@@ -80,6 +80,10 @@ def new_volume(team: str, name: str, volume_id: str, first: VolumeVersion) -> Vo
     content = first.model_dump(include={"snapshot_id", "size", "layers"})
     version = VolumeVersion(number=1, created_at=(now := time.time()), **content)
     return VolumeRecord(id=volume_id, team=team, name=name, created_at=now, versions=(version,))
+
+
+def name_taken_error(volume: VolumeRecord) -> AlreadyExists:
+    return AlreadyExists(f"there is a volume named {volume.name!r} already")
 
 
 def held_error(volume: VolumeRecord) -> Conflict:

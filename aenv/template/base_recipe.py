@@ -15,7 +15,7 @@ from aenv.ids import derived_id
 from aenv.storage.records import Build
 
 # Raise it in a release that changes the agent or the assets. It tells an upgrade from a new host.
-GENERATION = 3
+GENERATION = 4
 FILE = "base-recipe.json"
 
 log = logging.getLogger(__name__)

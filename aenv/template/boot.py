@@ -11,6 +11,7 @@ from aenv.config import MIB, Config
 from aenv.errors import Conflict, Damaged, GuestGone, InvalidRequest, NotFound
 from aenv.ids import new_id
 from aenv.sandbox.admission import Admission
+from aenv.sandbox.disks import has_volume_drive
 from aenv.sandbox.egress import OFFLINE
 from aenv.sandbox.host import Host
 from aenv.sandbox.machine import LaunchSpec, Machine
@@ -110,16 +111,29 @@ class TemplateBooter(TeamScoped):
         start = self.starting_point(snapshot, startup, size)
         if start is snapshot or startup is None:
             return start
+        # A node boots `base` for its own CPU as it starts, which no quota may prevent.
+        is_counted = bool(startup.command) or size != Size()
+        return await self._boot_once(start, startup, start.usage if is_counted else NOTHING, pins)
 
+    async def fit_for_volumes(
+        self, template: ResolvedTemplate, snapshot: Snapshot, pins: Pins
+    ) -> Snapshot:
+        """Boot an opened template again, once per store, if its machine is from before volumes."""
+        startup = template.build.startup
+        if snapshot.memory is None or has_volume_drive(snapshot) or startup is None:
+            return snapshot
+        return await self._boot_once(Size().cold_boot(snapshot), startup, snapshot.usage, pins)
+
+    async def _boot_once(
+        self, start: Snapshot, startup: Startup, usage: Usage, pins: Pins
+    ) -> Snapshot:
         async def boot_again() -> Snapshot:
-            # A node boots `base` for its own CPU as it starts, which no quota may prevent.
-            is_counted = startup.command or size != Size()
-            async with self.claim_quota(start.usage if is_counted else NOTHING):
+            async with self.claim_quota(usage):
                 booted = await self.boot(start, pins, startup)
-            booted.parent = snapshot.id
+            booted.parent = start.id
             return booted
 
-        key = repr(("boot", snapshot.id, start.guest, startup, self._host.platform))
+        key = repr(("boot", start.id, start.guest, startup, self._host.platform))
         return await self._cache.recall_or_create(key, boot_again, pins)
 
     def starting_point(self, snapshot: Snapshot, startup: Startup | None, size: Size) -> Snapshot:

@@ -68,7 +68,7 @@ class Catalog(TeamScoped):
         if record is None and is_id(reference.name) and tag == DEFAULT_TAG:
             with suppress(NotFound), Pins() as pins:
                 snapshot = await self._snapshots.load(reference.name, pins)
-                if snapshot.team == self.team:
+                if snapshot.team == self.team and snapshot.volume_id is None:
                     return self._resolved(_build_of(snapshot), None)
         raise _not_found(text)
 

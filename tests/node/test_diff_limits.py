@@ -11,7 +11,7 @@ import trio.testing
 
 from aenv.node.diffs import disk_cache
 from aenv.node.diffs.disk_cache import KEEP_FOR, DiskCache, Segment, WholeDisk
-from aenv.node.diffs.slots import Slots
+from aenv.sandbox.team_slots import Slots
 from aenv.storage.pins import Pinnable, Pins
 
 

@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 from aenv.api.control.network import NetworkInfo, describe
 from aenv.api.control.services import Services
 from aenv.config import MIB
-from aenv.storage.records import EndReason, SandboxRecord, State
+from aenv.storage.records import EndReason, MountMode, SandboxRecord, State, VolumeMount
 
 # The SDKs unlock features by this. It is the E2B daemon's version whose behaviour aenv has.
 ENVD_VERSION = "0.6.13"
@@ -45,6 +45,14 @@ class Connection(_Identity, _Access):
     pass
 
 
+class Mount(TypedDict):
+    name: str
+    path: str
+    mode: MountMode
+    volumeID: str
+    version: int  # The one that it began with.
+
+
 class _Described(_Identity):
     state: State
     startedAt: str
@@ -53,6 +61,7 @@ class _Described(_Identity):
     pausedRetentionSeconds: int | None
     diskSizeMB: int
     metadata: dict[str, str]
+    volumeMounts: list[Mount]
 
 
 class Listed(_Described):
@@ -106,6 +115,17 @@ def _described(record: SandboxRecord) -> _Described:
         "pausedRetentionSeconds": record.settings.paused_retention,
         "diskSizeMB": record.disk_size // MIB,
         "metadata": record.settings.metadata,
+        "volumeMounts": list(map(mount, record.settings.volumes)),
+    }
+
+
+def mount(volume: VolumeMount) -> Mount:
+    return {
+        "name": volume.name,
+        "path": volume.path,
+        "mode": volume.mode,
+        "volumeID": volume.volume_id,
+        "version": volume.version,
     }
 
 

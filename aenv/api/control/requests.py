@@ -1,5 +1,6 @@
 """Request models of the sandbox routes, with the field names that the SDKs send, and limits."""
 
+import posixpath
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, RootModel, Tag
@@ -11,14 +12,20 @@ from aenv.errors import InvalidRequest, Unsupported
 from aenv.sandbox import labels
 from aenv.sandbox.egress import EgressServices
 from aenv.sandbox.snapshot import Size
+from aenv.sandbox.volumes.mounts import MAX_MOUNTS, overlap
 from aenv.storage.records import NetworkSettings
 from aenv.vm.guest.exec_limits import check_environment
+from aenv.vm.guest.guest import IDENTITY_FOLDER
 
 YEAR = 365 * 86400
 MAX_FORKS, MAX_CLUSTER_FORKS = 100, 1024
 MAX_ENV_SIZE = 512 * KIB
 MAX_CPUS = 32
 MIN_MEMORY_MIB, MAX_MEMORY_MIB = 128, 256 * 1024
+# The guest's own file systems, which a drive or a volume must not cover.
+RESERVED_PATHS = ("/dev", "/proc", "/sys", "/.aenv")
+# A guest cannot work without these. A volume may lie in one, but not in the identity's folder.
+SYSTEM_PATHS = ("/bin", "/etc", "/lib", "/lib64", "/sbin", "/usr", "/usr/bin", "/usr/lib")
 
 
 def _float_to_int(value: object) -> object:
@@ -43,6 +50,21 @@ def _check_env(env: dict[str, str]) -> dict[str, str]:
     return env
 
 
+def _check_mount_path(path: str) -> str:
+    clean = posixpath.normpath("/" + path.lstrip("/"))
+    if not path.startswith("/") or clean == "/":
+        raise ValueError("it must be an absolute path other than /")
+    if any(f"{clean}/".startswith(f"{folder}/") for folder in RESERVED_PATHS):
+        raise ValueError(f"it must lie outside {', '.join(RESERVED_PATHS)}")
+    return clean
+
+
+def _check_volume_path(path: str) -> str:
+    if path in SYSTEM_PATHS or overlap(path, IDENTITY_FOLDER):
+        raise ValueError(f"{path} is reserved for the guest's system")
+    return path
+
+
 def _unsupported(feature: str) -> AfterValidator:
     """Reject an option of E2B's that aenv lacks, unless it is empty."""
 
@@ -65,6 +87,8 @@ MetadataOfChildren = Annotated[
     Discriminator(lambda given: "list" if isinstance(given, list) else "object"),
 ]
 Env = Annotated[dict[str, str], max_total_size(MAX_ENV_SIZE), AfterValidator(_check_env)]
+GuestPath = Annotated[str, Field(max_length=1024, pattern=r"^[^\x00]*$")]
+MountPath = Annotated[GuestPath, AfterValidator(_check_mount_path)]
 
 
 class Sized(Body):
@@ -96,6 +120,11 @@ class AutoResume(Body):
     enabled: bool
 
 
+class VolumeMount(Body):
+    name: str = Field(description="`VOLUME[@VERSION][:rw|:ro|:private]`.")
+    path: Annotated[MountPath, AfterValidator(_check_volume_path)]
+
+
 class NewSandbox(Sized, InternetSwitch):
     timeout: Seconds | None = None
     metadata: Metadata | None = None
@@ -109,7 +138,7 @@ class NewSandbox(Sized, InternetSwitch):
         None, description="For the node's hooks. By default, those of the snapshot."
     )
     secure: bool | None = Field(None, description="A token is always issued, and always needed.")
-    volumeMounts: Annotated[Any, _unsupported("volumes (volumeMounts)")] = None
+    volumeMounts: list[VolumeMount] | None = Field(None, max_length=MAX_MOUNTS)
     mcp: dict[str, Any] | None = Field(None, description="The SDK starts the gateway by itself.")
     iam: Annotated[Any, _unsupported("workload identities (iam)")] = None
 

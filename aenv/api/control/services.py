@@ -13,17 +13,20 @@ from aenv.cluster.migration import Migrator
 from aenv.cluster.peers import Answers, Peers
 from aenv.cluster.quotas import Quotas
 from aenv.cluster.scheduler import Scheduler
+from aenv.cluster.volume_access import VolumeAccess
 from aenv.config import Config
 from aenv.sandbox.egress import EgressServices
 from aenv.sandbox.manager import SandboxManager
 from aenv.sandbox.snapshot import Size, Snapshot
 from aenv.sandbox.statistics import Statistics
+from aenv.sandbox.volumes.store import VolumeStore
 from aenv.storage.audit_log import AuditLog
 from aenv.storage.diff.options import Options
 from aenv.storage.gc.collector import Collector
 from aenv.storage.pins import Pins
 from aenv.storage.secret_store import SecretStore
 from aenv.storage.stores.base import Store
+from aenv.storage.volume_usage import VolumeUsage
 from aenv.teams import DEFAULT_TEAM, TeamScoped
 from aenv.template.boot import TemplateBooter
 from aenv.template.builds.build_machines import BuildMachines
@@ -32,6 +35,7 @@ from aenv.template.catalog import Catalog
 from aenv.template.images.cold_start import ImageSpec
 from aenv.template.images.converter import ImageConverter
 from aenv.template.names import ResolvedTemplate
+from aenv.template.volume_disks import VolumeDisks
 
 
 class SizedTemplates(Protocol):
@@ -71,6 +75,10 @@ class Services(TeamScoped):
     builder: Builder
     build_machines: BuildMachines
     differ: Differ  # In a worker, it asks the main process.
+    volumes: VolumeStore
+    volume_disks: VolumeDisks
+    volume_usage: VolumeUsage
+    volume_access: VolumeAccess
     collector: Collector
     quotas: Quotas
     egress: EgressServices

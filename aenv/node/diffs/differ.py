@@ -10,9 +10,9 @@ from aenv.errors import Busy, Conflict, GuestError, NotComparable, TooLarge, Una
 from aenv.node.diffs.disk_cache import DiskCache, Segment, WholeDisk
 from aenv.node.diffs.jobs import Base, DiffJob, IndexJob
 from aenv.node.diffs.readers import Readers
-from aenv.node.diffs.slots import Slots
 from aenv.sandbox.host import Host
 from aenv.sandbox.snapshot import Snapshot
+from aenv.sandbox.team_slots import Slots
 from aenv.storage.blocks.client import StackFile
 from aenv.storage.diff.options import Options
 from aenv.storage.pins import Pins

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from aenv.errors import AenvError, TooLarge, Unavailable
 from aenv.node.diffs.jobs import MAX_CPU_SECONDS, DiffJob, IndexJob
-from aenv.node.diffs.slots import Slots
+from aenv.sandbox.team_slots import Slots
 from aenv.storage.ext4 import UnreadableDisk
 from aenv.tasks import time_limit
 from aenv.vm.isolation.child_processes import Child, Launcher

@@ -10,10 +10,17 @@ from typing import NamedTuple
 from aenv.node.workers.calls import WorkerGone
 from aenv.node.workers.siblings import MAIN, Siblings
 from aenv.sandbox.manager import SandboxManager
-from aenv.sandbox.snapshot import Drive, Memory, Snapshot
+from aenv.sandbox.snapshot import Drive, Memory, Snapshot, VolumeView
 from aenv.storage.layers.runs import Run
 from aenv.storage.pins import Pins
-from aenv.storage.records import DriveMount, GuestSettings, Platform, SavedHistory, StackRecord
+from aenv.storage.records import (
+    DriveMount,
+    GuestSettings,
+    Platform,
+    SavedHistory,
+    StackRecord,
+    VolumeMount,
+)
 
 
 class Loan(NamedTuple):
@@ -28,6 +35,8 @@ class Loan(NamedTuple):
     committed: bool
     files: list[tuple[str, int, StackRecord | None]]  # As in `Snapshot.stacks`.
     mounts: list[DriveMount]
+    volumes: list[VolumeMount]
+    volume_id: str | None
     memory: tuple[Platform, bytes] | None
     working_set: tuple[Run, ...]
     cold_boot: GuestSettings | None  # If what is lent is a view that boots from its disks.
@@ -58,6 +67,8 @@ class Lender:
             committed=lent.committed,
             files=[(stack.path.name, stack.size, stack.record) for stack in lent.stacks],
             mounts=[drive.mount for drive in lent.drives],
+            volumes=[view.mount for view in lent.volumes],
+            volume_id=lent.volume_id,
             memory=(lent.memory.platform, lent.memory.vmm_state) if lent.memory else None,
             working_set=await lent.find_working_set(),
             cold_boot=snapshot.guest if snapshot.original else None,
@@ -80,11 +91,13 @@ class Lender:
 
     async def _open(self, loan: Loan, pins: Pins) -> Snapshot:
         blocks = await self._manager.host.blocks.client()
-        disk, *stacks = [await blocks.borrow(*file, pins) for file in loan.files]
-        drives, of_memory = stacks[: len(loan.mounts)], stacks[len(loan.mounts) :]
+        stacks = iter([await blocks.borrow(*file, pins) for file in loan.files])
+        disk = next(stacks)
+        drives = tuple(Drive(mount, next(stacks)) for mount in loan.mounts)
+        volumes = tuple(VolumeView(mount, next(stacks)) for mount in loan.volumes)
         memory = None
         if loan.memory:
-            (platform, vmm_state), (ram, tools) = loan.memory, of_memory
+            (platform, vmm_state), (ram, tools) = loan.memory, stacks
             memory = Memory(platform, ram, tools, vmm_state)
         return Snapshot(
             id=loan.id,
@@ -96,7 +109,9 @@ class Lender:
             metadata=loan.metadata,
             history=loan.history,
             disk=disk,
-            drives=tuple(map(Drive, loan.mounts, drives)),
+            drives=drives,
+            volumes=volumes,
+            volume_id=loan.volume_id,
             memory=memory,
             working_set=loan.working_set,
             is_borrowed=True,

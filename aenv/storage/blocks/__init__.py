@@ -12,4 +12,4 @@ SPECULATIVE = os.O_NOATIME | os.O_NONBLOCK
 
 # Their caller holds the file that they name, until it releases that.
 CALLS_THAT_GIVE_A_FILE = {"load", "borrow", "extend", "grow", "trace", "attach", "seal"}
-CALLS_THAT_GIVE_A_FILE |= {"open_pages"}
+CALLS_THAT_GIVE_A_FILE |= {"open_pages", "attach_slotted"}

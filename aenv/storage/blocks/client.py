@@ -138,7 +138,18 @@ class BlockClient:
         """List the layers that the server has open, is uploading, or remembers as merges."""
         return list(await self.call("held_layers"))
 
-    async def has_slow_reads(self, *files: "StackFile | CowDiskFile") -> bool:
+    @asynccontextmanager
+    async def attach_slotted(
+        self, size: int, slot_size: int, owner: int
+    ) -> AsyncIterator["SlottedFile"]:
+        """Create an empty `SlottedDisk`, which only the user id `owner` may open."""
+        file = SlottedFile(self, await self.call("attach_slotted", size, slot_size, owner), size)
+        try:
+            yield file
+        finally:
+            await file.detach()
+
+    async def has_slow_reads(self, *files: "StackFile | WritableFile") -> bool:
         """Whether a read of one of them has been waiting for seconds."""
         return bool(await self.call("has_slow_reads", [file.path.name for file in files]))
 
@@ -352,6 +363,10 @@ class StackFile(_File, Pinnable):
         self.client.share(self, record)
         return record
 
+    async def layer_sizes(self) -> dict[str, int]:
+        """Commit it, and give the bytes that each of its layers takes in the store."""
+        return dict(await self.client.call("layer_sizes", (await self.commit()).layers))
+
     async def export(self, folder: Path) -> StackRecord:
         """Like `commit`, but put the layers that the store lacks in a directory store."""
         if self.record is not None:
@@ -370,9 +385,26 @@ class StackFile(_File, Pinnable):
             await disk.detach()
 
 
-class CowDiskFile(_File):
+class WritableFile(_File):
     _detached = False
 
+    async def flush(self) -> None:
+        """Move written pages from the kernel to the overlay."""
+        try:
+            await in_thread(page_cache.flush, self.path, abandon_on_cancel=True)
+        except OSError as error:
+            raise Unavailable(f"cannot flush a disk: {error.strerror}") from error
+
+    async def detach(self) -> None:
+        """Drop the overlay, and fail every read and write from now on."""
+        if not self._detached:
+            self._detached = True
+            self.client.on_stall.pop(self.path.name, None)
+            with trio.CancelScope(shield=True):
+                await self.client.release(self.path.name)
+
+
+class CowDiskFile(WritableFile):
     @property
     def is_stalled(self) -> bool:
         """Whether the host has no room for its writes. They succeed, so the writer must stop."""
@@ -382,23 +414,21 @@ class CowDiskFile(_File):
         """Call this whenever `is_stalled` changes. It must stop the writer before it returns."""
         self.client.on_stall[self.path.name] = callback
 
-    async def flush(self) -> None:
-        """Move written pages from the kernel to the overlay."""
-        try:
-            await in_thread(page_cache.flush, self.path, abandon_on_cancel=True)
-        except OSError as error:
-            raise Unavailable(f"cannot flush a disk: {error.strerror}") from error
-
     async def seal(self, pins: Pins) -> StackFile:
         """Seal the overlay, and return the disk's content as a stack. The guest must be paused."""
         await self.flush()
         name = await self.client.call("seal", self.path.name)
         return pins.add(StackFile(self.client, name, self.size))
 
-    async def detach(self) -> None:
-        """Drop the overlay, and fail every read and write from now on."""
-        if not self._detached:
-            self._detached = True
-            self.client.on_stall.pop(self.path.name, None)
-            with trio.CancelScope(shield=True):
-                await self.client.release(self.path.name)
+    async def grow(self, size: int) -> None:
+        """Add zeros at its end. Only a `SlottedFile` shows them, since a file's size is fixed."""
+        with trio.CancelScope(shield=True):  # Or a seal could get the wrong size.
+            await self.client.call("grow_bound", self.path.name, size)
+            self.size = size
+
+
+class SlottedFile(WritableFile):
+    """Several COW disks as one file. Flush this before sealing one of them."""
+
+    async def bind(self, slot: int, disk: CowDiskFile) -> None:
+        await self.client.call("bind", self.path.name, slot, disk.path.name)

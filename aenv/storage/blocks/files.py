@@ -13,11 +13,12 @@ from aenv.storage.blocks.trace import Trace
 from aenv.storage.layers.cow_disk import CowDisk
 from aenv.storage.layers.layout import DenseLayer, Layout
 from aenv.storage.layers.page_file import PageFile
+from aenv.storage.layers.slotted_disk import SlottedDisk
 from aenv.storage.layers.stack import Stack
 from aenv.storage.layers.working_set import WorkingSet
 from aenv.storage.pins import Pins
 
-Content = Stack | CowDisk | DenseLayer
+Content = Stack | CowDisk | DenseLayer | SlottedDisk
 
 
 @dataclass(eq=False)

@@ -34,6 +34,7 @@ from aenv.storage.layers.cow_disk import CowDisk
 from aenv.storage.layers.frame_reader import FrameReader
 from aenv.storage.layers.parts import Part, Piece, files_of
 from aenv.storage.layers.runs import BLOCK_SIZE, Run
+from aenv.storage.layers.slotted_disk import SlottedDisk
 from aenv.storage.pins import Pins
 from aenv.tasks import in_thread
 
@@ -261,11 +262,21 @@ class BlockFilesystem:
     def _write(self, number: int, inode: int, body: memoryview) -> list[Piece] | None:
         file = self._file(inode)
         offset, size, _ = wire.TRANSFER.unpack_from(body)
-        if not isinstance(disk := file.content, CowDisk):
+        if not isinstance(disk := file.content, CowDisk | SlottedDisk):
             raise _error(errno.EROFS)
         if offset % BLOCK_SIZE or size % BLOCK_SIZE or offset + size > disk.size:
             raise _error(errno.EINVAL)  # The page cache sends only whole pages.
-        self._writer.add(file, number, offset // BLOCK_SIZE, self._requests.take_content(body))
+        start = offset // BLOCK_SIZE
+        if isinstance(disk, SlottedDisk):
+            self._reclaimer.record_write(file)
+            if (found := disk.locate(start, start + size // BLOCK_SIZE)) is None:
+                # Kept, these would be without limit. Refused, they would fail the next flush.
+                return [wire.WRITTEN_BODY.pack(size)]
+            name, start = found
+            if name not in self._files.by_name:
+                raise _error(errno.EIO)
+            file = self._files.by_name[name]
+        self._writer.add(file, number, start, self._requests.take_content(body))
         return None
 
     def _file(self, inode: int) -> File:

@@ -49,6 +49,7 @@ HEADER = struct.Struct("=4xIQQ16x")  # opcode, the request's number, inode
 TRANSFER = struct.Struct("=8xQI12xI4x")  # offset, size, the flags that the file was opened with
 STATFS = struct.pack("=40xIII28x", BLOCK_SIZE, 255, BLOCK_SIZE)
 _REPLY = struct.Struct("=IiQ")
+WRITTEN_BODY = struct.Struct("=I4x")
 _WRITTEN = struct.Struct("=IiQI4x")
 
 

@@ -6,6 +6,7 @@ from aenv.storage.blocks.files import File, Files
 from aenv.storage.blocks.tuning import trim_heap
 from aenv.storage.layers.cow_disk import CowDisk
 from aenv.storage.layers.frame_reader import FrameReader
+from aenv.storage.layers.slotted_disk import SlottedDisk
 from aenv.storage.pins import Pins
 from aenv.tasks import in_thread
 
@@ -34,7 +35,7 @@ class Reclaimer:
 
     def record_read(self, file: File) -> None:
         # The pages of a stack stay, since they are a guest's RAM or shared between guests.
-        if isinstance(file.content, CowDisk):
+        if isinstance(file.content, CowDisk | SlottedDisk):
             self._used.add(file.name)
         elif file.page_file:
             self._woken.add(file.name)

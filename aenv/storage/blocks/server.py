@@ -32,6 +32,7 @@ from aenv.storage.layers.layer_store import LayerStore
 from aenv.storage.layers.layout import DenseLayer, Layout, plan_layout
 from aenv.storage.layers.page_file import PageFile
 from aenv.storage.layers.runs import BLOCK_SIZE, Run
+from aenv.storage.layers.slotted_disk import SlottedDisk
 from aenv.storage.layers.sparse_file import SparseFile
 from aenv.storage.layers.stack import Layer, Stack
 from aenv.storage.layers.working_set import WorkingSet, coalesce
@@ -172,8 +173,7 @@ class Calls:
 
     async def grow(self, name: str, size: int) -> str:
         stack = self._stack(name).push()
-        if size < stack.size or size % BLOCK_SIZE:
-            raise InvalidRequest(f"a disk of {stack.size} bytes cannot become one of {size}")
+        _check_growth(stack.size, size)
         stack.size = size
         return self._add_file(stack).name
 
@@ -190,10 +190,25 @@ class Calls:
         disk = CowDisk(self._stack(name), self._scratch, self._layers.close)
         return self._files.add(disk, owner=owner, mode=0o600).name
 
+    async def attach_slotted(self, size: int, slot_size: int, owner: int) -> str:
+        return self._files.add(SlottedDisk(size, slot_size), owner=owner, mode=0o600).name
+
+    async def bind(self, name: str, slot: int, disk_name: str) -> None:
+        slotted = self._files.find(name).content
+        assert isinstance(slotted, SlottedDisk)
+        slotted.bind(slot, disk_name, self._cow_disk(disk_name))
+
+    async def grow_bound(self, name: str, size: int) -> None:
+        with Pins(disk := self._cow_disk(name)):
+            async with disk.changing:
+                _check_growth(disk.size, size)
+                disk.grow(size)
+
+    async def layer_sizes(self, layer_ids: list[str]) -> dict[str, int]:
+        return await self._layers.stored_sizes(layer_ids)
+
     async def seal(self, name: str) -> str:
-        disk = self._files.find(name).content
-        assert isinstance(disk, CowDisk)
-        with Pins(disk):
+        with Pins(disk := self._cow_disk(name)):
             async with disk.changing:
                 return self._add_file(await disk.seal_in_thread()).name
 
@@ -245,6 +260,16 @@ class Calls:
         stack = self._files.find(name).content
         assert isinstance(stack, Stack)
         return stack
+
+    def _cow_disk(self, name: str) -> CowDisk:
+        disk = self._files.find(name).content
+        assert isinstance(disk, CowDisk)
+        return disk
+
+
+def _check_growth(size: int, wanted: int) -> None:
+    if wanted < size or wanted % BLOCK_SIZE:
+        raise InvalidRequest(f"a disk of {size} bytes cannot become one of {wanted}")
 
 
 async def serve(channel: Channel, join_peers: JoinPeers | None) -> None:

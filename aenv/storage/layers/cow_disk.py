@@ -58,6 +58,12 @@ class CowDisk(Pinnable):
         (overlay := self.open_overlay()).write(start, content, to_memory=to_memory)
         return overlay
 
+    def grow(self, size: int) -> None:
+        """Add zeros at the end. Hold `changing` meanwhile."""
+        self._stack = self._stack.push()
+        self.size = self._stack.size = size
+        self._pins.replace(self._stack, *filter(None, [self.overlay]))
+
     def seal(self) -> Stack:
         """Turn the overlay into a layer, without copying. Pin the result before the next write."""
         if self.overlay is not None:

@@ -94,6 +94,11 @@ class LayerStore:
             loads = (partial(self._load, id, loading, (indexes or {}).get(id)) for id in layer_ids)
             return await Stack(size).push_in_thread(pins, *await gather(loads))
 
+    async def stored_sizes(self, layer_ids: Sequence[str]) -> dict[str, int]:
+        with Pins() as pins:
+            layers = await gather(partial(self._load, each, pins) for each in layer_ids)
+        return {x.body.id: x.body.stored_size for x in layers if isinstance(x.body, LayerIndex)}
+
     async def preview(self, stack: Stack) -> tuple[list[str], dict[str, bytes]] | None:
         """Return the ids that `commit` will give if it succeeds, and the indexes not yet stored.
 

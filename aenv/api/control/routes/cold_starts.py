@@ -1,6 +1,5 @@
 """The cold start route: a sandbox from an image, with no template."""
 
-import posixpath
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -18,19 +17,7 @@ from aenv.sandbox.disks import MAX_DRIVES
 from aenv.storage.records import DriveMount, NetworkSettings, SandboxRecord
 from aenv.template.images.cold_start import Entrypoint, ImageDisk, ImageSpec
 
-# The guest's own file systems, which a drive must not cover.
-RESERVED_PATHS = ("/dev", "/proc", "/sys", "/.aenv")
-
 routes = Routes()
-
-
-def _check_mount_path(path: str) -> str:
-    clean = posixpath.normpath("/" + path.lstrip("/"))
-    if not path.startswith("/") or clean == "/":
-        raise ValueError("it must be an absolute path other than /")
-    if any(f"{clean}/".startswith(f"{folder}/") for folder in RESERVED_PATHS):
-        raise ValueError(f"it must lie outside {', '.join(RESERVED_PATHS)}")
-    return clean
 
 
 def _check_sub_path(path: str) -> str:
@@ -41,7 +28,6 @@ def _check_sub_path(path: str) -> str:
 
 ImageName = Annotated[str, Field(min_length=1, max_length=MAX_LENGTH)]
 DiskSize = Annotated[int, Field(ge=1, le=1 << 30)]
-GuestPath = Annotated[str, Field(max_length=1024, pattern=r"^[^\x00]*$")]
 
 
 class DriveSource(Body):
@@ -52,10 +38,10 @@ class AttachedDrive(Body):
     driveID: str = Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")
     source: DriveSource
     readOnly: bool | None = Field(None, description="True by default.")
-    mountPath: Annotated[GuestPath, AfterValidator(_check_mount_path)] | None = Field(
+    mountPath: requests.MountPath | None = Field(
         None, description="By default, /mnt/ and the drive's id."
     )
-    subPath: Annotated[GuestPath, AfterValidator(_check_sub_path)] | None = Field(
+    subPath: Annotated[requests.GuestPath, AfterValidator(_check_sub_path)] | None = Field(
         None, description="The folder of the image to show. By default, all of it."
     )
     diskSizeMB: DiskSize | None = None

@@ -15,8 +15,10 @@ from aenv.errors import AenvError, Conflict, GuestUnresponsive, InvalidRequest, 
 from aenv.ids import derived_id
 from aenv.sandbox.hooks import encode_params
 from aenv.sandbox.snapshot import Size
+from aenv.sandbox.volumes.mounts import VolumeReference
 from aenv.storage.pins import Pins
-from aenv.storage.records import SandboxRecord, SandboxSettings
+from aenv.storage.records import SandboxRecord, SandboxSettings, VolumeMount
+from aenv.tasks import gather
 from aenv.template.boot import BASE
 from aenv.template.images.cold_start import ImageDisk, ImageSpec
 from aenv.vm.guest.exec_limits import check_environment
@@ -72,6 +74,8 @@ async def _start(services: Services, body: requests.Create) -> SandboxRecord:
     settings = settings.replace(template_id=template.template_id, alias=template.name)
     with Pins() as pins:
         snapshot = await services.sized_templates.open_at_size(template, body.size, pins)
+        if settings.volumes:
+            snapshot = await services.booter.fit_for_volumes(template, snapshot, pins)
         check_environment(snapshot.guest.env | settings.env)
         if body.customExtensionParams is None and template.team == services.team:
             settings = settings.replace(extension_params=snapshot.guest.extension_params)
@@ -109,7 +113,16 @@ async def settings_of(services: Services, body: requests.NewSandbox) -> SandboxS
         timeout=DEFAULT_TIMEOUT if body.timeout is None else body.timeout,
         paused_retention=body.pausedRetentionSeconds if has_retention else config.paused_retention,
         extension_params=encode_params(body.customExtensionParams or {}),
+        volumes=await _resolve_mounts(services, body.volumeMounts or []),
     )
+
+
+async def _resolve_mounts(
+    services: Services, wanted: list[requests.VolumeMount]
+) -> tuple[VolumeMount, ...]:
+    resolve = services.volume_access.resolve_mount
+    calls = [partial(resolve, VolumeReference.parse(each.name), each.path) for each in wanted]
+    return tuple(await gather(calls)) if calls else ()
 
 
 @routes.route("GET", "/sandboxes/{sandbox_id}", READ, 200)

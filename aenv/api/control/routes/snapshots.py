@@ -15,6 +15,7 @@ from aenv.api.control.routes.listing import Filter, LabelFilter, find_in_cluster
 from aenv.api.control.routes.nodes import with_unreachable
 from aenv.api.control.services import Services
 from aenv.sandbox.selection import Position
+from aenv.sandbox.volumes.mounts import inherited
 from aenv.storage import lineage
 from aenv.storage.pins import Pins
 from aenv.template.names import Reference, ResolvedTemplate
@@ -32,6 +33,10 @@ class SnapshotInfo(TypedDict):
     parentSnapshotID: str | None
     createdAt: str
     metadata: dict[str, str]
+
+
+class SnapshotDetail(SnapshotInfo):
+    volumeMounts: list[replies.Mount]  # What a sandbox that starts from it gets.
 
 
 class Deleted(TypedDict):
@@ -107,9 +112,11 @@ async def delete_matching(services: Services, query: LabelFilter) -> Deleted:
 
 
 @routes.route("GET", "/snapshots/{reference}", READ, 200)
-async def get(services: Services, reference: str) -> SnapshotInfo:
+async def get(services: Services, reference: str) -> SnapshotDetail:
     """Describe a snapshot, even one that only a pause or a fork made."""
-    return _describe(await services.catalog.resolve(reference))
+    resolved = await services.catalog.resolve(reference)
+    mounts = inherited(await services.manager.snapshots.mounts_of(resolved.build.snapshot_id))
+    return {**_describe(resolved), "volumeMounts": list(map(replies.mount, mounts))}
 
 
 @routes.route("GET", "/lineage", READ, 200)

@@ -1,0 +1,1 @@
+"""Volumes: disks that outlive sandboxes. docs/internals/volumes.md describes how they work."""

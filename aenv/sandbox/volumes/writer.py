@@ -1,0 +1,141 @@
+"""Holds the volumes that one sandbox may write, and commits what it has written."""
+
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+
+import trio
+
+from aenv.errors import AenvError, NotFound, Unavailable
+from aenv.sandbox.event_log import EventLog
+from aenv.sandbox.machine import Machine
+from aenv.sandbox.snapshot import Snapshot
+from aenv.sandbox.state import SandboxState
+from aenv.sandbox.volumes.store import VolumeStore
+from aenv.storage.blocks.client import StackFile
+from aenv.storage.pins import Pins
+from aenv.storage.records import VolumeMount, VolumeRecord
+from aenv.tasks import gather, time_limit
+
+COMMIT_TIMEOUT = 3600.0
+RELEASE_TIMEOUT = 5.0
+
+
+class VolumeWriter:
+    """Its methods run as parts of the sandbox's commands, so its commits are in order."""
+
+    def __init__(self, volumes: VolumeStore, state: SandboxState, events: EventLog) -> None:
+        self._volumes = volumes.of(state.record.settings.team)
+        self._state = state
+        self._events = events
+        self._sandbox_id = state.record.id
+        self._committed_until: dict[int, float] = {}  # By slot, in Trio's time.
+        self.slots = [slot for slot, mount in enumerate(self._mounts) if mount.mode == "rw"]
+
+    def slot_of(self, volume_id: str) -> int:
+        return next(slot for slot in self.slots if self._mounts[slot].volume_id == volume_id)
+
+    @asynccontextmanager
+    async def holding(self) -> AsyncIterator[None]:
+        """Take the volumes for a start, and give them back if that fails."""
+        try:
+            if self.slots:
+                await self._hold()
+            yield
+        except AenvError:
+            await self.release()
+            raise
+
+    async def _hold(self) -> None:
+        mounts = list(self._mounts)
+        # In one order, so that of two sandboxes which want the same volumes one gets them all.
+        for slot in sorted(self.slots, key=lambda slot: mounts[slot].volume_id):
+            newest = (await self._volumes.hold(mounts[slot].volume_id, self._sandbox_id)).newest
+            mounts[slot] = mounts[slot].replace(
+                version=newest.number, snapshot_id=newest.snapshot_id
+            )
+        settings = self._state.record.settings.replace(volumes=tuple(mounts))
+        self._state.record = self._state.record.replace(settings=settings)
+
+    async def release(self) -> None:
+        """If this fails, the next writer finds that the sandbox has ended, and does it."""
+
+        async def release(slot: int) -> None:
+            with trio.move_on_after(RELEASE_TIMEOUT), suppress(AenvError):
+                await self._volumes.release(self._mounts[slot].volume_id, self._sandbox_id)
+
+        if self.slots:
+            await gather(partial(release, slot) for slot in self.slots)
+
+    async def commit_one(self, machine: Machine, slot: int, until: float) -> VolumeRecord:
+        """Commit what was written until that time. Calls that have queued share one commit."""
+        if until < self._committed_until.get(slot, -math.inf):
+            return await self._volumes.find(self._mounts[slot].volume_id)
+        with Pins() as pins:
+            began = trio.current_time()
+            (view,) = await machine.seal_volumes(pins, [slot], force=False)
+            volume = await self._commit(slot, view.stack)
+        self._committed_until[slot] = began
+        return volume
+
+    async def commit_running(self, machine: Machine) -> None:
+        """Commit all, whatever the guest does, before it loses its machine."""
+        with Pins() as pins:
+            views = await machine.seal_volumes(pins, self.slots, force=True)
+            stacks = {slot: view.stack for slot, view in zip(self.slots, views, strict=True)}
+            await self._for_each(lambda slot: self._commit(slot, stacks[slot]))
+
+    async def commit_captured(self, snapshot: Snapshot) -> None:
+        """Commit all as they are in a capture that has just been taken."""
+
+        async def commit(slot: int) -> None:
+            await self._commit(slot, snapshot.volumes[slot].stack, capture_id=snapshot.id)
+
+        await self._for_each(commit)
+
+    async def commit_paused(self, snapshot: Snapshot) -> None:
+        """Commit all as they are in the pause's snapshot, unless the pause has done that."""
+        await self._for_each(partial(self.commit_one_paused, snapshot))
+
+    async def commit_one_paused(self, snapshot: Snapshot, slot: int) -> VolumeRecord:
+        volume = await self._volumes.find(self._mounts[slot].volume_id)
+        if volume.newest.capture_id == snapshot.id:
+            return volume
+        # Another node may have resumed it. If that commits after this read, `after` refuses ours.
+        await self._state.confirm()
+        if self._state.lost:
+            raise self._state.gone_error()
+        stack, after = snapshot.volumes[slot].stack, volume.newest.number
+        return await self._commit(slot, stack, after=after, capture_id=snapshot.id)
+
+    @property
+    def _mounts(self) -> tuple[VolumeMount, ...]:
+        return self._state.record.settings.volumes
+
+    async def _commit(
+        self, slot: int, stack: StackFile, after: int | None = None, capture_id: str | None = None
+    ) -> VolumeRecord:
+        mount = self._mounts[slot]
+        version = self._volumes.new_version(mount.volume_id, stack)
+        too_slow = Unavailable(f"the store took over {COMMIT_TIMEOUT:.0f} s for a volume's commit")
+        with time_limit(COMMIT_TIMEOUT, too_slow):
+            volume = await self._volumes.commit(
+                version, holder=self._sandbox_id, after=after, capture_id=capture_id
+            )
+        self._events.add(f"committed volume {mount.name!r} as version {volume.newest.number}")
+        return volume
+
+    async def _for_each(self, commit: Callable[[int], Awaitable[object]]) -> None:
+        """Commit each volume. A failure that no retry would mend is only logged."""
+        for slot in self.slots:
+            name = self._mounts[slot].name
+            try:
+                await commit(slot)
+            except AenvError as error:
+                if self._state.lost:
+                    raise
+                if isinstance(error, Unavailable):
+                    raise Unavailable(f"cannot commit volume {name!r}: {error}") from error
+                reason = "it was deleted" if isinstance(error, NotFound) else error
+                self._events.warn(f"cannot commit volume {name!r}: {reason}")
