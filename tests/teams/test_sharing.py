@@ -46,7 +46,8 @@ def test_the_commands_share_a_cluster(node, act_as):
     sandbox = aenv("start", "-d", "--allow", "a.test")
     assert "quota of 1 running sandboxes" in error_of("start", "-d")
     (own,) = as_json("team", "list")
-    assert own["usage"] == {"sandboxes": 1, "cpus": BASE_CPUS, "memoryMB": 512, "builds": 0}
+    running = {"sandboxes": 1, "cpus": BASE_CPUS, "memoryMB": 512, "builds": 0}
+    assert own["usage"] == running | {"storageMB": 0}
     assert (own["maxSandboxes"], own["maxMemoryMB"], own["maxCPUs"]) == (1, 2048, None)
     assert [each["sandboxID"] for each in as_json("top")["sandboxes"]] == [sandbox]
     assert "administrator's key" in error_of("team", "update", "lab", "--max-sandboxes", 9)
@@ -197,7 +198,9 @@ def test_every_way_to_start_counts_against_the_quota(node, admin, new_team):
     assert run(paused, "echo woken") == "woken"
 
     families = text_string_to_metric_families(team.api.get("/metrics").text)
-    samples = {(x.name, x.labels["resource"]): x.value for each in families for x in each.samples}
+    samples = {
+        (x.name, x.labels.get("resource")): x.value for each in families for x in each.samples
+    }
     assert samples["aenv_team_usage", "sandboxes"] == samples["aenv_team_quota", "sandboxes"] == 3
     assert (
         f'resource="cpus",team="{team.team}"}} {3.0 * BASE_CPUS}' in admin.api.get("/metrics").text

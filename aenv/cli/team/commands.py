@@ -34,6 +34,7 @@ MaxSandboxes = Annotated[str | None, _limit_option("--max-sandboxes", "N", "Runn
 MaxCpus = Annotated[str | None, _limit_option("--max-cpus", "N", "Of its running sandboxes")]
 MaxMemory = Annotated[str | None, _limit_option("--max-memory", "SIZE", "Likewise, like 64GiB")]
 MaxBuilds = Annotated[str | None, _limit_option("--max-builds", "N", "Builds at once")]
+MaxStorage = Annotated[str | None, _limit_option("--max-storage", "SIZE", "Stored by its volumes")]
 
 
 def _used(field: str, limit: str, show: Callable[[int], str] = str) -> Callable[[Json], str]:
@@ -50,6 +51,7 @@ _COLUMNS = (
     Column("CPUS", _used("cpus", "maxCPUs"), is_number=True),
     Column("MEMORY", _used("memoryMB", "maxMemoryMB", mebibytes), is_number=True),
     Column("BUILDS", _used("builds", "maxBuilds"), is_number=True),
+    Column("STORAGE", _used("storageMB", "maxStorageMB", mebibytes), is_number=True),
     Column("ID", itemgetter("teamID"), rank=1),
 )
 
@@ -63,10 +65,11 @@ def create(
     max_cpus: MaxCpus = None,
     max_memory: MaxMemory = None,
     max_builds: MaxBuilds = None,
+    max_storage: MaxStorage = None,
     as_json: options.FullReplyOption = False,
 ) -> None:
     """Create a team. `aenv key create` then gives it a key."""
-    body = {"name": name, **_limits(max_sandboxes, max_cpus, max_memory, max_builds)}
+    body = {"name": name, **_limits(max_sandboxes, max_cpus, max_memory, max_builds, max_storage)}
     with connect() as client:
         _show(client.call("POST", "/teams", json=body), as_json)
 
@@ -78,10 +81,11 @@ def update(
     max_cpus: MaxCpus = None,
     max_memory: MaxMemory = None,
     max_builds: MaxBuilds = None,
+    max_storage: MaxStorage = None,
     as_json: options.FullReplyOption = False,
 ) -> None:
     """Change a team's quota. What runs already goes on."""
-    if not (limits := _limits(max_sandboxes, max_cpus, max_memory, max_builds)):
+    if not (limits := _limits(max_sandboxes, max_cpus, max_memory, max_builds, max_storage)):
         raise InvalidRequest("name a limit to change, like --max-sandboxes 100")
     with connect() as client:
         _show(client.call("PATCH", f"/teams/{segment(name)}", json=limits), as_json)
@@ -102,7 +106,7 @@ def list_teams(as_json: options.JsonOption = False) -> None:
 def delete(
     names: Annotated[list[str], options.team_argument(help="Teams.")],
     force: Annotated[
-        bool, typer.Option("--force", help="With their sandboxes, templates and secrets.")
+        bool, typer.Option("--force", help="With their sandboxes, templates, volumes and secrets.")
     ] = False,
 ) -> None:
     """Delete teams and their keys."""
@@ -117,13 +121,18 @@ def delete(
 
 
 def _limits(
-    sandboxes: str | None, cpus: str | None, memory: str | None, builds: str | None
+    sandboxes: str | None,
+    cpus: str | None,
+    memory: str | None,
+    builds: str | None,
+    storage: str | None,
 ) -> dict[str, int | None]:
     given = {
         "maxSandboxes": (sandboxes, _parse_count),
         "maxCPUs": (cpus, _parse_count),
         "maxMemoryMB": (memory, options.parse_mebibytes),
         "maxBuilds": (builds, _parse_count),
+        "maxStorageMB": (storage, options.parse_mebibytes),
     }
     return {
         field: None if text == NO_LIMIT else parse(text)

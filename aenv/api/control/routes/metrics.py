@@ -19,7 +19,7 @@ from aenv.sandbox.usage import NOTHING, Usage
 from aenv.storage.records import Team
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-BLOCK_SERVER_TIMEOUT = 2.0
+BLOCK_SERVER_TIMEOUT, STORE_TIMEOUT = 2.0, 1.0
 
 Gauge, Counter = GaugeMetricFamily, CounterMetricFamily
 
@@ -28,7 +28,10 @@ async def render(services: Services, caller: Caller) -> bytes:
     """The administrator gets all of them, and a team only its own usage and quota."""
     collectors, statistics = CollectorRegistry(), await services.statistics()
     teams = list(services.credentials.teams.values()) if caller.is_admin else [caller.team]
-    collectors.register(_TeamCollector(teams, statistics.usage.by_team))
+    stored: Mapping[str, int] | None = None
+    with trio.move_on_after(STORE_TIMEOUT), suppress(Unavailable):
+        stored = await services.volume_usage.by_team(None if caller.is_admin else caller.team.id)
+    collectors.register(_TeamCollector(teams, statistics.usage.by_team, stored))
     if not caller.is_admin:
         return generate_latest(collectors)
     blocks: Mapping[str, int] = {}
@@ -44,18 +47,24 @@ async def render(services: Services, caller: Caller) -> bytes:
 class _TeamCollector:
     teams: list[Team]
     usage: Mapping[str, Usage]
+    stored: Mapping[str, int] | None  # None if the store did not answer.
 
     def collect(self) -> Iterator[Metric]:
         labels = ["team", "resource"]
         used = Gauge("aenv_team_usage", "What a team runs on this node.", labels=labels)
-        quota = Gauge("aenv_team_quota", "The most that it may run in the cluster.", labels=labels)
+        quota = Gauge("aenv_team_quota", "The most that it may have in the cluster.", labels=labels)
+        stored = Gauge("aenv_team_storage_bytes", "What its volumes take.", labels=["team"])
         for team in self.teams:
             for kind, amount in self.usage.get(team.id, NOTHING)._asdict().items():
                 values = [team.name, "memory_bytes" if kind == "memory" else kind]
                 used.add_metric(values, amount)
                 if (limit := getattr(team.quota, kind)) is not None:
                     quota.add_metric(values, limit)
-        yield from (used, quota)
+            if team.quota.storage is not None:
+                quota.add_metric([team.name, "storage_bytes"], team.quota.storage)
+            if self.stored is not None:
+                stored.add_metric([team.name], self.stored.get(team.id, 0))
+        yield from (used, quota, stored)
 
 
 @dataclass(eq=False)

@@ -1,5 +1,6 @@
 """Routes for teams and their quotas."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Annotated
@@ -38,6 +39,7 @@ class Limits(Body):
     maxCPUs: Limit = None
     maxMemoryMB: Limit = None
     maxBuilds: Limit = Field(None, description="That wait or run at once.")
+    maxStorageMB: Limit = Field(None, description="What its volumes take in the store.")
 
     @property
     def given(self) -> dict[str, int | None]:
@@ -46,6 +48,7 @@ class Limits(Body):
             "maxCPUs": ("cpus", self.maxCPUs),
             "maxMemoryMB": ("memory", self.maxMemoryMB and self.maxMemoryMB * MIB),
             "maxBuilds": ("builds", self.maxBuilds),
+            "maxStorageMB": ("storage", self.maxStorageMB and self.maxStorageMB * MIB),
         }
         return dict(limit for field, limit in limits.items() if field in self.model_fields_set)
 
@@ -55,7 +58,7 @@ class NewTeam(Limits):
 
 
 class Deletion(Query):
-    force: bool = Field(False, description="Also delete its sandboxes, templates and secrets.")
+    force: bool = Field(False, description="Also delete all that it has.")
 
 
 class TeamUsage(TypedDict):
@@ -63,6 +66,7 @@ class TeamUsage(TypedDict):
     cpus: int
     memoryMB: int
     builds: int
+    storageMB: int
 
 
 class TeamInfo(TypedDict):
@@ -75,6 +79,7 @@ class TeamInfo(TypedDict):
     maxCPUs: int | None
     maxMemoryMB: int | None
     maxBuilds: int | None
+    maxStorageMB: int | None
 
 
 class ListedTeam(TeamInfo):
@@ -96,8 +101,10 @@ async def search(services: Services, caller: Caller) -> Reply[list[ListedTeam]]:
         await services.credentials.read_again()
     teams = list(services.credentials.teams.values()) if caller.is_admin else [caller.team]
     usage, unreachable = await services.quotas.usage_of([team.id for team in teams])
+    stored = await services.volume_usage.by_team(None if caller.is_admin else caller.team.id)
     listed: list[ListedTeam] = [
-        {**_describe(team), "usage": _describe_usage(usage[team.id])} for team in teams
+        {**_describe(team), "usage": _describe_usage(usage[team.id], stored[team.id])}
+        for team in teams
     ]
     return with_unreachable(Reply(listed), unreachable)
 
@@ -136,6 +143,7 @@ async def _kinds_owned(services: Services) -> list[str]:
         "sandboxes": sandboxes,
         "builds": usage[services.team].builds,
         "templates or snapshots": await _own_templates(services),
+        "volumes": await services.volumes.read_all(),
         "secrets": await services.secrets.read_all(),
     }
     return [kind for kind, found in owned.items() if found]
@@ -144,22 +152,26 @@ async def _kinds_owned(services: Services) -> list[str]:
 async def _empty(services: Services) -> None:
     """End and delete all that a team has. Starts that were under way need more than one round."""
     while True:
+        volumes = await services.volumes.read_all()  # First, so that no writer commits as it ends.
+        await _delete_each(services.volume_access.delete, [volume.id for volume in volumes])
         usage, silent = await services.quotas.usage_of([services.team])
         killed, unreachable = await kill_in_cluster(services, Filter())
         _require_answers(unreachable + silent)
-        if usage[services.team] == NOTHING and not killed:
+        if usage[services.team] == NOTHING and not (killed or volumes):
             break
         if usage[services.team].builds:
             await services.builder.build_store.cancel_all()
         await trio.sleep(EMPTYING_INTERVAL)
-
-    async def delete_template(template_id: str) -> None:
-        with suppress(NotFound):
-            await services.catalog.delete(template_id)
-
-    deletions = [partial(delete_template, each) for each in await _own_templates(services)]
-    await gather(deletions, limit=MAX_CONCURRENT_READS)
+    await _delete_each(services.catalog.delete, await _own_templates(services))
     await services.secrets.delete_all()
+
+
+async def _delete_each(delete: Callable[[str], Awaitable[object]], ids: list[str]) -> None:
+    async def delete_if_there(each: str) -> None:
+        with suppress(NotFound):
+            await delete(each)
+
+    await gather((partial(delete_if_there, each) for each in ids), limit=MAX_CONCURRENT_READS)
 
 
 async def _own_templates(services: Services) -> list[str]:
@@ -183,9 +195,15 @@ def _describe(team: Team) -> TeamInfo:
         "maxCPUs": quota.cpus,
         "maxMemoryMB": quota.memory and quota.memory // MIB,
         "maxBuilds": quota.builds,
+        "maxStorageMB": quota.storage and quota.storage // MIB,
     }
 
 
-def _describe_usage(usage: Usage) -> TeamUsage:
-    sandboxes, cpus, memory, builds = usage
-    return {"sandboxes": sandboxes, "cpus": cpus, "memoryMB": memory // MIB, "builds": builds}
+def _describe_usage(usage: Usage, stored: int) -> TeamUsage:
+    return {
+        "sandboxes": usage.sandboxes,
+        "cpus": usage.cpus,
+        "memoryMB": usage.memory // MIB,
+        "builds": usage.builds,
+        "storageMB": stored // MIB,  # Rounded down, so that it equals the quota only once reached.
+    }
