@@ -92,7 +92,7 @@ def _documented_routes(node):
 
 
 def _json_schema(message):
-    return message["content"]["application/json"]["schema"] if "content" in message else {}
+    return message.get("content", {}).get("application/json", {}).get("schema", {})
 
 
 def _fields(subject, schema, schemas, *, is_input=False):
