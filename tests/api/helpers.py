@@ -9,6 +9,7 @@ from tests.api import guest_server
 from tests.support.harness import BASE_CPUS, WAIT_TIMEOUT
 
 SDKS = Path(sys.prefix, "sdks")
+SMOKE_TEST = Path(__file__).with_name("sdk_smoke")  # Without its suffix.
 
 ODD_METADATA = {
     "a b": "x y",
@@ -41,13 +42,12 @@ def end_reason(node, sandbox):
     return node.info(sandbox).get("endReason")
 
 
-def run_smoke_test(sdk, variables):
+def run_smoke_test(sdk, variables, script=SMOKE_TEST):
     """Run an SDK's smoke test in a process that has only these variables."""
-    here = Path(__file__).parent
     command = {
-        "python": [sys.executable, here / "sdk_smoke.py"],
-        "python-2.45": [SDKS / "python-2.45/bin/python", here / "sdk_smoke.py"],
-        "javascript": [SDKS / "node/bin/node", here / "sdk_smoke.mjs"],
+        "python": [sys.executable, f"{script}.py"],
+        "python-2.45": [SDKS / "python-2.45/bin/python", f"{script}.py"],
+        "javascript": [SDKS / "node/bin/node", f"{script}.mjs"],
     }[sdk]
     assert Path(command[0]).exists(), "run scripts/install-sdks"
     env = {**variables, "NODE_PATH": str(SDKS / "js/node_modules")}

@@ -43,9 +43,7 @@ from tests.support.memory_store import MemoryStore
 PRIVATE = SETTINGS.replace(network=NetworkSettings(public=False), auto_resume=True)
 DOCUMENTED = [f"{each.method} {each.path}" for each in OPERATIONS]
 # Every other route must answer 401.
-OPEN = {"GET /health": 204, "GET /openapi.json": 200} | {
-    route: 501 for route in DOCUMENTED if re.match(r"\w+ /volume", route)
-}
+OPEN = {"GET /health": 204, "GET /openapi.json": 200}
 WRONG_TOKENS = {"x-access-token": "0" * 64, "e2b-traffic-access-token": "0" * 64}
 STORE_CALLS = "get", "list", "walk", "put", "compare_and_swap", "delete"
 

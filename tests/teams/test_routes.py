@@ -16,6 +16,7 @@ import pytest
 from aenv.api.control.app import OPERATIONS, ControlPlane
 from aenv.ids import new_sandbox_id
 from aenv.image_names import UPLOADED
+from tests.support.harness import eventually
 
 
 class Route(NamedTuple):
@@ -32,13 +33,16 @@ OPEN, READ, WRITE, ADMIN = map(route, ("open", "read", "write", "admin"))
 ONE = "/sandboxes/{sandbox_id}"
 WITH_SECRET = {"rules": {"a.test": [{"transform": {"headers": {"a": "<placeholder>"}}}]}}
 CREATE = route(
-    "write", {"templateID": "<reference>"}, {"templateID": "base", "network": WITH_SECRET}
+    "write",
+    {"templateID": "<reference>"},
+    {"templateID": "base", "network": WITH_SECRET},
+    {"templateID": "base", "volumeMounts": [{"name": "<volume>", "path": "/data"}]},
 )
+VOLUME, CONTENT = "/volumes/{volume}", "/volumecontent/{volume}"
 TAGS = ["default"]
 ROUTES = {
     "GET /health": OPEN,
     "GET /openapi.json": OPEN,
-    **{f"{x.method} {x.path}": OPEN for x in OPERATIONS if x.path.startswith("/volume")},
     "POST /sandboxes": CREATE,
     "POST /v2/sandboxes": CREATE,
     "POST /sandboxes-cold": route("write", {"image": "<image>"}),
@@ -93,6 +97,28 @@ ROUTES = {
     "GET /secrets/{secret}": READ,
     "POST /secrets/{secret}": route("write", {"value": "new"}),
     "DELETE /secrets/{secret}": WRITE,
+    "POST /volumes": route(
+        "write", {"name": "copy", "source": "<volume>"}, {"name": "copy", "image": "<image>"}
+    ),
+    "GET /volumes": READ,
+    f"GET {VOLUME}": READ,
+    f"PATCH {VOLUME}": route("write", {"sizeMB": 1 << 20}),
+    f"DELETE {VOLUME}": WRITE,
+    f"GET {VOLUME}/versions": READ,
+    f"POST {VOLUME}/versions": route("write", {"name": "taken"}),
+    f"PATCH {VOLUME}/versions/{{version}}": route("write", {"name": "taken"}),
+    f"DELETE {VOLUME}/versions/{{version}}": WRITE,
+    **{f"GET {CONTENT}/{x}": route("read", query="path=/") for x in ("path", "dir")},
+    **{
+        f"{method} {CONTENT}/{kind}": route("write", query="path=/file")
+        for kind, methods in [
+            ("file", "GET PUT"),
+            ("archive", "GET PUT"),
+            ("dir", "POST"),
+            ("path", "PATCH DELETE"),
+        ]
+        for method in methods.split()
+    },
     "GET /audit": Route("read", (("", None), ("team=<team_id>", None))),
     "GET /metrics": READ,
     "GET /identity": READ,
@@ -156,6 +182,8 @@ def things(node, red, admin):
 
     secret = red.call("POST", "/secrets", name="red-secret", value="a")
     hidden = red.call("POST", "/secrets", name="red-hidden", value="a", randomizedPlaceholder=True)
+    volume = red.call("POST", "/volumes", name="red-volume")
+    red.call("POST", "/volumes/red-volume/versions", name="red-version")
     of_pause = red.call("GET", f"/sandboxes/{paused.sandbox_id}")["lastSnapshotID"]
     references = ["red-snapshot", f"{red.team}/red-snapshot", "red-template", build["templateID"]]
     references += [unnamed.snapshot_id.partition(":")[0], of_pause, converted["snapshotID"]]
@@ -170,9 +198,11 @@ def things(node, red, admin):
         "image": [image],
         "layer": [sha256(layer)],
         "secret": ["red-secret", secret["secretID"]],
+        "volume": ["red-volume", volume["volumeID"]],
+        "version": ["red-version"],
         "placeholder": [secret["placeholder"], hidden["placeholder"]],
         "team_id": [red.call("GET", "/teams")[0]["teamID"]],
-        **{name: ["x"] for name in ("team", "key_id", "node_id", "id", "kind")},
+        **{name: ["x"] for name in ("team", "key_id", "node_id")},
     }
 
 
@@ -204,6 +234,7 @@ def requests_of(name, things):
 
 def state_of(member):
     paths = "/v2/sandboxes", "/snapshots", "/v2/templates", "/secrets", "/lineage"
+    paths += "/volumes", "/volumes/red-volume/versions"
     return [member.call("GET", path) for path in (*paths, "/templates/red-template/builds")]
 
 
@@ -258,9 +289,42 @@ def test_a_key_does_no_more_than_it_may(red, things, new_key):
 
     path = f"/sandboxes/{things['sandbox_id'][0]}"
     hidden = [red.call("GET", path)["envdAccessToken"], things["placeholder"][1]]
-    shown = [reader.api.get(each).text for each in (path, "/secrets", "/secrets/red-hidden")]
+    hidden += [red.call("GET", "/volumes/red-volume")["token"]]
+    paths = path, "/secrets", "/secrets/red-hidden", "/volumes", "/volumes/red-volume"
+    shown = [reader.api.get(each).text for each in paths]
     assert not [each for each in hidden if each in "".join(shown)]
     assert reader.api.get("/secrets/red-hidden?includePlaceholder=true").status_code == 403
+
+
+@pytest.mark.vm
+def test_a_volumes_token_opens_only_its_content(node, red, things, new_team):
+    volume, blue = red.call("GET", "/volumes/red-volume"), new_team()
+    other = red.call("POST", "/volumes", name="red-other")
+    blue_id = blue.call("GET", "/teams")[0]["teamID"]
+
+    def status_of(method, path, token=volume["token"]):
+        headers = {"X-API-Key": "", "Authorization": f"Bearer {token}"}
+        return node.api.request(method, f"{path}?path=/missing", headers=headers).status_code
+
+    own = f"/volumecontent/{volume['volumeID']}"
+    assert status_of("GET", f"{own}/file") == 404
+    (entry, *_) = eventually(
+        lambda: [x for x in red.call("GET", "/audit") if x["keyID"] == "volume token"]
+    )
+    assert (entry["objects"], entry["status"]) == ([f"volume:{volume['volumeID']}"], 404)
+    for token in other["token"], volume["token"].replace(things["team_id"][0], blue_id), "vol_":
+        assert status_of("GET", f"{own}/file", token) == 401
+    for name in (x for x in ROUTES if ROUTES[x].access != "open"):
+        method, path = name.split()
+        named = other if "/volumecontent/" in path else volume
+        assert status_of(method, re.sub(r"{\w+}", named["volumeID"], path)) == 401, name
+
+    red.call("DELETE", "/volumes/red-other")
+    red.call("POST", "/volumes", name=other["volumeID"])  # A name does not revive the token.
+    reply = node.api.get(
+        f"/volumecontent/{other['volumeID']}/dir?path=/", headers={"X-API-Key": other["token"]}
+    )
+    assert reply.status_code == 404
 
 
 @pytest.mark.vm

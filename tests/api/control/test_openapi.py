@@ -18,7 +18,7 @@ METHODS = {"GET", "POST", "PUT", "PATCH", "DELETE"}
 # Raise it for a longer search.
 EXAMPLES = os.environ.get("AENV_TEST_EXAMPLES", "3")
 # These fetch an image by its name, and a generated name would aim them at somebody's registry.
-PULL_ROUTES = r"^/(sandboxes-cold|images.*|v2/templates/.*/builds/.*)$"
+PULL_ROUTES = r"^/(sandboxes-cold|volumes|images.*|v2/templates/.*/builds/.*)$"
 # After a new key, every other request would only be refused.
 EXCLUDED_ROUTES = f"{PULL_ROUTES}|^/api-key$"
 
@@ -54,8 +54,9 @@ def test_routes_need_the_key_where_the_document_says_so(node, document):
 def test_real_replies_fit_the_document(node, document, tidy):
     names, called = {}, set()
 
-    def call(method, path, status, query=None, **body):
-        reply = node.api.request(method, path.format(**names), params=query, json=body or None)
+    def call(method, path, status, query=None, content=None, **body):
+        url = path.format(**names)
+        reply = node.api.request(method, url, params=query, content=content, json=body or None)
         assert reply.status_code == status, reply.text
         responses = document["paths"][path][method.lower()]["responses"]
         declared = responses[str(status) if status < 400 else "default"]
@@ -63,6 +64,9 @@ def test_real_replies_fit_the_document(node, document, tidy):
         if "content" not in declared:
             assert reply.content == b""
             return None
+        if "application/json" not in declared["content"]:
+            assert reply.headers["content-type"] in declared["content"]
+            return reply.content
         schema = {**declared["content"]["application/json"]["schema"], **document}
         jsonschema_rs.validate(closed(schema), reply.json())
         return reply.json()
@@ -116,6 +120,26 @@ def test_real_replies_fit_the_document(node, document, tidy):
         assert call("GET", path, 200)
     for path in "/api-keys/{key_id}", "/teams/{team}", "/secrets/{secret}":
         call("DELETE", path, 204)
+    volume, content = "/volumes/{volume}", "/volumecontent/{volume}"
+    names |= {"volume": call("POST", "/volumes", 201, name="openapi")["volumeID"], "version": 1}
+    call("POST", f"{content}/dir", 201, {"path": "/a"})
+    call("PUT", f"{content}/file", 201, {"path": "/a/b"}, b"text")
+    call("PATCH", f"{content}/path", 200, {"path": "/a/b"}, mode=0o600)
+    for kind, path in ("path", "/a"), ("dir", "/a"), ("file", "/a/b"):
+        assert call("GET", f"{content}/{kind}", 200, {"path": path})
+    packed = call("GET", f"{content}/archive", 200, {"path": "/a"})
+    call("PUT", f"{content}/archive", 201, {"path": "/c"}, packed)
+    call("DELETE", f"{content}/path", 204, {"path": "/a"})
+    call("GET", f"{content}/path", 404, {"path": "/a"})
+    call("PATCH", volume, 200, sizeMB=65 << 10)
+    call("POST", f"{volume}/versions", 201, name="last")
+    call("PATCH", f"{volume}/versions/{{version}}", 200, name="first")
+    mounts = [{"name": "openapi:ro", "path": "/data"}]
+    call("POST", "/v2/sandboxes", 201, **settings, volumeMounts=mounts)
+    for path in "/volumes", volume, f"{volume}/versions", "/v2/sandboxes":
+        assert call("GET", path, 200)
+    for path in f"{volume}/versions/{{version}}", volume:
+        call("DELETE", path, 204)
     call("DELETE", "/templates/{reference}", 204)
     call("DELETE", one, 204)
     assert call("GET", one, 404)["endReason"] == "killed"
@@ -123,7 +147,7 @@ def test_real_replies_fit_the_document(node, document, tidy):
     assert call("DELETE", "/sandboxes", 200, {"metadata": "suite=openapi"})["sandboxIDs"]
 
     # The routes of templates, images and the key have tests of their own.
-    ours = {(each.method, each.path) for each in OPERATIONS if each.statuses != (501,)}
+    ours = {(each.method, each.path) for each in OPERATIONS}
     assert {
         path for _, path in ours - called if not re.search(f"templates|{EXCLUDED_ROUTES}", path)
     } == set()

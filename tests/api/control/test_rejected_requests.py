@@ -3,7 +3,7 @@
 import socket
 
 import pytest
-from e2b import SandboxException, Volume
+from e2b import SandboxException
 
 from aenv.api.connection import MAX_HEAD_SIZE
 from aenv.api.control import app, network, requests
@@ -30,18 +30,11 @@ def starts_nothing(node):
 def test_options_that_are_not_supported(create):
     token = {"audience": "a", "token_type": "JWT-SVID"}
     for feature, options in {
-        "volumes": {"volume_mounts": {"/data": "name"}},
         "workload identities": {"iam": {"tokens": {"name": token}}},
         "iam": {"network": rule("A", "Bearer ${e2b.identity.tokens.name}")},
     }.items():
         with pytest.raises(SandboxException, match=f"501.*{feature}.*not supported"):
             create(**options)
-
-
-def test_routes_that_are_not_supported(node):
-    for call in lambda: Volume.create("name"), Volume.list, lambda: Volume.connect("id"):
-        with pytest.raises(Exception, match=r"501.*volumes are not supported"):
-            call()
 
 
 def test_a_bad_network_option_is_refused_with_its_cause(node):
