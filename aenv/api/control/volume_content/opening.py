@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, contextmanager
 from aenv.api.control.services import Services
 from aenv.api.credentials import Caller
 from aenv.config import MIB
-from aenv.errors import GuestDiskFull, GuestGone, NotFound, QuotaExceeded, Unavailable
+from aenv.errors import GuestDiskFull, NotFound, QuotaExceeded
 from aenv.storage.records import VolumeRecord
 from aenv.vm.guest.volume_files import OpenVolume
 
@@ -32,7 +32,7 @@ class Room:
 @asynccontextmanager
 async def reading(services: Services, caller: Caller, reference: str) -> AsyncIterator[OpenVolume]:
     volume = await _find(services, caller, reference)
-    with _explained(volume):
+    with _explaining_full(volume):
         async with services.volume_access.reading(volume) as files, files.opened() as opened:
             yield opened
 
@@ -43,7 +43,7 @@ async def writing(
 ) -> AsyncIterator[tuple[OpenVolume, Room]]:
     """What the block wrote is committed, unless it fails."""
     volume = await _find(services, caller, reference)
-    with _explained(volume):
+    with _explaining_full(volume):
         async with (
             services.volume_access.writing(volume) as (files, room),
             files.opened() as opened,
@@ -59,15 +59,11 @@ async def _find(services: Services, caller: Caller, reference: str) -> VolumeRec
 
 
 @contextmanager
-def _explained(volume: VolumeRecord) -> Iterator[None]:
+def _explaining_full(volume: VolumeRecord) -> Iterator[None]:
     try:
         yield
     except GuestDiskFull as error:
         raise GuestDiskFull(
             f"volume {volume.name!r} is full ({error}); remove files, or grow it beyond "
             f"{volume.newest.size // MIB} MiB with `aenv volume grow`"
-        ) from None
-    except GuestGone:
-        raise Unavailable(
-            f"the sandbox that had volume {volume.name!r} open stopped during the call; try again"
         ) from None
