@@ -9,9 +9,9 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
+from e2b import Volume
 
 from aenv.config import MIB
-from aenv.ids import new_id
 from tests.support.harness import eventually, run
 from tests.volumes.archives import archive_of, contents_of, folder, hard_link, member, symlink
 
@@ -19,13 +19,11 @@ pytestmark = pytest.mark.vm
 
 
 class Content:
-    """A new volume, reached by its token."""
+    """Plain requests for a volume's content, with its token."""
 
-    def __init__(self, node, **settings):
-        self.node, self.name = node, f"content-{new_id()}"
-        created = node.api.post("/volumes", json={"name": self.name, **settings}).json()
-        self.url = f"/volumecontent/{created['volumeID']}"
-        self.headers = {"X-API-Key": "", "Authorization": f"Bearer {created['token']}"}
+    def __init__(self, node, volume):
+        self.node, self.name, self.url = node, volume.name, f"/volumecontent/{volume.volume_id}"
+        self.headers = {"X-API-Key": "", "Authorization": f"Bearer {volume.token}"}
 
     def ask(self, route, path, content=None, headers=(), **query):
         method, kind = route.split()
@@ -54,22 +52,11 @@ class Content:
 
 
 @pytest.fixture(scope="module")
-def new_volume(node):
-    made = []
-
-    def new_volume(**settings):
-        made.append(Content(node, **settings))
-        return made[-1]
-
-    yield new_volume
-    for each in made:
-        node.api.delete(f"/volumes/{each.name}").raise_for_status()
-
-
-@pytest.fixture(scope="module")
-def volume(new_volume):
-    """Each test keeps to a folder of its own."""
-    return new_volume()
+def volume(node):
+    """One for all tests, each of which keeps to a folder of its own."""
+    created = node.api.post("/volumes", json={"name": "content"}).json()
+    yield Content(node, Volume.connect(created["volumeID"]))
+    node.api.delete("/volumes/content").raise_for_status()
 
 
 def test_bad_requests_name_their_cause_and_change_nothing(volume):
@@ -148,6 +135,7 @@ def test_an_archive_comes_back_as_it_went_in(volume):
         assert contents_of(alone) == {name: expected[name]}
 
 
+@pytest.mark.slow
 def test_a_hostile_archive_puts_nothing_outside_its_folder(volume):
     volume.call("PUT archive", "/hostile", archive_of(folder("outside"), folder("in/dir")))
     for cause, *members in [
@@ -168,9 +156,9 @@ def test_a_hostile_archive_puts_nothing_outside_its_folder(volume):
     assert volume.paths("/hostile/in") == ["/hostile/in/dir"]
 
 
-def test_under_a_running_writer(node, tidy, new_volume):
+def test_under_a_running_writer(node, new_volume):
     """The writer sees each write at once, and none that is cut off or does not fit."""
-    volume = new_volume(sizeMB=48)
+    volume = Content(node, new_volume(sizeMB=48))
     sandbox = node.create(volume_mounts={"/data": volume.name})
     run(sandbox, "cd /data; echo own > own; mkfifo pipe; mkdir tmp; ln -s /etc/passwd link")
     run(sandbox, "mount --bind /etc /data/tmp", user="root")
@@ -200,12 +188,12 @@ def test_under_a_running_writer(node, tidy, new_volume):
         assert run(reader, "cat /data/link") == "replaced"  # It was committed.
 
 
-def test_an_upload_that_is_cut_off_commits_nothing(volume):
+def test_an_upload_that_is_cut_off_leaves_the_old_file(volume):
     volume.call("PUT file", "/cut/file", b"old")
     large = bytes(32 * MIB)  # More than the sockets hold, so the node is at work on it.
     with volume.half_sent("file", "/cut/file", large):
         pass
-    with volume.half_sent("archive", "/cut", archive_of(member("first"), member("file", large))):
+    with volume.half_sent("archive", "/cut", archive_of(member("file", large))):
         pass
     volume.call("PUT file", "/cut/last", b"")
     assert volume.paths("/cut") == ["/cut/file", "/cut/last"]

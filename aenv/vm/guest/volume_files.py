@@ -29,6 +29,8 @@ class VolumeFiles:
         self._link = link
         self._buffers = buffers
         self._slot = slot
+        self.may_have_changed = False
+        """False for as long as its calls have only read, or were refused before they wrote."""
 
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator["OpenVolume"]:
@@ -40,7 +42,11 @@ class VolumeFiles:
                 cause = os.strerror(entered.status.errno).lower()
                 raise Conflict(f"the guest cannot open the volume: {cause}")
             with self._buffers.offered_to(connection) as take_buffer:
-                yield OpenVolume(connection, take_buffer)
+                volume = OpenVolume(connection, take_buffer)
+                try:
+                    yield volume
+                finally:
+                    self.may_have_changed |= volume.may_have_changed
         finally:
             self._link.release(connection, reuse=False)
 
@@ -51,6 +57,7 @@ class OpenVolume:
     def __init__(self, connection: Connection, take_buffer: TakeBuffer) -> None:
         self._connection = connection
         self._take_buffer = take_buffer
+        self.may_have_changed = False
 
     async def describe(self, path: str, *, follow: bool = False) -> Description:
         reply = await self._call("describe", path, follow)
@@ -100,18 +107,21 @@ class OpenVolume:
 
     async def set_attributes(self, path: str, wanted: Attributes) -> None:
         """Like `chown` and `chmod`, this follows a link."""
-        check_found(
-            (await self._call("set_attributes", path, True, *wanted.arguments)).status, path
-        )
+        await self.describe(path, follow=True)
+        async with self.writer() as writer:
+            await writer.set_attributes(path, wanted)
 
     async def remove(self, path: str) -> None:
         """Remove a file, a link or a whole tree."""
         if path == "/":
             raise InvalidRequest("the root of a volume cannot be removed")
-        check_found((await self._call("remove", path)).status, path)
+        await self.describe(path)
+        self.may_have_changed = True
+        (await self._call("remove", path)).status.check(f"cannot remove {path!r}")
 
     @contextlib.asynccontextmanager
     async def writer(self) -> AsyncIterator[VolumeWriter]:
+        self.may_have_changed = True
         writer = VolumeWriter(self._connection, self._take_buffer)
         try:
             yield writer
