@@ -67,6 +67,10 @@ class QuotaExceeded(Busy):
     """A team has all that it may have at once. Unlike with a lack of room, no node can help."""
 
 
+class StorageQuotaExceeded(AenvError):
+    """A team stores all that it may. Unlike with `Busy`, waiting does not help."""
+
+
 class Unsupported(AenvError):
     """The request names a feature that aenv does not have."""
 

@@ -35,6 +35,7 @@ _STATUSES: dict[type, tuple[int, str]] = {
     errors.BadGateway: (502, "unavailable"),
     errors.Unavailable: (503, "unavailable"),
     errors.GuestDiskFull: (507, "resource_exhausted"),
+    errors.StorageQuotaExceeded: (507, "resource_exhausted"),
     AenvError: (500, "internal"),
 }
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import NamedTuple
 
 import trio
 
@@ -14,8 +15,8 @@ from aenv.errors import (
     GuestGone,
     InvalidRequest,
     NotFound,
-    QuotaExceeded,
     SandboxEnded,
+    StorageQuotaExceeded,
     Unavailable,
 )
 from aenv.sandbox.machine import Machine
@@ -31,6 +32,13 @@ from aenv.storage.volumes import find_version, held_error
 from aenv.tasks import KeyedLock
 from aenv.teams import TeamScoped
 from aenv.vm.guest.volume_files import VolumeFiles
+
+LOOKUP_TIMEOUT = 2.0
+
+
+class _Mounted(NamedTuple):
+    machine: Machine
+    slot: int
 
 
 class VolumeAccess(TeamScoped):
@@ -61,10 +69,14 @@ class VolumeAccess(TeamScoped):
         except NotFound:
             return await self.find_holder(await self._volumes.release(volume.id, volume.holder))
 
-    async def recorded_holder(self, volume: VolumeRecord) -> str | None:
-        """Name the writer by the store alone, so that no node is asked and no sandbox loaded."""
+    async def name_holder(self, volume: VolumeRecord) -> str | None:
+        """Like `find_holder`, but load no paused sandbox, and wait for no node that is away."""
         row = await self._sandboxes.get_readable(volume.holder) if volume.holder else None
-        return None if row and row.record.state == "ended" else volume.holder
+        if row is None or row.record.state != "paused":
+            with trio.move_on_after(LOOKUP_TIMEOUT), suppress(Unavailable):
+                holder = await self.find_holder(volume)
+                return holder.id if holder else None
+        return volume.holder
 
     async def resolve_mount(self, reference: VolumeReference, path: str) -> VolumeMount:
         """Choose what a new sandbox mounts. It takes a writable volume only as it starts."""
@@ -90,7 +102,7 @@ class VolumeAccess(TeamScoped):
         """Raise unless the team's quota lets it store so many more bytes."""
         team, room = await self._measure_room()
         if room < wanted:
-            raise QuotaExceeded(
+            raise StorageQuotaExceeded(
                 f"team {team.name!r} has {room / MIB:.1f} MiB left of its storage quota of "
                 f"{(team.quota.storage or 0) // MIB} MiB (maxStorageMB); delete volumes or versions"
             )
@@ -112,22 +124,26 @@ class VolumeAccess(TeamScoped):
             if writer and writer.record.visible_state == "running":
                 machine = await self._migrator.reach(writer)
                 yield machine.guest.volumes.files(writer.volumes.slot_of(volume.id))
-            else:
-                async with self._servers.open(await self._refreshed(volume)) as server:
-                    yield server.machine.guest.volumes.files(SLOT)
+                return
+            if writer:  # If its node's stop paused it, it has yet to commit.
+                await writer.commit_volume(volume.id, trio.current_time())
+            async with self._servers.open(await self._refreshed(volume)) as server:
+                yield server.machine.guest.volumes.files(SLOT)
 
     @asynccontextmanager
     async def writing(self, volume: VolumeRecord) -> AsyncIterator[tuple[VolumeFiles, float]]:
         """Give the files, and the bytes left of the quota. Commits if the block ends well."""
         _, room = await self._measure_room()  # With none, files can still be removed.
-        async with self._changing(volume) as (machine, slot):
-            yield machine.guest.volumes.files(slot), room
+        files: VolumeFiles | None = None
+        async with self._changing(volume, lambda: bool(files and files.may_have_changed)) as opened:
+            files = opened.machine.guest.volumes.files(opened.slot)
+            yield files, room
 
     async def grow(self, reference: str, size: int) -> None:
         volume = await self._volumes.find(reference)
         if size < (now := volume.newest.size):
             raise InvalidRequest(f"volume {volume.name!r} has {now // MIB} MiB, and cannot shrink")
-        async with self._changing(volume) as (machine, slot):
+        async with self._changing(volume, lambda: True) as (machine, slot):
             await machine.resources.disks.volumes.grow(machine.guest, slot, size)
 
     async def commit(self, reference: str) -> VolumeRecord:
@@ -139,7 +155,9 @@ class VolumeAccess(TeamScoped):
         return await self._refreshed(volume)
 
     @asynccontextmanager
-    async def _changing(self, volume: VolumeRecord) -> AsyncIterator[tuple[Machine, int]]:
+    async def _changing(
+        self, volume: VolumeRecord, has_changed: Callable[[], bool]
+    ) -> AsyncIterator[_Mounted]:
         self._manager.admission.require_running()
         if shortage := self._manager.host.disk_pressure.shortage():
             raise Busy(shortage)
@@ -147,20 +165,20 @@ class VolumeAccess(TeamScoped):
             if (writer := await self._find_writer(volume)) is None:
                 async with self._servers.open(await self._refreshed(volume)) as server:
                     try:
-                        yield server.machine, SLOT
+                        yield _Mounted(server.machine, SLOT)
                         await server.commit()
                     except BaseException:  # It may have what the store lacks.
-                        server.is_reusable = False
+                        server.is_reusable &= not has_changed()
                         raise
                 return
             slot = writer.volumes.slot_of(volume.id)
             if writer.record.visible_state == "running":
-                yield await self._migrator.reach(writer), slot
+                yield _Mounted(await self._migrator.reach(writer), slot)
                 await writer.commit_volume(volume.id, trio.current_time())
                 return
             async with self._editing.hold(writer.id):
                 async with edit_pause(self._manager, writer) as copy:
-                    yield copy, slot
+                    yield _Mounted(copy, slot)
                 await writer.commit_volume(volume.id, trio.current_time())
 
     async def _measure_room(self) -> tuple[Team, float]:

@@ -28,6 +28,10 @@ class Capturer:
         self._state = state
         self._commits = commits
 
+    @property
+    def pause_id(self) -> str:
+        return self._commits.paused_record.snapshot_id
+
     @asynccontextmanager
     async def hold(
         self, machine: Machine, pins: Pins, event: Event, *, memory: bool, volumes: Sequence[int]

@@ -1,13 +1,14 @@
 """The disks of one machine: its root, any attached drives, and its volumes."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 from string import ascii_lowercase
 from typing import NamedTuple
 
 from aenv.errors import InvalidRequest
+from aenv.sandbox.freezer import Freeze
 from aenv.sandbox.snapshot import Drive, Snapshot, VolumeView
 from aenv.sandbox.volumes import drive as volume_drive
 from aenv.sandbox.volumes.drive import VolumeDrive
@@ -25,8 +26,6 @@ _MOUNT = """
     export PATH=/.aenv/bin
     mkdir -p "$2" "$4" && mount -t ext4 -o "$3" "$1" "$2" && mount -o bind "$2/$5" "$4"
 """
-
-Freeze = Callable[[], AbstractAsyncContextManager[None]]
 
 
 def device_of(number: int) -> str:

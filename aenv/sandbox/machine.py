@@ -20,11 +20,11 @@ from aenv.errors import (
     Unavailable,
     VmmError,
 )
-from aenv.retry import retry
 from aenv.sandbox.commit_queue import BACKGROUND_DELAY
 from aenv.sandbox.disk_pressure import tmpfs_shortage
-from aenv.sandbox.disks import Freeze, volume_freezes
+from aenv.sandbox.disks import volume_freezes
 from aenv.sandbox.egress import EgressServices, MachineEgress
+from aenv.sandbox.freezer import STALLED, Freeze, Freezer, thaw
 from aenv.sandbox.history import History
 from aenv.sandbox.hooks import Hooks
 from aenv.sandbox.host import Host
@@ -42,23 +42,16 @@ from aenv.vm.guest import Guest
 START_TIMEOUT = 300.0
 CAPTURE_TIMEOUT = 300.0
 VMM_REPLY_TIMEOUT = 60.0
-FREEZE_TIMEOUT = 50.0
 GUEST_REPLY_TIMEOUT = 10.0
 TRUST_TIMEOUT = 30.0
 # A guest with less keeps its pages after a capture, which saves it the faults on the snapshot's.
 MAX_KEPT_SIZE = 32 * MIB
-
-_STALLED = "the guest cannot write out its disk: the node's disk has no room"
 
 log = logging.getLogger(__name__)
 
 
 def _warn(message: str) -> None:
     log.warning("a guest %s", message)
-
-
-def _is_refusal(error: Exception) -> bool:
-    return isinstance(error, AenvError)
 
 
 @dataclass(frozen=True)
@@ -101,7 +94,8 @@ class Machine:
         self.sleeper: Sleeper | None = None  # Once it has started.
         self._closed = self._was_held = False
         self._is_commanded = True  # Its VMM must answer: it is starting, or being captured.
-        self._is_suspended = self._was_stalled = self._has_abandoned_freeze = False
+        self._is_suspended = self._was_stalled = False
+        self._freezer = Freezer(lambda: self.is_stalled)
         self._is_sealing = False  # Its volumes, which it has not frozen.
         self._next_stall = trio.Event()
 
@@ -123,7 +117,7 @@ class Machine:
                 if isinstance(error, OSError):
                     raise Unavailable(f"the host cannot start a machine: {error}") from error
                 if isinstance(error, GuestError | GuestUnresponsive) and stall.is_set():
-                    raise GuestStalled(_STALLED) from error  # A reboot would lose its writes.
+                    raise GuestStalled(STALLED) from error  # A reboot would lose its writes.
                 raise
         machine.sleeper = host.memory.add(machine.resources, machine._follow_hold)
         return machine
@@ -212,10 +206,13 @@ class Machine:
                     await self._freeze(frozen, volume_freezes(self.guest, slots))
                 elif not await self._try_to_freeze(frozen, slots):
                     self._set_sealing(True)
-                return await self.resources.disks.volumes.seal(pins, slots)
+                with time_limit(
+                    CAPTURE_TIMEOUT, Unavailable("the volumes cannot be sealed in time")
+                ):
+                    return await self.resources.disks.volumes.seal(pins, slots)
             finally:
                 self._set_sealing(False)
-                await self._release(frozen)
+                await thaw(frozen)
 
     async def waits_for_store(self) -> bool:
         """Whether one of the guest's reads is slow. Its VMM cannot stop until that read ends."""
@@ -408,38 +405,11 @@ class Machine:
 
     async def _freeze(self, until: AsyncExitStack, freezes: list[Freeze]) -> None:
         """Freeze some of the guest's file systems, so that they are whole without its RAM."""
-        await race(partial(self._freeze_all, until, freezes), partial(self._fail_at_end, "froze"))
-
-    async def _freeze_all(self, until: AsyncExitStack, freezes: list[Freeze]) -> None:
-        stall = self._next_stall
-
-        async def freeze_one(freeze: Freeze) -> None:
-            await until.enter_async_context(freeze())
-
-        async def freeze() -> None:
-            # The guest refuses until it has finished, and undone, a freeze that a stall cut short.
-            timeout = FREEZE_TIMEOUT if self._has_abandoned_freeze else 0
-            with time_limit(FREEZE_TIMEOUT, GuestError("it did not answer")):
-                for each in freezes:
-                    await retry(partial(freeze_one, each), timeout, _is_refusal)
-
-        try:
-            if not self.is_stalled:
-                await race(freeze, stall.wait)
-        except AenvError as error:
-            if not stall.is_set():
-                raise GuestUnresponsive(f"the guest cannot write out its disk: {error}") from error
-        if self.is_stalled or stall.is_set():
-            self._has_abandoned_freeze = True
-            raise GuestStalled(_STALLED)
-        self._has_abandoned_freeze = False
-
-    async def _release(self, frozen: AsyncExitStack) -> None:
-        with trio.move_on_after(GUEST_REPLY_TIMEOUT), suppress(AenvError):
-            await frozen.aclose()
+        freeze = partial(self._freezer.freeze, until, freezes, self._next_stall)
+        await race(freeze, partial(self._fail_at_end, "froze"))
 
     async def _thaw(self, frozen: AsyncExitStack) -> None:
-        await self._release(frozen)
+        await thaw(frozen)
         if not self.is_stalled:
             await self.is_responsive()  # Its clock may have stood still too.
 

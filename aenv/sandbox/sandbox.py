@@ -74,7 +74,6 @@ class Sandbox:
         self.commands = CommandQueue()
         self.commits = CommitTracker(self.state, self.commands, manager.snapshots)
         self.events = EventLog()
-        self.volumes = VolumeWriter(manager.volumes, self.state, self.events)
         self.machine: Machine | None = None
         self.is_changing_machine = False
         self.was_suspended = False  # Whether that is why it last lost its machine.
@@ -85,6 +84,7 @@ class Sandbox:
         self._reclaim = Reclaim()
         self._restorer = Restorer(manager, self.state, self.events)
         self._capturer = Capturer(manager, self.state, self.commits)
+        self.volumes = VolumeWriter(manager.volumes, self.state, self._capturer, self.events)
 
     @property
     def record(self) -> SandboxRecord:
@@ -186,7 +186,7 @@ class Sandbox:
         next_state(self.record, "rollback")
         await self.resume_suspended()
         async with self._claim_quota(snapshot.usage):
-            await self._commit_volumes()  # What it leaves behind stays as a version.
+            await self.volumes.commit_all(self.machine)  # What it leaves behind stays as a version.
             await self._roll_back(snapshot, timeout)
 
     async def _roll_back(self, snapshot: Snapshot, timeout: int | None) -> None:
@@ -251,7 +251,7 @@ class Sandbox:
         if self.record.is_suspended and memory:
             await self._change(suspended_run=None, end_at=now())
             await self.commit_pause()
-            await self._commit_volumes()
+            await self.volumes.commit_all(self.machine)
             return
         await self.resume_suspended()
         if require_responsive and not await self.running_machine.is_responsive():
@@ -406,11 +406,7 @@ class Sandbox:
     @command
     async def commit_volume(self, volume_id: str, until: float) -> VolumeRecord:
         """Commit what it had written to one of its volumes by that time of Trio's clock."""
-        slot = self.volumes.slot_of(volume_id)
-        if self.machine:
-            return await self.volumes.commit_one(self.machine, slot, until)
-        with Pins() as pins:
-            return await self.volumes.commit_one_paused(await self._capturer.open_pause(pins), slot)
+        return await self.volumes.commit_one(self.machine, self.volumes.slot_of(volume_id), until)
 
     @command
     async def replace_pause(self, old_id: str, changed: Snapshot, /) -> None:
@@ -421,13 +417,6 @@ class Sandbox:
         await self._change(snapshot_id=changed.id)
         self._snapshots.evict([old_id])
         self._snapshots.keep(changed)
-
-    async def _commit_volumes(self) -> None:
-        if self.volumes.slots and self.machine:
-            await self.volumes.commit_running(self.machine)
-        elif self.volumes.slots:
-            with Pins() as pins:
-                await self.volumes.commit_paused(await self._capturer.open_pause(pins))
 
     # Settings and metrics.
 
@@ -510,6 +499,8 @@ class Sandbox:
             await (await self.bring_back()).kill()
         elif self.commands.is_idle and self.state.deadline > trio.current_time() + KILL_TIMEOUT:
             await end()  # Nothing can come before it.
+        elif self.volumes.slots:
+            await end()  # Its memory holds writes that it has yet to commit.
         else:
             await race(end, partial(self._abort_commands, after=KILL_TIMEOUT))
 
@@ -545,7 +536,7 @@ class Sandbox:
         if expected:
             self._require_not_in_outbox()
         if reason != "node_lost":
-            await self._commit_volumes_at_end(may_fail=expected)
+            await self.volumes.commit_at_end(self.machine, may_wait=expected)
         self.was_suspended = False
         histories, history = self._manager.histories, SavedHistory(has_gap=True)
         if histories.keeps_ended:
@@ -571,14 +562,6 @@ class Sandbox:
         self.state.update(ended)
         if self.state.claim.version and not self.state.claim.in_doubt:
             await histories.flush(self.id)  # Other nodes go by its record, and ask only the store.
-
-    async def _commit_volumes_at_end(self, *, may_fail: bool) -> None:
-        try:
-            await self._commit_volumes()
-        except AenvError as error:
-            if self.state.lost or (may_fail and isinstance(error, Unavailable)):
-                raise
-            self.events.add(f"leaves its volumes as last committed, because {error}", "error")
 
     async def close_machine(self) -> None:
         machine, self.machine = self.machine, None

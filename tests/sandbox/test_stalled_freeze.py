@@ -35,7 +35,10 @@ def make_host():
     host, resources = MagicMock(starts=trio.CapacityLimiter(1)), AsyncMock()
     resources.vm = MagicMock(wait_for_end=trio.sleep_forever, resume=AsyncMock())
     resources.waits_for_reads.return_value = False
-    resources.disks = MagicMock(is_stalled=False, writable_mounts=lambda: ["/"], flush=AsyncMock())
+    resources.disks = MagicMock(
+        is_stalled=False, freezes=lambda guest: [lambda: guest.frozen("/")], flush=AsyncMock()
+    )
+    resources.disks.add_volumes = AsyncMock()
     host.stopped.take.return_value = None
     host.warm_pool.take.return_value = resources
     host.cannot_restore.return_value = None

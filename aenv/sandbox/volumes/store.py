@@ -107,11 +107,9 @@ class VolumeStore(TeamScoped):
         assert snapshot.volume_id is not None
 
         def check(volume: VolumeRecord) -> VolumeRecord:
-            if volume.holder != holder:
-                if volume.holder:
-                    raise volumes.held_error(volume)
+            if holder and volume.holder != holder:
                 raise Conflict(f"sandbox {holder} no longer holds volume {volume.name!r}")
-            if after not in (None, volume.newest.number):
+            if volume.holder != holder or after not in (None, volume.newest.number):
                 raise _overtaken(volume)
             return volume
 
@@ -143,4 +141,4 @@ class VolumeStore(TeamScoped):
 
 
 def _overtaken(volume: VolumeRecord) -> Unavailable:
-    return Unavailable(f"another writer has changed volume {volume.name!r} meanwhile; try again")
+    return Unavailable(f"another writer has taken or changed volume {volume.name!r}; try again")

@@ -8,6 +8,7 @@ from functools import partial
 import trio
 
 from aenv.errors import AenvError, NotFound, Unavailable
+from aenv.sandbox.capturer import Capturer
 from aenv.sandbox.event_log import EventLog
 from aenv.sandbox.machine import Machine
 from aenv.sandbox.snapshot import Snapshot
@@ -23,11 +24,17 @@ RELEASE_TIMEOUT = 5.0
 
 
 class VolumeWriter:
-    """Its methods run as parts of the sandbox's commands, so its commits are in order."""
+    """Its methods run as parts of the sandbox's commands, so its commits are in order.
 
-    def __init__(self, volumes: VolumeStore, state: SandboxState, events: EventLog) -> None:
+    No machine means that the sandbox is paused.
+    """
+
+    def __init__(
+        self, volumes: VolumeStore, state: SandboxState, capturer: Capturer, events: EventLog
+    ) -> None:
         self._volumes = volumes.of(state.record.settings.team)
         self._state = state
+        self._capturer = capturer
         self._events = events
         self._sandbox_id = state.record.id
         self._committed_until: dict[int, float] = {}  # By slot, in Trio's time.
@@ -43,8 +50,9 @@ class VolumeWriter:
             if self.slots:
                 await self._hold()
             yield
-        except AenvError:
-            await self.release()
+        except BaseException:
+            with trio.CancelScope(shield=True):
+                await self.release()
             raise
 
     async def _hold(self) -> None:
@@ -68,8 +76,10 @@ class VolumeWriter:
         if self.slots:
             await gather(partial(release, slot) for slot in self.slots)
 
-    async def commit_one(self, machine: Machine, slot: int, until: float) -> VolumeRecord:
+    async def commit_one(self, machine: Machine | None, slot: int, until: float) -> VolumeRecord:
         """Commit what was written until that time. Calls that have queued share one commit."""
+        if machine is None:
+            return await self._commit_paused(slot)
         if until < self._committed_until.get(slot, -math.inf):
             return await self._volumes.find(self._mounts[slot].volume_id)
         with Pins() as pins:
@@ -79,35 +89,44 @@ class VolumeWriter:
         self._committed_until[slot] = began
         return volume
 
-    async def commit_running(self, machine: Machine) -> None:
-        """Commit all, whatever the guest does, before it loses its machine."""
+    async def commit_all(self, machine: Machine | None) -> None:
+        """Commit every volume, whatever the guest does."""
+        if machine is None or not self.slots:
+            return await self._for_each(self._commit_paused)
         with Pins() as pins:
             views = await machine.seal_volumes(pins, self.slots, force=True)
             stacks = {slot: view.stack for slot, view in zip(self.slots, views, strict=True)}
-            await self._for_each(lambda slot: self._commit(slot, stacks[slot]))
+            return await self._for_each(lambda slot: self._commit(slot, stacks[slot]))
+
+    async def commit_at_end(self, machine: Machine | None, *, may_wait: bool) -> None:
+        """With `may_wait`, an outage is raised, so that the sandbox stays with what it wrote."""
+        try:
+            await self.commit_all(machine)
+        except AenvError as error:
+            if self._state.lost or (may_wait and isinstance(error, Unavailable)):
+                raise
+            self._events.add(f"leaves its volumes as last committed, because {error}", "error")
 
     async def commit_captured(self, snapshot: Snapshot) -> None:
-        """Commit all as they are in a capture that has just been taken."""
+        """Commit every volume as it is in a capture that has just been taken."""
 
         async def commit(slot: int) -> None:
             await self._commit(slot, snapshot.volumes[slot].stack, capture_id=snapshot.id)
 
         await self._for_each(commit)
 
-    async def commit_paused(self, snapshot: Snapshot) -> None:
-        """Commit all as they are in the pause's snapshot, unless the pause has done that."""
-        await self._for_each(partial(self.commit_one_paused, snapshot))
-
-    async def commit_one_paused(self, snapshot: Snapshot, slot: int) -> VolumeRecord:
+    async def _commit_paused(self, slot: int) -> VolumeRecord:
+        """Commit a volume as it is in the pause's snapshot, unless the pause has done that."""
         volume = await self._volumes.find(self._mounts[slot].volume_id)
-        if volume.newest.capture_id == snapshot.id:
+        if volume.newest.capture_id == self._capturer.pause_id:
             return volume
         # Another node may have resumed it. If that commits after this read, `after` refuses ours.
         await self._state.confirm()
         if self._state.lost:
             raise self._state.gone_error()
-        stack, after = snapshot.volumes[slot].stack, volume.newest.number
-        return await self._commit(slot, stack, after=after, capture_id=snapshot.id)
+        with Pins() as pins:
+            snapshot, after = await self._capturer.open_pause(pins), volume.newest.number
+            return await self._commit(slot, snapshot.volumes[slot].stack, after, snapshot.id)
 
     @property
     def _mounts(self) -> tuple[VolumeMount, ...]:

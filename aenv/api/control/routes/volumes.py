@@ -167,7 +167,7 @@ async def _describe(services: Services, volume: VolumeRecord) -> VolumeInfo:
         "sizeMB": volume.newest.size // MIB,
         "storedBytes": volumes.stored_bytes([volume]),
         "version": volume.newest.number,
-        "holderID": await services.volume_access.recorded_holder(volume),
+        "holderID": await services.volume_access.name_holder(volume),
         "createdAt": timestamp(volume.created_at),
         "updatedAt": timestamp(volume.newest.created_at),
     }
