@@ -115,6 +115,7 @@ def test_a_team_sees_only_its_own_and_a_restart_loses_nothing(page, start_node):
     node = start_node()
     theirs = node.create()
     node.api.post("/v3/templates", json={"name": "theirs"}).raise_for_status()
+    node.api.post("/volumes", json={"name": "theirs", "sizeMB": 16}).raise_for_status()
     node.api.post("/teams", json={"name": "blue"}).raise_for_status()
     key = node.api.post("/api-keys", json={"team": "blue"}).json()["apiKey"]
     sign_in(page, node, key=key)
@@ -122,6 +123,8 @@ def test_a_team_sees_only_its_own_and_a_restart_loses_nothing(page, start_node):
     for path, text in {
         f"/sandboxes/{theirs.sandbox_id}": "No such sandbox",
         "/templates": "None yet",
+        "/volumes": "No volumes yet",
+        "/volumes/theirs": "No such volume",
         "/nodes": "Only for the administrator",
         "/nowhere": "No such page",
     }.items():

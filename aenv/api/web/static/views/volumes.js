@@ -127,7 +127,7 @@ const askToDelete = (volume) =>
         "All its versions are lost, and this cannot be undone. ",
         "Sandboxes and snapshots keep what they have mounted.",
       ),
-      volume.holderID && notice("warn", "A sandbox writes to it. That will no longer be saved."),
+      volume.holderID && notice("warn", "Its writer goes on with a private copy."),
     ],
     confirm: "Delete",
     isDangerous: true,
