@@ -116,7 +116,9 @@ class Client:
         try:
             yield
         except UnicodeEncodeError:
-            raise InvalidRequest("names, labels and a sandbox's variables must be UTF-8") from None
+            raise InvalidRequest(
+                "names, labels, variables and a volume's paths must be UTF-8"
+            ) from None
         except httpx.RequestError as error:
             hint = "Start it with `aenv serve`, or name another with `aenv auth URL`."
             if self.login.url_origin == "E2B_API_URL":

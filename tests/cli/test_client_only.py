@@ -71,6 +71,20 @@ def test_client_commands_need_neither_root_nor_a_nodes_code(node):
     check_as_client(["--help"], ["ls"], ["tree"], ["top"], ["auth"], ["template", "ls"])
 
 
+@pytest.mark.vm
+@pytest.mark.slow
+def test_volumes_need_neither_root_nor_a_nodes_code(node, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/file").write_text("sent")
+    tmp_path.chmod(0o777)
+    check_as_client(
+        ["volume", "create", "as-client", "--size", "16MiB", "--from", f"{tmp_path}/in"],
+        ["volume", "cp", "as-client:file", str(tmp_path)],
+        ["volume", "delete", "as-client"],
+    )
+    assert (tmp_path / "file").read_text() == "sent"
+
+
 def test_only_the_public_classes_load_the_sdk():
     script = """if True:
         import sys, aenv.client.api

@@ -31,7 +31,6 @@ def metadata_of(sandbox: Json) -> str:
 
 
 def mounts_of(sandbox: Json) -> str:
-    """Write its volumes as `aenv start --volume` takes them."""
     mounts = sandbox.get("volumeMounts") or ()
     return " ".join(quoted(f"{each['name']}:{each['path']}:{each['mode']}") for each in mounts)
 

@@ -1,6 +1,7 @@
 """The calls for a volume's files. Those that copy show their progress."""
 
 import posixpath
+import stat
 import tarfile
 from collections.abc import Sequence
 from datetime import datetime
@@ -68,5 +69,7 @@ class Content:
 def _header_of_folder(entry: Json) -> bytes:
     header = tarfile.TarInfo(CONTENTS)
     header.type, header.mode = tarfile.DIRTYPE, entry["mode"]
+    if entry["path"] == "/":  # It is open to every user of a sandbox, but not to those here.
+        header.mode &= ~(stat.S_IWGRP | stat.S_IWOTH)
     header.mtime = datetime.fromisoformat(entry["mtime"]).timestamp()
     return header.tobuf(tarfile.GNU_FORMAT)

@@ -85,7 +85,7 @@ def _download(client: Client, sources: list[Location], target: Location) -> None
 
 def list_files(text: str, *, quiet: bool, as_json: bool) -> None:
     """List a folder, or one file."""
-    location = _parse(text if ":" in text else f"{text}:")
+    location = _parse(f"{text}:" if text and ":" not in text else text)
     if not location.remote:
         raise InvalidRequest(f"{text!r} should read VOLUME or VOLUME:PATH")
     with connect() as client:
