@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import signal
 import socket
@@ -13,7 +14,7 @@ import httpx
 import pytest
 
 from tests.api.helpers import SDKS
-from tests.support.harness import WAIT_TIMEOUT, eventually
+from tests.support.harness import AENV, WAIT_TIMEOUT, eventually
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
@@ -55,6 +56,30 @@ def test_the_guide_catches_the_rollout_that_cheats(output_of):
     guide = (ROOT / "docs/guides/rollouts.md").read_text()
     blocks = dict(re.findall(r"```(python|text)\n(.*?)```", guide, re.DOTALL))
     assert output_of(sys.executable, "-c", blocks["python"]) == blocks["text"].splitlines()
+
+
+def guide_to_volumes(language):
+    guide = (ROOT / "docs/guides/volumes.md").read_text()
+    return "".join(re.findall(rf"```{language}\n(.*?)```", guide, re.DOTALL))
+
+
+@pytest.fixture
+def volumes_program(node, output_of):
+    """What the guide's program prints. The volumes that it leaves go when the test ends."""
+    yield output_of(sys.executable, "-c", guide_to_volumes("python"))
+    for name in "problems", "results":
+        node.api.delete(f"/volumes/{name}")
+
+
+def test_the_guide_shares_a_dataset_and_keeps_results(volumes_program):
+    assert volumes_program == guide_to_volumes("text").splitlines()
+
+
+@pytest.mark.slow
+def test_the_guide_goes_on_in_the_shell(node, volumes_program, output_of, tmp_path):
+    prelude = f'cd {tmp_path}; aenv() {{ {shlex.join(AENV)} "$@"; }}\n'
+    lines = output_of("/bin/sh", "-ec", prelude + guide_to_volumes("sh"))
+    assert "3 34 560" in lines and lines[-3:] == ["problems", "results", "answers"]
 
 
 @pytest.mark.slow
