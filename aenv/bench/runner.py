@@ -39,6 +39,7 @@ from aenv.bench.scenarios import (
     memory,
     rollouts,
     sleep,
+    volumes,
 )
 from aenv.bench.waiting import in_turns
 from aenv.config import GIB, Config
@@ -89,13 +90,14 @@ SCENARIOS: dict[str, Callable[[BenchContext], Awaitable[list[Row]]]] = {
     "eviction": images.eviction,
     "history": history.command_cost,
     "diff": diff.ten_changes,
+    "volumes": volumes.costs,
     "cluster": cluster.cluster,
     "gossip": gossip.scaling,
 }
 # With `--against`, these alternate between the releases by themselves, or have nothing to compare.
 RUN_ONCE = {"cpu", "workers", "crowd", "paused", "faults", "blocks", "gossip"}
 RUN_ONCE |= {"resumed", "asleep", "wake", "capture-asleep", "rollouts", "small-cgroup"}
-RUN_ONCE |= {"team", "egress", "flood", "history", "diff"}
+RUN_ONCE |= {"team", "egress", "flood", "history", "diff", "volumes"}
 # This counts the links of the benchmark's namespace, where another release's would come and go.
 NOT_IN_TURNS = {"leaks"}
 LOG_TAIL_LINES = 20
