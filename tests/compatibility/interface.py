@@ -17,7 +17,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.harness import WAIT_TIMEOUT
 
 RECORDINGS = Path(__file__).with_name("offered")
-ONCE_REFUSED = "dnsServers", "egressProxy", "httpsPorts", "rules"
+ONCE_REFUSED_OF_NETWORK = "dnsServers", "egressProxy", "httpsPorts", "rules"
+ONCE_REFUSED = *ONCE_REFUSED_OF_NETWORK, "volumeMounts"
 REQUIRED = " is required"
 
 # Routes that the OpenAPI document leaves out.

@@ -5,7 +5,13 @@ import json
 import pytest
 
 from aenv.api.control.network import Network
-from tests.compatibility.interface import ONCE_REFUSED, RECORDINGS, broken_promises, offered
+from aenv.api.control.requests import Create
+from tests.compatibility.interface import (
+    ONCE_REFUSED_OF_NETWORK,
+    RECORDINGS,
+    broken_promises,
+    offered,
+)
 
 RELEASE = {"route POST /x", "route POST /x body: object", "route POST /x body.a: string"}
 
@@ -39,8 +45,10 @@ def test_only_a_removal_or_a_new_requirement_breaks_a_promise(present, broken):
 
 @pytest.mark.parametrize("empty", [None, False, 0, "", [], {}], ids=repr)
 def test_fields_that_were_refused_still_take_every_empty_value(empty):
-    network = Network.model_validate_json(json.dumps(dict.fromkeys(ONCE_REFUSED, empty)))
-    assert not any(getattr(network, field) for field in ONCE_REFUSED)
+    network = Network.model_validate_json(json.dumps(dict.fromkeys(ONCE_REFUSED_OF_NETWORK, empty)))
+    assert not any(getattr(network, field) for field in ONCE_REFUSED_OF_NETWORK)
+    create = Create.model_validate_json(json.dumps({"templateID": "base", "volumeMounts": empty}))
+    assert create.volumeMounts is None
 
 
 def test_only_those_fields_may_get_a_type_and_none_may_go():

@@ -138,7 +138,10 @@ class NewSandbox(Sized, InternetSwitch):
         None, description="For the node's hooks. By default, those of the snapshot."
     )
     secure: bool | None = Field(None, description="A token is always issued, and always needed.")
-    volumeMounts: list[VolumeMount] | None = Field(None, max_length=MAX_MOUNTS)
+    volumeMounts: Annotated[
+        Annotated[list[VolumeMount], Field(max_length=MAX_MOUNTS)] | None,
+        BeforeValidator(lambda given: given or None),  # An empty value of any type is as none.
+    ] = None
     mcp: dict[str, Any] | None = Field(None, description="The SDK starts the gateway by itself.")
     iam: Annotated[Any, _unsupported("workload identities (iam)")] = None
 
