@@ -1,9 +1,10 @@
 """Routes of volumes and their versions."""
 
+import re
 from functools import partial
 from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 from typing_extensions import TypedDict
 
 from aenv.api.control.access import READ, WRITE
@@ -24,8 +25,14 @@ routes = Routes()
 SizeInMib = Annotated[int, Field(ge=MIN_VOLUME_SIZE // MIB, le=MAX_VOLUME_SIZE // MIB)]
 
 
+def _check_name(name: str) -> str:
+    if not re.fullmatch(volumes.NAME, name):
+        raise ValueError("use 1 to 128 letters, digits, '-' and '_'")
+    return name
+
+
 class NewVolume(Body):
-    name: str = Field(pattern=f"^{volumes.NAME}$")
+    name: Annotated[str, AfterValidator(_check_name)]
     sizeMB: SizeInMib | None = Field(None, description="By default, the node's `volume_size`.")
     image: ImageName | None = Field(None, description="Begin with the files of this image.")
     source: str | None = Field(
