@@ -58,7 +58,7 @@ def describe(operations: Sequence[Operation]) -> Json:
             "x-access": op.access.name.lower(),
         }
         if op.accepts:
-            entry["requestBody"] = {"content": {op.accepts: {"schema": _BINARY}}}
+            entry["requestBody"] = {"content": {kind: {"schema": _BINARY} for kind in op.accepts}}
         if op.path.startswith(CONTENT_PREFIX):
             entry["security"].append({"volumeToken": []})
             replies["default"]["content"] = json_content(TypeAdapter(ContentError))["content"]

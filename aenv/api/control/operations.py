@@ -74,7 +74,7 @@ class Operation:
     inputs: dict[str, type[BaseModel]]
     output: TypeAdapter[Any] | None
     media_types: tuple[str, ...]  # Of its reply, if that is `Streamed`.
-    accepts: str | None  # The media type of its body, if that is an `Upload`.
+    accepts: tuple[str, ...]  # The media types of its body, if that is an `Upload`.
 
     @property
     def path_parameters(self) -> list[str]:
@@ -89,7 +89,7 @@ class Routes(list[Operation]):
         access: Access,
         *statuses: int,
         media_types: Iterable[str] = (),
-        accepts: str | None = None,
+        accepts: Iterable[str] = (),
     ) -> Callable[[H], H]:
         assert isinstance(access, Access), f"{method} {path} needs a rule of access"
 
@@ -102,7 +102,7 @@ class Routes(list[Operation]):
             is_wrapped = get_origin(returned) in (Reply, Streamed)
             content = get_args(returned)[0] if is_wrapped else returned
             output = None if content is type(None) else TypeAdapter(content)
-            described = "caller" in hints, inputs, output, tuple(media_types), accepts
+            described = "caller" in hints, inputs, output, tuple(media_types), tuple(accepts)
             self.append(Operation(method, path, statuses, handler, access, *described))
             return handler
 

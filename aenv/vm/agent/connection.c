@@ -53,7 +53,9 @@ static bool fill(struct connection *connection, size_t size)
     }
     shrink_if_empty(in);
     shrink_if_empty(&connection->out);
-    if (!buffer_reserve(in, (size > MIN_RECEIVE_SIZE ? size : MIN_RECEIVE_SIZE) - in->size))
+    /* Calls on a volume come by the hundred, and each receive costs a send of the replies. */
+    size_t least = connection->outer_root >= 0 ? CHUNK_SIZE : MIN_RECEIVE_SIZE;
+    if (!buffer_reserve(in, (size > least ? size : least) - in->size))
         return false;
     while (in->size < size) {
         ssize_t count = recv(connection->socket, in->data + in->size, in->capacity - in->size, 0);

@@ -108,7 +108,7 @@ async def read_archive(
         await pack(files, path, reply.open(TAR))
 
 
-@routes.route("PUT", FILE, WRITE, 201, accepts=BYTES)
+@routes.route("PUT", FILE, WRITE, 201, accepts=[BYTES])
 async def write_file(
     services: Services, caller: Caller, volume: str, query: NewEntry, upload: Upload
 ) -> VolumeEntry:
@@ -127,7 +127,7 @@ async def write_file(
         return entry_of(path, await files.describe(path))
 
 
-@routes.route("PUT", ARCHIVE, WRITE, 201, accepts=TAR)
+@routes.route("PUT", ARCHIVE, WRITE, 201, accepts=[TAR, BYTES])
 async def write_archive(
     services: Services, caller: Caller, volume: str, query: Owned, upload: Upload
 ) -> Unpacked:
