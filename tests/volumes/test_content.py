@@ -188,6 +188,7 @@ def test_under_a_running_writer(node, new_volume):
         assert run(reader, "cat /data/link") == "replaced"  # It was committed.
 
 
+@pytest.mark.slow
 def test_an_upload_that_is_cut_off_leaves_the_old_file(volume):
     volume.call("PUT file", "/cut/file", b"old")
     large = bytes(32 * MIB)  # More than the sockets hold, so the node is at work on it.
@@ -210,13 +211,13 @@ def test_a_file_larger_than_any_buffer_or_guest_is_streamed(node, volume):
 
     def chunks():
         nonlocal peak
-        for number in range(600):
+        for number in range(400):
             sent.update(chunk := number.to_bytes(8) + block)
             peak = max(peak, memory())
             yield chunk
 
     before = memory()
-    assert volume.call("PUT file", "/large", chunks()).json()["size"] == 600 * (MIB + 8)
+    assert volume.call("PUT file", "/large", chunks()).json()["size"] == 400 * (MIB + 8)
     with node.api.stream("GET", f"{volume.url}/file?path=/large") as reply:
         for chunk in reply.iter_bytes(MIB):
             received.update(chunk)

@@ -89,11 +89,9 @@ class VolumeWriter:
 
     async def require_directory(self, path: str, owner: Attributes, *, follow: bool) -> bool:
         """Make a directory unless there is one, and say whether it was made. This waits."""
-        await self.settle()
         uid, gid, *_ = owner.arguments
-        made, found = await self._connection.exchange(
-            ("mkdir", path, DIRECTORY_MODE, uid, gid), ("describe", path, follow)
-        )
+        await self.settle(("mkdir", path, DIRECTORY_MODE, uid, gid), ("describe", path, follow))
+        made, found = await self._connection.next_reply(), await self._connection.next_reply()
         if made.status.errno != errno.EEXIST:
             made.status.check(f"cannot make the directory {path!r}")
         mode = 0 if found.status.errno else parse_description(found.only_item(path)).mode
@@ -102,8 +100,9 @@ class VolumeWriter:
             raise InvalidRequest(f"path {path!r} is {kind}, and is not a directory")
         return not made.status.errno
 
-    async def settle(self) -> None:
-        await self._send()
+    async def settle(self, *next_calls: Call) -> None:
+        """Wait for all that was added. The replies to `next_calls` are left for the caller."""
+        await self._send(*next_calls)
         await self._check_answers()
 
     async def give_up(self) -> None:
@@ -117,9 +116,9 @@ class VolumeWriter:
         if self._unsent_size >= WRITE_SIZE or len(self._unsent) >= MAX_BATCH_CALLS:
             await self._send()
 
-    async def _send(self) -> None:
+    async def _send(self, *next_calls: Call) -> None:
         steps, self._unsent, self._unsent_size = self._unsent, [], 0
-        await self._connection.send(*(step.call for step in steps))
+        await self._connection.send(*(step.call for step in steps), *next_calls)
         await self._check_answers()
         self._unanswered = steps
 

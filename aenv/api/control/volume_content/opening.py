@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, contextmanager
 from aenv.api.control.services import Services
 from aenv.api.credentials import Caller
 from aenv.config import MIB
-from aenv.errors import GuestDiskFull, NotFound, QuotaExceeded
+from aenv.errors import GuestDiskFull, NotFound, StorageQuotaExceeded
 from aenv.storage.records import VolumeRecord
 from aenv.vm.guest.volume_files import OpenVolume
 
@@ -19,7 +19,7 @@ class Room:
 
     def require(self, size: int) -> None:
         if size > self._left:
-            raise QuotaExceeded(
+            raise StorageQuotaExceeded(
                 f"the upload is over the {self._size / MIB:.1f} MiB that are left of the team's "
                 "storage quota; delete volumes or their old versions, or have the quota raised"
             )
