@@ -39,7 +39,7 @@ def set_quota(node, limit):
 
 
 def assert_refused(reply):
-    assert reply.status_code == 429, reply.text
+    assert reply.status_code == 507, reply.text
     assert "storage quota" in reply.json()["message"]
 
 
