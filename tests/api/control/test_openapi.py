@@ -10,6 +10,7 @@ import jsonschema_rs
 import pytest
 
 from aenv.api.control.app import OPERATIONS
+from aenv.api.control.openapi import describe
 from tests.support.harness import WAIT_TIMEOUT
 
 pytestmark = pytest.mark.vm
@@ -42,6 +43,14 @@ def test_the_document_and_the_router_agree(node, document):
         }
         allowed = node.api.request("TRACE", url).headers["allow"].split(", ")
         assert set(allowed) & METHODS == matching, path
+
+
+def test_no_two_models_share_a_name():
+    """The document has one schema for each name, so one of them would be described wrongly."""
+    seen = {}
+    for operation in OPERATIONS:
+        for name, schema in describe([operation])["components"]["schemas"].items():
+            assert seen.setdefault(name, schema) == schema, name
 
 
 def test_routes_need_the_key_where_the_document_says_so(node, document):
