@@ -45,7 +45,7 @@ class Connection(_Identity, _Access):
     pass
 
 
-class Mount(TypedDict):
+class MountedVolume(TypedDict):
     name: str
     path: str
     mode: MountMode
@@ -61,7 +61,7 @@ class _Described(_Identity):
     pausedRetentionSeconds: int | None
     diskSizeMB: int
     metadata: dict[str, str]
-    volumeMounts: list[Mount]
+    volumeMounts: list[MountedVolume]
 
 
 class Listed(_Described):
@@ -119,7 +119,7 @@ def _described(record: SandboxRecord) -> _Described:
     }
 
 
-def mount(volume: VolumeMount) -> Mount:
+def mount(volume: VolumeMount) -> MountedVolume:
     return {
         "name": volume.name,
         "path": volume.path,

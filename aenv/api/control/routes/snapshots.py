@@ -36,7 +36,7 @@ class SnapshotInfo(TypedDict):
 
 
 class SnapshotDetail(SnapshotInfo):
-    volumeMounts: list[replies.Mount]  # What a sandbox that starts from it gets.
+    volumeMounts: list[replies.MountedVolume]  # What a sandbox that starts from it gets.
 
 
 class Deleted(TypedDict):
