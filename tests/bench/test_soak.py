@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from aenv.bench.soak import run
-from aenv.bench.soak.model import Loss, Model, SavedSnapshot, check_fallback
+from aenv.bench.soak.model import WRITTEN, Loss, Model, SavedSnapshot, VolumeModel, check_fallback
 from aenv.bench.soak.report import SoakReport
 from aenv.cli import app
 
@@ -149,6 +149,74 @@ def test_a_killed_sandbox_never_comes_back(model):
     acknowledge(model.killing("s"))
     with pytest.raises(Loss, match="after it was killed"):
         model.observe_listed("s")
+
+
+@pytest.fixture
+def volume(model):
+    """A volume whose writer `w` runs on the node `here`, and has changed FIRST to SECOND."""
+    model.snapshots["whole"] = SavedSnapshot(None, ("",) * WRITTEN)
+    model.volume = VolumeModel("v", {FIRST})
+    with model.mounting(model.volume, "whole", "rw") as started:
+        started.append("w")
+    model.observe_state("w", "running", "here", 0)
+    acknowledge(model.changing("w", WRITTEN, "b"))
+    return model.volume
+
+
+@pytest.mark.parametrize("operation", ["pausing", "snapshotting", "killing"])
+def test_a_writers_commit_is_certain_only_once_it_is_acknowledged(model, volume, operation):
+    assert volume.contents == {FIRST}
+    cut_off(getattr(model, operation)("w"))
+    assert (volume.contents, volume.is_in_doubt) == ({FIRST, SECOND}, True)
+    acknowledge(getattr(model, operation)("w"))
+    assert volume.contents == {SECOND}
+
+
+def test_only_the_writer_commits_and_has_a_writable_mount(model, volume):
+    with model.forking("w") as started:
+        started.append("child")
+    acknowledge(model.changing("child", WRITTEN, "c"))
+    acknowledge(model.pausing("child"))
+    assert volume.contents == {FIRST}
+    model.observe_mount("child", "private")
+    for sandbox_id, mode in ("child", "rw"), ("w", "private"):
+        with pytest.raises(Loss, match="its mount is"):
+            model.observe_mount(sandbox_id, mode)
+
+
+def test_a_rollback_commits_first_and_then_takes_the_view_back(model, volume):
+    with model.snapshotting("w") as taken:
+        taken.append("saved")
+    acknowledge(model.changing("w", WRITTEN, "c"))
+    acknowledge(model.rolling_back("w", "saved"))
+    assert volume.contents == {THIRD}
+    model.observe_download(volume, SECOND, is_calm=True)
+
+
+def test_an_upload_reaches_the_writer_and_commits_its_writes(model, volume):
+    acknowledge(model.uploading(volume, "y"))
+    assert volume.contents == {("b", "y")}
+    model.observe_contents("w", ("",) * WRITTEN + ("b", "y"))
+    with pytest.raises(Loss, match="volume v holds"):
+        model.observe_download(volume, SECOND, is_calm=True)
+
+
+def test_a_drain_may_commit_what_is_written_until_it_ends(model, volume):
+    with model.draining():
+        acknowledge(model.changing("w", WRITTEN, "c"))
+    acknowledge(model.changing("w", WRITTEN, "d"))
+    assert volume.contents == {FIRST, SECOND, THIRD}
+
+
+def test_a_lost_writer_leaves_its_volume_free_and_as_last_committed(model, volume, deaths):
+    with pytest.raises(Loss):
+        model.observe_download(volume, FIRST, is_calm=True)
+    deaths.append("here")
+    model.observe_end("w", "node_lost")
+    assert volume.writer is None
+    model.observe_download(volume, FIRST, is_calm=True)
+    with pytest.raises(Loss):
+        model.observe_download(volume, SECOND, is_calm=True)
 
 
 @pytest.mark.parametrize("losses", [[], ["sandbox s is gone"]])

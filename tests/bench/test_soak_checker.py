@@ -16,19 +16,27 @@ from aenv.bench.soak.checker import Checker
 from aenv.bench.soak.client import Client
 from aenv.bench.soak.cluster import Cluster, Member
 from aenv.bench.soak.faults import FAULTS
-from aenv.bench.soak.model import Model, SavedSnapshot
+from aenv.bench.soak.model import UPLOADED, Model, SavedSnapshot, VolumeModel
 from aenv.bench.soak.report import SoakReport
 from aenv.bench.soak.store_relay import StoreRelay
+from aenv.bench.soak.volume_user import make_origin
 from aenv.config import MIB
 from tests.support.harness import AENV, run
 from tests.support.minio import BUCKET
 
 
-@pytest.mark.vm
-async def test_a_wrong_byte_a_moved_deadline_and_a_lost_sandbox_are_losses(node, sandbox, nursery):
-    report, member = SoakReport(0, 0), Member(node.home, node.port, {}, None)
+@pytest.fixture
+async def cluster(node, nursery):
+    """The shared node, as the soak sees it."""
+    member = Member(node.home, node.port, {}, None)
     member.node, member.is_up = BenchNode(node.process, node.home), True
-    cluster = Cluster([member], node.home, report, nursery)
+    async with member.node.api:
+        yield Cluster([member], node.home, SoakReport(0, 0), nursery)
+
+
+@pytest.mark.vm
+async def test_a_wrong_byte_a_moved_deadline_and_a_lost_sandbox_are_losses(cluster, sandbox):
+    report = cluster.report
     client, model = Client(cluster, "test", random.Random(0)), Model([])
     checker, sandbox_id = Checker(model, client, cluster), sandbox.sandbox_id
     await client.connect(sandbox_id)
@@ -48,12 +56,32 @@ async def test_a_wrong_byte_a_moved_deadline_and_a_lost_sandbox_are_losses(node,
         return "\n".join(report.losses)
 
     flip = f"printf '\\x{written[MIB] ^ 1:02x}' | dd of=part1 bs=1 seek={MIB} conv=notrunc,fsync"
-    async with member.node.api:
-        assert await losses_after(lambda: None) == ""
-        assert (report.comparisons, report.disk_bytes_checked) == (1, size)
-        assert f"{sandbox_id} holds" in await losses_after(lambda: run(sandbox, flip))
-        assert f"{sandbox_id} ends at" in await losses_after(lambda: sandbox.set_timeout(300))
-        assert "did not die, and is gone" in await losses_after(sandbox.kill)
+    assert await losses_after(lambda: None) == ""
+    assert (report.comparisons, report.disk_bytes_checked) == (1, size)
+    assert f"{sandbox_id} holds" in await losses_after(lambda: run(sandbox, flip))
+    assert f"{sandbox_id} ends at" in await losses_after(lambda: sandbox.set_timeout(300))
+    assert "did not die, and is gone" in await losses_after(sandbox.kill)
+
+
+@pytest.mark.vm
+@pytest.mark.slow
+async def test_a_write_that_the_model_does_not_know_is_a_loss_of_the_volume(cluster, sandbox):
+    client, model = Client(cluster, "test", random.Random(0)), Model([])
+    checker, origin = Checker(model, client, cluster), await make_origin(client)
+    guest_probe.install(sandbox)
+    template, volume = (
+        sandbox.create_snapshot().snapshot_id,
+        VolumeModel(origin.id, {origin.contents}),
+    )
+    await checker.compare_volume(volume)
+    assert cluster.report.losses == []
+
+    await client.upload(volume.id, UPLOADED, b"unknown")
+    await checker.compare_volume(volume)
+    await checker.check_and_delete_volume(volume, template)
+    assert [f"volume {volume.id} holds" in each for each in cluster.report.losses] == [True] * 2
+    await client.http("DELETE", f"/volumes/{volume.id}")
+    await client.http("DELETE", f"/templates/{template}")
 
 
 async def test_the_relay_throttles_and_drops_requests_and_counts_them(minio, nursery):
@@ -90,3 +118,4 @@ def test_a_short_soak_fires_the_fault_and_loses_nothing(fault):
     assert (report["losses"], done.returncode) == ([], 0)
     assert report["faults"][FAULTS[fault].title] >= 1
     assert report["disk_bytes_checked"] > 0
+    assert report["volume_comparisons"] > 0

@@ -1,4 +1,4 @@
-"""Compares the cluster's sandboxes and snapshots with the model."""
+"""Compares the cluster's sandboxes, snapshots and volumes with the model."""
 
 import logging
 from collections.abc import Awaitable, Callable, Iterator
@@ -7,13 +7,21 @@ from functools import partial
 from typing import Any, TypeVar
 
 import trio
-from e2b import Sandbox, SandboxNotFoundException
+from e2b import Sandbox, SandboxNotFoundException, Volume
 from e2b.exceptions import SandboxNotRunningException
 
 from aenv.bench.soak import guest_probe
 from aenv.bench.soak.client import Client
 from aenv.bench.soak.cluster import Cluster
-from aenv.bench.soak.model import Contents, Loss, Model, check_fallback
+from aenv.bench.soak.model import (
+    WRITTEN,
+    Contents,
+    Loss,
+    Model,
+    VolumeModel,
+    check_fallback,
+    check_volume,
+)
 
 # Far longer than it takes to revoke a lease. What has no answer by then is lost.
 RETRY_TIMEOUT = 180.0
@@ -89,6 +97,28 @@ class Checker:
             delete = partial(self._client.sdk, Sandbox.delete_snapshot, snapshot_id)
             await self._retry(f"the deletion of snapshot {snapshot_id}", delete)
 
+    async def compare_volume(self, volume: VolumeModel) -> None:
+        """Compare what content calls read with the model."""
+        with self._recording_losses(None):
+            began, download = trio.current_time(), partial(self._client.download, volume.id)
+            contents = await self._retry(f"volume {volume.id}", download)
+            self._report.volume_comparisons += 1
+            is_calm = self._cluster.was_healthy_since(began)
+            self._model.observe_download(volume, contents, is_calm=is_calm)
+
+    async def check_and_delete_volume(self, volume: VolumeModel, template: str) -> None:
+        """Mount each named version before the deletion, and the newest as a writer."""
+        if volume.writer:
+            await self.check_and_kill(volume.writer)
+        self._model.volume = None
+        expected = {f"{volume.id}@{x}": {contents} for x, contents in volume.versions.items()}
+        with self._recording_losses(None):
+            for name, possible in (expected | {volume.id: volume.contents}).items():
+                found = await self._retry(f"volume {name}", partial(self._mount, template, name))
+                check_volume(name, found[WRITTEN:], possible)
+            delete = partial(self._client.sdk, Volume.destroy, volume.id)
+            await self._retry(f"the deletion of volume {volume.id}", delete)
+
     async def kill_untracked(self) -> None:
         """Kill the sandboxes whose create or fork was cut off, but took effect."""
         with self._recording_losses(None):
@@ -104,7 +134,7 @@ class Checker:
             yield
         except Loss as loss:
             self._report.record_loss(loss)
-            self._model.sandboxes.pop(sandbox_id or "", None)
+            self._model.forget_sandbox(sandbox_id or "")
 
     async def _compare(self, sandbox_id: str, resume: bool) -> None:
         if sandbox_id not in self._model.sandboxes or not await self._get_state(sandbox_id):
@@ -131,6 +161,8 @@ class Checker:
         found = reply.raise_for_status().json()
         self._model.observe_state(sandbox_id, found["state"], found["nodeID"], deaths_before)
         self._model.observe_deadline(sandbox_id, found["endAt"], found["lifecycle"]["onTimeout"])
+        modes = (mount["mode"] for mount in found["volumeMounts"])
+        self._model.observe_mount(sandbox_id, next(modes, None))
         return str(found["state"])
 
     async def _check_end(self, sandbox_id: str, notice: dict[str, Any]) -> None:
@@ -139,6 +171,7 @@ class Checker:
         if "killed" in lost.states:
             return
         self._report.ended_with_node += 1
+        self._report.writers_ended_with_node += lost.mount_mode == "rw"
         if snapshot_id := notice.get("lastSnapshotID"):
             contents = await self._contents_of(snapshot_id)
             check_fallback(sandbox_id, lost, contents)
@@ -150,13 +183,20 @@ class Checker:
         async def restore() -> Contents | None:
             if (await self._client.http("GET", f"/snapshots/{snapshot_id}")).status_code == 404:
                 return None
-            sandbox_id = await self._client.create(snapshot_id)
-            contents = await self._client.call(sandbox_id, guest_probe.read)
-            await self._kill(sandbox_id)
-            self._count(contents)
-            return contents
+            return await self._read_new_sandbox(snapshot_id)
 
         return await self._retry(f"snapshot {snapshot_id}", restore)
+
+    async def _mount(self, template: str, volume: str) -> Contents:
+        await self.kill_untracked()  # One of them may hold the volume.
+        return await self._read_new_sandbox(template, volume)
+
+    async def _read_new_sandbox(self, template: str, volume: str | None = None) -> Contents:
+        sandbox_id = await self._client.create(template, volume)
+        contents = await self._client.call(sandbox_id, guest_probe.read)
+        await self._kill(sandbox_id)
+        self._count(contents)
+        return contents
 
     async def _kill(self, sandbox_id: str) -> None:
         kill = partial(self._client.sdk, Sandbox.kill, sandbox_id)
@@ -165,6 +205,7 @@ class Checker:
     def _count(self, contents: Contents) -> None:
         sizes = [guest_probe.size_of(digest) for digest in contents]
         self._report.comparisons += 1
+        self._report.volume_comparisons += len(contents) > WRITTEN
         self._report.memory_bytes_checked += sum(sizes[:1])
         self._report.disk_bytes_checked += sum(sizes[1:])
 

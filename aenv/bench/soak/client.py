@@ -11,7 +11,9 @@ from cachetools import LRUCache
 from e2b import Sandbox
 
 from aenv.bench.node import BenchNode, require_all
+from aenv.bench.soak import guest_probe
 from aenv.bench.soak.cluster import Cluster
+from aenv.bench.soak.model import Contents
 
 LIFETIME = 86_400
 REQUEST_TIMEOUT = 120.0
@@ -30,10 +32,12 @@ class Client:
         self._rng = rng
         self._handles = LRUCache[str, Sandbox](MAX_HANDLES)
 
-    async def create(self, template: str | None) -> str:
+    async def create(self, template: str | None, volume: str | None = None) -> str:
+        """Start a sandbox. `volume` is a name as in a mount, so it may give a version or a mode."""
         lifecycle = {"on_timeout": self._rng.choice(["pause", "kill"])}
         create = partial(Sandbox.create, template, timeout=LIFETIME, metadata=self.tag)
-        return self._keep(await self.sdk(create, lifecycle=lifecycle))
+        mounts = {guest_probe.MOUNT_PATH: volume} if volume else None
+        return self._keep(await self.sdk(create, lifecycle=lifecycle, volume_mounts=mounts))
 
     async def fork(self, sandbox_id: str, count: int) -> list[str]:
         children = await self.sdk(Sandbox.fork, sandbox_id, count=count, timeout=LIFETIME)
@@ -51,6 +55,24 @@ class Client:
     async def own_sandboxes(self) -> list[str]:
         reply = await self.http("GET", f"/v2/sandboxes?metadata=client%3D{self._name}")
         return [each["sandboxID"] for each in reply.raise_for_status().json()]
+
+    async def create_volume(self, **fields: object) -> str:
+        name = f"{self._name}-{self._rng.getrandbits(48):x}"
+        reply = await self.http("POST", "/volumes", name=name, **fields)
+        return str(reply.raise_for_status().json()["volumeID"])
+
+    async def upload(self, volume_id: str, part: int, content: bytes) -> None:
+        url, api = guest_probe.upload_url(volume_id, part), self._any_node().api
+        (await api.put(url, content=content, timeout=REQUEST_TIMEOUT)).raise_for_status()
+
+    async def download(self, volume_id: str) -> Contents:
+        """Read a volume's files with content calls. One that is missing counts as empty."""
+        digests = []
+        for part in guest_probe.VOLUME_FILES:
+            reply = await self.http("GET", guest_probe.download_url(volume_id, part))
+            content = b"" if reply.status_code == 404 else reply.raise_for_status().content
+            digests.append(guest_probe.digest(content))
+        return tuple(digests)
 
     async def sdk(self, function: Callable[..., T], *args: object, **keywords: object) -> T:
         node = self._any_node()

@@ -40,13 +40,16 @@ log = logging.getLogger(__name__)
 
 
 class Injector:
-    def __init__(self, cluster: Cluster, witness: Witness, rng: random.Random) -> None:
+    def __init__(
+        self, cluster: Cluster, users: Sequence[User], witness: Witness, rng: random.Random
+    ) -> None:
         self._cluster = cluster
         self._report = cluster.report
+        self._users = *users, witness
         self._witness = witness
         self._rng = rng
 
-    async def run(self, names: Sequence[str], users: Sequence[User], until: float) -> None:
+    async def run(self, names: Sequence[str], until: float) -> None:
         """Inject the faults in shuffled rounds, so that each has its turn."""
         while True:
             for name in self._rng.sample(names, len(names)):
@@ -55,9 +58,9 @@ class Injector:
                 if due >= until or not (node_id := await self._witness.prepare()):
                     return
                 victim = next(each for each in self._cluster.members if each.node_id == node_id)
-                await self._inject(name, victim, [*users, self._witness])
+                await self._inject(name, victim)
 
-    async def _inject(self, name: str, victim: Member, users: Sequence[User]) -> None:
+    async def _inject(self, name: str, victim: Member) -> None:
         fault = FAULTS[name]
         log.info("%s: %s, which is %s", name, victim.home.name, victim.node_id)
         self._report.injected[fault.title] += 1
@@ -65,7 +68,7 @@ class Injector:
             fired = await fault.inject(self, victim)
         self._report.faults[fault.title] += fired
         # Before the next fault, which could otherwise explain away what this one has lost.
-        survivors = sum(await gather(user.check_all for user in users))
+        survivors = sum(await gather(user.check_all for user in self._users))
         self._report.survivors[fault.title] += survivors
         log.info("%s %s; %d sandboxes remain", name, "fired" if fired else "missed", survivors)
         await trio.sleep_until(self._cluster.healthy_from)
@@ -90,7 +93,10 @@ class Injector:
     async def drain(self, victim: Member) -> bool:
         path, moved = f"/nodes/{victim.node_id}/drain", {}
         try:
-            moved = (await victim.node.api.post(path)).raise_for_status().json()["moved"]
+            with ExitStack() as stack:
+                for user in self._users:
+                    stack.enter_context(user.expect_drain())
+                moved = (await victim.node.api.post(path)).raise_for_status().json()["moved"]
             (await victim.node.api.delete(path)).raise_for_status()
         except httpx.HTTPError as error:
             self._report.record_loss(f"the drain of {victim.home.name} failed: {error!r}")

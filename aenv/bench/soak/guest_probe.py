@@ -5,16 +5,18 @@ import random
 
 from e2b import Sandbox
 
-from aenv.bench.soak.model import Contents
+from aenv.bench.soak.model import UPLOADED, WRITTEN, Contents
 from aenv.config import KIB, MIB
 
 PART_SIZE = 256 * KIB
 LARGE_SIZE = 96 * MIB  # More than any buffer below the guest.
-MEMORY, FILES = 0, (1, 2, 3)  # The parts.
+MEMORY, FILES = 0, (1, 2, 3)  # The parts. A mounted volume adds two.
+VOLUME_FILES = WRITTEN, UPLOADED
 COMMAND_TIMEOUT = 120
 UNREADABLE: Contents = ()  # What it reports if the disk gives an error.
 
 FOLDER = "/home/user"
+MOUNT_PATH = "/mnt/volume"
 START = f"python3 {FOLDER}/probe.py"
 # Bash alone, since starting a program is slow in an emulated guest.
 ASK = "exec 3<>/dev/tcp/127.0.0.1/7007 && echo {seed} >&3 && read -r answer <&3 && echo $answer"
@@ -29,13 +31,21 @@ def digest(chunks):
         sha1.update(chunk)
     return f"{{size}}:{{sha1.hexdigest()[:16]}}"
 
-def on_disk(part):
+def on_disk(path, flags=0):
     # Past the guest's page cache, or RAM could cover for a wrong disk.
-    file = os.open(f"{FOLDER}/part{{part}}", os.O_RDONLY | os.O_DIRECT | os.O_CREAT)
+    file = os.open(path, os.O_RDONLY | os.O_DIRECT | flags)
     with mmap.mmap(-1, {MIB}) as buffer, open(file, "rb", buffering=0) as stream:
         while (size := stream.readinto(buffer)) == {MIB}:
             yield buffer
         yield buffer[:size]
+
+def parts():
+    yield [memory]
+    for part in {FILES}:
+        yield on_disk(f"{FOLDER}/part{{part}}", os.O_CREAT)
+    if os.path.ismount("{MOUNT_PATH}"):
+        for part in {VOLUME_FILES}:
+            yield on_disk(f"{MOUNT_PATH}/part{{part}}")
 
 def write(seed, part, size):
     rng = random.Random(seed)
@@ -59,7 +69,7 @@ while True:
             elif numbers:
                 memory = random.Random(numbers[0]).randbytes({PART_SIZE})
             else:
-                answer = [digest([memory]), *(digest(on_disk(part)) for part in {FILES})]
+                answer = [digest(part) for part in parts()]
         except OSError:
             answer = []
         caller.sendall(" ".join(answer).encode() + b"\\n")
@@ -92,8 +102,17 @@ def change(sandbox: Sandbox, part: int, seed: int) -> None:
     if part == MEMORY:
         _ask(sandbox, str(seed))
     else:
-        sandbox.files.write(f"{FOLDER}/incoming", pattern(seed))
-        sandbox.files.rename(f"{FOLDER}/incoming", f"{FOLDER}/part{part}")
+        folder, user = (MOUNT_PATH, "root") if part in VOLUME_FILES else (FOLDER, None)
+        sandbox.files.write(f"{folder}/incoming", pattern(seed), user)
+        sandbox.files.rename(f"{folder}/incoming", f"{folder}/part{part}", user)
+
+
+def download_url(volume_id: str, part: int) -> str:
+    return f"/volumecontent/{volume_id}/file?path=/part{part}"
+
+
+def upload_url(volume_id: str, part: int) -> str:
+    return f"{download_url(volume_id, part)}&force=true"
 
 
 def write_synced(sandbox: Sandbox, part: int, seed: int, size: int) -> None:

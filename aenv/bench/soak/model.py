@@ -1,4 +1,4 @@
-"""What each sandbox and snapshot must contain, given the answers so far. There is no I/O here.
+"""What each sandbox, snapshot and volume must contain, given the answers so far. It has no I/O.
 
 An operation that was cut off may or may not have happened, so the model holds sets of what is
 possible. Beginning an operation widens them, and its acknowledgement narrows them again.
@@ -6,13 +6,17 @@ possible. Beginning an operation widens them, and its acknowledgement narrows th
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Literal, NamedTuple
 
 REMEMBERED_ENDS = 1000
 
-Contents = tuple[str, ...]  # A digest for each part: a live process's memory, then each file.
+# A digest for each part: a live process's memory, then each file.
+Contents = tuple[str, ...]
+# The last parts of a sandbox with a volume: the file that guests write, and that of content calls.
+WRITTEN, UPLOADED = 4, 5
 State = Literal["running", "paused", "killed"]
 
 
@@ -39,6 +43,20 @@ class SandboxModel:
     on_timeout: str | None = None
     is_resuming: bool = False  # Whether such a request may still be under way.
     was_called_gone: bool = False
+    mount_mode: str | None = None  # As last seen.
+
+
+@dataclass
+class VolumeModel:
+    id: str
+    contents: set[Contents]  # What its newest version may hold.
+    versions: dict[int, Contents] = field(default_factory=dict)  # Those that were named.
+    writer: str | None = None
+    is_disturbed: bool = False  # By a request that may yet change it, or has taken hold of it.
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return self.is_disturbed or len(self.contents) > 1
 
 
 class Model:
@@ -46,7 +64,9 @@ class Model:
         """Start empty. `deaths` names each node that was killed or fenced, and grows."""
         self.sandboxes: dict[str, SandboxModel] = {}
         self.snapshots: dict[str, SavedSnapshot] = {}
+        self.volume: VolumeModel | None = None
         self._deaths = deaths
+        self._is_draining = False
         self._ended: deque[str] = deque(maxlen=REMEMBERED_ENDS)
 
     # Operations. The body of a `with` is the request, and raises unless it is acknowledged.
@@ -69,9 +89,10 @@ class Model:
     @contextmanager
     def changing(self, sandbox_id: str, part: int, digest: str) -> Iterator[None]:
         expected = self.sandboxes[sandbox_id]
-        changed = {(*each[:part], digest, *each[part + 1 :]) for each in expected.contents}
+        changed = {with_part(each, part, digest) for each in expected.contents}
         expected.contents |= changed
         expected.fallbacks |= changed  # A stop or a drain captures it unasked.
+        self._allow_for_drain()
         yield
         expected.contents = changed
 
@@ -79,7 +100,7 @@ class Model:
     def pausing(self, sandbox_id: str) -> Iterator[None]:
         expected = self.sandboxes[sandbox_id]
         expected.states.add("paused")
-        with self._committing(expected):
+        with self._committing(expected), self._committing_volume(sandbox_id):
             yield
         expected.states = {"paused"}
 
@@ -97,7 +118,7 @@ class Model:
     def snapshotting(self, sandbox_id: str) -> Iterator[list[str]]:
         """Expect a new snapshot, whose id the body adds to the list."""
         expected, taken = self.sandboxes[sandbox_id], list[str]()
-        with self._committing(expected):
+        with self._committing(expected), self._committing_volume(sandbox_id):
             yield taken
         (contents,) = expected.contents
         self.snapshots |= dict.fromkeys(taken, SavedSnapshot(sandbox_id, contents))
@@ -105,18 +126,67 @@ class Model:
     @contextmanager
     def rolling_back(self, sandbox_id: str, snapshot_id: str) -> Iterator[None]:
         expected, contents = self.sandboxes[sandbox_id], self.snapshots[snapshot_id].contents
-        expected.contents.add(contents)
-        expected.fallbacks.add(contents)  # The store learns of it with the node's next batch.
-        with self.resuming(sandbox_id):
+        with self._committing_volume(sandbox_id), self.resuming(sandbox_id):
+            expected.contents.add(contents)
+            expected.fallbacks.add(contents)  # The store learns of it with the node's next batch.
+            self._allow_for_drain()
             yield
         expected.contents = {contents}
 
     @contextmanager
     def killing(self, sandbox_id: str) -> Iterator[None]:
         self.sandboxes[sandbox_id].states.add("killed")
-        yield
-        del self.sandboxes[sandbox_id]
+        with self._committing_volume(sandbox_id):
+            yield
+        self.forget_sandbox(sandbox_id)
         self._ended.append(sandbox_id)
+
+    @contextmanager
+    def mounting(
+        self, volume: VolumeModel, snapshot_id: str, mode: str, version: int | None = None
+    ) -> Iterator[list[str]]:
+        """Expect a new sandbox with a version of the volume, by default the newest."""
+        own = self.snapshots[snapshot_id].contents
+        with self._starting(possible := set[Contents](), {own}) as started:
+            yield started
+            views = volume.contents if version is None else {volume.versions[version]}
+            possible |= {own + view for view in views}
+        if mode == "rw":
+            (volume.writer,) = started
+
+    @contextmanager
+    def uploading(self, volume: VolumeModel, digest: str) -> Iterator[None]:
+        """Expect a content write. It reaches the writer, and commits that one's writes too."""
+        writer, part = volume.writer, UPLOADED - WRITTEN
+        alone = {with_part(each, part, digest) for each in volume.contents}
+        views = self._views(writer) if writer else set()
+        joint = {with_part(each, part, digest) for each in views}
+        volume.contents |= alone | views | joint
+        with self.changing(writer, UPLOADED, digest) if writer else nullcontext():
+            yield
+        volume.contents = joint if writer and not self._was_hit(writer) else joint | alone
+
+    @contextmanager
+    def naming_version(self, volume: VolumeModel) -> Iterator[list[int]]:
+        """Expect a commit on request, whose number the body adds to the list."""
+        numbers = list[int]()
+        with self._committing_volume(volume.writer) if volume.writer else nullcontext():
+            yield numbers
+        if not volume.is_in_doubt:
+            volume.versions |= dict.fromkeys(numbers, min(volume.contents))
+
+    @contextmanager
+    def draining(self) -> Iterator[None]:
+        """Expect a drain, which commits the writes of a writer that it moves."""
+        self._is_draining = True
+        self._allow_for_drain()
+        yield
+        self._is_draining = False
+
+    def forget_sandbox(self, sandbox_id: str) -> None:
+        self.sandboxes.pop(sandbox_id, None)
+        if volume := self._written_by(sandbox_id):
+            volume.writer = None
 
     def forget_snapshot(self, snapshot_id: str) -> None:
         """Drop a snapshot from the model, before it is deleted."""
@@ -152,18 +222,32 @@ class Model:
         if contents not in (possible := self.sandboxes[sandbox_id].contents):
             raise Loss(f"sandbox {sandbox_id} holds {contents}, not {_either(possible)}")
 
+    def observe_mount(self, sandbox_id: str, mode: str | None) -> None:
+        """Check that the writer, and no other sandbox, has a writable mount."""
+        self.sandboxes[sandbox_id].mount_mode = mode
+        if (is_writer := self._written_by(sandbox_id) is not None) != (mode == "rw"):
+            role = "the writer" if is_writer else "not the writer"
+            raise Loss(f"sandbox {sandbox_id} is {role}, and its mount is {mode}")
+
+    def observe_download(self, volume: VolumeModel, contents: Contents, *, is_calm: bool) -> None:
+        """Check what content calls read: a writer's view, or the newest version if none answers."""
+        possible = self._views(volume.writer) if volume.writer else set()
+        if not (volume.writer and is_calm and not self._was_hit(volume.writer)):
+            possible |= volume.contents
+        # Each file takes a call of its own.
+        check_volume(volume.id, contents, set(product(*zip(*possible, strict=True))))
+
     def observe_listed(self, sandbox_id: str) -> None:
         if sandbox_id in self._ended:
             raise Loss(f"sandbox {sandbox_id} is listed after it was killed or lost")
 
     def observe_end(self, sandbox_id: str, reason: str | None) -> SandboxModel:
         """Check that a sandbox may have ended, and drop it. No reason means it was not found."""
-        expected = self.sandboxes.pop(sandbox_id)
+        expected, was_hit = self.sandboxes[sandbox_id], self._was_hit(sandbox_id)
+        self.forget_sandbox(sandbox_id)
         self._ended.append(sandbox_id)
         if "killed" in expected.states and reason in ("killed", None):
             return expected
-        died = self._deaths[expected.deaths_before :]
-        was_hit = expected.node_id in died if expected.node_id else bool(died)
         is_explained = reason == "node_lost" or (reason is None and not expected.is_recorded)
         if not ("running" in expected.states and was_hit and is_explained):
             raise Loss(
@@ -186,6 +270,44 @@ class Model:
         expected.fallbacks |= expected.contents
         yield
         expected.fallbacks, expected.is_recorded = set(expected.contents), True
+
+    @contextmanager
+    def _committing_volume(self, sandbox_id: str) -> Iterator[None]:
+        """Expect a commit of what the sandbox has written, if it is the writer."""
+        if (volume := self._written_by(sandbox_id)) is None:
+            yield
+            return
+        views = self._views(sandbox_id)
+        volume.contents |= views
+        yield
+        if not self._was_hit(sandbox_id):  # A kill or a commit also succeeds with no writer left.
+            volume.contents = views
+            self._allow_for_drain()
+
+    def _allow_for_drain(self) -> None:
+        if self._is_draining and self.volume and self.volume.writer:
+            self.volume.contents |= self._views(self.volume.writer)
+
+    def _written_by(self, sandbox_id: str) -> VolumeModel | None:
+        return self.volume if self.volume and self.volume.writer == sandbox_id else None
+
+    def _views(self, sandbox_id: str) -> set[Contents]:
+        return {each[WRITTEN:] for each in self.sandboxes[sandbox_id].contents}
+
+    def _was_hit(self, sandbox_id: str) -> bool:
+        """Whether its node may have died since it was last seen."""
+        expected = self.sandboxes[sandbox_id]
+        died = self._deaths[expected.deaths_before :]
+        return expected.node_id in died if expected.node_id else bool(died)
+
+
+def with_part(contents: Contents, part: int, digest: str) -> Contents:
+    return (*contents[:part], digest, *contents[part + 1 :])
+
+
+def check_volume(name: str, contents: Contents, possible: set[Contents]) -> None:
+    if contents not in possible:
+        raise Loss(f"volume {name} holds {contents}, not {_either(possible)}")
 
 
 def check_fallback(sandbox_id: str, lost: SandboxModel, contents: Contents | None) -> None:

@@ -26,11 +26,13 @@ class SoakReport:
     store_requests_throttled: int = 0
     store_requests_dropped: int = 0
     comparisons: int = 0  # Of a guest's memory and disk with the model.
+    volume_comparisons: int = 0  # Through a guest or content calls.
     disk_bytes_checked: int = 0
     memory_bytes_checked: int = 0
     on_sleeping: Counter[str] = field(default_factory=Counter)  # Operations that found it asleep.
     ended_with_node: int = 0
     last_snapshots_restored: int = 0  # Of those. The others had none that was acknowledged.
+    writers_ended_with_node: int = 0
     losses: list[str] = field(default_factory=list)
 
     @property
@@ -76,10 +78,12 @@ class SoakReport:
                 f"Comparisons of memory and disk with the model: {self.comparisons}",
                 f"  of disks: {self.disk_bytes_checked / MIB:,.1f} MiB",
                 f"  of memory: {self.memory_bytes_checked / MIB:,.1f} MiB",
+                f"Comparisons of volumes with the model: {self.volume_comparisons}",
                 f"Sandboxes that ended with a killed or frozen node: {self.ended_with_node}",
                 f"  whose last snapshot restored: {self.last_snapshots_restored}",
                 f"  that had no acknowledged snapshot left: "
                 f"{self.ended_with_node - self.last_snapshots_restored}",
+                f"  that were writers of a volume: {self.writers_ended_with_node}",
                 f"LOSSES: {len(self.losses)}",
                 *(f"  {loss}" for loss in self.losses),
             ]

@@ -22,6 +22,7 @@ from aenv.bench.soak.model import SavedSnapshot
 from aenv.bench.soak.report import SoakReport
 from aenv.bench.soak.store_relay import StoreRelay
 from aenv.bench.soak.user import User
+from aenv.bench.soak.volume_user import VolumeUser, make_origin
 from aenv.bench.soak.witness import Witness
 from aenv.config import Config
 from aenv.errors import InvalidRequest
@@ -29,7 +30,7 @@ from aenv.tasks import first_error, gather
 from aenv.vm import linux
 
 USERS = "actor0", "actor1"  # A name is part of the seed of that user's choices.
-WITNESS = "witness"
+VOLUME_USER, WITNESS = "volumes", "witness"
 GC_INTERVAL = 10.0
 HOME_SIZE = "3g"  # Of a tmpfs, of which one at a time is full.
 
@@ -93,18 +94,20 @@ async def _soak(cluster: Cluster, faults: Sequence[str]) -> None:
     node = (await client.http("GET", "/nodes")).json()[0]
     report.vmm = f"{node['vmm']} {node['vmmVersion']}"
     template, saved = await _make_template(client)
+    origin = await make_origin(client)
     log.info("soaking for %g minutes with seed %d", report.minutes, report.seed)
     until = trio.current_time() + 60 * report.minutes
     users = [User(name, cluster, template, saved) for name in USERS]
-    witness, done = Witness(WITNESS, cluster, template, saved), trio.Event()
+    users.append(VolumeUser(VOLUME_USER, cluster, template, saved, origin))
+    witness, done = Witness(WITNESS, cluster, template, saved, origin), trio.Event()
     report.injected.update({FAULTS[name].title: 0 for name in faults})
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(_collect_until, client, cluster, done)
         for user in users:
             nursery.start_soon(user.run, done)
-        injector = Injector(cluster, witness, random.Random(f"{report.seed} faults"))
-        await (injector.run(faults, users, until) if faults else trio.sleep_until(until))
+        injector = Injector(cluster, users, witness, random.Random(f"{report.seed} faults"))
+        await (injector.run(faults, until) if faults else trio.sleep_until(until))
         done.set()
     await gather(user.clean_up for user in (*users, witness))
     await _require_empty(client, cluster)
@@ -132,7 +135,7 @@ async def _require_empty(client: Client, cluster: Cluster) -> None:
     with trio.move_on_after(RETRY_TIMEOUT):
         while left := [each for node in cluster.nodes for each in node.vmms().values()]:
             # A node that was down during the last list may have held an untracked sandbox.
-            for name in *USERS, WITNESS:
+            for name in *USERS, VOLUME_USER, WITNESS:
                 await client.http("DELETE", f"/sandboxes?metadata=client%3D{name}")
             await trio.sleep(1)
         return

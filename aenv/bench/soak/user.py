@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 
 import httpx
@@ -24,6 +24,7 @@ MAX_FILE_SIZE = 2 * MIB
 WAITS = 0, 0, 0, 3
 
 Operation = Callable[[], Awaitable[None]]
+Choice = tuple[str, int, Operation]  # With its kind and weight.
 
 
 class User:
@@ -41,6 +42,9 @@ class User:
         while not done.is_set() and not self._cluster.report.is_full:
             async with self._turn:
                 await self._step()
+
+    def expect_drain(self) -> AbstractContextManager[None]:
+        return self._model.draining()
 
     async def check_all(self) -> int:
         """Compare every sandbox with the model, resuming none. Returns how many there are."""
@@ -63,7 +67,7 @@ class User:
             return await checker.check_and_delete_snapshot(snapshots[0])
         if len(model.sandboxes) < MIN_SANDBOXES:
             return await self._perform("create", self._create, None)
-        sandbox_id = self._rng.choice(list(model.sandboxes))
+        sandbox_id = self._pick_sandbox()
         if state := await checker.poll_state(sandbox_id):
             choices = self._choices(sandbox_id, state)
             (chosen,) = self._rng.choices(choices, [weight for _, weight, _ in choices])
@@ -71,6 +75,9 @@ class User:
                 self._cluster.report.on_sleeping[chosen[0]] += 1
             await self._perform(chosen[0], chosen[2], sandbox_id)
         return None
+
+    def _pick_sandbox(self) -> str:
+        return self._rng.choice(list(self._model.sandboxes))
 
     async def _is_asleep(self, sandbox_id: str) -> bool:
         """Wait a little now and then, as for a model. What fails here, the operation will meet."""
@@ -80,11 +87,11 @@ class User:
             return bool(reply.raise_for_status().json()["asleep"])
         return False
 
-    def _choices(self, sandbox_id: str, state: str) -> list[tuple[str, int, Operation]]:
-        """The operations that are possible in this state, each with its kind and weight."""
-        has_room = len(self._model.sandboxes) < MAX_SANDBOXES
+    def _choices(self, sandbox_id: str, state: str) -> list[Choice]:
+        """The operations that are possible in this state."""
+        has_room = self._has_room
         own = [x for x, saved in self._model.snapshots.items() if saved.sandbox_id == sandbox_id]
-        always: list[tuple[str, int, Operation]] = [
+        always: list[Choice] = [
             ("create", has_room, self._create),
             ("rollback", 3 * bool(own), partial(self._roll_back, sandbox_id, own)),
             ("kill", 1, partial(self._kill, sandbox_id)),
@@ -114,6 +121,10 @@ class User:
             await self._checker.compare(target)
         for sandbox_id in [each for each in self._model.sandboxes if each not in before]:
             await self._checker.compare(sandbox_id)
+
+    @property
+    def _has_room(self) -> bool:
+        return len(self._model.sandboxes) < MAX_SANDBOXES
 
     def _own_snapshots(self) -> list[str]:
         """The snapshots that this user took, oldest first."""

@@ -9,19 +9,23 @@ from e2b import Sandbox
 from aenv.bench.node import BenchNode
 from aenv.bench.soak import guest_probe
 from aenv.bench.soak.checker import RETRY_DELAY, RETRY_TIMEOUT, attempt
-from aenv.bench.soak.user import User
+from aenv.bench.soak.model import WRITTEN
+from aenv.bench.soak.volume_user import VolumeUser
 
 
-class Witness(User):
+class Witness(VolumeUser):
     sandbox_id: str
 
     async def prepare(self) -> str | None:
-        """Have a running sandbox hold what no snapshot does, and return its node's id."""
+        """Have a running writer hold what no snapshot or version does. Returns its node's id."""
         while not self._cluster.report.is_full:
-            if not self._model.sandboxes:
-                await self._perform("create", self._create, None)
-            else:
-                (self.sandbox_id,) = self._model.sandboxes
+            if (volume := await self._usable_volume()) and not volume.writer:
+                await self._perform("mount rw", partial(self._mount, volume, "rw"), None)
+            elif volume and volume.writer:
+                self.sandbox_id = volume.writer
+                await self._do("write to a volume", partial(self._change, WRITTEN))
+                await self._do("commit a volume", lambda _: self._name_version(volume))
+                await self._do("write to a volume", partial(self._change, WRITTEN))
                 await self._do("write and sync", partial(self._write, guest_probe.FILES[0]))
                 await self._do("change memory", partial(self._change, guest_probe.MEMORY))
                 if self._has_sandbox and await self._checker.poll_state(self.sandbox_id):
