@@ -6,10 +6,11 @@ from typing import NamedTuple
 from e2b import SandboxException
 
 from aenv.bench.soak import guest_probe
+from aenv.bench.soak.model import with_part
 from tests.faults.client import Unacknowledged
 from tests.faults.injector import run_injector
-from tests.faults.operations import OPERATIONS
 from tests.faults.slow_faults import FAULTS
+from tests.faults.volume_operations import OPERATIONS
 from tests.support.harness import eventually
 
 RETENTION = 86_400
@@ -87,28 +88,33 @@ def _check(harness, operation, end_reason):
         return not harness.node.occupants()
 
     eventually(kill_remaining, "every VMM to end")
+    operation.check_at_rest()
     harness.require_no_leaks()
     harness.require_clean_log()
 
 
 def _check_sandbox(harness, operation, end_reason):
-    sandbox_id, contents = operation.sandbox_id, operation.contents
+    sandbox_id, possible = operation.sandbox_id, operation.possible_contents
     # This queues behind any command whose client has hung up.
     harness.node.api.put(
         f"{operation.path}/paused-retention", json={"pausedRetentionSeconds": RETENTION}
     )
-    state = _verified_state(harness, sandbox_id, {contents})
+    state = _verified_state(harness, sandbox_id, possible)
     if state is None:
-        assert "running" in operation.states, "a paused sandbox has ended"
+        assert operation.states != {"paused"}, "a paused sandbox has ended"
+        reason = harness.node.api.get(operation.path).json().get("endReason")
+        if "killed" in operation.states and reason in ("killed", None):
+            return
         if snapshot_id := _require_end(harness, sandbox_id, end_reason):
             assert harness.contents_of(snapshot_id) in operation.last_snapshots
         return
     assert state in operation.states
     if state == "running":  # Whatever became of the last capture, the next is complete.
-        sandbox = harness.node.connect(sandbox_id)
-        contents = harness.change(sandbox, contents, guest_probe.FILES[1])
+        sandbox, part = harness.node.connect(sandbox_id), guest_probe.FILES[1]
+        digest = harness.change(sandbox, operation.contents, part)[part]
+        possible = {with_part(each, part, digest) for each in possible}
         assert sandbox.pause()
-    harness.expect_restorable("sandbox", sandbox_id, contents)
+    harness.expect_restorable("sandbox", sandbox_id, *possible)
 
 
 def _verified_state(harness, sandbox_id, possible):

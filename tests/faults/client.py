@@ -19,12 +19,15 @@ class Client:
         self.was_cut_off = False  # Whether a connection ended before its reply came.
 
     def post(self, path, **body):
+        return self.request("POST", path, json.dumps(body))
+
+    def request(self, method, path, body=None):
         connection = http.client.HTTPConnection("127.0.0.1", self._node.port, timeout=WAIT_TIMEOUT)
         try:
             with closing(connection):
                 connection.connect()
                 self._socket = connection.sock
-                connection.request("POST", path, json.dumps(body), {"X-API-Key": self._node.key})
+                connection.request(method, path, body, {"X-API-Key": self._node.key})
                 reply = connection.getresponse()
                 content = reply.read()
         except (ConnectionError, http.client.HTTPException) as error:  # A timeout fails the test.

@@ -7,9 +7,11 @@ from pathlib import Path
 
 from aenv.bench.procfs import descendants
 from aenv.bench.soak import guest_probe
+from aenv.bench.soak.model import with_part
 from aenv.vm import linux
 from tests.faults import leaks
 from tests.faults.interceptors import SOCKET_VARIABLE
+from tests.faults.volumes import Volumes
 from tests.support.harness import Node, copy_store, eventually, is_alive
 
 HERE = Path(__file__).parent
@@ -24,6 +26,7 @@ class FaultHarness:
         self.socket = folder / "steps"
         self.steps_by_operation = {}
         self.case = "the start"
+        self.may_be_killed = set()  # The sandboxes that an operation has tried to kill.
         self._checked = 0  # How much of the node's log has been read.
         self._cgroup = None  # That of all its VMMs, as of the last sandbox.
         self._seeds = itertools.count(1)
@@ -49,6 +52,7 @@ class FaultHarness:
         self.template_contents = guest_probe.install(first)
         self.template = first.create_snapshot().snapshot_id
         first.kill()
+        self.volumes = Volumes(self.node, self.template)
         if len(workers := self.node.workers()) > 1:  # A first fork connects them.
             for parent in [self.node.create() for _ in workers]:
                 for each in *parent.fork(count=len(workers)), parent:
@@ -68,9 +72,13 @@ class FaultHarness:
     def new_seed(self):
         return next(self._seeds)
 
-    def new_sandbox(self):
+    def new_sandbox(self, volume=None):
         """Create a sandbox with memory and a file that no snapshot has. Return id and contents."""
-        sandbox, contents = self.node.create(self.template), self.template_contents
+        if volume:
+            sandbox = self.volumes.mount(volume)
+            contents = self.template_contents + self.volumes.FIRST_CONTENTS
+        else:
+            sandbox, contents = self.node.create(self.template), self.template_contents
         self._cgroup = leaks.parent_cgroup(self.node.vmm_of(sandbox))
         for part in guest_probe.MEMORY, guest_probe.FILES[0]:
             contents = self.change(sandbox, contents, part)
@@ -78,11 +86,7 @@ class FaultHarness:
 
     def change(self, sandbox, contents, part):
         guest_probe.change(sandbox, part, seed := self.new_seed())
-        return (
-            *contents[:part],
-            guest_probe.digest(guest_probe.pattern(seed)),
-            *contents[part + 1 :],
-        )
+        return with_part(contents, part, guest_probe.digest(guest_probe.pattern(seed)))
 
     def kill_node(self):
         children = descendants(self.node.pid)
@@ -152,7 +156,7 @@ class FaultHarness:
         return contents
 
     def expect_restorable(self, kind, name, *possible):
-        """Record a paused `sandbox` or a `snapshot`, for `verify_restorable` to check."""
+        """Record a paused `sandbox`, a `snapshot` or a `volume` for `verify_restorable`."""
         self._expected.append((self.case, kind, name, possible))
 
     def verify_if_due(self):
@@ -170,6 +174,9 @@ class FaultHarness:
                     assert self.node.api.get(f"/sandboxes/{name}").json()["state"] == "paused"
                     assert guest_probe.read(self.node.connect(name)) in possible
                     self.kill(name)
+                elif kind == "volume":
+                    assert self.volumes.read_as_writer(name) in possible
+                    self.node.api.delete(f"/volumes/{name}").raise_for_status()
                 else:
                     assert self.contents_of(name) in possible
                     self.node.api.delete(f"/templates/{name}")

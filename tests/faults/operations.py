@@ -24,14 +24,25 @@ class Operation:
         self.started = []  # New sandboxes that were acknowledged.
         self.new_contents = {self.contents}  # What a new one may hold.
 
+    @property
+    def possible_contents(self):
+        """What the sandbox may hold."""
+        return {self.contents}
+
     def prepare(self):
-        self.sandbox_id, self.contents = self.harness.new_sandbox()
+        self.sandbox_id, self.contents = self.new_sandbox()
+
+    def new_sandbox(self):
+        return self.harness.new_sandbox()
 
     def perform(self):
         raise NotImplementedError
 
     def check(self):
         """Make any further checks, once the fault has passed."""
+
+    def check_at_rest(self):
+        """Make the last checks, once every sandbox has been paused or has ended."""
 
 
 class Create(Operation):
@@ -172,7 +183,7 @@ class Gc(Operation):
         self.client.post("/gc")
 
 
-OPERATIONS = {
+SANDBOX_OPERATIONS = {
     "create": Create,
     "pause": Pause,
     "resume": Resume,

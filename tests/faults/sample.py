@@ -7,17 +7,28 @@ from collections import Counter
 import pytest
 
 from tests.faults.faults import QUICK_FAULTS
-from tests.faults.operations import OPERATIONS
+from tests.faults.operations import SANDBOX_OPERATIONS
 from tests.faults.slow_faults import FAULTS, SLOW_FAULTS
+from tests.faults.volume_operations import OPERATIONS, VOLUME_OPERATIONS
 
 SEED = os.environ.get("AENV_FAULT_SEED", "8")
 
 
 def default_sample(seed):
+    """The sample that CI runs. A build takes as long as all of it."""
+    return _preferences([name for name in SANDBOX_OPERATIONS if name != "build"], seed)
+
+
+def volume_sample(seed):
+    return _preferences(list(VOLUME_OPERATIONS), seed)
+
+
+def _preferences(operations, seed):
     """For each operation, the faults in order of preference. The first choices all differ."""
-    cheap = [name for name in OPERATIONS if name != "build"]  # It takes as long as all of those.
     faults = random.Random(seed).sample(list(QUICK_FAULTS), len(QUICK_FAULTS))
-    return {name: faults[index :: len(cheap)] + faults for index, name in enumerate(cheap)}
+    return {
+        name: faults[index :: len(operations)] + faults for index, name in enumerate(operations)
+    }
 
 
 def slow_sample(seed):

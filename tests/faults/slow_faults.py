@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 from aenv.bench.soak import guest_probe
 from aenv.bench.soak.full_disk import fill
+from aenv.bench.soak.model import UPLOADED
 from aenv.storage.envelope import unwrap
 from tests.faults.faults import FULL_TIME, OUTAGE, QUICK_FAULTS, FailingStore, Fault
 from tests.support.harness import WAIT_TIMEOUT, eventually
@@ -86,10 +87,13 @@ class Unseen(Fault):
     def check(self):
         for sandbox, before, contents in self._before:
             after = self.node.info(sandbox)
+            if "state" not in after and sandbox.sandbox_id in self.harness.may_be_killed:
+                continue
             assert after.get("lifecycle") == before["lifecycle"], after
             if after["state"] == "running":  # The operation says whether it may be paused.
                 assert after["endAt"] == before["endAt"]
-                assert guest_probe.read(sandbox) == contents  # With no `connect`.
+                # With no `connect`. The operation says what an upload may have changed.
+                assert guest_probe.read(sandbox)[:UPLOADED] == contents[:UPLOADED]
 
 
 class Restart(Unseen):

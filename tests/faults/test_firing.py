@@ -17,8 +17,8 @@ from tests.faults.cases import CaseResult
 from tests.faults.client import Client, Unacknowledged
 from tests.faults.injector import run_injector
 from tests.faults.interceptors import SOCKET_VARIABLE, intercept, reporting_full_disk
-from tests.faults.operations import OPERATIONS
 from tests.faults.slow_faults import FAULTS
+from tests.faults.volume_operations import OPERATIONS
 
 FIRED = CaseResult("pause/kill-node/vmm.stop.1", True, "acknowledged")
 MISSED = CaseResult("gc/truncated-read/store.get.gc.1", False, "it had no effect")
@@ -121,7 +121,7 @@ def test_a_hang_up_fires_only_before_the_reply(harness, before_the_reply):
 
 
 def test_a_case_whose_step_is_not_reached_is_still_checked(harness, monkeypatch):
-    operation = Mock(states={"paused"}, started=[])
+    operation = Mock(states={"paused"}, started=[], possible_contents=set())
     monkeypatch.setitem(OPERATIONS, "pause", lambda _: operation)
     harness.node.process.poll.return_value = None
     harness.node.api.get().raise_for_status().json.return_value = {"state": "paused"}

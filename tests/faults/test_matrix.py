@@ -11,8 +11,8 @@ import pytest
 
 from tests.faults import sample
 from tests.faults.cases import CaseResult, discover_steps, run_case
-from tests.faults.operations import OPERATIONS
 from tests.faults.slow_faults import FAULTS
+from tests.faults.volume_operations import OPERATIONS
 
 pytestmark = pytest.mark.vm
 
@@ -25,10 +25,9 @@ def parameters():
     """An operation, and the faults of which one is injected into it."""
     if not PATTERN:
         quick = [pytest.param(*x, id=x[0]) for x in sample.default_sample(sample.SEED).items()]
-        return quick + [
-            pytest.param(operation, [fault], id=fault, marks=pytest.mark.slow)
-            for fault, operation in sample.slow_sample(sample.SEED).items()
-        ]
+        slow = {x[0]: x for x in sample.volume_sample(sample.SEED).items()}
+        slow |= {fault: (x, [fault]) for fault, x in sample.slow_sample(sample.SEED).items()}
+        return quick + [pytest.param(*slow[x], id=x, marks=pytest.mark.slow) for x in slow]
     return [
         pytest.param(operation, [fault], id=f"{operation}-{fault}")
         for operation, fault in itertools.product(OPERATIONS, FAULTS)
