@@ -76,6 +76,18 @@ async def race(first: Callable[[], Awaitable[T]], *others: Callable[[], Awaitabl
     return results[0]
 
 
+@asynccontextmanager
+async def beside(work: Callable[[], Awaitable[None]] | None) -> AsyncIterator[None]:
+    """Do the work during the block, and wait for both."""
+    if work is None:
+        yield
+        return
+    with first_error():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(work)
+            yield
+
+
 async def in_thread(
     work: Callable[[*Ts], T],
     *arguments: *Ts,

@@ -1,6 +1,6 @@
 """The disks of one machine: its root, any attached drives, and its volumes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
@@ -126,9 +126,11 @@ class Disks:
                 reason = result.stderr.decode(errors="replace").strip()[:500]
                 raise InvalidRequest(f"cannot mount drive {mount.id!r} at {mount.path}: {reason}")
 
-    async def mount_volumes(self, guest: Guest, first_slot: int) -> None:
-        if self._volumes:
-            await self._volumes.mount(guest, first_slot)
+    def volume_mounts(self, guest: Guest, first_slot: int) -> Callable[[], Awaitable[None]] | None:
+        """Return the call that mounts the volumes from that slot on, if there are any."""
+        if self._volumes and first_slot < len(self._volumes.disks):
+            return partial(self._volumes.mount, guest, first_slot)
+        return None
 
     async def flush(self) -> None:
         await gather(disk.flush for disk in self._cow_disks())

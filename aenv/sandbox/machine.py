@@ -369,9 +369,9 @@ class Machine:
             await self.guest.prepare()
             await self.resources.disks.mount_drives(self.guest)
         published = {"environ": self._environ()} if self._spec.env else {}
-        await self.guest.reset({**self._spec.identity, **published})
         mounted = len(self._origin.volumes) if self._origin.memory else 0
-        await self.resources.disks.mount_volumes(self.guest, mounted)
+        mount = self.resources.disks.volume_mounts(self.guest, mounted)
+        await self.guest.reset({**self._spec.identity, **published}, meanwhile=mount)
         await self._trust_gateway()
 
     def _environ(self) -> str:

@@ -19,7 +19,7 @@ from aenv.storage.node_state import layer_pin
 from aenv.storage.pins import Pins
 from aenv.storage.records import Manifest, NodeState, SandboxRecord, Value, VolumeMount
 from aenv.storage.stores.base import Store
-from aenv.tasks import KeyedLock, first_error, gather
+from aenv.tasks import KeyedLock, beside, first_error, gather
 
 # Snapshots stay open this long after their last start, so that the next finds their pages warm.
 KEEP_FOR = 600.0
@@ -151,9 +151,9 @@ class SnapshotStore:
         self._register(snapshot)
         async with self._locks.hold(snapshot.id):
             commits = [stack.commit for stack in snapshot.stacks]
-            async with _beside(checks.list_as_running):
+            async with beside(checks.list_as_running):
                 stacks = await gather(commits)
-            async with _beside(checks.confirm_lease):
+            async with beside(checks.confirm_lease):
                 await self._manifests.put(snapshot.id, await snapshot.manifest(stacks))
             _require_not_lost(snapshot)
             snapshot.committed = True
@@ -305,13 +305,3 @@ class SnapshotStore:
 def _require_not_lost(snapshot: Snapshot) -> None:
     if snapshot.lost.is_set():
         raise Unavailable("the block server ended")
-
-
-@asynccontextmanager
-async def _beside(work: Callable[[], Awaitable[None]] | None) -> AsyncIterator[None]:
-    """Do the work during the block, and wait for both."""
-    with first_error():
-        async with trio.open_nursery() as nursery:
-            if work:
-                nursery.start_soon(work)
-            yield

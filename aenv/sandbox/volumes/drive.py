@@ -63,8 +63,8 @@ class VolumeDrive:
             self._mounts.append(view.mount)
 
     async def mount(self, guest: Guest, first_slot: int) -> None:
-        if slots := range(first_slot, len(self.disks)):
-            await guest.volumes.mount(self._device, [self._partition(slot) for slot in slots])
+        slots = range(first_slot, len(self.disks))
+        await guest.volumes.mount(self._device, [self._partition(slot) for slot in slots])
 
     async def grow(self, guest: Guest, slot: int, size: int) -> None:
         await self.disks[slot].grow(size)

@@ -4,12 +4,13 @@ import contextlib
 import errno
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import trio
 
 from aenv.errors import NewerFormat, TooLarge
+from aenv.tasks import beside
 from aenv.vm.guest import tunnel
 from aenv.vm.guest.accounts import Accounts
 from aenv.vm.guest.files import DIRECTORY_MODE, Files, read_calls, write_calls
@@ -112,15 +113,20 @@ class Guest:
             ),
         )
 
-    async def reset(self, identity: Mapping[str, str]) -> None:
-        """Give a restored guest its own identity, clock and random seed, in one round trip."""
+    async def reset(
+        self, identity: Mapping[str, str], meanwhile: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
+        """Give a restored guest its own identity, clock and random seed, in one round trip.
+
+        It ends all earlier connections, so calls that need not wait for it go in `meanwhile`.
+        """
         self._link.drop_idle()
         record = [
             call
             for key, value in identity.items()
             for call in write_calls(f"{IDENTITY_FOLDER}/.{key}", value.encode())
         ]
-        async with self._link.connection(reserved=True) as connection:
+        async with self._link.connection(reserved=True) as connection, beside(meanwhile):
             hello, clock, seed, dropped, *recorded = await connection.exchange(
                 ("hello",), _clock_call(), _seed_call(), ("drop_older",), *record
             )
