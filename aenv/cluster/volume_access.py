@@ -3,6 +3,7 @@
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 import trio
@@ -39,6 +40,7 @@ LOOKUP_TIMEOUT = 2.0
 class _Mounted(NamedTuple):
     machine: Machine
     slot: int
+    writer: Sandbox | None = None  # If the machine is its own.
 
 
 class VolumeAccess(TeamScoped):
@@ -108,9 +110,7 @@ class VolumeAccess(TeamScoped):
             )
 
     async def delete(self, reference: str) -> None:
-        volume = await self._volumes.find(reference)
-        await self._volumes.delete(volume.id)
-        self._servers.drop(volume.id)
+        self._servers.drop((await self._volumes.delete(reference)).id)
 
     # A request for one of these must have come to the writer's process, if there is a writer.
 
@@ -118,7 +118,7 @@ class VolumeAccess(TeamScoped):
     async def reading(self, volume: VolumeRecord) -> AsyncIterator[VolumeFiles]:
         """Give the files as a running writer has them, and otherwise as last committed."""
         writer = None
-        with suppress(Unavailable):
+        with suppress(Unavailable, NotFound):
             writer = await self._find_writer(volume)
         with _interruptions(volume):
             if writer and writer.record.visible_state == "running":
@@ -143,12 +143,17 @@ class VolumeAccess(TeamScoped):
         volume = await self._volumes.find(reference)
         if size < (now := volume.newest.size):
             raise InvalidRequest(f"volume {volume.name!r} has {now // MIB} MiB, and cannot shrink")
-        async with self._changing(volume, lambda: True) as (machine, slot):
-            await machine.resources.disks.volumes.grow(machine.guest, slot, size)
+        await self.require_room()
+        async with self._changing(volume, lambda: True) as (machine, slot, writer):
+            drive = machine.resources.disks.volumes
+            step = partial(drive.grow_towards, machine.guest, slot, size)
+            while True:  # At least once, which finishes a step that was cut short.
+                await (writer.use_machine(machine, step) if writer else step())
+                if drive.disks[slot].size == size:
+                    break
 
-    async def commit(self, reference: str) -> VolumeRecord:
+    async def commit(self, volume: VolumeRecord) -> VolumeRecord:
         """Commit what the volume's writer has written, if it has one."""
-        volume = await self._volumes.find(reference)
         with _interruptions(volume):
             if writer := await self._find_writer(volume):
                 return await writer.commit_volume(volume.id, trio.current_time())
@@ -173,8 +178,8 @@ class VolumeAccess(TeamScoped):
                 return
             slot = writer.volumes.slot_of(volume.id)
             if writer.record.visible_state == "running":
-                yield _Mounted(await self._migrator.reach(writer), slot)
-                await writer.commit_volume(volume.id, trio.current_time())
+                yield _Mounted(machine := await self._migrator.reach(writer), slot, writer)
+                await writer.commit_volume(volume.id, trio.current_time(), machine)
                 return
             async with self._editing.hold(writer.id):
                 async with edit_pause(self._manager, writer) as copy:
@@ -192,7 +197,10 @@ class VolumeAccess(TeamScoped):
             return None
         if holder.owner != self._manager.node_id or not self._manager.shard.has(holder.id):
             raise Unavailable(f"the writer of volume {volume.name!r} has just changed; try again")
-        return await self._manager.find(holder.id)
+        writer = await self._manager.find(holder.id)
+        if writer.is_changing_machine:  # Or a call would meet a pause, and might undo it.
+            await writer.commands.submit(trio.lowlevel.checkpoint)
+        return writer
 
     async def _refreshed(self, volume: VolumeRecord) -> VolumeRecord:
         """Read a record again if it had a holder, which may have committed as it stopped."""

@@ -170,7 +170,7 @@ class SandboxManager:
         """Kill a sandbox whose id no client has learned."""
         try:
             with suppress(AenvError):
-                await (await self.find(sandbox_id)).kill()
+                await (await self.find(sandbox_id)).kill(discard_writes=True)
         except Exception:  # A command's error goes to its caller, and this has no request.
             log.exception("cannot discard sandbox %s", sandbox_id)
 

@@ -404,9 +404,20 @@ class Sandbox:
     # Volumes.
 
     @command
-    async def commit_volume(self, volume_id: str, until: float) -> VolumeRecord:
+    async def commit_volume(
+        self, volume_id: str, until: float, written_in: Machine | None = None
+    ) -> VolumeRecord:
         """Commit what it had written to one of its volumes by that time of Trio's clock."""
+        if written_in not in (None, self.machine):
+            raise GuestGone(f"sandbox {self.id} was paused or rolled back")
         return await self.volumes.commit_one(self.machine, self.volumes.slot_of(volume_id), until)
+
+    @command
+    async def use_machine(self, machine: Machine, work: Callable[[], Awaitable[None]]) -> None:
+        """Do something in its guest that no capture may interrupt."""
+        if machine is not self.machine:
+            raise GuestGone(f"sandbox {self.id} was paused or rolled back")
+        await work()
 
     @command
     async def replace_pause(self, old_id: str, changed: Snapshot, /) -> None:
@@ -493,13 +504,14 @@ class Sandbox:
 
     # End.
 
-    async def kill(self) -> None:
-        end = partial(self.end, "killed")
+    async def kill(self, *, discard_writes: bool = False) -> None:
+        """With `discard_writes`, its volumes stay as last committed."""
+        end = partial(self.end, "killed", commit=not discard_writes)
         if self.is_parked:
-            await (await self.bring_back()).kill()
+            await (await self.bring_back()).kill(discard_writes=discard_writes)
         elif self.commands.is_idle and self.state.deadline > trio.current_time() + KILL_TIMEOUT:
             await end()  # Nothing can come before it.
-        elif self.volumes.slots:
+        elif self.volumes.slots and not discard_writes:
             await end()  # Its memory holds writes that it has yet to commit.
         else:
             await race(end, partial(self._abort_commands, after=KILL_TIMEOUT))
@@ -529,13 +541,15 @@ class Sandbox:
             await trio.sleep(ABORT_INTERVAL)
 
     @command
-    async def end(self, reason: EndReason, detail: str | None = None) -> None:
+    async def end(
+        self, reason: EndReason, detail: str | None = None, *, commit: bool = True
+    ) -> None:
         state = next_state(self.record, "end")
         ended = self.record.replace(state=state, end_at=now(), end_reason=reason, end_detail=detail)
         expected = reason in ("killed", "timeout")
         if expected:
             self._require_not_in_outbox()
-        if reason != "node_lost":
+        if commit and reason != "node_lost":
             await self.volumes.commit_at_end(self.machine, may_wait=expected)
         self.was_suspended = False
         histories, history = self._manager.histories, SavedHistory(has_gap=True)

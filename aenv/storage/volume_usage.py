@@ -9,7 +9,7 @@ import trio
 from aenv.storage.records import VolumeRecord
 from aenv.storage.stores.base import Entry, Store
 from aenv.storage.table import MAX_CONCURRENT_READS
-from aenv.storage.volumes import VolumeTable
+from aenv.storage.volumes import VolumeTable, layer_sizes
 from aenv.tasks import gather
 
 # A store's times may be whole seconds, so for this long a record can change and look the same.
@@ -52,6 +52,5 @@ class VolumeUsage:
         is_settled = trio.current_time() >= counted.listed_at + SETTLE_TIME
         row = await self._table.get_readable(name)
         if not counted.is_settled:
-            versions = row.record.versions if row else ()
-            counted.layers = {key: size for each in versions for key, size in each.layers.items()}
+            counted.layers = layer_sizes(row.record) if row else {}
             counted.is_settled = is_settled

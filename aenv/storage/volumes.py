@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 
 from aenv.errors import AlreadyExists, Conflict, InvalidRequest, NotFound
@@ -116,6 +116,19 @@ def with_version_name(volume: VolumeRecord, wanted: str, name: str | None) -> Vo
     return volume.replace(versions=tuple(named))
 
 
+def with_commit_name(volume: VolumeRecord, committed: VolumeVersion, name: str) -> VolumeRecord:
+    """Name what was committed. If its version has another name, that stays, beside a new one."""
+    if (version := find_version(volume, str(committed.number))).name in (None, name):
+        return with_version_name(volume, str(version.number), name)
+    if volume.newest.snapshot_id != version.snapshot_id:
+        raise Conflict(f"version {version.number} is named {version.name!r} already")
+    if volume.newest.name == name:  # The swap landed, and its reply was lost.
+        return volume
+    check_version_name(volume, name)
+    copy = version.replace(name=name, created_at=time.time())
+    return with_version(volume, copy).replace(pending=volume.pending)
+
+
 def check_version_name(volume: VolumeRecord, name: str, of: VolumeVersion | None = None) -> None:
     """Raise unless that version, or a new one, can take the name."""
     if not re.fullmatch(VERSION_NAME, name) or name.isdecimal() or not name.strip("."):
@@ -135,10 +148,13 @@ def without_version(volume: VolumeRecord, wanted: str) -> VolumeRecord:
     return volume.replace(versions=tuple(each for each in volume.versions if each is not version))
 
 
-def stored_bytes(volumes: Iterable[VolumeRecord]) -> int:
-    """What these volumes take in the store. A layer counts once, however many versions have it."""
-    versions = (version for volume in volumes for version in volume.versions)
-    return sum({key: size for each in versions for key, size in each.layers.items()}.values())
+def stored_bytes(volume: VolumeRecord) -> int:
+    return sum(layer_sizes(volume).values())
+
+
+def layer_sizes(volume: VolumeRecord) -> dict[str, int]:
+    """What a volume's layers take in the store. Versions share most of them."""
+    return {key: size for version in volume.versions for key, size in version.layers.items()}
 
 
 def _key_of(team: str, name: str) -> str:

@@ -2,10 +2,13 @@
 
 import os
 import signal
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.harness import eventually, run
+from tests.support.harness import AENV, eventually, run
 
 slow = pytest.mark.slow
 
@@ -176,3 +179,65 @@ def test_a_writer_outlives_its_deleted_volume_and_never_touches_the_next(node, v
     logs = node.api.get(f"/v2/sandboxes/{writer.sandbox_id}/logs").text
     assert "it was deleted" in logs
     node.api.delete(f"/volumes/{volume.name}")
+
+
+@slow
+def test_a_writer_that_changes_nothing_adds_no_version(node, volume, new_volume, committed):
+    other = new_volume()
+    writer = node.create(volume_mounts={"/data": volume, "/other": other})
+    run(writer, "echo one > /data/file")
+    for _ in range(2):
+        writer.pause()
+        other.write_file("/file", "text")
+        assert volume.read_file("/file") == "one\n"
+        assert run(node.connect(writer), "cat /data/file") == "one"
+    writer.kill()
+    assert describe(node, volume)["version"] == 2
+
+    writer = node.create(volume_mounts={"/data": volume})
+    run(writer, "printf t | dd of=/data/file conv=notrunc")
+    writer.kill()
+    assert (describe(node, volume)["version"], committed()) == (3, "tne")
+
+
+@slow
+def test_a_kill_can_discard_what_was_written(node, volume, writer):
+    run(writer, "echo one > /data/file; sync")
+    subprocess.run([*AENV, "rm", "--discard-writes", writer.sandbox_id], check=True)
+    assert [describe(node, volume)[field] for field in ("version", "holderID")] == [1, None]
+
+
+@slow
+@pytest.mark.parametrize("delay", [0.05, 0.2])
+def test_a_write_that_races_a_rollback_is_refused_or_in_a_version(
+    node, volume, writer, committed, delay
+):
+    run(writer, "head -c 30M /dev/urandom > /data/large")
+    with ThreadPoolExecutor() as pool:
+
+        def content():
+            yield b"first"
+            time.sleep(1)  # Until the call has reached the guest.
+            pool.submit(post, node, writer, "rollback")
+            time.sleep(delay)
+            yield b"last"
+
+        url = f"/volumecontent/{volume.name}/file?path=/raced"
+        status = node.api.put(url, content=content()).status_code
+    versions = range(2, describe(node, volume)["version"] + 1)
+    assert versions, "the rollback commits first"
+    is_kept = any("raced" in committed("ls /data", each) for each in versions)
+    assert status == 503 or (status, is_kept) == (201, True)
+
+
+@slow
+def test_a_kill_during_a_long_growth_leaves_a_whole_volume(node, volume, writer, committed):
+    run(writer, "echo one > /data/file")
+    with ThreadPoolExecutor() as pool:
+        growth = pool.submit(node.api.patch, f"/volumes/{volume.name}", json={"sizeMB": 4 << 20})
+        eventually(lambda: int(run(writer, "df -m --output=size /data | tail -1")) > 1 << 16)
+        writer.kill()
+        assert growth.result().status_code == 503
+    size = describe(node, volume)["sizeMB"]
+    text, _, available = committed("cat /data/file; df -m --output=avail /data").split()
+    assert (text, 1 << 16 < size < 4 << 20, int(available) > 0.95 * size) == ("one", True, True)

@@ -144,7 +144,7 @@ def volume_with(count):
 def test_the_newest_versions_and_the_named_ones_are_kept_and_counted_once():
     volume = volume_with(150)
     assert [each.number for each in volume.versions] == [1, *range(51, 151)]
-    assert volumes.stored_bytes([volume, volume]) == 1000 + 101
+    assert volumes.stored_bytes(volume) == 1000 + 101
 
 
 @pytest.mark.parametrize("name", ["", "12", "..", "a b", "a:ro", "a@b", "x" * 129, "ok\n"])
@@ -171,3 +171,11 @@ def test_a_slotted_disk_shows_each_disk_up_to_its_end(tmp_path, pins):
     disk.grow(3 * BLOCK_SIZE)
     assert slotted.locate(9, 11) == ("b", 1)
     assert b"".join(disk.seal().parts(0, 3))[::BLOCK_SIZE] == b"bb\0"
+
+
+def test_a_second_name_for_the_same_commit_leaves_the_first():
+    volume = volume_with(1)
+    for _ in range(2):  # As after a lost reply.
+        volume = volumes.with_commit_name(volume, volume.versions[0], "second")
+    found = [(each.number, each.name, each.snapshot_id) for each in volume.versions]
+    assert found == [(1, "first", "1"), (2, "second", "1")]

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, RootModel, Tag
 
 from aenv.api.control.network import Egress, Network
-from aenv.api.control.operations import Body, Headers
+from aenv.api.control.operations import Body, Headers, Query
 from aenv.config import KIB, MIB, Durability
 from aenv.errors import InvalidRequest, Unsupported
 from aenv.sandbox import labels
@@ -173,6 +173,10 @@ class Pause(Body):
     memory: bool | None = Field(None, description="False keeps only the disk.")
     durability: Durability | None = Field(None, description=_DURABILITY)
     requireHealthyGuest: bool | None = None
+
+
+class Kill(Query):
+    discardWrites: bool = Field(False, description="Leave its volumes as last committed.")
 
 
 class MergePatch(RootModel[dict[str, Any]]):

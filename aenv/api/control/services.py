@@ -19,6 +19,7 @@ from aenv.sandbox.egress import EgressServices
 from aenv.sandbox.manager import SandboxManager
 from aenv.sandbox.snapshot import Size, Snapshot
 from aenv.sandbox.statistics import Statistics
+from aenv.sandbox.team_slots import Slots
 from aenv.sandbox.volumes.store import VolumeStore
 from aenv.storage.audit_log import AuditLog
 from aenv.storage.diff.options import Options
@@ -36,6 +37,8 @@ from aenv.template.images.cold_start import ImageSpec
 from aenv.template.images.converter import ImageConverter
 from aenv.template.names import ResolvedTemplate
 from aenv.template.volume_disks import VolumeDisks
+
+MAX_LONG_LISTINGS = 8
 
 
 class SizedTemplates(Protocol):
@@ -85,6 +88,7 @@ class Services(TeamScoped):
     audit_log: AuditLog
     statistics: Callable[[], Awaitable[Statistics]]  # Of the whole node.
     creates: IdempotentCreates = field(default_factory=IdempotentCreates)
+    long_listings: Slots = field(default_factory=lambda: Slots(MAX_LONG_LISTINGS))  # Of volumes.
 
     @property
     def secrets(self) -> SecretStore:

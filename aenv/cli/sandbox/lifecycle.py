@@ -140,11 +140,22 @@ def timeout(
     act_on_each([sandbox], "Setting the deadline of", _post("timeout", {"timeout": duration}))
 
 
-def rm(ids: options.SandboxesArgument = None, metadata: options.FilterOption = None) -> None:
+def rm(
+    ids: options.SandboxesArgument = None,
+    metadata: options.FilterOption = None,
+    discard_writes: Annotated[
+        bool, typer.Option("--discard-writes", help="Leave their volumes as last committed.")
+    ] = False,
+) -> None:
     """End sandboxes for good, running or paused."""
     selection.require_one_way(ids, metadata)
     if ids:
-        return act_on_each(ids, "Ending", lambda client, path: client.call("DELETE", path))
+        discard = omit_none(discardWrites=discard_writes or None)
+        return act_on_each(
+            ids, "Ending", lambda client, path: client.call("DELETE", path, params=discard)
+        )
+    if discard_writes:
+        raise typer.BadParameter("--discard-writes takes ids, and no --metadata")
     query = {"metadata": options.metadata_filter(metadata)}
     with connect() as client, spinner("Ending all that match"):
         reply = client.call("DELETE", "/sandboxes", params=query)

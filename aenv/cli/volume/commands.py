@@ -163,7 +163,7 @@ def grow(
 ) -> None:
     """Make a volume larger, even while a sandbox writes to it."""
     path = volume_path(volume)
-    with connect() as client, spinner(f"Growing {volume}"):
+    with connect(timeout=None) as client, spinner(f"Growing {volume}"):
         grown = client.call("PATCH", path, json={"sizeMB": size_mb})
     _show(grown, as_json)
 

@@ -9,12 +9,13 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Self
 
-from aenv.config import MAX_VOLUME_SIZE
+from aenv.config import GIB, MAX_VOLUME_SIZE
+from aenv.errors import GuestUnresponsive
 from aenv.sandbox.snapshot import VolumeView
 from aenv.storage.blocks.client import BlockClient, CowDiskFile, SlottedFile
 from aenv.storage.pins import Pins
 from aenv.storage.records import DriveMount, StackRecord, VolumeMount
-from aenv.tasks import gather
+from aenv.tasks import gather, time_limit
 from aenv.vm.guest import Guest
 from aenv.vm.guest.volumes import Partition
 
@@ -26,6 +27,8 @@ assert MAX_VOLUME_SIZE <= SLOT_SIZE
 # In a manifest it is an empty drive that is not mounted, which any release can restore.
 MOUNT = DriveMount(id=".volumes", path="", read_only=False)
 STACK = StackRecord(size=(UNUSED_SLOTS + SLOTS) * SLOT_SIZE, layers=())
+
+GROWTH_STEP, STEP_TIMEOUT = 32 * GIB, 120.0
 
 
 class VolumeDrive:
@@ -66,9 +69,13 @@ class VolumeDrive:
         slots = range(first_slot, len(self.disks))
         await guest.volumes.mount(self._device, [self._partition(slot) for slot in slots])
 
-    async def grow(self, guest: Guest, slot: int, size: int) -> None:
-        await self.disks[slot].grow(size)
-        await guest.volumes.grow(self._device, self._partition(slot))
+    async def grow_towards(self, guest: Guest, slot: int, size: int) -> None:
+        """Grow a volume by one step. The guest cannot freeze it meanwhile, so steps are short."""
+        await self.disks[slot].grow(min(size, self.disks[slot].size + GROWTH_STEP))
+        with time_limit(
+            STEP_TIMEOUT, GuestUnresponsive("the guest did not grow the volume in time")
+        ):
+            await guest.volumes.grow(self._device, self._partition(slot))
 
     async def flush(self) -> None:
         if self.disks:

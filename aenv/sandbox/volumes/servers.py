@@ -112,12 +112,15 @@ class VolumeServers:
             machine = await exits.enter_async_context(aclosing(await self._restore(volume)))
             server = VolumeServer(machine, self._volumes.of(volume.team), volume)
             self._by_volume[volume.id] = server
+            exits.callback(self._forget, volume.id, server)
             task_status.started(server)
             with server.lifetime:
                 _, evidence = await machine.wait_for_end()
                 log.warning("the machine that served volume %s ended: %s", volume.id, evidence)
-            if self._by_volume.get(volume.id) is server:
-                del self._by_volume[volume.id]
+
+    def _forget(self, volume_id: str, server: VolumeServer) -> None:
+        if self._by_volume.get(volume_id) is server:
+            del self._by_volume[volume_id]
 
     async def _restore(self, volume: VolumeRecord) -> Machine:
         if shortage := self._host.memory_pressure.shortage():

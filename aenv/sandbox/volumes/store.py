@@ -4,11 +4,12 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from aenv.errors import Conflict, NotFound, Unavailable
+from aenv.errors import Conflict, Damaged, NotFound, Unavailable
 from aenv.sandbox.snapshot import Snapshot
 from aenv.sandbox.snapshot_store import SnapshotStore
 from aenv.storage import volumes
 from aenv.storage.blocks.client import StackFile
+from aenv.storage.layers.runs import RunSet
 from aenv.storage.node_state import layer_pin
 from aenv.storage.pins import Pins
 from aenv.storage.records import GuestSettings, VolumeRecord, VolumeVersion
@@ -19,6 +20,10 @@ from aenv.teams import TeamScoped
 MAX_VOLUMES = 10_000  # Of a team.
 
 _NO_GUEST = GuestSettings(cpus=0, memory=0)
+
+
+class HoldLost(Conflict):
+    """The sandbox was taken for ended, and its volume was freed."""
 
 
 class VolumeStore(TeamScoped):
@@ -37,12 +42,13 @@ class VolumeStore(TeamScoped):
     ) -> VolumeRecord:
         return await self._table.change(self.team, volume_id, change)
 
-    async def delete(self, reference: str) -> None:
+    async def delete(self, reference: str) -> VolumeRecord:
         """Delete a volume. Snapshots and sandboxes name its layers themselves, and keep them."""
         volume = await self.find(reference)
         with suppress(NotFound):  # The swap landed, and its reply was lost.
             await self._table.remove(self.team, volume.id)
         self._snapshots.evict(list(volume.snapshot_ids))
+        return volume
 
     async def require_free_name(self, name: str) -> None:
         """Fail early what `create` or `clone` would, and keep the team within its limit."""
@@ -86,6 +92,24 @@ class VolumeStore(TeamScoped):
 
         return await self.change(volume_id, release)
 
+    async def is_unchanged(self, version: VolumeVersion, disk: StackFile) -> bool:
+        """Whether a disk has a version's files. A mount or a freeze writes only the superblock."""
+        with Pins() as pins, suppress(Damaged, NotFound):
+            changed = await disk.differences(await self.open(version.snapshot_id, pins))
+            return disk.size == version.size and RunSet.from_bytes(changed).end <= 1
+        return False
+
+    async def match_capture(self, volume: VolumeRecord, capture_id: str) -> VolumeRecord:
+        """Note that a writer's snapshot has the content of the volume's newest version."""
+
+        def match(stored: VolumeRecord) -> VolumeRecord:
+            if stored.newest.number != volume.newest.number:
+                return stored
+            newest = stored.newest.replace(capture_id=capture_id)
+            return stored.replace(versions=(*stored.versions[:-1], newest))
+
+        return await self.change(volume.id, match)
+
     def new_version(self, volume_id: str, disk: StackFile) -> Snapshot:
         return Snapshot(
             guest=_NO_GUEST, disk=disk, memory=None, team=self.team, volume_id=volume_id
@@ -108,7 +132,7 @@ class VolumeStore(TeamScoped):
 
         def check(volume: VolumeRecord) -> VolumeRecord:
             if holder and volume.holder != holder:
-                raise Conflict(f"sandbox {holder} no longer holds volume {volume.name!r}")
+                raise HoldLost(f"sandbox {holder} no longer holds volume {volume.name!r}")
             if volume.holder != holder or after not in (None, volume.newest.number):
                 raise _overtaken(volume)
             return volume

@@ -3,17 +3,20 @@
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from copy import copy
 from functools import partial
+from typing import NamedTuple
 
 import trio
 
-from aenv.errors import AenvError, NotFound, Unavailable
+from aenv.errors import AenvError, NotFound, SandboxEnded, Unavailable
 from aenv.sandbox.capturer import Capturer
 from aenv.sandbox.event_log import EventLog
 from aenv.sandbox.machine import Machine
+from aenv.sandbox.protocols import OwnershipLost
 from aenv.sandbox.snapshot import Snapshot
 from aenv.sandbox.state import SandboxState
-from aenv.sandbox.volumes.store import VolumeStore
+from aenv.sandbox.volumes.store import HoldLost, VolumeStore
 from aenv.storage.blocks.client import StackFile
 from aenv.storage.pins import Pins
 from aenv.storage.records import VolumeMount, VolumeRecord
@@ -21,6 +24,11 @@ from aenv.tasks import gather, time_limit
 
 COMMIT_TIMEOUT = 3600.0
 RELEASE_TIMEOUT = 5.0
+
+
+class _Failure(NamedTuple):
+    time: float
+    error: AenvError
 
 
 class VolumeWriter:
@@ -38,6 +46,7 @@ class VolumeWriter:
         self._events = events
         self._sandbox_id = state.record.id
         self._committed_until: dict[int, float] = {}  # By slot, in Trio's time.
+        self._failures: dict[int, _Failure] = {}
         self.slots = [slot for slot, mount in enumerate(self._mounts) if mount.mode == "rw"]
 
     def slot_of(self, volume_id: str) -> int:
@@ -77,15 +86,21 @@ class VolumeWriter:
             await gather(partial(release, slot) for slot in self.slots)
 
     async def commit_one(self, machine: Machine | None, slot: int, until: float) -> VolumeRecord:
-        """Commit what was written until that time. Calls that have queued share one commit."""
+        """Commit what was written until that time. Calls that have queued share one attempt."""
         if machine is None:
             return await self._commit_paused(slot)
         if until < self._committed_until.get(slot, -math.inf):
             return await self._volumes.find(self._mounts[slot].volume_id)
-        with Pins() as pins:
-            began = trio.current_time()
-            (view,) = await machine.seal_volumes(pins, [slot], force=False)
-            volume = await self._commit(slot, view.stack)
+        if (failure := self._failures.get(slot)) and until < failure.time:
+            raise copy(failure.error)
+        began = trio.current_time()
+        try:
+            with Pins() as pins:
+                (view,) = await machine.seal_volumes(pins, [slot], force=False)
+                volume = await self._commit(slot, view.stack)
+        except AenvError as error:
+            self._failures[slot] = _Failure(trio.current_time(), copy(error))
+            raise
         self._committed_until[slot] = began
         return volume
 
@@ -96,22 +111,27 @@ class VolumeWriter:
         with Pins() as pins:
             views = await machine.seal_volumes(pins, self.slots, force=True)
             stacks = {slot: view.stack for slot, view in zip(self.slots, views, strict=True)}
-            return await self._for_each(lambda slot: self._commit(slot, stacks[slot]))
+            return await self._for_each(lambda slot: self._commit_if_changed(slot, stacks[slot]))
 
     async def commit_at_end(self, machine: Machine | None, *, may_wait: bool) -> None:
         """With `may_wait`, an outage is raised, so that the sandbox stays with what it wrote."""
         try:
             await self.commit_all(machine)
         except AenvError as error:
-            if self._state.lost or (may_wait and isinstance(error, Unavailable)):
+            if self._state.lost:
                 raise
+            if may_wait and isinstance(error, Unavailable):
+                advice = (
+                    "try again, or kill it with `discardWrites=true` (`aenv rm --discard-writes`)"
+                )
+                raise Unavailable(f"{error}; {advice}") from error
             self._events.add(f"leaves its volumes as last committed, because {error}", "error")
 
     async def commit_captured(self, snapshot: Snapshot) -> None:
         """Commit every volume as it is in a capture that has just been taken."""
 
         async def commit(slot: int) -> None:
-            await self._commit(slot, snapshot.volumes[slot].stack, capture_id=snapshot.id)
+            await self._commit_if_changed(slot, snapshot.volumes[slot].stack, snapshot.id)
 
         await self._for_each(commit)
 
@@ -125,8 +145,24 @@ class VolumeWriter:
         if self._state.lost:
             raise self._state.gone_error()
         with Pins() as pins:
-            snapshot, after = await self._capturer.open_pause(pins), volume.newest.number
-            return await self._commit(slot, snapshot.volumes[slot].stack, after, snapshot.id)
+            snapshot = await self._capturer.open_pause(pins)
+            stack = snapshot.volumes[slot].stack
+            return await self._commit_if_changed(slot, stack, snapshot.id, volume)
+
+    async def _commit_if_changed(
+        self,
+        slot: int,
+        stack: StackFile,
+        capture_id: str | None = None,
+        after: VolumeRecord | None = None,
+    ) -> VolumeRecord:
+        """Add no version that would only push an older one out."""
+        volume = after or await self._volumes.find(self._mounts[slot].volume_id)
+        if not await self._volumes.is_unchanged(volume.newest, stack):
+            return await self._commit(
+                slot, stack, after.newest.number if after else None, capture_id
+            )
+        return await self._volumes.match_capture(volume, capture_id) if capture_id else volume
 
     @property
     def _mounts(self) -> tuple[VolumeMount, ...]:
@@ -146,15 +182,15 @@ class VolumeWriter:
         return volume
 
     async def _for_each(self, commit: Callable[[int], Awaitable[object]]) -> None:
-        """Commit each volume. A failure that no retry would mend is only logged."""
+        """Commit each volume, but for those that are no longer this sandbox's to commit."""
         for slot in self.slots:
             name = self._mounts[slot].name
             try:
                 await commit(slot)
-            except AenvError as error:
-                if self._state.lost:
-                    raise
-                if isinstance(error, Unavailable):
-                    raise Unavailable(f"cannot commit volume {name!r}: {error}") from error
+            except (SandboxEnded, OwnershipLost):
+                raise
+            except Unavailable as error:
+                raise Unavailable(f"cannot commit volume {name!r}: {error}") from error
+            except (NotFound, HoldLost) as error:
                 reason = "it was deleted" if isinstance(error, NotFound) else error
                 self._events.warn(f"cannot commit volume {name!r}: {reason}")

@@ -50,7 +50,6 @@ TRANSFER = struct.Struct("=8xQI12xI4x")  # offset, size, the flags that the file
 STATFS = struct.pack("=40xIII28x", BLOCK_SIZE, 255, BLOCK_SIZE)
 _REPLY = struct.Struct("=IiQ")
 WRITTEN_BODY = struct.Struct("=I4x")
-_WRITTEN = struct.Struct("=IiQI4x")
 
 
 class Attributes(NamedTuple):
@@ -76,7 +75,7 @@ def reply_header(number: int, length: int, error: int = 0) -> bytes:
 
 def written(number: int, size: int) -> bytes:
     """Encode the whole reply to a write."""
-    return _WRITTEN.pack(_WRITTEN.size, 0, number, size)
+    return reply_header(number, WRITTEN_BODY.size) + WRITTEN_BODY.pack(size)
 
 
 def accept_init(body: memoryview) -> bytes:

@@ -126,10 +126,13 @@ class Guest:
             for key, value in identity.items()
             for call in write_calls(f"{IDENTITY_FOLDER}/.{key}", value.encode())
         ]
-        async with self._link.connection(reserved=True) as connection, beside(meanwhile):
-            hello, clock, seed, dropped, *recorded = await connection.exchange(
-                ("hello",), _clock_call(), _seed_call(), ("drop_older",), *record
-            )
+        async with self._link.connection(reserved=True) as connection:
+            if meanwhile:  # Only a reply proves that the agent counts this connection as older.
+                await connection.exchange(_clock_call())
+            async with beside(meanwhile):
+                hello, clock, seed, dropped, *recorded = await connection.exchange(
+                    ("hello",), _clock_call(), _seed_call(), ("drop_older",), *record
+                )
             _check_version(hello)
             self._has_spawn_if = _offers(hello, b"spawn_if")
             self.trees.has_cgroups = _offers(hello, b"signal_tree")

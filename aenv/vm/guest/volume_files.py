@@ -17,7 +17,7 @@ from aenv.vm.guest.files import (
 )
 from aenv.vm.guest.link import Connection, Link
 from aenv.vm.guest.transfers import LargeBuffers, Read, Reader, TakeBuffer
-from aenv.vm.guest.volume_writer import VolumeWriter
+from aenv.vm.guest.tree_writer import TreeWriter
 from aenv.vm.guest.wire import Reply, fields, violation
 
 MAX_DEPTH = 500  # Of a tree. The agent goes to 512.
@@ -120,9 +120,9 @@ class OpenVolume:
         (await self._call("remove", path)).status.check(f"cannot remove {path!r}")
 
     @contextlib.asynccontextmanager
-    async def writer(self) -> AsyncIterator[VolumeWriter]:
+    async def writer(self) -> AsyncIterator[TreeWriter]:
         self.may_have_changed = True
-        writer = VolumeWriter(self._connection, self._take_buffer)
+        writer = TreeWriter(self._connection, self._take_buffer)
         try:
             yield writer
             await writer.settle()

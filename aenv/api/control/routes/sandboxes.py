@@ -139,9 +139,9 @@ async def relabel(services: Services, sandbox_id: str, body: requests.Relabel) -
 
 
 @routes.route("DELETE", "/sandboxes/{sandbox_id}", WRITE, 204)
-async def kill(services: Services, sandbox_id: str) -> None:
+async def kill(services: Services, sandbox_id: str, query: requests.Kill) -> None:
     """End a running or a paused sandbox."""
-    await (await services.manager.find(sandbox_id)).kill()
+    await (await services.manager.find(sandbox_id)).kill(discard_writes=query.discardWrites)
 
 
 @routes.route("POST", "/v2/sandboxes/{sandbox_id}/connect", WRITE, 200, 201)

@@ -9,24 +9,21 @@ from aenv.api.control.access import READ, WRITE
 from aenv.api.control.operations import Body, Query, Routes, Streamed
 from aenv.api.control.services import Services
 from aenv.api.control.uploads import Upload
-from aenv.api.control.volume_content.entries import VolumeEntry, entry_of, list_entries
+from aenv.api.control.volume_content.entries import VolumeEntry, entry_of, send_listing
 from aenv.api.control.volume_content.opening import reading, writing
 from aenv.api.control.volume_content.packing import pack
 from aenv.api.control.volume_content.paths import volume_path
 from aenv.api.control.volume_content.tar_reader import TarReader
 from aenv.api.control.volume_content.unpacking import Unpacked, Unpacker
 from aenv.api.credentials import Caller
-from aenv.errors import (
-    Conflict,
-    InvalidRequest,
-)
+from aenv.errors import Conflict, InvalidRequest
 from aenv.vm.guest.descriptions import MAX_ID, Attributes
 from aenv.vm.guest.volume_files import DEFAULT_OWNER
 
 FILE, DIRECTORY, PATH, ARCHIVE = (
     f"{CONTENT_PREFIX}{{volume}}/{kind}" for kind in ("file", "dir", "path", "archive")
 )
-BYTES, TAR = "application/octet-stream", "application/x-tar"
+BYTES, TAR, JSON = "application/octet-stream", "application/x-tar", "application/json"
 
 Id = Annotated[int, Field(ge=0, le=MAX_ID)]
 Mode = Annotated[int, Field(ge=0, le=0o7777)]
@@ -70,14 +67,19 @@ async def describe(services: Services, caller: Caller, volume: str, query: AtPat
         return entry_of(path, await files.describe(path))
 
 
-@routes.route("GET", DIRECTORY, READ, 200)
+@routes.route("GET", DIRECTORY, READ, 200, media_types=[JSON])
 async def list_directory(
-    services: Services, caller: Caller, volume: str, query: Listing
-) -> list[VolumeEntry]:
+    services: Services,
+    caller: Caller,
+    volume: str,
+    query: Listing,
+    reply: Streamed[list[VolumeEntry]],
+) -> None:
     """List what is in a directory, down to `depth` levels."""
     path = volume_path(query.path)
     async with reading(services, caller, volume) as files:
-        return await list_entries(files, path, query.depth)
+        turn = services.long_listings.hold(services.team)
+        await send_listing(files, path, query.depth, turn, reply.open(JSON))
 
 
 @routes.route("GET", FILE, WRITE, 200, 206, media_types=[BYTES])

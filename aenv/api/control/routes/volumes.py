@@ -140,11 +140,16 @@ async def list_versions(services: Services, volume: str) -> list[VersionInfo]:
 @routes.route("POST", "/volumes/{volume}/versions", WRITE, 201)
 async def commit(services: Services, volume: str, body: NewVersion) -> VersionInfo:
     """Commit what the volume's writer has written, and give the newest version."""
-    committed = await services.volume_access.commit(volume)
-    if body.name is None:
-        return _describe_version(committed.newest)
-    number = str(committed.newest.number)
-    return await name_version(services, committed.id, number, VersionName(name=body.name))
+    found, name = await services.volumes.find(volume), body.name
+    if name is not None:
+        volumes.check_version_name(found, name, found.newest)
+    committed = (await services.volume_access.commit(found)).newest
+    if name is None:
+        return _describe_version(committed)
+    named = await services.volumes.change(
+        found.id, lambda stored: volumes.with_commit_name(stored, committed, name)
+    )
+    return _describe_version(volumes.find_version(named, name))
 
 
 @routes.route("PATCH", "/volumes/{volume}/versions/{version}", WRITE, 200)
@@ -172,7 +177,7 @@ async def _describe(services: Services, volume: VolumeRecord) -> VolumeInfo:
         "volumeID": volume.id,
         "name": volume.name,
         "sizeMB": volume.newest.size // MIB,
-        "storedBytes": volumes.stored_bytes([volume]),
+        "storedBytes": volumes.stored_bytes(volume),
         "version": volume.newest.number,
         "holderID": await services.volume_access.name_holder(volume),
         "createdAt": timestamp(volume.created_at),

@@ -2,10 +2,13 @@
 
 import posixpath
 import stat
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Literal, NotRequired
 
+from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
+from aenv.api.control.downloads import Download
 from aenv.api.envd.entries import timestamp
 from aenv.config import MIB
 from aenv.errors import TooLarge
@@ -13,6 +16,7 @@ from aenv.vm.guest.descriptions import Description
 from aenv.vm.guest.volume_files import OpenVolume
 
 MAX_LISTED, MAX_LISTED_TEXT = 250_000, 32 * MIB
+PIECE_ENTRIES = 1000  # A listing of fewer is short.
 
 EntryType = Literal["file", "directory", "symlink", "unknown"]
 
@@ -37,6 +41,9 @@ class VolumeEntry(TypedDict):
     target: NotRequired[str]
 
 
+_ENTRY = TypeAdapter(VolumeEntry)
+
+
 def entry_of(path: str, found: Description) -> VolumeEntry:
     path = _unicode(path)
     entry: VolumeEntry = {
@@ -56,19 +63,38 @@ def entry_of(path: str, found: Description) -> VolumeEntry:
     return entry
 
 
-async def list_entries(volume: OpenVolume, path: str, depth: int) -> list[VolumeEntry]:
-    """List what is below a directory, by name, with each folder before what it holds."""
+async def send_listing(
+    volume: OpenVolume,
+    path: str,
+    depth: int,
+    turn: AbstractAsyncContextManager[None],
+    out: Download,
+) -> None:
+    """List what is below a directory, by name, with each folder before what it holds.
+
+    Sorting needs all of it in memory, so a long listing waits for its `turn`.
+    """
     tree = await volume.read_tree(path, depth, with_content=False)
-    entries, size = [], 0
-    while found := await tree.next_entry():
-        entries.append(entry_of(path.rstrip("/") + found.name, found))
-        size += len(path) + len(found.name) + len(found.target)
-        if len(entries) > MAX_LISTED or size > MAX_LISTED_TEXT:
-            raise TooLarge(
-                f"a listing is limited to {MAX_LISTED} entries and {MAX_LISTED_TEXT // MIB} MiB of "
-                "paths; ask for less depth, or download the folder as an archive"
-            )
-    return sorted(entries, key=lambda entry: entry["path"].replace("/", "\0"))
+    entries, size = list[tuple[str, bytes]](), 0
+    async with AsyncExitStack() as exits:
+        while found := await tree.next_entry():
+            entry = entry_of(path.rstrip("/") + found.name, found)
+            entries.append((entry["path"].replace("/", "\0"), _ENTRY.dump_json(entry)))
+            size += len(path) + len(found.name) + len(found.target)
+            if len(entries) > MAX_LISTED or size > MAX_LISTED_TEXT:
+                raise TooLarge(
+                    f"a listing is limited to {MAX_LISTED} entries and {MAX_LISTED_TEXT // MIB} "
+                    "MiB of paths; ask for less depth, or download the folder as an archive"
+                )
+            if len(entries) == PIECE_ENTRIES:
+                await exits.enter_async_context(turn)
+        entries.sort()
+        await out.write(b"[")
+        for start in range(0, len(entries), PIECE_ENTRIES):
+            piece = b",".join(text for _, text in entries[start : start + PIECE_ENTRIES])
+            await out.write(b"," + piece if start else piece)
+        await out.write(b"]")
+    await out.finish()
 
 
 def _unicode(name: str) -> str:

@@ -11,7 +11,7 @@ from aenv.api.control.volume_content.tar_reader import TarReader
 from aenv.errors import InvalidRequest
 from aenv.vm.guest.descriptions import NANOSECONDS, Attributes
 from aenv.vm.guest.files import MAX_PATH_SIZE, ancestors_of
-from aenv.vm.guest.volume_writer import VolumeWriter
+from aenv.vm.guest.tree_writer import TreeWriter
 
 MAX_TIME = 1 << 40  # In seconds from 1970, either way. ext4 keeps less.
 ENTRY_SIZE = 256  # What an entry takes of a quota beside its content: its inode.
@@ -24,7 +24,7 @@ class Unpacked(TypedDict):
 
 class Unpacker:
     def __init__(
-        self, writer: VolumeWriter, top: str, owner: Attributes, charge: Callable[[int], None]
+        self, writer: TreeWriter, top: str, owner: Attributes, charge: Callable[[int], None]
     ) -> None:
         """`charge` is told each entry's size before that is written, and may refuse it."""
         self._writer = writer

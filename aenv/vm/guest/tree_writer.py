@@ -27,7 +27,7 @@ class _Step(NamedTuple):
     harmless_errno: int = 0
 
 
-class VolumeWriter:
+class TreeWriter:
     """A method's failure may be raised by a later one. `settle` raises any that is left."""
 
     def __init__(self, connection: Connection, take_buffer: TakeBuffer) -> None:
