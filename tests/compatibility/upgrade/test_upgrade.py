@@ -19,6 +19,7 @@ from tests.api.helpers import routing, start_server
 from tests.compatibility.interface import RECORDINGS, broken_promises, offered
 from tests.support.counter import COUNT, start_counter
 from tests.support.harness import AENV, WAIT_TIMEOUT, Node, eventually, run
+from tests.support.note_volume import NoteVolume, read_note, write_note
 
 TEMPLATE = (
     Template()
@@ -27,6 +28,7 @@ TEMPLATE = (
     .run_cmd("head -c 9 /dev/urandom | base64 > token")
     .set_start_cmd("touch /tmp/up; exec sleep infinity", wait_for_file("/tmp/up"))
 )
+BOOTED_AT = "stat -c %y /tmp/up"
 
 
 def build(node):
@@ -133,6 +135,58 @@ def test_a_built_template_starts_and_its_steps_stay_cached(node, stored):
     assert run(node.create("built"), check).split() == [stored.token, "yes", "1"]
     assert not [line for line in build(node) if "the machine" in line]
     assert run(node.create("built"), check).split() == [stored.token, "yes", "1"]
+
+
+def test_a_template_of_the_release_takes_a_volume(node, stored):
+    volume = NoteVolume(node)
+    writer = volume.mount(node, template="built")
+    check = "cat token; echo $BUILT; pgrep -c sleep"
+    assert run(writer, check).split() == [stored.token, "yes", "1"]
+    write_note(writer, "kept")
+    booted_at = run(writer, BOOTED_AT)
+    writer.kill()
+    reader, plain = volume.mount(node, "ro", "built"), node.create("built")
+    assert read_note(reader) == "kept"
+    assert run(reader, BOOTED_AT) == booted_at != run(plain, BOOTED_AT)  # Again, but only once.
+    assert run(plain, check).split() == [stored.token, "yes", "1"]
+
+
+def test_a_live_snapshot_of_the_release_refuses_a_volume_and_starts_without(node):
+    volume = NoteVolume(node)
+    refusal = volume.try_to_mount(node, "named")
+    assert (refusal.status_code, "volume" in refusal.json()["message"]) == (400, True)
+    assert volume.describe(node)["holderID"] is None
+    assert run(node.create("named"), COUNT) == "2"
+
+
+def test_the_release_restores_a_new_snapshot_without_volumes_and_harms_no_volume(start_release):
+    old = start_release()
+    assert old.stop() == 0
+    new = Node(old.home).start()
+    try:
+        plain, volume = new.create(), NoteVolume(new)
+        start_counter(plain)
+        assert run(plain, COUNT) == "1"
+        plain.create_snapshot("plain")
+        plain.pause()
+        writer = volume.start_writer(new)
+        writer.create_snapshot("with-volume")
+        writer.pause()
+        assert new.stop() == 0
+
+        old.start()
+        assert run(old.create("plain"), COUNT) == run(old.connect(plain), COUNT) == "2"
+        old.connect(plain).pause()
+        for path in "/v2/sandboxes", f"/sandboxes/{writer.sandbox_id}/connect":
+            assert old.api.post(path, json={"templateID": "with-volume", "timeout": 9}).is_error
+        assert old.api.post("/gc").is_error
+        assert old.stop() == 0
+
+        new.start()
+        assert run(new.connect(plain), COUNT) == "3"
+        assert volume.committed(new) == read_note(new.connect(writer)) == "later"
+    finally:
+        new.stop(signal.SIGKILL)
 
 
 def test_nothing_kills_the_releases_agent(node, stored, tmp_path):
