@@ -55,7 +55,7 @@ class VolumeUser(User):
         # Most of the time it has a writer.
         if not volume.writer and self._has_room and self._rng.random() < 1 / 2:
             await self._perform("mount rw", partial(self._mount, volume, "rw"), None)
-        elif self._rng.random() < 1 / 3:
+        elif self._rng.random() < 1 / 2:
             choices = self._volume_choices(volume)
             ((kind, _, operation),) = self._rng.choices(choices, [x for _, x, _ in choices])
             await self._perform(kind, operation, None)

@@ -42,7 +42,9 @@ class Witness(VolumeUser):
         await self._do("write to a full disk", write)
 
     async def check_recovery(self) -> None:
-        """Show that the sandbox can be captured whole after a fault, and then kill it."""
+        """Show that the sandbox still holds its volume and can be captured whole. Then kill it."""
+        if (volume := self._model.volume) and volume.writer:
+            await self._perform("mount as a second writer", partial(self._contend, volume), None)
         await self.pause_and_resume()
         await self.clean_up()
 
