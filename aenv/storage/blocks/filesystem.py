@@ -42,6 +42,8 @@ from aenv.tasks import in_thread
 TIME_SLICE = 0.001
 # How many speculative reads have their frames decoded together.
 SPECULATIVE_BATCH = 32
+# In frames. A dataset is read a sample at a time, and what lies behind one is seldom wanted next.
+VOLUME_FETCH_AFTER = 32
 
 # Takes the request's number, its inode and its body. Returns the reply, or None to reply later.
 Handler = Callable[[int, int, memoryview], Sequence[Piece] | None]
@@ -183,7 +185,9 @@ class BlockFilesystem:
         self._reclaimer.record_read(file)
         file.working_set.add([read.blocks])
         parts = file.content.parts(*read.blocks, wait=False)
-        if (pieces := self._frames.resolve_decoded(parts, read_ahead=True)) is not None:
+        fetch_after = VOLUME_FETCH_AFTER if isinstance(file.content, SlottedDisk) else 0
+        pieces = self._frames.resolve_decoded(parts, read_ahead=True, fetch_after=fetch_after)
+        if pieces is not None:
             return read.trim(pieces)
         use, otherwise = partial(self._send, read), partial(self._read_again, read)
         if not self._frames.resolve_cached(parts, use, otherwise):
@@ -211,7 +215,9 @@ class BlockFilesystem:
         pieces = None
         with pins, waiting:
             try:
-                pieces = await self._frames.resolve(parts)
+                # `_read` has counted it, with a volume's own rule for fetching ahead.
+                is_volume = isinstance(read.file.content, SlottedDisk)
+                pieces = await self._frames.resolve(parts, read_ahead=not is_volume)
             except (AenvError, OSError) as error:
                 _record_fault(read.file, error)
         del read.file.reads[waiting]

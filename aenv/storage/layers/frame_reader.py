@@ -97,7 +97,7 @@ class FrameReader:
         # For the frame that a sequential reader would want next: how many it has read in a row.
         self._streaks = OrderedDict[tuple[str, int], int]()
 
-    async def resolve(self, parts: list[Part]) -> list[Piece]:
+    async def resolve(self, parts: list[Part], *, read_ahead: bool = True) -> list[Piece]:
         """Resolve the parts, however long that takes."""
         pieces: list[Piece] = []
         with Pins(*files_of(parts)):
@@ -107,13 +107,20 @@ class FrameReader:
                     pieces.append(await file.read_in_thread(start, end, self._read_threads))
                 elif isinstance(part, tuple):
                     index, number, start, end = part
-                    pieces.append((await self.read(index, number))[start:end])
+                    pieces.append(
+                        (await self.read(index, number, read_ahead=read_ahead))[start:end]
+                    )
                 else:
                     pieces.append(part)
         return pieces
 
-    def resolve_decoded(self, parts: list[Part], *, read_ahead: bool) -> list[Piece] | None:
-        """Resolve the parts from memory, or return None."""
+    def resolve_decoded(
+        self, parts: list[Part], *, read_ahead: bool, fetch_after: int = 0
+    ) -> list[Piece] | None:
+        """Resolve the parts from memory, or return None.
+
+        Nothing is fetched ahead of a reader until it has read `fetch_after` frames in order.
+        """
         pieces: list[Piece] = []
         found: dict[tuple[LayerIndex, int], memoryview] = {}
         now, is_whole = trio.current_time(), True
@@ -127,7 +134,7 @@ class FrameReader:
             if (view := found.get((index, number))) is None:
                 view = self._decoded.get(index.digest(number), now)
                 if read_ahead and (view is None or (index.id, number) in self._streaks):
-                    self._prefetch_if_sequential(index, number)
+                    self._prefetch_if_sequential(index, number, fetch_after)
                 if view is None:
                     is_whole = False  # The other frames still count towards a streak.
                     continue
@@ -237,14 +244,16 @@ class FrameReader:
             if (fetching := self._claims.get(frame.digest)) is not None:
                 await fetching.wait()
 
-    async def read(self, index: LayerIndex, number: int) -> memoryview:
+    async def read(self, index: LayerIndex, number: int, *, read_ahead: bool = True) -> memoryview:
         """Return a decoded frame, waiting for as long as the store is unavailable.
 
         It does not give up, since a failed read of mapped RAM kills the guest.
         """
         frame = index.frame(number)
-        if frame.digest not in self._decoded or (index.id, number) in self._streaks:
-            self._prefetch_if_sequential(index, number)
+        if read_ahead and (
+            frame.digest not in self._decoded or (index.id, number) in self._streaks
+        ):
+            self._prefetch_if_sequential(index, number, 0)
         if frame.digest in self._decoded or frame in self._cache:
             self.hits += 1
         else:
@@ -304,7 +313,7 @@ class FrameReader:
                 self.cache_read_bytes += read_size
                 self._decoded.add(decoded)
 
-    def _prefetch_if_sequential(self, index: LayerIndex, number: int) -> None:
+    def _prefetch_if_sequential(self, index: LayerIndex, number: int, fetch_after: int) -> None:
         if (index.id, number + 1) in self._streaks and (index.id, number) not in self._streaks:
             return  # It has been counted.
         streak = self._streaks[index.id, number + 1] = self._streaks.pop((index.id, number), 0) + 1
@@ -319,6 +328,8 @@ class FrameReader:
             self._decode_aheads += 1
             digests = index.digests(number + 1, number + 1 + 2 * min(streak, STREAM_BATCH))
             self._nursery.start_soon(self._decode_ahead, digests)
+        if streak < fetch_after:
+            return
         # Never more than it has read so far, so that at most half of what is fetched is waste.
         window = min(streak, MAX_PREFETCH_FRAMES, self._cache.limit // FRAME_SIZE // 16)
         step = max(1, window // 4)  # Looking ahead at every frame would cost more than decoding it.
