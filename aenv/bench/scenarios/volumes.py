@@ -25,7 +25,9 @@ TRANSFER_MIB = 256
 TURNS = 3  # In each round, of what takes only a moment.
 PATH = "/volume"
 
-_READ = f"cd {PATH}/data && ls | head -{SHARED_MIB} | xargs cat > /dev/null"
+_READ = f"cd {PATH}/data && {{listing}} | head -{SHARED_MIB} | xargs cat > /dev/null"
+# Inodes are numbered in the order in which their files were written. Names are not.
+_LISTINGS = {"adjacent": "ls -i | sort -n | grep -o '[^ ]*$'", "scattered": "ls"}
 _LOAD_PROGRAMS = "ls / | head | xargs echo | cat"  # So that fetching them is not counted.
 _CHANGE = """
 import os, random
@@ -47,7 +49,7 @@ async def costs(bench: BenchContext) -> list[Row]:
     amount = f"{mib >> 10} GiB" if mib == LARGE_MIB else f"{mib} MiB"
     return [
         *await _starts(bench, large, amount),
-        await _shared_reads(bench, large),
+        *[await _shared_reads(bench, large, layout) for layout in _LISTINGS],
         *await _clones(bench, large, small, amount),
         await _commits(bench, large, amount, files=1),
         await _commits(bench, large, amount, files=128),
@@ -70,14 +72,16 @@ async def _starts(bench: BenchContext, volume: str, amount: str) -> list[Row]:
     return [Row(f"{title}, {mode}", "ms", x, plain, at_most=1.25) for mode, x in by_mode.items()]
 
 
-async def _shared_reads(bench: BenchContext, volume: str) -> Row:
+async def _shared_reads(bench: BenchContext, volume: str, layout: str) -> Row:
+    read = _READ.format(listing=_LISTINGS[layout])
+
     async def fetched_by(readers: int) -> Series:
         async with bench.second_node("readers") as node:
             await node.kill(await node.run(await node.create(), _LOAD_PROGRAMS))
             await wait_until_idle(node)
             before, _ = await node.fetched_bytes()
             sandboxes = await gather([partial(_start_with, node, f"{volume}:ro")] * readers)
-            await gather(partial(node.run, each, _READ) for each in sandboxes)
+            await gather(partial(node.run, each, read) for each in sandboxes)
             after, _ = await node.fetched_bytes()
             await node.kill(*sandboxes)
             await node.stop()
@@ -88,7 +92,7 @@ async def _shared_reads(bench: BenchContext, volume: str) -> Row:
         return Series("aenv" if readers > 1 else "one sandbox", [mib])
 
     count = bench.scaled(READERS)
-    title = f"fetched when {count} sandboxes read the same {SHARED_MIB} MiB of a volume"
+    title = f"fetched when {count} sandboxes read the same {SHARED_MIB} MiB of a volume, {layout}"
     return Row(title, "MiB", await fetched_by(count), await fetched_by(1), at_most=1.1)
 
 
