@@ -247,6 +247,28 @@ async def test_readers_share_fetches_and_only_a_sequential_one_prefetches(tmp_pa
     assert layers.frames.fetched_bytes < 1.01 * size
 
 
+async def test_fetching_ahead_can_wait_for_a_long_run(tmp_path, nursery, pins):
+    store, frames = MemoryStore(), 200
+    writer, layers = (
+        LayerStore(store, FrameCache(tmp_path / x, GIB), tmp_path, nursery) for x in "ab"
+    )
+    disk = pins.add(CowDisk(Stack(frames * FRAME_SIZE), tmp_path))
+    disk.write(0, random.randbytes(disk.size))
+    stack = await layers.load(disk.size, await writer.commit(disk.seal()), pins)
+
+    async def read_frames(start, end):
+        for frame in range(start, end, 2):
+            parts = stack.parts(frame * FRAME_BLOCKS, (frame + 2) * FRAME_BLOCKS)
+            if layers.frames.resolve_decoded(parts, read_ahead=True, fetch_after=32) is None:
+                await layers.frames.resolve(parts, read_ahead=False)
+
+    await read_frames(0, 30)
+    assert layers.frames.fetched_bytes < 30.1 * FRAME_SIZE
+    store.reads = 0
+    await read_frames(30, frames)
+    assert store.reads < frames / 5
+
+
 async def test_a_layer_is_held_from_before_its_upload_until_its_last_stack_goes(
     store, open_layers, tmp_path, monkeypatch, pins
 ):
