@@ -90,7 +90,7 @@ async def test_a_node_that_is_not_told_of_a_revocation_finds_it_soon(autojump_cl
     nursery.start_soon(there.refresh_forever)
     team = await Teams(here).create("red", Quota())
     key, described = await Teams(here).create_key("red", "", read_only=True, lifetime=None)
-    assert await there.check_key(key) == (team, described.id, True)
+    assert await there.check_key(key) == (team, described.id, True, None)
     await there.rotate(there.api_key, grace=0)
     assert (await here.check_key(key)).team == team
     await Teams(here).revoke_key(described.id)

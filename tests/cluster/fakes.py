@@ -51,7 +51,7 @@ class FakeMachine:
         return False
 
     @asynccontextmanager
-    async def hold(self, pins, *, memory):
+    async def hold(self, pins, *, memory, volumes=()):
         self.is_still, self.disk = True, self.disk.extended(self._pins)
         try:
             with self.timing.of("stall"):

@@ -166,5 +166,5 @@ async def test_a_429_of_the_router_has_retry_after(monkeypatch):
     monkeypatch.setattr(
         "aenv.api.router.connection_of", lambda _: SimpleNamespace(is_hijacked=False)
     )
-    await _Reply({"type": "http"}, send, None).fail(Busy("full"))
+    await _Reply({"type": "http", "path": "/"}, send, None).fail(Busy("full"))
     assert (sent[0]["status"], dict(sent[0]["headers"])[b"retry-after"]) == (429, b"1")

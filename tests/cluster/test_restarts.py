@@ -225,10 +225,10 @@ def block_next_capture(machine, simulation):
         return began.is_set() and simulation.store.is_down
 
     @asynccontextmanager
-    async def hold_after_read(pins, *, memory):
+    async def hold_after_read(pins, **options):
         began.set()
         await retry(partial(simulation.store.get, "frame"), math.inf)
-        async with hold(pins, memory=memory) as snapshot:
+        async with hold(pins, **options) as snapshot:
             yield snapshot
 
     machine.hold, machine.waits_for_store = hold_after_read, waits_for_store
@@ -324,9 +324,9 @@ def test_a_fork_that_a_stop_overtakes_does_not_blame_a_lack_of_room(check):
         (machine,) = machines_of(simulation, sandbox)
         hold = machine.hold
 
-        def hold_as_the_stop_begins(pins, *, memory):
+        def hold_as_the_stop_begins(pins, **options):
             node.manager.admission.is_stopping = True
-            return hold(pins, memory=memory)
+            return hold(pins, **options)
 
         machine.hold = hold_as_the_stop_begins
         for each in simulation.nodes.values():

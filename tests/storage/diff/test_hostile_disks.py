@@ -109,6 +109,12 @@ def by_debugfs(*commands):
     return lambda image: image.debugfs(*commands)
 
 
+def rename_a_leaf(image):
+    """All its names, since under a random seed any one may hash to the same leaf again."""
+    block = image.block_of("/many", 1)
+    image.write(block, 0, image.read(block * BLOCK_SIZE, BLOCK_SIZE).replace(b"name-", b"NAME-"))
+
+
 def loop_the_extent_tree(image):
     block = tree_block(image)
     image.debugfs("sif /pieces block[1] 0x20004")
@@ -123,7 +129,7 @@ DAMAGE = {
     "second dot-dot": (in_directory(b"\3\1two", b"\2\1.."), "invalid name"),
     "entry's length": (in_directory(b"\x0c\0\1\2.", b"\0\0"), "invalid entry"),
     "entry's type": (in_directory(b"\2sub", b"\1"), "not of the type"),
-    "name in the wrong leaf": (in_directory(b"name-", b"NAME-", "/many", 1), "hides a name"),
+    "name in the wrong leaf": (rename_a_leaf, "hides a name"),
     "index's hash": (in_index(40, struct.pack("<I", 2)), "hides a name"),
     "leaf left out": (in_index(34, b"\1\0"), "blocks that its index lacks"),
     "leaf twice": (in_index(44, b"\1\0\0\0"), "invalid index"),

@@ -64,15 +64,16 @@ def test_every_thread_is_unprivileged_and_under_the_vmms_own_filter(pair):
 def test_it_sees_its_own_files_and_no_others(node, pair):
     source, child = (Path(f"/proc/{pid}/root") for pid in pair)
     assert {each.name for each in (child / "vm").iterdir()} - {"api"} == {
-        *("ram", "disk", "tools", "state", "occupant")
+        *("ram", "disk", "tools", "drive0", "state", "occupant")
     }
     assert not (child / "vm/disk").samefile(source / "vm/disk")
+    assert not (child / "vm/drive0").samefile(source / "vm/drive0")  # That of its volumes.
     assert {each.name for each in (child / "dev").iterdir()} <= {"null", "urandom", "kvm", "net"}
     for path in "/proc", "/sys", "/run", "/etc/passwd", "/bin/sh", node.home, node.store:
         assert not os.path.lexists(f"{child}{path}")
     mounts = [line.split() for line in Path(f"/proc/{pair[1]}/mountinfo").read_text().splitlines()]
     writable = {fields[4] for fields in mounts if "rw" in fields[5].split(",")}
-    assert writable == {"/vm", "/vm/ram", "/vm/disk", "/vm/tools"}
+    assert writable == {"/vm", "/vm/ram", "/vm/disk", "/vm/tools", "/vm/drive0"}
     for each in Path(f"/proc/{pair[1]}/fd").iterdir():
         assert not stat.S_ISDIR(each.stat().st_mode)
     assert not [each for each in descriptors(pair[1]) if each.startswith(("mnt:", "net:"))]
