@@ -42,6 +42,16 @@ class Location(NamedTuple):
         return self.path.endswith("/") or self.split()[1] == CONTENTS
 
 
+def require_two_sides(
+    sources: list[Location], target: Location, noun: str, command: str, metavar: str
+) -> None:
+    if any(bool(each.remote) == bool(target.remote) for each in sources):
+        raise InvalidRequest(
+            f"one side must be in a {noun} and the other here\nWrite `{command} FILE "
+            f"{metavar}:PATH` or `{command} {metavar}:PATH FILE`, and ./FILE if it has a colon."
+        )
+
+
 def destination(
     source: Location, target: Location, *, is_folder: bool, is_one_of_many: bool
 ) -> tuple[str, str]:

@@ -408,16 +408,19 @@ class Sandbox:
         self, volume_id: str, until: float, written_in: Machine | None = None
     ) -> VolumeRecord:
         """Commit what it had written to one of its volumes by that time of Trio's clock."""
-        if written_in not in (None, self.machine):
-            raise GuestGone(f"sandbox {self.id} was paused or rolled back")
+        if written_in:
+            self._require_machine(written_in)
         return await self.volumes.commit_one(self.machine, self.volumes.slot_of(volume_id), until)
 
     @command
     async def use_machine(self, machine: Machine, work: Callable[[], Awaitable[None]]) -> None:
         """Do something in its guest that no capture may interrupt."""
+        self._require_machine(machine)
+        await work()
+
+    def _require_machine(self, machine: Machine) -> None:
         if machine is not self.machine:
             raise GuestGone(f"sandbox {self.id} was paused or rolled back")
-        await work()
 
     @command
     async def replace_pause(self, old_id: str, changed: Snapshot, /) -> None:

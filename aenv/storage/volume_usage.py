@@ -6,7 +6,6 @@ from functools import partial
 
 import trio
 
-from aenv.storage.records import VolumeRecord
 from aenv.storage.stores.base import Entry, Store
 from aenv.storage.table import MAX_CONCURRENT_READS
 from aenv.storage.volumes import VolumeTable, layer_sizes
@@ -27,15 +26,13 @@ class VolumeUsage:
     """A count lists the records, and reads only those that have changed since the last."""
 
     def __init__(self, store: Store) -> None:
-        self._store = store
         self._table = VolumeTable(store)
         self._counted: dict[str, dict[Entry, _Counted]] = {}  # By team.
 
     async def by_team(self, team: str | None = None) -> defaultdict[str, int]:
         """Count the bytes of one team, or of all. A layer that volumes share counts once."""
-        prefix, listed = f"{team}/" if team else "", defaultdict[str, dict[Entry, _Counted]](dict)
-        for entry in await self._store.walk(f"{VolumeRecord.folder}/{prefix}".rstrip("/")):
-            entry = entry._replace(name=prefix + entry.name)
+        listed = defaultdict[str, dict[Entry, _Counted]](dict)
+        for entry in await self._table.live_entries(team):
             owner = entry.name.partition("/")[0]
             listed[owner][entry] = self._counted.get(owner, {}).get(entry) or _Counted()
         self._counted = (self._counted if team else {}) | listed

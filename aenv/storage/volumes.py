@@ -8,7 +8,7 @@ from functools import partial
 from aenv.errors import AlreadyExists, Conflict, InvalidRequest, NotFound
 from aenv.ids import ID_LENGTH, derived_id, is_id, new_id
 from aenv.storage.records import VolumeRecord, VolumeVersion
-from aenv.storage.stores.base import Store
+from aenv.storage.stores.base import Entry, Store
 from aenv.storage.table import MAX_CONCURRENT_READS, Table, encode
 from aenv.tasks import gather
 
@@ -36,11 +36,14 @@ class VolumeTable(Table[VolumeRecord]):
                 return row.record
         raise _not_found(reference)
 
-    async def live_names(self, team: str | None = None) -> list[str]:
+    async def live_entries(self, team: str | None = None) -> list[Entry]:
         """List the records of one team's volumes, or of all. Deleted volumes cost no read."""
         prefix = f"{team}/" if team else ""
         entries = await self._store.walk(f"{VolumeRecord.folder}/{prefix}".rstrip("/"))
-        return [prefix + entry.name for entry in entries if entry.size != _DELETED_SIZE]
+        return [x._replace(name=prefix + x.name) for x in entries if x.size != _DELETED_SIZE]
+
+    async def live_names(self, team: str | None = None) -> list[str]:
+        return [entry.name for entry in await self.live_entries(team)]
 
     async def of_team(self, team: str) -> list[VolumeRecord]:
         reads = (partial(self.get_readable, name) for name in await self.live_names(team))

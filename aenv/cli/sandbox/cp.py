@@ -8,14 +8,21 @@ from typing import Annotated
 import typer
 
 from aenv.cli import options
-from aenv.cli.locations import Location, destination, local_destination, packer_of, receive
+from aenv.cli.locations import (
+    Location,
+    destination,
+    local_destination,
+    packer_of,
+    receive,
+    require_two_sides,
+)
 from aenv.cli.lookup import ID_LENGTH, find_sandbox
 from aenv.cli.output import transfer_bar
 from aenv.cli.sandbox.signals import exit_on_signal
 from aenv.client.api import connect
 from aenv.client.archives.packing import coalesce
 from aenv.client.envd import TOOLS_DIR, CommandResult, Guest
-from aenv.errors import GuestError, InvalidRequest
+from aenv.errors import GuestError
 
 MAX_ERROR_LINES = 10
 
@@ -38,11 +45,7 @@ def cp(
     FOLDER/. means all that is in the folder.
     """
     *origins, end = (Location.parse(each, "sandbox", _ID_PREFIX) for each in (*sources, target))
-    if any(bool(each.remote) == bool(end.remote) for each in origins):
-        raise InvalidRequest(
-            "one side must be in a sandbox and the other here\n"
-            "Write `aenv cp FILE ID:PATH` or `aenv cp ID:PATH FILE`, and ./FILE if it has a colon."
-        )
+    require_two_sides(origins, end, "sandbox", "aenv cp", "ID")
     with exit_on_signal(), connect() as client:
         for origin in origins:
             sandbox_id = find_sandbox(client, origin.remote or end.remote or "")

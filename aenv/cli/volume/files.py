@@ -8,7 +8,14 @@ from typing import Annotated
 
 import typer
 
-from aenv.cli.locations import Location, destination, link_error, local_destination, packer_of
+from aenv.cli.locations import (
+    Location,
+    destination,
+    link_error,
+    local_destination,
+    packer_of,
+    require_two_sides,
+)
 from aenv.cli.output import Column, age, plural, quoted, show_list, size
 from aenv.cli.sandbox.signals import exit_on_signal
 from aenv.cli.volume.content import Content, Owner
@@ -43,11 +50,7 @@ def cp(
     FOLDER/. means all that is in the folder.
     """
     *origins, end = map(_parse, (*sources, target))
-    if any(bool(each.remote) == bool(end.remote) for each in origins):
-        raise InvalidRequest(
-            "one side must be in a volume and the other here\nWrite `aenv volume cp FILE "
-            "VOLUME:PATH` or `aenv volume cp VOLUME:PATH FILE`, and ./FILE if it has a colon."
-        )
+    require_two_sides(origins, end, "volume", "aenv volume cp", "VOLUME")
     if owner and not end.remote:
         raise InvalidRequest("--owner is for a copy into a volume")
     with exit_on_signal(), connect(timeout=None) as client:

@@ -32,9 +32,8 @@ class Room:
 @asynccontextmanager
 async def reading(services: Services, caller: Caller, reference: str) -> AsyncIterator[OpenVolume]:
     volume = await _find(services, caller, reference)
-    with _explaining_full(volume):
-        async with services.volume_access.reading(volume) as files, files.opened() as opened:
-            yield opened
+    async with services.volume_access.reading(volume) as files, files.opened() as opened:
+        yield opened
 
 
 @asynccontextmanager
