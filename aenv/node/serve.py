@@ -43,6 +43,7 @@ def run_node(config: Config) -> None:
     logs.configure(config.log_format, config.log_level)
     enter_private_mounts()
     gc.freeze()  # A full collection holds up the loop, and need not look at the modules.
+    gc.enable()  # `aenv serve` turns it off for the imports.
     with home.lock(config.home) as node_id:
         trio.run(_run, config, node_id)
 

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 import shutil
 import signal
 import socket
@@ -16,6 +15,8 @@ from pathlib import Path
 import httpx
 import psutil
 from e2b import Sandbox
+
+from aenv.home import read_client_variables
 
 # Inside the outer VM everything is emulated twice over.
 WAIT_TIMEOUT = 600 if os.environ.get("AENV_OUTER_VM") else 90
@@ -78,8 +79,7 @@ class Node:
             return self.log.count(" is ready on ") > ready_before
 
         eventually(ready, "the node")
-        exports = subprocess.check_output([*self.aenv, "env", "--home", self.home], text=True)
-        self.variables = dict(shlex.split(line)[1].split("=", 1) for line in exports.splitlines())
+        self.variables = read_client_variables(self.home)
         self.url, self.key = self.variables["E2B_API_URL"], self.variables["E2B_API_KEY"]
         self.api = httpx.Client(
             base_url=self.url, headers={"X-API-Key": self.key}, timeout=WAIT_TIMEOUT

@@ -1,6 +1,10 @@
 """A worker's process: it runs one shard of the node's sandboxes, and serves their requests."""
 
 import gc
+
+if __name__ == "__main__":
+    gc.disable()  # It would take a fifth of the imports' time, and find next to nothing.
+
 import logging
 import math
 import pickle
@@ -186,6 +190,7 @@ def main() -> None:
     logs.configure(spec.config.log_format, spec.config.log_level)
     selection.log.setLevel(logging.ERROR)  # The main process has given its warnings.
     gc.freeze()  # As in the main process.
+    gc.enable()
     try:
         with first_error():
             trio.run(race, partial(_run, spec), partial(trio.lowlevel.wait_readable, sys.stdin))
