@@ -22,6 +22,7 @@ from aenv.vm.assets.layout import BOOT_MODULES
 
 HERE = Path(__file__).resolve().parent
 CHECKOUT = HERE.parent.parent
+RESULTS = CHECKOUT / "results"
 
 
 def main(command: list[str]) -> int:
@@ -30,6 +31,7 @@ def main(command: list[str]) -> int:
         raise HostError("found no Firecracker: name it in AENV_FIRECRACKER, or put it on PATH")
     if shutil.which(command[0]) is None:
         raise HostError(f"{command[0]} is not a program")
+    RESULTS.mkdir(exist_ok=True)
     os.environ.update(AENV_VMM="firecracker", AENV_FIRECRACKER=str(assets.firecracker))
     if host_has_kvm() and Path("/dev/kvm").exists():
         os.execvp(command[0], command)
@@ -53,6 +55,7 @@ def run_in_outer_vm(command: list[str], assets: Assets) -> int:
         "block_driver": list((assets.kernel.parent / BOOT_MODULES).glob("*-virtio_blk.ko")),
         "tools": [assets.tools],
         "carried": sorted({str(path) for path in needed if is_in_tmp(str(path))}),
+        "results": [RESULTS],
         "folder": [Path.cwd()],
         "environment": [f"{name}={value}" for name, value in environment.items()],
         "command": command,
