@@ -17,6 +17,7 @@ from aenv.ids import WHOLE_NODE
 from aenv.retry import retry
 from aenv.sandbox.manager import CONCURRENCY, SandboxManager
 from aenv.sandbox.protocols import OwnershipLost, SandboxRow
+from aenv.storage.envelope import FORMAT_VERSION
 from aenv.storage.node_state import node_state_name, parse_node_state_name
 from aenv.storage.table import Row
 from aenv.tasks import gather
@@ -36,21 +37,24 @@ class DeadNodes:
         self._members = members
         self._ownership = ownership
         self._peers = peers
+        self._known: set[str] = set()
 
     async def find(self) -> list[str]:
-        return [name for name in await self.other_node_states() if await self._is_to_settle(name)]
+        names = await self.other_node_states()
+        # An older node may delete a node state, and leave the sandboxes that it cannot read.
+        self._known = {*names, *(self._known if self._peers.older_than(FORMAT_VERSION) else ())}
+        return [name for name in sorted(self._known) if await self._is_to_settle(name)]
 
     async def forget(self, name: str) -> None:
         """Delete a node state, once all that it lists has been recorded as lost."""
         await self._ownership.node_states.delete(name)
-        self._members.others.discard(parse_node_state_name(name)[0])
+        self._known.discard(name)
+        self._members.others.pop(parse_node_state_name(name)[0], None)
 
     async def other_node_states(self) -> list[str]:
         members = self._members
         own = node_state_name(members.node_id, members.incarnation)
-        names = [name for name in await self._ownership.node_state_names() if name != own]
-        members.others = {parse_node_state_name(x)[0] for x in names} - {members.node_id}
-        return names
+        return [name for name in await members.list_node_states() if name != own]
 
     async def _is_to_settle(self, name: str) -> bool:
         node_id, incarnation = parse_node_state_name(name)

@@ -18,7 +18,9 @@ import trio
 
 from aenv.errors import AenvError, Conflict, Damaged, Unavailable
 from aenv.p2p.gossip.protocol import Gossip
-from aenv.storage.records import Contact, Lease
+from aenv.storage.envelope import FORMAT_VERSION
+from aenv.storage.node_state import parse_node_state_name
+from aenv.storage.records import Contact, Lease, NodeState
 from aenv.storage.stores.base import Store, Version
 from aenv.storage.table import Row, Table
 from aenv.tasks import time_limit
@@ -44,7 +46,7 @@ class LeaseView(NamedTuple):
     trusted_until: float  # By the monotonic clock, which processes share.
     is_rejoining: bool
     resigned: str | None
-    others: set[str]
+    others: dict[str, int]
 
 
 class Membership:
@@ -60,7 +62,8 @@ class Membership:
         # Until a new incarnation is in the store, the others would take what it starts for lost.
         self.is_rejoining = False
         self.releases_lease = True  # When it stops.
-        self.others: set[str] = set()  # The other nodes that have state in the store, as last seen.
+        # The other nodes with state in the store, as last seen, and the format version each reads.
+        self.others: dict[str, int] = {}
         self._store = store
         self._gossip = gossip or Gossip(node_id)  # Being heard only delays a revocation.
         self._leases = Table(store, Lease)
@@ -170,6 +173,26 @@ class Membership:
         newest = max((lease.modified for lease in leases), default=0)
         return [lease.name for lease in leases if lease.modified > newest - RECENT]
 
+    async def list_node_states(self) -> list[str]:
+        """List each incarnation of a node that runs, or whose failover is not finished."""
+        names, others = await self._store.list(NodeState.folder), dict[str, int]()
+        for node_id, incarnation in map(parse_node_state_name, names):
+            if node_id != self.node_id:
+                version = _version_of(incarnation)
+                others[node_id] = min(version, others.get(node_id, version))
+        self.others = others
+        return names
+
+    async def find_outdated_nodes(self) -> list[str]:
+        """List the nodes that hold a lease now, and cannot read all that this one may write."""
+        states = map(parse_node_state_name, await self.list_node_states())
+        return [
+            node_id
+            for node_id, incarnation in states
+            if _version_of(incarnation) < FORMAT_VERSION
+            and await self.is_alive(node_id, incarnation)
+        ]
+
     async def lease_of(self, node_id: str) -> Lease | None:
         """Return a node's lease, or None if it was released or revoked."""
         row = await self._read(node_id)
@@ -245,4 +268,11 @@ class Membership:
 
 
 def _new_incarnation() -> str:
-    return secrets.token_hex(8)
+    """Every node lists the others' incarnations anyway, so this tells them its version for free."""
+    return f"{secrets.token_hex(8)}.{FORMAT_VERSION}"
+
+
+def _version_of(incarnation: str) -> int:
+    """The newest format version that a node reads. The first release names none."""
+    version = incarnation.partition(".")[2]
+    return int(version) if version.isdecimal() else 1

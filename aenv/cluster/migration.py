@@ -167,6 +167,10 @@ class Migrator:
             raise OwnershipLost(sandbox.id, await self._ownership.records.get(sandbox.id))
         return await sandbox.reach()
 
+    def _unfit_for(self, sandbox: Sandbox) -> set[str]:
+        """The nodes that it cannot move to: this one, and those that cannot read its record."""
+        return {self._manager.node_id, *self._peers.older_than(sandbox.record.format_version)}
+
     async def _move_suspended(self, sandbox: Sandbox) -> SandboxRecord:
         # Only a peer of the first release goes by this. Others find the deadline in the record.
         left = max(0, math.ceil(sandbox.record.end_at - now()))
@@ -181,9 +185,12 @@ class Migrator:
         arguments = {"sandbox_id": sandbox.id, "timeout": timeout, "reboot": reboot, "source": us}
         arguments["request"] = logs.current_request()
         refusal: AenvError = Busy(NO_ROOM)
-        likely = rank(self._scheduler.candidates(without=[us]))
+        unfit = self._unfit_for(sandbox)
+        likely = rank(self._scheduler.candidates(without=unfit))
         # Gossip lags, so a node that seems to have no room may have some by now.
-        others = [peer.node_id for peer in self._peers.heard() if peer.node_id not in likely]
+        others = [
+            peer.node_id for peer in self._peers.heard() if peer.node_id not in {*likely, *unfit}
+        ]
         try:
             for node_id in [*likely, *others][:MAX_ROUNDS]:
                 try:
@@ -252,8 +259,8 @@ class Migrator:
 
     async def _move(self, sandbox: Sandbox) -> str | None:
         """Move one sandbox. Returns its new node, or None if it stopped running by itself."""
-        if not rank(self._scheduler.candidates(without=[self._manager.node_id])):
-            raise Busy("no other node has room")
+        if not rank(self._scheduler.candidates(without=(unfit := self._unfit_for(sandbox)))):
+            raise Busy(f"no other {'upgraded ' * (len(unfit) > 1)}node has room")
         async with self._moving.hold(sandbox.id):
             await self.finish_requests(sandbox.id)
             await sandbox.suspend(commit=True)

@@ -133,16 +133,12 @@ class Ownership:
                 raise Unavailable(f"node {node_id}, which would know sandbox {sandbox_id}, is away")
             if row:  # Another of our own requests has resumed it meanwhile.
                 return row
-        for name in await self.node_state_names():
+        for name in await self._members.list_node_states():
             owner, incarnation = parse_node_state_name(name)
             is_dead = owner == node_id and not await self._members.is_alive(owner, incarnation)
             if is_dead and (held := (await self._running_on(name)).get(sandbox_id)):
                 return await self._declare_lost(held, row)
         return await (self._declare_lost(row.record, row) if row else self.records.get(sandbox_id))
-
-    async def node_state_names(self) -> list[str]:
-        """List each incarnation of a node that is running, or whose failover is not finished."""
-        return await self.store.list(NodeState.folder)
 
     async def declare_all_lost(
         self, name: str, recorded: Collection[str], shard: Shard

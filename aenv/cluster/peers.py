@@ -14,6 +14,7 @@ from aenv.cluster.membership import Membership
 from aenv.cluster.placement import responsible_node
 from aenv.errors import AenvError
 from aenv.p2p.mesh import Peer, PeerAccess, Unreachable
+from aenv.storage.envelope import FORMAT_VERSION
 from aenv.storage.records import Manifest
 from aenv.tasks import gather
 
@@ -43,17 +44,24 @@ class Peers:
     @property
     def in_store(self) -> set[str]:
         """The other nodes that may hold sandboxes, as last seen."""
-        return self.members.others
+        return set(self.members.others)
 
     def heard(self) -> list[Peer]:
         return self.mesh.peers() if self.mesh else []
 
-    def responsible_node(self, subject: str) -> str:
-        return responsible_node(subject, [self.node_id, *(x.node_id for x in self.heard())])
+    def older_than(self, version: int) -> set[str]:
+        """The nodes that cannot read that format version, as last seen."""
+        return {node_id for node_id, reads in self.members.others.items() if reads < version}
+
+    def responsible_node(self, subject: str, version: int = 1) -> str:
+        """Pick the node that all agree on, among those that read that format version."""
+        able = {peer.node_id for peer in self.heard()} - self.older_than(version)
+        return responsible_node(subject, [self.node_id, *able])
 
     def is_successor_of(self, node_id: str) -> bool:
+        """An older node may think that it is too, but it recovers only what it can read."""
         is_heard = self.mesh and self.mesh.is_heard(node_id)
-        return not is_heard and self.responsible_node(node_id) == self.node_id
+        return not is_heard and self.responsible_node(node_id, FORMAT_VERSION) == self.node_id
 
     def provide(self, method: str, handler: Handler) -> None:
         self._handlers[method] = handler

@@ -9,13 +9,11 @@ import math
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from functools import partial
-from itertools import compress
 from typing import Any, NamedTuple
 
 import trio
 
-from aenv.cluster.peers import MAX_CONCURRENT_ASKS, Peers
+from aenv.cluster.peers import Peers
 from aenv.cluster.placement import responsible_node
 from aenv.config import MIB
 from aenv.errors import QuotaExceeded, Unavailable, Unsupported
@@ -23,7 +21,6 @@ from aenv.ids import new_id
 from aenv.sandbox.manager import SandboxManager
 from aenv.sandbox.usage import NOTHING, Usage, total
 from aenv.storage.records import Quota, Team
-from aenv.tasks import gather
 
 # Another node may have granted starts for a while, and only new counts show them.
 COUNTS_TRUSTED_FOR = 2.0
@@ -107,18 +104,7 @@ class Quotas:
 
     async def nodes_without_teams(self) -> list[str]:
         """List the peers that run a release which would refuse a team's keys."""
-
-        async def is_old(node_id: str) -> bool:
-            with trio.move_on_after(COUNT_TIMEOUT), suppress(Unavailable):
-                try:
-                    await self._peers.call(node_id, "count_usage", teams=[])
-                except Unsupported:
-                    return True
-            return False
-
-        nodes = sorted(each.node_id for each in self._peers.heard())
-        answers = await gather([partial(is_old, x) for x in nodes], limit=MAX_CONCURRENT_ASKS)
-        return list(compress(nodes, answers))
+        return await self._peers.members.find_outdated_nodes()
 
     async def _count(self, teams: list[str]) -> tuple[dict[str, NodeCount], list[str]]:
         answers, silent = await self._peers.ask_all(

@@ -40,6 +40,7 @@ from aenv.storage.pins import Pins
 from aenv.storage.records import GuestSettings, SandboxRecord, SandboxSettings
 from aenv.storage.table import from_fields
 from aenv.tasks import gather
+from aenv.teams import DEFAULT_TEAM
 
 PEERS_COMPARED = 4
 MAX_ROUNDS = 4
@@ -93,6 +94,10 @@ class Scheduler:
         accepting = (peer for peer in self._peers.heard() if peer.load.accepting)
         return [peer for peer in accepting if peer.load.running < peer.load.capacity]
 
+    def _too_old_for(self, settings: SandboxSettings, version: int) -> set[str]:
+        """The nodes that would refuse a start with these settings, which also needs `version`."""
+        return self._peers.older_than(max(settings.format_version, version))
+
     def _load(self) -> Load:
         admission, cpus = self._manager.admission, len(os.sched_getaffinity(0))
         return Load(admission.load, admission.capacity, cpus, admission.is_accepting)
@@ -102,10 +107,13 @@ class Scheduler:
             settings = settings.replace(volumes=mounts_on(snapshot, settings.volumes))
         layers = [layer for each in snapshot.stacks if each.record for layer in each.record.layers]
         refusals: dict[str, AenvError] = {}
+        # A team may have published the snapshot, whose manifest then has version 2.
+        too_old = self._too_old_for(settings, 1 if snapshot.team == DEFAULT_TEAM else 2)
         for _ in range(MAX_ROUNDS):
             node_id = self._manager.node_id  # With no room in sight, it waits here for some.
             if self._peers_with_room():
-                candidates = self.candidates(layers, sample=PEERS_COMPARED, without=refusals)
+                without = {*refusals, *too_old}
+                candidates = self.candidates(layers, sample=PEERS_COMPARED, without=without)
                 node_id = (rank(candidates) or [node_id])[0]
             if node_id in refusals:
                 break
@@ -124,6 +132,7 @@ class Scheduler:
         settings, us = source.record.settings, self._manager.node_id
         settings = settings.replace(timeout=timeout, volumes=inherited(settings.volumes))
         children = range(len(labels))
+        too_old = self._too_old_for(settings, 2 if any(labels) else 1)
         results: dict[int, Result] = {}
         refusals: dict[str, AenvError] = {}
 
@@ -138,14 +147,14 @@ class Scheduler:
 
         next_state(source.record, "capture")
         check_changes(settings.metadata, labels)
-        if refusal := await self._refusal_of_any_child(source.record):
+        if refusal := await self._refusal_of_any_child(source.record, too_old):
             return [refusal] * len(labels)
         try:
             async with source.capturing() as snapshot:
                 for _ in range(MAX_ROUNDS):
                     if not (missing := [child for child in children if child not in results]):
                         break
-                    candidates = self.candidates(without=refusals)
+                    candidates = self.candidates(without={*refusals, *too_old})
                     counts = distribute(len(missing), candidates, spread=spread)
                     if not counts and us not in refusals:
                         counts[us] = len(missing)  # They wait here for room.
@@ -161,7 +170,9 @@ class Scheduler:
             results = dict.fromkeys(children, refusal) | results
         return [results[child] for child in children]
 
-    async def _refusal_of_any_child(self, source: SandboxRecord) -> AenvError | None:
+    async def _refusal_of_any_child(
+        self, source: SandboxRecord, too_old: set[str]
+    ) -> AenvError | None:
         """Say why no child of a fork could start, since its capture would then be waste."""
         admission, team, us = self._manager.admission, source.settings.team, self._manager.node_id
         try:
@@ -169,12 +180,12 @@ class Scheduler:
                 pass
         except QuotaExceeded as error:
             return error
-        if not rank(self.candidates(without=())):
+        if not rank(self.candidates(without=too_old)):
             try:
                 async with admission.turn(new_id(), team):
                     pass
             except AenvError as error:
-                if not rank(self.candidates(without=[us])):
+                if not rank(self.candidates(without={us, *too_old})):
                     return self._summary({us: error})
         return None
 

@@ -159,7 +159,8 @@ class Manifest(Record):
 
     @property
     def format_version(self) -> int:
-        return 2 if self.volumes or self.volume_id else super().format_version
+        boots_systemd = self.guest.systemd and self.memory is None
+        return 2 if self.volumes or self.volume_id or boots_systemd else super().format_version
 
     def without_bulk(self) -> Self:
         """Leave out what makes up most of its size, and only a restore needs."""
@@ -441,6 +442,11 @@ class NodeState(Record):
     running: tuple[SandboxRecord, ...]  # Stored as their summaries.
     layers: tuple[str, ...] = ()  # Prefixes of their ids.
     sequence: int = 0  # Rises by one with every write.
+
+    @property
+    def format_version(self) -> int:
+        """Whoever reads it may record its sandboxes as lost, in the version that it knows."""
+        return max((record.format_version for record in self.running), default=1)
 
 
 class GcLock(Record):

@@ -215,7 +215,7 @@ def test_a_fault_in_the_background_is_logged_and_the_node_goes_on(simulate, monk
         elif task == "node state":
             fail_once(monkeypatch, manager.snapshots, "node_state")
         elif task == "sweep":
-            fail_once(monkeypatch, node.ownership, "node_state_names")
+            fail_once(monkeypatch, node.members, "list_node_states")
         elif task == "commit":
             fail_once(monkeypatch, manager.snapshots, "commit")
             with Pins() as pins:
