@@ -33,7 +33,7 @@ def main(command: list[str]) -> int:
         raise HostError(f"{command[0]} is not a program")
     RESULTS.mkdir(exist_ok=True)
     os.environ.update(AENV_VMM="firecracker", AENV_FIRECRACKER=str(assets.firecracker))
-    if host_has_kvm() and Path("/dev/kvm").exists():
+    if host_has_kvm() and Path("/dev/kvm").exists() and "AENV_OUTER_VM" not in os.environ:
         os.execvp(command[0], command)
     return run_in_outer_vm(command, assets)
 

@@ -13,6 +13,7 @@ PASSED, FAILED, NOT_RUN, LEFT = "passed", "failed", "not run", "left to run"
 # An outcome under other values of these says nothing about this run.
 SETTINGS = "AENV_VMM", "AENV_OUTER_VM", "AENV_WORKERS", "AENV_BASE_CPUS"
 MAX_REASON = 300
+_RECORD = pytest.StashKey["Record"]()
 
 
 def pytest_addoption(parser):
@@ -33,8 +34,14 @@ def pytest_configure(config):
     if path := config.getoption("--record"):
         record = Record(path.absolute(), config.rootpath, config.getoption("--record-since"))
         config.pluginmanager.register(Recorder(record))
+        config.stash[_RECORD] = record
     elif config.getoption("--record-since"):
         raise pytest.UsageError("--record-since needs --record")
+
+
+def recorded(config):
+    """Map each test to its newest entry that holds for this run; empty without `--record`."""
+    return config.stash[_RECORD].latest() if _RECORD in config.stash else {}
 
 
 class Record:
@@ -51,9 +58,12 @@ class Record:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
 
-    def add(self, test, outcome, reason, seconds):
+    def add(self, test, reports):
+        outcome, reason = judge(reports)
         entry = {"test": test, "outcome": outcome, "reason": reason[:MAX_REASON]}
-        entry |= {"seconds": round(seconds, 1), "commit": self.commit, "settings": self.settings}
+        entry["seconds"] = round(sum(report.duration for report in reports), 1)
+        entry["properties"] = reports[-1].user_properties
+        entry |= {"commit": self.commit, "settings": self.settings}
         with self.path.open("a") as file:
             file.write(json.dumps(entry) + "\n")
 
@@ -99,8 +109,7 @@ class Recorder:
         report = yield
         self._reports = [report] if report.when == "setup" else [*self._reports, report]
         if report.when == "teardown" and not item.config.getoption("setuponly"):
-            seconds = sum(each.duration for each in self._reports)
-            self._record.add(self._names[item], *judge(self._reports), seconds)
+            self._record.add(self._names[item], self._reports)
         return report
 
     def pytest_sessionfinish(self, session):
