@@ -107,6 +107,18 @@ def shared_node(tmp_path_factory, pytestconfig):
     shutil.rmtree(folder)
 
 
+@pytest.fixture(autouse=True)
+def clean_shared_log(request):
+    """Blames a traceback in the shared node's log on the test that ran meanwhile."""
+    if "shared_node" not in request.fixturenames:
+        yield
+        return
+    node = request.getfixturevalue("shared_node")
+    start = len(node.log)
+    yield
+    assert "Traceback" not in node.log[start:], node.log[start:]
+
+
 @pytest.fixture(scope="session")
 def node(shared_node):
     """The node that most tests share. The SDKs' variables point at it."""
