@@ -10,8 +10,8 @@ from pathlib import Path
 
 import trio
 
+from aenv.bench.context import NotRun
 from aenv.config import MIB
-from aenv.errors import HostError
 from aenv.vm.isolation.cgroups import own_folders
 
 ROOT = Path("/sys/fs/cgroup")
@@ -62,7 +62,7 @@ async def memory_cgroup() -> AsyncIterator[MemoryCgroup]:
         folder = _parent() / f"aenv-bench-{os.urandom(4).hex()}"
         folder.mkdir()
     except OSError as error:
-        raise HostError(f"cannot make a memory cgroup: {error}") from error
+        raise NotRun(f"no memory cgroup can be made: {error.strerror}") from error
     try:
         yield MemoryCgroup(folder)
     finally:
@@ -76,7 +76,7 @@ def _parent() -> Path:
     if "memory" in own:
         return own["memory"]
     # In v2 only the root may both have processes and hand a controller down.
-    folder = own[""]
+    folder = own.get("", ROOT)
     while "memory" not in (folder / "cgroup.subtree_control").read_text().split():
         if folder == ROOT:
             (ROOT / "cgroup.subtree_control").write_text("+memory")

@@ -1,9 +1,11 @@
 """What every scenario is given."""
 
 import shutil
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+import tempfile
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import trio
 
@@ -13,6 +15,10 @@ from aenv.bench.release import Release
 from aenv.sandbox.host import Host
 
 FULL_ROUNDS = 9
+
+
+class NotRun(Exception):
+    """This host lacks what a scenario needs. That is shown with its reason, and is no failure."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,12 @@ class BenchContext:
     def scaled(self, count: int) -> int:
         """Scale down a count that a target names, in a run with few rounds."""
         return max(2, count * min(self.rounds, FULL_ROUNDS) // FULL_ROUNDS)
+
+    @contextmanager
+    def temporary_folder(self) -> Iterator[Path]:
+        """Provide a folder on the disk of the node's home."""
+        with tempfile.TemporaryDirectory(dir=self.node.home.parent) as name:
+            yield Path(name)
 
     @asynccontextmanager
     async def second_node(

@@ -2,15 +2,23 @@
 
 import os
 import re
+import shutil
 import subprocess
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from aenv.bench.context import NotRun
 from aenv.bench.node import BenchNode
 from aenv.bench.procfs import RAM_FILE, status_mib
 from aenv.config import MIB
+from aenv.vm.isolation.child_processes import RUN_FOLDER
 
 _RAM_MAPPING = re.compile(rf"^0*(\w+)-0*(\w+) rw.p .* ({RAM_FILE})\b", re.MULTILINE)
+
+
+def require_fincore() -> None:
+    if shutil.which("fincore") is None:
+        raise NotRun("it needs `fincore`; run `apt-get install util-linux-extra`")
 
 
 def guest_memory_mib(node: BenchNode) -> float:
@@ -22,7 +30,7 @@ def guest_memory_mib(node: BenchNode) -> float:
             paths += _ram_files(pid)
     for pid in node.block_server():
         paths += _scratch_files(pid, node.home)
-    tmpfs = os.statvfs(f"/proc/{node.pid}/root/run/aenv")
+    tmpfs = os.statvfs(f"/proc/{node.pid}/root{RUN_FOLDER}")
     return anonymous + ((tmpfs.f_blocks - tmpfs.f_bfree) * tmpfs.f_frsize + _cached(paths)) / MIB
 
 

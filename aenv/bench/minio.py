@@ -17,6 +17,8 @@ import boto3
 import trio
 from botocore.config import Config
 
+from aenv.bench.context import NotRun
+from aenv.bench.node import kill_process
 from aenv.config import KIB
 from aenv.errors import HostError
 from aenv.storage.stores.bucket import DEFAULT_REGION, FAILURES
@@ -38,11 +40,18 @@ class Minio(NamedTuple):
     environment: dict[str, str]  # For a node.
 
 
+def require_minio() -> str:
+    if program := shutil.which("minio") or shutil.which(Path(sys.prefix, "sdks/minio/bin/minio")):
+        return program
+    raise NotRun("it needs `minio` on PATH, or from scripts/install-sdks")
+
+
 def find_minio() -> str | None:
-    program = shutil.which("minio") or shutil.which(Path(sys.prefix, "sdks/minio/bin/minio"))
-    if program is None:
-        log.warning("not run: it needs `minio` on PATH, or from scripts/install-sdks")
-    return program
+    try:
+        return require_minio()
+    except NotRun as reason:
+        log.warning("not run: %s", reason)
+        return None
 
 
 def store_url(port: int, prefix: str = "aenv") -> str:
@@ -84,9 +93,7 @@ async def run_minio(program: str, folder: Path, base: Mapping[str, str]) -> Asyn
         async with _run_relay(port) as slow_port:
             yield Minio(port, slow_port, variables | {"AWS_EC2_METADATA_DISABLED": "true"})
     finally:
-        process.kill()
-        with trio.CancelScope(shield=True):
-            await process.wait()
+        await kill_process(process)
 
 
 class _Link:

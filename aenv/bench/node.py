@@ -1,6 +1,7 @@
 """The node under test: a real `aenv serve`, and the official SDK pointed at it."""
 
 import re
+import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -13,6 +14,7 @@ import httpx
 import trio
 from e2b import Sandbox
 
+from aenv import client
 from aenv.bench.procfs import descendants
 from aenv.config import MIB
 from aenv.errors import HostError
@@ -20,6 +22,7 @@ from aenv.home import read_client_variables
 
 SDK_TIMEOUT = 1800
 SDK_THREADS = 128
+LIFETIME = 7200  # Of each sandbox, in seconds.
 # In a node's environment, this names the Python that runs it, if that is not the benchmark's.
 INTERPRETER = "BENCH_PYTHON"
 
@@ -54,10 +57,14 @@ class BenchNode:
         return await trio.to_thread.run_sync(work, limiter=self._threads, abandon_on_cancel=True)
 
     async def create(self, template: str | None = None, **options: Any) -> Sandbox:
-        return await self.call(Sandbox.create, template, timeout=7200, **self.options, **options)
+        return await self.call(
+            Sandbox.create, template, timeout=LIFETIME, **self.options, **options
+        )
 
     async def connect(self, sandbox_id: str) -> Sandbox:
-        return await self.call(lambda: Sandbox.connect(sandbox_id, timeout=7200, **self.options))
+        return await self.call(
+            lambda: Sandbox.connect(sandbox_id, timeout=LIFETIME, **self.options)
+        )
 
     async def output(self, sandbox: Sandbox, command: str) -> str:
         return await self.call(lambda: sandbox.commands.run(command, timeout=SDK_TIMEOUT).stdout)
@@ -76,16 +83,22 @@ class BenchNode:
         await self.call(sandbox.kill)
 
     async def fork(self, source: Sandbox, count: int) -> list[Sandbox]:
-        return require_all(await self.call(lambda: source.fork(timeout=7200, count=count)))
+        return require_all(await self.call(lambda: source.fork(timeout=LIFETIME, count=count)))
 
-    async def fork_widely(self, source: Sandbox, count: int) -> list[Sandbox]:
-        """Fork without the SDK, which allows at most 20 children."""
-        body = {"count": count, "timeout": 7200}
-        reply = await self.api.post(f"/sandboxes/{source.sandbox_id}/fork", json=body)
-        for child in (children := reply.raise_for_status().json()):
-            if "error" in child:
-                raise HostError(f"a child of the fork did not start: {child['error']}")
-        return [await self.connect(child["sandbox"]["sandboxID"]) for child in children]
+    async def fork_widely(self, source: Sandbox, count: int) -> Sequence[Sandbox | Exception]:
+        """Fork with aenv's client, since the SDK allows at most 20 children."""
+        return await self.call(
+            lambda: client.Sandbox.fork(source.sandbox_id, LIFETIME, count, **self.options)
+        )
+
+    async def warm_up(self) -> None:
+        """Create twice for each worker, since a template's first create fills no warm pool."""
+        for _ in range(2 * max(1, len(self.workers()) - 1)):
+            await self.kill(await self.create_and_run())
+
+    async def post(self, path: str, **body: object) -> Any:
+        """Call a route that the SDK lacks, and return the reply's JSON."""
+        return (await self.api.post(path, json=body)).raise_for_status().json()
 
     async def kill(self, *sandboxes: Sandbox) -> None:
         for sandbox in sandboxes:
@@ -162,17 +175,38 @@ async def run_node(
     command = [*prefix, settings.get(INTERPRETER, sys.executable), "-P", "-m", module]
     command += ["serve", *options]
     log = home.with_suffix(".log")
-    with log.open("w") as output:
-        process = await trio.lowlevel.open_process(command, env=settings, stderr=output)
-    try:
-        while " is ready on " not in log.read_text():
-            with trio.move_on_after(0.1):
-                await process.wait()
-                raise HostError(f"the node did not start:\n{log.read_text()}")
-        node = BenchNode(process, home)
-        async with node.api:
-            yield node
-    finally:
-        process.kill()
-        with trio.CancelScope(shield=True):
-            await process.wait()
+    async with _process_group() as group:
+        with log.open("w") as output:
+            process = await trio.lowlevel.open_process(
+                command, env=settings, stdin=subprocess.DEVNULL, stderr=output, process_group=group
+            )
+        try:
+            while " is ready on " not in log.read_text():
+                with trio.move_on_after(0.1):
+                    await process.wait()
+                    raise HostError(f"the node did not start:\n{log.read_text()}")
+            node = BenchNode(process, home)
+            async with node.api:
+                yield node
+        finally:
+            await kill_process(process)
+
+
+@asynccontextmanager
+async def _process_group() -> AsyncIterator[int]:
+    """Provide a process group that Ctrl-C does not reach, and that dies if the benchmark does."""
+    leader = await trio.lowlevel.open_process(
+        ["sh", "-c", "read -r never; kill -KILL 0"], stdin=subprocess.PIPE, process_group=0
+    )
+    assert leader.stdin
+    async with leader.stdin:
+        try:
+            yield leader.pid
+        finally:
+            await kill_process(leader)
+
+
+async def kill_process(process: trio.Process) -> None:
+    process.kill()
+    with trio.CancelScope(shield=True):
+        await process.wait()

@@ -22,7 +22,11 @@ class Series:
 
     @property
     def p95(self) -> float:
-        return sorted(self.samples)[math.ceil(0.95 * len(self.samples)) - 1]
+        return self.percentile(95)
+
+    def percentile(self, percent: int) -> float:
+        """The least sample that so many in a hundred do not exceed."""
+        return sorted(self.samples)[math.ceil(percent * len(self.samples) / 100) - 1]
 
     async def time(self, work: Awaitable[T]) -> T:
         """Await the work, and add its duration in milliseconds as a sample."""

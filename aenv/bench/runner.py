@@ -116,6 +116,9 @@ def run_bench(config: Config, only: Sequence[str], rounds: int, ref: str | None)
 
 
 def enter_own_namespaces() -> None:
+    """Leave only loopback, and drop the variables that would lead a client elsewhere."""
+    for name in [x for x in os.environ if x.startswith("E2B_") or x.lower().endswith("_proxy")]:
+        del os.environ[name]
     enter_private_mounts()
     linux.unshare("net")
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)

@@ -18,6 +18,7 @@ from aenv.tasks import gather
 # Longer than the pools wait before they refill.
 REFILL_DELAY = 0.6
 IDLE_WINDOW, MAX_IDLE_LOAD, IDLE_TIMEOUT = 0.1, 0.1, 15.0
+IDLE_LOAD_OF_WORKER = 0.01  # For its timers. Without this, 32 workers would never seem idle.
 SAMPLE_INTERVAL = 2.0
 TOLERANCE = 0.01
 
@@ -49,6 +50,7 @@ async def wait_until_idle(*nodes: BenchNode) -> None:
 
 
 async def _wait_for_low_load(nodes: Sequence[BenchNode]) -> None:
+    load = MAX_IDLE_LOAD + IDLE_LOAD_OF_WORKER * sum(len(node.workers()) - 1 for node in nodes)
     await trio.sleep(REFILL_DELAY)
     with trio.move_on_after(IDLE_TIMEOUT):
         while True:
@@ -58,7 +60,7 @@ async def _wait_for_low_load(nodes: Sequence[BenchNode]) -> None:
             with suppress(OSError):  # One of them has ended, which is work too.
                 before = cpu_ms(pids)
                 await trio.sleep(IDLE_WINDOW)
-                if cpu_ms(pids) - before < MAX_IDLE_LOAD * IDLE_WINDOW * 1000:
+                if cpu_ms(pids) - before < load * IDLE_WINDOW * 1000:
                     return
     log.warning("the nodes were still busy after %.0f s, and the clock starts anyway", IDLE_TIMEOUT)
 

@@ -1,9 +1,7 @@
 """Throughput of a disk through the block server, as a VMM sees it, against a plain file."""
 
 import json
-import logging
 import os
-import random
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -13,20 +11,18 @@ from pathlib import Path
 
 import trio
 
-from aenv.bench.context import BenchContext
+from aenv.bench.context import BenchContext, NotRun
+from aenv.bench.noise import fill
 from aenv.bench.procfs import drop_page_cache
 from aenv.bench.rows import Row, Series
 from aenv.config import MIB
 from aenv.errors import HostError
-from aenv.storage.layers.runs import BLOCK_SIZE
 from aenv.storage.pins import Pins
 from aenv.storage.records import StackRecord
 
 # Several times what the block server keeps decoded, and what the kernel lets it have dirty.
 SIZE = 512 * MIB
 _ONE_JOB = f"--name=job --size={SIZE} --ioengine=psync --fallocate=none --output-format=json"
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -49,8 +45,7 @@ _WRITES = (
 
 async def throughput(bench: BenchContext) -> list[Row]:
     if shutil.which("fio") is None:
-        log.warning("the scenario blocks gives no rows without fio; run `apt-get install fio`")
-        return []
+        raise NotRun("it needs `fio`; run `apt-get install fio`")
     # The plain files lie in the block server's home, on the same disk as its own.
     blocks, home = await bench.host.blocks.client(), bench.host.blocks.home
     jobs = _COLD_READ, _WARM_READ, *_WRITES
@@ -62,7 +57,7 @@ async def throughput(bench: BenchContext) -> list[Row]:
 
     with Pins() as pins:
         with _plain_file(home) as image:
-            await trio.to_thread.run_sync(_fill, image)
+            await trio.to_thread.run_sync(fill, image, SIZE)
             stack = await blocks.import_image(image, pins)
             await stack.commit()
             for _ in range(bench.few_rounds):
@@ -86,16 +81,6 @@ def _plain_file(folder: Path) -> Iterator[Path]:
     with tempfile.NamedTemporaryFile(dir=folder) as file:
         file.truncate(SIZE)
         yield Path(file.name)
-
-
-def _fill(path: Path) -> None:
-    """Make half of each block random, so that it compresses about as a root file system does."""
-    half = BLOCK_SIZE // 2
-    with path.open("r+b") as file:
-        for _ in range(SIZE // BLOCK_SIZE):
-            file.write(random.randbytes(half) + b"aenv" * (half // 4))
-        file.flush()
-        os.fdatasync(file.fileno())
 
 
 async def _run_fio(job: Job, file: Path) -> float:

@@ -11,7 +11,7 @@ from e2b import Sandbox
 
 from aenv.bench import workloads
 from aenv.bench.context import BenchContext
-from aenv.bench.minio import LOOPBACK, SLOW_LINK, find_minio, run_minio, store_url
+from aenv.bench.minio import LOOPBACK, SLOW_LINK, require_minio, run_minio, store_url
 from aenv.bench.node import BenchNode, run_node
 from aenv.bench.rows import Row, Series
 from aenv.bench.waiting import wait_until_idle
@@ -25,8 +25,7 @@ SETTLE_DELAY = 2.0  # For gossip to spread the load figures, and for a node to s
 
 
 async def cluster(bench: BenchContext) -> list[Row]:
-    if (program := find_minio()) is None:
-        return []
+    program = require_minio()
     folder = bench.node.home.with_name("cluster")
     await trio.Path(folder).mkdir()
     forwarded, direct = Series("aenv"), Series("through its owner")

@@ -1,13 +1,11 @@
 """The first create on a node whose cache is empty, from a slow store."""
 
-import tempfile
 from dataclasses import replace
-from pathlib import Path
 
 import trio
 
 from aenv.bench.context import BenchContext
-from aenv.bench.minio import SLOW_LINK, find_minio, run_minio, store_url
+from aenv.bench.minio import SLOW_LINK, require_minio, run_minio, store_url
 from aenv.bench.rows import Row, Series
 from aenv.bench.waiting import wait_until_idle
 from aenv.config import MIB
@@ -18,11 +16,10 @@ RECORDING_DELAY = 10.0  # For the first node to record what a start touches.
 
 
 async def empty_cache(bench: BenchContext) -> list[Row]:
-    if (program := find_minio()) is None:
-        return []
+    program = require_minio()
     first, second, fetched = Series("aenv"), Series("the next create"), Series("aenv")
-    with tempfile.TemporaryDirectory(dir=bench.node.home.parent) as folder:
-        async with run_minio(program, Path(folder, "minio"), bench.environment) as minio:
+    with bench.temporary_folder() as folder:
+        async with run_minio(program, folder / "minio", bench.environment) as minio:
             bench = replace(bench, environment=minio.environment)
             async with bench.second_node("maker", AENV_STORE=store_url(minio.port)) as node:
                 async with node.sandbox(memory_mb=GUEST_MIB):

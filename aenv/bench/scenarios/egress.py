@@ -1,19 +1,17 @@
 """What teams, quotas and the egress gateway cost."""
 
-import tempfile
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
-from pathlib import Path
+from contextlib import asynccontextmanager
 from typing import Any
 
 from e2b import Sandbox
 
 from aenv.bench import site
 from aenv.bench.context import BenchContext
+from aenv.bench.metered_node import metered_nodes
 from aenv.bench.node import BenchNode
 from aenv.bench.procfs import cpu_ms
 from aenv.bench.rows import Row, Series, drop_warm_up
-from aenv.bench.scenarios.cpu import MeteredNode
 from aenv.config import MIB
 from aenv.errors import HostError
 
@@ -47,12 +45,8 @@ async def team_create(bench: BenchContext) -> list[Row]:
     rows = []
     for workers in 1, 2:
         environment = {**bench.environment, "AENV_WORKERS": str(workers)}
-        async with AsyncExitStack() as stack:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=bench.node.home.parent))
-            team, plain = (MeteredNode(Path(folder, x), environment, x) for x in ("team", "plain"))
-            for side in team, plain:
-                stack.push_async_callback(side.aclose)
-                await side.start()
+        async with metered_nodes(bench, dict.fromkeys(["team", "plain"], environment)) as sides:
+            team, plain = sides
             await _join_team(team.node)
             for _ in range(bench.few_rounds):
                 for side, network in (team, BY_NAME), (plain, None):
@@ -67,9 +61,8 @@ async def team_create(bench: BenchContext) -> list[Row]:
 
 async def _join_team(node: BenchNode) -> None:
     """The quota is small, so that it is often counted again, as for a team that uses all of it."""
-    (await node.api.post("/teams", json={"name": "a", "maxSandboxes": 8})).raise_for_status()
-    key = (await node.api.post("/api-keys", json={"team": "a"})).raise_for_status()
-    node.options["api_key"] = key.json()["apiKey"]
+    await node.post("/teams", name="a", maxSandboxes=8)
+    node.options["api_key"] = (await node.post("/api-keys", team="a"))["apiKey"]
 
 
 async def _create_and_kill(node: BenchNode, count: int, network: object) -> None:

@@ -3,7 +3,6 @@
 Run as a program, it is the probe. That is a process of its own, as a VMM is.
 """
 
-import math
 import mmap
 import os
 import random
@@ -18,6 +17,7 @@ from pathlib import Path
 import trio
 
 from aenv.bench.context import BenchContext
+from aenv.bench.noise import fill, half_random
 from aenv.bench.probes import probing, report
 from aenv.bench.rows import Row, Series
 from aenv.config import MIB
@@ -43,7 +43,7 @@ async def faults(bench: BenchContext) -> list[Row]:
     blocks, home = await bench.host.blocks.client(), bench.host.blocks.home
     quiet, captured, fetching = Series("quiet node"), Series("aenv"), Series("aenv")
     with Pins() as pins, tempfile.NamedTemporaryFile(dir=home) as file:
-        await trio.to_thread.run_sync(_fill, image := Path(file.name), RAM_SIZE)
+        await trio.to_thread.run_sync(fill, image := Path(file.name), RAM_SIZE)
         ram = await blocks.import_image(image, pins)
         await ram.commit()
         for _ in range(bench.rounds):
@@ -61,10 +61,10 @@ async def faults(bench: BenchContext) -> list[Row]:
 async def _during_capture(blocks: BlockClient, home: Path, ram: StackFile, p99: Series) -> None:
     """Do the block server's part of a capture: flush and seal a disk, add RAM, commit both."""
     with Pins() as pins, tempfile.NamedTemporaryFile(dir=home) as changed_pages:
-        await trio.to_thread.run_sync(_fill, Path(changed_pages.name), CAPTURED_RAM)
+        await trio.to_thread.run_sync(fill, Path(changed_pages.name), CAPTURED_RAM)
         empty = await blocks.load(StackRecord(size=CAPTURED_RAM, layers=()), pins)
         async with empty.attach(os.getuid()) as disk:
-            content = await trio.to_thread.run_sync(_content, CAPTURED_DISK)
+            content = await trio.to_thread.run_sync(half_random, CAPTURED_DISK)
             async with await trio.open_file(disk.path, "r+b") as written, _probe(ram, p99):
                 await written.write(content)
                 sealed = await disk.seal(pins)
@@ -86,7 +86,7 @@ async def _during_fetch(blocks: BlockClient, home: Path, ram: StackFile, p99: Se
 async def _store_uncached(home: Path) -> StackRecord:
     with Pins() as pins, tempfile.TemporaryDirectory(dir=home) as name:
         (image := Path(name, "image")).touch()
-        await trio.to_thread.run_sync(_fill, image, FETCHED)
+        await trio.to_thread.run_sync(fill, image, FETCHED)
         stack = pins.add(Stack(FETCHED).push(Layer(SparseFile.open(image))))
         async with trio.open_nursery() as nursery:
             no_cache = FrameCache(Path(name, "cache"), 0)
@@ -95,26 +95,13 @@ async def _store_uncached(home: Path) -> StackRecord:
         return StackRecord(size=FETCHED, layers=tuple(layer_ids))
 
 
-def _content(size: int) -> bytes:
-    """Make half of each block random, so that it compresses about as RAM does."""
-    half = BLOCK_SIZE // 2
-    return b"".join(os.urandom(half) + b"aenv" * (half // 4) for _ in range(size // BLOCK_SIZE))
-
-
-def _fill(path: Path, size: int) -> None:
-    with path.open("r+b") as file:
-        for _ in range(size // MIB):
-            file.write(_content(MIB))
-
-
 @asynccontextmanager
 async def _probe(ram: StackFile, p99: Series) -> AsyncIterator[None]:
     """Add a sample for the faults that are made while the body runs."""
     await trio.to_thread.run_sync(os.sync)
     async with probing("page faults", __name__, ram.path) as waits:
         yield
-    waits.sort()
-    p99.samples.append(waits[math.ceil(0.99 * len(waits)) - 1])
+    p99.samples.append(Series("waits", waits).percentile(99))
 
 
 def _fault_until_input_ends(path: str) -> None:

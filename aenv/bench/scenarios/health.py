@@ -3,13 +3,14 @@
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
+from e2b import Sandbox
+
 from aenv.bench import health_probe
 from aenv.bench.context import BenchContext
-from aenv.bench.node import SDK_TIMEOUT, BenchNode
+from aenv.bench.node import BenchNode, require_all
 from aenv.bench.probes import probing
 from aenv.bench.rows import Row, Series
 from aenv.bench.waiting import wait_until_idle
-from aenv.errors import HostError
 from aenv.tasks import gather
 
 FORKS, COMMITTED_MIB = 32, 64
@@ -39,22 +40,15 @@ async def health(bench: BenchContext) -> list[Row]:
 
 
 async def _under_own_load(node: BenchNode, count: int) -> float:
-    children: list[str] = []
+    children: list[Sandbox] = []
 
     async def fork() -> None:
-        """Fork without the SDK, which allows at most 20 children."""
-        body = {"count": count, "timeout": SDK_TIMEOUT}
-        reply = await node.api.post(f"/sandboxes/{source.sandbox_id}/fork", json=body)
-        for child in reply.raise_for_status().json():
-            if "error" in child:
-                raise HostError(f"a child of the fork did not start: {child['error']}")
-            children.append(child["sandbox"]["sandboxID"])
+        children.extend(require_all(await node.fork_widely(source, count)))
 
     async with node.sandbox() as source, node.sandbox() as other:
         await node.run(other, _DIRTY)
         p95 = await _p95(node, [fork, partial(node.call, other.create_snapshot)])
-    for child in children:
-        (await node.api.delete(f"/sandboxes/{child}")).raise_for_status()
+    await node.kill(*children)
     return p95
 
 

@@ -1,13 +1,10 @@
 """What recording a sandbox's history costs the node."""
 
 import secrets
-import tempfile
-from contextlib import AsyncExitStack
-from pathlib import Path
 
 from aenv.bench.context import BenchContext
+from aenv.bench.metered_node import CREATE, PAUSE, MeteredNode, metered_nodes
 from aenv.bench.rows import Row, drop_warm_up
-from aenv.bench.scenarios.cpu import MeteredNode, create_and_kill
 
 COMMANDS, CREATES, PAUSES = 25, 24, 9
 TURNS = 3  # In each round.
@@ -20,26 +17,18 @@ FILLING_COMMANDS = 72
 _TITLES = {
     SILENT: "CPU of a command with its history",
     TALKATIVE: "CPU of a command that prints 10 kB, with its history",
-    "create": "CPU of a create, a command and a kill, with its history",
-    "pause": "CPU of a pause, a resume and a command, with a full history",
+    CREATE: "CPU of a create, a command and a kill, with its history",
+    PAUSE: "CPU of a pause, a resume and a command, with a full history",
 }
 
 
 async def command_cost(bench: BenchContext) -> list[Row]:
-    settings = {"aenv": {}, "no history": {"AENV_HISTORY_SIZE": "0B"}}
-    async with AsyncExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=bench.node.home.parent)))
-        sides = [
-            MeteredNode(folder / str(number), {**bench.environment, **own}, label)
-            for number, (label, own) in enumerate(settings.items())
-        ]
-        for side in sides:
-            stack.push_async_callback(side.aclose)
-            await side.start()
+    no_history = {**bench.environment, "AENV_HISTORY_SIZE": "0B"}
+    async with metered_nodes(bench, {"aenv": bench.environment, "no history": no_history}) as sides:
         await _commands(bench, sides)
         for _ in range(bench.few_rounds):
             for side in sides:
-                await _creates(bench, side)
+                await side.measure_creates(bench.scaled(CREATES))
                 await _pauses(bench, side)
     ours, without = sides
     targets = {SILENT: 1.1, TALKATIVE: 1.1}
@@ -64,18 +53,9 @@ async def _commands(bench: BenchContext, sides: list[MeteredNode]) -> None:
         await side.node.kill(sandbox)
 
 
-async def _creates(bench: BenchContext, side: MeteredNode) -> None:
-    await create_and_kill(side.node, 2)
-    async with side.measure("create", count := bench.scaled(CREATES)):
-        await create_and_kill(side.node, count)
-
-
 async def _pauses(bench: BenchContext, side: MeteredNode) -> None:
     node = side.node
     async with node.sandbox() as sandbox:
         for _ in range(bench.scaled(FILLING_COMMANDS)):
             await node.run(sandbox, f": {secrets.token_hex(30_000)}")
-        async with side.measure("pause", count := bench.scaled(PAUSES)):
-            for _ in range(count):
-                await node.call(sandbox.pause)
-                await node.run(await node.call(sandbox.connect))
+        await side.measure_pauses(sandbox, bench.scaled(PAUSES))

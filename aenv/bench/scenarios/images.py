@@ -4,15 +4,13 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import trio
 from e2b import Sandbox, Template, wait_for_port
 
 from aenv.bench.context import BenchContext
-from aenv.bench.node import BenchNode
+from aenv.bench.node import LIFETIME, BenchNode
 from aenv.bench.registry import run_registry
 from aenv.bench.rows import Row, Series
 from aenv.config import MIB
@@ -34,11 +32,11 @@ async def sharing(bench: BenchContext) -> list[Row]:
     node = bench.node
     with run_registry(bench.node.home.parent) as registry:
         base = registry.add_layer(BASE_MIB)
-        await _post(node, "/images", image=registry.add_image(base))
+        await node.post("/images", image=registry.add_image(base))
         before = node.stored_mib()
         for _ in range(TASKS):
             image = registry.add_image(base, registry.add_layer(TASK_MIB))
-            await _post(node, "/images", image=image)
+            await node.post("/images", image=image)
         converted = node.stored_mib()
         await node.kill(await _start_cold(node, image=image))
     growth, added = Series("aenv", [converted - before]), Series("added", [TASKS * TASK_MIB])
@@ -87,14 +85,9 @@ async def eviction(bench: BenchContext) -> list[Row]:
     ]
 
 
-async def _post(node: BenchNode, path: str, **body: object) -> Any:
-    return (await node.api.post(path, json=body)).raise_for_status().json()
-
-
 async def _start_cold(node: BenchNode, **body: object) -> Sandbox:
-    started = await _post(node, "/sandboxes-cold", timeout=7200, **body)
-    connect: Callable[..., Sandbox] = Sandbox.connect
-    return await node.call(connect, started["sandboxID"], 7200, **node.options)
+    started = await node.post("/sandboxes-cold", timeout=LIFETIME, **body)
+    return await node.connect(started["sandboxID"])
 
 
 async def rebuild(bench: BenchContext) -> list[Row]:

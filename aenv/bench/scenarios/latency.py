@@ -27,7 +27,7 @@ async def create(bench: BenchContext) -> list[Row]:
     async def create_one() -> list[Sandbox]:
         return [await node.create()]
 
-    await node.kill(await node.create())  # A template's first create does not fill the warm pool.
+    await node.warm_up()
     for _ in range(bench.rounds + 1):
         await wait_until_idle(node)
         await node.kill(*await ours.time(create_one))
@@ -83,6 +83,7 @@ async def pause_and_resume(bench: BenchContext) -> list[Row]:
         image.delete()
 
     async with bench.second_node("sealed", AENV_DURABILITY="sealed") as other:
+        await gather([bench.node.warm_up, other.warm_up], limit=1)
         committed, sealed = _Pauses(bench.node), _Pauses(other)
         for _ in range(bench.rounds + 1):
             await committed.run_round(bench.node, other, also_later=True)

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 import time
 from contextlib import AsyncExitStack
 from functools import partial
@@ -34,7 +33,7 @@ async def listing(bench: BenchContext) -> list[Row]:
     many = few * TIMES_MORE
     times = {few: Series(f"among {few:,}"), many: Series("aenv")}
     async with AsyncExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=bench.node.home.parent)))
+        folder = stack.enter_context(bench.temporary_folder())
         seed = await _make_seed(bench, folder)
         nodes = {}
         for count in few, many:
@@ -58,8 +57,8 @@ async def paused(bench: BenchContext) -> list[Row]:
     starts = {0: Series("with none"), many: Series("aenv")}
     memory = {0: Series("with none"), many: Series("aenv")}
     first_lists = {0: Series("with none"), many: Series("aenv")}
-    with tempfile.TemporaryDirectory(dir=bench.node.home.parent) as name:
-        seed = await _make_seed(bench, folder := Path(name))
+    with bench.temporary_folder() as folder:
+        seed = await _make_seed(bench, folder)
         for count in starts:
             await _copy_home(seed, folder / str(count), count)
         await trio.sleep(STAMP_MARGIN)

@@ -1,12 +1,10 @@
 """Rollouts that work for a tenth of the time, and wait for a model for the rest."""
 
 import statistics
-import tempfile
 import zlib
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
-from pathlib import Path
 
 import trio
 from e2b import RateLimitException, Sandbox, SandboxException
@@ -14,7 +12,7 @@ from e2b import RateLimitException, Sandbox, SandboxException
 from aenv.bench import workloads
 from aenv.bench.cgroup import MemoryCgroup, memory_cgroup
 from aenv.bench.context import BenchContext
-from aenv.bench.guest_memory import guest_memory_mib
+from aenv.bench.guest_memory import guest_memory_mib, require_fincore
 from aenv.bench.node import BenchNode, run_node
 from aenv.bench.release import FIRST_RELEASE
 from aenv.bench.rows import Row, Series
@@ -73,6 +71,7 @@ class Rollout:
 
 
 async def mean_memory(bench: BenchContext) -> list[Row]:
+    require_fincore()
     count, sides = bench.scaled(ROLLOUTS), {"aenv": bench.environment}
     if other := bench.against:
         sides[other.commit] = other.environment(bench.environment)
@@ -141,9 +140,9 @@ def _start_staggered(nursery: trio.Nursery, rollouts: list[Rollout], turns: int)
 async def _node_in_cgroup(
     bench: BenchContext, name: str, environment: Mapping[str, str], limit_mib: int | None = None
 ) -> AsyncIterator[tuple[BenchNode, MemoryCgroup]]:
-    with tempfile.TemporaryDirectory(dir=bench.node.home.parent) as folder:
+    with bench.temporary_folder() as folder:
         async with memory_cgroup() as group:
             if limit_mib:
                 group.set_limit(limit_mib)
-            async with run_node(Path(folder, name), environment, group.prefix) as node:
+            async with run_node(folder / name, environment, group.prefix) as node:
                 yield node, group

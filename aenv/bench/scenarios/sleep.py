@@ -10,8 +10,8 @@ from e2b import Sandbox
 
 from aenv.bench import workloads
 from aenv.bench.context import BenchContext
-from aenv.bench.guest_memory import guest_memory_mib
-from aenv.bench.node import BenchNode, run_node
+from aenv.bench.guest_memory import guest_memory_mib, require_fincore
+from aenv.bench.node import LIFETIME, BenchNode, run_node
 from aenv.bench.procfs import cpu_ms, written_mib
 from aenv.bench.rows import Row, Series
 from aenv.bench.waiting import read_when_stable, wait_until_idle
@@ -27,6 +27,7 @@ SETTLE_TIME = 12.0
 
 async def resumed(bench: BenchContext) -> list[Row]:
     """Sleep is off, or it would hide what is not shared."""
+    require_fincore()
     home = bench.node.home.with_name("resumed")
     environment = {**bench.environment, "AENV_SLEEP_AFTER": "0s", "AENV_POOL_SIZE": "0"}
 
@@ -56,6 +57,7 @@ async def resumed(bench: BenchContext) -> list[Row]:
 
 async def asleep(bench: BenchContext) -> list[Row]:
     """Each guest is alone on a new node, and runs the same program."""
+    require_fincore()
     used = {HELD_MIB: Series("aenv"), 0: Series("empty")}
     for _ in range(bench.few_rounds):
         for mib, series in used.items():
@@ -115,7 +117,7 @@ async def wake(bench: BenchContext) -> list[Row]:
 async def captures(bench: BenchContext) -> list[Row]:
     operations: dict[str, Callable[[Sandbox], object]] = {
         "pause": Sandbox.pause,
-        "fork": lambda sandbox: sandbox.fork(timeout=7200),
+        "fork": lambda sandbox: sandbox.fork(timeout=LIFETIME),
         "kill": Sandbox.kill,
     }
     rows = [

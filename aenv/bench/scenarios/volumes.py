@@ -173,8 +173,7 @@ async def _transfers(bench: BenchContext) -> list[Row]:
 
 
 async def _create(node: BenchNode, **body: Any) -> str:
-    reply = await node.api.post("/volumes", json={"name": (name := f"bench-{new_id()}"), **body})
-    reply.raise_for_status()
+    await node.post("/volumes", name=(name := f"bench-{new_id()}"), **body)
     return name
 
 
