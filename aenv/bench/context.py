@@ -12,6 +12,7 @@ import trio
 from aenv.bench.baseline import BareSnapshot, BareVmm
 from aenv.bench.node import BenchNode, run_node
 from aenv.bench.release import Release
+from aenv.bench.sizing import Room
 from aenv.sandbox.host import Host
 
 FULL_ROUNDS = 9
@@ -39,6 +40,9 @@ class BenchContext:
     def scaled(self, count: int) -> int:
         """Scale down a count that a target names, in a run with few rounds."""
         return max(2, count * min(self.rounds, FULL_ROUNDS) // FULL_ROUNDS)
+
+    def room(self) -> Room:
+        return Room.of(self.host, self.node.home)
 
     @contextmanager
     def temporary_folder(self) -> Iterator[Path]:

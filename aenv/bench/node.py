@@ -9,6 +9,7 @@ from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
+from urllib.parse import urlencode
 
 import httpx
 import trio
@@ -103,6 +104,13 @@ class BenchNode:
     async def kill(self, *sandboxes: Sandbox) -> None:
         for sandbox in sandboxes:
             await self.call(sandbox.kill)
+
+    async def kill_labelled(self, labels: Mapping[str, str]) -> None:
+        """Kill all with these labels, also those whose create was never answered."""
+        query, killed = {"metadata": urlencode(labels)}, True
+        while killed:
+            reply = await self.api.delete("/sandboxes", params=query)
+            killed = reply.raise_for_status().json()["sandboxIDs"]
 
     async def timing(self, sandbox: Sandbox, operation: Operation) -> Timing:
         """Read the timing of a sandbox's latest such operation from its log."""

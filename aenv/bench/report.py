@@ -6,12 +6,13 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from aenv.bench.context import NotRun
+from aenv.bench.levels import UNFINISHED, Level, describe_error
 from aenv.bench.rows import Row, breakdown_markdown, markdown
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Report:
     vmm: str
     emulated: bool
@@ -19,6 +20,12 @@ class Report:
     rows: list[Row] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)  # The error, by scenario.
     not_run: dict[str, str] = field(default_factory=dict)  # The reason, by scenario.
+    unfinished: str | None = None  # Why the run has not reached its end.
+    signal: int | None = None  # The one that interrupted it.
+    # The rest is only for `--report`.
+    facts: dict[str, str] = field(default_factory=dict)
+    busy_share: float = 0  # Of the host's CPUs, before the run.
+    sweeps: dict[str, list[Level]] = field(default_factory=dict)
 
     async def measure(self, name: str, scenario: Callable[[], Awaitable[list[Row]]]) -> None:
         log.info("measuring: %s", name)
@@ -29,24 +36,53 @@ class Report:
         except NotRun as reason:
             log.warning("%s was not run: %s", name, reason)
             self.not_run[name] = str(reason)
+            return
         except Exception as error:  # One scenario's failure must not cost the others' rows.
             log.exception("the scenario %s failed", name)
-            self.failures[name] = f"{type(error).__name__}: {error}"
+            self.failures[name] = describe_error(error)
         else:
             log.info("%s took %.0f s\n%s", name, time.monotonic() - start, table)
             self.rows.extend(rows)
+        self.not_run.pop(name, None)
+
+    async def sweep(self, name: str, run: Callable[[], Awaitable[None]]) -> bool:
+        """Run a sweep, which fills in its levels, and return whether it had no error."""
+        log.info("sweeping: %s", name)
+        levels, stopped_by = self.sweeps[name], None
+        try:
+            await run()
+        except NotRun as reason:
+            log.warning("the sweep %s was not run: %s", name, stopped_by := str(reason))
+        except Exception as error:
+            log.exception("the sweep %s failed", name)
+            self.failures[f"{name} sweep"], stopped_by = describe_error(error), "the sweep failed"
+        for level in levels:
+            if level.stopped_by == UNFINISHED:
+                level.stopped_by = stopped_by
+            for message, count in level.errors.most_common(3):
+                log.error("%s failed %d times: %s", level.name, count, message)
+        return f"{name} sweep" not in self.failures and not any(x.errors for x in levels)
 
     @property
-    def misses_a_target(self) -> bool:
-        return any(row.met is False for row in self.rows)
+    def levels(self) -> list[Level]:
+        return [level for levels in self.sweeps.values() for level in levels]
+
+    def exit_status(self, *, check: bool) -> int:
+        if self.signal:
+            return 128 + self.signal
+        has_failed = bool(self.failures) or any(level.errors for level in self.levels)
+        return int(has_failed or (check and any(row.met is False for row in self.rows)))
 
     def as_json(self) -> dict[str, object]:
-        return {**vars(self), "rows": [row.as_json() for row in self.rows]}
+        sweeps = {name: [x.as_json() for x in levels] for name, levels in self.sweeps.items()}
+        return {**vars(self), "rows": [row.as_json() for row in self.rows], "sweeps": sweeps}
 
     def as_text(self) -> str:
         heading = f"{self.vmm} on {self.hardware}"
         if self.emulated:
             heading += "\nGuests are emulated: the times say nothing about KVM."
+        if self.unfinished:
+            heading += f"\nIncomplete: {self.unfinished}."
         parts = [heading, markdown(self.rows)]
         if any(row.breakdown for row in self.rows):
             parts.append(breakdown_markdown(self.rows))

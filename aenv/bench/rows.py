@@ -10,6 +10,9 @@ from typing import Literal, NamedTuple, TypeVar
 T = TypeVar("T")
 Unit = Literal["ms", "KiB", "MiB", "MB/s", "%", "count", "/s"]
 
+# With so many samples, the true percentile is below their maximum with 95% confidence.
+MIN_SAMPLES = {percent: math.ceil(math.log(0.05, percent / 100)) for percent in (50, 95, 99)}
+
 
 @dataclass(frozen=True)
 class Series:
@@ -27,6 +30,12 @@ class Series:
     def percentile(self, percent: int) -> float:
         """The least sample that so many in a hundred do not exceed."""
         return sorted(self.samples)[math.ceil(percent * len(self.samples) / 100) - 1]
+
+    def supported(self, percent: int) -> float | None:
+        """A percentile of `MIN_SAMPLES` if there are enough samples, or for 100 the maximum."""
+        if len(self.samples) < MIN_SAMPLES.get(percent, 1):
+            return None
+        return self.p50 if percent == 50 else self.percentile(percent)
 
     async def time(self, work: Awaitable[T]) -> T:
         """Await the work, and add its duration in milliseconds as a sample."""
@@ -93,13 +102,23 @@ def markdown(rows: Sequence[Row]) -> str:
         ours = [*_percentiles(row.measured, row.unit), str(len(row.measured.samples))]
         beside = [""] * 4
         if base := row.baseline:
-            beside = [
-                base.label,
-                *_percentiles(base, row.unit),
-                f"{row.figure:.{3 if row.figure < 0.2 else 2}f}",
-            ]
+            beside = [base.label, *_percentiles(base, row.unit), _ratio_text(row)]
         lines.append([row.name, *ours, *beside, _target_text(row)])
-    return _table(lines)
+    return table(lines)
+
+
+def medians_markdown(rows: Sequence[Row], heading: str) -> str:
+    """Format a narrower table, without the percentiles that so few samples do not support."""
+    lines = [[heading, "Result", "n", "Beside", "Ratio", "Target"]]
+    for row in rows:
+        ours, beside = (
+            [_format(row.measured.p50, row.unit), str(len(row.measured.samples))],
+            ["", ""],
+        )
+        if base := row.baseline:
+            beside = [f"{base.label}: {_format(base.p50, row.unit)}", _ratio_text(row)]
+        lines.append([row.name, *ours, *beside, _target_text(row)])
+    return table(lines)
 
 
 def breakdown_markdown(rows: Sequence[Row]) -> str:
@@ -109,7 +128,7 @@ def breakdown_markdown(rows: Sequence[Row]) -> str:
         if row.breakdown:
             medians = (_format(series.p50, row.unit) for series in (row.measured, *row.breakdown))
             lines.append([row.name, *medians])
-    return _table(lines)
+    return table(lines)
 
 
 def compare(ours: Sequence[Row], theirs: Sequence[Row], label: str) -> list[Row]:
@@ -123,7 +142,7 @@ def drop_warm_up(*all_series: Series) -> None:
         del series.samples[0]
 
 
-def _table(lines: Sequence[list[str]]) -> str:
+def table(lines: Sequence[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     cells = [list(map(str.ljust, line, widths)) for line in lines]
     cells.insert(1, ["-" * width for width in widths])
@@ -137,6 +156,10 @@ def _percentiles(series: Series, unit: Unit) -> tuple[str, str]:
 def _format(value: float, unit: Unit) -> str:
     number = f"{value:.0f}" if abs(value) >= 100 or value % 1 == 0 else f"{value:.1f}"
     return number if unit == "count" else f"{number} {unit}"
+
+
+def _ratio_text(row: Row) -> str:
+    return f"{row.figure:.{3 if row.figure < 0.2 else 2}f}"
 
 
 def _target_text(row: Row) -> str:

@@ -1,118 +1,62 @@
-"""Starts a node and the bare VMM in namespaces of their own, and runs the scenarios."""
+"""Starts a node and the bare VMM in namespaces of their own, and runs sweeps and scenarios."""
 
 import logging
 import os
-import platform
-import re
+import signal
 import subprocess
 import tempfile
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import psutil
 import trio
 
-from aenv.bench.baseline import BareVmm
-from aenv.bench.context import BenchContext
+from aenv.bench import host_facts
+from aenv.bench.baseline import BareSnapshot, BareVmm
+from aenv.bench.catalog import SCENARIOS
+from aenv.bench.context import FULL_ROUNDS, BenchContext, NotRun
+from aenv.bench.levels import UNFINISHED, describe_error
 from aenv.bench.node import BenchNode, run_node
 from aenv.bench.release import Release, install_release
 from aenv.bench.report import Report
 from aenv.bench.rows import Row, compare
-from aenv.bench.scenarios import (
-    blocks,
-    capture,
-    cluster,
-    cold,
-    cpu,
-    diff,
-    egress,
-    faults,
-    gossip,
-    health,
-    history,
-    images,
-    latency,
-    leaks,
-    listing,
-    memory,
-    rollouts,
-    sleep,
-    volumes,
-)
+from aenv.bench.sizing import Need, Room
+from aenv.bench.sweeps import SWEEPS
 from aenv.bench.waiting import in_turns
-from aenv.config import GIB, Config
-from aenv.errors import InvalidRequest
-from aenv.sandbox.host import open_host
-from aenv.tasks import gather
+from aenv.config import Config
+from aenv.errors import HostError, InvalidRequest
+from aenv.sandbox.host import Host, open_host
+from aenv.tasks import gather, race
 from aenv.vm import linux
 from aenv.vm.isolation.child_processes import enter_private_mounts
 
-SCENARIOS: dict[str, Callable[[BenchContext], Awaitable[list[Row]]]] = {
-    "cpu": cpu.operations,
-    "workers": cpu.with_workers,
-    "crowd": cpu.in_a_crowd,
-    "create": latency.create,
-    "burst": latency.burst,
-    "cold": cold.empty_cache,
-    "pause": latency.pause_and_resume,
-    "fork": latency.fork,
-    "stall": capture.stall,
-    "stall-in-use": capture.stall_when_in_use,
-    "stall-dirty": capture.stall_when_dirty,
-    "stall-large": capture.stall_when_large,
-    "depth": capture.depth,
-    "stored": capture.stored_size,
-    "idle": memory.idle_children,
-    "page-cache": memory.shared_reads,
-    "density": memory.overcommit,
-    "resumed": sleep.resumed,
-    "asleep": sleep.asleep,
-    "wake": sleep.wake,
-    "capture-asleep": sleep.captures,
-    "rollouts": rollouts.mean_memory,
-    "small-cgroup": rollouts.in_small_cgroup,
-    "health": health.health,
-    "list": listing.listing,
-    "paused": listing.paused,
-    "leaks": leaks.leaks,
-    "transfers": memory.transfers,
-    "blocks": blocks.throughput,
-    "team": egress.team_create,
-    "egress": egress.downloads,
-    "flood": egress.flood,
-    "faults": faults.faults,
-    "rebuild": images.rebuild,
-    "stages": images.last_step,
-    "sharing": images.sharing,
-    "on-demand": images.on_demand,
-    "eviction": images.eviction,
-    "history": history.command_cost,
-    "diff": diff.ten_changes,
-    "volumes": volumes.costs,
-    "cluster": cluster.cluster,
-    "gossip": gossip.scaling,
-}
-# With `--against`, these alternate between the releases by themselves, or have nothing to compare.
-RUN_ONCE = {"cpu", "workers", "crowd", "paused", "faults", "blocks", "gossip"}
-RUN_ONCE |= {"resumed", "asleep", "wake", "capture-asleep", "rollouts", "small-cgroup"}
-RUN_ONCE |= {"team", "egress", "flood", "history", "diff", "volumes"}
-# This counts the links of the benchmark's namespace, where another release's would come and go.
-NOT_IN_TURNS = {"leaks"}
 LOG_TAIL_LINES = 20
+PROGRESS_INTERVAL = 20.0
+OURS = "ours"
+
+SaveDraft = Callable[[Report], None]
 
 log = logging.getLogger(__name__)
 
 
-def run_bench(config: Config, only: Sequence[str], rounds: int, ref: str | None) -> Report:
+def run_bench(
+    config: Config,
+    only: Sequence[str],
+    rounds: int,
+    ref: str | None,
+    save_draft: SaveDraft | None = None,
+) -> Report:
+    """Run scenarios. With `save_draft` the run is for a page: it has sweeps, and fits the host."""
     if unknown := set(only) - set(SCENARIOS):
         raise InvalidRequest(f"no scenario {min(unknown)!r}; there are {', '.join(SCENARIOS)}")
+    names = list(dict.fromkeys(only or (SWEEPS if save_draft else SCENARIOS)))
     against = install_release(ref) if ref else None
     enter_own_namespaces()
-    # Beside the assets, so on the kind of disk that a node's home is on.
-    with tempfile.TemporaryDirectory(prefix="bench-", dir=config.assets.parent) as folder:
-        return trio.run(_run, config, Path(folder), only or list(SCENARIOS), rounds, against)
+    return trio.run(_run, config, partial(_Run, names, rounds, against, save_draft))
 
 
 def enter_own_namespaces() -> None:
@@ -124,46 +68,153 @@ def enter_own_namespaces() -> None:
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
 
-async def _run(
-    config: Config, folder: Path, names: Sequence[str], rounds: int, against: Release | None
-) -> Report:
-    unset = dict.fromkeys(["store", "cluster", "max_disk_rate", "max_network_rate"])
-    config = config.model_copy(update={"home": folder, **unset})
-    async with open_host(config, bounded=False) as host:
+async def _run(config: Config, new_run: Callable[[Config, Host], "_Run"]) -> Report:
+    endings = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+    endings_heard = [x for x in endings if signal.getsignal(x) != signal.SIG_IGN]  # As by nohup.
+    run = None
+    with trio.open_signal_receiver(*endings_heard) as signals:
+        try:
+            with _work_folder(config) as folder:
+                unset = dict.fromkeys(["store", "cluster", "max_disk_rate", "max_network_rate"])
+                config = config.model_copy(update={"home": Path(folder), **unset})
+                async with open_host(config, bounded=False) as host:
+                    run = new_run(config, host)
+                    await race(run.run, run.show_progress, partial(run.stop_at, signals, endings))
+        except Exception as error:
+            if run is None:  # There is nothing to report, and the error says what to fix.
+                raise
+            log.exception("the run failed")
+            run.report.failures["run"] = describe_error(error)
+            run.report.unfinished = run.report.unfinished and "the run failed"
+    assert run is not None
+    return run.report
+
+
+def _work_folder(config: Config) -> "tempfile.TemporaryDirectory[str]":
+    """Make it beside the assets, so on the kind of disk that a node's home is on."""
+    try:
+        return tempfile.TemporaryDirectory(prefix="bench-", dir=config.assets.parent)
+    except OSError as error:
+        fix = "; run `aenv setup`" * isinstance(error, FileNotFoundError)
+        raise HostError(f"cannot work in {config.assets.parent}: {error.strerror}{fix}") from None
+
+
+class _Run:
+    _bare_base: BareSnapshot
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        rounds: int,
+        against: Release | None,
+        save_draft: SaveDraft | None,
+        config: Config,
+        host: Host,
+    ) -> None:
+        self._names, self._rounds, self._against = names, rounds, against
+        self._save_draft, self._config, self._host = save_draft, config, host
+        self._bare = BareVmm(host.driver, host.slots, config.home / "plain", host.assets.tools)
+        self._nodes: dict[str, BenchNode] = {}
+        self._running_nodes = AsyncExitStack()
+        self._step, self._began = "starting", time.monotonic()
+        emulation = host_facts.emulation_of(host.driver.name)
+        vmm = f"{host.driver.name} {host.driver.version}"
+        vmm += f" in {emulation}" * (emulation == "an outer VM")
+        self.report = Report(vmm, bool(emulation), describe_hardware())
+        self.report.not_run = dict.fromkeys(names, UNFINISHED)
+        self.report.unfinished = "the run is still going, or was killed"
+        if save_draft:
+            self._plan_page()
+        self._environment = node_environment(self._config, host.driver.name)
+
+    async def run(self) -> None:
+        steps = [(f"the sweep {x}", partial(self._sweep, x)) for x in self.report.sweeps]
+        steps += [(f"the scenario {x}", partial(self._measure, x)) for x in self._names]
         log.info("booting the node's template and the bare VMM's")
-        await trio.Path(folder / "plain").mkdir()
-        bare = BareVmm(host.driver, host.slots, folder / "plain", host.assets.tools)
-        base = await bare.make_template(host.assets.base, config.base_cpus, config.base_memory)
-        in_outer_vm = "AENV_OUTER_VM" in os.environ
-        vmm = f"{host.driver.name} {host.driver.version}" + " in an outer VM" * in_outer_vm
-        report = Report(vmm, in_outer_vm or host.driver.name == "qemu", describe_hardware())
-        environment = node_environment(config, host.driver.name)
-        nodes: dict[str, BenchNode] = {}
+        async with self._running_nodes:
+            await trio.Path(self._config.home / "plain").mkdir()
+            size = self._config.base_cpus, self._config.base_memory
+            self._bare_base = await self._bare.make_template(self._host.assets.base, *size)
+            await self._context(OURS, self._environment)
+            for number, (title, step) in enumerate(steps, 1):
+                self._step = f"step {number} of {len(steps)}, {title}"
+                if self._save_draft:
+                    self._save_draft(self.report)
+                if not await step():  # Whatever it left running ends with the node.
+                    await trio.to_thread.run_sync(_print_log_tails, self._config.home)
+                    await self._running_nodes.aclose()
+                    self._nodes.clear()
+        self.report.unfinished = None
 
-        async def run_on(side: str, environment: Mapping[str, str], name: str) -> list[Row]:
-            if side not in nodes:
-                await trio.Path(folder / side).mkdir(exist_ok=True)
-                start = run_node(folder / side / "node", environment)
-                nodes[side] = await stack.enter_async_context(start)
-            bench = BenchContext(nodes[side], bare, base, rounds, environment, host, against)
-            return await SCENARIOS[name](bench)
+    async def show_progress(self) -> NoReturn:
+        while True:
+            await trio.sleep(PROGRESS_INTERVAL)
+            minutes, seconds = divmod(round(time.monotonic() - self._began), 60)
+            running = (x for x in self.report.levels if x.is_running)
+            detail = "".join(f": {x.name}, {x.attempts} of up to {x.goal} timed" for x in running)
+            log.info("[%d:%02d] %s%s", minutes, seconds, self._step, detail)
 
-        async def run_scenario(name: str) -> list[Row]:
-            run_ours = partial(run_on, "ours", environment, name)
-            if not against or name in RUN_ONCE:
+    async def stop_at(self, signals: AsyncIterator[int], all_of_them: Sequence[int]) -> None:
+        self.report.signal = number = await anext(signals)
+        self.report.unfinished = f"the run was interrupted by {signal.Signals(number).name}"
+        for each in all_of_them:  # Another would cut the clean-up short, and lose the results.
+            signal.signal(each, signal.SIG_IGN)
+        log.warning("interrupted: cleaning up")
+
+    def _plan_page(self) -> None:
+        config, report, room = self._config, self.report, Room.of(self._host, self._config.home)
+        if shortage := room.shortage(Need(guests=1)):
+            raise HostError(f"this host has no room for the benchmark: {shortage}")
+        if config.workers is None:
+            workers = min(config.worker_count, room.workers)
+            self._config = config = config.model_copy(update={"workers": workers})
+        options = [f" --only {name}" for name in self._names if self._names != list(SWEEPS)]
+        options += [f" --rounds {self._rounds}"] * (self._rounds != FULL_ROUNDS)
+        report.facts = {
+            **host_facts.describe_host(self._host, config.home),
+            **host_facts.describe_software(self._host, config),
+            "Command": f"aenv bench --report FILE{''.join(options)}",
+            "Date": time.strftime("%Y-%m-%d", time.gmtime()),
+        }
+        report.busy_share = psutil.cpu_percent(interval=1) / 100
+        report.sweeps = {x: SWEEPS[x].plan(self._rounds) for x in SWEEPS if x in self._names}
+
+    async def _context(self, side: str, environment: Mapping[str, str]) -> BenchContext:
+        if side not in self._nodes:
+            await trio.Path(folder := self._config.home / side).mkdir(exist_ok=True)
+            start = run_node(folder / "node", environment)
+            self._nodes[side] = await self._running_nodes.enter_async_context(start)
+        parts = self._nodes[side], self._bare, self._bare_base
+        return BenchContext(*parts, self._rounds, environment, self._host, self._against)
+
+    async def _sweep(self, name: str) -> bool:
+        async def run() -> None:
+            bench = await self._context(OURS, self._environment)
+            await SWEEPS[name].run(bench, self.report.sweeps[name])
+
+        return await self.report.sweep(name, run)
+
+    async def _measure(self, name: str) -> bool:
+        scenario, other = SCENARIOS[name], self._against
+
+        async def run_on(side: str, environment: Mapping[str, str]) -> list[Row]:
+            bench = await self._context(side, environment)
+            need = scenario.need._replace(guests=bench.scaled(scenario.need.guests))
+            if self._save_draft and (shortage := bench.room().shortage(need)):
+                raise NotRun(shortage)
+            return await scenario.run(bench)
+
+        async def run() -> list[Row]:
+            run_ours = partial(run_on, OURS, self._environment)
+            if not other or scenario.against == "once":
                 return await run_ours()
-            runs = run_ours, partial(run_on, against.commit, against.environment(environment), name)
-            ours, theirs = await (gather(runs, limit=1) if name in NOT_IN_TURNS else in_turns(runs))
-            return ours + compare(ours, theirs, against.commit)
+            runs = run_ours, partial(run_on, other.commit, other.environment(self._environment))
+            take_turns = scenario.against == "in turns"
+            ours, theirs = await (in_turns(runs) if take_turns else gather(runs, limit=1))
+            return ours + compare(ours, theirs, other.commit)
 
-        async with AsyncExitStack() as stack:
-            for name in names:
-                await report.measure(name, partial(run_scenario, name))
-                if name in report.failures:  # Whatever it left running ends with the node.
-                    await trio.to_thread.run_sync(_print_log_tails, folder)
-                    await stack.aclose()
-                    nodes.clear()
-        return report
+        await self.report.measure(name, run)
+        return name not in self.report.failures
 
 
 def _print_log_tails(folder: Path) -> None:
@@ -189,7 +240,4 @@ def node_environment(config: Config, vmm: str) -> dict[str, str]:
 
 
 def describe_hardware() -> str:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    ram = psutil.virtual_memory().total / GIB
-    cpus = f"{len(os.sched_getaffinity(0))} CPUs ({model[1] if model else platform.machine()})"
-    return f"{cpus}, {ram:.0f} GiB, Linux {platform.release().split('-')[0]}"
+    return host_facts.summary()

@@ -2,11 +2,9 @@
 
 import io
 import logging
-import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
-from pathlib import Path
 from typing import IO, cast
 
 import trio
@@ -15,6 +13,7 @@ from e2b import Sandbox
 from aenv.bench import workloads
 from aenv.bench.cgroup import MemoryCgroup, memory_cgroup
 from aenv.bench.context import BenchContext
+from aenv.bench.host_facts import pages_out_early
 from aenv.bench.node import SDK_TIMEOUT, BenchNode
 from aenv.bench.procfs import drop_page_cache, private_guest_mib, programs_mib, status_mib
 from aenv.bench.rows import Row, Series
@@ -26,6 +25,7 @@ from aenv.tasks import gather
 IDLE_CHILDREN = 4
 IDLE_SECONDS = 10
 SANDBOXES, GUEST_MIB, FILLED_MIB = 32, 2048, 256
+MAX_FILLING = 4  # Guests at once, which bounds the memory that a large host needs.
 READERS, SHARED_MIB = 16, 200
 # Longer than the block server keeps a disk's pages.
 STABLE_FOR = 14.0
@@ -90,14 +90,14 @@ def _output(sandbox: Sandbox) -> int:
 async def overcommit(bench: BenchContext) -> list[Row]:
     count = bench.scaled(SANDBOXES)
     await bench.node.kill(await bench.node.create(memory_mb=GUEST_MIB))  # It boots the template.
-    async with _metered_node(bench) as (node, group):
+    async with node_in_cgroup(bench) as (node, group):
 
         async def work() -> Sandbox:
             sandbox = await node.create(memory_mb=GUEST_MIB)
             await node.run(sandbox, workloads.run_test_suite())
             return await node.run(sandbox, workloads.fill_and_free(FILLED_MIB))
 
-        sandboxes = await gather([work] * count, limit=len(os.sched_getaffinity(0)))
+        sandboxes = await gather([work] * count, limit=min(bench.room().cpus, MAX_FILLING))
         await trio.sleep(Config().reclaim_after)  # Until then it could be stable, and fall later.
         used = await read_when_stable(group.used_mib, STABLE_FOR, MEMORY_TIMEOUT)
         page_cache = Series("aenv", [group.page_cache_mib()])
@@ -120,7 +120,7 @@ async def shared_reads(bench: BenchContext) -> list[Row]:
         options = f"bs=1M count={SHARED_MIB} iflag=fullblock oflag=direct conv=fsync"
         await bench.node.run(source, f"dd if=/dev/urandom of=shared {options}")
         snapshot = await bench.node.call(source.create_snapshot)
-    async with _metered_node(bench) as (node, group):
+    async with node_in_cgroup(bench) as (node, group):
         children = [await node.create_and_run(snapshot.snapshot_id) for _ in range(count)]
         before = await read_when_stable(group.page_cache_mib, STABLE_FOR, PAGE_CACHE_TIMEOUT)
         await gather(partial(node.run, child, "cat shared > /dev/null") for child in children)
@@ -135,16 +135,11 @@ async def shared_reads(bench: BenchContext) -> list[Row]:
 
 
 @asynccontextmanager
-async def _metered_node(bench: BenchContext) -> AsyncIterator[tuple[BenchNode, MemoryCgroup]]:
+async def node_in_cgroup(bench: BenchContext) -> AsyncIterator[tuple[BenchNode, MemoryCgroup]]:
     """Run a new node in a cgroup, which is charged for every page that it reads from the store."""
-    if _host_pages_out_early():
+    if pages_out_early():
         log.warning("this host runs DAMON, which may drop unused page cache and flatter this row")
     await trio.to_thread.run_sync(drop_page_cache, bench.node.home / "store")
     async with memory_cgroup() as group, bench.second_node("metered", group.prefix) as node:
         yield node, group
         await node.stop()
-
-
-def _host_pages_out_early() -> bool:
-    watchers = Path("/sys/kernel/mm/damon/admin/kdamonds").glob("*/state")
-    return any(state.read_text().strip() == "on" for state in watchers)

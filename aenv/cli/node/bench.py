@@ -3,14 +3,14 @@
 import json
 import logging
 import secrets
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 from aenv.cli.options import ConfigOption
+from aenv.cli.output import print_status
 from aenv.config import load_config
-from aenv.errors import HostError, InvalidRequest
+from aenv.errors import InvalidRequest
 
 DEFAULT_ROUNDS = 9
 MAX_SOAK_MINUTES = 7 * 24 * 60
@@ -28,6 +28,13 @@ def bench(
             min=1, help="Slow scenarios run a third as many. Below 9, large ones shrink too."
         ),
     ] = DEFAULT_ROUNDS,
+    report: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="Write a page to paste into an issue, sized to this host. - is standard output.",
+        ),
+    ] = None,
     against: Annotated[
         str | None,
         typer.Option(metavar="REF", help="Also run the nodes of this commit, and compare."),
@@ -51,10 +58,12 @@ def bench(
     config: ConfigOption = None,
 ) -> None:
     """Measure a node of its own, beside the bare VMM doing the same."""
-    if find_spec("e2b") is None:
-        raise HostError("the benchmark needs the E2B SDK; run `pip install e2b`")
     logging.basicConfig(format="%(message)s" if soak is None else "%(asctime)s %(message)s")
     logging.getLogger("aenv.bench").setLevel(logging.INFO)
+    if report is not None and (soak is not None or against):
+        raise InvalidRequest("--report cannot go with --soak or --against")
+    if report == "-" and as_json:
+        raise InvalidRequest("--report - and --json would both print; give --report a file")
     if soak is not None:
         if only or check or against or rounds != DEFAULT_ROUNDS:
             raise InvalidRequest("--soak cannot go with --only, --check, --against or --rounds")
@@ -68,6 +77,24 @@ def bench(
         raise InvalidRequest("--seed and --fault need --soak")
     from aenv.bench.runner import run_bench
 
-    report = run_bench(load_config(config), only or (), rounds, against)
-    print(json.dumps(report.as_json(), indent=2) if as_json else report.as_text())
-    raise typer.Exit(1 if report.failures or (check and report.misses_a_target) else 0)
+    if report is None:
+        result = run_bench(load_config(config), only or (), rounds, against)
+        print(json.dumps(result.as_json(), indent=2) if as_json else result.as_text())
+        raise typer.Exit(result.exit_status(check=check))
+    from aenv.bench.page.destination import open_destination
+    from aenv.bench.page.render import render
+
+    with open_destination(report) as file:
+        result = run_bench(
+            load_config(config),
+            only or (),
+            rounds,
+            None,
+            lambda so_far: file.save_draft(render(so_far)),
+        )
+        is_saved = file.save(render(result))
+    if as_json:
+        print(json.dumps(result.as_json(), indent=2))
+    if is_saved and report != "-":
+        print_status(f"Wrote {report}")
+    raise typer.Exit(result.exit_status(check=check) or int(not is_saved))
