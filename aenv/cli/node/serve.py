@@ -1,5 +1,6 @@
 """`aenv serve`, and the commands that show its settings: `aenv config` and `aenv env`."""
 
+import gc
 import json
 import shlex
 
@@ -20,6 +21,7 @@ def serve(
     config: ConfigOption = None,
 ) -> None:
     """Run a node. SIGTERM or Ctrl-C pauses its sandboxes and stops it."""
+    gc.disable()  # It would take a fifth of the imports' time. The node turns it on again.
     from aenv.node.serve import run_node
 
     run_node(load_config(config, home=home, listen=listen, store=store, cluster=cluster))
