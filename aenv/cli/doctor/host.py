@@ -90,7 +90,7 @@ async def check_assets(config: Config) -> str:
 
 async def check_cgroups(config: Config) -> str:
     with logged_warnings() as missing:
-        group = Cgroup.for_vmms()
+        group = Cgroup.for_vmms(warn_if_shared=False)  # The doctor's group is not the node's.
     async with open_launcher(group.folders):
         group.child("trial").set_limits(config.base_cpus, config.base_memory)
     if not missing:

@@ -37,10 +37,10 @@ class Cgroup:
         return cls({}, is_v2=False)
 
     @classmethod
-    def for_vmms(cls, root: Path = Path("/")) -> "Cgroup":
+    def for_vmms(cls, *, warn_if_shared: bool = True) -> "Cgroup":
         """Create the VMMs' parent group, as near ours as possible so that our limits apply."""
         try:
-            group = _parent_of_vmms(root).child(f"aenv-{secrets.token_hex(8)}")
+            group = _parent_of_vmms(warn_if_shared).child(f"aenv-{secrets.token_hex(8)}")
             if group.is_v2:
                 for folder in group.folders:
                     _delegate_controllers(Path(folder))
@@ -150,12 +150,12 @@ def own_folders(root: Path = Path("/")) -> dict[str, Path]:
     return found
 
 
-def _parent_of_vmms(root: Path) -> Cgroup:
-    own = own_folders(root)
+def _parent_of_vmms(warn_if_shared: bool) -> Cgroup:
+    own = own_folders()
     if "" not in own:
         return Cgroup({name: own[name] for name in CONTROLLERS if name in own}, is_v2=False)
     # In v2 a group may hold processes or delegate controllers. Only the host's root may do both.
-    folder, mount_point = own[""], root / "sys/fs/cgroup"
+    folder, mount_point = own[""], Path("/sys/fs/cgroup")
     while True:
         try:
             return Cgroup(dict.fromkeys(_delegate_controllers(folder), folder), is_v2=True)
@@ -174,7 +174,7 @@ def _parent_of_vmms(root: Path) -> Cgroup:
         elif folder == mount_point:
             raise OSError(errno.EBUSY, f"{mount_point} hands no controller down")
         else:
-            if folder == own[""]:
+            if warn_if_shared and folder == own[""]:
                 log.warning(
                     "other processes share the cgroup %s, so its limits will not bound the VMMs; "
                     "to have them do so, `exec` the node as the only process of a service",
