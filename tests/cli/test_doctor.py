@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import trio
 
-from aenv.cli.doctor import checks, firewall, host, peers
+from aenv.cli.doctor import firewall, host, peers, store
 from aenv.cli.doctor.command import print_findings
 from aenv.cli.doctor.findings import Finding, run_check
 from aenv.config import Address, Config
@@ -156,7 +156,7 @@ def test_a_forward_policy_of_drop_fails_until_it_is_fixed(chain, first_fix):
 
 
 def test_a_bucket_is_tried_and_left_empty(minio, monkeypatch):
-    check = partial(checks.check_store, Config(store=minio.url("doctor")))
+    check = partial(store.check, Config(store=minio.url("doctor")))
     assert run_check("store", check).status == "ok"
     assert minio.sizes("doctor") == {}
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")

@@ -1,25 +1,18 @@
-"""Runs the checks in order, the host's in a child process. Also checks the store."""
+"""Runs the checks in order, the host's in a child process."""
 
 import multiprocessing
 import os
 import shutil
-import tempfile
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from multiprocessing.connection import Connection
-from pathlib import Path
 
-import trio
-
-from aenv.cli.doctor import disk, firewall, host, limits, peers, service, snapshots
+from aenv.cli.doctor import disk, firewall, host, limits, peers, service, snapshots, store
 from aenv.cli.doctor.findings import Finding, run_check, skip
+from aenv.cli.doctor.scratch import scratch_folder
 from aenv.config import GIB, Config
 from aenv.errors import HostError
-from aenv.storage.encryption import Encryption
-from aenv.storage.records import KeyCheck
-from aenv.storage.stores.conditional_writes import require_conditional_writes
-from aenv.storage.stores.locations import open_store
 
 
 def run_checks(config: Config) -> Generator[Finding, None, None]:
@@ -37,10 +30,10 @@ def run_checks(config: Config) -> Generator[Finding, None, None]:
     yield run_check("limits", partial(limits.check, config))
     yield run_check("stop", partial(service.check, config))
     yield run_check("forwarding", firewall.check)
-    yield (store := run_check("store", partial(check_store, config)))
-    on_store = {"snapshots": snapshots.check, "secrets": check_secrets, "peers": peers.check}
+    yield (of_store := run_check("store", partial(store.check, config)))
+    on_store = {"snapshots": snapshots.check, "secrets": store.check_secrets, "peers": peers.check}
     for name, check in on_store.items():
-        if store.status == "failed":
+        if of_store.status == "failed":
             yield skip(name, "store")
         else:
             yield run_check(name, partial(check, config))
@@ -50,7 +43,7 @@ def _check_host(config: Config) -> Generator[Finding, None, None]:
     """Run the host's checks in a child. However it ends, its namespaces clean up all it made."""
     with ExitStack() as exits:
         try:
-            home = exits.enter_context(_scratch_folder(config.home, "home"))
+            home = exits.enter_context(scratch_folder(config.home, "home"))
             free = shutil.disk_usage(home).free / GIB
             yield Finding("home", "ok", f"{config.home} has {free:.0f} GiB free")
         except HostError as error:
@@ -75,40 +68,3 @@ def _send(findings: Iterator[Finding], sender: Connection) -> None:
     os.setsid()  # Ctrl-C is for the parent, which then kills this.
     for finding in findings:
         sender.send(finding)
-
-
-async def check_store(config: Config) -> str:
-    """Check the store as a node does at its start."""
-    location = config.store_location
-    if "://" in location:
-        await require_conditional_writes(open_store(location))
-    else:
-        with _scratch_folder(Path(location), "store") as folder:
-            await require_conditional_writes(open_store(str(folder)))
-    return f"{location} answers, and enforces conditional writes"
-
-
-async def check_secrets(config: Config) -> str:
-    """Check that this node could use the store's secrets."""
-    location = config.store_location
-    # Opening a directory would make a store of it.
-    may_have_any = "://" in location or await trio.Path(location, KeyCheck.folder).exists()
-    if may_have_any and await Encryption(config, open_store(location)).check():
-        return "the node has the key that the store's secrets are encrypted with"
-    return "the store has none yet"
-
-
-@contextmanager
-def _scratch_folder(wanted: Path, setting: str) -> Iterator[Path]:
-    """Make a temporary folder in `wanted`, or in its nearest parent so as not to create it."""
-    with ExitStack() as exits:
-        try:
-            nearest = next(filter(Path.exists, [wanted, *wanted.parents]))
-            name = exits.enter_context(tempfile.TemporaryDirectory(prefix=".doctor-", dir=nearest))
-        except OSError as error:
-            fix = "use `sudo`, or " if isinstance(error, PermissionError) else ""
-            raise HostError(
-                f"cannot write in {wanted}: {error.strerror}; "
-                f"{fix}set `{setting}` to another folder"
-            ) from None
-        yield Path(name)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from aenv.cli.doctor.store import may_hold
 from aenv.cluster.membership import RENEW_INTERVAL
 from aenv.config import Address, Config, parse_address
 from aenv.errors import HostError
@@ -65,8 +66,7 @@ async def check(config: Config) -> str:
 
 
 async def _active_leases(location: str) -> dict[str, Lease]:
-    # Opening a directory would make a store of it.
-    if "://" not in location and not await trio.Path(location, Lease.folder).exists():
+    if not await may_hold(location, Lease.folder):
         return {}
     rows = await Table(open_store(location), Lease).scan()
     return {row.record.node_id: row.record for row in rows if not row.record.released}

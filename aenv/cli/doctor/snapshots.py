@@ -5,9 +5,8 @@ import platform
 from contextlib import suppress
 from functools import partial
 
-import trio
-
 from aenv.cli.doctor.limits import kernel_series
+from aenv.cli.doctor.store import may_hold
 from aenv.config import Config
 from aenv.errors import Damaged, NewerFormat
 from aenv.storage.records import Manifest
@@ -23,8 +22,7 @@ log = logging.getLogger(__name__)
 
 async def check(config: Config) -> str:
     location = config.store_location
-    # Opening a directory would make a store of it.
-    if "://" not in location and not await trio.Path(location, Manifest.folder).exists():
+    if not await may_hold(location, Manifest.folder):
         return "the store has none yet"
     store = open_store(location)
     names = await store.list(Manifest.folder)
