@@ -51,9 +51,7 @@ with_service_variables() {
     fi
 }
 
-restart_node() {
-    say "starting the node; one that is running first saves its sandboxes, which then resume"
-    systemctl restart aenv
+remove_older_releases() {
     find "$releases" -mindepth 1 -maxdepth 1 -name '????-??-??.????' ! -path "$release" \
         -exec rm -rf {} +
 }
@@ -94,6 +92,8 @@ install_service
 if [[ $* == --no-start ]]; then
     say "done; \`systemctl restart aenv\` starts the node"
 else
-    restart_node
+    say "starting the node; one that is running first saves its sandboxes, which then resume"
+    systemctl restart aenv
     wait_for_node
+    remove_older_releases # Only now: if this one does not start, they are the way back.
 fi
