@@ -41,6 +41,10 @@ def idempotency_key(scope: Scope) -> str | None:
     return header(scope, "idempotency-key") if scope["method"] == "POST" else None
 
 
+def is_create(scope: Scope) -> bool:
+    return scope["method"] == "POST" and scope["path"] in (*_CREATES, "/sandboxes-cold")
+
+
 def audience_of_control(scope: Scope) -> str | Audience:
     if found := _SANDBOX_PATH.match(scope["path"]):
         return found[1]

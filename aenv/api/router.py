@@ -12,7 +12,7 @@ from aenv import logs
 from aenv.api import auth, proxy
 from aenv.api.anonymous import AnonymousLookup
 from aenv.api.asgi import Message, Receive, Scope, Send, header, send_json
-from aenv.api.audience import Audience, Processes, audience_of_control, idempotency_key
+from aenv.api.audience import Audience, Processes, audience_of_control, idempotency_key, is_create
 from aenv.api.connection import connection_of, mark_authorized
 from aenv.api.control.app import ControlPlane, error_body_at
 from aenv.api.control.services import Services
@@ -41,6 +41,7 @@ from aenv.ids import is_id, new_id
 from aenv.p2p.mesh import AbortableStream
 from aenv.sandbox.protocols import OwnershipLost
 from aenv.sandbox.sandbox import Sandbox
+from aenv.storage.envelope import FORMAT_VERSION
 from aenv.storage.records import SandboxRecord
 from aenv.tasks import first_error, race
 from aenv.vm.guest import Guest
@@ -127,7 +128,9 @@ class Router:
             if writer_id:
                 return await self._on_owner(request, writer_id, serve)
         if forwarder and key and self._is_first_hop:
-            stream = await forwarder.to_node(self._peers.responsible_node(key))
+            # Nodes of every release must agree on who serves the administrator's create.
+            version = 1 if caller.is_admin and is_create(scope) else FORMAT_VERSION
+            stream = await forwarder.to_node(self._peers.responsible_node(key, version))
             if stream is not None:
                 return await self._forward(request, stream)
         if await self._pass_on(request, audience_of_control(scope)):
@@ -202,13 +205,12 @@ class Router:
 
     async def _pass_on(self, request: _Request, audience: str | Audience) -> bool:
         """Relay a request that is for another process of this node, and say whether it was."""
-        is_first_hop, reply = self._is_first_hop, request.reply
         if self._processes is None:
             return False
-        if (
-            stream := await self._processes.to_process(audience, is_first_hop=is_first_hop)
-        ) is None:
+        stream = await self._processes.to_process(audience, is_first_hop=self._is_first_hop)
+        if stream is None:
             return False
+        reply = request.reply
         reply.extra_headers = []  # That process adds its own.
         try:
             await proxy.to_peer(

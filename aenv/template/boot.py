@@ -1,7 +1,7 @@
 """Boots a disk and captures it, so that it starts fast: for `base`, other sizes, and builds."""
 
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -54,7 +54,7 @@ class TemplateBooter(TeamScoped):
         self._catalog = catalog
         self._cache = cache
 
-    async def ensure_base(self) -> None:
+    async def ensure_base(self, outdated_nodes: Sequence[str] = ()) -> None:
         """Make `base` if the store has none, or replace it if it is outdated or broken."""
         config, assets = self._config, self._host.assets
         recipe = BaseRecipe(assets.revision, assets.made_at, config.base_cpus, config.base_memory)
@@ -67,6 +67,9 @@ class TemplateBooter(TeamScoped):
         else:
             last, is_clustered = BaseRecipe.load(config.home), config.cluster is not None
             reason = recipe.reason_to_replace(current.build, last, is_clustered=is_clustered)
+            if reason and outdated_nodes:  # They could not boot a newer one.
+                log.info("`base` stays until these are upgraded: %s", " ".join(outdated_nodes))
+                reason = None
             if reason := reason or await self._open_base(current, recipe):
                 await self._make_base(recipe, current.build, reason)
         recipe.save(config.home)

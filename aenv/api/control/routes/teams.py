@@ -89,7 +89,7 @@ class ListedTeam(TeamInfo):
 @routes.route("POST", "/teams", ADMIN, 201)
 async def create(services: Services, body: NewTeam) -> TeamInfo:
     """Create a team. It has no key yet."""
-    if old := await services.quotas.nodes_without_teams():
+    if old := await services.peers.members.find_outdated_nodes():
         raise Conflict(f"upgrade these nodes first, which know no teams: {', '.join(old)}")
     return _describe(await Teams(services.credentials).create(body.name, Quota(**body.given)))
 
