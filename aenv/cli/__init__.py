@@ -4,6 +4,8 @@ Only the module of the command that runs is loaded, so that it starts fast. Comm
 `client`; only those for a node's host may import the server.
 """
 
+import atexit
+import gc
 import os
 import platform
 import sys
@@ -17,6 +19,7 @@ from aenv.cli.output import print_error
 from aenv.client.login import can_host
 from aenv.errors import AenvError, HostError
 
+CLIENT_GC_THRESHOLD = 200_000  # More objects than the imports make.
 # Whatever follows the sandbox's id belongs to the guest's command, even if it looks like an option.
 _TAKES_A_COMMAND = {"allow_interspersed_args": False}
 
@@ -173,10 +176,20 @@ def _fill_closed_streams() -> None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
 
 
+def _skip_needless_work(command: str) -> None:
+    """Most of a client command's time goes into its imports and its exit."""
+    unused = ["httpx._main"]  # httpx loads these if they are installed.
+    if any(command in names for panel, names in PANELS.items() if panel != HOST_PANEL):
+        unused += ["h2", "trio"]
+        gc.set_threshold(CLIENT_GC_THRESHOLD)
+    for name in unused:
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    atexit.register(gc.freeze)  # Or Python would search every module for garbage.
+
+
 def main() -> None:
     _fill_closed_streams()
-    # httpx loads its own command line if it can, which is slow.
-    sys.modules["httpx._main"] = None  # type: ignore[assignment]
+    _skip_needless_work("".join(sys.argv[1:2]))
     try:
         app(prog_name="aenv", windows_expand_args=False)
     except AenvError as error:

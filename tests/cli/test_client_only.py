@@ -30,6 +30,7 @@ for words in json.loads(sys.argv[2]):
     assert not app(words, standalone_mode=False)
 print(json.dumps([name for name, module in sys.modules.items() if module]))
 import aenv.cli.template.local_image  # For `aenv pull` of a local image.
+import aenv.vm.assets.docker  # For `aenv build-docker`.
 """
 
 
