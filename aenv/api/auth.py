@@ -13,7 +13,7 @@ from aenv.errors import Unauthenticated
 from aenv.teams import DEFAULT_TEAM
 
 ACCESS_TOKEN, TRAFFIC_TOKEN = "x-access-token", "e2b-traffic-access-token"
-CONTENT_PREFIX = "/volumecontent/"
+CONTENT_PREFIX, ARCHIVE_PREFIX = "/volumecontent/", "/uploads/"
 UPLOAD_LINK_LIFETIME = 3600
 VOLUME_KEY_ID = "volume token"  # In the audit log.
 # Linux's longest path fits, with every byte escaped.

@@ -43,12 +43,13 @@ _OBJECT_FIELDS = {
 
 class Access(Enum):
     OPEN = auto()  # No key.
+    LINK = auto()  # No key, but the signature of an upload link.
     READ = auto()  # Any key, for its own team.
     WRITE = auto()  # Any key that is not read-only, for its own team.
     ADMIN = auto()  # Only the administrator's key.
 
 
-OPEN, READ, WRITE, ADMIN = Access
+OPEN, LINK, READ, WRITE, ADMIN = Access
 
 
 def require(access: Access, caller: Caller) -> None:
@@ -73,7 +74,7 @@ async def require_own_sandbox(services: Services, sandbox_id: str) -> None:
 
 def is_audited(access: Access, method: str) -> bool:
     """Whether a request may change something, or gives away what a guest holds."""
-    return access is WRITE or (access is ADMIN and method != "GET")
+    return access in (LINK, WRITE) or (access is ADMIN and method != "GET")
 
 
 def audit(

@@ -2,26 +2,25 @@
 
 import json
 import logging
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 from urllib.parse import unquote, urlsplit
 
 import trio
-from pydantic import BaseModel, ValidationError
 from quart import Response, request
 from quart_trio import QuartTrio
 from werkzeug.datastructures import Headers
-from werkzeug.exceptions import HTTPException, RequestTimeout
+from werkzeug.exceptions import HTTPException
 
 from aenv.api import auth
-from aenv.api.asgi import Message, Receive, Scope, Send, header, send_reply
+from aenv.api.asgi import Receive, Scope, Send, header, send_reply
 from aenv.api.connection import connection_of, while_connected
 from aenv.api.control import access
-from aenv.api.control.access import ADMIN, OPEN, WRITE, Access
+from aenv.api.control.access import ADMIN, OPEN, Access
 from aenv.api.control.openapi import describe
 from aenv.api.control.operations import Body, Operation, Query, Reply, Streamed
+from aenv.api.control.parsing import parse
 from aenv.api.control.routes import (
     audit,
     builds,
@@ -50,12 +49,9 @@ from aenv.api.control.uploads import Upload
 from aenv.api.credentials import VOLUME_TOKEN_PREFIX, Caller
 from aenv.api.exchange import Exchange
 from aenv.api.statuses import connect_code, error_body, http_status
-from aenv.config import KIB, MIB
-from aenv.errors import AenvError, Busy, InvalidRequest, TooLarge, Unauthenticated
-from aenv.tasks import time_limit
+from aenv.config import KIB
+from aenv.errors import AenvError, Busy, Unauthenticated
 
-MAX_BODY_SIZE = 1 * MIB
-BODY_TIMEOUT = 60.0
 MAX_MATCHED_PATH_SIZE = 1 * KIB  # Before authentication.
 RETRY_AFTER = 1
 LINK_KEY_ID = "upload link"  # In the audit log.
@@ -71,6 +67,7 @@ OPERATIONS = [
     *templates.routes,
     *builds.routes,
     *images.routes,
+    *uploads.routes,
     *exports.routes,
     *nodes.routes,
     *secrets.routes,
@@ -88,40 +85,18 @@ _OPEN_ROUTES = {"GET /openapi.json"} | {
 log = logging.getLogger(__name__)
 
 
-class StreamedRoute(NamedTuple):
-    """A route that speaks ASGI itself, since Quart would buffer its body."""
-
-    method: str
-    prefix: str
-    parameter: str  # The name of what follows the prefix.
-    access: Access
-    handler: Callable[[Services, Scope, Receive, Send], Awaitable[None]]
-
-    @property
-    def name(self) -> str:
-        return f"{self.method} {self.prefix}{{{self.parameter}}}"
-
-
 class ControlPlane:
     """Serves the control routes, of which all but the open ones come after `authenticate`."""
 
     def __init__(self, services: Services) -> None:
         self._services = services
-        slots = trio.CapacityLimiter(uploads.MAX_CONCURRENT_ARCHIVES)
-        receive_archive = partial(uploads.receive_archive, slots)
-        self._streamed = [
-            StreamedRoute("PUT", uploads.ARCHIVE_PREFIX, "digest", WRITE, receive_archive),
-            StreamedRoute("PUT", uploads.BLOB_PREFIX, "digest", WRITE, uploads.receive_blob),
-            # A read-only key cannot read a sandbox's files, so nor can it those of a snapshot.
-            StreamedRoute("GET", exports.FILES_PREFIX, "reference", WRITE, exports.send_files),
-        ]
         self._app = _application(services)
         self._routes = self._app.url_map.bind("")
 
     @property
     def route_names(self) -> set[str]:
         """Every route that it serves, as its method and its path."""
-        return {*self._app.view_functions, *(route.name for route in self._streamed)}
+        return set(self._app.view_functions)
 
     def is_open(self, scope: Scope) -> bool:
         """Say whether a request is for one of the routes that need no credential."""
@@ -134,8 +109,8 @@ class ControlPlane:
     async def authenticate(self, scope: Scope) -> Caller:
         """Require an API key, a volume's token, or for the upload of an archive its signature."""
         credentials, started_at = self._services.credentials, trio.current_time()
-        if scope["method"] == "PUT" and scope["path"].startswith(uploads.ARCHIVE_PREFIX):
-            digest = scope["path"].removeprefix(uploads.ARCHIVE_PREFIX)
+        if scope["method"] == "PUT" and scope["path"].startswith(auth.ARCHIVE_PREFIX):
+            digest = scope["path"].removeprefix(auth.ARCHIVE_PREFIX)
             team = await credentials.find_team(auth.check_upload(credentials, scope, digest))
             return Caller(team, LINK_KEY_ID)
         key = auth.api_key(header(scope, "x-api-key"), header(scope, "authorization"))
@@ -149,32 +124,8 @@ class ControlPlane:
             raise
 
     async def __call__(self, caller: Caller, scope: Scope, receive: Receive, send: Send) -> None:
-        for route in self._streamed:
-            if scope["method"] == route.method and scope["path"].startswith(route.prefix):
-                await self._stream(route, caller, scope, receive, send)
-                return
         with while_connected(scope):
             await self._answer(scope, caller, Exchange(scope, receive, send), send)
-
-    async def _stream(
-        self, route: StreamedRoute, caller: Caller, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        services, status = self._services.of(caller.team.id), None
-
-        async def send_and_note_status(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await send(message)
-
-        try:
-            access.require(route.access, caller)
-            await route.handler(services, scope, receive, send_and_note_status)
-        except AenvError as error:
-            status = http_status(error)
-            raise
-        finally:
-            named = {route.parameter: scope["path"].removeprefix(route.prefix)}
-            access.audit(services, caller, route.access, route.name, status, named)
 
     async def _answer(
         self, scope: Scope, caller: Caller | None, exchange: Exchange | None, send: Send
@@ -284,10 +235,11 @@ async def _handle(
         assert caller is not None
         access.require(operation.access, caller)
         services = services.of(caller.team.id)
+    exchange = cast(Scope, request.scope)["exchange"]
     if "query" not in operation.inputs:  # Else `POST /gc?dryRun=true` would delete.
-        await _parse("query", Query)
+        await parse("query", Query, exchange)
     for name, model in operation.inputs.items():
-        arguments[name] = await _parse(name, model)
+        arguments[name] = await parse(name, model, exchange)
     if caller:
         access.require(_rule_of(operation, arguments), caller)
     if "sandbox_id" in arguments:
@@ -295,9 +247,9 @@ async def _handle(
     if operation.takes_caller:
         arguments["caller"] = caller
     if operation.accepts:
-        arguments["upload"] = Upload(cast(Scope, request.scope)["exchange"])
+        arguments["upload"] = Upload(exchange)
     if operation.media_types:
-        reply = Streamed[Any](cast(Scope, request.scope)["exchange"])
+        reply = Streamed[Any](exchange)
         await operation.handler(services, **arguments, reply=reply)
         return Reply(None)
     result = await operation.handler(services, **arguments)
@@ -330,33 +282,6 @@ def _error_response(error: AenvError, *, is_logged: bool = True) -> Response:
         log.error("%s %s: %s", request.method, request.path, error)
     retry = {"Retry-After": str(RETRY_AFTER)} if isinstance(error, Busy) else {}
     return _json(json.dumps(error_body_at(request.path, error)), http_status(error), retry)
-
-
-async def _parse(part: str, model: type[BaseModel]) -> BaseModel:
-    try:
-        if part == "body":
-            return model.model_validate_json(await _read_body() or b"{}")
-        if issubclass(model, Query):
-            values = request.args.lists()
-            return model.model_validate(
-                {k: v if model.is_repeatable(k) else ",".join(v) for k, v in values}
-            )
-        return model.model_validate({name.lower(): value for name, value in request.headers})
-    except ValidationError as invalid:
-        problem = invalid.errors()[0]
-        where = ".".join(map(str, problem["loc"]))[:200]
-        if problem["type"] == "extra_forbidden":
-            raise InvalidRequest(f"unknown field {where!r} in the {part}") from None
-        reason = problem["msg"].removeprefix("Value error, ")
-        raise InvalidRequest(f"invalid {where or part}: {reason}") from None
-
-
-async def _read_body() -> bytearray:
-    exchange: Exchange = cast(Scope, request.scope)["exchange"]
-    if (request.content_length or 0) <= MAX_BODY_SIZE:
-        with suppress(TooLarge), time_limit(BODY_TIMEOUT, RequestTimeout()):
-            return await exchange.read_all(MAX_BODY_SIZE)
-    raise TooLarge(f"the body is over its limit of {MAX_BODY_SIZE} bytes")
 
 
 async def _serve_openapi() -> Response:

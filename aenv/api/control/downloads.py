@@ -19,6 +19,7 @@ from aenv.vm.isolation.child_processes import RUN_FOLDER
 
 STALL_TIMEOUT = 120.0
 CHUNK_SIZE = 64 * KIB
+TAR = "application/x-tar"
 
 
 class Download:

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
 from aenv.api.auth import CONTENT_PREFIX
-from aenv.api.control.access import OPEN
+from aenv.api.control.access import LINK, OPEN
 from aenv.api.control.operations import Operation
 from aenv.api.control.replies import Error
 
@@ -47,6 +47,7 @@ def describe(operations: Sequence[Operation]) -> Json:
             str(n): {"description": HTTPStatus(n).phrase, **content} for n in op.statuses
         }
         replies["default"] = {"description": "An error", "content": error}
+        scheme = "uploadLink" if op.access is LINK else "apiKey"
         entry: Json = {
             "summary": getdoc(op.handler),
             "parameters": [
@@ -54,7 +55,7 @@ def describe(operations: Sequence[Operation]) -> Json:
                 for name in op.path_parameters
             ],
             "responses": replies,
-            "security": [{"apiKey": []}] if op.access is not OPEN else [],
+            "security": [] if op.access is OPEN else [{scheme: []}],
             "x-access": op.access.name.lower(),
         }
         if op.accepts:
@@ -77,6 +78,7 @@ def describe(operations: Sequence[Operation]) -> Json:
             "schemas": schemas,
             "securitySchemes": {
                 "apiKey": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
+                "uploadLink": {"type": "apiKey", "in": "query", "name": "signature"},
                 "volumeToken": {"type": "http", "scheme": "bearer"},
             },
         },

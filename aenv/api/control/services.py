@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
+import trio
+
 from aenv.api.control.idempotency import IdempotentCreates
 from aenv.api.credentials import Credentials
 from aenv.api.signed_urls import SignerSearch
@@ -39,6 +41,7 @@ from aenv.template.names import ResolvedTemplate
 from aenv.template.volume_disks import VolumeDisks
 
 MAX_LONG_LISTINGS = 8
+MAX_ARCHIVE_UPLOADS = 256
 
 
 class SizedTemplates(Protocol):
@@ -89,6 +92,9 @@ class Services(TeamScoped):
     statistics: Callable[[], Awaitable[Statistics]]  # Of the whole node.
     creates: IdempotentCreates = field(default_factory=IdempotentCreates)
     long_listings: Slots = field(default_factory=lambda: Slots(MAX_LONG_LISTINGS))  # Of volumes.
+    archive_uploads: trio.CapacityLimiter = field(
+        default_factory=lambda: trio.CapacityLimiter(MAX_ARCHIVE_UPLOADS)
+    )
 
     @property
     def secrets(self) -> SecretStore:

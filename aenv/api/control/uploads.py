@@ -6,6 +6,8 @@ from aenv.api.exchange import Exchange
 from aenv.errors import InvalidRequest
 from aenv.tasks import time_limit
 
+BYTES = "application/octet-stream"
+
 
 class Upload:
     """A handler's parameter `upload`, from which it reads its body."""

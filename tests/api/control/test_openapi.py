@@ -149,16 +149,21 @@ def test_real_replies_fit_the_document(node, document, tidy):
         assert call("GET", path, 200)
     for path in f"{volume}/versions/{{version}}", volume:
         call("DELETE", path, 204)
+    names["digest"] = "a" * 64
+    link = node.api.get("/templates/x/files/{digest}".format(**names)).json()["url"]
+    call("PUT", "/uploads/{digest}", 200, link.partition("?")[2], b"an archive")
     call("DELETE", "/templates/{reference}", 204)
     call("DELETE", one, 204)
     assert call("GET", one, 404)["endReason"] == "killed"
     assert call("GET", "/v2/sandboxes", 200, {"state": "ended"})
     assert call("DELETE", "/sandboxes", 200, {"metadata": "suite=openapi"})["sandboxIDs"]
 
-    # The routes of templates, images and the key have tests of their own.
+    # The routes of templates, images, exports and the key have tests of their own.
     ours = {(each.method, each.path) for each in OPERATIONS}
     assert {
-        path for _, path in ours - called if not re.search(f"templates|{EXCLUDED_ROUTES}", path)
+        path
+        for _, path in ours - called
+        if not re.search(f"templates|exports|{EXCLUDED_ROUTES}", path)
     } == set()
 
 

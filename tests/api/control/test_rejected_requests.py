@@ -6,8 +6,9 @@ import pytest
 from e2b import SandboxException
 
 from aenv.api.connection import MAX_HEAD_SIZE
-from aenv.api.control import app, network, requests
+from aenv.api.control import network, requests
 from aenv.api.control.paging import MAX_PAGE
+from aenv.api.control.parsing import MAX_BODY_SIZE
 from aenv.sandbox import labels
 from tests.support.harness import WAIT_TIMEOUT
 
@@ -112,11 +113,11 @@ def test_a_value_at_its_limit_is_accepted(node):
 
 
 def test_a_large_body_is_refused(node):
-    body = b" " * (4 * app.MAX_BODY_SIZE)
+    body = b" " * (4 * MAX_BODY_SIZE)
     for content in (body, iter([body])):
         reply = node.api.post("/v2/sandboxes", content=content)
         assert reply.json()["code"] == 413
-        assert str(app.MAX_BODY_SIZE) in reply.json()["message"]
+        assert str(MAX_BODY_SIZE) in reply.json()["message"]
 
 
 @pytest.mark.parametrize(

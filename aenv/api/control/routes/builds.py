@@ -13,7 +13,6 @@ from aenv.api.control import requests
 from aenv.api.control.access import READ, WRITE
 from aenv.api.control.operations import Body, Headers, Query, Routes
 from aenv.api.control.replies import timestamp
-from aenv.api.control.routes.uploads import ARCHIVE_PREFIX
 from aenv.api.control.services import Services
 from aenv.build_plan import MAX_STEPS, Plan
 from aenv.config import KIB, MIB
@@ -245,7 +244,7 @@ async def upload_link(
     signature = auth.sign_upload(services.credentials, services.team, digest)
     return {
         "present": await services.builder.uploads.is_present(digest),
-        "url": f"{scheme}://{headers.host}{ARCHIVE_PREFIX}{digest}?{signature}",
+        "url": f"{scheme}://{headers.host}{auth.ARCHIVE_PREFIX}{digest}?{signature}",
     }
 
 

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field
 from typing_extensions import TypedDict
 
 from aenv.api.control.access import READ, WRITE, Access
+from aenv.api.control.downloads import TAR
 from aenv.api.control.operations import Query, Repeatable, Routes, Streamed
 from aenv.api.control.services import Services
 from aenv.errors import InvalidRequest, NotFound
@@ -19,7 +20,7 @@ from aenv.storage.pins import Pins
 from aenv.template.whole_disk import capture_checked
 
 MAX_FILTERS = 256
-MEDIA_TYPES = {"json": "application/json", "patch": "text/x-diff", "tar": "application/x-tar"}
+MEDIA_TYPES = {"json": "application/json", "patch": "text/x-diff", "tar": TAR}
 
 routes = Routes()
 

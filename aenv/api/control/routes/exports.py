@@ -1,25 +1,19 @@
 """What `aenv export` reads: a snapshot's configuration, and its files."""
 
 from typing import Any
-from urllib.parse import unquote
 
 from typing_extensions import TypedDict
 
-from aenv.api.asgi import Receive, Scope, Send
-from aenv.api.connection import while_connected
 from aenv.api.control.access import WRITE
-from aenv.api.control.downloads import Download
-from aenv.api.control.operations import Routes
+from aenv.api.control.downloads import TAR
+from aenv.api.control.operations import Routes, Streamed
 from aenv.api.control.replies import timestamp
 from aenv.api.control.services import Services
-from aenv.api.exchange import Exchange
 from aenv.config import MIB
 from aenv.sandbox.usage import ONE_BUILD
 from aenv.storage.pins import Pins
 from aenv.template.images.settings import image_config_of
 from aenv.template.whole_disk import capture_whole_disk, has_whole_disk
-
-FILES_PREFIX = "/exports/"
 
 routes = Routes()
 
@@ -48,11 +42,11 @@ async def image_config(services: Services, reference: str) -> SnapshotConfig:
     }
 
 
-async def send_files(services: Services, scope: Scope, receive: Receive, send: Send) -> None:
-    """`GET /exports/{reference}`: the root disk as a tar archive. Quart would buffer it."""
-    download = Download(Exchange(scope, receive, send), "application/x-tar")
-    with while_connected(scope), Pins() as pins:
-        reference = unquote(scope["raw_path"].decode().removeprefix(FILES_PREFIX))
+@routes.route("GET", "/exports/{reference}", WRITE, 200, media_types=[TAR])
+async def send_files(services: Services, reference: str, reply: Streamed[None]) -> None:
+    """Download the root disk of a snapshot or a template as a tar archive."""
+    download = reply.open(TAR)
+    with Pins() as pins:
         build = (await services.catalog.resolve(reference)).build
         snapshot = await services.catalog.open(build.snapshot_id, pins)
         async with services.booter.claim_quota(ONE_BUILD):  # It takes a build's machine.

@@ -6,9 +6,10 @@ from pydantic import Field
 
 from aenv.api.auth import CONTENT_PREFIX
 from aenv.api.control.access import READ, WRITE
+from aenv.api.control.downloads import TAR
 from aenv.api.control.operations import Body, Query, Routes, Streamed
 from aenv.api.control.services import Services
-from aenv.api.control.uploads import Upload
+from aenv.api.control.uploads import BYTES, Upload
 from aenv.api.control.volume_content.entries import VolumeEntry, entry_of, send_listing
 from aenv.api.control.volume_content.opening import reading, writing
 from aenv.api.control.volume_content.packing import pack
@@ -23,7 +24,7 @@ from aenv.vm.guest.volume_files import DEFAULT_OWNER
 FILE, DIRECTORY, PATH, ARCHIVE = (
     f"{CONTENT_PREFIX}{{volume}}/{kind}" for kind in ("file", "dir", "path", "archive")
 )
-BYTES, TAR, JSON = "application/octet-stream", "application/x-tar", "application/json"
+JSON = "application/json"
 
 Id = Annotated[int, Field(ge=0, le=MAX_ID)]
 Mode = Annotated[int, Field(ge=0, le=0o7777)]
