@@ -3,7 +3,7 @@
 import re
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, Generic, Self, TypeVar, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter
 
@@ -50,6 +50,12 @@ class Reply(Generic[T]):
     content: T
     status: int | None = None
     headers: dict[str, str] = field(default_factory=dict)
+
+    def with_unreachable(self, node_ids: list[str]) -> Self:
+        """Name the nodes that did not answer, in a header, since the SDKs need a bare list."""
+        if node_ids:
+            self.headers["X-Unreachable-Nodes"] = ",".join(sorted(node_ids))
+        return self
 
 
 class Streamed(Generic[T]):

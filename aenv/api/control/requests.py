@@ -1,25 +1,38 @@
-"""Request models of the sandbox routes, with the field names that the SDKs send, and limits."""
+"""Request models that several routes share, with the names that the SDKs send, and limits."""
 
 import posixpath
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, RootModel, Tag
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    RootModel,
+    SecretStr,
+    Tag,
+)
 
 from aenv.api.control.network import Egress, Network
 from aenv.api.control.operations import Body, Headers, Query
 from aenv.config import KIB, MIB, Durability
 from aenv.errors import InvalidRequest, Unsupported
+from aenv.image_names import MAX_LENGTH, Login
 from aenv.sandbox import labels
 from aenv.sandbox.egress import EgressServices
 from aenv.sandbox.snapshot import Size
 from aenv.sandbox.volumes.mounts import MAX_MOUNTS, overlap
 from aenv.storage.records import NetworkSettings
+from aenv.template.names import check_tag
 from aenv.vm.guest.exec_limits import check_environment
 from aenv.vm.guest.guest import IDENTITY_FOLDER
 
 YEAR = 365 * 86400
 MAX_FORKS, MAX_CLUSTER_FORKS = 100, 1024
 MAX_ENV_SIZE = 512 * KIB
+MAX_TEXT_SIZE = 120 * KIB  # Linux takes no argument above 128 KiB.
+MAX_TAGS = 100
 MAX_CPUS = 32
 MIN_MEMORY_MIB, MAX_MEMORY_MIB = 128, 256 * 1024
 # The guest's own file systems, which a drive or a volume must not cover.
@@ -40,6 +53,12 @@ def max_total_size(limit: int) -> AfterValidator:
         return pairs
 
     return AfterValidator(check)
+
+
+def _check_text(text: str) -> str:
+    if "\0" in text or len(text.encode()) > MAX_TEXT_SIZE:
+        raise ValueError(f"it holds a NUL, or is over its limit of {MAX_TEXT_SIZE} bytes")
+    return text
 
 
 def _check_env(env: dict[str, str]) -> dict[str, str]:
@@ -78,6 +97,9 @@ def _unsupported(feature: str) -> AfterValidator:
 Seconds = Annotated[int, Field(ge=0, le=10 * YEAR), BeforeValidator(_float_to_int)]
 Retention = Annotated[int, Field(ge=1, le=101 * YEAR), BeforeValidator(_float_to_int)]
 Reference = Annotated[str, Field(min_length=1, max_length=300)]
+ImageName = Annotated[str, Field(min_length=1, max_length=MAX_LENGTH)]
+Text = Annotated[str, AfterValidator(_check_text)]
+Tags = Annotated[list[Annotated[str, AfterValidator(check_tag)]], Field(max_length=MAX_TAGS)]
 Metadata = Annotated[dict[str, str], max_total_size(labels.MAX_SIZE)]
 MetadataChanges = Annotated[dict[str, str | None], Field(max_length=labels.MAX_CHANGES)]
 MetadataOfChildren = Annotated[
@@ -98,6 +120,29 @@ class Sized(Body):
     @property
     def size(self) -> Size:
         return Size(self.cpuCount, self.memoryMB and self.memoryMB * MIB)
+
+
+class Registry(Body):
+    model_config = ConfigDict(extra="allow")  # So that another kind is refused as a whole.
+
+    type: str
+    username: str | None = None
+    password: SecretStr | None = None
+    serviceAccountJson: SecretStr | None = None
+
+    def login(self) -> Login:
+        if self.type not in ("registry", "gcp"):
+            raise Unsupported(
+                f"registries of type {self.type[:20]!r} are not supported; "
+                "give a user name and a password (for ECR: AWS and `aws ecr get-login-password`)"
+            )
+        if self.model_extra:
+            raise InvalidRequest(f"unknown field {min(self.model_extra)[:200]!r} in the registry")
+        if self.type == "gcp" and self.serviceAccountJson:
+            return Login("_json_key", self.serviceAccountJson.get_secret_value())
+        if self.type == "registry" and self.username and self.password:
+            return Login(self.username, self.password.get_secret_value())
+        raise InvalidRequest("fromImageRegistry lacks its credentials")
 
 
 class InternetSwitch(Body):

@@ -7,7 +7,6 @@ from aenv.api.control.access import READ
 from aenv.api.control.operations import Reply, Routes
 from aenv.api.control.paging import Paged
 from aenv.api.control.replies import timestamp
-from aenv.api.control.routes.nodes import with_unreachable
 from aenv.api.control.services import Services
 from aenv.api.credentials import Caller
 from aenv.api.teams import find_team
@@ -49,7 +48,7 @@ async def search(services: Services, caller: Caller, query: AuditSearch) -> Repl
         raise Forbidden("a team's key reads only that team's audit log")
     _, unreachable = await services.peers.ask_all("flush_audit_log")
     entries = await services.audit_log.read(team, query.after, query.limit + 1)
-    return with_unreachable(query.page(entries, position_of, _describe), unreachable)
+    return query.page(entries, position_of, _describe).with_unreachable(unreachable)
 
 
 def _describe(entry: AuditEntry) -> Audited:

@@ -3,9 +3,9 @@
 import re
 import time
 import uuid
-from typing import Annotated, Literal, NotRequired, Self
+from typing import Literal, NotRequired, Self
 
-from pydantic import AfterValidator, Base64Bytes, ConfigDict, Field, SecretStr, model_validator
+from pydantic import Base64Bytes, Field, model_validator
 from typing_extensions import TypedDict
 
 from aenv.api import auth
@@ -13,35 +13,23 @@ from aenv.api.control import requests
 from aenv.api.control.access import READ, WRITE
 from aenv.api.control.operations import Body, Headers, Query, Routes
 from aenv.api.control.replies import timestamp
+from aenv.api.control.requests import Registry, Tags, Text
 from aenv.api.control.services import Services
 from aenv.build_plan import MAX_STEPS, Plan
-from aenv.config import KIB, MIB
+from aenv.config import MIB
 from aenv.errors import InvalidRequest, NotFound, Unsupported
 from aenv.ids import is_id
-from aenv.image_names import Login
 from aenv.storage.records import BuildRecord, BuildStatus
 from aenv.template.builds.build_store import LINES_PER_PAGE
 from aenv.template.builds.recipe import Kind, Recipe, Step
-from aenv.template.names import DEFAULT_TAG, Reference, check_tag, is_build_id
+from aenv.template.names import DEFAULT_TAG, Reference, is_build_id
 
-MAX_TAGS = 100
-MAX_TEXT_SIZE = 120 * KIB  # Linux takes no argument above 128 KiB.
 MAX_DISK_MIB = 1 << 20
 
 _DIGEST = r"^[0-9a-f]{64}$"
 _ARGUMENT_COUNTS = {"RUN": (1, 2), "COPY": (2, 3, 4), "WORKDIR": (1,), "USER": (1,)}
 
 routes = Routes()
-
-
-def _check_text(text: str) -> str:
-    if "\0" in text or len(text.encode()) > MAX_TEXT_SIZE:
-        raise ValueError(f"it holds a NUL, or is over its limit of {MAX_TEXT_SIZE} bytes")
-    return text
-
-
-Text = Annotated[str, AfterValidator(_check_text)]
-Tags = Annotated[list[Annotated[str, AfterValidator(check_tag)]], Field(max_length=MAX_TAGS)]
 
 
 class RequestBuild(requests.Sized):
@@ -86,29 +74,6 @@ class BuildStep(Body):
         if self.type == "COPY" and not re.fullmatch(r"0*[0-7]{0,4}", "".join(self.args[3:])):
             raise ValueError(f"the mode {self.args[3][:20]!r} is not octal, like 0755")
         return self
-
-
-class Registry(Body):
-    model_config = ConfigDict(extra="allow")  # So that another kind is refused as a whole.
-
-    type: str
-    username: str | None = None
-    password: SecretStr | None = None
-    serviceAccountJson: SecretStr | None = None
-
-    def login(self) -> Login:
-        if self.type not in ("registry", "gcp"):
-            raise Unsupported(
-                f"registries of type {self.type[:20]!r} are not supported; "
-                "give a user name and a password (for ECR: AWS and `aws ecr get-login-password`)"
-            )
-        if self.model_extra:
-            raise InvalidRequest(f"unknown field {min(self.model_extra)[:200]!r} in the registry")
-        if self.type == "gcp" and self.serviceAccountJson:
-            return Login("_json_key", self.serviceAccountJson.get_secret_value())
-        if self.type == "registry" and self.username and self.password:
-            return Login(self.username, self.password.get_secret_value())
-        raise InvalidRequest("fromImageRegistry lacks its credentials")
 
 
 class StartBuild(Body):

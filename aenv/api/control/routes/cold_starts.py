@@ -7,12 +7,11 @@ from pydantic import AfterValidator, Field, model_validator
 from aenv.api.control import replies, requests
 from aenv.api.control.access import WRITE
 from aenv.api.control.operations import Body, Routes
+from aenv.api.control.requests import ImageName, Text
 from aenv.api.control.routes import sandboxes
-from aenv.api.control.routes.builds import Text
 from aenv.api.control.services import Services
 from aenv.config import MIB
 from aenv.errors import Unsupported
-from aenv.image_names import MAX_LENGTH
 from aenv.sandbox.disks import MAX_DRIVES
 from aenv.storage.records import DriveMount, NetworkSettings, SandboxRecord
 from aenv.template.images.cold_start import Entrypoint, ImageDisk, ImageSpec
@@ -26,7 +25,6 @@ def _check_sub_path(path: str) -> str:
     return path.strip("/")
 
 
-ImageName = Annotated[str, Field(min_length=1, max_length=MAX_LENGTH)]
 DiskSize = Annotated[int, Field(ge=1, le=1 << 30)]
 
 

@@ -7,8 +7,7 @@ from typing_extensions import TypedDict
 
 from aenv.api.control.access import WRITE
 from aenv.api.control.operations import Body, Routes
-from aenv.api.control.routes.builds import Registry
-from aenv.api.control.routes.cold_starts import ImageName
+from aenv.api.control.requests import ImageName, Registry
 from aenv.api.control.services import Services
 from aenv.config import MIB
 from aenv.image_names import UPLOADED, Name

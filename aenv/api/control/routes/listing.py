@@ -13,7 +13,6 @@ from aenv.api.control import replies
 from aenv.api.control.access import READ, WRITE
 from aenv.api.control.operations import Query, Reply, Routes
 from aenv.api.control.paging import Paged
-from aenv.api.control.routes.nodes import with_unreachable
 from aenv.api.control.services import Services
 from aenv.errors import InvalidRequest, NotFound
 from aenv.sandbox.manager import SandboxManager
@@ -102,7 +101,7 @@ def register_peer_calls(services: Services) -> None:
 async def search(services: Services, query: Search) -> Reply[list[replies.Listed]]:
     """List sandboxes, a page at a time."""
     records, unreachable = await find_in_cluster(services, query, query.limit + 1)
-    return with_unreachable(query.page(records, position_of, replies.listed), unreachable)
+    return query.page(records, position_of, replies.listed).with_unreachable(unreachable)
 
 
 @routes.route("GET", "/sandboxes", READ, 200)
@@ -112,7 +111,7 @@ async def list_running(services: Services, query: Filter) -> Reply[list[replies.
         return Reply([])
     running = query.model_copy(update={"state": "running"})
     records, unreachable = await find_in_cluster(services, running, None)
-    return with_unreachable(Reply([replies.listed(record) for record in records]), unreachable)
+    return Reply([replies.listed(record) for record in records]).with_unreachable(unreachable)
 
 
 @routes.route("DELETE", "/sandboxes", WRITE, 200)
@@ -120,7 +119,7 @@ async def kill_matching(services: Services, query: Filter) -> Reply[Killed]:
     """End every sandbox that matches. `metadata` is required, so that a slip cannot end all."""
     query.require_pairs("a bulk kill")
     killed, unreachable = await kill_in_cluster(services, query)
-    return with_unreachable(Reply(Killed(sandboxIDs=killed)), unreachable)
+    return Reply(Killed(sandboxIDs=killed)).with_unreachable(unreachable)
 
 
 async def kill_in_cluster(services: Services, query: Filter) -> tuple[list[str], list[str]]:

@@ -3,7 +3,7 @@
 import os
 from functools import partial
 from importlib.metadata import version
-from typing import NotRequired, TypeVar, cast
+from typing import NotRequired, cast
 
 from typing_extensions import TypedDict
 
@@ -13,8 +13,6 @@ from aenv.api.control.services import Services
 from aenv.config import MIB
 from aenv.errors import NotFound, Unavailable
 from aenv.sandbox.disk_pressure import State
-
-T = TypeVar("T")
 
 routes = Routes()
 
@@ -71,7 +69,7 @@ async def list_nodes(services: Services) -> Reply[list[NodeInfo]]:
     """List the nodes with their load, the one that was asked first."""
     answers, unreachable = await services.peers.ask_all("info")
     order = sorted(answers, key=lambda node_id: (node_id != services.manager.node_id, node_id))
-    return with_unreachable(Reply([answers[node_id] for node_id in order]), unreachable)
+    return Reply([answers[node_id] for node_id in order]).with_unreachable(unreachable)
 
 
 @routes.route("GET", "/nodes/{node_id}", ADMIN, 200)
@@ -94,13 +92,6 @@ async def undrain(services: Services, node_id: str) -> None:
 
 def register_peer_calls(services: Services) -> None:
     services.peers.provide("info", partial(_describe, services))
-
-
-def with_unreachable(reply: Reply[T], unreachable: list[str]) -> Reply[T]:
-    """Name the nodes that did not answer. It takes a header, since the SDKs need a bare list."""
-    if unreachable:
-        reply.headers["X-Unreachable-Nodes"] = ",".join(sorted(unreachable))
-    return reply
 
 
 async def _call_node(services: Services, node_id: str, method: str, **arguments: object) -> object:

@@ -12,7 +12,6 @@ from aenv.api.control.operations import Reply, Routes
 from aenv.api.control.paging import Paged
 from aenv.api.control.replies import timestamp
 from aenv.api.control.routes.listing import Filter, LabelFilter, find_in_cluster
-from aenv.api.control.routes.nodes import with_unreachable
 from aenv.api.control.services import Services
 from aenv.sandbox.selection import Position
 from aenv.sandbox.volumes.mounts import inherited
@@ -153,7 +152,7 @@ async def trace(services: Services, query: LineageSearch) -> Reply[Lineage]:
         snapshots=snapshots,
         truncated=has_more or len(found) > query.limit,
     )
-    return with_unreachable(Reply(content), unreachable)
+    return Reply(content).with_unreachable(unreachable)
 
 
 @routes.route("DELETE", "/templates/{reference}", WRITE, 204)

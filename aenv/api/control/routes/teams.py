@@ -13,7 +13,6 @@ from aenv.api.control.access import ADMIN, READ
 from aenv.api.control.operations import Body, Query, Reply, Routes
 from aenv.api.control.replies import timestamp
 from aenv.api.control.routes.listing import Filter, find_in_cluster, kill_in_cluster
-from aenv.api.control.routes.nodes import with_unreachable
 from aenv.api.control.services import Services
 from aenv.api.credentials import Caller
 from aenv.api.teams import Teams, find_team
@@ -106,7 +105,7 @@ async def search(services: Services, caller: Caller) -> Reply[list[ListedTeam]]:
         {**_describe(team), "usage": _describe_usage(usage[team.id], stored[team.id])}
         for team in teams
     ]
-    return with_unreachable(Reply(listed), unreachable)
+    return Reply(listed).with_unreachable(unreachable)
 
 
 @routes.route("PATCH", "/teams/{team}", ADMIN, 200)

@@ -12,7 +12,7 @@ from aenv.api.control.access import READ, WRITE
 from aenv.api.control.operations import Body, Query, Reply, Routes
 from aenv.api.control.paging import MAX_PAGE, Paged
 from aenv.api.control.replies import ENVD_VERSION, timestamp
-from aenv.api.control.routes.builds import Tags
+from aenv.api.control.requests import Tags
 from aenv.api.control.services import Services
 from aenv.config import MIB
 from aenv.errors import Damaged, InvalidRequest, NotFound

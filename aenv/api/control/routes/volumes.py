@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 from aenv.api.control.access import READ, WRITE
 from aenv.api.control.operations import Body, Routes
 from aenv.api.control.replies import timestamp
-from aenv.api.control.routes.cold_starts import ImageName
+from aenv.api.control.requests import ImageName
 from aenv.api.control.services import Services
 from aenv.api.credentials import Caller
 from aenv.config import MAX_VOLUME_SIZE, MIB, MIN_VOLUME_SIZE
