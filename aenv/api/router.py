@@ -42,7 +42,7 @@ from aenv.p2p.mesh import AbortableStream
 from aenv.sandbox.protocols import OwnershipLost
 from aenv.sandbox.sandbox import Sandbox
 from aenv.storage.envelope import FORMAT_VERSION
-from aenv.storage.records import SandboxRecord
+from aenv.storage.records import SandboxRecord, VolumeRecord
 from aenv.tasks import first_error, race
 from aenv.vm.guest import Guest
 
@@ -119,12 +119,13 @@ class Router:
             return await self._control.serve_open(scope, send)
         caller = await self._control.authenticate(scope)
         mark_authorized(scope)
-        serve = partial(self._control, caller, scope, request.receive, send)
+        serve = partial(self._control.serve, caller, scope, request.receive, send)
         if sandbox_id := sandbox_in_path(scope):
             return await self._on_owner(request, sandbox_id, serve)
         key = idempotency_key(scope)
         if reference := volume_in_path(scope):
-            key, writer_id = await self._locate_volume(caller.team.id, reference)
+            volume, writer_id = await self._locate_volume(caller.team.id, reference)
+            key, serve = volume.id if volume else None, partial(serve, volume)
             if writer_id:
                 return await self._on_owner(request, writer_id, serve)
         if forwarder and key and self._is_first_hop:
@@ -137,17 +138,19 @@ class Router:
             return None
         return await self._serve_here(request, "", serve)
 
-    async def _locate_volume(self, team: str, reference: str) -> tuple[str | None, str | None]:
-        """Give a volume's id, which chooses a node to serve it, and its writer's id if it has one.
+    async def _locate_volume(
+        self, team: str, reference: str
+    ) -> tuple[VolumeRecord | None, str | None]:
+        """Find a volume, whose id chooses a node to serve it, and its writer's id if it has one.
 
         The handler meets any error again, and reports it in the form that its callers expect.
         """
-        services, volume_id = self._services.of(team), None
+        services, volume = self._services.of(team), None
         with suppress(AenvError):
-            volume_id = (volume := await services.volumes.find(reference)).id
+            volume = await services.volumes.find(reference)
             if holder := await services.volume_access.find_holder(volume):
-                return volume_id, holder.id
-        return volume_id, None
+                return volume, holder.id
+        return volume, None
 
     async def _route_envd(self, request: _Request) -> None:
         scope, destination, credentials = request.scope, request.destination, self._credentials

@@ -16,7 +16,7 @@ from aenv.api.credentials import KEY_PATTERN, VOLUME_TOKEN_PATTERN, Caller
 from aenv.errors import Forbidden, NotFound, SandboxEnded
 from aenv.ids import new_id
 from aenv.sandbox.state import not_found_error
-from aenv.storage.records import AuditEntry
+from aenv.storage.records import AuditEntry, VolumeRecord
 
 MAX_OBJECTS, MAX_OBJECT_LENGTH = 1100, 300  # Of an audit entry. All children of a fork fit.
 
@@ -70,6 +70,19 @@ async def require_own_sandbox(services: Services, sandbox_id: str) -> None:
         team = history.team if history else None
     if team != services.team:
         raise not_found_error(sandbox_id)
+
+
+async def find_volume(
+    services: Services, caller: Caller, reference: str, known: VolumeRecord | None
+) -> VolumeRecord:
+    """Find the volume of a content call, unless it is the one that the router has read."""
+    if known and reference in (known.id, known.name):
+        volume = known
+    else:
+        volume = await services.volumes.find(reference)
+    if caller.volume_id not in (None, volume.id):  # Its name is the id of a deleted one.
+        raise NotFound(f"volume {reference!r} was not found")
+    return volume
 
 
 def is_audited(access: Access, method: str) -> bool:

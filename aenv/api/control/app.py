@@ -4,7 +4,7 @@ import json
 import logging
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 from urllib.parse import unquote, urlsplit
 
 import trio
@@ -51,6 +51,7 @@ from aenv.api.exchange import Exchange
 from aenv.api.statuses import connect_code, error_body, http_status
 from aenv.config import KIB
 from aenv.errors import AenvError, Busy, Unauthenticated
+from aenv.storage.records import VolumeRecord
 
 MAX_MATCHED_PATH_SIZE = 1 * KIB  # Before authentication.
 RETRY_AFTER = 1
@@ -85,6 +86,14 @@ _OPEN_ROUTES = {"GET /openapi.json"} | {
 log = logging.getLogger(__name__)
 
 
+class _Call(NamedTuple):
+    """What an authenticated request brings, besides what Quart knows of it."""
+
+    caller: Caller
+    exchange: Exchange
+    volume: VolumeRecord | None
+
+
 class ControlPlane:
     """Serves the control routes, of which all but the open ones come after `authenticate`."""
 
@@ -104,7 +113,7 @@ class ControlPlane:
 
     async def serve_open(self, scope: Scope, send: Send) -> None:
         """Serve an open route. It sees only the method and path, so its cost is fixed."""
-        await self._answer({**scope, "headers": [], "query_string": b""}, None, None, send)
+        await self._answer({**scope, "headers": [], "query_string": b""}, send)
 
     async def authenticate(self, scope: Scope) -> Caller:
         """Require an API key, a volume's token, or for the upload of an archive its signature."""
@@ -123,13 +132,19 @@ class ControlPlane:
                 _observe(self._services, route, http_status(error), started_at)
             raise
 
-    async def __call__(self, caller: Caller, scope: Scope, receive: Receive, send: Send) -> None:
-        with while_connected(scope):
-            await self._answer(scope, caller, Exchange(scope, receive, send), send)
-
-    async def _answer(
-        self, scope: Scope, caller: Caller | None, exchange: Exchange | None, send: Send
+    async def serve(
+        self,
+        caller: Caller,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        volume: VolumeRecord | None = None,
     ) -> None:
+        """`volume` is the one that the request names, if it has been read already."""
+        with while_connected(scope):
+            await self._answer(scope, send, _Call(caller, Exchange(scope, receive, send), volume))
+
+    async def _answer(self, scope: Scope, send: Send, call: _Call | None = None) -> None:
         """Call Quart in this task. Its ASGI entry would start two more, to notice a disconnect."""
         headers = [(name.decode(), value.decode("latin-1")) for name, value in scope["headers"]]
         # Route before decoding, since the name of a template may hold an escaped slash.
@@ -142,11 +157,11 @@ class ControlPlane:
             Headers(headers),
             "",
             scope["http_version"],
-            cast(Any, {"exchange": exchange, "caller": caller}),
+            cast(Any, {"call": call}),
             send_push_promise=cast(Any, None),
         )
         response = cast(Response, await self._app.handle_request(asked))
-        if exchange and exchange.started:  # The reply was `Streamed`.
+        if call and call.exchange.started:  # The reply was `Streamed`.
             if response.status_code != 200:
                 connection_of(scope).reset()
             return
@@ -184,18 +199,19 @@ def _application(services: Services) -> QuartTrio:
     return app
 
 
-def _caller() -> Caller | None:
-    return cast(Caller | None, cast(Scope, request.scope)["caller"])
+def _current_call() -> _Call | None:
+    return cast(_Call | None, cast(Scope, request.scope)["call"])
 
 
 async def _handle_recorded(services: Services, operation: Operation, /, **path: str) -> Response:
     """Handle a request, and record it in the metrics and the audit log."""
     route, started_at = f"{operation.method} {operation.path}", trio.current_time()
     arguments: dict[str, object] = {name: unquote(value) for name, value in path.items()}
-    caller, status, content = _caller(), None, None
+    call, status, content = _current_call(), None, None
+    caller = call.caller if call else None
     try:
         try:
-            reply = await _handle(services, operation, caller, arguments)
+            reply = await _handle(services, operation, call, arguments)
             response, content = _response(operation, reply), reply.content
         except AenvError as error:
             response = _error_response(error, is_logged=caller is not None)
@@ -228,31 +244,36 @@ def _observe(services: Services, route: str, status: int | str, started_at: floa
 
 
 async def _handle(
-    services: Services, operation: Operation, caller: Caller | None, arguments: dict[str, object]
+    services: Services, operation: Operation, call: _Call | None, arguments: dict[str, object]
 ) -> Reply[Any]:
     """Check a request, add its parts to the `arguments` from its path, and run its handler."""
-    if operation.access is not OPEN:
-        assert caller is not None
-        access.require(operation.access, caller)
-        services = services.of(caller.team.id)
-    exchange = cast(Scope, request.scope)["exchange"]
+    if operation.access is OPEN:
+        return _as_reply(await operation.handler(services))
+    assert call is not None
+    caller, exchange, volume = call
+    access.require(operation.access, caller)
+    services = services.of(caller.team.id)
     if "query" not in operation.inputs:  # Else `POST /gc?dryRun=true` would delete.
         await parse("query", Query, exchange)
     for name, model in operation.inputs.items():
         arguments[name] = await parse(name, model, exchange)
-    if caller:
-        access.require(_rule_of(operation, arguments), caller)
+    access.require(_rule_of(operation, arguments), caller)
     if "sandbox_id" in arguments:
         await access.require_own_sandbox(services, str(arguments["sandbox_id"]))
+
+    given = arguments.copy()  # The audit log needs the names.
+    if operation.path.startswith(auth.CONTENT_PREFIX):
+        given["volume"] = await access.find_volume(services, caller, str(given["volume"]), volume)
     if operation.takes_caller:
-        arguments["caller"] = caller
+        given["caller"] = caller
     if operation.accepts:
-        arguments["upload"] = Upload(exchange)
+        given["upload"] = Upload(exchange)
     if operation.media_types:
-        reply = Streamed[Any](exchange)
-        await operation.handler(services, **arguments, reply=reply)
-        return Reply(None)
-    result = await operation.handler(services, **arguments)
+        given["reply"] = Streamed[Any](exchange)
+    return _as_reply(await operation.handler(services, **given))
+
+
+def _as_reply(result: object) -> Reply[Any]:
     return result if isinstance(result, Reply) else Reply(result)
 
 
@@ -263,10 +284,11 @@ def _response(operation: Operation, reply: Reply[Any]) -> Response:
 
 
 async def _serve_metrics(services: Services) -> Response:
-    caller = _caller()
-    assert caller is not None
+    call = _current_call()
+    assert call is not None
     try:
-        return Response(await metrics.render(services, caller), content_type=metrics.CONTENT_TYPE)
+        content = await metrics.render(services, call.caller)
+        return Response(content, content_type=metrics.CONTENT_TYPE)
     except AenvError as error:
         return _error_response(error)
 

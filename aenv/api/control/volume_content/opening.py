@@ -4,9 +4,8 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 from aenv.api.control.services import Services
-from aenv.api.credentials import Caller
 from aenv.config import MIB
-from aenv.errors import GuestDiskFull, NotFound, StorageQuotaExceeded
+from aenv.errors import GuestDiskFull, StorageQuotaExceeded
 from aenv.storage.records import VolumeRecord
 from aenv.vm.guest.volume_files import OpenVolume
 
@@ -30,31 +29,22 @@ class Room:
 
 
 @asynccontextmanager
-async def reading(services: Services, caller: Caller, reference: str) -> AsyncIterator[OpenVolume]:
-    volume = await _find(services, caller, reference)
+async def reading(services: Services, volume: VolumeRecord) -> AsyncIterator[OpenVolume]:
     async with services.volume_access.reading(volume) as files, files.opened() as opened:
         yield opened
 
 
 @asynccontextmanager
 async def writing(
-    services: Services, caller: Caller, reference: str
+    services: Services, volume: VolumeRecord
 ) -> AsyncIterator[tuple[OpenVolume, Room]]:
     """What the block wrote is committed, unless it fails."""
-    volume = await _find(services, caller, reference)
     with _explaining_full(volume):
         async with (
             services.volume_access.writing(volume) as (files, room),
             files.opened() as opened,
         ):
             yield opened, Room(room)
-
-
-async def _find(services: Services, caller: Caller, reference: str) -> VolumeRecord:
-    volume = await services.volumes.find(reference)
-    if caller.volume_id not in (None, volume.id):  # Its name is the id of a deleted one.
-        raise NotFound(f"volume {reference!r} was not found")
-    return volume
 
 
 @contextmanager
