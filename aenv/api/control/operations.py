@@ -3,6 +3,8 @@
 import re
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
+from types import NoneType
 from typing import Any, Generic, Self, TypeVar, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter
@@ -16,18 +18,23 @@ Handler = Callable[..., Awaitable[Any]]
 H = TypeVar("H", bound=Handler)
 
 
-class Body(BaseModel):
+class _Input(BaseModel):
+    # Each process of a node loads every model, and uses few.
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Body(_Input):
     """A JSON request body. An unknown field is rejected by name, never ignored."""
 
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+    model_config = ConfigDict(extra="forbid", strict=True)
 
 
 class Repeatable:
     """Marks a list in a query. Other fields get a repeated parameter joined by commas."""
 
 
-class Query(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+class Query(_Input):
+    model_config = ConfigDict(extra="forbid")
 
     @classmethod
     def is_repeatable(cls, name: str) -> bool:
@@ -39,8 +46,8 @@ class Query(BaseModel):
         return None
 
 
-class Headers(BaseModel):
-    model_config = ConfigDict(frozen=True)
+class Headers(_Input):
+    """The headers that a handler reads. Others are ignored."""
 
 
 @dataclass(frozen=True)
@@ -78,9 +85,13 @@ class Operation:
     takes_caller: bool
     # The models of the handler's parameters `body`, `query` and `headers`, where it has them.
     inputs: dict[str, type[BaseModel]]
-    output: TypeAdapter[Any] | None
+    result_type: Any  # What its reply holds as JSON, or `NoneType`.
     media_types: tuple[str, ...]  # Of its reply, if that is `Streamed`.
     accepts: tuple[str, ...]  # The media types of its body, if that is an `Upload`.
+
+    @cached_property
+    def output(self) -> TypeAdapter[Any] | None:
+        return None if self.result_type is NoneType else TypeAdapter(self.result_type)
 
     @property
     def path_parameters(self) -> list[str]:
@@ -107,8 +118,7 @@ class Routes(list[Operation]):
             returned = hints["reply" if media_types else "return"]
             is_wrapped = get_origin(returned) in (Reply, Streamed)
             content = get_args(returned)[0] if is_wrapped else returned
-            output = None if content is type(None) else TypeAdapter(content)
-            described = "caller" in hints, inputs, output, tuple(media_types), tuple(accepts)
+            described = "caller" in hints, inputs, content, tuple(media_types), tuple(accepts)
             self.append(Operation(method, path, statuses, handler, access, *described))
             return handler
 
