@@ -1,9 +1,7 @@
-"""The SDK in both of its flavours, nodes that last for a module, and a name server."""
+"""The SDK in both of its flavours, and a name server."""
 
 import asyncio
 import inspect
-import shutil
-import signal
 from functools import partial
 
 import pytest
@@ -11,7 +9,7 @@ from e2b import AsyncSandbox, Sandbox
 
 from aenv.vm import linux
 from tests.api.fake_network import RESOLV_CONF, NameServer
-from tests.support.harness import Node
+from tests.support.module_node import start_module_node  # noqa: F401
 
 
 class BlockingWrapper:
@@ -44,24 +42,6 @@ def sdk(request, node, tidy):
 @pytest.fixture
 def create(sdk, node):
     return partial(sdk.create, timeout=3600, **node.sdk)
-
-
-@pytest.fixture(scope="module")
-def start_module_node(shared_node, tmp_path_factory):
-    """As `start_node`, for all the tests of a module."""
-    nodes = []
-
-    def start(**settings):
-        nodes.append(node := Node(tmp_path_factory.mktemp("module") / "home", **settings))
-        shutil.copytree(shared_node.home.with_name("pristine"), node.store)
-        return node.start()
-
-    yield start
-    for node in nodes:
-        node.stop(signal.SIGKILL)
-        shutil.rmtree(node.home)
-    for node in nodes:
-        assert "Traceback" not in node.log, node.log
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Runs in a guest, as what the proxy forwards to."""
+"""Runs in a guest, as what the proxy forwards to. `http.server` would triple its start's time."""
 
 import base64
 import hashlib
@@ -8,8 +8,7 @@ import socket
 import struct
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
+from socketserver import StreamRequestHandler, ThreadingTCPServer
 
 LISTENERS = {8000: "0.0.0.0", 8001: "127.0.0.1", 8002: "::1", 8003: "169.254.0.2"}
 LISTENERS |= {8004: "sandbox", 8005: "127.8.9.10", 8006: "::ffff:127.0.1.1"}
@@ -19,15 +18,19 @@ _WEBSOCKET_GUID = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 _CLOSE, _PING, _PONG = 8, 9, 10
 
 
-class Handler(BaseHTTPRequestHandler):
-    def route(self):
+class Handler(StreamRequestHandler):
+    def handle(self):
+        words = self.read_line().split(" ")
+        if len(words) != 3 or not words[2].startswith("HTTP/"):
+            return self.begin(400)
+        self.method, self.path, _ = words
+        self.fields = [line.split(":", 1) for line in iter(self.read_line, "")]
+        self.headers = {name.lower(): value.strip() for name, value in self.fields}
         name, _, self.argument = self.path[1:].partition("/")
-        getattr(self, f"serve_{name}", self.serve_echo)()
+        return getattr(self, f"serve_{name}", self.serve_echo)()
 
-    do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = do_OPTIONS = route
-
-    def log_message(self, *_):
-        pass
+    def read_line(self):
+        return self.rfile.readline().decode("latin-1").rstrip("\r\n")
 
     def begin(self, status, *headers):
         self.wfile.write("\r\n".join([f"HTTP/1.1 {status} -", *headers, "", ""]).encode())
@@ -43,19 +46,20 @@ class Handler(BaseHTTPRequestHandler):
         return body
 
     def record(self, text):
-        Path("/tmp", self.argument).write_text(text)
+        with open(f"/tmp/{self.argument}", "w") as file:
+            file.write(text)
 
     def serve_echo(self):
         seen = {
-            "method": self.command,
+            "method": self.method,
             "path": self.path,
-            "headers": {name.lower(): value for name, value in self.headers.items()},
-            "names": self.headers.keys(),
+            "headers": self.headers,
+            "names": [name for name, _ in self.fields],
             "md5": hashlib.md5(self.body()).hexdigest(),
         }
         reply = json.dumps(seen).encode()
         self.begin(200, f"Content-Length: {len(reply)}", "Set-Cookie: a=1", "Set-Cookie: b=2")
-        self.wfile.write(reply if self.command != "HEAD" else b"")
+        self.wfile.write(reply if self.method != "HEAD" else b"")
 
     def serve_blocks(self):
         self.begin(200, f"Content-Length: {int(self.argument) * len(BLOCK)}")
@@ -83,9 +87,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def switch(self):
         """Accept any upgrade, and greet in the same packet with what the request held."""
-        seen = [self.headers[name] for name in ("connection", "http2-settings")]
+        seen = [self.headers.get(name) for name in ("connection", "http2-settings")]
         greeting = json.dumps([*seen, self.body().decode()])
-        head = f"HTTP/1.1 101 -\r\nConnection: Upgrade\r\nUpgrade: {self.headers['upgrade']}\r\n"
+        head = f"HTTP/1.1 101 -\r\nConnection: Upgrade\r\nUpgrade: {self.headers.get('upgrade')}\r\n"
         self.wfile.write(f"{head}X-Mine: kept\r\n\r\n{greeting}\n".encode())
 
     def serve_mirror(self):
@@ -107,12 +111,12 @@ class Handler(BaseHTTPRequestHandler):
             self.record("reset")
 
     def serve_crash(self):
-        if self.headers["upgrade"]:
+        if "upgrade" in self.headers:
             self.switch()
         else:
             self.begin(200)
         self.wfile.write(b"half")
-        while not Path("/tmp", self.argument).exists():
+        while not os.access(f"/tmp/{self.argument}", os.F_OK):
             time.sleep(0.05)
         self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         os.close(self.connection.detach())
@@ -121,7 +125,7 @@ class Handler(BaseHTTPRequestHandler):
         key = self.headers["sec-websocket-key"] + _WEBSOCKET_GUID
         accept = base64.b64encode(hashlib.sha1(key.encode()).digest()).decode()
         headers = ["Upgrade: websocket", "Connection: Upgrade", f"Sec-WebSocket-Accept: {accept}"]
-        if offered := self.headers["sec-websocket-protocol"]:
+        if offered := self.headers.get("sec-websocket-protocol"):
             headers.append(f"Sec-WebSocket-Protocol: {offered.split()[-1]}")
         self.begin(101, *headers)
         self.send_frame(0x81, self.headers["host"].encode())
@@ -142,13 +146,12 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(bytes([first]) + size + data)
 
 
-class Server(ThreadingHTTPServer):
+class Server(ThreadingTCPServer):
+    daemon_threads = True
+
     def __init__(self, host, port):
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), Handler)
-
-    def server_bind(self):
-        self.socket.bind(self.server_address)  # Without asking DNS for its own name.
 
     def handle_error(self, *_):
         pass  # Clients hang up on purpose.

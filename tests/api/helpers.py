@@ -22,7 +22,7 @@ ODD_METADATA = {
 
 def start_server(sandbox, module=guest_server):
     sandbox.files.write("/tmp/server.py", Path(module.__file__).read_text())
-    server = sandbox.commands.run("exec python3 /tmp/server.py", background=True, timeout=0)
+    server = sandbox.commands.run("exec python3 -S /tmp/server.py", background=True, timeout=0)
     assert next(iter(server))[0].strip() == "ready"
     server.disconnect()
 

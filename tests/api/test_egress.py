@@ -10,7 +10,6 @@ from e2b import ALL_TRAFFIC, CommandExitException, Sandbox, SandboxException
 from aenv.vm.network.rules import MAX_DNS_QUERIES_PER_SECOND
 from tests.api import fake_network
 from tests.api.fake_network import HOST, OTHER_PUBLIC, PERMITTED, PORT, PRIVATE, PUBLIC
-from tests.api.helpers import start_server
 from tests.support.harness import WAIT_TIMEOUT, eventually, run
 
 pytestmark = pytest.mark.vm
@@ -19,7 +18,7 @@ BOTH = {PUBLIC, OTHER_PUBLIC}
 DENIED = ["203.0.113.30", "10.8.0.9"]
 NAME_SERVER = "169.254.0.1"
 # Asks for flood.test so many times, and prints the code of the first answer.
-ASK = f"""python3 -c '
+ASK = f"""python3 -S -c '
 import socket, sys
 asker = socket.socket(type=socket.SOCK_DGRAM)
 question = bytes.fromhex("0001 0100 0001 000000000000") + b"\\5flood\\4test\\0\\0\\1\\0\\1"
@@ -118,7 +117,8 @@ def test_a_sandbox_takes_no_room_in_the_hosts_neighbour_table(node, guest):
 
 
 def test_sandboxes_cannot_reach_each_other(node, guest, sandbox):
-    start_server(sandbox)
+    run(sandbox, "/.aenv/bin/httpd -p 8000")
+    assert reachable(sandbox, "127.0.0.1", port=8000)
     uplinks = [
         host_says(f"nsenter --net=/proc/{pid}/ns/net ip -4 -brief address show uplink").split()[2]
         for pid in node.vmms()
@@ -221,30 +221,26 @@ def test_flushing_the_hosts_firewall_opens_nothing(guest):
     assert reachable(guest, PUBLIC, *PRIVATE) == {PUBLIC}
 
 
-def test_a_node_adds_one_link_and_one_table_and_removes_them_on_exit(start_node):
+def test_a_node_beside_dockers_forward_policy_adds_only_a_link_and_a_table(start_node):
     def traces():
         return set(host_says("ls /proc/sys/net/ipv4/conf; nft list tables").splitlines())
 
-    before = traces()
-    other = start_node()
-    other.create()
-    link, table = sorted(traces() - before)
-    assert table == f"table inet {link}"
-    other.stop(signal.SIGKILL)
-    eventually(lambda: traces() == before, "the kernel to remove them")
-
-
-def test_a_forward_policy_like_dockers_is_reported_and_can_be_opened(start_node):
     chain = "ip filter FORWARD"
     host_says(
         f"nft 'add table ip filter; add chain {chain} "
         "{ type filter hook forward priority filter; policy drop; }'"
     )
     try:
+        before = traces()
         other = start_node()
         assert f"`{chain}` drops" in other.log
         for way in ("iifname", "oifname"):
             host_says(f"""nft 'insert rule {chain} {way} "aenv*" accept'""")
         assert reachable(other.create(), PUBLIC, *PRIVATE) == {PUBLIC}
+
+        link, table = sorted(traces() - before)
+        assert table == f"table inet {link}"
+        other.stop(signal.SIGKILL)
+        eventually(lambda: traces() == before, "the kernel to remove them")
     finally:
         host_says("nft delete table ip filter")

@@ -52,6 +52,7 @@ class Cluster:
         platform="this CPU",
         cluster="an address",
         during_boot=trio.lowlevel.checkpoint,
+        outdated_nodes=(),
     ):
         """Start a node, and return the number of boots that this took."""
 
@@ -73,7 +74,7 @@ class Cluster:
         admission = SimpleNamespace(claim_quota=lambda *_: nullcontext())
         booter = TemplateBooter(config, host, admission, self.catalog, self.cache)
         booter.boot, before = boot, len(self.made)
-        await booter.ensure_base()
+        await booter.ensure_base(outdated_nodes)
         return len(self.made) - before
 
     async def base(self):
@@ -138,6 +139,7 @@ async def test_the_first_releases_is_replaced_once(cluster):
     old = (await cluster.catalog.resolve(BASE)).build
     snapshot = cluster.made[old.snapshot_id]
     await cluster.catalog.publish_over(old, snapshot, Reference(BASE), "e41d308a6a2ab14ecb19")
+    assert await cluster.start_node("upgraded first", outdated_nodes=["another"]) == 0
     assert await cluster.start_node("upgraded") == 1
     assert await cluster.start_node("upgraded next") == 0
 

@@ -26,11 +26,16 @@ def read_markers(sandbox):
     return run(sandbox, "cat note; cat /dev/shm/note || echo none").split()
 
 
-def test_a_pause_without_memory_keeps_the_disk(node, create):
-    sandbox = create(envs={"KEPT": "yes"})
-    write_markers(sandbox, "paused")
+def test_a_pause_may_leave_out_the_memory(node, create):
+    sandbox = create()
     assert sandbox.pause(mode="filesystem")
     assert node.info(sandbox)["pauseMode"] == "filesystem"
+
+
+def test_a_pause_without_memory_keeps_the_disk(node, tidy):
+    sandbox = node.create(envs={"KEPT": "yes"})
+    write_markers(sandbox, "paused")
+    sandbox.pause(mode="filesystem")
     sandbox.connect()
     assert read_markers(sandbox) == ["paused", "none"]
     assert run(sandbox, "echo $KEPT $E2B_SANDBOX_ID") == f"yes {sandbox.sandbox_id}"

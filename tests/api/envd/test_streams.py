@@ -87,7 +87,7 @@ def test_a_slow_reader_paces_the_process_and_loses_nothing(
 def test_output_without_a_reader_is_dropped(
     shared: Sandbox, stays_flat: Callable[[], None]
 ) -> None:
-    handle = shared.commands.run("exec head -c 100M /dev/zero", background=True, timeout=0)
+    handle = shared.commands.run("exec head -c 48M /dev/zero", background=True, timeout=0)
     wait_until_blocked(shared, handle.pid)
     handle.disconnect()
     eventually(lambda: handle.pid not in [each.pid for each in shared.commands.list()])

@@ -1,5 +1,6 @@
 """A real browser, and tabs in it that fail a test with any error of their scripts."""
 
+import platform
 import shutil
 
 import pytest
@@ -11,7 +12,10 @@ from tests.support.harness import WAIT_TIMEOUT
 # Not for the session, since Playwright keeps an event loop running in this thread.
 @pytest.fixture(scope="module")
 def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    found = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
+    program = next(filter(None, found), None)
+    if not program and platform.freedesktop_os_release()["ID"] == "ubuntu":
+        pytest.skip("there is no chromium or google-chrome on the PATH, and Ubuntu has only a snap")
     assert program, "these tests need `chromium` on the PATH"
     expect.set_options(timeout=WAIT_TIMEOUT * 1000)
     with sync_playwright() as playwright:

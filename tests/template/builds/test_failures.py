@@ -88,20 +88,26 @@ def test_a_start_command_that_fails(fail):
     assert message.endswith("'echo no port; exit 9' ended with exit status 9\n  no port")
 
 
-def test_a_ready_command_that_never_succeeds(start_node, build):
-    node = start_node(ready_timeout="3s")
+@pytest.fixture(scope="module")
+def own_node(start_module_node):
+    return start_module_node(ready_timeout="1s")
+
+
+def test_a_ready_command_that_never_succeeds(own_node, build):
+    node = own_node
     before = node.api.get("/templates/base/tags").json()
-    with pytest.raises(BuildException, match=r"final step: the ready command 'false'.*within 3 s"):
+    with pytest.raises(BuildException, match=r"final step: the ready command 'false'.*within 1 s"):
         build(base().set_start_cmd("sleep 999", "false"), "base", on=node)
     assert node.api.get("/templates/base/tags").json() == before
-    assert run(node.create(), "echo usable") == "usable"
+    with node.create() as sandbox:
+        assert run(sandbox, "echo usable") == "usable"
 
 
 @pytest.mark.parametrize(
     ("how", "word"), [(signal.SIGTERM, "stopped"), (signal.SIGKILL, "died")], ids=["term", "kill"]
 )
-def test_a_build_ends_with_its_node(start_node, how, word):
-    node = start_node()
+def test_a_build_ends_with_its_node(own_node, how, word):
+    node = own_node
     started = Template.build_in_background(base().run_cmd("echo up; sleep 999"), "x", **node.sdk)
     log = lambda: [e.message for e in Template.get_build_status(started, **node.sdk).log_entries]  # noqa: E731
     eventually(lambda: "up" in log(), "the step")

@@ -1,13 +1,11 @@
 """A short build by each of the SDKs under .venv/sdks."""
 
 import subprocess
-from pathlib import Path
 
 import pytest
 
+from tests.api.helpers import SDKS
 from tests.support.harness import run
-
-SDKS = Path(__file__).parents[3] / ".venv/sdks"
 
 PYTHON = """
 import sys

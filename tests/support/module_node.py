@@ -1,0 +1,26 @@
+"""A fixture for nodes that the tests of one module share. A `conftest.py` imports it."""
+
+import shutil
+import signal
+
+import pytest
+
+from tests.support.harness import Node, copy_store
+
+
+@pytest.fixture(scope="module")
+def start_module_node(shared_node, tmp_path_factory):
+    """As `start_node`, for all the tests of a module."""
+    nodes = []
+
+    def start(**settings):
+        nodes.append(node := Node(tmp_path_factory.mktemp("module") / "home", **settings))
+        copy_store(shared_node.home.with_name("pristine"), node.store)
+        return node.start()
+
+    yield start
+    for node in nodes:
+        node.stop(signal.SIGKILL)
+        shutil.rmtree(node.home)
+    for node in nodes:
+        assert "Traceback" not in node.log, node.log
