@@ -17,7 +17,7 @@ def client_variables_writer(config: Config, bound: Address) -> OnNewKey:
     if config.tls and not config.tls_certificate:
         variables["SSL_CERT_FILE"] = str(config.home / CA_BUNDLE_FILE)
         variables["NODE_EXTRA_CA_CERTS"] = str(config.home / CA_FILE)
-    if config.tls or config.tls_certificate:
+    if uses_tls(config):
         variables["E2B_DOMAIN"] = public_domain(config, bound)
         url = f"https://api.{public_domain(config, bound)}"
     else:
@@ -32,8 +32,12 @@ def client_variables_writer(config: Config, bound: Address) -> OnNewKey:
     )
 
 
+def uses_tls(config: Config) -> bool:
+    return bool(config.tls or config.tls_certificate)
+
+
 def public_domain(config: Config, bound: Address) -> str:
     """The domain as clients must write it: with the port, unless that is the scheme's default."""
-    default_port = 443 if config.tls or config.tls_certificate else 80
+    default_port = 443 if uses_tls(config) else 80
     has_port = ":" in config.domain or bound.port == default_port
     return config.domain if has_port else f"{config.domain}:{bound.port}"

@@ -125,6 +125,7 @@ HomeOption = Annotated[
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, as in a pipe.")]
 FullReplyOption = Annotated[bool, typer.Option("--json", help="Print JSON, not only the id.")]
 QuietOption = Annotated[bool, typer.Option("--quiet", "-q", help="Print only ids, one a line.")]
+OnlyNamesOption = Annotated[bool, typer.Option("--quiet", "-q", help="Print only names.")]
 SandboxArgument = Annotated[str, sandbox_argument(help="A sandbox.")]
 SandboxesArgument = Annotated[list[str] | None, sandbox_argument(help="Sandboxes.")]
 VolumeArgument = Annotated[str, volume_argument(help="A name or an id.")]

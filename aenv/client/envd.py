@@ -4,11 +4,12 @@ import base64
 import json
 import struct
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from aenv.client.api import CONNECT_TIMEOUT, ApiError, Client, Json
+from aenv.client.threads import in_background
 from aenv.errors import AenvError, Forbidden, GuestGone, Unavailable
 
 TOOLS_DIR = "/.aenv/bin"  # Every guest has busybox there, whatever its image.
@@ -253,21 +254,6 @@ class Process:
 
     def _call(self, method: str, timeout: float | None = CONNECT_TIMEOUT, **fields: object) -> None:
         self._guest.call(method, timeout, process={"pid": self.pid}, **fields)
-
-
-def in_background(
-    work: Callable[[], object], on_error: Callable[[Exception], object] = lambda _: None
-) -> None:
-    """Run `work` in a daemon thread, since it may block in a read forever."""
-
-    def run() -> None:
-        try:
-            work()
-        except Exception as error:
-            with suppress(RuntimeError):  # The command has ended, and closed its client.
-                on_error(error)
-
-    threading.Thread(target=run, daemon=True).start()
 
 
 def signal_exit_code(number: int) -> int:

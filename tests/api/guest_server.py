@@ -89,7 +89,9 @@ class Handler(StreamRequestHandler):
         """Accept any upgrade, and greet in the same packet with what the request held."""
         seen = [self.headers.get(name) for name in ("connection", "http2-settings")]
         greeting = json.dumps([*seen, self.body().decode()])
-        head = f"HTTP/1.1 101 -\r\nConnection: Upgrade\r\nUpgrade: {self.headers.get('upgrade')}\r\n"
+        head = (
+            f"HTTP/1.1 101 -\r\nConnection: Upgrade\r\nUpgrade: {self.headers.get('upgrade')}\r\n"
+        )
         self.wfile.write(f"{head}X-Mine: kept\r\n\r\n{greeting}\n".encode())
 
     def serve_mirror(self):

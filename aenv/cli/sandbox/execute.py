@@ -12,7 +12,8 @@ from aenv.cli.output import print_error, print_status
 from aenv.cli.sandbox.signals import Relay, catch_signals
 from aenv.cli.sandbox.terminal import STDERR, STDOUT, read_input, write_all
 from aenv.client.api import connect
-from aenv.client.envd import CHUNK_SIZE, Guest, Process, TimedOut, in_background, signal_exit_code
+from aenv.client.envd import CHUNK_SIZE, Guest, Process, TimedOut, signal_exit_code
+from aenv.client.threads import in_background
 from aenv.errors import AenvError, HostError
 
 # As in Docker, so that a script can tell it from the command's own failure.

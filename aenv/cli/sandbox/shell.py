@@ -16,7 +16,8 @@ from aenv.cli.output import duration, print_status, seconds_until, spinner
 from aenv.cli.sandbox.signals import Relay, catch_signals
 from aenv.cli.sandbox.terminal import is_interactive, raw_screen, read_input, terminal_size
 from aenv.client.api import Client, Json, connect
-from aenv.client.envd import Guest, Process, in_background, signal_exit_code
+from aenv.client.envd import Guest, Process, signal_exit_code
+from aenv.client.threads import in_background
 from aenv.errors import AenvError, HostError
 
 READ_SIZE, MAX_READS_AHEAD = 4096, 1024

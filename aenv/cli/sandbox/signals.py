@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from queue import Empty, SimpleQueue
 
-from aenv.client.envd import Process, in_background, signal_exit_code
+from aenv.client.envd import Process, signal_exit_code
+from aenv.client.threads import in_background
 
 # Windows runs no signal handler during a wait.
 WAKE_INTERVAL = 0.5

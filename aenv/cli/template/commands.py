@@ -38,7 +38,7 @@ _BUILD_COLUMNS = (
 
 @app.command()
 def ls(
-    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only names.")] = False,
+    quiet: options.OnlyNamesOption = False,
     as_json: options.JsonOption = False,
 ) -> None:
     """List templates, newest first."""

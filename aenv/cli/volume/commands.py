@@ -107,7 +107,7 @@ def _deleted_on_error(client: Client, volume: Json) -> Iterator[str]:
 
 @app.command("list")
 def list_volumes(
-    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only names.")] = False,
+    quiet: options.OnlyNamesOption = False,
     as_json: options.JsonOption = False,
 ) -> None:
     """List volumes by name."""
@@ -126,7 +126,7 @@ def ls(
     location: Annotated[
         str | None, options.volume_argument(metavar="VOLUME[:PATH]", help="By default its root.")
     ] = None,
-    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only names.")] = False,
+    quiet: options.OnlyNamesOption = False,
     as_json: options.JsonOption = False,
 ) -> None:
     """List the files in a volume's folder or, with no argument, the volumes."""

@@ -1,1 +1,1 @@
-"""The tar streams that the commands that copy send and receive. They may import `client.envd`."""
+"""Tar streams for copying files to and from a sandbox or a volume. May import `client.envd`."""

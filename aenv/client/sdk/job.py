@@ -8,14 +8,15 @@ import asyncio
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from typing import Generic, TypeVar
 
 from e2b import SandboxException
 
-MAX_CONCURRENT_REQUESTS = 16
+from aenv.client.threads import start_thread
 
+MAX_CONCURRENT_REQUESTS = 16
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -56,46 +57,31 @@ class Job(ABC, Generic[T]):
 def running(job: Job[T], *, keep: bool = False) -> Iterator[T]:
     """Yield a job's result, and close it afterwards. With `keep`, only after an exception."""
     try:
-        yield _in_thread(job.run, daemon=True).result()
+        yield start_thread(job.run, daemon=True).result()
     except BaseException as error:
         with _noting_failure_on(error):
-            _in_thread(job.close).result()
+            start_thread(job.close).result()
         raise
     if not keep:
-        _in_thread(job.close).result()
+        start_thread(job.close).result()
 
 
 @asynccontextmanager
 async def running_async(job: Job[T], *, keep: bool = False) -> AsyncIterator[T]:
     """As `running`, without blocking the event loop."""
     try:
-        yield await asyncio.wrap_future(_in_thread(job.run, daemon=True))
+        yield await asyncio.wrap_future(start_thread(job.run, daemon=True))
     except BaseException as error:
         with _noting_failure_on(error):
-            await asyncio.wrap_future(_in_thread(job.close))
+            await asyncio.wrap_future(start_thread(job.close))
         raise
     if not keep:
-        await asyncio.wrap_future(_in_thread(job.close))
+        await asyncio.wrap_future(start_thread(job.close))
 
 
 def map_concurrently(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     with ThreadPoolExecutor(MAX_CONCURRENT_REQUESTS) as pool:
         return list(pool.map(function, items))
-
-
-def _in_thread(work: Callable[[], T], *, daemon: bool = False) -> Future[T]:
-    """Unless it is a `daemon`, the interpreter waits for it, also after a second Ctrl-C."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="aenv.client", daemon=daemon).start()
-    return future
 
 
 @contextmanager

@@ -7,7 +7,8 @@ from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from aenv.client.api import CONNECT_TIMEOUT, ApiError, connect
-from aenv.client.envd import Guest, in_background
+from aenv.client.envd import Guest
+from aenv.client.threads import in_background
 from aenv.errors import AenvError
 from aenv.integrations.harbor.threads import Cancellation
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from aenv.client.archives.packing import Packer, coalesce
 from aenv.client.archives.unpacking import unpack
-from aenv.client.envd import MAX_KEPT_OUTPUT, TOOLS_DIR, Guest, Process, in_background
+from aenv.client.envd import MAX_KEPT_OUTPUT, TOOLS_DIR, Guest, Process
+from aenv.client.threads import in_background
 from aenv.errors import AenvError, GuestError
 from aenv.integrations.harbor.threads import Cancellation
 

@@ -3,9 +3,10 @@
 import asyncio
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from functools import partial
 from typing import Generic, TypeVar
 
+from aenv.client.threads import start_thread
 from aenv.errors import AenvError
 
 T = TypeVar("T")
@@ -23,19 +24,11 @@ class Cancellation(threading.Event):
 
 
 class Work(Generic[T]):
-    """A call in a thread of its own. A pool would make short calls wait behind agents' commands."""
+    """A call in a thread of its own, which can be asked to stop."""
 
     def __init__(self, call: Callable[[Cancellation], T]) -> None:
         self.cancellation = Cancellation()
-        self.future: Future[T] = Future()
-        self.future.set_running_or_notify_cancel()  # So that no waiter can cancel it for the rest.
-        threading.Thread(target=self._run, args=[call], daemon=True).start()
-
-    def _run(self, call: Callable[[Cancellation], T]) -> None:
-        try:
-            self.future.set_result(call(self.cancellation))
-        except BaseException as error:
-            self.future.set_exception(error)
+        self.future = start_thread(partial(call, self.cancellation), daemon=True)
 
 
 async def in_thread(

@@ -15,6 +15,7 @@ from aenv.api.control.operations import Body, Headers, Query, Routes
 from aenv.api.control.replies import timestamp
 from aenv.api.control.requests import Registry, Tags, Text
 from aenv.api.control.services import Services
+from aenv.api.public_address import uses_tls
 from aenv.build_plan import MAX_STEPS, Plan
 from aenv.config import MIB
 from aenv.errors import InvalidRequest, NotFound, Unsupported
@@ -204,8 +205,7 @@ async def upload_link(
     """Say whether a COPY step's files are here, and where to PUT them. That URL needs no key."""
     if not re.fullmatch(_DIGEST, digest):
         raise InvalidRequest(f"the hash {digest[:80]!r} is not 64 hexadecimal digits")
-    config = services.config
-    scheme = headers.scheme or ("https" if config.tls or config.tls_certificate else "http")
+    scheme = headers.scheme or ("https" if uses_tls(services.config) else "http")
     signature = auth.sign_upload(services.credentials, services.team, digest)
     return {
         "present": await services.builder.uploads.is_present(digest),
