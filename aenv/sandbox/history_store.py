@@ -15,6 +15,7 @@ from aenv.ids import is_id
 from aenv.retry import retry
 from aenv.sandbox.history import Event, History
 from aenv.sandbox.snapshot import Snapshot
+from aenv.sandbox.state import EXPECTED_ENDS
 from aenv.storage.manifests import Manifests
 from aenv.storage.records import EndedHistory, Manifest, SandboxRecord, SavedHistory
 from aenv.storage.stores.base import Store
@@ -104,7 +105,7 @@ class HistoryStore:
 
     async def recover(self, sandbox_id: str, ended: SandboxEnded) -> SavedHistory | None:
         """Make do with the last snapshot of a sandbox that ended too abruptly to leave more."""
-        if not self.keeps_ended or ended.team is None or ended.reason in ("killed", "timeout"):
+        if not self.keeps_ended or ended.team is None or ended.reason in EXPECTED_ENDS:
             return None
         saved = await self.of_snapshot(ended.last_snapshot_id, ended.team)
         saved = saved.replace(has_gap=True)

@@ -61,7 +61,7 @@ class Lifecycle:
             state.record = state.record.replace(state="ended", end_reason="node_lost")
         if state.claim.may_be_stored:
             self._manager.parked.touch(sandbox.id)
-        await sandbox.close_machine()
+        await sandbox.runtime.close_machine()
         sandbox.commits.set_sealed(None)
         sandbox.commands.close(state.gone_error)
         self._manager.admission.dismiss(sandbox.id)
@@ -74,12 +74,12 @@ class Lifecycle:
         except Exception:  # One sandbox's trouble must not end the others.
             log.exception("sandbox %s failed", sandbox.id)
             state.record = state.record.replace(state="ended", end_at=now(), end_reason="crashed")
-            await sandbox.close_machine()
+            await sandbox.runtime.close_machine()
             sandbox.events.add("ended: crashed (by a fault of aenv's; see the node's log)", "error")
             self._manager.metrics.endings.labels("crashed").inc()
             state.update(state.record)
         finally:
-            sandbox.is_changing_machine = False
+            sandbox.runtime.is_changing = False
             self._manager.registry.update(sandbox)
 
     async def _next_work(self) -> Work:
@@ -120,7 +120,9 @@ class Lifecycle:
             await parked.unpark(sandbox.id)
 
     async def _await_crash(self) -> Work:
-        return partial(self._sandbox.end, *await self._sandbox.running_machine.wait_for_end())
+        return partial(
+            self._sandbox.end, *await self._sandbox.runtime.running_machine.wait_for_end()
+        )
 
     async def _await_loss(self, sealed: Snapshot) -> Work:
         await sealed.lost.wait()

@@ -26,7 +26,7 @@ from aenv.sandbox.registry import SandboxRegistry
 from aenv.sandbox.sandbox import Sandbox
 from aenv.sandbox.snapshot import Snapshot
 from aenv.sandbox.snapshot_store import PauseChecks, SnapshotStore
-from aenv.sandbox.state import ended_error, not_found_error, now
+from aenv.sandbox.state import SandboxState, ended_error, not_found_error, now
 from aenv.sandbox.statistics import Statistics, Totals, UsageByTeam
 from aenv.sandbox.volumes.store import VolumeStore
 from aenv.storage.node_state import NodeStateWriter, layer_pin, node_state_name
@@ -253,10 +253,10 @@ class SandboxManager:
             with Pins(own[-1]):
                 await self.snapshots.commit(own[-1])
 
-    def pause_checks(self, sandbox: Sandbox) -> PauseChecks:
-        claim = sandbox.state.claim
+    def pause_checks(self, state: SandboxState) -> PauseChecks:
+        claim = state.claim
         has_record = claim.may_be_stored and not claim.in_doubt
-        list_as_running = partial(self.node_state.require_listed, sandbox.id)
+        list_as_running = partial(self.node_state.require_listed, state.record.id)
         return PauseChecks(None if has_record else list_as_running, self.lease.confirm_lease)
 
     async def record_pauses(self) -> None:

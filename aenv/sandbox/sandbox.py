@@ -1,4 +1,4 @@
-"""What can be done to one sandbox: start, pause, resume, capture, roll back and end."""
+"""The commands of one sandbox: their order, and when each is allowed. `runtime` has their steps."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
@@ -10,30 +10,24 @@ import trio
 from aenv.config import Durability
 from aenv.errors import (
     AenvError,
-    Damaged,
     GuestGone,
     GuestUnresponsive,
     InvalidRequest,
-    NewerFormat,
     SandboxEnded,
     Unavailable,
 )
-from aenv.sandbox.capturer import Capturer
 from aenv.sandbox.command_queue import CommandQueue
 from aenv.sandbox.commit_tracker import CommitTracker
 from aenv.sandbox.event_log import EventLog
-from aenv.sandbox.history import Event
 from aenv.sandbox.hooks import patch_params
 from aenv.sandbox.labels import LabelChanges, relabel
 from aenv.sandbox.machine import Machine
-from aenv.sandbox.memory_reclaim import Reclaim
 from aenv.sandbox.protocols import Claim
-from aenv.sandbox.restorer import Restorer
+from aenv.sandbox.runtime import Runtime
 from aenv.sandbox.snapshot import SAME_SIZE, Size, Snapshot
 from aenv.sandbox.start_queue import MustQueue
-from aenv.sandbox.state import SandboxState, next_state, now
+from aenv.sandbox.state import EXPECTED_ENDS, SandboxState, next_state, now
 from aenv.sandbox.usage import Usage
-from aenv.sandbox.volumes.writer import VolumeWriter
 from aenv.storage.pins import Pins
 from aenv.storage.records import EndReason, SandboxRecord, SavedHistory, VolumeRecord
 from aenv.tasks import first_error, race
@@ -70,25 +64,33 @@ class Sandbox:
     def __init__(self, manager: "SandboxManager", record: SandboxRecord, claim: Claim) -> None:
         self.id = record.id
         on_change = partial(manager.registry.update, self)
-        self.state = SandboxState(record, claim, on_change, self.close_machine)
+        self.state = SandboxState(record, claim, on_change, lambda: self.runtime.close_machine())
         self.commands = CommandQueue()
         self.commits = CommitTracker(self.state, self.commands, manager.snapshots)
         self.events = EventLog()
-        self.machine: Machine | None = None
-        self.is_changing_machine = False
-        self.was_suspended = False  # Whether that is why it last lost its machine.
+        self.runtime = Runtime(manager, self.state, self.commits, self.events)
+        self.volumes = self.runtime.volumes
         self.is_parked = False  # If so, this object has no task, and passes its commands on.
         self._successor: Sandbox | None = None
         self._manager = manager
         self._snapshots = manager.snapshots
-        self._reclaim = Reclaim()
-        self._restorer = Restorer(manager, self.state, self.events)
-        self._capturer = Capturer(manager, self.state, self.commits)
-        self.volumes = VolumeWriter(manager.volumes, self.state, self._capturer, self.events)
+        self._capturer = self.runtime.capturer
 
     @property
     def record(self) -> SandboxRecord:
         return self._successor.record if self._successor else self.state.record
+
+    @property
+    def machine(self) -> Machine | None:
+        return self.runtime.machine
+
+    @property
+    def is_changing_machine(self) -> bool:
+        return self.runtime.is_changing
+
+    @property
+    def was_suspended(self) -> bool:
+        return self.runtime.was_suspended
 
     @property
     def may_park(self) -> bool:
@@ -100,11 +102,6 @@ class Sandbox:
         """Find the object that has taken over from this parked one."""
         self._successor = await self._manager.find(self.id)
         return self._successor
-
-    @property
-    def running_machine(self) -> Machine:
-        assert self.machine is not None
-        return self.machine
 
     async def in_turn(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Submit a command, and again when its turn has come if it must queue to start a machine.
@@ -122,17 +119,7 @@ class Sandbox:
 
     @command
     async def start(self, origin: Snapshot) -> None:
-        began = trio.current_time()
-        async with self.volumes.holding():
-            machine = self.machine = await self._restorer.restore(origin, "start")
-        if origin.uploaded is not None:
-            self._manager.registry.end_turn(self.id)
-            # Until then, a snapshot of it would stand on layers that may never be stored.
-            ending = await race(origin.uploaded.wait, machine.wait_for_end)
-            if ending is not None:
-                raise Unavailable(f"sandbox {self.id} ended as it started: {ending[1]}")
-        self._report("start", f"started from snapshot {origin.id}", machine, began)
-        self.state.record = self._running_record(self.record.settings.timeout)
+        await self.runtime.start(origin)
 
     @command
     async def connect(self, timeout: int, *, reboot: bool = False, size: Size = SAME_SIZE) -> bool:
@@ -140,8 +127,8 @@ class Sandbox:
         next_state(self.record, "connect")
         if self.record.visible_state == "paused":
             async with self._claim_quota(size.usage_after(self.record)):
-                await self._resume(reboot, size)
-                self.state.update(self._running_record(timeout))
+                await self.runtime.resume(reboot, size)
+                self.state.update(self.runtime.running_record(timeout))
             return True
         if not size.fits(self.record.cpus, self.record.memory):
             raise InvalidRequest("a running sandbox cannot change its CPUs or memory")
@@ -153,7 +140,7 @@ class Sandbox:
     async def resume_suspended(self) -> None:
         """If it is suspended, let it run on with its times as they were."""
         if self.record.is_suspended:
-            await self._resume(False, SAME_SIZE)
+            await self.runtime.resume(False, SAME_SIZE)
             self.state.update(self.record.replace(state="running", suspended_run=None))
 
     @command
@@ -187,54 +174,10 @@ class Sandbox:
         await self.resume_suspended()
         async with self._claim_quota(snapshot.usage):
             await self.volumes.commit_all(self.machine)  # What it leaves behind stays as a version.
-            await self._roll_back(snapshot, timeout)
-
-    async def _roll_back(self, snapshot: Snapshot, timeout: int | None) -> None:
-        if self.record.state == "paused":
-            self._manager.admission.admit(self.id)
-        self.is_changing_machine, self.was_suspended, began = True, False, trio.current_time()
-        if self.record.state == "paused":
-            async with self.commits.leaving_pause():
-                self.machine = await self._restorer.restore(snapshot, "rollback")
-            left: float = self.record.settings.timeout if timeout is None else timeout
-            record = self._running_record(left)
-        else:
-            # Restore first, so that a failure changes nothing.
-            machine = await self._restorer.restore(snapshot, "rollback")
-            await self.close_machine()
-            self.machine = machine
-            left = self.record.end_at - now() if timeout is None else timeout
-            record = self._running_record(left).replace(started_at=self.record.started_at)
-        message = f"rolled back to snapshot {snapshot.id}"
-        self._report("rollback", message, self.running_machine, began)
-        self.commits.record_rollback(record, snapshot)
-
-    async def _resume(self, reboot: bool, size: Size) -> None:
-        began, record = trio.current_time(), self.record
-        self._manager.admission.admit(self.id)  # Before any work in the store.
-        with Pins() as pins:
-            snapshot = await self._capturer.open_pause(pins)
-            if snapshot.memory and not reboot and not size.fits(record.cpus, record.memory):
-                raise InvalidRequest(
-                    "CPUs and memory can change only with a reboot (`memory: false`)"
-                )
-            self._manager.admission.require_accepting(self.id)
-            async with self.commits.leaving_pause():
-                if snapshot.memory is None or reboot:
-                    snapshot = size.cold_boot(await self._restorer.sync_disks(snapshot, pins))
-                machine = self.machine = await self._restorer.restore(snapshot, "resume")
-        self._snapshots.evict([snapshot.id])
-        message = "resumed" if snapshot.memory else "resumed by a cold boot"
-        self._report("resume", message, machine, began)
+            await self.runtime.roll_back(snapshot, timeout)
 
     def _claim_quota(self, usage: Usage) -> AbstractAsyncContextManager[None]:
         return self._manager.admission.claim_quota(self.record.settings.team, self.id, usage)
-
-    def _running_record(self, timeout: float) -> SandboxRecord:
-        """Return the record of a sandbox that has just become ready."""
-        guest, ready = self.running_machine.settings, now()
-        times = {"started_at": ready, "end_at": ready + timeout}
-        return self.record.replace(state="running", cpus=guest.cpus, memory=guest.memory, **times)
 
     # Pause and capture.
 
@@ -254,11 +197,13 @@ class Sandbox:
             await self.volumes.commit_all(self.machine)
             return
         await self.resume_suspended()
-        if require_responsive and not await self.running_machine.is_responsive():
+        if require_responsive and not await self.runtime.running_machine.is_responsive():
             raise GuestUnresponsive(f"the guest of sandbox {self.id} does not answer")
         commit = bool(self.volumes.slots) or not self.commits.may_defer(durability)
         with Pins() as pins:
-            snapshot = await self._pause(pins, memory=memory, commit=commit, keep=expect_resume)
+            snapshot = await self.runtime.pause(
+                pins, memory=memory, commit=commit, keep=expect_resume
+            )
             if not commit:
                 self.commits.commit_in_background(snapshot)
             host = self._manager.host
@@ -271,43 +216,7 @@ class Sandbox:
         """If it runs, pause it unseen by its user. Without `commit`, `commit_pause` must follow."""
         if self.record.state == "running":
             with Pins() as pins:
-                await self._pause(pins, memory=True, commit=commit, suspend=True)
-
-    async def _pause(
-        self, pins: Pins, *, memory: bool, commit: bool, suspend: bool = False, keep: bool = False
-    ) -> Snapshot:
-        """With `keep`, its VMM may stay for a prompt resume."""
-        began = trio.current_time()
-        if commit:
-            await self._manager.require_store(self.id)
-        machine, self.is_changing_machine = self.running_machine, True
-        self.was_suspended = suspend
-
-        def paused() -> SandboxRecord:
-            if suspend:
-                return self.record.replace(state="paused", suspended_run=self.record.started_at)
-            return self.record.replace(state="paused", suspended_run=None, end_at=now())
-
-        event: Event = "suspended" if suspend else "paused"
-        hold = self._capturer.hold(machine, pins, event, memory=memory, volumes=self.volumes.slots)
-        async with hold as snapshot:
-            if commit:
-                await self.volumes.commit_captured(snapshot)
-                await self.commits.commit_now(snapshot, self._manager.pause_checks(self))
-                await self.commits.record_pause(paused(), snapshot)
-                if keep and machine.keep_stopped(snapshot):
-                    self.machine = None
-                await self.close_machine()
-            else:
-                self.machine = None
-                self.commits.set_sealed(snapshot)
-                self.state.update(paused())
-                if not (keep and machine.keep_stopped(snapshot)):
-                    machine.close_in_background()
-        self._report("pause", f"{event} as snapshot {snapshot.id}", machine, began)
-        if commit:
-            self.commits.require_recorded()
-        return snapshot
+                await self.runtime.pause(pins, memory=True, commit=commit, suspend=True)
 
     @asynccontextmanager
     async def capturing(
@@ -346,22 +255,7 @@ class Sandbox:
     ) -> None:
         next_state(self.record, "capture")
         await self.resume_suspended()
-        slots = self.volumes.slots if volumes else []
-        if slots or not self.commits.may_defer(durability):
-            await self._manager.require_store(self.id)
-            await self._snapshots.commit_queue.wait_for_room()
-        machine, began = self.running_machine, trio.current_time()
-        machine.require_room_for_snapshot(memory=memory)
-        with Pins() as pins:
-            hold = self._capturer.hold(machine, pins, "captured", memory=memory, volumes=slots)
-            async with hold as snapshot:
-                deliver(snapshot)
-            self.commits.commit_in_background(snapshot)
-            if slots:
-                await self.volumes.commit_captured(snapshot)
-        stall = machine.timing.seconds["stall"] * 1000
-        message = f"captured as snapshot {snapshot.id}; it stood still for {stall:.1f} ms"
-        self._report("capture", message, machine, began)
+        await self.runtime.capture(memory, durability, volumes, deliver)
 
     async def capture_disk(self, pins: Pins) -> Snapshot:
         """Return its disks as they are now, and leave no trace in its lineage.
@@ -393,13 +287,8 @@ class Sandbox:
     async def _confirm(self) -> None:
         if (sealed := self.commits.sealed) and sealed.is_committed:
             await self.commits.record_pause(self.record, sealed)
-        elif self._is_only_in_store:
+        elif self.runtime.is_only_in_store:
             await self.state.confirm()
-
-    @property
-    def _is_only_in_store(self) -> bool:
-        """Whether another node could take it, so that every change must go to the store first."""
-        return self.machine is None and self.commits.sealed is None
 
     # Volumes.
 
@@ -465,7 +354,9 @@ class Sandbox:
         """Change its record, first in the store if another node could take it from there."""
         self._require_not_in_outbox()
         record = self.record.replace(**changes)
-        self.state.update(await self.state.save(record) if self._is_only_in_store else record)
+        self.state.update(
+            await self.state.save(record) if self.runtime.is_only_in_store else record
+        )
 
     def _require_not_in_outbox(self) -> None:
         """Refuse a change that the next start would undo, as it commits the outbox."""
@@ -493,17 +384,7 @@ class Sandbox:
 
     async def measure(self) -> None:
         """Sample the guest's load, and reclaim its page cache if it has been idle."""
-        machine, manager = self.machine, self._manager
-        if machine and (sample := await self.events.sample(machine.guest, machine.settings.cpus)):
-            if machine.sleeper and machine.sleeper.is_asleep:
-                return  # Its cache is on disk already, and to drop it would wake it.
-            is_short = manager.host.memory_pressure.shortage()
-            idle_for = 0 if is_short else manager.config.reclaim_after
-            await self._reclaim.consider(machine, sample, idle_for)
-
-    def _report(self, operation: str, message: str, machine: Machine, began: float) -> None:
-        self.events.add(message, **machine.timing.fields(operation))
-        self._manager.metrics.observe(operation, machine.timing, trio.current_time() - began)
+        await self.runtime.measure()
 
     # End.
 
@@ -526,14 +407,14 @@ class Sandbox:
 
     @command
     async def _abandon(self) -> None:
-        if self._is_only_in_store:
+        if self.runtime.is_only_in_store:
             await self.state.confirm()
         else:
             await self.end("node_lost", "its node was cut off from the others for too long")
 
     def abort_restore(self, message: str) -> None:
         """Fail a start, resume or rollback that is under way. That leaves it as it was before."""
-        self._restorer.abort(message)
+        self.runtime.restorer.abort(message)
 
     async def _abort_commands(self, *, after: float) -> None:
         await trio.sleep(after)
@@ -547,40 +428,7 @@ class Sandbox:
     async def end(
         self, reason: EndReason, detail: str | None = None, *, commit: bool = True
     ) -> None:
-        state = next_state(self.record, "end")
-        ended = self.record.replace(state=state, end_at=now(), end_reason=reason, end_detail=detail)
-        expected = reason in ("killed", "timeout")
-        if expected:
+        next_state(self.record, "end")
+        if reason in EXPECTED_ENDS:
             self._require_not_in_outbox()
-        if commit and reason != "node_lost":
-            await self.volumes.commit_at_end(self.machine, may_wait=expected)
-        self.was_suspended = False
-        histories, history = self._manager.histories, SavedHistory(has_gap=True)
-        if histories.keeps_ended:
-            with suppress(Damaged, NewerFormat):  # Such a sandbox must still be able to end.
-                history = await self._capturer.read_history(self.machine)
-        if self._is_only_in_store:
-            ended = await self.state.save(ended)
-            self._snapshots.evict([ended.snapshot_id])
-        else:
-            self.state.record = ended
-            if sealed := self.commits.sealed:
-                self._manager.host.forget(sealed.id)
-            self.commits.set_sealed(None)
-            await self.close_machine()
-            # After a crash, the record keeps its last snapshot from the garbage collector.
-            if self.state.claim.may_be_stored or not expected:
-                await self.state.try_to_save(ended)
-        await self.volumes.release()
-        message = f"ended: {reason}" + (f" ({detail})" if detail else "")
-        self.events.add(message, "info" if expected else "error")
-        self._manager.metrics.endings.labels(reason).inc()
-        histories.add_ended(ended, history)
-        self.state.update(ended)
-        if self.state.claim.version and not self.state.claim.in_doubt:
-            await histories.flush(self.id)  # Other nodes go by its record, and ask only the store.
-
-    async def close_machine(self) -> None:
-        machine, self.machine = self.machine, None
-        if machine is not None:
-            await machine.aclose()
+        await self.runtime.end(reason, detail, commit=commit)

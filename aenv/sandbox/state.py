@@ -15,6 +15,7 @@ from aenv.sandbox.protocols import Claim, OwnershipLost
 from aenv.storage.records import SandboxRecord, State
 
 SAVE_TIMEOUT = 5.0
+EXPECTED_ENDS = "killed", "timeout"
 
 Action = Literal["connect", "pause", "capture", "rollback", "set_timeout", "configure", "end"]
 

@@ -19,7 +19,7 @@ async def test_it_ends_no_vmm_whose_memory_has_writes_to_commit(
     mount = VolumeMount(volume_id="id", name="data", path="/data", mode=mode, version=1)
     record = MagicMock(settings=SandboxSettings(template_id="base", volumes=(mount,)))
     sandbox = Sandbox(MagicMock(), record, MagicMock())  # It has no task, so no command ends.
-    sandbox.machine = MagicMock()
+    sandbox.runtime.machine = MagicMock()
     with trio.move_on_after(2 * KILL_TIMEOUT):
         await sandbox.kill(discard_writes=discard_writes)
     assert sandbox.machine.abort.called == is_aborted
