@@ -3,8 +3,10 @@
 from types import SimpleNamespace
 
 import pytest
+import trio
 
 from aenv.errors import AlreadyExists, Conflict, InvalidRequest, NotFound, Unavailable
+from aenv.sandbox.volumes.shared_commits import SharedCommits
 from aenv.sandbox.volumes.store import VolumeStore
 from aenv.storage import volumes
 from aenv.storage.layers.cow_disk import CowDisk
@@ -127,6 +129,20 @@ async def test_a_swap_that_lands_and_reports_a_conflict_counts_once(store, team)
     assert [each.number for each in (await commit(team, volume, "writer")).versions] == [1, 2]
     await team.delete("data")
     assert await team.read_all() == []
+
+
+async def test_calls_that_have_queued_share_a_commit_or_its_failure(autojump_clock):
+    shared = SharedCommits()
+    await trio.sleep(1)
+    with shared.attempt():
+        await trio.sleep(1)
+    assert [shared.is_needed(until) for until in (0.5, 1.5)] == [False, True]
+    with pytest.raises(Unavailable), shared.attempt():
+        await trio.sleep(1)
+        raise Unavailable("the store is away")
+    with pytest.raises(Unavailable, match="away"):
+        shared.is_needed(2.5)
+    assert [shared.is_needed(until) for until in (0.5, 3.5)] == [False, True]
 
 
 def volume_with(count):

@@ -16,6 +16,7 @@ from aenv.sandbox.host import Host
 from aenv.sandbox.machine import LaunchSpec, Machine
 from aenv.sandbox.snapshot import Snapshot, VolumeView
 from aenv.sandbox.team_slots import Slots
+from aenv.sandbox.volumes.shared_commits import SharedCommits
 from aenv.sandbox.volumes.store import VolumeStore
 from aenv.storage.pins import Pins
 from aenv.storage.records import VolumeMount, VolumeRecord
@@ -41,7 +42,7 @@ class VolumeServer:
         self._volumes = volumes
         self._volume = volume  # As of the version that it has.
         self._committing = trio.Lock()
-        self._committed_until = -math.inf
+        self._shared = SharedCommits()
         self._pending: str | None = None
 
     def serves(self, volume: VolumeRecord) -> bool:
@@ -53,18 +54,13 @@ class VolumeServer:
         """Commit what has been written. Calls that have queued share one commit."""
         until = trio.current_time()
         async with self._committing:
-            if until >= self._committed_until:
-                began, volumes, number = (
-                    trio.current_time(),
-                    self._volumes,
-                    self._volume.newest.number,
-                )
-                with Pins() as pins:
+            if self._shared.is_needed(until):
+                volumes, number = self._volumes, self._volume.newest.number
+                with self._shared.attempt(), Pins() as pins:
                     (view,) = await self.machine.seal_volumes(pins, [SLOT], force=False)
                     version = volumes.new_version(self._volume.id, view.stack)
                     self._pending = version.id
                     self._volume = await volumes.commit(version, holder=None, after=number)
-                self._committed_until = began
             return self._volume
 
 

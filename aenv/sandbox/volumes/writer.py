@@ -16,6 +16,7 @@ from aenv.sandbox.machine import Machine
 from aenv.sandbox.protocols import OwnershipLost
 from aenv.sandbox.snapshot import Snapshot
 from aenv.sandbox.state import SandboxState
+from aenv.sandbox.volumes.shared_commits import SharedCommits
 from aenv.sandbox.volumes.store import HoldLost, VolumeStore
 from aenv.storage.blocks.client import StackFile
 from aenv.storage.pins import Pins
@@ -24,11 +25,6 @@ from aenv.tasks import gather, time_limit
 
 COMMIT_TIMEOUT = 3600.0
 RELEASE_TIMEOUT = 5.0
-
-
-class _Failure(NamedTuple):
-    time: float
-    error: AenvError
 
 
 class VolumeWriter:
@@ -45,9 +41,8 @@ class VolumeWriter:
         self._capturer = capturer
         self._events = events
         self._sandbox_id = state.record.id
-        self._committed_until: dict[int, float] = {}  # By slot, in Trio's time.
-        self._failures: dict[int, _Failure] = {}
         self.slots = [slot for slot, mount in enumerate(self._mounts) if mount.mode == "rw"]
+        self._shared = {slot: SharedCommits() for slot in self.slots}
 
     def slot_of(self, volume_id: str) -> int:
         return next(slot for slot in self.slots if self._mounts[slot].volume_id == volume_id)
@@ -89,20 +84,11 @@ class VolumeWriter:
         """Commit what was written until that time. Calls that have queued share one attempt."""
         if machine is None:
             return await self._commit_paused(slot)
-        if until < self._committed_until.get(slot, -math.inf):
+        if not self._shared[slot].is_needed(until):
             return await self._volumes.find(self._mounts[slot].volume_id)
-        if (failure := self._failures.get(slot)) and until < failure.time:
-            raise copy(failure.error)
-        began = trio.current_time()
-        try:
-            with Pins() as pins:
-                (view,) = await machine.seal_volumes(pins, [slot], force=False)
-                volume = await self._commit(slot, view.stack)
-        except AenvError as error:
-            self._failures[slot] = _Failure(trio.current_time(), copy(error))
-            raise
-        self._committed_until[slot] = began
-        return volume
+        with self._shared[slot].attempt(), Pins() as pins:
+            (view,) = await machine.seal_volumes(pins, [slot], force=False)
+            return await self._commit(slot, view.stack)
 
     async def commit_all(self, machine: Machine | None) -> None:
         """Commit every volume, whatever the guest does."""
