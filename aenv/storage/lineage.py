@@ -5,10 +5,8 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-import trio
-
 from aenv.errors import Damaged, NewerFormat
-from aenv.storage.layers.format import HEADER, MAX_INDEX_SIZE, LayerIndex, layer_key
+from aenv.storage.layers.index_reader import read_index
 from aenv.storage.manifests import Manifests
 from aenv.storage.stores.base import Store
 from aenv.storage.table import MAX_CONCURRENT_READS
@@ -90,10 +88,6 @@ async def measure(store: Store, oldest_first: list[Ancestor]) -> list[Sizes]:
 
 async def _stored_size(store: Store, layer_id: str) -> int | None:
     """Read a layer's size from its index, since a listing would grow with the store."""
-    key = layer_key(layer_id)
-    head = await store.get_range(key, 0, HEADER.size) or b""
-    (length,) = HEADER.unpack(head.ljust(HEADER.size, b"\0"))
-    if 0 < length <= MAX_INDEX_SIZE and (index := await store.get_range(key, HEADER.size, length)):
-        with suppress(Damaged, NewerFormat):
-            return (await trio.to_thread.run_sync(LayerIndex, layer_id, index)).stored_size
+    with suppress(Damaged, NewerFormat):
+        return (await read_index(store, layer_id)).stored_size
     return None

@@ -6,14 +6,13 @@ from contextlib import AsyncExitStack, suppress
 
 import trio
 
-from aenv.config import KIB, MIB
+from aenv.config import MIB
 from aenv.errors import Damaged
 from aenv.storage.gc.expiry import UPLOADS
 from aenv.storage.layers.format import HEADER, MAX_INDEX_SIZE, Frame, LayerIndex, layer_key
-from aenv.storage.layers.frame_reader import MAX_READ_TRIES
-from aenv.storage.stores.base import Store
+from aenv.storage.layers.index_reader import FIRST_READ_SIZE
+from aenv.storage.stores.base import MAX_READ_TRIES, Store
 
-FIRST_READ_SIZE = 64 * KIB
 PIECE_SIZE = 4 * MIB
 BLOB_PREFIX = "sha256-"
 

@@ -1,11 +1,8 @@
 """Holds the volumes that one sandbox may write, and commits what it has written."""
 
-import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from copy import copy
 from functools import partial
-from typing import NamedTuple
 
 import trio
 

@@ -28,7 +28,7 @@ from aenv.storage.layers.parts import FilePart, Part, Piece, cut_frames, digests
 from aenv.storage.layers.runs import BLOCK_SIZE
 from aenv.storage.layers.spans import spans
 from aenv.storage.pins import Pins
-from aenv.storage.stores.base import Store
+from aenv.storage.stores.base import MAX_READ_TRIES, Store
 from aenv.tasks import gather, in_thread, race
 
 # Reads that somebody waits for have their own threads: more than cores, as they wait for the disk.
@@ -41,7 +41,6 @@ MAX_CONCURRENT_DECODE_AHEADS = 8
 # Up to this size, it is quicker to look for all of a layer in the cache than to plan a prefetch.
 MAX_CHECKED_FRAMES = 4096
 PEER_SEARCH_INTERVAL = 1.0
-MAX_READ_TRIES = 3  # One bad answer may be a fault in transit.
 UPLOAD_TIMEOUT = 900.0
 SEQUENTIAL_AFTER = 4
 MAX_PREFETCH_FRAMES = 8 * MIB // FRAME_SIZE

@@ -5,7 +5,7 @@ Every call pins what it uses, so its caller may release a stack at any time.
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -13,20 +13,20 @@ from pathlib import Path
 import trio
 from cachetools import TTLCache
 
-from aenv.config import KIB, MIB
+from aenv.config import MIB
 from aenv.errors import AenvError, Damaged, Unavailable
 from aenv.storage.layers.closer import Close, close_now
 from aenv.storage.layers.disk_space import DiskSpace
 from aenv.storage.layers.format import (
     HEADER,
-    MAX_INDEX_SIZE,
     EncodedFrame,
     LayerEncoder,
     LayerIndex,
     layer_key,
 )
 from aenv.storage.layers.frame_cache import FrameCache
-from aenv.storage.layers.frame_reader import CACHE_SHARE, MAX_READ_TRIES, FramePeers, FrameReader
+from aenv.storage.layers.frame_reader import CACHE_SHARE, FramePeers, FrameReader
+from aenv.storage.layers.index_reader import read_index
 from aenv.storage.layers.merging import MERGE_ABOVE_DEPTH, choose_merge
 from aenv.storage.layers.overlay import LostWrite, Overlay
 from aenv.storage.layers.runs import BLOCK_SIZE, Run, RunSet
@@ -37,7 +37,6 @@ from aenv.storage.pins import Pins
 from aenv.storage.stores.base import SizedChunks, Store
 from aenv.tasks import KeyedLock, gather, in_thread
 
-FIRST_READ_SIZE = 64 * KIB  # Most indexes fit, so most layers open with one request.
 MAX_SPOOL_IN_MEMORY = 8 * MIB
 MAX_CONCURRENT_ENCODERS = 4
 MAX_CACHED_MERGES = 1024
@@ -161,29 +160,11 @@ class LayerStore:
         if layer := self._pinned.get(layer_id):
             return pins.add(layer)
         if encoded_index is None:
-            index = await self._read_index(layer_id)
+            index = await read_index(self._store, layer_id)
         else:
             index = await in_thread(LayerIndex, layer_id, encoded_index)
             self.frames.expect_upload(layer_id)
         return self._pin(index, pins)
-
-    async def _read_index(self, layer_id: str) -> LayerIndex:
-        for _ in range(MAX_READ_TRIES - 1):
-            with suppress(Damaged):
-                return await self._read_index_once(layer_id)
-        return await self._read_index_once(layer_id)
-
-    async def _read_index_once(self, layer_id: str) -> LayerIndex:
-        head = await self._store.get_range(layer_key(layer_id), 0, FIRST_READ_SIZE)
-        if head is None:
-            raise Damaged(f"layer {layer_id} is missing from the store")
-        (length,) = HEADER.unpack_from(head.ljust(HEADER.size))
-        end = HEADER.size + min(length, MAX_INDEX_SIZE)
-        if len(head) == FIRST_READ_SIZE < end:
-            head += (
-                await self._store.get_range(layer_key(layer_id), len(head), end - len(head)) or b""
-            )
-        return await in_thread(LayerIndex, layer_id, head[HEADER.size : end])
 
     async def _commit(self, layer: Layer) -> None:
         async with self._commit_locks.hold(layer):

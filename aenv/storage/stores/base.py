@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, NewType, Protocol
 
+MAX_READ_TRIES = 3  # One bad answer may be a fault in transit.
+
 Version = NewType("Version", str)
 
 
