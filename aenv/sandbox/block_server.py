@@ -18,7 +18,7 @@ from aenv.errors import HostError, Unavailable
 from aenv.storage.blocks.channel import Channel
 from aenv.storage.blocks.client import BlockClient
 from aenv.storage.layers.disk_budget import Capacity
-from aenv.tasks import time_limit
+from aenv.tasks import in_thread, time_limit
 from aenv.vm import linux
 from aenv.vm.isolation.child_processes import RUN_FOLDER, Child, Launcher
 
@@ -46,7 +46,7 @@ class Blocks(ABC):
         self.contact_fields: dict[str, str] = {}
         # Awaited when disks stall or recover. It must have their guests stopped before it returns.
         self.on_stalls: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint
-        self._restarted = trio.Event()
+        self._waiting = trio.lowlevel.ParkingLot()  # For a restart.
 
     @abstractmethod
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None: ...
@@ -61,7 +61,7 @@ class Blocks(ABC):
         if self.latest_client.ended.is_set():
             with time_limit(RESTART_TIMEOUT, Unavailable("the block server is starting again")):
                 while self.latest_client.ended.is_set():
-                    await self._restarted.wait()
+                    await self._waiting.park()
         return self.latest_client
 
     async def _use(
@@ -74,8 +74,7 @@ class Blocks(ABC):
         async with trio.open_nursery() as nursery:
             await nursery.start(client.run, replies)
             self.latest_client = client
-            self._restarted.set()
-            self._restarted = trio.Event()
+            self._waiting.unpark_all()
             task_status.started()
 
 
@@ -164,7 +163,7 @@ class BlockServer(Blocks):
             await channel.send(self._settings | {"device": device, "listeners": self._listener})
             replies = channel.messages()
             self._check_start(*await anext(replies, ["its message is above", {}]))
-            await trio.to_thread.run_sync(_bound_write_back, self.home)
+            await in_thread(_bound_write_back, self.home)
             await self._use(BlockClient(channel, MOUNT, self._on_stalls), replies, task_status)
 
     async def _on_stalls(self) -> None:

@@ -36,7 +36,7 @@ class Job:
 class CommitQueue:
     def __init__(self) -> None:
         self._jobs: list[Job] = []
-        self._job_ended = trio.Event()
+        self._waiting_for_room = trio.lowlevel.ParkingLot()
         self._nursery: trio.Nursery
 
     def __len__(self) -> int:
@@ -57,7 +57,7 @@ class CommitQueue:
     async def wait_for_room(self) -> None:
         with time_limit(ROOM_TIMEOUT, Busy(f"{MAX_QUEUED} snapshots already wait for the store")):
             while self.is_full:
-                await self._job_ended.wait()
+                await self._waiting_for_room.park()
 
     def add(
         self,
@@ -91,8 +91,7 @@ class CommitQueue:
             finally:
                 self._jobs.remove(job)
                 job.done.set()
-                self._job_ended.set()
-                self._job_ended = trio.Event()
+                self._waiting_for_room.unpark_all()
 
         self._jobs.append(job)
         self._nursery.start_soon(run_job)

@@ -17,6 +17,7 @@ from aenv.storage.records import Authority, NetworkSettings, ProxySettings
 from aenv.storage.secret_store import RANDOMIZED, SecretStore
 from aenv.storage.stores.base import Store
 from aenv.storage.table import Table
+from aenv.tasks import in_thread
 from aenv.teams import TeamScoped
 from aenv.vm.network import rules
 from aenv.vm.network.gateway.policy import Header, Policy, Proxy
@@ -97,7 +98,7 @@ class _Certificates:
     async def client_context(self, authorities: str | None) -> ssl.SSLContext:
         async with self._loading:
             if (context := self._clients.get(authorities)) is None:
-                context = await trio.to_thread.run_sync(self._new_client_context, authorities)
+                context = await in_thread(self._new_client_context, authorities)
                 self._clients[authorities] = context
             return context
 

@@ -14,6 +14,7 @@ from aenv.errors import HostError
 from aenv.storage.records import KeyCheck
 from aenv.storage.stores.base import Store
 from aenv.storage.table import Table
+from aenv.tasks import in_thread
 
 MIN_KEY_LENGTH = 32
 CHECK_NAME = "secrets"
@@ -53,7 +54,7 @@ class Encryption:
 
     async def _load(self) -> AESSIV:
         if self._cipher is None:
-            key = await trio.to_thread.run_sync(_read_key, self._path)
+            key = await in_thread(_read_key, self._path)
             ours = KeyCheck(fingerprint=_derive(key, "fingerprint", 16))
             # The first key that is used becomes the store's.
             stored = await self._checks.update(CHECK_NAME, lambda old: old or ours)

@@ -30,9 +30,10 @@ class Stalls:
         self._overdrawn = Counter[str]()  # What each disk has taken since it ran short.
         self._stalled: set[str] = set()
         self._stopped: set[str] = set()  # Those that the node has acted on.
-        self._changed = trio.Event()
+        self._waiting = trio.lowlevel.ParkingLot()  # For any change.
         self._reported = Usage()
-        space.on_cache_shrunk = self._notify  # Until it is told, the node counts that as spare.
+        # Until it is told, the node counts that as spare.
+        space.on_cache_shrunk = self._waiting.unpark_all
         self._threads = trio.CapacityLimiter(MAX_WRITE_THREADS)
 
     async def write(self, name: str, disk: CowDisk, writes: Sequence[Write]) -> None:
@@ -46,7 +47,7 @@ class Stalls:
             is_memory_full = self._space.budget.usage.in_memory > MAX_IN_MEMORY
             if self._overdrawn[name] > (0 if is_memory_full else self._allowance):
                 self._stalled.add(name)
-                self._notify()
+                self._waiting.unpark_all()
 
     def must_wait(self, name: str, disk: CowDisk) -> bool:
         """Whether the reply to a write must be held until `wait` returns."""
@@ -64,7 +65,7 @@ class Stalls:
 
     async def wait_for_node(self, name: str) -> None:
         while self.is_ahead_of_node(name):
-            await self._changed.wait()
+            await self._waiting.park()
 
     async def exchange(self, stopped: set[str]) -> set[str]:
         """Take the disks whose guests are stopped, and return those that should be.
@@ -72,11 +73,11 @@ class Stalls:
         It returns soon if a disk is short or the usage has changed, and otherwise waits for that.
         """
         self._stopped = stopped
-        self._notify()
+        self._waiting.unpark_all()
         while True:
             if self._stalled == stopped:
                 with trio.move_on_at(next_measurement()):
-                    await self._changed.wait()
+                    await self._waiting.park()
             usage = self._space.refresh().usage
             if self._stalled != stopped or self._overdrawn or usage != self._reported:
                 break
@@ -100,7 +101,3 @@ class Stalls:
         overlays = disk.uncommitted
         is_in_memory = any(overlay.memory_size for overlay in overlays)
         return is_in_memory or spare < min(margin, sum(overlay.size for overlay in overlays))
-
-    def _notify(self) -> None:
-        self._changed.set()
-        self._changed = trio.Event()

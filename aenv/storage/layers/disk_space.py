@@ -34,7 +34,7 @@ class DiskSpace:
         self, cache: FrameCache, measure: Callable[[], Capacity], reserve: int | None = None
     ) -> None:
         self.holds_store = True  # Whether commits go to the same disk.
-        self.on_cache_shrunk: Callable[[], None] = lambda: None
+        self.on_cache_shrunk: Callable[[], object] = lambda: None
         self._sync_is_due = trio.Event()
         self._write_out_is_due = trio.Event()
         self._cache = cache

@@ -60,7 +60,7 @@ class Slot:
     async def set_egress(self, egress: Egress) -> None:
         """Call this before the guest runs: until then, the rules are those of the last one."""
         if egress != self._egress:
-            await trio.to_thread.run_sync(self._links.load_rules, egress)
+            await in_thread(self._links.load_rules, egress)
             self._egress = egress
 
     def _wipe(self, number: int, uid: int) -> "Slot | None":
