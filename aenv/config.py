@@ -49,7 +49,7 @@ def _with_unit(units: Mapping[str, int], example: str) -> Callable[[object], int
     scales = {unit.lower(): scale for unit, scale in units.items()}
 
     def parse(value: object) -> int:
-        found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-z]+)\s*", str(value).lower())
+        found = re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*([a-z]+)\s*", str(value).lower())
         if not found or found[2] not in scales:
             raise ValueError(f'needs a number and one of {", ".join(units)}, like "{example}"')
         return round(float(found[1]) * scales[found[2]])

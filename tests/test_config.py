@@ -53,6 +53,7 @@ def test_a_flag_beats_a_variable_and_that_beats_the_file(file, monkeypatch):
         ('CACHE-SIZE = "1GiB"', "did you mean 'cache_size'"),
         ('[node]\nvmm = "qemu"', r"no sections; remove the line \[node\]"),
         ("cache_size = 20", "cache_size = 20: needs a number and one of B, KiB"),
+        pytest.param(f'cache_size = "{"9" * 400}GiB"', "needs a number", id="400 digits"),
         ('audit_retention = "12h"', "greater than or equal to 1d$"),
         ('max_network_rate = "5GiB"', "less than 4GiB$"),
         ('base_memory = "129MiB"', "a multiple of 2MiB$"),
