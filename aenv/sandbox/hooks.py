@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 class HookClient:
     def __init__(self, config: Config) -> None:
+        self.is_enabled = config.hook_url is not None
         self._url = config.hook_url
         self._timeout = config.hook_timeout
         self._tls = ssl.create_default_context() if self._url else None
@@ -69,7 +70,7 @@ class Hooks:
 
     @property
     def are_called(self) -> bool:
-        return self._client._url is not None
+        return self._client.is_enabled
 
     async def start(self, slot: Slot) -> None:
         slot.is_reusable = False  # A hook may leave anything in the namespace.

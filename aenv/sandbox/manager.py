@@ -57,7 +57,7 @@ class SandboxManager:
         """A worker has a `shard` of the sandboxes, and the main process writes its `node_state`."""
         self.shard = shard
         # In the main process: what the workers hold.
-        self.other_holdings: Callable[[], Awaitable[NodeState]] | None = None
+        self.state_of_workers: Callable[[], Awaitable[NodeState]] | None = None
         self.config = config
         self.host = host
         self.node_id = lease.node_id
@@ -296,7 +296,7 @@ class SandboxManager:
         )
 
     async def _current_node_state(self) -> NodeState:
-        others = await self.other_holdings() if self.other_holdings else None
+        others = await self.state_of_workers() if self.state_of_workers else None
         own = await self.snapshots.node_state(tuple(x.record for x in self.registry.not_durable()))
         if others is None:
             return own

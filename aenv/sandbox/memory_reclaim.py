@@ -7,10 +7,10 @@ import trio
 from aenv.config import MIB
 from aenv.errors import AenvError
 from aenv.sandbox.event_log import Sample
+from aenv.sandbox.idleness import IDLE_BELOW_CPUS
 from aenv.sandbox.machine import Machine
 
 DROP_TIMEOUT = 30.0
-IDLE_BELOW_CPUS = 0.1
 MIN_GROWTH = 16 * MIB
 
 

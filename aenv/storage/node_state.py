@@ -134,9 +134,9 @@ class NodeStateWriter:
                     is_due = trio.current_time() >= self._written_at + REWRITE_INTERVAL
                     await self._write(force=is_due)
             except AenvError as error:
-                log.debug("cannot write the node's holdings: %s", error)
+                log.debug("cannot write the node state: %s", error)
             except Exception:  # One sandbox's record must not end the others.
-                log.exception("cannot write the node's holdings")
+                log.exception("cannot write the node state")
 
     async def _write(self, *, force: bool) -> None:
         if self._copy.name != self._name():
@@ -155,7 +155,7 @@ class NodeStateWriter:
             copy.version = await self._table.swap_encoded(copy.name, copy.version, encoded)
         except Conflict:
             await self._read_back(copy)
-            raise Unavailable("an earlier write of the node's holdings came between") from None
+            raise Unavailable("an earlier write of the node state came between") from None
         copy.in_doubt, copy.content, copy.sequence = False, content, numbered.sequence
         copy.running = self._encoder.entries
         self._flushes_served, self._written_at = requested, trio.current_time()

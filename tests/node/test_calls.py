@@ -16,7 +16,7 @@ from aenv.node.workers.board import Board
 from aenv.node.workers.calls import Caller, WorkerGone, answer_calls
 from aenv.node.workers.local_network import LocalStream
 from aenv.node.workers.siblings import LOAD_SLACK, MAIN, READY_TIMEOUT, Siblings
-from aenv.node.workers.status import Holdings, Report
+from aenv.node.workers.status import Report, WorkerState
 from aenv.sandbox.admission import Demand
 
 ID = "a" * 20
@@ -123,11 +123,11 @@ def test_a_new_id_is_in_exactly_the_shard_that_made_it():
 
 
 def test_a_full_report_replaces_what_earlier_ones_said():
-    holdings = Holdings(running={"old": None, "other": None})
-    holdings.add(Report(1, set(), set(), [], ["old"]))
-    assert list(holdings.running) == ["other"]
-    holdings.add(Report(5, set(), set(), [], None))
-    assert (holdings.number, holdings.running) == (5, {})
+    state = WorkerState(running={"old": None, "other": None})
+    state.add(Report(1, set(), set(), [], ["old"]))
+    assert list(state.running) == ["other"]
+    state.add(Report(5, set(), set(), [], None))
+    assert (state.number, state.running) == (5, {})
 
 
 @pytest.mark.parametrize(

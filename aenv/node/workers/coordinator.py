@@ -18,7 +18,7 @@ from aenv.errors import AenvError
 from aenv.node.workers.calls import WorkerGone
 from aenv.node.workers.lending import Lender
 from aenv.node.workers.siblings import Siblings
-from aenv.node.workers.status import Holdings, Status
+from aenv.node.workers.status import Status, WorkerState
 from aenv.sandbox.shutdown import Shutdown
 from aenv.sandbox.statistics import Statistics, Totals
 from aenv.storage.node_state import NodeStateWriter
@@ -50,13 +50,13 @@ class Coordinator:
         self._lender = lender
         self._kill = kill
         self._numbers = itertools.count()
-        self._holdings = defaultdict[int, Holdings](Holdings)
+        self._worker_states = defaultdict[int, WorkerState](WorkerState)
         # The last status that each worker has answered, and the checksums of its peers' filters.
         self._filters: dict[int, tuple[int, dict[str, int]]] = {}
         self._silent_ticks = Counter[int]()
         self._latest_totals: dict[int, Totals] = {}
         self._former_totals = Totals()  # Of workers that have ended, so that no counter falls.
-        self._manager.other_holdings = self._gather_reports
+        self._manager.state_of_workers = self._gather_reports
         self._manager.host.blocks.on_stalls = self.tell_all
         siblings.handle("join", self._join)
         siblings.handle("ready", self._ready)
@@ -103,9 +103,9 @@ class Coordinator:
     async def abandon_all(self) -> None:
         await self.tell_all()
         await self.call_all("abandon_all")
-        for holdings in self._holdings.values():  # Those of workers that have ended.
-            holdings.number = -1
-            holdings.running.clear()
+        for state in self._worker_states.values():  # Those of workers that have ended.
+            state.number = -1
+            state.running.clear()
         await self._manager.abandon_all()
 
     async def statistics(self) -> Statistics:
@@ -141,7 +141,10 @@ class Coordinator:
         lost = await shutdown.run(interrupted)  # A worker may have handed it a snapshot since.
         lost += (name for names, _ in answers.values() for name in names)
         lost += (
-            name for x in self._workers if x not in answers for name in self._holdings[x].running
+            name
+            for x in self._workers
+            if x not in answers
+            for name in self._worker_states[x].running
         )
         return sorted(lost)
 
@@ -186,15 +189,15 @@ class Coordinator:
         """What a worker held when it ended stays listed, until the next has recorded its loss."""
 
         async def ask(index: int) -> None:
-            holdings = self._holdings[index]
+            state = self._worker_states[index]
             with suppress(WorkerGone):
-                since = holdings.number
+                since = state.number
                 report = await self._tell(index, since)
-                if holdings.number == since or report.removed is None:
-                    holdings.add(report)
+                if state.number == since or report.removed is None:
+                    state.add(report)
 
         await gather(partial(ask, index) for index in self._siblings.ready_workers())
-        held = self._holdings.values()
+        held = self._worker_states.values()
         return NodeState.model_construct(
             pins=tuple(self._lender.take_lent().union(*(each.pins for each in held))),
             running=tuple(record for each in held for record in each.running.values()),
@@ -209,7 +212,7 @@ class Coordinator:
     async def _ready(self, index: int) -> tuple[Status, bool]:
         """Count a worker in, and return the status and whether the node is drained."""
         self._manager.admission.require_running()
-        self._holdings[index], self._silent_ticks[index] = Holdings(), 0
+        self._worker_states[index], self._silent_ticks[index] = WorkerState(), 0
         self._siblings.board.set_ready(index)
         return self._status(index), self._manager.admission.is_drained
 

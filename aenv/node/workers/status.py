@@ -40,7 +40,7 @@ class Report(NamedTuple):
 
 
 @dataclass
-class Holdings:
+class WorkerState:
     """What a worker's reports add up to."""
 
     number: int = -1

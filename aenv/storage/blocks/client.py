@@ -206,7 +206,7 @@ class BlockClient:
         """Drop the page cache of COW disks, which only repeats what their guests cache."""
         with suppress(Unavailable):
             while True:
-                names = await self.call("stale_volumes")
+                names = await self.call("stale_disks")
                 await in_thread(self._drop_pages, names, abandon_on_cancel=True)
 
     def _drop_pages(self, names: list[str]) -> None:

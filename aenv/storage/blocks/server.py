@@ -223,7 +223,7 @@ class Calls:
     async def invalidate(self, name: str) -> None:
         await self._filesystem.invalidate(name)
 
-    async def stale_volumes(self) -> list[str]:
+    async def stale_disks(self) -> list[str]:
         return await self._reclaimer.take_stale()
 
     async def watch_disk(self, stopped: list[str]) -> tuple[list[str], Usage]:

@@ -18,7 +18,7 @@ _MAX_ID = (1 << 32) - 2
 _NAME = rb"[^:\n]{1,256}"
 _ID = rb"\d{1,10}"
 _PATH = rb"[^:\n\0]{0,4096}"
-_ROOT = b"root:x:0:0:root:/root:/bin/sh"
+_ROOT_ENTRY = b"root:x:0:0:root:/root:/bin/sh"
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +36,9 @@ class User:
             path = path[1:].lstrip("/")
         # POSIX lets normpath keep two leading slashes.
         return "/" + posixpath.normpath(posixpath.join("/", self.home, path)).lstrip("/")
+
+
+ROOT = User("root", 0, 0, (0,), "/")  # For the node's own commands, whatever the accounts are.
 
 
 def _find(table: bytes, name: bytes, number: bytes, rest: bytes = b"") -> re.Match[bytes] | None:
@@ -56,7 +59,7 @@ class Accounts:
         self.files = dict(zip(ACCOUNT_FILES, (passwd, group), strict=True))
         self._last_found: tuple[str, User] | None = None
         # An image may have no accounts at all. An entry of its own for root comes first, and wins.
-        self._passwd = passwd + b"\n" + _ROOT
+        self._passwd = passwd + b"\n" + _ROOT_ENTRY
         self._group = group + b"\nroot:x:0:"
 
     def user(self, spec: str) -> User:

@@ -3,7 +3,7 @@
 import shlex
 from dataclasses import replace
 
-from aenv.vm.guest.accounts import User
+from aenv.vm.guest.accounts import ROOT
 from aenv.vm.guest.processes import (
     Command,
     Output,
@@ -17,8 +17,7 @@ DEFAULT_ENV = {"TERM": "xterm-256color", "LANG": "C.UTF-8"}
 
 _TOOLS = "/.aenv/bin"
 _MAX_MODES_SIZE = 4096
-_ROOT = User("root", 0, 0, (0,), "/")
-_SHOW_MODES = Command([f"{_TOOLS}/stty", "-a"], _ROOT, terminal=TerminalSize(80, 24))
+_SHOW_MODES = Command([f"{_TOOLS}/stty", "-a"], ROOT, terminal=TerminalSize(80, 24))
 
 
 class Terminals:

@@ -13,7 +13,7 @@ from importlib.resources import files
 from signal import SIGKILL
 
 from aenv.errors import GuestError, InvalidRequest, NotFound
-from aenv.vm.guest.accounts import User
+from aenv.vm.guest.accounts import ROOT
 from aenv.vm.guest.processes import Command, Exit, FilesChanged, Follower, Processes
 
 MAX_REMEMBERED_MARKS = 1024
@@ -21,7 +21,6 @@ MAX_REMEMBERED_MARKS = 1024
 BACKSTOP_MS = 30_000
 
 _SCRIPT = (files("aenv.vm.guest") / "process_tree.sh").read_text()
-_ROOT = User("root", 0, 0, (0,), "/")
 _FOUND_NONE = 3
 _MAX_WAIT = 1 << 30  # In seconds. bash counts them in 32 bits.
 _FIRST_MARK, _MARK_COUNT = 3 << 30, (1 << 30) - 2  # No account has such a uid.
@@ -115,7 +114,7 @@ class Trees:
 def _script(*arguments: object) -> Command:
     # In a variable, the script does not fill `ps`, nor match a careless `pkill -f`.
     argv = ["/.aenv/bin/bash", "-pc", 'eval "$SCRIPT"', "aenv-tree", *map(str, arguments)]
-    return Command(argv, _ROOT, {"SCRIPT": _SCRIPT})
+    return Command(argv, ROOT, {"SCRIPT": _SCRIPT})
 
 
 def _read_note(label: bytes) -> tuple[str, bool]:

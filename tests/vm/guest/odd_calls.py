@@ -6,13 +6,12 @@ from contextlib import suppress
 
 from aenv.errors import AenvError
 from aenv.vm.guest import Guest
-from aenv.vm.guest.accounts import User
+from aenv.vm.guest.accounts import ROOT
 from aenv.vm.guest.files import write_calls
 from aenv.vm.guest.link import Link
 from aenv.vm.guest.watches import Watch
 from aenv.vm.guest.wire import Call, Status
 
-ROOT = User("root", 0, 0, (0,), "/")
 ALL_EVENTS = 0xFFF
 OVERWRITE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 UNNAMED = "open", "/work/t", os.O_WRONLY | os.O_TMPFILE, 0o600

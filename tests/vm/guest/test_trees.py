@@ -9,7 +9,7 @@ import trio
 
 from aenv.errors import NotFound
 from aenv.vm.assets.initramfs import AGENT
-from aenv.vm.guest.accounts import User
+from aenv.vm.guest.accounts import ROOT, User
 from aenv.vm.guest.processes import Command, Exit, TerminalSize
 from tests.support.harness import WAIT_TIMEOUT
 from tests.vm.guest.confined_agent import first_release_source
@@ -17,7 +17,6 @@ from tests.vm.guest.empty_guest import TOOLS, booted
 
 pytestmark = pytest.mark.vm
 
-ROOT = User("root", 0, 0, (0,), "/")
 USER = User("user", 1000, 1000, (1000,), "/")
 # All three leave its session and their parent, and the last two its pipes and variables.
 ESCAPES = """
