@@ -38,7 +38,11 @@ def find_changes(comparison: Comparison, options: Options) -> Iterator[Change]:
         old: Inode | None = comparison.old.root()
         new: Inode | None = comparison.new.root()
         while True:
-            if options.wants(path) and (change := _compare(comparison, path, old, new)):
+            is_new_folder = not old and new and new.type == stat.S_IFDIR
+            is_wanted = options.wants(path) and not (
+                is_new_folder and path in options.mount_folders
+            )
+            if is_wanted and (change := _compare(comparison, path, old, new)):
                 yield change
             before, after = comparison.entries(old, new)
             for name in before.keys() | after.keys():

@@ -12,6 +12,7 @@ class Options(NamedTuple):
     root: bytes = b""
     paths: tuple[bytes, ...] = ()
     excluded: tuple[bytes, ...] = ()
+    mount_folders: tuple[bytes, ...] = ()  # Left out if added, unlike what is in them.
 
     def wants(self, path: bytes) -> bool:
         is_named = not self.paths or any(is_within(path, x) for x in self.paths)
