@@ -44,7 +44,7 @@ class AlreadyExists(Conflict):
 
 
 class GuestUnresponsive(Conflict):
-    """A capture or a restore needed the guest's help, and got none."""
+    """A capture, a restore or a volume's call needed the guest's help, and got none."""
 
 
 class GuestStalled(GuestUnresponsive):

@@ -12,7 +12,8 @@ from typing import NoReturn
 import trio
 
 from aenv import sockets
-from aenv.errors import Busy, GuestError, GuestGone, TooLarge, Unavailable
+from aenv.errors import Busy, GuestError, GuestGone, GuestUnresponsive, TooLarge, Unavailable
+from aenv.tasks import time_limit
 from aenv.vm.guest.wire import Call, Decoder, Item, Reply, Status, encode, violation
 from aenv.vm.network.nics import AGENT, AGENT_PORT
 
@@ -41,6 +42,7 @@ class Connection:
         self._frames = 0
         self._pending_replies = 0
         self._holding = False
+        self.stall_timeout: float | None = None  # For each wait to send or to receive.
 
     @property
     def is_clean(self) -> bool:
@@ -110,17 +112,17 @@ class Connection:
             await self._socket.connect((AGENT.guest_address, AGENT_PORT))
 
     async def send_bytes(self, data: bytes | bytearray | memoryview) -> None:
-        with self._translating_errors():
+        with self._translating_errors(), self._stall_limit():
             await sockets.send_all(self._socket, data)
 
     async def receive_bytes(self, limit: int | None) -> bytes:
-        with self._translating_errors():
+        with self._translating_errors(), self._stall_limit():
             await trio.lowlevel.checkpoint_if_cancelled()
             limit = limit or _RECEIVE_SIZE
             return self._decoder.take_rest(limit) or await self._socket.recv(limit)
 
     async def wait_writable(self) -> None:
-        with self._translating_errors():
+        with self._translating_errors(), self._stall_limit():
             await self._socket.wait_writable()
 
     def send_eof(self) -> None:
@@ -137,9 +139,15 @@ class Connection:
 
     async def _receive(self) -> bytes:
         try:
-            return await sockets.receive(self._socket, _RECEIVE_SIZE)
+            with self._stall_limit():
+                return await sockets.receive(self._socket, _RECEIVE_SIZE)
         except (OSError, trio.ClosedResourceError) as error:
             self._fail(error)
+
+    def _stall_limit(self) -> contextlib.AbstractContextManager[None]:
+        if (seconds := self.stall_timeout) is None:
+            return contextlib.nullcontext()
+        return time_limit(seconds, GuestUnresponsive(f"the guest did not answer in {seconds:g} s"))
 
     @contextlib.contextmanager
     def _translating_errors(self) -> Iterator[None]:

@@ -20,6 +20,7 @@ from aenv.vm.guest.transfers import LargeBuffers, Read, Reader, TakeBuffer
 from aenv.vm.guest.tree_writer import TreeWriter
 from aenv.vm.guest.wire import Reply, fields, violation
 
+STALL_TIMEOUT = 300.0  # The removal of a large tree is one silent step.
 MAX_DEPTH = 500  # Of a tree. The agent goes to 512.
 DEFAULT_OWNER = Attributes(uid=1000, gid=1000)  # That is `user` in the template `base`.
 
@@ -35,6 +36,7 @@ class VolumeFiles:
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator["OpenVolume"]:
         connection = await self._link.acquire()
+        connection.stall_timeout = STALL_TIMEOUT
         try:
             # Nothing is sent along with this call: if it failed, that would act on the root disk.
             (entered,) = await connection.exchange(("enter_volume", self._slot))

@@ -9,8 +9,16 @@ import pytest
 import trio
 import trio.testing
 
-from aenv.errors import Busy, GuestError, GuestGone, NewerFormat, PortClosed, TooLarge
-from aenv.vm.guest import PROTOCOL_VERSION, Guest, files, link
+from aenv.errors import (
+    Busy,
+    GuestError,
+    GuestGone,
+    GuestUnresponsive,
+    NewerFormat,
+    PortClosed,
+    TooLarge,
+)
+from aenv.vm.guest import PROTOCOL_VERSION, Guest, files, link, volume_files
 from aenv.vm.guest.wire import encode
 from tests.vm.guest.redirected_socket import RedirectedSocket
 
@@ -89,6 +97,15 @@ async def test_a_flood_of_nothing_can_be_cancelled(fake: Any) -> None:
     with trio.move_on_after(0.2) as scope:
         await guest.run(["true"])
     assert scope.cancelled_caught
+
+
+@pytest.mark.parametrize("answered", [b"", DONE], ids=["at once", "in the call"])
+async def test_a_volumes_call_ends_if_the_guest_hangs(fake, monkeypatch, answered):
+    monkeypatch.setattr(volume_files, "STALL_TIMEOUT", 0.1)
+    guest = await fake(sending(answered))
+    with pytest.raises(GuestUnresponsive, match=r"did not answer in 0\.1 s"):
+        async with guest.volumes.files(0).opened() as volume:
+            await volume.describe("/")
 
 
 async def test_a_newer_agent_is_refused(fake: Any) -> None:
