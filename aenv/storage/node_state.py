@@ -48,7 +48,7 @@ class _Encoder:
         parts += [packer.pack(each) for pair in fields.items() for each in pair]
         parts += [packer.pack("running"), packer.pack_array_header(len(self.entries))]
         parts += [packed for _, packed in self.entries.values()]
-        return wrap_packed(NodeState.folder, b"".join(parts))
+        return wrap_packed(NodeState.folder, b"".join(parts), state.format_version)
 
     def _entry(self, record: SandboxRecord) -> tuple[SandboxRecord, bytes]:
         if (known := self.entries.get(record.id)) and known[0] is record:
