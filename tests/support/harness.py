@@ -78,7 +78,11 @@ class Node:
             assert self.process.poll() is None, self.log
             return self.log.count(" is ready on ") > ready_before
 
-        eventually(ready, "the node")
+        try:
+            eventually(ready, "the node")
+        except BaseException:
+            self.process.kill()  # No fixture knows of it yet.
+            raise
         self.variables = read_client_variables(self.home)
         self.url, self.key = self.variables["E2B_API_URL"], self.variables["E2B_API_KEY"]
         self.api = httpx.Client(
