@@ -8,7 +8,7 @@ import pytest
 from aenv.config import MIB
 from tests.support.harness import AENV, run, size_of
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.vm, pytest.mark.slow]
 
 USERS = "reader", "paused", "snapshot", "clone", "writer"
 FILE_SIZE = 4 * MIB

@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.harness import AENV, eventually, run
 
+pytestmark = pytest.mark.vm
+
 slow = pytest.mark.slow
 
 

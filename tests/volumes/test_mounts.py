@@ -7,6 +7,8 @@ from e2b import CommandExitException, SandboxException
 
 from tests.support.harness import run
 
+pytestmark = pytest.mark.vm
+
 
 def create(node, *mounts, **fields):
     listed = [{"name": name, "path": path} for name, path in mounts]

@@ -11,6 +11,8 @@ from tests.support.harness import AENV, run
 from tests.teams.conftest import Member
 from tests.template.images.registry import entry, layer, registry  # noqa: F401
 
+pytestmark = pytest.mark.vm
+
 QUOTA_MB = 3
 
 

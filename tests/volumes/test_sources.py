@@ -8,6 +8,8 @@ from aenv.config import MIB
 from tests.support.harness import run, size_of
 from tests.template.images.registry import entry, folder, layer, registry, symlink  # noqa: F401
 
+pytestmark = pytest.mark.vm
+
 
 @pytest.fixture
 def create(node):

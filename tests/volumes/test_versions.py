@@ -5,6 +5,8 @@ from e2b import CommandExitException
 
 from tests.support.harness import run, size_of
 
+pytestmark = pytest.mark.vm
+
 
 def test_a_named_version_is_mounted_and_cloned(node, volume, new_volume):
     versions = f"/volumes/{volume.name}/versions"
