@@ -95,7 +95,8 @@ async def _run(config: Config, node_id: str) -> None:
             await node.start()
 
             async def become_ready() -> None:
-                await services.booter.ensure_base()  # First, since it may need room for a machine.
+                # First, since it may need room for a machine.
+                await services.booter.ensure_base(await members.find_outdated_nodes())
                 await node.serve_clients()
                 log.info(
                     "node %s is ready on %s; `aenv env` prints how to reach it", node_id, bound
