@@ -6,8 +6,10 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 CORPUS = HERE / "corpus"
+WORK = HERE.parent / "build" / "fuzz"
 PYTHON_TARGETS = sorted(path.stem for path in HERE.glob("targets/[!_]*.py"))
 C_TARGET = "agent_requests"
+TARGETS = [C_TARGET, *PYTHON_TARGETS]
 
 
 def load(target: str) -> Callable[[bytes], None]:

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from fuzz import C_TARGET, CORPUS, PYTHON_TARGETS, load
+from fuzz import C_TARGET, CORPUS, TARGETS, load
 from fuzz.sanitized import compile_decoder
 
 
@@ -29,5 +29,5 @@ def replay(target: str) -> int:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or [C_TARGET, *PYTHON_TARGETS]:
+    for name in sys.argv[1:] or TARGETS:
         print(name, replay(name))

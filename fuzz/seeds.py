@@ -101,6 +101,12 @@ def _agent_replies() -> Seeds:
     accounts = file("user:x:1000:1000::/home/user:/bin/sh\n") + file("sudo:x:27:user\n")
     memory = file("MemTotal: 9 kB\nMemAvailable: 5 kB\nCached: 1 kB\n")
     opened = done + reply((stat.S_IFREG, 7, b"user.old\0"))
+
+    def described(name: str, kind: int, size: int = 0, target: str = "") -> tuple[object, ...]:
+        return name, target, kind | 0o644, size, 7, 8, 9, 2, *[1 << 30, 999] * 3
+
+    folder = reply(described("", stat.S_IFDIR))
+    link, regular = described("/s", stat.S_IFLNK, 1, "a"), described("/a", stat.S_IFREG, 4)
     replies = {
         "reset": reply((1, ["hello"])) + done * 6,
         "prepare": file("127.0.0.1 localhost\n") + done * 30,
@@ -113,6 +119,10 @@ def _agent_replies() -> Seeds:
         "changes": reply(("/d",), (0x100, "a", entry), (0x400, "", None)),
         "labels": reply((42, "{}"), (43, "")),
         "dial": encode((0, 111, "step")),
+        "volume-mount": encode((0, 17, "")) + done,
+        "volume-list": done + folder + reply(regular, link),
+        "volume-pack": done + folder * 2 + reply(regular, ("text",), link, regular, ("text",)),
+        "volume-write": done + encode((0, 2, "")) * 2 + done * 3 + folder + done,
     }
     return _chosen(agent_replies.OPERATIONS, replies)
 
@@ -197,6 +207,14 @@ def _archives() -> Seeds:
     }
 
 
+def _ended_archives() -> Seeds:
+    """The plain ones, for readers that require the end marker."""
+    seeds = {name: x for name, x in _archives().items() if name not in ("gzip", "zstd")}
+    seeds["hard-link"] = _entry("src/d", type=tarfile.DIRTYPE) + _entry("src/d/a", b"text")
+    seeds["hard-link"] += _entry("src/h", type=tarfile.LNKTYPE, linkname="src/d/a")
+    return {name: content + bytes(tarfile.BLOCKSIZE) for name, content in seeds.items()}
+
+
 def _image_archive() -> Seeds:
     def describe(content: bytes) -> dict[str, object]:
         return {"digest": digest_of(content), "size": len(content)}
@@ -231,6 +249,11 @@ def _short_texts() -> Seeds:
         "network": b'{"allowOut": ["*.A.test.", "10.0.0.0/8", "::1"], "denyOut": ["0.0.0.0/0"], '
         b'"dnsServers": ["192.0.2.1"], "egressProxy": {"address": "a.test:1", "username": "a"}, '
         b'"rules": {"a.test": [{"transform": {"headers": {"A": "b ${e2b.secrets.c}"}}}]}}',
+        "volume-path": b"a/./b//../c/",
+        "mount": b"data@v1:private",
+        "masked-output": b"it's secret\nsecond line\fit's secret, and a second line",
+        "request-head": b"POST /proxy/a%20b?c HTTP/1.1\r\nHost: 80-a.test\r\n"
+        b"E2b-Sandbox-Id: a\r\nIdempotency-Key: k\r\n\r\n",
     }
     return _chosen(short_texts.PARSERS, texts)
 
@@ -300,12 +323,14 @@ def main() -> None:
         "egress_peers": _egress_peers(),
         "ext4_diff": _ext4_diff(),
         "file_uploads": _file_uploads(),
+        "guest_archive": _ended_archives(),
         "image_archive": _image_archive(),
         "image_layer": _archives(),
         "layer_index": _layer_index(),
         "peer_messages": _peer_messages(),
         "records": _records(),
         "short_texts": _short_texts(),
+        "volume_archive": _ended_archives(),
     }
     for target, seeds in corpus.items():
         (CORPUS / target).mkdir(parents=True, exist_ok=True)

@@ -1,18 +1,24 @@
 """All that a hostile guest can say to the node, up to the JSON that the node makes of it."""
 
+import io
 import json
-from contextlib import suppress
+import tarfile
+from contextlib import nullcontext, suppress
 from typing import Any
 from unittest.mock import patch
 
 import trio
 
+from aenv.api.control.volume_content.entries import send_listing
+from aenv.api.control.volume_content.packing import pack
 from aenv.api.envd.entries import describe_change, describe_entry
 from aenv.api.envd.json_encoding import to_json
 from aenv.errors import AenvError
 from aenv.vm.guest import Guest
 from aenv.vm.guest.accounts import Accounts
+from aenv.vm.guest.descriptions import Attributes
 from aenv.vm.guest.entries import Entry
+from aenv.vm.guest.volumes import Partition
 from aenv.vm.guest.watches import Change
 from fuzz.inputs import choose, in_pieces
 
@@ -45,6 +51,16 @@ class _Socket:
         return -1
 
 
+class _Download:
+    content = b""
+
+    async def write(self, data: bytes) -> None:
+        self.content += data
+
+    async def finish(self) -> None:
+        pass
+
+
 def _show_entry(name: str, entry: Entry) -> None:
     json.loads(to_json(describe_entry(name, entry, ACCOUNTS)))
 
@@ -75,6 +91,35 @@ async def _usage(guest: Guest) -> None:
     assert 0 <= usage.disk_used <= usage.disk_total
 
 
+async def _list_volume(guest: Guest) -> None:
+    download: Any = _Download()
+    async with guest.volumes.files(0).opened() as volume:
+        await send_listing(volume, "/d", 2, nullcontext(), download)
+    assert all(entry["path"].startswith("/d") for entry in json.loads(download.content))
+
+
+async def _pack_volume(guest: Guest) -> None:
+    """Whatever the guest says, the archive is whole and names nothing outside its folder."""
+    download: Any = _Download()
+    async with guest.volumes.files(0).opened() as volume:
+        await pack(volume, "/d", download)
+    with tarfile.TarFile(fileobj=io.BytesIO(download.content)) as archive:
+        for entry in archive:
+            for name in [entry.name, entry.linkname] if entry.islnk() else [entry.name]:
+                assert not name.startswith("/") and ".." not in name.split("/")
+        assert archive.offset == len(download.content) - 2 * tarfile.BLOCKSIZE
+
+
+async def _write_volume(guest: Guest) -> None:
+    chunks = [b"", b"content"]
+
+    async def read() -> bytes:
+        return chunks.pop()
+
+    async with guest.volumes.files(0).opened() as volume:
+        await volume.write_file("/d/f", Attributes(), read, replace=True)
+
+
 OPERATIONS = {
     "reset": lambda guest: guest.reset({"ID": "x"}),
     "prepare": Guest.prepare,
@@ -87,6 +132,10 @@ OPERATIONS = {
     "changes": lambda guest: guest.watches.drain("w", _show_change),
     "labels": lambda guest: guest.processes.labels(),
     "dial": lambda guest: guest.dial(80),
+    "volume-mount": lambda guest: guest.volumes.mount("/dev/v", [Partition(0, 0, 9, "/v", False)]),
+    "volume-list": _list_volume,
+    "volume-pack": _pack_volume,
+    "volume-write": _write_volume,
 }
 
 

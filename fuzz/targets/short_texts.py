@@ -1,5 +1,6 @@
-"""The small parsers: a guest's accounts, names, headers, tokens and a store's URL."""
+"""The small parsers: a guest's accounts, names, paths, headers, tokens and a store's URL."""
 
+import posixpath
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,13 +9,17 @@ from unittest.mock import AsyncMock
 import trio
 from pydantic import ValidationError
 
+from aenv.api.audience import audience_of_head
 from aenv.api.control.network import Network
 from aenv.api.control.paging import Paged
+from aenv.api.control.volume_content.paths import volume_path
 from aenv.api.envd.file_headers import parse_metadata, parse_range
 from aenv.api.envd.rpc import parse_username
 from aenv.errors import HostError, InvalidRequest, Unauthenticated, Unsupported
 from aenv.image_names import Name, is_loopback
 from aenv.sandbox.egress import policy_of
+from aenv.sandbox.masking import mask, values_of
+from aenv.sandbox.volumes.mounts import VolumeReference
 from aenv.storage.stores.bucket import BucketUrl
 from aenv.teams import DEFAULT_TEAM
 from aenv.template.names import Reference
@@ -75,6 +80,24 @@ def _network(text: str) -> None:
         assert _words(slot_rules(policy.firewall)) <= _words(slot_rules(Egress(diversion=ALL)))
 
 
+def _volume_path(text: str) -> None:
+    path = volume_path(text)
+    assert path == posixpath.normpath(path) == volume_path(path) and path.startswith("/")
+
+
+def _mount(text: str) -> None:
+    reference = VolumeReference.parse(text)
+    assert not (reference.version and reference.mode == "rw")
+
+
+def _masked_output(text: str) -> None:
+    """Mask a variable's value in a command's output, with a form feed between the two."""
+    value, _, output = text.partition("\f")
+    values, printed = values_of({"A": value}), output.encode("latin-1")
+    for kept in (mask(printed, values, 0, len(printed)) or b"").split(b"${A}"):
+        assert not any(each in kept for each in values)
+
+
 PARSERS: dict[str, Callable[[str], object]] = {
     "accounts": _accounts,
     "image-name": _image_name,
@@ -85,6 +108,10 @@ PARSERS: dict[str, Callable[[str], object]] = {
     "page-token": lambda text: Paged(nextToken=text).after,
     "store-url": _store_url,
     "network": _network,
+    "volume-path": _volume_path,
+    "mount": _mount,
+    "masked-output": _masked_output,
+    "request-head": lambda text: audience_of_head(text.encode("latin-1")),
 }
 
 
