@@ -1,6 +1,7 @@
 """Runs a case, which is one operation with one fault at one step, and checks what it leaves."""
 
 from contextlib import nullcontext
+from functools import partial
 from typing import NamedTuple
 
 from e2b import SandboxException
@@ -14,17 +15,31 @@ from tests.faults.volume_operations import OPERATIONS
 from tests.support.harness import eventually
 
 RETENTION = 86_400
+PASSED, FAILED, MISSED = "passed", "failed", "did not fire"
 
 
 class CaseResult(NamedTuple):
-    name: str  # OPERATION/FAULT/STEP
-    fired: bool
+    operation: str
+    fault: str
+    step: str
+    status: str
     outcome: str
+    steps_instead: list[str] | None = None  # Those that it took, if it never reached its own.
+
+    @property
+    def name(self):
+        return f"{self.operation}/{self.fault}/{self.step}"
+
+    def __str__(self):
+        return f"{self.name}: {self.status}, {self.outcome}"
 
 
 def discover_steps(harness, operation_name):
     """Return the steps that an operation takes without a fault."""
     if operation_name not in harness.steps_by_operation:
+        if OPERATIONS[operation_name].reads_whole_store:  # No later run finds less in it.
+            harness.verify_restorable()
+            harness.node.api.post("/gc").raise_for_status()
         harness.case = f"{operation_name}, without a fault"
         operation = OPERATIONS[operation_name](harness)
         with run_injector(harness.socket) as injector:
@@ -35,6 +50,7 @@ def discover_steps(harness, operation_name):
         harness.steps_by_operation[operation_name] = [
             x for x in injector.steps if not x.startswith(fetches)
         ]
+        print(f"\nThe steps of {operation_name}:", *harness.steps_by_operation[operation_name])
     return harness.steps_by_operation[operation_name]
 
 
@@ -46,7 +62,7 @@ def run_case(harness, operation_name, fault_name, step):
     harness.case = f"{operation_name}/{fault_name}/{step}"
     with harness.clustered() if FAULTS[fault_name].needs_peer else nullcontext():
         operation = OPERATIONS[operation_name](harness)
-        fault = FAULTS[fault_name](harness, operation.client)
+        fault = FAULTS[fault_name](harness, operation.client, step)
         try:
             with run_injector(harness.socket, step, fault) as injector:
                 try:
@@ -66,9 +82,10 @@ def run_case(harness, operation_name, fault_name, step):
         harness.ensure_running()
     assert harness.node.process.poll() is None, harness.unchecked_log
     _check(harness, operation, end_reason)
-    if not fault.fired:
-        outcome = "it had no effect" if injector.reached_target else "the step was not reached"
-    return CaseResult(harness.case, fault.fired, outcome)
+    result = partial(CaseResult, operation_name, fault_name, step)
+    if not injector.reached_target:
+        return result(MISSED, "the step was not reached", injector.steps)
+    return result(PASSED, outcome) if fault.fired else result(MISSED, "it had no effect")
 
 
 def _check(harness, operation, end_reason):

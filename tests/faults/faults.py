@@ -13,6 +13,7 @@ from tests.support.harness import eventually, is_alive
 
 READS = ("store.get.", "store.get_range.")
 WRITES = ("store.put.", "store.put_if_absent.", "store.compare_and_swap.", "store.delete.")
+CACHE_WRITES = ("store.get_range.", "blocks.call.commit.")  # Frames are written just after these.
 # For a node to see that its client is gone. If it is slower, a later step is hit.
 HANG_UP_DELAY = 0.2
 OUTAGE = 2.0
@@ -24,8 +25,8 @@ class Fault:
     end_reason = None  # How it may end a running sandbox.
     needs_peer = False
 
-    def __init__(self, harness, client):
-        self.harness, self.node, self.client = harness, harness.node, client
+    def __init__(self, harness, client, step):
+        self.harness, self.node, self.client, self.step = harness, harness.node, client, step
         self._marker = effect_marker(harness.socket)
         self._marker.unlink(missing_ok=True)
 
@@ -87,13 +88,13 @@ class KillVmm(Fault):
 
     end_reason = "crashed"
 
-    def __init__(self, harness, client):
-        super().__init__(harness, client)
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
         self.earlier = self.node.vmms()
 
     @classmethod
     def promising_steps(cls, operation, steps):
-        return [] if operation.starts_cold else steps
+        return [] if operation.starts_paused else steps
 
     def inject(self):
         self._kill(*self.earlier & self.node.vmms())
@@ -112,6 +113,11 @@ class KillNewVmm(KillVmm):
 
 
 class HangUpDuring(Fault):
+    @classmethod
+    def promising_steps(cls, operation, steps):
+        last = operation.last_step_before_reply
+        return steps[: steps.index(last) + 1] if last else steps
+
     @property
     def fired(self):
         return self.client.was_cut_off
@@ -165,8 +171,12 @@ class FullCache(FullStore):
 
     @classmethod
     def promising_steps(cls, operation, steps):
-        """Those that come just before frames are written to the cache."""
-        return [x for x in steps if x.startswith(("store.get_range.", "blocks.call.commit."))]
+        return [step for step in steps if step.startswith(CACHE_WRITES)] or steps
+
+    def inject(self):
+        super().inject()
+        if not self.step.startswith(CACHE_WRITES):  # Or the request would end before any effect.
+            eventually(lambda: self._timer.finished.is_set() or self.harness.is_disk_low())
 
     @property
     def filler(self):
@@ -208,16 +218,20 @@ class LostReply(Fault):
         return "lose"
 
 
-class TruncatedRead(Fault):
+class DamagedRead(Fault):
     step_prefixes = READS
 
+    @classmethod
+    def promising_steps(cls, operation, steps):
+        return [x for x in cls.applicable_steps(steps) if not x.startswith(operation.empty_reads)]
+
+
+class TruncatedRead(DamagedRead):
     def inject(self):
         return "truncate"
 
 
-class FlippedRead(Fault):
-    step_prefixes = READS
-
+class FlippedRead(DamagedRead):
     def inject(self):
         return "flip"
 

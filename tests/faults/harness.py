@@ -27,11 +27,11 @@ class FaultHarness:
         self.steps_by_operation = {}
         self.case = "the start"
         self.may_be_killed = set()  # The sandboxes that an operation has tried to kill.
+        self.unverified = []  # The case, the kind of thing, its id, and what it may hold.
         self._checked = 0  # How much of the node's log has been read.
         self._cgroup = None  # That of all its VMMs, as of the last sandbox.
         self._seeds = itertools.count(1)
         self._disks = folder / "home", folder / "store"
-        self._expected = []  # The case, the kind of thing, its id, and what it may hold.
         for disk in self._disks:
             disk.mkdir()
             linux.mount_tmpfs(disk, f"size={DISK_SIZE},mode=0700")
@@ -135,6 +135,8 @@ class FaultHarness:
     def reset(self):
         self.ensure_running()
         self.restart()
+        for sandbox_id in self.running():  # Those that a stop had suspended.
+            self.kill(sandbox_id)
         self._checked = len(self.node.log)
 
     def is_disk_low(self):
@@ -157,18 +159,18 @@ class FaultHarness:
 
     def expect_restorable(self, kind, name, *possible):
         """Record a paused `sandbox`, a `snapshot` or a `volume` for `verify_restorable`."""
-        self._expected.append((self.case, kind, name, possible))
+        self.unverified.append((self.case, kind, name, possible))
 
-    def verify_if_due(self):
-        if len(self._expected) >= MAX_UNVERIFIED:
-            self.verify_restorable()
+    @property
+    def is_verification_due(self):
+        return len(self.unverified) >= MAX_UNVERIFIED
 
     def verify_restorable(self):
         """Restore all that is expected from the store alone, after a garbage collection."""
-        expected, self._expected = self._expected, []
         self.restart(cache=False)
         self.node.api.post("/gc").raise_for_status()
-        for case, kind, name, possible in expected:
+        while self.unverified:
+            self.case, kind, name, possible = self.unverified.pop(0)
             try:
                 if kind == "sandbox":
                     assert self.node.api.get(f"/sandboxes/{name}").json()["state"] == "paused"
@@ -181,7 +183,7 @@ class FaultHarness:
                     assert self.contents_of(name) in possible
                     self.node.api.delete(f"/templates/{name}")
             except Exception as error:
-                error.add_note(f"The {kind} {name} is from {case}.")
+                error.add_note(f"The {kind} {name} is from {self.case}.")
                 raise
 
     def require_no_leaks(self):

@@ -23,6 +23,8 @@ SOCKET_VARIABLE = "FAULTS_SOCKET"
 # The prefix of a call that is periodic, or cleans up after a request, and so is no step of it.
 BACKGROUND = "background "
 REFUSALS = {"fail": "failed", "throttle": "answered SlowDown"}
+# Each case waits until the machine that served a content call has ended by itself.
+SERVER_IDLE_TIMEOUT = 2.0
 
 _background_tasks = set()  # The code of their functions.
 _outboxes = WeakSet()  # They are directory stores too, but no fault of the store reaches them.
@@ -47,10 +49,14 @@ def install(*, is_node):
 
 
 def _install_in_node():
+    from aenv.api.credentials import Credentials
     from aenv.cluster.failover import Failover
     from aenv.cluster.membership import Membership
     from aenv.sandbox.manager import SandboxManager
+    from aenv.sandbox.volumes import servers
+    from aenv.storage.audit_log import AuditLog
     from aenv.storage.blocks.client import BlockClient
+    from aenv.template.catalog import Catalog
     from aenv.vm.drivers import (
         base,
         selection,  # noqa: F401  It imports every driver.
@@ -58,9 +64,12 @@ def _install_in_node():
     from aenv.vm.guest.link import Connection
     from aenv.vm.isolation.child_processes import Launcher
 
-    for function in Membership.hold_lease, SandboxManager.run, Failover.run, BlockClient.release:
+    for function in Membership.hold_lease, SandboxManager.run, BlockClient.release:
         _background_tasks.add(function.__code__)
-    BlockClient.run = _with_background_children(BlockClient.run)
+    for cls in AuditLog, BlockClient, Catalog, Failover:
+        cls.run = _with_background_children(cls.run)
+    Credentials.refresh_forever = _with_background_children(Credentials.refresh_forever)
+    servers.IDLE_TIMEOUT = SERVER_IDLE_TIMEOUT
 
     intercept(BlockClient, "call", "blocks", str)
     intercept(Connection, "send", "guest", lambda call: call[0])

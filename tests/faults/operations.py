@@ -11,9 +11,11 @@ LIFETIME = 3600
 class Operation:
     """A request under test. Each has a sandbox, which it either acts on or must leave alone."""
 
-    starts_cold = False  # With an empty cache and no VMM.
-    pauses = False
-    repeats_vary = False  # Whether the next run may make a call far fewer times.
+    starts_cold = False  # With an empty cache.
+    starts_paused = False
+    empty_reads = ()  # The prefixes of its reads that find nothing.
+    reads_whole_store = False
+    last_step_before_reply = None  # If it goes on after its reply.
 
     def __init__(self, harness):
         self.harness, self.node, self.client = harness, harness.node, Client(harness.node)
@@ -55,8 +57,6 @@ class Create(Operation):
 
 
 class Pause(Operation):
-    pauses = True
-
     def perform(self):
         self.states.add("paused")
         self.last_snapshots.add(self.contents)
@@ -67,7 +67,7 @@ class Pause(Operation):
 class Resume(Operation):
     """Resumes on a node that has neither the snapshot open nor its frames."""
 
-    starts_cold = True
+    starts_cold = starts_paused = True
 
     def prepare(self):
         super().prepare()
@@ -82,6 +82,7 @@ class Resume(Operation):
 
 
 class Snapshot(Operation):
+    empty_reads = ("store.get.templates.",)
     is_acknowledged = False
 
     def perform(self):
@@ -97,6 +98,8 @@ class Snapshot(Operation):
 
 
 class Fork(Operation):
+    last_step_before_reply = "guest.send.hello.1"
+
     def perform(self):
         self.last_snapshots.add(self.contents)
         children = self.client.post(f"{self.path}/fork", count=2, timeout=LIFETIME)
@@ -118,6 +121,8 @@ class Fork(Operation):
 
 
 class Build(Operation):
+    last_step_before_reply = "store.compare_and_swap.builds.1"
+    empty_reads = ("store.get.cached.", "store.get.templates.")
     build = None
 
     def perform(self):
@@ -163,7 +168,7 @@ class Build(Operation):
 class Gc(Operation):
     """Collects a store where a deleted snapshot's layers lie under one that is kept."""
 
-    repeats_vary = True  # The first run also collects what earlier cases left.
+    reads_whole_store = True
 
     def prepare(self):
         super().prepare()

@@ -21,8 +21,8 @@ GOSSIP_DELAY = 2.0  # For the node to hear that its peer has room. If not, it is
 class ThrottledStore(FailingStore):
     """Refuses two of every three requests for a while, as S3 does with 503 SlowDown."""
 
-    def __init__(self, harness, client):
-        super().__init__(harness, client)
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
         self._actions = itertools.cycle(["throttle", None, "throttle"])
 
     def inject(self):
@@ -36,11 +36,11 @@ class ThrottledStore(FailingStore):
 class FullDisk(Fault):
     """Fills the home while another guest writes much and syncs it."""
 
-    def __init__(self, harness, client):
-        super().__init__(harness, client)
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
         self._filler = self.node.home / ".filler"
-        sandbox_id, self._contents = harness.new_sandbox()
-        self._writer, self._seed = self.node.connect(sandbox_id), harness.new_seed()
+        sandbox_id, self._contents = self.harness.new_sandbox()
+        self._writer, self._seed = self.node.connect(sandbox_id), self.harness.new_seed()
         self._threads = ThreadPoolExecutor()
 
     def inject(self):
@@ -79,9 +79,9 @@ class FullDisk(Fault):
 class Unseen(Fault):
     """A fault that a running sandbox's user must not notice afterwards."""
 
-    def __init__(self, harness, client):
-        super().__init__(harness, client)
-        sandboxes = map(self.node.connect, harness.running())
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        sandboxes = map(self.node.connect, self.harness.running())
         self._before = [(each, self.node.info(each), guest_probe.read(each)) for each in sandboxes]
 
     def check(self):
@@ -131,12 +131,13 @@ class RestartWithoutStore(RestartThrottled):
 
 
 class Drain(Unseen):
+    """Drains a node that also runs another sandbox, since the operation may leave none to move."""
+
     needs_peer = True
 
-    @classmethod
-    def promising_steps(cls, operation, steps):
-        """Those at which the sandbox is sure to be running still."""
-        return [] if operation.starts_cold or operation.pauses else steps
+    def __init__(self, harness, *arguments):
+        self._other = harness.node.create(harness.template)
+        super().__init__(harness, *arguments)
 
     def inject(self):
         self.harness.drain(self.harness.peer, drained=False)
@@ -151,6 +152,9 @@ class Drain(Unseen):
 
     def finish(self):
         self._drain.result()
+
+    def clean_up(self):
+        self.harness.kill(self._other.sandbox_id)
 
 
 class Freeze(Unseen):

@@ -9,7 +9,7 @@ from e2b import SandboxException
 from aenv.bench.soak import guest_probe
 from aenv.errors import Damaged
 from aenv.storage.envelope import unwrap
-from tests.faults.sample import SEED
+from tests.faults.coverage import SEED
 from tests.support.harness import eventually
 
 pytestmark = pytest.mark.vm

@@ -12,16 +12,12 @@ import pytest
 
 from aenv.errors import Conflict, Unavailable
 from aenv.storage.stores.base import Stored
-from tests.faults import cases, sample
-from tests.faults.cases import CaseResult
+from tests.faults import cases
 from tests.faults.client import Client, Unacknowledged
 from tests.faults.injector import run_injector
 from tests.faults.interceptors import SOCKET_VARIABLE, intercept, reporting_full_disk
 from tests.faults.slow_faults import FAULTS
 from tests.faults.volume_operations import OPERATIONS
-
-FIRED = CaseResult("pause/kill-node/vmm.stop.1", True, "acknowledged")
-MISSED = CaseResult("gc/truncated-read/store.get.gc.1", False, "it had no effect")
 
 
 @pytest.fixture
@@ -62,7 +58,7 @@ async def test_a_store_fault_fires_only_if_it_changes_the_reply(harness, name, r
             return reply
 
     intercept(Store, "call", "store")
-    fault = FAULTS[name](harness, None)
+    fault = FAULTS[name](harness, None, "")
     if name == "full-store":
         fault.inject = lambda: None  # The reply stands in for a full disk.
     with run_injector(harness.socket, "store.call.1", fault) as injector:
@@ -71,11 +67,11 @@ async def test_a_store_fault_fires_only_if_it_changes_the_reply(harness, name, r
         except (Unavailable, Conflict) as error:
             result = type(error)
     assert (injector.reached_target, result, fault.fired) == (True, seen, fired)
-    assert not FAULTS[name](harness, None).fired
+    assert not FAULTS[name](harness, None, "").fired
 
 
 def test_a_full_cache_fires_even_if_the_error_is_swallowed(harness, tmp_path):
-    fault, write = FAULTS["full-cache"](harness, None), reporting_full_disk()(Path.write_bytes)
+    fault, write = FAULTS["full-cache"](harness, None, ""), reporting_full_disk()(Path.write_bytes)
     write(tmp_path / "frame", b"frame")
     assert not fault.fired
     with pytest.raises(OSError):
@@ -85,7 +81,7 @@ def test_a_full_cache_fires_even_if_the_error_is_swallowed(harness, tmp_path):
 
 def test_a_kill_fires_only_if_there_was_a_process_to_kill(harness):
     harness.node.vmms.return_value, harness.node.occupants.return_value = set(), {}
-    fault = FAULTS["kill-new-vmm"](harness, None)
+    fault = FAULTS["kill-new-vmm"](harness, None, "")
     fault.inject()
     assert not fault.fired
     with subprocess.Popen(["sleep", "60"]) as process:
@@ -108,7 +104,7 @@ def test_a_hang_up_fires_only_before_the_reply(harness, before_the_reply):
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         client = Client(SimpleNamespace(port=listener.getsockname()[1], key="key"))
-        fault = FAULTS["hang-up-during"](harness, client)
+        fault = FAULTS["hang-up-during"](harness, client, "")
         (server := threading.Thread(target=serve)).start()
         if before_the_reply:
             with pytest.raises(Unacknowledged):
@@ -127,40 +123,7 @@ def test_a_case_whose_step_is_not_reached_is_still_checked(harness, monkeypatch)
     harness.node.api.get().raise_for_status().json.return_value = {"state": "paused"}
     harness.running.return_value, harness.node.occupants.return_value = [], {}
     case = "pause", "kill-node", "vmm.stop.1"
-    assert cases.run_case(harness, *case) == (FIRED.name, False, "the step was not reached")
+    assert cases.run_case(harness, *case) == (*case, cases.MISSED, "the step was not reached", [])
     harness.require_no_leaks.side_effect = AssertionError("leaked")
     with pytest.raises(AssertionError, match="leaked"):
         cases.run_case(harness, *case)
-
-
-@pytest.mark.parametrize("results", [[MISSED], [FIRED, MISSED], [MISSED, FIRED]])
-def test_a_case_that_never_fired_is_skipped_by_name(results):
-    with pytest.raises(pytest.skip.Exception, match=f"not run.*{MISSED.name}") as skip:
-        sample.skip_unless_all_fired(results)
-    assert FIRED.name not in str(skip.value)
-
-
-def test_cases_that_all_fired_pass():
-    try:
-        sample.skip_unless_all_fired([FIRED, FIRED])
-    except pytest.skip.Exception as skip:
-        pytest.fail(f"skipped: {skip}")
-
-
-def test_a_sample_in_which_nothing_fired_fails():
-    sample.require_any_fired([MISSED, FIRED])
-    with pytest.raises(AssertionError, match="no fault of the sample fired"):
-        sample.require_any_fired([MISSED, MISSED])
-
-
-def test_the_sample_prefers_faults_and_steps_that_can_fire():
-    steps = ["store.get.sandboxes.1", "vmm.spawn.1", "vmm.restore.1"]
-    faults = ["lost-reply", "kill-vmm", "kill-new-vmm", "kill-node"]
-    assert sample.choose_fault("resume", faults, steps) == "kill-new-vmm"
-    for seed in range(10):
-        ordered = sample.order_steps("resume", "kill-new-vmm", steps, seed)
-        assert (ordered[0], sorted(ordered)) == ("vmm.restore.1", sorted(steps))
-        reads = [f"store.get.snapshots.{number}" for number in range(1, 9)]
-        assert sample.order_steps("gc", "kill-node", reads, seed)[0] == reads[0]
-        preferences = sample.default_sample(seed).values()
-        assert len({each[0] for each in preferences}) == len(preferences)

@@ -99,8 +99,6 @@ class ResumeWriter(OnVolume, Resume):
 
 
 class KillWriter(OnVolume):
-    pauses = True
-
     def perform(self):
         self.states.add("killed")
         self.harness.may_be_killed.add(self.sandbox_id)
@@ -137,7 +135,7 @@ class UploadToRunning(Upload):
 
 
 class UploadToPaused(UploadToRunning):
-    pauses = True
+    starts_paused = True
 
     def prepare(self):
         super().prepare()
