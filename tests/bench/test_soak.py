@@ -7,11 +7,20 @@ import pytest
 from typer.testing import CliRunner
 
 from aenv.bench.soak import run
-from aenv.bench.soak.model import WRITTEN, Loss, Model, SavedSnapshot, VolumeModel, check_fallback
+from aenv.bench.soak.model import (
+    WRITTEN,
+    Loss,
+    Model,
+    SavedSnapshot,
+    VolumeModel,
+    Worker,
+    check_fallback,
+)
 from aenv.bench.soak.report import SoakReport
 from aenv.cli import app
 
 FIRST, SECOND, THIRD = ("a", "x"), ("b", "x"), ("c", "x")
+HERE, BESIDE, THERE = Worker("one", 1), Worker("one", 2), Worker("other", 1)
 
 
 @pytest.fixture
@@ -21,12 +30,12 @@ def deaths():
 
 @pytest.fixture
 def model(deaths):
-    """A model with the sandbox `s`, which runs on the node `here` and holds SECOND."""
+    """A model with the sandbox `s`, which runs on the worker HERE and holds SECOND."""
     model = Model(deaths)
     model.snapshots["template"] = SavedSnapshot(None, FIRST)
     with model.creating("template") as started:
         started.append("s")
-    model.observe_state("s", "running", "here", 0)
+    model.observe_state("s", "running", HERE, 0)
     acknowledge(model.changing("s", 0, "b"))
     return model
 
@@ -63,7 +72,7 @@ def test_what_was_cut_off_may_or_may_not_have_happened(model):
     cut_off(model.pausing("s"))
     for contents, state in (SECOND, "running"), (THIRD, "paused"):
         model.observe_contents("s", contents)
-        model.observe_state("s", state, "here", 0)
+        model.observe_state("s", state, HERE, 0)
     with pytest.raises(Loss):
         model.observe_contents("s", FIRST)
 
@@ -79,15 +88,16 @@ def test_a_child_begins_as_its_source_and_then_diverges(model):
 
 def test_a_paused_sandbox_neither_runs_nor_ends_with_its_node(model, deaths):
     acknowledge(model.pausing("s"))
-    deaths.append("here")
+    deaths.append(HERE)
     with pytest.raises(Loss, match="is running, not paused"):
-        model.observe_state("s", "running", "here", 1)
+        model.observe_state("s", "running", HERE, 1)
     with pytest.raises(Loss, match="was paused"):
         model.observe_end("s", "node_lost")
 
 
 @pytest.mark.parametrize(
-    ("died", "reason"), [("there", "node_lost"), ("here", "crashed"), ("here", None)]
+    ("died", "reason"),
+    [(THERE, "node_lost"), (BESIDE, "node_lost"), (HERE, "crashed"), (HERE, None)],
 )
 def test_a_running_sandbox_ends_only_with_its_node_and_says_so(model, deaths, died, reason):
     snapshot(model)
@@ -97,8 +107,8 @@ def test_a_running_sandbox_ends_only_with_its_node_and_says_so(model, deaths, di
 
 
 def test_a_death_that_it_is_known_to_have_survived_explains_nothing(model, deaths):
-    deaths.append("here")
-    model.observe_state("s", "running", "here", 1)
+    deaths.append(HERE)
+    model.observe_state("s", "running", HERE, 1)
     with pytest.raises(Loss):
         model.observe_end("s", "node_lost")
 
@@ -107,7 +117,7 @@ def test_a_lost_sandbox_leaves_its_last_acknowledged_snapshot_or_a_later_one(mod
     snapshot(model)
     acknowledge(model.changing("s", 0, "c"))
     cut_off(model.pausing("s"))
-    deaths.append("here")
+    deaths.append(HERE)
     lost = model.observe_end("s", "node_lost")
     for contents in SECOND, THIRD:
         check_fallback("s", lost, contents)
@@ -128,17 +138,17 @@ def test_only_a_request_changes_a_deadline(model):
 
 def test_a_running_sandbox_is_not_paused_unasked(model):
     with pytest.raises(Loss, match="is paused, not running"):
-        model.observe_state("s", "paused", "here", 0)
+        model.observe_state("s", "paused", HERE, 0)
 
 
 def test_a_sandbox_that_was_called_gone_stays_so(model):
     model.sandboxes["s"].was_called_gone = True
     with pytest.raises(Loss, match="told that it is gone"):
-        model.observe_state("s", "running", "here", 0)
+        model.observe_state("s", "running", HERE, 0)
 
 
 def test_a_lost_sandbox_never_comes_back(model, deaths):
-    deaths.append("here")
+    deaths.append(HERE)
     model.observe_end("s", "node_lost")
     with pytest.raises(Loss, match="is listed"):
         model.observe_listed("s")
@@ -153,12 +163,12 @@ def test_a_killed_sandbox_never_comes_back(model):
 
 @pytest.fixture
 def volume(model):
-    """A volume whose writer `w` runs on the node `here`, and has changed FIRST to SECOND."""
+    """A volume whose writer `w` runs on the worker HERE, and has changed FIRST to SECOND."""
     model.snapshots["whole"] = SavedSnapshot(None, ("",) * WRITTEN)
     model.volume = VolumeModel("v", {FIRST})
     with model.mounting(model.volume, "whole", "rw") as started:
         started.append("w")
-    model.observe_state("w", "running", "here", 0)
+    model.observe_state("w", "running", HERE, 0)
     acknowledge(model.changing("w", WRITTEN, "b"))
     return model.volume
 
@@ -211,7 +221,7 @@ def test_a_drain_may_commit_what_is_written_until_it_ends(model, volume):
 def test_a_lost_writer_leaves_its_volume_free_and_as_last_committed(model, volume, deaths):
     with pytest.raises(Loss):
         model.observe_download(volume, FIRST, is_calm=True)
-    deaths.append("here")
+    deaths.append(HERE)
     model.observe_end("w", "node_lost")
     assert volume.writer is None
     model.observe_download(volume, FIRST, is_calm=True)

@@ -11,14 +11,17 @@ from botocore.config import Config
 from botocore.exceptions import ClientError, ConnectionClosedError
 
 from aenv.bench.node import BenchNode
-from aenv.bench.soak import guest_probe
+from aenv.bench.soak import guest_probe, quota_user
 from aenv.bench.soak.checker import Checker
 from aenv.bench.soak.client import Client
 from aenv.bench.soak.cluster import Cluster, Member
 from aenv.bench.soak.faults import FAULTS
-from aenv.bench.soak.model import UPLOADED, Model, SavedSnapshot, VolumeModel
+from aenv.bench.soak.model import UPLOADED, Loss, Model, SavedSnapshot, VolumeModel
+from aenv.bench.soak.outsider import requests_for, require_not_found, require_unlisted
 from aenv.bench.soak.report import SoakReport
 from aenv.bench.soak.store_relay import StoreRelay
+from aenv.bench.soak.teams import make_key
+from aenv.bench.soak.user import Belongings
 from aenv.bench.soak.volume_user import make_origin
 from aenv.config import MIB
 from tests.support.harness import AENV, run
@@ -84,6 +87,28 @@ async def test_a_write_that_the_model_does_not_know_is_a_loss_of_the_volume(clus
     await client.http("DELETE", f"/templates/{template}")
 
 
+@pytest.mark.vm
+@pytest.mark.slow
+async def test_what_an_outsider_finds_and_a_quota_that_does_not_hold_are_losses(cluster, sandbox):
+    owner, report = Client(cluster, "test", random.Random(0)), cluster.report
+    key = await make_key(owner, quota_user.TEAM, quota_user.QUOTA + 1)
+    other, things = Client(cluster, "test", random.Random(0), key), [sandbox.sandbox_id]
+    requests = requests_for(theirs := Belongings(things, [], []), "base")
+    try:
+        for request in requests:
+            await require_not_found(other, request)
+        await require_unlisted(other, "/v2/sandboxes", theirs)
+        with pytest.raises(Loss, match="got 200"):
+            await require_not_found(owner, requests[0])
+        with pytest.raises(Loss, match=sandbox.sandbox_id):
+            await require_unlisted(owner, "/v2/sandboxes", theirs)
+
+        await quota_user.QuotaUser(cluster, key).check()
+        assert ["0 of 2 sandboxes could start 3" in each for each in report.losses] == [True]
+    finally:
+        await owner.http("DELETE", f"/teams/{quota_user.TEAM}?force=true")
+
+
 async def test_the_relay_throttles_and_drops_requests_and_counts_them(minio, nursery):
     relay = StoreRelay(minio.port, random.Random(0))
     await nursery.start(relay.run)
@@ -119,3 +144,6 @@ def test_a_short_soak_fires_the_fault_and_loses_nothing(fault):
     assert report["faults"][FAULTS[fault].title] >= 1
     assert report["disk_bytes_checked"] > 0
     assert report["volume_comparisons"] > 0
+    assert len({place.partition("/")[2] for place in report["by_worker"]}) > 1
+    assert len(report["by_team"]) == 3 and all(report["by_team"].values())
+    assert report["refused_by_quota"] > 1

@@ -19,6 +19,7 @@ from aenv.bench.soak.model import (
     Loss,
     Model,
     VolumeModel,
+    Worker,
     check_fallback,
     check_volume,
 )
@@ -149,8 +150,11 @@ class Checker:
         contents = await self.call(sandbox_id, guest_probe.read)
         self._count(contents)
         self._model.observe_contents(sandbox_id, contents)
-        if sum(sandbox_id in node.vmms().values() for node in self._cluster.nodes) > 1:
+        hosts = [node for node in self._cluster.nodes if sandbox_id in node.vmms().values()]
+        if len(hosts) > 1:
             raise Loss(f"sandbox {sandbox_id} runs on two nodes")
+        number = self._cluster.worker_number(sandbox_id)
+        self._report.by_worker.update(f"{node.home.name}/{number}" for node in hosts)
 
     async def _get_state(self, sandbox_id: str) -> str | None:
         deaths_before = len(self._cluster.deaths)
@@ -159,7 +163,8 @@ class Checker:
             await self._check_end(sandbox_id, reply.json())
             return None
         found = reply.raise_for_status().json()
-        self._model.observe_state(sandbox_id, found["state"], found["nodeID"], deaths_before)
+        worker = Worker(found["nodeID"], self._cluster.worker_number(sandbox_id))
+        self._model.observe_state(sandbox_id, found["state"], worker, deaths_before)
         self._model.observe_deadline(sandbox_id, found["endAt"], found["lifecycle"]["onTimeout"])
         modes = (mount["mode"] for mount in found["volumeMounts"])
         self._model.observe_mount(sandbox_id, next(modes, None))

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import httpx
 import trio
@@ -25,10 +25,15 @@ T = TypeVar("T")
 class Client:
     """Tags its sandboxes with its name, so that it can find those whose ids it never learned."""
 
-    def __init__(self, cluster: Cluster, name: str, rng: random.Random) -> None:
+    def __init__(
+        self, cluster: Cluster, name: str, rng: random.Random, key: str | None = None
+    ) -> None:
+        """Without a team's `key` it has the administrator's."""
         self._cluster = cluster
         self.tag = {"client": name}
         self._name = name
+        self._filter = f"metadata=client%3D{name}"
+        self._key = key
         self._rng = rng
         self._handles = LRUCache[str, Sandbox](MAX_HANDLES)
 
@@ -52,9 +57,12 @@ class Client:
         handle = self._handles[sandbox_id]
         return await trio.to_thread.run_sync(work, handle, abandon_on_cancel=True)
 
-    async def own_sandboxes(self) -> list[str]:
-        reply = await self.http("GET", f"/v2/sandboxes?metadata=client%3D{self._name}")
+    async def own_sandboxes(self, state: str = "running,paused") -> list[str]:
+        reply = await self.http("GET", f"/v2/sandboxes?state={state}&{self._filter}")
         return [each["sandboxID"] for each in reply.raise_for_status().json()]
+
+    async def kill_all(self) -> None:
+        await self.http("DELETE", f"/sandboxes?{self._filter}")
 
     async def create_volume(self, **fields: object) -> str:
         name = f"{self._name}-{self._rng.getrandbits(48):x}"
@@ -62,8 +70,8 @@ class Client:
         return str(reply.raise_for_status().json()["volumeID"])
 
     async def upload(self, volume_id: str, part: int, content: bytes) -> None:
-        url, api = guest_probe.upload_url(volume_id, part), self._any_node().api
-        (await api.put(url, content=content, timeout=REQUEST_TIMEOUT)).raise_for_status()
+        url = guest_probe.upload_url(volume_id, part)
+        (await self.request(self._any_node(), "PUT", url, content=content)).raise_for_status()
 
     async def download(self, volume_id: str) -> Contents:
         """Read a volume's files with content calls. One that is missing counts as empty."""
@@ -78,12 +86,17 @@ class Client:
         node = self._any_node()
         # The SDK's retries would hide failures from the model.
         options = node.options | {"request_timeout": REQUEST_TIMEOUT, "retries": 0}
+        options["api_key"] = self._key or options["api_key"]
         return await node.call(function, *args, **keywords, **options)
 
     async def http(self, method: str, path: str, **body: object) -> httpx.Response:
         """Make a plain request, for a route or a field that the SDK lacks."""
-        api = self._any_node().api
-        return await api.request(method, path, json=body or None, timeout=REQUEST_TIMEOUT)
+        return await self.request(self._any_node(), method, path, json=body or None)
+
+    async def request(self, node: BenchNode, method: str, path: str, **body: Any) -> httpx.Response:
+        """Ask one particular node. The body is `json` or `content`."""
+        key = {"X-API-Key": self._key} if self._key else None
+        return await node.api.request(method, path, headers=key, timeout=REQUEST_TIMEOUT, **body)
 
     def _keep(self, sandbox: Sandbox) -> str:
         self._handles[sandbox.sandbox_id] = sandbox

@@ -2,21 +2,26 @@
 
 import logging
 import math
+import os
 import signal
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import psutil
 import trio
 
 from aenv.bench.node import BenchNode, run_node
+from aenv.bench.soak.model import Worker
 from aenv.bench.soak.report import SoakReport
 from aenv.bench.soak.store_relay import StoreRelay
 from aenv.errors import HostError
+from aenv.ids import shard_of
 from aenv.tasks import gather
 
 NODES = 3
+MIN_WORKERS = 2
 FIRST_PORT = 8001  # A node keeps its port, so the SDK's objects outlive a restart.
 STOP_TIMEOUT = 30  # The nodes' setting: short, so that an outage can outlast it.
 EXIT_TIMEOUT = STOP_TIMEOUT + 120
@@ -59,7 +64,7 @@ class Cluster:
         self, members: list[Member], logs: Path, report: SoakReport, nursery: trio.Nursery
     ) -> None:
         self.members = members
-        self.deaths: list[str] = []  # The id of each node that was killed, or lost its lease.
+        self.deaths: list[Worker] = []  # Those that were killed, or whose node lost its lease.
         self.report = report
         self.healthy_from = -math.inf
         self._logs = logs
@@ -69,6 +74,9 @@ class Cluster:
     def nodes(self) -> list[BenchNode]:
         """The nodes that are up."""
         return [member.node for member in self.members if member.is_up]
+
+    def worker_number(self, sandbox_id: str) -> int:
+        return 1 + shard_of(sandbox_id, self.report.workers)
 
     def was_healthy_since(self, moment: float) -> bool:
         return all(member.is_up for member in self.members) and self.healthy_from < moment
@@ -95,10 +103,18 @@ class Cluster:
             await self._nursery.start(self._run_node, member)
 
     async def kill(self, member: Member) -> None:
-        self.deaths.append(member.node_id)
+        self._note_death(member)
         member.is_up, member.is_meant_to_exit = False, True
         member.node.process.kill()
         await member.exited.wait()
+
+    def kill_worker(self, member: Member, sandbox_id: str) -> bool:
+        """Kill the worker that runs a sandbox, and return whether there was one."""
+        for pid in (pid for pid, name in member.node.vmms().items() if name == sandbox_id):
+            self.deaths.append(Worker(member.node_id, self.worker_number(sandbox_id)))
+            os.kill(psutil.Process(pid).ppid(), signal.SIGKILL)
+            return True
+        return False
 
     async def stop(self, member: Member) -> None:
         """Send SIGTERM, and wait for the exit. Requests go on arriving meanwhile."""
@@ -116,8 +132,8 @@ class Cluster:
 
     @contextmanager
     def frozen(self, member: Member) -> Iterator[None]:
-        """Suspend a node's own process. Its guests run on."""
-        self.deaths.append(member.node_id)
+        """Suspend a node's main process. Its workers and guests run on."""
+        self._note_death(member)
         member.is_up = False
         member.node.process.send_signal(signal.SIGSTOP)
         yield
@@ -137,8 +153,11 @@ class Cluster:
         member.exited.set()
         if not member.is_meant_to_exit:
             self.report.record_loss(f"{member.home.name} ended by itself: {_log_tail(member)}")
-            self.deaths.append(member.node_id)
+            self._note_death(member)
             await self.start(member)
+
+    def _note_death(self, member: Member) -> None:
+        self.deaths += (Worker(member.node_id, 1 + x) for x in range(self.report.workers))
 
     def _keep_log(self, member: Member) -> None:
         """Check the log of a process that has ended, and add it to those of its forerunners."""

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import httpx
 import trio
 
-from aenv.bench.soak.checker import RETRY_TIMEOUT, attempt
-from aenv.bench.soak.client import LIFETIME, REQUEST_TIMEOUT
+from aenv.bench.soak.checker import RETRY_TIMEOUT
 from aenv.bench.soak.cluster import Cluster, Member
 from aenv.bench.soak.full_disk import fill
+from aenv.bench.soak.quota_user import QuotaUser
 from aenv.bench.soak.store_relay import StoreRelay
 from aenv.bench.soak.user import User
 from aenv.bench.soak.witness import Witness
@@ -29,7 +29,7 @@ DOWNTIMES = 0.0, 0.0, 3.0, 2 * REVOKE_AFTER
 STOPPED_TIMES = 0.0, 0.0, 10.0
 OUTAGE_RANGE = 3.0, 20.0  # Less than the nodes' `stop_timeout`.
 FULL_TIME = 20.0
-NOTICE_TIME = 3.0  # For a node to see that its disk is full, or has room again.
+NOTICE_TIME = 3.0  # For a node to see that its disk is full or has room, or a worker is back.
 POLL_INTERVAL = 0.2
 BACK_OFF_TIME = 2 * MAX_RETRY_DELAY
 
@@ -41,13 +41,14 @@ log = logging.getLogger(__name__)
 
 class Injector:
     def __init__(
-        self, cluster: Cluster, users: Sequence[User], witness: Witness, rng: random.Random
+        self, cluster: Cluster, users: Sequence[User], witness: Witness, quota_user: QuotaUser
     ) -> None:
         self._cluster = cluster
         self._report = cluster.report
         self._users = *users, witness
         self._witness = witness
-        self._rng = rng
+        self._quota_user = quota_user
+        self._rng = random.Random(f"{cluster.report.seed} faults")
 
     async def run(self, names: Sequence[str], until: float) -> None:
         """Inject the faults in shuffled rounds, so that each has its turn."""
@@ -55,9 +56,9 @@ class Injector:
             for name in self._rng.sample(names, len(names)):
                 due = trio.current_time() + self._rng.uniform(*QUIET_RANGE)
                 await trio.sleep_until(min(due, until))
-                if due >= until or not (node_id := await self._witness.prepare()):
+                if due >= until or not (worker := await self._witness.prepare()):
                     return
-                victim = next(each for each in self._cluster.members if each.node_id == node_id)
+                victim = next(x for x in self._cluster.members if x.node_id == worker.node_id)
                 await self._inject(name, victim)
 
     async def _inject(self, name: str, victim: Member) -> None:
@@ -73,6 +74,7 @@ class Injector:
         log.info("%s %s; %d sandboxes remain", name, "fired" if fired else "missed", survivors)
         await trio.sleep_until(self._cluster.healthy_from)
         await self._witness.check_recovery()
+        await self._quota_user.check()
 
     async def kill(self, victim: Member) -> bool:
         await self._cluster.kill(victim)
@@ -82,6 +84,10 @@ class Injector:
             await trio.to_thread.run_sync(shutil.rmtree, victim.home / "cache", True)
         await self._cluster.start(victim)
         return True
+
+    async def kill_worker(self, victim: Member) -> bool:
+        was_killed = self._cluster.kill_worker(victim, self._witness.sandbox_id)
+        return was_killed and await self._witness.wait_for_end()
 
     async def restart(self, victim: Member) -> bool:
         had_guests = bool(victim.node.vmms())
@@ -105,17 +111,10 @@ class Injector:
     async def freeze(self, victim: Member) -> bool:
         """Suspend a node until its lease is revoked, and continue it with a `connect` waiting."""
         sandbox_id = self._witness.sandbox_id
-
-        async def connect() -> None:
-            path, body = f"/sandboxes/{sandbox_id}/connect", {"timeout": LIFETIME}
-            reply = await victim.node.api.post(path, json=body, timeout=REQUEST_TIMEOUT)
-            if reply.status_code not in (404, 503):
-                self._report.record_loss(f"a fenced node answered {reply} for {sandbox_id}")
-
         async with trio.open_nursery() as nursery:
             with self._cluster.frozen(victim):
                 if is_revoked := await self._witness.wait_for_end():
-                    nursery.start_soon(attempt, "ask a fenced node", connect, self._cluster)
+                    nursery.start_soon(self._witness.ask_fenced, victim.node)
                     await trio.sleep(1)
         if is_revoked and not await _comes_true(lambda: not _runs(victim, sandbox_id)):
             self._report.record_loss(f"a fenced node still runs sandbox {sandbox_id}")
@@ -205,6 +204,7 @@ class Fault(NamedTuple):
 
 FAULTS = {
     "kill": Fault("nodes killed", Injector.kill, REVOKE_AFTER),
+    "kill-worker": Fault("workers killed", Injector.kill_worker, NOTICE_TIME),
     "restart": Fault("nodes restarted", Injector.restart, 0),
     "drain": Fault("nodes drained", Injector.drain, 0),
     "freeze": Fault("nodes frozen past their lease", Injector.freeze, REVOKE_AFTER),

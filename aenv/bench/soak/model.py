@@ -24,6 +24,11 @@ class Loss(Exception):
     """A broken promise."""
 
 
+class Worker(NamedTuple):
+    node_id: str
+    number: int
+
+
 class SavedSnapshot(NamedTuple):
     sandbox_id: str | None
     contents: Contents
@@ -34,8 +39,8 @@ class SandboxModel:
     contents: set[Contents]
     # What its last snapshot may hold. None stands for one that nobody was promised.
     fallbacks: set[Contents | None]
-    deaths_before: int  # How many nodes had died when it was last seen.
-    node_id: str | None = None  # None while it could be on any.
+    deaths_before: int  # How many workers had died when it was last seen.
+    worker: Worker | None = None  # None while it could be on any.
     states: set[State] = field(default_factory=lambda: {"running"})
     is_recorded: bool = False  # Until then, it may vanish with its node.
     # Each is None until it has been seen, after the last request that may set it.
@@ -60,8 +65,8 @@ class VolumeModel:
 
 
 class Model:
-    def __init__(self, deaths: Sequence[str]) -> None:
-        """Start empty. `deaths` names each node that was killed or fenced, and grows."""
+    def __init__(self, deaths: Sequence[Worker]) -> None:
+        """Start empty. `deaths` has each worker that was killed or fenced, and grows."""
         self.sandboxes: dict[str, SandboxModel] = {}
         self.snapshots: dict[str, SavedSnapshot] = {}
         self.volume: VolumeModel | None = None
@@ -109,7 +114,7 @@ class Model:
         expected = self.sandboxes[sandbox_id]
         if "paused" in expected.states:
             expected.states.add("running")
-            expected.node_id = None
+            expected.worker = None
         expected.end_at, expected.is_resuming = None, True
         yield
         expected.states, expected.is_resuming = {"running"}, False
@@ -197,7 +202,9 @@ class Model:
 
     # Observations. Each raises `Loss` if the model rules it out.
 
-    def observe_state(self, sandbox_id: str, state: str, node_id: str, deaths_before: int) -> None:
+    def observe_state(
+        self, sandbox_id: str, state: str, worker: Worker, deaths_before: int
+    ) -> None:
         """Check a sandbox's state. `deaths_before` must be counted before the request."""
         expected = self.sandboxes[sandbox_id]
         if expected.was_called_gone:
@@ -205,7 +212,7 @@ class Model:
         if state not in expected.states:
             raise Loss(f"sandbox {sandbox_id} is {state}, not {_either(expected.states)}")
         if len(expected.states) == 1:  # Otherwise a request may still be under way.
-            expected.node_id, expected.deaths_before = node_id, deaths_before
+            expected.worker, expected.deaths_before = worker, deaths_before
 
     def observe_deadline(self, sandbox_id: str, end_at: str, on_timeout: str) -> None:
         """Check that only a request has changed when and how a sandbox times out."""
@@ -251,7 +258,7 @@ class Model:
         is_explained = reason == "node_lost" or (reason is None and not expected.is_recorded)
         if not ("running" in expected.states and was_hit and is_explained):
             raise Loss(
-                f"sandbox {sandbox_id} was {_either(expected.states)} on a node that "
+                f"sandbox {sandbox_id} was {_either(expected.states)} on a worker that "
                 f"{'died' if was_hit else 'did not die'}, and is gone: {reason or 'not found'}"
             )
         return expected
@@ -295,10 +302,10 @@ class Model:
         return {each[WRITTEN:] for each in self.sandboxes[sandbox_id].contents}
 
     def _was_hit(self, sandbox_id: str) -> bool:
-        """Whether its node may have died since it was last seen."""
+        """Whether its worker may have died since it was last seen."""
         expected = self.sandboxes[sandbox_id]
         died = self._deaths[expected.deaths_before :]
-        return expected.node_id in died if expected.node_id else bool(died)
+        return expected.worker in died if expected.worker else bool(died)
 
 
 def with_part(contents: Contents, part: int, digest: str) -> Contents:

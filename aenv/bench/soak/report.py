@@ -17,8 +17,10 @@ class SoakReport:
     seed: int
     vmm: str = ""
     hardware: str = ""
+    workers: int = 1  # Of each node.
     acknowledged: Counter[str] = field(default_factory=Counter)  # Operations, by kind.
     cut_off: Counter[str] = field(default_factory=Counter)  # Those that failed around a fault.
+    by_team: Counter[str] = field(default_factory=Counter)  # What its users had acknowledged.
     injected: Counter[str] = field(default_factory=Counter)  # Faults, by kind.
     faults: Counter[str] = field(default_factory=Counter)  # Those that took effect.
     survivors: Counter[str] = field(default_factory=Counter)  # Sandboxes found right after them.
@@ -26,6 +28,7 @@ class SoakReport:
     store_requests_throttled: int = 0
     store_requests_dropped: int = 0
     comparisons: int = 0  # Of a guest's memory and disk with the model.
+    by_worker: Counter[str] = field(default_factory=Counter)  # Those of the model's sandboxes.
     volume_comparisons: int = 0  # Through a guest or content calls.
     disk_bytes_checked: int = 0
     memory_bytes_checked: int = 0
@@ -33,6 +36,8 @@ class SoakReport:
     ended_with_node: int = 0
     last_snapshots_restored: int = 0  # Of those. The others had none that was acknowledged.
     writers_ended_with_node: int = 0
+    granted_by_quota: int = 0  # Starts of the team that asks for too many.
+    refused_by_quota: int = 0
     losses: list[str] = field(default_factory=list)
 
     @property
@@ -78,8 +83,12 @@ class SoakReport:
                 f"Comparisons of memory and disk with the model: {self.comparisons}",
                 f"  of disks: {self.disk_bytes_checked / MIB:,.1f} MiB",
                 f"  of memory: {self.memory_bytes_checked / MIB:,.1f} MiB",
+                f"  on each node's {self.workers} workers: {_listed(self.by_worker)}",
                 f"Comparisons of volumes with the model: {self.volume_comparisons}",
-                f"Sandboxes that ended with a killed or frozen node: {self.ended_with_node}",
+                f"Operations of each team's users: {_listed(self.by_team)}",
+                f"Starts that raced for the last places of a quota: {self.granted_by_quota} "
+                f"granted, {self.refused_by_quota} refused",
+                f"Sandboxes that ended with their node or worker: {self.ended_with_node}",
                 f"  whose last snapshot restored: {self.last_snapshots_restored}",
                 f"  that had no acknowledged snapshot left: "
                 f"{self.ended_with_node - self.last_snapshots_restored}",
@@ -88,3 +97,7 @@ class SoakReport:
                 *(f"  {loss}" for loss in self.losses),
             ]
         )
+
+
+def _listed(counts: Counter[str]) -> str:
+    return ", ".join(f"{name} {count}" for name, count in sorted(counts.items())) or "none"

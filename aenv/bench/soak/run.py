@@ -9,28 +9,29 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 import trio
-from e2b import Sandbox
 
 from aenv.bench.minio import find_minio, run_minio, store_url
 from aenv.bench.runner import describe_hardware, enter_own_namespaces, node_environment
-from aenv.bench.soak import guest_probe
+from aenv.bench.soak import quota_user
 from aenv.bench.soak.checker import RETRY_TIMEOUT, attempt
 from aenv.bench.soak.client import Client
-from aenv.bench.soak.cluster import FIRST_PORT, NODES, Cluster, Member
+from aenv.bench.soak.cluster import FIRST_PORT, MIN_WORKERS, NODES, Cluster, Member
 from aenv.bench.soak.faults import FAULTS, Injector
-from aenv.bench.soak.model import SavedSnapshot
+from aenv.bench.soak.outsider import Outsider
+from aenv.bench.soak.quota_user import QuotaUser
 from aenv.bench.soak.report import SoakReport
 from aenv.bench.soak.store_relay import StoreRelay
+from aenv.bench.soak.teams import make_key, make_team
 from aenv.bench.soak.user import User
 from aenv.bench.soak.volume_user import VolumeUser, make_origin
 from aenv.bench.soak.witness import Witness
 from aenv.config import Config
 from aenv.errors import InvalidRequest
 from aenv.tasks import first_error, gather
+from aenv.teams import DEFAULT_TEAM
 from aenv.vm import linux
 
-USERS = "actor0", "actor1"  # A name is part of the seed of that user's choices.
-VOLUME_USER, WITNESS = "volumes", "witness"
+TEAMS = DEFAULT_TEAM, "red", "blue"
 GC_INTERVAL = 10.0
 HOME_SIZE = "3g"  # Of a tmpfs, of which one at a time is full.
 
@@ -56,6 +57,7 @@ async def _run(
     config: Config, folder: Path, logs: Path, faults: Sequence[str], report: SoakReport
 ) -> None:
     variables, minio = node_environment(config, config.vmm), None
+    variables["AENV_WORKERS"] = str(max(MIN_WORKERS, config.worker_count))
     with first_error():
         async with AsyncExitStack() as stack:
             if program := find_minio():
@@ -90,35 +92,35 @@ async def _run(
 
 async def _soak(cluster: Cluster, faults: Sequence[str]) -> None:
     report = cluster.report
-    client = Client(cluster, "operator", random.Random(report.seed))
-    node = (await client.http("GET", "/nodes")).json()[0]
-    report.vmm = f"{node['vmm']} {node['vmmVersion']}"
-    template, saved = await _make_template(client)
-    origin = await make_origin(client)
+    admin = Client(cluster, "operator", random.Random(report.seed))
+    node = (await admin.http("GET", "/nodes")).json()[0]
+    report.vmm, report.workers = f"{node['vmm']} {node['vmmVersion']}", node["workers"]
+    users, witness = await _make_users(cluster, admin)
+    at_quota = QuotaUser(cluster, await make_key(admin, quota_user.TEAM, quota_user.QUOTA))
+    await at_quota.check()
     log.info("soaking for %g minutes with seed %d", report.minutes, report.seed)
-    until = trio.current_time() + 60 * report.minutes
-    users = [User(name, cluster, template, saved) for name in USERS]
-    users.append(VolumeUser(VOLUME_USER, cluster, template, saved, origin))
-    witness, done = Witness(WITNESS, cluster, template, saved, origin), trio.Event()
+    until, done = trio.current_time() + 60 * report.minutes, trio.Event()
     report.injected.update({FAULTS[name].title: 0 for name in faults})
 
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(_collect_until, client, cluster, done)
+        nursery.start_soon(_collect_until, admin, cluster, done)
+        nursery.start_soon(Outsider(cluster, [*users, witness]).run, done)
         for user in users:
             nursery.start_soon(user.run, done)
-        injector = Injector(cluster, users, witness, random.Random(f"{report.seed} faults"))
+        injector = Injector(cluster, users, witness, at_quota)
         await (injector.run(faults, until) if faults else trio.sleep_until(until))
         done.set()
     await gather(user.clean_up for user in (*users, witness))
-    await _require_empty(client, cluster)
+    await _require_empty(admin, cluster, [*users, witness, at_quota])
 
 
-async def _make_template(client: Client) -> tuple[str, SavedSnapshot]:
-    sandbox_id = await client.create(None)
-    contents = await client.call(sandbox_id, guest_probe.install)
-    snapshot = await client.sdk(Sandbox.create_snapshot, sandbox_id)
-    await client.sdk(Sandbox.kill, sandbox_id)
-    return snapshot.snapshot_id, SavedSnapshot(None, contents)
+async def _make_users(cluster: Cluster, admin: Client) -> tuple[list[User], Witness]:
+    """Make the users, each with a name that is part of the seed of its choices."""
+    default, red, blue = [await make_team(cluster, admin, name) for name in TEAMS]
+    origin = await make_origin(Client(cluster, "operator", random.Random(blue.name), blue.key))
+    users = [User("actor0", cluster, default), User("actor1", cluster, red)]
+    users.append(VolumeUser("volumes", cluster, blue, origin))
+    return users, Witness("witness", cluster, blue, origin)
 
 
 async def _collect_until(client: Client, cluster: Cluster, done: trio.Event) -> None:
@@ -130,13 +132,19 @@ async def _collect_until(client: Client, cluster: Cluster, done: trio.Event) -> 
         await attempt("gc", collect, cluster)
 
 
-async def _require_empty(client: Client, cluster: Cluster) -> None:
-    """Check that no VMM still runs a sandbox, now that all have been killed."""
+async def _require_empty(
+    admin: Client, cluster: Cluster, users: Sequence[User | QuotaUser]
+) -> None:
+    """Check that no VMM still runs a sandbox, and that none counts against a team."""
+    left: list[str] = []
     with trio.move_on_after(RETRY_TIMEOUT):
-        while left := [each for node in cluster.nodes for each in node.vmms().values()]:
+        while True:
             # A node that was down during the last list may have held an untracked sandbox.
-            for name in *USERS, VOLUME_USER, WITNESS:
-                await client.http("DELETE", f"/sandboxes?metadata=client%3D{name}")
+            await gather(user.kill_all for user in users)
+            teams = (await admin.http("GET", "/teams")).raise_for_status().json()
+            left = [f"a VMM of {x}" for node in cluster.nodes for x in node.vmms().values()]
+            left += [f"usage of {x['name']}" for x in teams if x["usage"]["sandboxes"]]
+            if not left:
+                return
             await trio.sleep(1)
-        return
-    cluster.report.record_loss(f"VMMs outlive these sandboxes: {' '.join(left)}")
+    cluster.report.record_loss(f"after all sandboxes were killed, there is {', '.join(left)}")

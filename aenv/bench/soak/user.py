@@ -4,6 +4,7 @@ import random
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, suppress
 from functools import partial
+from typing import NamedTuple
 
 import httpx
 import trio
@@ -13,7 +14,8 @@ from aenv.bench.soak import guest_probe
 from aenv.bench.soak.checker import RETRY_DELAY, Checker, attempt
 from aenv.bench.soak.client import Client
 from aenv.bench.soak.cluster import Cluster
-from aenv.bench.soak.model import Loss, Model, SavedSnapshot
+from aenv.bench.soak.model import Loss, Model
+from aenv.bench.soak.teams import Team
 from aenv.config import MIB
 from aenv.errors import NotFound
 
@@ -27,16 +29,29 @@ Operation = Callable[[], Awaitable[None]]
 Choice = tuple[str, int, Operation]  # With its kind and weight.
 
 
+class Belongings(NamedTuple):
+    sandboxes: list[str]
+    snapshots: list[str]
+    volumes: list[str]
+
+
 class User:
-    def __init__(self, name: str, cluster: Cluster, template: str, saved: SavedSnapshot) -> None:
+    def __init__(self, name: str, cluster: Cluster, team: Team) -> None:
+        self.team = team
         self._rng = random.Random(f"{cluster.report.seed} {name}")
         self._cluster = cluster
-        self._template = template
-        self._client = Client(cluster, name, random.Random(self._rng.random()))
+        self._template = team.template
+        self._client = Client(cluster, name, random.Random(self._rng.random()), team.key)
         self._model = Model(cluster.deaths)
-        self._model.snapshots[template] = saved
+        self._model.snapshots[team.template] = team.saved
         self._checker = Checker(self._model, self._client, cluster)
         self._turn = trio.Lock()
+
+    @property
+    def belongings(self) -> Belongings:
+        model = self._model
+        volumes = [model.volume.id] if model.volume else []
+        return Belongings(list(model.sandboxes), list(model.snapshots), volumes)
 
     async def run(self, done: trio.Event) -> None:
         while not done.is_set() and not self._cluster.report.is_full:
@@ -60,6 +75,9 @@ class User:
         for snapshot_id in self._own_snapshots():
             await self._checker.check_and_delete_snapshot(snapshot_id)
         await self._checker.kill_untracked()
+
+    async def kill_all(self) -> None:
+        await self._client.kill_all()
 
     async def _step(self) -> None:
         model, checker = self._model, self._checker
@@ -111,7 +129,9 @@ class User:
 
     async def _perform(self, kind: str, operation: Operation, target: str | None) -> None:
         before = set(self._model.sandboxes)
-        if not await attempt(kind, operation, self._cluster):
+        is_acknowledged = await attempt(kind, operation, self._cluster)
+        self._cluster.report.by_team[self.team.name] += is_acknowledged
+        if not is_acknowledged:
             # The request may yet take effect, so nothing more could be expected of its sandbox.
             if target and kind != "create":
                 await self._checker.check_and_kill(target)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from aenv.bench.soak import guest_probe
 from aenv.bench.soak.client import LIFETIME, Client
 from aenv.bench.soak.cluster import Cluster
-from aenv.bench.soak.model import UPLOADED, WRITTEN, Contents, Loss, SavedSnapshot, VolumeModel
+from aenv.bench.soak.model import UPLOADED, WRITTEN, Contents, Loss, VolumeModel
+from aenv.bench.soak.teams import Team
 from aenv.bench.soak.user import MAX_FILE_SIZE, Choice, User
 
 MAX_VERSIONS = 3  # Named ones. With more, the volume is checked and replaced.
@@ -30,10 +31,8 @@ async def make_origin(client: Client) -> Origin:
 
 
 class VolumeUser(User):
-    def __init__(
-        self, name: str, cluster: Cluster, template: str, saved: SavedSnapshot, origin: Origin
-    ) -> None:
-        super().__init__(name, cluster, template, saved)
+    def __init__(self, name: str, cluster: Cluster, team: Team, origin: Origin) -> None:
+        super().__init__(name, cluster, team)
         self._origin = origin
 
     async def check_all(self) -> int:

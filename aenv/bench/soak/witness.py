@@ -9,15 +9,16 @@ from e2b import Sandbox
 from aenv.bench.node import BenchNode
 from aenv.bench.soak import guest_probe
 from aenv.bench.soak.checker import RETRY_DELAY, RETRY_TIMEOUT, attempt
-from aenv.bench.soak.model import WRITTEN
+from aenv.bench.soak.client import LIFETIME
+from aenv.bench.soak.model import WRITTEN, Loss, Worker
 from aenv.bench.soak.volume_user import VolumeUser
 
 
 class Witness(VolumeUser):
     sandbox_id: str
 
-    async def prepare(self) -> str | None:
-        """Have a running writer hold what no snapshot or version does. Returns its node's id."""
+    async def prepare(self) -> Worker | None:
+        """Have a running writer hold what no snapshot or version does. Returns where it runs."""
         while not self._cluster.report.is_full:
             if (volume := await self._usable_volume()) and not volume.writer:
                 await self._perform("mount rw", partial(self._mount, volume, "rw"), None)
@@ -29,7 +30,7 @@ class Witness(VolumeUser):
                 await self._do("write and sync", partial(self._write, guest_probe.FILES[0]))
                 await self._do("change memory", partial(self._change, guest_probe.MEMORY))
                 if self._has_sandbox and await self._checker.poll_state(self.sandbox_id):
-                    return self._model.sandboxes[self.sandbox_id].node_id
+                    return self._model.sandboxes[self.sandbox_id].worker
             await trio.sleep(RETRY_DELAY)
         return None
 
@@ -55,12 +56,24 @@ class Witness(VolumeUser):
         async def start() -> None:
             nonlocal node_id
             body = {"templateID": self._template, "metadata": self._client.tag}
-            found = (await node.api.post("/v2/sandboxes", json=body)).raise_for_status().json()
+            reply = await self._client.request(node, "POST", "/v2/sandboxes", json=body)
+            found = reply.raise_for_status().json()
             node_id = found["nodeID"]
             await self._client.sdk(Sandbox.kill, found["sandboxID"])
 
         await attempt("create on a full disk", start, self._cluster)
         return node_id
+
+    async def ask_fenced(self, node: BenchNode) -> None:
+        """Ask the node that ran the sandbox, and has lost its lease, to connect to it."""
+
+        async def connect() -> None:
+            path, body = f"/sandboxes/{self.sandbox_id}/connect", {"timeout": LIFETIME}
+            reply = await self._client.request(node, "POST", path, json=body)
+            if reply.status_code not in (404, 503):
+                raise Loss(f"a fenced node answered {reply} for {self.sandbox_id}")
+
+        await attempt("ask a fenced node", connect, self._cluster)
 
     async def wait_for_end(self) -> bool:
         """Return whether the cluster reports the sandbox as ended, in good time."""
