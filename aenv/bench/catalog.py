@@ -33,7 +33,7 @@ from aenv.config import GIB, MIB
 class Scenario(NamedTuple):
     run: Callable[[BenchContext], Awaitable[list[Row]]]
     # A rough upper bound. Its guests are those of the default rounds, and shrink with fewer.
-    need: Need = Need(guests=2)
+    need: Need = Need(guests=2, disk=GIB)
     # With `--against`, it runs for both releases in turns, or for one after the other. If it runs
     # once, it alternates between them by itself, or has nothing to compare.
     against: Literal["in turns", "in sequence", "once"] = "in turns"
@@ -50,7 +50,7 @@ SCENARIOS = {
     "burst": Scenario(latency.burst, Need(32, disk=4 * GIB)),
     "cold": Scenario(cold.empty_cache),
     "pause": Scenario(latency.pause_and_resume),
-    "fork": Scenario(latency.fork, Need(latency.FORKS)),
+    "fork": Scenario(latency.fork, Need(latency.FORKS, disk=GIB)),
     "stall": Scenario(capture.stall, Need(2, disk=8 * GIB)),
     "stall-in-use": Scenario(capture.stall_when_in_use, Need(2, memory=5 * GIB, disk=2 * GIB)),
     "stall-dirty": Scenario(capture.stall_when_dirty, Need(2, memory=GIB)),
@@ -66,7 +66,7 @@ SCENARIOS = {
     "capture-asleep": Scenario(sleep.captures, _FILLED_GUEST, "once"),
     "rollouts": Scenario(rollouts.mean_memory, _ROLLOUTS, "once"),
     "small-cgroup": Scenario(rollouts.in_small_cgroup, _ROLLOUTS, "once"),
-    "health": Scenario(health.health, Need(health.FORKS)),
+    "health": Scenario(health.health, Need(health.FORKS, disk=2 * GIB)),
     "list": Scenario(listing.listing),
     "paused": Scenario(listing.paused, against="once"),
     # It counts the links of the benchmark's namespace, where another release's would come and go.

@@ -114,7 +114,7 @@ def _describe_disk(folder: Path) -> str:
     device = Path(f"/sys/dev/block/{os.major(number)}:{os.minor(number)}").resolve()
     # Only the driver's prefix, such as nvme: whoever made a logical volume chose its name.
     driver = re.match(r"nvme|xvd|vd|sd|md|dm|loop", device.name)
-    text = (kind.fstype if kind else "unknown") + (f" on {driver[0]}*" if driver else "")
+    text = (kind.fstype if kind else "unknown") + (f" ({driver[0]})" if driver else "")
     return f"{text}, {psutil.disk_usage(str(folder)).free / GIB:.0f} GiB free"
 
 

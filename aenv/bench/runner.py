@@ -27,7 +27,7 @@ from aenv.bench.rows import Row, compare
 from aenv.bench.sizing import Need, Room
 from aenv.bench.sweeps import SWEEPS
 from aenv.bench.waiting import in_turns
-from aenv.config import Config
+from aenv.config import GIB, MIB, Config
 from aenv.errors import HostError, InvalidRequest
 from aenv.sandbox.host import Host, open_host
 from aenv.tasks import gather, race
@@ -37,6 +37,7 @@ from aenv.vm.isolation.child_processes import enter_private_mounts
 LOG_TAIL_LINES = 20
 PROGRESS_INTERVAL = 20.0
 OURS = "ours"
+SET_UP = Need(guests=1, memory=256 * MIB, disk=2 * GIB)  # The node, and both templates.
 
 SaveDraft = Callable[[Report], None]
 
@@ -116,7 +117,7 @@ class _Run:
         self._bare = BareVmm(host.driver, host.slots, config.home / "plain", host.assets.tools)
         self._nodes: dict[str, BenchNode] = {}
         self._running_nodes = AsyncExitStack()
-        self._step, self._began = "starting", time.monotonic()
+        self._step, self._began = "booting", time.monotonic()
         emulation = host_facts.emulation_of(host.driver.name)
         vmm = f"{host.driver.name} {host.driver.version}"
         vmm += f" in {emulation}" * (emulation == "an outer VM")
@@ -163,7 +164,7 @@ class _Run:
 
     def _plan_page(self) -> None:
         config, report, room = self._config, self.report, Room.of(self._host, self._config.home)
-        if shortage := room.shortage(Need(guests=1)):
+        if shortage := room.shortage(SET_UP):
             raise HostError(f"this host has no room for the benchmark: {shortage}")
         if config.workers is None:
             workers = min(config.worker_count, room.workers)

@@ -22,8 +22,8 @@ from aenv.bench.waiting import read_when_stable, wait_until_idle
 from aenv.config import MIB, Config
 from aenv.tasks import gather
 
-REPLY, COMMAND, ALL_COMMANDS = "reply", "first command", "all commands"
-WOKEN = "command"
+REPLY, COMMAND, ALL_COMMANDS = "reply", "first command", "all first commands"
+WOKEN = "command's end"
 # The readings of a level.
 SECONDS, CLIENT_SECONDS = "seconds", "client CPU seconds"
 USED_MIB, ADDED_MIB, ASLEEP, AWAKE_MIB = "MiB", "MiB added", "asleep", "private MiB awake"
@@ -175,6 +175,7 @@ async def _density(bench: BenchContext, levels: list[Level]) -> None:
         await gather([partial(add_one, level)] * (level.size - len(sandboxes)), limit=at_once)
         if len(sandboxes) < level.size:
             raise NotRun(f"only {len(sandboxes)} of them started")
+        log.info("  %s have worked; their memory settles now", level.name)
         await trio.sleep(Config().reclaim_after)  # Until then it could be stable, and fall later.
         used = await read_when_stable(group.used_mib, STABLE_FOR, SETTLE_TIMEOUT)
         (info,) = (await node.api.get("/nodes")).raise_for_status().json()

@@ -66,9 +66,9 @@ def test_a_page_gives_each_level_the_percentiles_that_it_supports():
     page = flat(render(finished()))
     assert "| alone | reply | 100 | 0 | 1.0 ms | 50.5 ms | 95.0 ms | - | 100 ms |" in page
     assert "| 50 at once | reply | 500 | 0 | 1.0 ms | 250 ms | 475 ms | 495 ms | 500 ms |" in page
-    assert "| 10 sandboxes | command | 10 | 0 | 1.0 ms | 5.5 ms | - | - | 10.0 ms |" in page
-    assert "| fork of 100 | all commands | 60 |" in page
-    assert "| 10 at once | 2 | 5.0 | 10.0 ms |" in page
+    assert "| 10 sandboxes | command's end | 10 | 0 | 1.0 ms | 5.5 ms | - | - | 10.0 ms |" in page
+    assert "| fork of 100 | all first commands | 60 |" in page
+    assert "| 10 at once | 2 | 5.00 | 10.0 ms |" in page
     assert "| 100 sandboxes | 100 | 2,100 MiB | 20.0 MiB |" in page
     assert "| create | 11 ms | 1 | bare: 10 ms | 1.10 | ≤ 1: MISSED |" in page
     assert "17 of 17 levels ran to their end." in page
@@ -86,7 +86,7 @@ def test_emulation_is_labelled_at_the_top_and_on_every_table_and_plot(vmm):
     figures = re.findall(r"```text\n(.*?)```", ours, re.DOTALL)
     headings += [plot for figure in figures for plot in figure.split("\n\n")]
     assert len(headings) > 15
-    assert all(each.lstrip("| ").startswith("Emulated: ") for each in headings)
+    assert all("(emulated)" in each.splitlines()[0] for each in headings)
 
 
 def test_the_outer_vm_counts_as_emulation(monkeypatch):
@@ -107,7 +107,8 @@ def test_a_run_that_measured_nothing_says_so():
     report.unfinished = "the run was interrupted by SIGINT"
     page = render(report)
     assert "**Incomplete: the run was interrupted by SIGINT.**" in page
-    assert page.count("was not run: the run ended early") == 17
+    assert all(f"**{level.name}**" in page for level in report.levels)
+    assert "Not run: **alone**, **10 at once**, **50 at once** (the run ended early)" in page
     assert "p50 |" not in page
 
 
@@ -223,10 +224,10 @@ def test_a_time_has_three_digits_at_most(milliseconds, text):
 
 
 def test_a_bar_changes_its_shade_at_each_supported_percentile():
-    rows = {"many": Series("", [24] * 60 + [36] * 39 + [48]), "few": Series("", [1, 12])}
+    rows = {"many": Series("", [20] * 60 + [30] * 39 + [40]), "few": Series("", [1, 10])}
     assert plots.percentile_bars(rows) == [
-        f"many  {'█' * 24}{'▓' * 12}{'░' * 12} 48.0 ms",
-        f" few  {'░' * 12} 12.0 ms",
+        f"many  {'█' * 20}{'▓' * 10}{'░' * 10} p50 20.0 ms, max 40.0 ms",
+        f" few  {'░' * 10} max 10.0 ms",
     ]
 
 

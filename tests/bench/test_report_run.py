@@ -19,11 +19,11 @@ pytestmark = [pytest.mark.vm, pytest.mark.slow, pytest.mark.timeout(3600)]
 
 
 @contextmanager
-def bench(tmp_path, *options):
+def bench(tmp_path, *options, **settings):
     """Run it as a terminal would, in a process group. It works in `tmp_path`."""
     (tmp_path / "assets").symlink_to(load_config().assets)
     # A host's proxy cannot be reached from the benchmark's namespace.
-    settings = {"AENV_ASSETS": str(tmp_path / "assets"), "http_proxy": "http://127.0.0.1:1"}
+    settings |= {"AENV_ASSETS": str(tmp_path / "assets"), "http_proxy": "http://127.0.0.1:1"}
     command = ["taskset", "--cpu-list", str(max(os.sched_getaffinity(0))), sys.executable]
     command += ["-m", "aenv", "bench", "--report", tmp_path / "page.md", *options]
     with (
@@ -69,13 +69,13 @@ def test_a_whole_run(tmp_path):
     for name, levels in result["sweeps"].items():
         for level in levels:
             if reason := level["stopped_by"]:
-                assert f"**{level['name']}** was not run: {reason}." in page
+                assert f"Not run: **{level['name']}** ({reason})" in page
                 assert level["size"] > 5, name
             else:
                 for span, times in level["spans"].items():
                     assert times["ms"]
                     assert f"| {level['name']} | {span} | {len(times['ms'])} | 0 |" in page
-    assert "**fork of 100** was not run: it needs 100" in page
+    assert "Not run: **fork of 100** (it needs 100" in page
     assert "| create, to the end of a first command |" in page
     assert ("(emulated)" in page) == result["emulated"]
     assert not re.search("Incomplete|Partly failed", page)
@@ -84,7 +84,7 @@ def test_a_whole_run(tmp_path):
 
 
 def test_a_dead_node_and_then_ctrl_c_are_on_the_page_and_leave_nothing(tmp_path):
-    with bench(tmp_path, "--only=create", "--only=fork") as process:
+    with bench(tmp_path, "--only=create", "--only=fork", AENV_WORKERS="2") as process:
         read_until(process, "alone, [1-9]")
         children = psutil.Process(process.pid).children()
         next(each for each in children if "serve" in each.cmdline()).kill()
@@ -97,9 +97,9 @@ def test_a_dead_node_and_then_ctrl_c_are_on_the_page_and_leave_nothing(tmp_path)
     assert "Incomplete: the run was interrupted by SIGINT" in page
     assert re.search(r"Partly failed: 1\d errors", page)
     assert re.search(r"\| alone \| first command \| [1-9]\d* \| [1-9]", page)
-    assert "**10 at once** was not run" in page
+    assert "Not run: **10 at once**" in page
     assert re.search(r"\| fork of 1 \| reply \| [1-9]\d* \| 0 \|", page)
-    assert "**fork of 1** was cut short: the run ended early" in page
+    assert "Cut short: **fork of 1** (the run ended early)" in page
     assert has_ended(started)
     assert not list(tmp_path.glob("bench-*"))
 

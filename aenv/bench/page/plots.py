@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 
 from aenv.bench.rows import Series
 
-WIDTH = 48
+WIDTH = 40
 SHADES = {50: "█", 95: "▓", 99: "▒", 100: "░"}
+LEGEND = "█ to p50   ▓ to p95   ▒ to p99   ░ to max"
 HEIGHTS = " ▁▂▃▄▅▆▇█"
 
 
@@ -34,7 +35,9 @@ def percentile_bars(rows: Mapping[str, Series]) -> list[str]:
         for percent, shade in SHADES.items():
             if (value := series.supported(percent)) is not None:
                 bar = bar.ljust(_columns(value, longest), shade)
-        lines[name] = f"{bar} {duration(max(series.samples))}"
+        middle = series.supported(50)
+        lines[name] = f"{bar} " + (f"p50 {duration(middle)}, " if middle is not None else "")
+        lines[name] += f"max {duration(max(series.samples))}"
     return _labelled(lines)
 
 

@@ -27,23 +27,25 @@ _SECTIONS = {
         "Pause and resume",
         "The guest has run one command. A pause is timed to its **reply**, when its snapshot is "
         "durable in the store. A resume is timed from its own call. One **at once** continues the "
-        "VMM that the pause left stopped. One **in a new VMM** is any later one on that node: it "
-        "loads the snapshot, from the node's cache.",
+        "VMM that the pause left stopped, if the node kept it. One **in a new VMM** loads the "
+        "snapshot from the node's cache, as any later resume does. Its node has `keep_stopped` "
+        "set to 0.",
     ),
     "fork": (
         "Fork",
         "One call forks a running guest that has run one command, through `aenv.client`. It is "
         "timed, with its capture, to its **reply**, when all children take commands, and on until "
-        "**all** have run a first command, at once. n counts forks, and a fork fails if one child "
-        "does.",
+        "the end of **all first commands**, which run at once. n counts forks, and a fork fails if "
+        "one child does.",
     ),
     "density": (
         "Density",
         "Sandboxes are added to one node. Each runs a small Python test suite and then idles, so "
-        "it may sleep on disk. **Memory** is one settled reading of the node's cgroup, with its "
-        "VMMs, page cache, kernel memory and swap. **Each** is the rise over the empty node, "
-        f"divided by the sandboxes. Then each runs a **command**, up to {sweeps.MAX_WORKING} at a "
-        "time, which wakes it.",
+        "it may sleep on disk. **Memory** is one reading of the node's cgroup, with its VMMs, page "
+        "cache, kernel memory and swap, once it is stable or has had "
+        f"{sweeps.SETTLE_TIMEOUT:.0f} s to settle. **Each** is the rise over the empty node, "
+        f"divided by the sandboxes. Then each runs a command, up to {sweeps.MAX_WORKING} at a time, "
+        "which wakes it and is timed to its end.",
     ),
 }
 _TARGETS = (
@@ -63,7 +65,7 @@ def render(report: Report) -> str:
 
 
 def _blocks(report: Report, rows_shown: int) -> Iterator[str]:
-    yield f"# aenv benchmark: {report.vmm}" + " (emulated)" * report.emulated
+    yield _marked(report, f"# aenv benchmark: {report.vmm}")
     yield from _warnings(report)
     yield "## Host and versions"
     yield table([["What", "This run"], *([name, _cell(x)] for name, x in report.facts.items())])
@@ -72,7 +74,7 @@ def _blocks(report: Report, rows_shown: int) -> Iterator[str]:
         yield from (f"## {title}", method)
         yield from _density(report, levels) if name == "density" else _times(report, levels)
         yield from _rates(report, levels)
-        yield from _bullets({x.name: _remark(x) for x in levels if x.stopped_by})
+        yield from _unfinished(levels)
     yield from _targets(report, rows_shown)
     yield from _errors(report)
     yield from ("## Method", _text("method.md"), "## Other systems", _text("peers.md"))
@@ -96,14 +98,14 @@ def _warnings(report: Report) -> Iterator[str]:
         yield f"> **Busy host:** other work took {report.busy_share:.0%} of its CPUs at the start."
     if levels := report.levels:
         done = sum(level.stopped_by is None for level in levels)
-        others = " Each section says why its others did not." * (done < len(levels))
+        others = " The others are listed, with the reasons." * (done < len(levels))
         yield f"{done} of {len(levels)} levels ran to their end.{others}"
 
 
 def _times(report: Report, levels: Sequence[Level]) -> Iterator[str]:
     if not (levels := [level for level in levels if level.attempts or level.failed]):
         return
-    lines = [[_marked(report, "Time of"), "To", "n", "Failed", *_SPREAD]]
+    lines = [[_marked(report, "Level"), "Time to", "n", "Failed", *_SPREAD]]
     by_span: dict[str, dict[str, Series]] = {}
     for level in levels:
         for span, series in level.times.items():
@@ -118,28 +120,25 @@ def _times(report: Report, levels: Sequence[Level]) -> Iterator[str]:
         for span, rows in by_span.items()
     }
     for span, rows in list(by_span.items())[-1:]:
+        drawn[_marked(report, f"Time to {span}")].append(plots.LEGEND)
         if rows := {name: x for name, x in rows.items() if len(x.samples) >= MIN_HISTOGRAM_SAMPLES}:
             drawn[_marked(report, f"Histogram of the time to {span}")] = plots.histograms(rows)
     yield from _figure(drawn)
 
 
 def _rates(report: Report, levels: Sequence[Level]) -> Iterator[str]:
-    lines = [[_marked(report, "Rounds of"), "Rounds", "Sandboxes a second", "Client CPU for each"]]
+    lines = [[_marked(report, "Level"), "Rounds", "Sandboxes a second", "Client CPU for each"]]
     for level in levels:
         if seconds := level.readings.get(sweeps.SECONDS):
             count = level.size * len(seconds)
             client = plots.duration(1000 * sum(level.readings[sweeps.CLIENT_SECONDS]) / count)
-            lines.append([level.name, str(len(seconds)), f"{count / sum(seconds):.1f}", client])
+            lines.append([level.name, str(len(seconds)), f"{count / sum(seconds):.2f}", client])
     if lines[1:]:
         yield table(lines)
-        yield (
-            "A rate is over the time until a round's last command ends, and is not a sustained "
-            "one. The client is one Python process, so its own CPU time can limit it."
-        )
 
 
 def _density(report: Report, levels: Sequence[Level]) -> Iterator[str]:
-    lines, bars = [[_marked(report, "Idle"), "Asleep", "Memory", "Each"]], {}
+    lines, bars = [[_marked(report, "Level"), "Asleep", "Memory", "Each"]], {}
     for level in levels:
         if sweeps.USED_MIB in level.readings:
             names = sweeps.ASLEEP, sweeps.USED_MIB, sweeps.ADDED_MIB
@@ -154,7 +153,7 @@ def _density(report: Report, levels: Sequence[Level]) -> Iterator[str]:
     if awake.samples:
         spread = (f"{x:.1f} MiB" if x is not None else "-" for x in _spread(awake))
         row = ["a guest and its VMM, right after its tests", str(len(awake.samples)), *spread]
-        yield table([[_marked(report, "Private memory of"), "n", *_SPREAD], row])
+        yield table([[_marked(report, "Private memory"), "n", *_SPREAD], row])
     yield from _times(report, levels)
 
 
@@ -165,7 +164,8 @@ def _targets(report: Report, shown: int) -> Iterator[str]:
         yield medians_markdown(report.rows[:shown], _marked(report, "Row"))
     if left_out := len(report.rows) - shown:
         yield f"{left_out} more rows do not fit into an issue. `--json` prints them all."
-    yield from _bullets({f"`{name}`": f"not run: {why}" for name, why in report.not_run.items()})
+    if report.not_run:
+        yield "\n".join(_left_out("Not run", report.not_run))
 
 
 def _errors(report: Report) -> Iterator[str]:
@@ -193,13 +193,19 @@ def _spread(series: Series) -> list[float | None]:
     return [min(series.samples, default=None), *map(series.supported, [*MIN_SAMPLES, 100])]
 
 
-def _remark(level: Level) -> str:
-    return f"{'cut short' if level.has_results else 'not run'}: {level.stopped_by}"
+def _left_out(verdict: str, reasons: Mapping[str, str]) -> list[str]:
+    """List the reasons, each with all the names that share it."""
+    names: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        names.setdefault(reason, []).append(f"**{name}**")
+    return [f"- {verdict}: {', '.join(each)} ({reason})" for reason, each in names.items()]
 
 
-def _bullets(remarks: Mapping[str, str]) -> Iterator[str]:
-    if remarks:
-        yield "\n".join(f"- **{name}** was {remark}." for name, remark in remarks.items())
+def _unfinished(levels: Sequence[Level]) -> Iterator[str]:
+    begun = {x.name: x.stopped_by for x in levels if x.stopped_by and x.has_results}
+    others = {x.name: x.stopped_by for x in levels if x.stopped_by and not x.has_results}
+    if lines := _left_out("Cut short", begun) + _left_out("Not run", others):
+        yield "\n".join(lines)
 
 
 def _figure(drawn: Mapping[str, list[str]]) -> Iterator[str]:
@@ -209,7 +215,7 @@ def _figure(drawn: Mapping[str, list[str]]) -> Iterator[str]:
 
 def _marked(report: Report, heading: str) -> str:
     """Every table and plot says so, since it may be quoted by itself."""
-    return f"Emulated: {heading[0].lower()}{heading[1:]}" if report.emulated else heading
+    return heading + " (emulated)" * report.emulated
 
 
 def _code(lines: Sequence[str]) -> str:
