@@ -44,8 +44,8 @@ _SECTIONS = {
         "it may sleep on disk. **Memory** is one reading of the node's cgroup, with its VMMs, page "
         "cache, kernel memory and swap, once it is stable or has had "
         f"{sweeps.SETTLE_TIMEOUT:.0f} s to settle. **Each** is the rise over the empty node, "
-        f"divided by the sandboxes. Then each runs a command, up to {sweeps.MAX_WORKING} at a time, "
-        "which wakes it and is timed to its end.",
+        f"divided by the sandboxes. Then each runs a command, up to {sweeps.MAX_WORKING} at a "
+        "time, which wakes it and is timed to its end.",
     ),
 }
 _TARGETS = (

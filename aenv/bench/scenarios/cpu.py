@@ -68,8 +68,6 @@ def _rows(
 
 async def operations(bench: BenchContext) -> list[Row]:
     async with _both_releases(bench, workers=1) as sides:
-        for side in sides:
-            await side.node.warm_up()
         for _ in range(bench.few_rounds):
             for measure, _ in _OPERATIONS.values():
                 for side in sides:
@@ -98,9 +96,9 @@ async def with_workers(bench: BenchContext) -> list[Row]:
 
 
 async def in_a_crowd(bench: BenchContext) -> list[Row]:
-    # The crowd has no guests to sample.
+    # The crowd has no guests to sample, or to put to sleep.
     environment = {**bench.environment, "AENV_WORKERS": "1", "AENV_METRICS_INTERVAL": "1d"}
-    environment["AENV_MAX_SANDBOXES"] = str(2 * CROWD)
+    environment |= {"AENV_SLEEP_AFTER": "0s", "AENV_MAX_SANDBOXES": str(2 * CROWD)}
     count = bench.scaled(CROWD)
     environments = dict.fromkeys(["aenv", "none"], environment)
     async with metered_nodes(bench, environments, crowded_node.__name__) as sides:
