@@ -21,7 +21,7 @@ class Level:
     spans: tuple[str, ...]  # What an attempt times, each from its start.
     goal: int  # How many attempts it makes, if there is time.
     stopped_by: str | None = UNFINISHED  # Why it did not run, or not to its end.
-    is_running: bool = False
+    activity: str | None = None  # What it is doing, while it runs.
     is_warming_up: bool = False  # If so, only failures are kept.
     attempts: int = 0
     times: dict[str, Series] = field(init=False)

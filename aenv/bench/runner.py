@@ -151,8 +151,7 @@ class _Run:
         while True:
             await trio.sleep(PROGRESS_INTERVAL)
             minutes, seconds = divmod(round(time.monotonic() - self._began), 60)
-            running = (x for x in self.report.levels if x.is_running)
-            detail = "".join(f": {x.name}, {x.attempts} of up to {x.goal} timed" for x in running)
+            detail = "".join(f": {x.name}, {x.activity}" for x in self.report.levels if x.activity)
             log.info("[%d:%02d] %s%s", minutes, seconds, self._step, detail)
 
     async def stop_at(self, signals: AsyncIterator[int], all_of_them: Sequence[int]) -> None:

@@ -162,6 +162,7 @@ async def _density(bench: BenchContext, levels: list[Level]) -> None:
                     await node.create(metadata=LABELS), workloads.run_test_suite()
                 )
                 sandboxes.append(sandbox)
+                level.activity = f"{len(sandboxes)} have started"
                 reply = await node.api.get(f"/sandboxes/{sandbox.sandbox_id}/memory")
                 private = reply.raise_for_status().json()["memPrivate"]
                 level.readings[AWAKE_MIB].append(private / MIB)
@@ -175,9 +176,10 @@ async def _density(bench: BenchContext, levels: list[Level]) -> None:
         await gather([partial(add_one, level)] * (level.size - len(sandboxes)), limit=at_once)
         if len(sandboxes) < level.size:
             raise NotRun(f"only {len(sandboxes)} of them started")
-        log.info("  %s have worked; their memory settles now", level.name)
+        level.activity = "waiting for their memory to settle"
         await trio.sleep(Config().reclaim_after)  # Until then it could be stable, and fall later.
         used = await read_when_stable(group.used_mib, STABLE_FOR, SETTLE_TIMEOUT)
+        level.activity = "waking them"
         (info,) = (await node.api.get("/nodes")).raise_for_status().json()
         await gather((partial(wake, each, level) for each in sandboxes), limit=at_once)
         if level.errors:  # One that had died would have cost nothing.
@@ -222,10 +224,11 @@ async def _run_levels(
             raise NotRun(f"it had {level.errors.total()} errors")
 
     async def run_level(level: Level) -> None:
-        level.is_warming_up = True
+        level.is_warming_up, level.activity = True, "warming up"
         await run_once(level)
         level.is_warming_up, start = False, trio.current_time()
         while wants_more(level, (trio.current_time() - start) / (SECONDS_PER_ROUND * bench.rounds)):
+            level.activity = f"{level.attempts} of up to {level.goal} timed"
             await run_once(level)
 
     if fitting := _those_that_fit(levels, bench.room()):
@@ -243,7 +246,7 @@ def wants_more(level: Level, time_used: float) -> bool:
 async def _in_order(levels: Sequence[Level], run: Callable[[Level], Awaitable[None]]) -> None:
     """Run levels until one has to stop, since a larger one would only do worse."""
     for position, level in enumerate(levels):
-        level.is_running = True
+        level.activity = "starting"
         try:
             await run(level)
         except NotRun as reason:
@@ -253,7 +256,7 @@ async def _in_order(levels: Sequence[Level], run: Callable[[Level], Awaitable[No
                 larger.stopped_by = "a smaller level had to stop"
             return
         finally:
-            level.is_running = False
+            level.activity = None
         level.stopped_by = None
         log.info("  %s: %d timed, %d errors", level.name, level.attempts, level.errors.total())
 
