@@ -64,6 +64,15 @@ class Report:
         return f"{name} sweep" not in self.failures and not any(x.errors for x in levels)
 
     @property
+    def emulation_note(self) -> str:
+        if "outer VM" in self.vmm:
+            return (
+                "The whole host is an emulated VM, whose clock may count instructions: "
+                "the times are no real times, and say nothing about KVM."
+            )
+        return "Guests are emulated: the times say nothing about KVM."
+
+    @property
     def levels(self) -> list[Level]:
         return [level for levels in self.sweeps.values() for level in levels]
 
@@ -80,7 +89,7 @@ class Report:
     def as_text(self) -> str:
         heading = f"{self.vmm} on {self.hardware}"
         if self.emulated:
-            heading += "\nGuests are emulated: the times say nothing about KVM."
+            heading += f"\n{self.emulation_note}"
         if self.unfinished:
             heading += f"\nIncomplete: {self.unfinished}."
         parts = [heading, markdown(self.rows)]

@@ -81,6 +81,7 @@ def test_emulation_is_labelled_at_the_top_and_on_every_table_and_plot(vmm):
     title, warning, *_ = page.split("\n\n")
     assert title.endswith("(emulated)")
     assert "say nothing about KVM" in warning
+    assert ("no real times" in warning) == ("outer VM" in vmm)
     ours = page[page.index("## Create") : page.index("## Method")]
     headings = re.findall(r"^(.*)\n\| -", ours, re.MULTILINE)
     figures = re.findall(r"```text\n(.*?)```", ours, re.DOTALL)

@@ -82,14 +82,7 @@ def _blocks(report: Report, rows_shown: int) -> Iterator[str]:
 
 def _warnings(report: Report) -> Iterator[str]:
     if report.emulated:
-        yield (
-            "> **Emulated: these figures say nothing about KVM hardware.** "
-            + (
-                "The whole host, with the node and the client, is an emulated VM."
-                if "outer VM" in report.vmm
-                else "The guests ran under QEMU's software emulation."
-            )
-        )
+        yield f"> **{report.emulation_note}**"
     if report.unfinished:
         yield f"> **Incomplete: {report.unfinished}.** The page has what was measured until then."
     if count := _count_errors(report).total():
