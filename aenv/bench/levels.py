@@ -53,15 +53,15 @@ class Level:
                 self.times[span].samples.append(milliseconds)
 
     @contextmanager
-    def counting_errors(self) -> Iterator[None]:
+    def counting_errors(self, prefix: str = "") -> Iterator[None]:
         try:
             with time_limit(ATTEMPT_TIMEOUT, HostError(f"no answer in {ATTEMPT_TIMEOUT:.0f} s")):
                 yield
         except Exception as error:  # Whatever went wrong, the report must show it.
-            self.record(error)
+            self.record(error, prefix)
 
-    def record(self, error: Exception) -> None:
-        self.errors[describe_error(error)] += 1
+    def record(self, error: Exception, prefix: str = "") -> None:
+        self.errors[prefix + describe_error(error)] += 1
 
     def as_json(self) -> dict[str, object]:
         return {

@@ -217,8 +217,8 @@ async def _run_levels(
         try:
             await run_round(level)
         except Exception as error:  # What a round prepares can fail too.
-            level.record(error)
-        with level.counting_errors():
+            level.record(error, "before the timing: ")
+        with level.counting_errors("after the timing: "):
             await node.kill_labelled(LABELS)
         if level.errors.total() >= MAX_ERRORS:
             raise NotRun(f"it had {level.errors.total()} errors")

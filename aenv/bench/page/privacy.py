@@ -7,7 +7,7 @@ MAX_LENGTH = 240
 
 # In this order. The ids go too, so that one error of many sandboxes is one line.
 _PRIVATE = {
-    r"\b\w+://[^\s'\"]+": "<url>",
+    r"\b\w+://[^\s'\")]+": "<url>",
     r"(?<![\w/])/(?!(?:dev/(?:kvm|fuse|net/tun)|snapshot/(?:load|create))\b)[^\s'\":,;]+": "<path>",
     r"\b\d{1,3}(?:\.\d{1,3}){3}(?::\d+)?": "<address>",
     r"(?<![\w:])(?=[\da-f:]*::|(?:\w+:){5})[\da-f]*(?::[\da-f]*){2,7}(?![\w:])": "<address>",
