@@ -9,7 +9,7 @@ from aenv.config import CPUS_PER_WORKER, GIB, MIB
 from aenv.sandbox.host import Host
 from aenv.storage.layers.disk_budget import Capacity
 
-GUESTS_PER_CPU: dict[Emulation | None, int] = {None: 50, "QEMU": 16, "an outer VM": 5}
+GUESTS_PER_CPU: dict[Emulation | None, int] = {None: 50, "QEMU": 16, "an outer VM": 10}
 MEMORY_SHARE = 0.5  # Of what is available. The rest is for the nodes, and the host's own work.
 MEMORY_PER_WORKER = GIB  # Of what is available. Two nodes run at once, and a worker takes a tenth.
 # A guest that has run a command takes this beyond its VMM's footprint, and as much of the disk.

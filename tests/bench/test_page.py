@@ -246,7 +246,7 @@ def test_a_histogram_puts_each_time_over_its_decade():
         ({"cpus": 2}, 300, "300 guests at once, and the limit for 2 CPUs is 100"),
         ({"cpus": 2, "emulation": "QEMU"}, 25, None),
         ({"cpus": 2, "emulation": "QEMU"}, 50, "50 emulated guests at once"),
-        ({"cpus": 2, "emulation": "an outer VM"}, 25, "is 10"),
+        ({"cpus": 1, "emulation": "an outer VM"}, 25, "is 10"),
         ({"memory": 3 * GIB}, 25, None),
         ({"memory": 3 * GIB}, 50, "3.6 GiB of available memory, and there is 3.0 GiB"),
         ({"disk": 4 * GIB}, 100, "4.6 GiB of free disk space"),
