@@ -52,9 +52,8 @@ class DeadNodes:
         self._members.others.pop(parse_node_state_name(name)[0], None)
 
     async def other_node_states(self) -> list[str]:
-        members = self._members
-        own = node_state_name(members.node_id, members.incarnation)
-        return [name for name in await members.list_node_states() if name != own]
+        own = node_state_name(self._members.node_id, self._members.incarnation)
+        return [name for name in await self._members.list_node_states() if name != own]
 
     async def _is_to_settle(self, name: str) -> bool:
         node_id, incarnation = parse_node_state_name(name)

@@ -18,6 +18,7 @@ from aenv.ids import ID_LENGTH, is_id, origin_node
 from aenv.p2p.mesh import AbortableStream, PeerAccess, Unreachable
 from aenv.sandbox.manager import SandboxManager
 from aenv.sandbox.protocols import OwnershipLost
+from aenv.sockets import receive_exactly
 from aenv.tasks import time_limit
 
 PROTOCOL = "http/1"
@@ -122,13 +123,8 @@ class Forwarder(trio.abc.Listener["_IncomingStream"]):
 
     async def _receive(self, stream: AbortableStream, _node_id: str) -> None:
         with suppress(trio.BrokenResourceError):
-            subject = b""
-            while len(subject) < ID_LENGTH and (
-                more := await stream.receive_some(ID_LENGTH - len(subject))
-            ):
-                subject += more
-            text = subject.decode(errors="replace")
-            if text != ANY_SANDBOX and not await self._migrator.is_here(text):
+            subject = (await receive_exactly(stream, ID_LENGTH)).decode(errors="replace")
+            if subject != ANY_SANDBOX and not await self._migrator.is_here(subject):
                 await stream.send_all(_NO)
                 return
             await stream.send_all(_YES)

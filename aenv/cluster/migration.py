@@ -58,10 +58,10 @@ class Migrator:
         if sandbox_id in self._moving.in_use:
             async with self._moving.hold(sandbox_id):
                 pass
-        sandbox = self._manager.registry.sandboxes.get(sandbox_id)
+        registry = self._manager.registry
+        sandbox = registry.sandboxes.get(sandbox_id)
         if sandbox and sandbox.record.state == "paused":
             await sandbox.confirm()
-        registry = self._manager.registry
         if sandbox_id in registry:
             return True
         is_parked = is_id(sandbox_id) and await self._manager.parked.confirm(sandbox_id)

@@ -35,11 +35,9 @@ class Reconciler:
         self._parked.has_unstamped = False
         with self._parked.watching() as touched:
             settled = await store_time(self._store) - STAMP_MARGIN
-            entries = await self._store.walk(SandboxRecord.folder)
-            entries, after = (
-                [x for x in entries if x.name.isascii() and self._shard.has(x.name)],
-                "",
-            )
+            listed = await self._store.walk(SandboxRecord.folder)
+            entries = [x for x in listed if x.name.isascii() and self._shard.has(x.name)]
+            after = ""
             for start in range(0, len(entries) + 1, PAGE_SIZE):
                 page = entries[start : start + PAGE_SIZE]
                 last = page[-1].name if len(page) == PAGE_SIZE else _AFTER_ALL_IDS

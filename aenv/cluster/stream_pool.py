@@ -11,9 +11,8 @@ MAX_SANDBOXES = 4096
 
 class StreamPool:
     def __init__(self) -> None:
-        self._idle: dict[
-            str, list[tuple[float, AbortableStream]]
-        ] = {}  # With deadlines, soonest first.
+        # By sandbox, each with its deadline, soonest first.
+        self._idle: dict[str, list[tuple[float, AbortableStream]]] = {}
 
     def take(self, sandbox_id: str) -> AbortableStream | None:
         idle = self._idle.get(sandbox_id, [])
