@@ -102,10 +102,6 @@ class Quotas:
         by_node = [each.by_team for each in counts.values()]
         return {team: total(each.get(team, NOTHING) for each in by_node) for team in teams}, silent
 
-    async def nodes_without_teams(self) -> list[str]:
-        """List the peers that run a release which would refuse a team's keys."""
-        return await self._peers.members.find_outdated_nodes()
-
     async def _count(self, teams: list[str]) -> tuple[dict[str, NodeCount], list[str]]:
         answers, silent = await self._peers.ask_all(
             "count_usage", timeout=COUNT_TIMEOUT, teams=teams
