@@ -415,10 +415,13 @@ class Simulation:
             for record in chain(*listed):
                 with suppress(AenvError):
                     await self.kill(node, await node.manager.find(record.id))
-        await trio.sleep(CALM_FOR)
-        for node in self.nodes.values():
-            node.manager.snapshots.evict(list(names_in(self.store, "snapshots")))
-            self.checker.require(not node.blocks.current.stacks, f"node {node.id} leaked a pin")
+        for _ in range(CALM_FOR):
+            await trio.sleep(1)
+            for node in self.nodes.values():
+                node.manager.snapshots.evict(list(names_in(self.store, "snapshots")))
+            if not (leaking := [x.id for x in self.nodes.values() if x.blocks.current.stacks]):
+                break
+        self.checker.require(not leaking, f"nodes {leaking} leaked a pin")
 
     async def _check_found(self, history, node, sandbox):
         self.checker.require(not history.is_killed, f"{sandbox.id} outlived its kill")
