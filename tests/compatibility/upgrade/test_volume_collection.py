@@ -37,5 +37,10 @@ def test_the_release_collects_nothing_while_a_volume_exists(start_release, last_
         new.start()
         listed = new.api.get(f"/volumecontent/{name}/dir?path=/").raise_for_status().json()
         assert [each["name"] for each in listed] == ["note"] * (last_step == "write")
+
+        new.api.delete(f"/volumes/{name}").raise_for_status()
+        new.api.post("/gc").raise_for_status()
+        assert new.stop() == 0
+        old.start().api.post("/gc").raise_for_status()
     finally:
         new.stop(signal.SIGKILL)
