@@ -161,7 +161,10 @@ def red(new_team):
 @pytest.fixture(scope="module")
 def things(node, red, admin):
     """For each name in `ROUTES`, the things of team red that it can stand for."""
-    running, paused, ended = (red.create(metadata={"of": "red"}) for _ in range(3))
+    volume = red.call("POST", "/volumes", name="red-volume")
+    # Its writer answers calls for the volume's content, so no other machine has to boot.
+    running = red.create(metadata={"of": "red"}, volume_mounts={"/data": "red-volume"})
+    paused, ended = (red.create(metadata={"of": "red"}) for _ in range(2))
     named, unnamed = running.create_snapshot("red-snapshot"), running.create_snapshot()
     paused.pause()
     ended.kill()
@@ -182,7 +185,6 @@ def things(node, red, admin):
 
     secret = red.call("POST", "/secrets", name="red-secret", value="a")
     hidden = red.call("POST", "/secrets", name="red-hidden", value="a", randomizedPlaceholder=True)
-    volume = red.call("POST", "/volumes", name="red-volume")
     red.call("POST", "/volumes/red-volume/versions", name="red-version")
     of_pause = red.call("GET", f"/sandboxes/{paused.sandbox_id}")["lastSnapshotID"]
     references = ["red-snapshot", f"{red.team}/red-snapshot", "red-template", build["templateID"]]
@@ -266,7 +268,7 @@ def test_another_teams_things_are_as_if_they_did_not_exist(red, things, new_team
 def test_the_owner_does_find_them(red, things):
     """Or the test above would pass with things that nobody can find."""
     for name in (x for x in ROUTES if x.startswith("GET") and ROUTES[x].access == "read"):
-        assert 200 in {ask(red, real).status_code for ask, real in requests_of(name, things)}, name
+        assert 200 in (ask(red, real).status_code for ask, real in requests_of(name, things)), name
     for reference in set(things["reference"]) - {f"{red.team}/red-snapshot"}:
         red.call("GET", f"/snapshots/{reference}")
     assert red.call("GET", f"/templates/x/files/{things['digest'][0]}")["present"]
