@@ -1,6 +1,6 @@
 """Decides which of a rollout's changes a judge applies, leaves out or refuses."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
@@ -68,7 +68,6 @@ class ChangeFilter:
         self._protect = _Rules("protect", protect)
         if self._paths.patterns:
             raise InvalidArgumentException(f"paths has {self._paths.patterns[0]!r}: give it from /")
-        self._mount_folders: set[str] = set()
         if hidden := [path for path in self._protect.paths if self._exclude.cover(path)]:
             raise InvalidArgumentException(f"protect has {hidden[0]!r}, which exclude leaves out")
 
@@ -83,10 +82,6 @@ class ChangeFilter:
     def paths_to_skip(self) -> list[str]:
         return self._exclude.paths
 
-    def expect_mounts(self, paths: Iterable[str]) -> None:
-        """The node made the folders for these mounts, so their making is not the rollout's act."""
-        self._mount_folders = {folder for path in paths for folder in (path, *ancestors(path))}
-
     def select(self, changes: Sequence[Change]) -> list[Change]:
         """Return the changes to apply, of those that were fetched."""
         wanted, kept = [], set(self._exclude.paths + self._protect.paths)
@@ -95,7 +90,7 @@ class ChangeFilter:
                 wanted.append(change)
             elif change.kind == "deleted":
                 kept.add(path)
-        if protected := [each for each in wanted if self._is_refused(each)]:
+        if protected := [each for each in wanted if self._protect.cover(exact_path(each))]:
             raise refusal("the rollout changed what is protected", protected)
 
         # A link in place of such a folder would put other files at the paths that are kept.
@@ -104,10 +99,3 @@ class ChangeFilter:
         if replaced := [x for x in above if x.kind != "deleted" and x.type != "directory"]:
             raise refusal("the rollout replaced a folder above a path that is kept", replaced)
         return [x for x in wanted if x.kind != "deleted" or exact_path(x) not in holders]
-
-    def _is_refused(self, change: Change) -> bool:
-        path, is_new_folder = (
-            exact_path(change),
-            (change.kind, change.type) == ("added", "directory"),
-        )
-        return self._protect.cover(path) and not (is_new_folder and path in self._mount_folders)

@@ -104,7 +104,6 @@ class Judge(Job[Json]):
     def _create(self, origin: str, rollout: Json, fields: Json) -> Json:
         if mounts := copies.mounts_missing_from(self._api, origin, rollout):
             fields = fields | {"volumeMounts": mounts}
-            self._wanted.expect_mounts(each["path"] for each in mounts)
         return copies.create(self._api, origin, fields)
 
     def _apply_diff(self, copy: Json) -> None:

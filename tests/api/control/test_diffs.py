@@ -58,6 +58,19 @@ def rollout(node, task, tidy):
     return node.create(task)
 
 
+def test_the_folders_of_a_mount_are_no_change_but_what_is_in_them_is(node, task, tidy):
+    node.api.post("/volumes", json={"name": "diffed", "sizeMB": 16}).raise_for_status()
+    rollout = node.create(task, volume_mounts={"/task/data/set": "diffed:private"})
+    node.api.delete("/volumes/diffed")
+    as_root(rollout, "cd /task/data; touch beside; umount -nl set; touch set/under")
+    snapshot = f"/snapshots/{rollout.create_snapshot(mode='filesystem').snapshot_id}"
+    for subject in rollout, snapshot:
+        assert kinds(node, subject) == {
+            "/task/data/beside": "added",
+            "/task/data/set/under": "added",
+        }
+
+
 def test_running_and_paused_sandboxes_and_snapshots(node, task, rollout):
     assert kinds(node, rollout) == {}
     as_root(rollout, "cd /task; sed -i s/-/+/ add.py; rm a,b.txt; mkdir new; touch tests/*")

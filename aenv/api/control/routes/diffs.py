@@ -1,7 +1,9 @@
 """Routes that say how the files of a sandbox or a snapshot differ from an earlier snapshot's."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
+from pathlib import PurePosixPath
 from typing import Annotated, Literal, NotRequired
 
 from pydantic import AfterValidator, Field
@@ -17,6 +19,7 @@ from aenv.sandbox.snapshot_store import MAX_ANCESTORS
 from aenv.storage.diff.options import Format, Options
 from aenv.storage.manifests import Manifests
 from aenv.storage.pins import Pins
+from aenv.storage.records import VolumeMount
 from aenv.template.whole_disk import capture_checked
 
 MAX_FILTERS = 256
@@ -54,10 +57,11 @@ class DiffQuery(Query):
     def access(self) -> Access:
         return READ if self.format == "json" else WRITE  # The others give the content of files.
 
-    @property
-    def options(self) -> Options:
+    def options(self, mounts: Iterable[VolumeMount]) -> Options:
         paths, excluded = (tuple(map(str.encode, x)) for x in (self.path, self.exclude))
-        return Options(self.format, self.root.encode(), paths, excluded)
+        points = (PurePosixPath(mount.path) for mount in mounts)
+        folders = tuple(str(x).encode() for point in points for x in (point, *point.parents))
+        return Options(self.format, self.root.encode(), paths, excluded, folders)
 
 
 class FileChange(TypedDict):
@@ -88,7 +92,8 @@ async def of_sandbox(
     sandbox = await services.manager.find(sandbox_id)
     with Pins() as pins:
         old = await _open_base(services, query.since, sandbox.record.parent_snapshot_id, pins)
-        await _send(services, old, await capture_checked(sandbox, pins), query, reply)
+        new = await capture_checked(sandbox, pins)
+        await _send(services, old, new, query.options(sandbox.record.settings.volumes), reply)
 
 
 @routes.route("GET", "/snapshots/{reference}/diff", READ, 200, media_types=MEDIA_TYPES.values())
@@ -103,14 +108,14 @@ async def of_snapshot(
         new = await services.catalog.open(build.snapshot_id, pins)
         origin_id = None if query.since else await _find_origin(services, new)
         old = await _open_base(services, query.since, origin_id, pins)
-        await _send(services, old, new, query, reply)
+        await _send(services, old, new, query.options(x.mount for x in new.volumes), reply)
 
 
 async def _send(
-    services: Services, old: Snapshot, new: Snapshot, query: DiffQuery, reply: Streamed[Diff]
+    services: Services, old: Snapshot, new: Snapshot, options: Options, reply: Streamed[Diff]
 ) -> None:
-    compare = partial(services.differ.compare, services.team, old, new, query.options)
-    await reply.open(MEDIA_TYPES[query.format]).relay(compare)
+    compare = partial(services.differ.compare, services.team, old, new, options)
+    await reply.open(MEDIA_TYPES[options.format]).relay(compare)
 
 
 async def _open_base(
