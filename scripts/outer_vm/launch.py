@@ -19,10 +19,13 @@ from aenv.errors import AenvError, HostError
 from aenv.vm.assets import Assets, load_assets
 from aenv.vm.assets.kvm import host_has_kvm
 from aenv.vm.assets.layout import BOOT_MODULES
+from aenv.vm.linux import measure_tsc_khz
 
 HERE = Path(__file__).resolve().parent
 CHECKOUT = HERE.parent.parent
 RESULTS = CHECKOUT / "results"
+# Its clock runs this many times slower than the host's, so that emulated code meets its timeouts.
+CLOCK_DIVISOR = 4
 
 
 def main(command: list[str]) -> int:
@@ -53,6 +56,7 @@ def run_in_outer_vm(command: list[str], assets: Assets) -> int:
         "qemu": [assets.qemu, *(word for path in assets.qemu_firmware for word in ("-L", path))],
         "kernel": [assets.kernel],
         "block_driver": list((assets.kernel.parent / BOOT_MODULES).glob("*-virtio_blk.ko")),
+        "tsc_khz": [measure_tsc_khz() * CLOCK_DIVISOR],
         "tools": [assets.tools],
         "carried": sorted({str(path) for path in needed if is_in_tmp(str(path))}),
         "results": [RESULTS],
