@@ -16,6 +16,7 @@ from aenv.errors import HostError
 from aenv.vm.assets.layout import BOOT_MODULES
 
 AGENT = Path(__file__).parent.parent / "agent" / "agent"
+PAGE_SIZE = 4096
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,9 @@ def ensure_initramfs(boot: Path, agent: Path) -> Path:
 
 def pack(members: Iterable[Member]) -> bytes:
     records = enumerate([*members, Member("TRAILER!!!", 0)], start=1)
-    return b"".join(_record(inode, member) for inode, member in records)
+    # QEMU puts it as high in RAM as it fits, over the ACPI tables in the last page. Only an
+    # archive of whole pages ends below that page; with another, the guest may find no disk.
+    return _padded(b"".join(_record(inode, member) for inode, member in records), PAGE_SIZE)
 
 
 def _members(init: bytes, modules: list[Path]) -> list[Member]:
@@ -77,8 +80,8 @@ def _record(inode: int, member: Member) -> bytes:
     return _padded(header + name) + _padded(member.data)
 
 
-def _padded(data: bytes) -> bytes:
-    return data + bytes(-len(data) % 4)
+def _padded(data: bytes, unit: int = 4) -> bytes:
+    return data + bytes(-len(data) % unit)
 
 
 def _publish(path: Path, data: bytes) -> None:

@@ -20,7 +20,7 @@ def unpack(archive: bytes) -> list[Member]:
         name = archive[at + 110 : at + 110 + name_size].removesuffix(b"\0").decode()
         at = (at + 110 + name_size + 3) & ~3
         if name == "TRAILER!!!":
-            assert at == len(archive)
+            assert not any(archive[at:])
             return members
         members.append(Member(name, mode, archive[at : at + size], (major, minor)))
         at = (at + size + 3) & ~3
@@ -65,3 +65,9 @@ def test_everyone_can_read_it_whatever_the_umask(boot: Path) -> None:
 def test_a_missing_agent_names_the_fix(boot: Path) -> None:
     with pytest.raises(HostError, match="scripts/bootstrap"):
         ensure_initramfs(boot, boot / "absent")
+
+
+@pytest.mark.parametrize("size", [0, 1, 3000, 4096])
+def test_it_is_whole_pages_whatever_the_compiler_made(boot: Path, size: int) -> None:
+    (boot / "agent").write_bytes(bytes(size))
+    assert ensure_initramfs(boot, boot / "agent").stat().st_size % 4096 == 0
