@@ -3,12 +3,13 @@
 import os
 import shutil
 import subprocess
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
-REAL = "bash cat chmod dirname env flock grep install mkdir mktemp readlink rm sha256sum tail"
+REAL = "bash cat chmod dirname env flock grep install mkdir mktemp nice readlink rm sha256sum tail"
 FAKE = {
     "bin/dpkg-query": "",
     "bin/apt-get": 'echo "apt-get $*" >>"$NOTES"; [ "$1" != install ] || [ "$SYSTEMD_OFFLINE" ]',
@@ -50,8 +51,11 @@ def run(tmp_path):
             env={"PATH": os.environ["PATH"], "NOTES": str(notes), **variables},
         )
         assert ended.returncode == status
-        lines = [line.split() for line in notes.read_text().splitlines()]
-        return {line[0]: set(line) for line in lines if "install" in line}
+        installed = defaultdict(set)
+        for line in map(str.split, notes.read_text().splitlines()):
+            if "install" in line:
+                installed[line[0]].update(line)
+        return installed
 
     return run
 

@@ -2,17 +2,14 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from contextlib import contextmanager, nullcontext
+from threading import get_ident
 
 from rich.console import Console
-from rich.text import Text
+from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn
 
 from aenv.cli.options import ConfigOption
 from aenv.config import load_config
-
-if TYPE_CHECKING:
-    from rich.status import Status
 
 # Seconds between the lines that a long step prints when there is no terminal.
 LOG_INTERVAL = 10
@@ -24,36 +21,43 @@ def setup(config: ConfigOption = None) -> None:
 
     progress = ConsoleProgress()
     settings = load_config(config)
-    assets = prepare_assets(settings.assets, settings.vmm, progress)
+    with progress.showing():
+        assets = prepare_assets(settings.assets, settings.vmm, progress)
     progress.print_status(f"Assets are ready in {assets.folder} (Linux {assets.kernel_release}).")
 
 
 class ConsoleProgress:
-    """Shows progress: a spinner with the latest output on a terminal, or else plain lines."""
+    """Shows progress: on a terminal a spinner and the latest output of each step, or else lines."""
 
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-        self._spinner: Status | None = None
-        self._title = ""
+        line = TextColumn("{task.fields[line]}", style="dim", markup=False)
+        self._spinners = Progress(
+            *(SpinnerColumn(), "{task.description}", line), console=self._console, transient=True
+        )
+        self._steps: dict[int, TaskID] = {}  # By thread.
         self._last_printed = 0.0
 
     @contextmanager
-    def step(self, title: str) -> Iterator[None]:
-        self._title = title
-        started = time.monotonic()
-        if self._console.is_terminal:
-            with self._console.status(title) as self._spinner:
-                yield
-        else:
-            self.print_status(f"{title} ...")
+    def showing(self) -> Iterator[None]:
+        with self._spinners if self._console.is_terminal else nullcontext():
             yield
+
+    @contextmanager
+    def step(self, title: str) -> Iterator[None]:
+        started = time.monotonic()
+        if not self._console.is_terminal:
+            self.print_status(f"{title} ...")
+        self._steps[get_ident()] = self._spinners.add_task(title, line="")
+        try:
+            yield
+        finally:
+            self._spinners.remove_task(self._steps.pop(get_ident()))
         self.print_status(f"{title}: done in {time.monotonic() - started:.0f} s")
 
     def detail(self, line: str) -> None:
-        if self._spinner is not None:
-            text = Text.assemble(f"{self._title}  ", (line, "dim"))
-            text.truncate(self._console.width - 4, overflow="ellipsis")
-            self._spinner.update(text)
+        if self._console.is_terminal:
+            self._spinners.update(self._steps[get_ident()], line=line[: self._console.width // 2])
         elif time.monotonic() - self._last_printed > LOG_INTERVAL:
             self.print_status(f"  {line}")
 

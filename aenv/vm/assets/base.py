@@ -38,11 +38,13 @@ def build_base(shell: Shell, mirror: Mirror, work: Path, part: Path) -> None:
         *("mmdebstrap", "--mode=root", "--variant=minbase", "--verbose"),
         f"--include={','.join(PACKAGES)}",
         f"--aptopt={transport}",
-        *(f"--dpkgopt={option}" for option in DPKG_OPTIONS),
+        # Only the finished image is synced, not each of the tree's files.
+        *(f"--dpkgopt={option}" for option in (*DPKG_OPTIONS, "force-unsafe-io")),
         f'--customize-hook=chroot "$1" /bin/sh -eu <<"END"\n{CUSTOMIZE.read_text()}END',
         *(SUITE, str(tree), *map(str, mirror.sources)),
     )
 
+    (tree / "etc/dpkg/dpkg.cfg.d/99mmdebstrap").write_text("\n".join([*DPKG_OPTIONS, ""]))
     # Guests may run on other hosts, and cannot reach this one's private mirror or proxy.
     (tree / "etc/apt/apt.conf.d/99mmdebstrap").unlink(missing_ok=True)
     (tree / "etc/apt/sources.list").write_text("".join(f"{s}\n" for s in mirror.public_sources))

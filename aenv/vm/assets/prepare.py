@@ -5,6 +5,7 @@ import os
 import platform
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Protocol
@@ -20,6 +21,8 @@ from aenv.vm.assets.shell import Shell
 
 
 class Progress(Protocol):
+    """Shows what setup does. Two threads may each have a step open."""
+
     def step(self, title: str) -> AbstractContextManager[None]: ...
 
     def detail(self, line: str) -> None: ...
@@ -64,30 +67,46 @@ def _qemu_part(where: Layout) -> Path | None:
 
 
 def _build_missing(where: Layout, optional: Path | None, shell: Shell, progress: Progress) -> None:
+    """Build `base`, which keeps one core busy for most of the time, and the rest beside it."""
     mirror = Mirror(shell, where.scratch / "apt")
-    if not where.boot.exists():
-        with progress.step("Kernel and tools drive"), building(where, where.boot) as draft:
-            build_boot(shell, mirror, where.scratch, draft)
-    if not where.base.exists():
-        with progress.step("Debian for the base template"), building(where, where.base) as draft:
-            build_base(shell, mirror, where.scratch, draft)
-    if optional is None or optional.exists():
-        return
-    if optional == where.firecracker:
-        try:
-            with progress.step("Firecracker"), building(where, optional) as draft:
-                firecracker.build_firecracker(firecracker.PINNED, draft)
-        except HostError as error:
-            problem = f"{error}\nRun `aenv setup` again, or name yours in AENV_FIRECRACKER."
-            if (on_path := find_firecracker(optional)) is None:
-                raise kvm.no_firecracker(problem) from None
-            progress.warn(f"{problem} Until then, a node uses {on_path}.")
-    else:
-        try:
-            with progress.step("A faster QEMU"), building(where, optional) as draft:
-                qemu.build_qemu(mirror, draft)
-        except HostError as error:
-            progress.warn(f"{error}\nThe system's QEMU will do, but commands will run slower.")
+
+    def build_others() -> None:
+        if not where.boot.exists():
+            with progress.step("Kernel and tools drive"), building(where, where.boot) as draft:
+                build_boot(shell, mirror, where.scratch, draft)
+        if optional == where.firecracker and not where.firecracker.exists():
+            _add_firecracker(where, progress)
+        if optional == where.qemu and not where.qemu.exists():
+            _add_qemu(where, mirror, progress)
+
+    with ThreadPoolExecutor(1) as thread:
+        others = thread.submit(build_others)
+        if not where.base.exists():
+            with (
+                progress.step("Debian for the base template"),
+                building(where, where.base) as draft,
+            ):
+                build_base(shell, mirror, where.scratch, draft)
+        others.result()
+
+
+def _add_firecracker(where: Layout, progress: Progress) -> None:
+    try:
+        with progress.step("Firecracker"), building(where, where.firecracker) as draft:
+            firecracker.build_firecracker(firecracker.PINNED, draft)
+    except HostError as error:
+        problem = f"{error}\nRun `aenv setup` again, or name yours in AENV_FIRECRACKER."
+        if (on_path := find_firecracker(where.firecracker)) is None:
+            raise kvm.no_firecracker(problem) from None
+        progress.warn(f"{problem} Until then, a node uses {on_path}.")
+
+
+def _add_qemu(where: Layout, mirror: Mirror, progress: Progress) -> None:
+    try:
+        with progress.step("A faster QEMU"), building(where, where.qemu) as draft:
+            qemu.build_qemu(mirror, draft)
+    except HostError as error:
+        progress.warn(f"{error}\nThe system's QEMU will do, but commands will run slower.")
 
 
 def _check_host(shell: Shell) -> None:
