@@ -11,7 +11,7 @@ def _faults_of(prefixes):
 _REASONS = [
     ("it makes no call to the store", ["create"], _faults_of(("store.",))),
     ("it writes nothing to the store", ["create"], _faults_of(WRITES)),
-    ("it reads nothing from the store", ["create", "fork"], _faults_of(READS)),
+    ("it reads nothing from the store", ["create", "fork", "volume-fork"], _faults_of(READS)),
     ("its only read, of a new name, finds nothing", ["snapshot"], _faults_of(READS)),
     ("no guest runs before it", ["resume", "volume-resume", "volume-upload-paused"], ["kill-vmm"]),
     (
