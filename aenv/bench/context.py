@@ -46,9 +46,14 @@ class BenchContext:
 
     @contextmanager
     def temporary_folder(self) -> Iterator[Path]:
-        """Provide a folder on the disk of the node's home."""
+        """Provide a folder on the disk of the node's home. After a failure, its logs are kept."""
         with tempfile.TemporaryDirectory(dir=self.node.home.parent) as name:
-            yield Path(name)
+            try:
+                yield Path(name)
+            except Exception:
+                for log in Path(name).glob("*.log"):
+                    log.replace(self.node.home.with_name(log.name))
+                raise
 
     @asynccontextmanager
     async def second_node(

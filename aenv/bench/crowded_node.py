@@ -16,19 +16,29 @@ from aenv.sandbox.snapshot import Snapshot
 from aenv.sandbox.vm_resources import VmResources
 from aenv.sandbox.warm_pool import WarmPool
 from aenv.vm.drivers.base import Driver, Hardware, Vm
+from aenv.vm.drivers.guest_ram import GuestRam
 from aenv.vm.isolation.jail import Jail
 from aenv.vm.isolation.jailed_process import JailedProcess, VmmContext
 
 MARKER = "BENCH_WITHOUT_GUEST"
+# There are no guests to sample, or to put to sleep.
+SETTINGS = {"AENV_WORKERS": "1", "AENV_METRICS_INTERVAL": "1d", "AENV_SLEEP_AFTER": "0s"}
 
 
 class _SleepingVm(Vm):
+    def __init__(self, jailed: JailedProcess) -> None:
+        super().__init__(jailed)
+        self.ram = GuestRam(self.process.pid, None, [])
+
     async def resume(self) -> None: ...
     async def stop(self) -> None: ...
     async def _disconnect(self) -> None: ...
 
     async def save(self) -> bytes:
         return b""
+
+    async def remap(self, *arguments: object, **options: object) -> int:
+        return 0  # It has no guest's RAM.
 
 
 class _SleepDriver(Driver):

@@ -96,9 +96,8 @@ async def with_workers(bench: BenchContext) -> list[Row]:
 
 
 async def in_a_crowd(bench: BenchContext) -> list[Row]:
-    # The crowd has no guests to sample, or to put to sleep.
-    environment = {**bench.environment, "AENV_WORKERS": "1", "AENV_METRICS_INTERVAL": "1d"}
-    environment |= {"AENV_SLEEP_AFTER": "0s", "AENV_MAX_SANDBOXES": str(2 * CROWD)}
+    environment = {**bench.environment, **crowded_node.SETTINGS}
+    environment["AENV_MAX_SANDBOXES"] = str(2 * CROWD)
     count = bench.scaled(CROWD)
     environments = dict.fromkeys(["aenv", "none"], environment)
     async with metered_nodes(bench, environments, crowded_node.__name__) as sides:
