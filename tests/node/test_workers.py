@@ -13,8 +13,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from aenv.vm.isolation.child_processes import RUN_FOLDER
 from tests.faults.leaks import parent_cgroup
-from tests.support.harness import WAIT_TIMEOUT, Node, copy_store, eventually, is_alive, run
+from tests.support.harness import WAIT_TIMEOUT, eventually, is_alive, run
 from tests.support.memory_probe import MIB, Probe, until_asleep
+from tests.support.module_node import reset
 
 pytestmark = pytest.mark.vm
 
@@ -22,22 +23,17 @@ WORKERS, MAX_SANDBOXES = 3, 6
 
 
 @pytest.fixture(scope="module")
-def shared(shared_node, tmp_path_factory):
-    home = tmp_path_factory.mktemp("workers") / "home"
-    node = Node(home, workers=WORKERS, max_sandboxes=MAX_SANDBOXES, room_timeout="0s")
-    copy_store(shared_node.home.with_name("pristine"), node.store)
+def shared(start_module_node):
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("AENV_WORKERS", raising=False)
-        yield node.start()
+        node = start_module_node(workers=WORKERS, max_sandboxes=MAX_SANDBOXES, room_timeout="0s")
+        yield node
     assert node.stop() == 0, node.log
-    assert "Traceback" not in node.log, node.log
 
 
 @pytest.fixture
 def node(shared):
-    yield shared
-    for sandbox_id in shared.sandbox_ids():
-        shared.api.delete(f"/sandboxes/{sandbox_id}")
+    return reset(shared)
 
 
 def worker_of(node, sandbox):

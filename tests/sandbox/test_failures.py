@@ -18,6 +18,8 @@ from aenv.storage.stores.directory import DirectoryStore
 from aenv.storage.table import Table
 from tests.support.counter import COUNT, start_counter
 from tests.support.harness import WAIT_TIMEOUT, eventually, run
+from tests.support.module_node import reset
+from tests.support.mounts import tmpfs_on
 
 pytestmark = pytest.mark.vm
 
@@ -60,18 +62,24 @@ def test_bad_input_gets_its_status_and_changes_nothing(node, sandbox):
     assert (node.api.get("/v2/sandboxes").json(), node.vmms()) == before
 
 
-@pytest.fixture
-def small_store(mount_tmpfs):
-    return mount_tmpfs("400m")
+@pytest.fixture(scope="module")
+def small_disk(tmp_path_factory):
+    with tmpfs_on(tmp_path_factory.mktemp("small"), "size=400m") as folder:
+        yield folder
 
 
-def test_a_pause_into_a_full_store_fails_and_the_next_holds_everything(small_store, start_node):
-    node = start_node(store=str(small_store))
+@pytest.fixture(scope="module")
+def victim(small_disk, start_module_node):
+    return start_module_node(store=str(small_disk / "store"), metrics_interval="1s")
+
+
+def test_a_pause_into_a_full_store_fails_and_the_next_holds_everything(victim):
+    node = reset(victim)
     sandbox = node.create()
     start_counter(sandbox)
     run(sandbox, f"echo synced > log; sync; echo cached >> log; {COUNT}")
-    with (small_store / "filler").open("wb") as filler:
-        os.posix_fallocate(filler.fileno(), 0, shutil.disk_usage(small_store).free - 65536)
+    with (node.store / "filler").open("wb") as filler:
+        os.posix_fallocate(filler.fileno(), 0, shutil.disk_usage(node.store).free - 65536)
     for action in "pause", "snapshots":
         reply = node.api.post(f"/sandboxes/{sandbox.sandbox_id}/{action}")
         assert reply.status_code == 503
@@ -79,7 +87,7 @@ def test_a_pause_into_a_full_store_fails_and_the_next_holds_everything(small_sto
     assert node.info(sandbox)["state"] == "running"
     assert run(sandbox, f"echo after >> log; {COUNT}") == "2"
 
-    (small_store / "filler").unlink()
+    (node.store / "filler").unlink()
     sandbox.pause()
     node.stop(signal.SIGKILL)
     node.lose_cache()
@@ -98,8 +106,8 @@ def test_a_pause_without_memory_does_not_wait_for_a_dead_vmm(node, sandbox):
     assert eventually(lambda: node.info(sandbox).get("endReason")) == "crashed"
 
 
-def test_a_dead_vmm_or_block_server_is_reported_and_the_node_goes_on(start_node):
-    node = start_node()
+def test_a_dead_vmm_or_block_server_is_reported_and_the_node_goes_on(victim):
+    node = reset(victim)
     crashed = node.create()
     os.kill(*node.vmms(), signal.SIGKILL)
     assert "SIGKILL" in eventually(lambda: node.info(crashed).get("message"))
@@ -114,8 +122,8 @@ def test_a_dead_vmm_or_block_server_is_reported_and_the_node_goes_on(start_node)
     assert run(node.create(), "echo ok") == "ok"
 
 
-def test_a_foreign_or_damaged_snapshot_is_refused_and_can_still_be_deleted(start_node):
-    node = start_node()
+def test_a_foreign_or_damaged_snapshot_is_refused_and_can_still_be_deleted(victim):
+    node = reset(victim)
     foreign, damaged = node.create(), node.create()
     foreign.pause()
     damaged.pause()
@@ -150,33 +158,8 @@ def test_a_foreign_or_damaged_snapshot_is_refused_and_can_still_be_deleted(start
     assert not node.sandbox_ids()
 
 
-def test_a_guest_that_waits_for_the_store_neither_dies_nor_stalls_others(start_node, tmp_path):
-    node = start_node(store=str(tmp_path / "store"))
-    sandbox = node.create()
-    (vmm,) = node.vmms()
-    disk = Path(f"/proc/{vmm}/cwd/disk")
-
-    node.store.rename(tmp_path / "away")
-    with ThreadPoolExecutor() as pool, disk.open("rb") as file:
-        try:
-            reader = pool.submit(run, sandbox, "sha1sum /usr/bin/git")
-            # More read-ahead than the kernel has places for by default.
-            for offset in range(0, 400 << 20, 4 << 20):
-                os.posix_fadvise(file.fileno(), offset, 1 << 17, os.POSIX_FADV_WILLNEED)
-            eventually(lambda: "a read waits for the store" in node.log)
-            time.sleep(SLOW_READ_THRESHOLD)
-            reply = node.api.post(f"/sandboxes/{sandbox.sandbox_id}/pause")
-            assert reply.status_code == 503
-            assert "waiting for the store" in reply.json()["message"]
-            unused_space = pool.submit(os.pread, file.fileno(), 4096, 9_000_000_000)
-            assert unused_space.result(WAIT_TIMEOUT) == bytes(4096)
-        finally:
-            (tmp_path / "away").rename(node.store)
-    assert reader.result().endswith("/usr/bin/git")
-
-
-def test_a_host_that_runs_out_of_descriptors_loses_nothing(start_node):
-    node = start_node(metrics_interval="1s")
+def test_a_host_that_runs_out_of_descriptors_loses_nothing(victim):
+    node = reset(victim)
     running, paused = node.create(), node.create()
     paused.pause()
     assert node.info(paused)["state"] == "paused"  # This opens the connection used below.
@@ -192,6 +175,31 @@ def test_a_host_that_runs_out_of_descriptors_loses_nothing(start_node):
     assert node.stop() == 0
     node.start()
     assert run(paused.connect(), "echo ok") == "ok"
+
+
+def test_a_guest_that_waits_for_the_store_neither_dies_nor_stalls_others(victim):
+    node = reset(victim)
+    sandbox = node.create()
+    (vmm,) = node.vmms()
+    disk = Path(f"/proc/{vmm}/cwd/disk")
+
+    away = node.store.rename(node.store.with_name("away"))
+    with ThreadPoolExecutor() as pool, disk.open("rb") as file:
+        try:
+            reader = pool.submit(run, sandbox, "sha1sum /usr/bin/git")
+            # More read-ahead than the kernel has places for by default.
+            for offset in range(0, 400 << 20, 4 << 20):
+                os.posix_fadvise(file.fileno(), offset, 1 << 17, os.POSIX_FADV_WILLNEED)
+            eventually(lambda: "a read waits for the store" in node.log)
+            time.sleep(SLOW_READ_THRESHOLD)
+            reply = node.api.post(f"/sandboxes/{sandbox.sandbox_id}/pause")
+            assert reply.status_code == 503
+            assert "waiting for the store" in reply.json()["message"]
+            unused_space = pool.submit(os.pread, file.fileno(), 4096, 9_000_000_000)
+            assert unused_space.result(WAIT_TIMEOUT) == bytes(4096)
+        finally:
+            away.rename(node.store)
+    assert reader.result().endswith("/usr/bin/git")
 
 
 def test_a_guest_cannot_outstay_its_deadline_by_freezing_its_disk(node, tidy):

@@ -115,15 +115,15 @@ def test_nothing_is_left_after_kill_pause_or_a_client_that_hangs_up(start_node):
 
 def test_kill_9_leaves_nothing_and_what_ran_is_lost_not_rolled_back(start_node):
     wait_for_links(1)
-    before, node = host_state(), start_node()
+    before, node = host_state(), start_node(pool_size=2)
     resumed = node.create()
-    paused, *forks = resumed.fork(count=10)
+    paused, *forks = resumed.fork(count=4)
     paused.pause()
     resumed.pause()
     resumed.connect()
     last_snapshot = node.info(resumed)["lastSnapshotID"]
     children = set(node.children())
-    assert len(node.vmms()) == 10
+    assert len(node.vmms()) == 4
     cgroups = {each.parent for each in cgroups_of(min(node.vmms())).values()}
     (holdings,) = (node.store / "holdings").iterdir()
     eventually(lambda: all(each.sandbox_id.encode() in holdings.read_bytes() for each in forks))

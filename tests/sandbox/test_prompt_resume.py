@@ -6,14 +6,22 @@ import signal
 import pytest
 
 from tests.support.harness import eventually, is_alive, run, size_of
+from tests.support.module_node import reset
 
 pytestmark = pytest.mark.vm
 
-LONG = "1h"
+
+@pytest.fixture(scope="module")
+def patient(start_module_node):
+    return start_module_node(keep_stopped="1h")
 
 
-def test_a_prompt_resume_continues_the_vmm_and_each_pause_is_whole_and_small(start_node):
-    node = start_node(keep_stopped=LONG)
+@pytest.fixture
+def node(patient):
+    return reset(patient)
+
+
+def test_a_prompt_resume_continues_the_vmm_and_each_pause_is_whole_and_small(node):
     sandbox = node.create()
     vmm, sums = node.vmm_of(sandbox), "md5sum /dev/shm/* ~/*.bin"
     stream = sandbox.commands.run("sleep 10000", background=True)
@@ -33,8 +41,7 @@ def test_a_prompt_resume_continues_the_vmm_and_each_pause_is_whole_and_small(sta
     assert run(node.start().connect(sandbox), sums) == expected
 
 
-def test_a_stopped_vmm_is_only_ever_a_short_cut(start_node):
-    node = start_node(keep_stopped=LONG)
+def test_a_stopped_vmm_is_only_ever_a_short_cut(node):
     sandbox = node.create()
     run(sandbox, "echo kept > /dev/shm/note")
     vmm = node.vmm_of(sandbox)
@@ -50,8 +57,7 @@ def test_a_stopped_vmm_is_only_ever_a_short_cut(start_node):
     eventually(lambda: not is_alive(vmm), "the VMM of a killed sandbox to end")
 
 
-def test_a_kill_ends_the_stopped_vmm_of_a_pause_that_is_not_committed(start_node):
-    node = start_node(keep_stopped=LONG)
+def test_a_kill_ends_the_stopped_vmm_of_a_pause_that_is_not_committed(node):
     vmm = node.vmm_of(sandbox := node.create())
     path = f"/sandboxes/{sandbox.sandbox_id}"
     node.api.post(f"{path}/pause", json={"durability": "sealed"}).raise_for_status()

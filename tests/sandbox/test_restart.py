@@ -13,6 +13,7 @@ from e2b import Sandbox
 
 from tests.support.counter import COUNT, start_counter
 from tests.support.harness import AENV, WAIT_TIMEOUT, eventually, run
+from tests.support.module_node import reset
 
 pytestmark = pytest.mark.vm
 
@@ -27,6 +28,13 @@ print(flush=True)
 input()
 """
 READ_BACK = "dd if=file iflag=direct bs=1M status=none | md5sum"
+
+
+@pytest.fixture(scope="module")
+def hasty(start_module_node, tmp_path_factory):
+    """Its stop does not wait long for the store."""
+    store = tmp_path_factory.mktemp("hasty") / "store"
+    return start_module_node(store=str(store), stop_timeout="1s", durability="sealed")
 
 
 def shown(node, sandbox):
@@ -76,8 +84,8 @@ def test_a_sandbox_answers_its_next_call_with_its_deadline_as_it_was(start_node,
         assert run(Sandbox.connect(sandbox.sandbox_id, **second.sdk), COUNT) == count
 
 
-def test_what_a_stop_cannot_commit_is_committed_at_the_next_start(start_node, tmp_path):
-    node = start_node(store=str(tmp_path / "store"), stop_timeout="1s", durability="sealed")
+def test_what_a_stop_cannot_commit_is_committed_at_the_next_start(hasty, tmp_path):
+    node = reset(hasty)
     parent = node.create()
     start_counter(parent)
     written = run(parent, "head -c 2M /dev/urandom | tee file | md5sum; sync")
@@ -103,8 +111,8 @@ def test_what_a_stop_cannot_commit_is_committed_at_the_next_start(start_node, tm
         assert (run(sandbox, READ_BACK), run(sandbox, COUNT)) == (written, count)
 
 
-def test_a_guest_that_waits_for_the_store_costs_a_stop_nothing_else(start_node, tmp_path):
-    node = start_node(store=str(tmp_path / "store"), stop_timeout="1s", durability="sealed")
+def test_a_guest_that_waits_for_the_store_costs_a_stop_nothing_else(hasty):
+    node = reset(hasty)
     reader = node.create()
     run(reader, "echo kept >file")
     cache_ram(node, reader)

@@ -8,13 +8,19 @@ import pytest
 
 from tests.support.counter import COUNT, start_counter
 from tests.support.harness import eventually, run
+from tests.support.module_node import reset
 
 pytestmark = pytest.mark.vm
 
 
+@pytest.fixture(scope="module")
+def sealing(start_module_node):
+    return start_module_node(durability="sealed")
+
+
 @pytest.fixture
-def node(start_node, tmp_path):
-    return start_node(durability="sealed", store=str(tmp_path / "store"))
+def node(sealing):
+    return reset(sealing)
 
 
 @contextmanager
@@ -78,7 +84,7 @@ def test_what_was_never_committed_is_reported_lost_and_not_rolled_back(node):
     began_as = node.info(second)["lastSnapshotID"]
     with no_commits(node):
         second.pause()
-        (holdings,) = (node.store / "holdings").iterdir()
+        holdings = max((node.store / "holdings").glob("[!.]*"), key=os.path.getmtime)
         eventually(lambda: second.sandbox_id.encode() in holdings.read_bytes())
         node.stop(signal.SIGKILL)
     lost = node.start().info(second)

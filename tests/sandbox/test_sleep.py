@@ -1,6 +1,5 @@
 """An idle guest's memory goes to disk, and nobody can tell."""
 
-import os
 import re
 import socket
 import subprocess
@@ -14,7 +13,7 @@ from e2b import PtySize
 
 from tests.api.helpers import routing
 from tests.support.cgroups import limited_cgroup
-from tests.support.harness import WAIT_TIMEOUT, Node, copy_store, eventually, run, size_of
+from tests.support.harness import WAIT_TIMEOUT, descriptors, eventually, run, size_of
 from tests.support.memory_probe import MIB, Probe, memory_of, until_asleep
 
 pytestmark = pytest.mark.vm
@@ -38,19 +37,16 @@ for wait in sys.stdin.readline, lambda: time.sleep(8):
 
 
 @pytest.fixture(scope="module")
-def sleepy(shared_node, tmp_path_factory):
-    node = Node(tmp_path_factory.mktemp("sleepy") / "home", sleep_after="1s", pool_size=0)
-    copy_store(shared_node.home.with_name("pristine"), node.store)
-    yield node.start()
+def sleepy(start_module_node):
+    yield (node := start_module_node(sleep_after="1s", pool_size=0))
     assert node.stop() == 0
-    assert not re.search("Traceback|stays awake|shares less", node.log), node.log
+    assert not re.search("stays awake|shares less", node.log), node.log
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def probe(sleepy):
-    yield Probe.install(sleepy.create(), HELD_MIB)
-    for sandbox_id in sleepy.sandbox_ids():
-        sleepy.api.delete(f"/sandboxes/{sandbox_id}")
+    """One for all tests, the last of which kills it."""
+    return Probe.install(sleepy.create(), HELD_MIB)
 
 
 def anonymous_mib(node, sandbox):
@@ -128,6 +124,7 @@ def test_operators_see_it_and_a_busy_guest_stays_awake(sleepy, probe):
     assert latest[sandbox_id]["memAsleep"] > HELD_MIB * MIB
     busy.pause()
     assert sleepy.api.get(f"/sandboxes/{busy.sandbox_id}/memory").status_code == 409
+    busy.kill()
 
 
 def test_the_pages_that_it_overwrote_leave_the_cache_of_its_template(sleepy, probe):
@@ -140,6 +137,7 @@ def test_the_pages_that_it_overwrote_leave_the_cache_of_its_template(sleepy, pro
     run(probe.sandbox, "head -c 150M /dev/zero > /dev/shm/more")
     until_asleep(sleepy, probe.sandbox)
     eventually(lambda: cached_mib() < before + 40)
+    run(probe.sandbox, "rm /dev/shm/more")
 
 
 def test_every_operation_works_on_a_sleeping_guest(sleepy, probe):
@@ -159,8 +157,8 @@ def test_every_operation_works_on_a_sleeping_guest(sleepy, probe):
     child.kill()
     asleep_with_changes(6).kill()
     eventually(lambda: 'aenv_disk_bytes{kind="sleep"} 0.0' in sleepy.api.get("/metrics").text)
-    scratch = Path(f"/proc/{sleepy.block_server()}/fd")
-    eventually(lambda: not any("/scratch/" in os.path.realpath(x) for x in scratch.iterdir()))
+    scratch, server = f"{sleepy.home}/scratch/", sleepy.block_server()
+    eventually(lambda: not any(scratch in each for each in descriptors(server)))
 
 
 @pytest.mark.slow

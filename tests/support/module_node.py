@@ -24,3 +24,15 @@ def start_module_node(shared_node, tmp_path_factory):
         shutil.rmtree(node.home)
     for node in nodes:
         assert "Traceback" not in node.log, node.log
+
+
+def reset(node):
+    """Let the next test find the node running, with no sandbox and an empty log."""
+    if node.process.poll() is not None:
+        node.start()
+    for sandbox_id in node.sandbox_ids():
+        node.api.delete(f"/sandboxes/{sandbox_id}").raise_for_status()
+    log = node.log
+    node.log_file.write_text("")
+    assert "Traceback" not in log, log
+    return node
