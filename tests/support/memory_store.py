@@ -1,11 +1,17 @@
 """A store without threads, for tests in virtual time."""
 
 import hashlib
+from functools import lru_cache
 
 import trio
 
 from aenv.errors import Conflict, Unavailable
 from aenv.storage.stores.base import Entry, Stored
+
+
+@lru_cache(maxsize=256)
+def _version(content):
+    return hashlib.sha256(content).hexdigest()
 
 
 class MemoryStore:
@@ -64,7 +70,7 @@ class MemoryStore:
             raise Unavailable("the store is down")
 
     def version_of(self, key):
-        return hashlib.sha256(self.objects[key]).hexdigest() if key in self.objects else None
+        return _version(bytes(self.objects[key])) if key in self.objects else None
 
     def write(self, key, content):
         self.objects[key] = content

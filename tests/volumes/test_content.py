@@ -158,7 +158,7 @@ def test_a_hostile_archive_puts_nothing_outside_its_folder(volume):
 
 def test_under_a_running_writer(node, new_volume):
     """The writer sees each write at once, and none that is cut off or does not fit."""
-    volume = Content(node, new_volume(sizeMB=48))
+    volume = Content(node, new_volume(sizeMB=16))
     sandbox = node.create(volume_mounts={"/data": volume.name})
     run(sandbox, "cd /data; echo own > own; mkfifo pipe; mkdir tmp; ln -s /etc/passwd link")
     run(sandbox, "mount --bind /etc /data/tmp", user="root")
@@ -178,7 +178,7 @@ def test_under_a_running_writer(node, new_volume):
         with volume.half_sent("file", path, bytes(12 * MIB)):
             eventually(lambda: used() >= 5, "the upload to arrive")
         eventually(lambda: used() < 5, "its room to be freed")
-    full = volume.ask("PUT file", "/own", bytes(64 * MIB))
+    full = volume.ask("PUT file", "/own", bytes(20 * MIB))
     assert full.status_code == 507
     assert f"volume '{volume.name}' is full" in full.text and "aenv volume grow" in full.text
     assert (volume.paths(), volume.version()) == before

@@ -2,15 +2,20 @@
 
 import os
 import random
-import shutil
 from contextlib import asynccontextmanager
 
 import trio
 
 from aenv.config import MIB, Config
 from aenv.sandbox.block_server import BlockServer
+from aenv.storage.layers.cow_disk import CowDisk
+from aenv.storage.layers.frame_cache import FrameCache
+from aenv.storage.layers.layer_store import LayerStore
 from aenv.storage.layers.runs import BLOCK_SIZE
+from aenv.storage.layers.stack import Stack
 from aenv.storage.pins import Pins
+from aenv.storage.records import StackRecord
+from aenv.storage.stores.directory import DirectoryStore
 from aenv.tasks import first_error
 from aenv.vm.isolation.child_processes import open_launcher
 
@@ -32,14 +37,13 @@ async def open_blocks(home, **settings):
 
 
 async def commit_uncached(home):
-    """Commit CONTENT, and delete the cache so that only the store has it."""
-    async with open_blocks(home) as server:
-        (home / "image").write_bytes(CONTENT)
-        with Pins() as pins:
-            stack = await (await server.client()).import_image(home / "image", pins)
-            record = await stack.commit()
-    shutil.rmtree(home / "cache")
-    return record
+    """Commit CONTENT with another cache, so that the home has it only in its store."""
+    store, cache = DirectoryStore(home / "store"), FrameCache(home / "other-cache", 0)
+    async with trio.open_nursery() as nursery:
+        with Pins(disk := CowDisk(Stack(len(CONTENT)), home)):
+            disk.write(0, CONTENT)
+            layer_ids = await LayerStore(store, cache, home, nursery).commit(disk.seal())
+    return StackRecord(size=len(CONTENT), layers=layer_ids)
 
 
 async def read(file, start, end):

@@ -1,5 +1,7 @@
 from contextlib import ExitStack
+from functools import cache
 
+import botocore.session
 import pytest
 
 from aenv import retry
@@ -7,6 +9,14 @@ from aenv.storage.stores import bucket
 from tests.support import mock_buckets
 
 SPEED_UP = 20
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_api_description():
+    """Each new client would read and parse the whole description of S3 again."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(botocore.session, "create_loader", cache(botocore.session.create_loader))
+        yield
 
 
 @pytest.fixture
