@@ -41,6 +41,7 @@ MAX_CONCURRENT_DECODE_AHEADS = 8
 # Up to this size, it is quicker to look for all of a layer in the cache than to plan a prefetch.
 MAX_CHECKED_FRAMES = 4096
 PEER_SEARCH_INTERVAL = 1.0
+WARNING_INTERVAL = 1.0  # In an outage, hundreds of reads may wait.
 UPLOAD_TIMEOUT = 900.0
 SEQUENTIAL_AFTER = 4
 MAX_PREFETCH_FRAMES = 8 * MIB // FRAME_SIZE
@@ -92,6 +93,7 @@ class FrameReader:
         self._decoder = FrameDecoder(cache)
         self._uploading = TTLCache[str, None](math.inf, UPLOAD_TIMEOUT, trio.current_time)
         self._prefetches = self._decode_aheads = 0
+        self._warned_at = -math.inf
         self._spans = trio.Semaphore(MAX_CONCURRENT_SPANS)
         # For the frame that a sequential reader would want next: how many it has read in a row.
         self._streaks = OrderedDict[tuple[str, int], int]()
@@ -449,7 +451,7 @@ class FrameReader:
                 if compressed is not None or frame.layer_id not in self._uploading:
                     return compressed
             except Unavailable as error:
-                if not has_warned:
+                if not has_warned and trio.current_time() >= self._warned_at + WARNING_INTERVAL:
                     log.warning("a read waits for the store: %s", error)
-                has_warned = True
+                    has_warned, self._warned_at = True, trio.current_time()
             await trio.sleep(next(waits))

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import trio
+import trio.testing
 
 from aenv.config import GIB, MIB
 from aenv.errors import Damaged, Unavailable
@@ -19,6 +20,15 @@ from tests.support.memory_store import MemoryStore
 
 BLOCKS = 300
 SIZE = BLOCKS * BLOCK_SIZE
+
+
+in_memory = pytest.mark.parametrize("store", ["memory"], indirect=True)
+
+
+@pytest.fixture
+def store(request, store):
+    """Each request to a directory takes a thread, which adds up in a long history."""
+    return MemoryStore() if hasattr(request, "param") else store
 
 
 @pytest.fixture
@@ -85,6 +95,7 @@ async def test_a_stack_that_would_crowd_the_cache_is_not_previewed(open_layers, 
     assert await read(await other.load(SIZE, await source.commit(stack), pins), other) == content
 
 
+@in_memory
 @pytest.mark.parametrize("seed", range(12))
 async def test_any_history_reads_like_an_array(seed, open_layers, tmp_path, pins):
     rng = random.Random(seed)
@@ -122,6 +133,7 @@ async def test_any_history_reads_like_an_array(seed, open_layers, tmp_path, pins
         assert await read(source, layers) == content
 
 
+@in_memory
 async def test_a_long_history_stays_shallow_and_keeps_sharing_its_base(open_layers, tmp_path, pins):
     rng, layers = random.Random(0), open_layers()
     model = bytearray(rng.randbytes(SIZE))
@@ -198,6 +210,19 @@ async def test_a_read_waits_while_the_store_is_unavailable(
     assert waiting.cancelled_caught
     (tmp_path / "away").rename(tmp_path / "store")
     assert await read(stack, layers) == content
+
+
+@in_memory
+async def test_reads_that_wait_together_give_one_warning(
+    store, open_layers, tmp_path, mock_clock, nursery, pins, caplog
+):
+    content, layers = random.randbytes(SIZE), open_layers()
+    stack = await layers.load(SIZE, await commit_content(open_layers(), tmp_path, content), pins)
+    store.is_down = True
+    for block in range(0, BLOCKS, 2 * FRAME_BLOCKS):
+        nursery.start_soon(read, stack, layers, block, block + 1)
+    await trio.testing.wait_all_tasks_blocked()
+    assert caplog.text.count("a read waits for the store") == 1
 
 
 async def test_a_failed_commit_leaves_the_next_one_complete(open_layers, tmp_path, pins):
