@@ -16,7 +16,7 @@ from tests.cluster.simulation import Simulation
 from tests.support.repeatable import schedule_by
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def cluster(shared_node, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
     cluster = Cluster(folder)

@@ -38,6 +38,7 @@ class Host(Node):
             frames_port=FRAMES_PORT,
             store=minio.url(),
             max_sandboxes=CAPACITY,
+            pool_size=1,  # Three nodes would spend more time on filling pools than on the tests.
             room_timeout="0s",
             secrets_key_file=str(folder / "secrets.key"),
         )
