@@ -117,13 +117,13 @@ def test_kill_9_leaves_nothing_and_what_ran_is_lost_not_rolled_back(start_node):
     wait_for_links(1)
     before, node = host_state(), start_node(pool_size=2)
     resumed = node.create()
-    paused, *forks = resumed.fork(count=4)
+    paused, *forks = resumed.fork(count=10)
     paused.pause()
     resumed.pause()
     resumed.connect()
     last_snapshot = node.info(resumed)["lastSnapshotID"]
     children = set(node.children())
-    assert len(node.vmms()) == 4
+    assert len(node.vmms()) == 10
     cgroups = {each.parent for each in cgroups_of(min(node.vmms())).values()}
     (holdings,) = (node.store / "holdings").iterdir()
     eventually(lambda: all(each.sandbox_id.encode() in holdings.read_bytes() for each in forks))

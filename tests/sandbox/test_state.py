@@ -33,9 +33,6 @@ def test_children_are_independent_of_the_source_and_of_each_other(sandbox):
     assert run(sandbox, f"echo source > shared; {COUNT}") == "1"
     family = [sandbox, *sandbox.fork(count=3)]
     assert len({each.sandbox_id for each in family}) == 4
-    with ThreadPoolExecutor() as pool:
-        draws = pool.map(lambda each: run(each, "od -An -N16 /dev/urandom"), family)
-        assert len(set(draws)) == 4
     for position, each in enumerate(family):
         run(each, f"echo {position} >> shared; sync" + f"; {COUNT}" * position)
     for position, each in enumerate(family):
@@ -54,6 +51,12 @@ def test_children_are_independent_of_the_source_and_of_each_other(sandbox):
     family[1].kill()
     grandchild.pause()
     assert run(grandchild.connect(), f"cat shared; {COUNT}").split() == ["source", "1", "4"]
+
+
+def test_children_draw_different_random_bytes(sandbox):
+    with ThreadPoolExecutor() as pool:
+        draws = pool.map(lambda each: run(each, "od -An -N16 /dev/urandom"), sandbox.fork(count=8))
+        assert len(set(draws)) == 8
 
 
 def test_a_snapshot_starts_any_number_of_times_with_the_right_clock(node, tidy):
