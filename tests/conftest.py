@@ -46,8 +46,10 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
         items[:] = [x for x in items if not x.get_closest_marker("slow")]
-    # One worker takes a whole file or folder, which shares its fixtures.
     for item in items:
+        if "shared_node" in item.fixturenames:
+            item.add_marker(pytest.mark.vm)  # Or it would never run on Firecracker.
+        # One worker takes a whole file or folder, which shares its fixtures.
         whole = item.path.parent if item.path.parent.name in ("cluster", "teams") else item.path
         item.add_marker(pytest.mark.xdist_group(f"{whole.parent.name}-{whole.stem}"))
 
