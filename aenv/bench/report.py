@@ -67,7 +67,7 @@ class Report:
     def emulation_note(self) -> str:
         if "outer VM" in self.vmm:
             return (
-                "The whole host is an emulated VM, whose clock may count instructions: "
+                "The whole host is an emulated VM, whose clock runs slow: "
                 "the times are no real times, and say nothing about KVM."
             )
         return "Guests are emulated: the times say nothing about KVM."
