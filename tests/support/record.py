@@ -1,4 +1,4 @@
-"""`--record FILE`: keeps each test's outcome, so that a long run can be done in parts."""
+"""`--record=FILE`: keeps each test's outcome, so that a long run can be done in parts."""
 
 import hashlib
 import json
