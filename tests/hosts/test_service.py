@@ -70,16 +70,18 @@ def vmm_cgroups(server):
     return list(server.cgroup.glob("system.slice/aenv.service/aenv-*/vm-*"))
 
 
+@pytest.fixture(scope="class")
+def server():
+    with booted("new") as server:
+        yield server
+
+
+@pytest.fixture(scope="class")
+def works(server):
+    return [start_work(server) for _ in range(WORKERS)]
+
+
 class TestAnInstall:
-    @pytest.fixture(scope="class")
-    def server(self):
-        with booted("new") as server:
-            yield server
-
-    @pytest.fixture(scope="class")
-    def works(self, server):
-        return [start_work(server) for _ in range(WORKERS)]
-
     def test_each_vmm_is_limited_inside_the_service(self, server, works):
         (node,) = server.api.get("/nodes").json()
         assert node["vmm"] == "firecracker"
@@ -106,7 +108,6 @@ class TestAnInstall:
         as_service = "systemd-run --quiet --pipe --wait -p EnvironmentFile=/etc/aenv/environment"
         findings = json.loads(server.run(f"{as_service} sh -c 'aenv doctor; true'"))
         found = {each["check"]: each for each in findings}
-        print(findings)
         # These depend on the outer VM, whose root is an overlay.
         assert "the service allows 20min" in found.pop("stop")["message"]
         assert "unit" not in found.pop("limits")["message"]
@@ -133,6 +134,8 @@ def test_the_installer_upgrades_the_first_release_while_it_runs():
         work = start_work(server)
         add_workers(server.root)
         offline = "PIP_NO_INDEX=1 PIP_FIND_LINKS=/root/wheels PIP_COMPILE=0"
+        # The outer VM's file server keeps a descriptor for each file that this kernel remembers.
+        Path("/proc/sys/vm/drop_caches").write_text("2")
         server.run(f"{offline} /root/aenv/deploy/install.sh")
         server.wait_for_node()
         assert len(server.run("ls /opt/aenv").split()) == 1
