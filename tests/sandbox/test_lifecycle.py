@@ -125,8 +125,7 @@ def test_kill_9_leaves_nothing_and_what_ran_is_lost_not_rolled_back(start_node):
     children = set(node.children())
     assert len(node.vmms()) == 10
     cgroups = {each.parent for each in cgroups_of(min(node.vmms())).values()}
-    (holdings,) = (node.store / "holdings").iterdir()
-    eventually(lambda: all(each.sandbox_id.encode() in holdings.read_bytes() for each in forks))
+    node.wait_until_stored(*forks)
 
     node.stop(signal.SIGKILL)
     eventually(lambda: not any(map(is_alive, children)), "the children to end")

@@ -120,6 +120,7 @@ def test_a_guest_that_waits_for_the_store_costs_a_stop_nothing_else(hasty):
     handle = reader.commands.run(late_read, background=True, stdin=True, timeout=0)
     next(iter(handle))
     handle.disconnect()
+    node.wait_until_stored(reader)
     with no_store(node):
         reader.create_snapshot(name="late")
         reader.commands.send_stdin(handle.pid, "\n")
@@ -178,11 +179,7 @@ def test_a_call_under_way_finishes_or_fails_and_is_never_told_that_the_sandbox_i
 def test_a_node_that_stood_still_past_its_lease_answers_nothing(start_node, tmp_path):
     stopped, other = (start_node(store=str(tmp_path / "store")) for _ in range(2))
     sandbox = stopped.create()
-    eventually(
-        lambda: b"".join(x.read_bytes() for x in (other.store / "holdings").iterdir()).count(
-            sandbox.sandbox_id.encode()
-        )
-    )
+    stopped.wait_until_stored(sandbox)
     stopped.process.send_signal(signal.SIGSTOP)
     with ThreadPoolExecutor() as pool:
         try:

@@ -84,8 +84,7 @@ def test_what_was_never_committed_is_reported_lost_and_not_rolled_back(node):
     began_as = node.info(second)["lastSnapshotID"]
     with no_commits(node):
         second.pause()
-        holdings = max((node.store / "holdings").glob("[!.]*"), key=os.path.getmtime)
-        eventually(lambda: second.sandbox_id.encode() in holdings.read_bytes())
+        node.wait_until_stored(second)
         node.stop(signal.SIGKILL)
     lost = node.start().info(second)
     assert (lost["endReason"], lost["lastSnapshotID"]) == ("node_lost", began_as)

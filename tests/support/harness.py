@@ -117,6 +117,16 @@ class Node:
     def info(self, sandbox):
         return self.api.get(f"/sandboxes/{sandbox.sandbox_id}").json()
 
+    def wait_until_stored(self, *sandboxes):
+        """Wait until the store lists them as running. A loss before that leaves no trace."""
+
+        def are_stored():
+            with suppress(FileNotFoundError):  # That of an earlier start is being deleted.
+                states = b"".join(path.read_bytes() for path in self.store.glob("holdings/[!.]*"))
+                return all(each.sandbox_id.encode() in states for each in sandboxes)
+
+        eventually(are_stored, "the node's state")
+
     def sandbox_ids(self):
         listed = self.api.get("/v2/sandboxes", params={"limit": 1000}).json()
         return {each["sandboxID"] for each in listed}
