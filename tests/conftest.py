@@ -66,9 +66,11 @@ def pytest_testnodedown(node):
 
 def pytest_terminal_summary(terminalreporter, config):
     vmm = config.stash.get(exercised, "")
+    where = "in an emulated outer VM" if os.environ.get("AENV_OUTER_VM") else "on KVM"
     if vmm.startswith("firecracker"):
-        where = "in an emulated outer VM" if os.environ.get("AENV_OUTER_VM") else "on KVM"
         terminalreporter.line(f"Firecracker was exercised: {vmm}, {where}.")
+    elif not vmm and os.environ.get("AENV_VMM") == "firecracker":
+        terminalreporter.line(f"Any guest ran on Firecracker, {where}; none on the shared node.")
     else:
         ran = f"guests ran on {vmm}, emulated" if vmm else "no test used the shared node"
         terminalreporter.line(f"Firecracker was NOT exercised ({ran}); see --firecracker.")
