@@ -27,10 +27,11 @@ def first_error() -> Iterator[None]:
         # No variable may hold an exception here: with its traceback, that would be a cycle.
         if group.split(trio.Cancelled)[1] is None:
             raise
-        raise _first(group) from _first(group).__cause__
+        raise first_of(group) from first_of(group).__cause__
 
 
-def _first(group: BaseExceptionGroup[BaseException]) -> BaseException:
+def first_of(group: BaseExceptionGroup[BaseException]) -> BaseException:
+    """Return the first error in a group, however deep, that is no cancellation."""
     error: BaseException | None = group.split(trio.Cancelled)[1]
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]

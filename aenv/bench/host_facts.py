@@ -47,7 +47,7 @@ def pages_out_early() -> bool:
     return "on" in map(_read, Path("/sys/kernel/mm/damon/admin/kdamonds").glob("*/state"))
 
 
-def summary() -> str:
+def describe_hardware() -> str:
     ram = psutil.virtual_memory().total / GIB
     return f"{usable_cpus()} CPUs ({_cpu_model()}), {ram:.0f} GiB, Linux {_kernel()}"
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from aenv.bench.rows import Series
 from aenv.errors import HostError
-from aenv.tasks import time_limit
+from aenv.tasks import first_of, time_limit
 
 ATTEMPT_TIMEOUT = 300.0
 UNFINISHED = "the run ended early"
@@ -77,7 +77,6 @@ class Level:
         }
 
 
-def describe_error(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return f"{type(error).__name__}: {error}"
+def describe_error(error: Exception) -> str:
+    cause = first_of(error) if isinstance(error, ExceptionGroup) else error
+    return f"{type(cause).__name__}: {cause}"

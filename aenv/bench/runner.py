@@ -121,7 +121,7 @@ class _Run:
         emulation = host_facts.emulation_of(host.driver.name)
         vmm = f"{host.driver.name} {host.driver.version}"
         vmm += f" in {emulation}" * (emulation == "an outer VM")
-        self.report = Report(vmm, bool(emulation), describe_hardware())
+        self.report = Report(vmm, bool(emulation), host_facts.describe_hardware())
         self.report.not_run = dict.fromkeys(names, UNFINISHED)
         self.report.unfinished = "the run is still going, or was killed"
         if save_draft:
@@ -237,7 +237,3 @@ def node_environment(config: Config, vmm: str) -> dict[str, str]:
         "AENV_BASE_CPUS": str(config.base_cpus),
         "AENV_BASE_MEMORY": f"{config.base_memory}B",
     }
-
-
-def describe_hardware() -> str:
-    return host_facts.summary()

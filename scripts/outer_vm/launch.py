@@ -10,7 +10,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -45,8 +44,8 @@ def run_in_outer_vm(command: list[str], assets: Assets) -> int:
     if assets.qemu is None:
         raise HostError("found no QEMU: run `apt-get install qemu-system-x86`")
     # Compiling under emulation is slow, and its results would be gone by the next run.
-    for package_folder in (CHECKOUT / "aenv", sysconfig.get_path("purelib")):
-        compileall.compile_dir(package_folder, quiet=2)
+    # Bootstrap has compiled the packages, but aenv may have been edited since.
+    compileall.compile_dir(CHECKOUT / "aenv", quiet=2)
 
     environment = {**os.environ, "AENV_OUTER_VM": "1", "TMPDIR": "/tmp"}
     # The VM has an empty /tmp, into which it carries only what the command is known to need.

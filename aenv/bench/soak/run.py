@@ -10,8 +10,9 @@ from pathlib import Path
 
 import trio
 
+from aenv.bench.host_facts import describe_hardware
 from aenv.bench.minio import find_minio, run_minio, store_url
-from aenv.bench.runner import describe_hardware, enter_own_namespaces, node_environment
+from aenv.bench.runner import enter_own_namespaces, node_environment
 from aenv.bench.soak import quota_user
 from aenv.bench.soak.checker import RETRY_TIMEOUT, attempt
 from aenv.bench.soak.client import Client
