@@ -1,8 +1,10 @@
 """What guests can reach. Every address here belongs to a host that these tests made."""
 
+import re
 import signal
 import subprocess
 import time
+from contextlib import contextmanager
 
 import pytest
 from e2b import ALL_TRAFFIC, CommandExitException, Sandbox, SandboxException
@@ -57,6 +59,17 @@ def resolve(sandbox, name="far.test", options=""):
 
 def host_says(command):
     return subprocess.run(command, shell=True, check=True, capture_output=True, text=True).stdout
+
+
+@contextmanager
+def counting_pings():
+    """Only pings, since connections of earlier tests still send a packet now and then."""
+    chain = "type filter hook prerouting priority raw; icmp type echo-request counter;"
+    host_says(f"nft 'table ip pings {{ chain count {{ {chain} }}; }}'")
+    try:
+        yield lambda: int(re.search(r"packets (\d+)", host_says("nft list table ip pings"))[1])
+    finally:
+        host_says("nft delete table ip pings")
 
 
 def test_guests_go_out_under_the_hosts_address(guest):
@@ -197,10 +210,11 @@ def test_root_cannot_bypass_the_rules_with_another_address(node, tidy):
     sandbox = node.create(network={"deny_out": [PUBLIC]})
     run(sandbox, "ip address add 10.7.7.7/32 dev eth0", user="root")
     ping = f"ping -c 1 -W 1 -I 10.7.7.7 {PUBLIC} || true"
-    forwarded = "nstat --zeros --ignore --noupdate IpForwDatagrams"
-    before = host_says(forwarded)
-    assert "1 packets transmitted, 0 received" in run(sandbox, ping, user="root")
-    assert host_says(forwarded) == before
+    with counting_pings() as reached_the_host:
+        assert "1 packets transmitted, 0 received" in run(sandbox, ping, user="root")
+        assert reached_the_host() == 0
+        run(sandbox, f"ping -c 1 -W {WAIT_TIMEOUT} {OTHER_PUBLIC}")
+        assert reached_the_host() == 1
 
 
 def test_bad_rules_change_nothing(guest):
