@@ -87,6 +87,8 @@ class VmResources:
                 else:
                     self._vm = await self._driver.boot(hardware, self._vm)
                 self.pager = Pager(self._vm, ram, self._mapped_pins)
+                blocks.on_failed_page[self.slot.uid] = self._abort_if_ram
+                self._exits.callback(blocks.on_failed_page.pop, self.slot.uid)
                 if memory:
                     await self.pager.share_layers()
         except VmmError as error:
@@ -129,6 +131,11 @@ class VmResources:
         self.abort()
         with trio.CancelScope(shield=True):
             await self._exits.aclose()
+
+    def _abort_if_ram(self, name: str) -> None:
+        # A disk gives its guest an error, but KVM tries a page of RAM again for ever.
+        if any(file.is_mapped_through(name) for file in self.pager.files):
+            self.abort()
 
     async def _take_slot(self) -> None:
         self.slot = await self._exits.enter_async_context(self._slots.take())

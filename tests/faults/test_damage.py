@@ -7,10 +7,11 @@ from blake3 import blake3
 from e2b import SandboxException
 
 from aenv.bench.soak import guest_probe
+from aenv.config import MIB
 from aenv.errors import Damaged
 from aenv.storage.envelope import unwrap
 from tests.faults.coverage import SEED
-from tests.support.harness import eventually
+from tests.support.harness import eventually, run
 
 pytestmark = pytest.mark.vm
 
@@ -82,6 +83,31 @@ def test_a_damaged_object_is_named_and_never_reaches_a_guest(harness, rng):
         else:  # It had begun to run.
             harness.kill(sandbox_id)
             harness.expect_restorable("snapshot", info["lastSnapshotID"], cases[sandbox_id][0])
+    harness.require_clean_log()
+
+
+def test_a_guest_that_needs_a_damaged_page_of_ram_ends(harness, rng):
+    """KVM would let the one process wait for ever, while the rest of the guest goes on."""
+    node, content = harness.node, rng.randbytes(4 * MIB)
+    sandbox = node.create(harness.template)
+    sandbox.files.write("/dev/shm/random", content)
+    before = set(node.store.glob("layers/*"))
+    sandbox.pause()
+    harness.kill_node()
+    # Random bytes are stored as they are.
+    middle = content[2 * MIB :][:64]
+    (layer,) = (x for x in set(node.store.glob("layers/*")) - before if middle in x.read_bytes())
+    original = layer.read_bytes()
+    layer.write_bytes(original.replace(middle, bytes(len(middle))))
+    harness.ensure_running(cache=False)
+
+    with pytest.raises(SandboxException) as refusal:  # The resume, if it needs that frame too.
+        run(node.connect(sandbox), "cat /dev/shm/random >/dev/null")
+    if layer.name not in str(refusal.value):
+        assert layer.name in eventually(lambda: node.info(sandbox).get("message"))
+        assert node.info(sandbox)["endReason"] == "crashed"
+    layer.write_bytes(original)
+    harness.kill(sandbox.sandbox_id)
     harness.require_clean_log()
 
 

@@ -44,6 +44,8 @@ class BlockClient:
         self.disk_usage = Usage()
         self.stalled: set[str] = set()  # The COW disks whose writers must wait for room.
         self.on_stall: dict[str, Callable[[], None]] = {}  # Called as each joins or leaves those.
+        # By user id. Called with a file's name when that user cannot read a page of it.
+        self.on_failed_page: dict[int, Callable[[str], None]] = {}
         self._channel = channel
         self._numbers = itertools.count()
         self._pending: dict[int, tuple[str, trio.MemorySendChannel[tuple[str | None, Any]]]] = {}
@@ -61,6 +63,7 @@ class BlockClient:
     ) -> None:
         """Deliver replies to their callers until the server ends."""
         async with trio.open_nursery() as self._nursery:
+            self._nursery.start_soon(self._watch_failed_pages)
             if self._on_stalls:
                 self._nursery.start_soon(self._drop_stale_pages)
                 self._nursery.start_soon(self._watch_disk, self._on_stalls)
@@ -214,6 +217,14 @@ class BlockClient:
             with suppress(OSError):  # It was released.
                 page_cache.drop(self.mount / name)
 
+    async def _watch_failed_pages(self) -> None:
+        """A failure between two calls is missed, but a reader that is stuck fails again."""
+        with suppress(Unavailable):
+            while True:
+                name, user = await self.call("next_failed_page")
+                if callback := self.on_failed_page.get(user):
+                    callback(name)
+
     async def _watch_disk(self, on_stalls: Callable[[], Awaitable[None]]) -> None:
         """Report stalls. Each call tells the server that the last answer has been acted on."""
         with suppress(Unavailable):
@@ -282,6 +293,10 @@ class StackFile(_File, Pinnable):
                     *await self.client.call("layout", self.path.name)
                 )
         return self._layout
+
+    def is_mapped_through(self, name: str) -> bool:
+        """Whether a VMM that maps it may read its pages from that file."""
+        return name in (self._layout.files if self._layout else [self.path.name])
 
     async def own_layers(self) -> list[str]:
         """Name the files of its layout that no other process or open stack has."""

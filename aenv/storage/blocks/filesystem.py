@@ -56,6 +56,7 @@ class _Read(NamedTuple):
     file: File
     offset: int
     size: int
+    user: int
 
     @property
     def blocks(self) -> Run:
@@ -91,6 +92,8 @@ class BlockFilesystem:
         self._speculative_reads: deque[_Read] = deque()
         # Those of them that wait for decoding. Each list has a task, which ends when it empties.
         self._undecoded: dict[File, list[tuple[_Read, list[Part], Pins]]] = {}
+        self._failed_page = "", 0
+        self._page_failed = trio.lowlevel.ParkingLot()
         self._handlers: dict[int, Handler] = {
             Opcode.INIT: lambda number, inode, body: [wire.accept_init(body)],
             Opcode.STATFS: lambda number, inode, body: [wire.STATFS],
@@ -116,6 +119,14 @@ class BlockFilesystem:
         """Have the kernel drop a removed file's pages now, not when memory runs short."""
         with suppress(FileNotFoundError):  # It was never opened.
             await in_thread(os.write, self._device, wire.invalidate_entry(name))
+
+    async def next_failed_page(self) -> tuple[str, int]:
+        """Wait until the read of a single page fails, and return its file and its user id.
+
+        A longer read is mostly read-ahead. If it fails, the kernel asks for the one page it needs.
+        """
+        await self._page_failed.park()
+        return self._failed_page
 
     def _step(self) -> bool:
         """Serve one request, and return whether there may be more.
@@ -176,7 +187,7 @@ class BlockFilesystem:
         size = min(size, file.content.size - offset)
         if size <= 0:
             return []
-        read = _Read(number, file, offset, size)
+        read = _Read(number, file, offset, size, self._requests.user)
         if flags & SPECULATIVE == SPECULATIVE:
             self._speculative_reads.append(read)
             return None
@@ -219,12 +230,20 @@ class BlockFilesystem:
                 is_volume = isinstance(read.file.content, SlottedDisk)
                 pieces = await self._frames.resolve(parts, read_ahead=not is_volume)
             except (AenvError, OSError) as error:
-                _record_fault(read.file, error)
+                self._record_fault(read, error)
         del read.file.reads[waiting]
         if not read.file.reads:
             read.file.waited += (waited := trio.current_time() - read.file.waits_since)
             self.wake_seconds += waited if read.file.page_file else 0
         self._finish(read, pieces)
+
+    def _record_fault(self, read: _Read, error: Exception) -> None:
+        if read.file.fault is None:
+            log.error("a guest's read failed: %s", error)
+        read.file.fault = str(error)
+        if read.size <= BLOCK_SIZE:
+            self._failed_page = read.file.name, read.user
+            self._page_failed.unpark_all()
 
     def _answer_speculative(self, read: _Read) -> None:
         file = read.file
@@ -293,12 +312,6 @@ class BlockFilesystem:
 
 def _attributes(file: File) -> Attributes:
     return Attributes(file.inode, stat.S_IFREG | file.mode, file.owner, file.content.size)
-
-
-def _record_fault(file: File, error: Exception) -> None:
-    if file.fault is None:
-        log.error("a guest's read failed: %s", error)
-    file.fault = str(error)
 
 
 def _error(code: int) -> OSError:

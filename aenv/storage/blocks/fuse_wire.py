@@ -46,6 +46,7 @@ class Opcode(IntEnum):
 UNANSWERED = frozenset({Opcode.FORGET, Opcode.BATCH_FORGET, Opcode.INTERRUPT})
 
 HEADER = struct.Struct("=4xIQQ16x")  # opcode, the request's number, inode
+USER = struct.Struct("=24xI")  # Also in the header: the user id of the process that asks.
 TRANSFER = struct.Struct("=8xQI12xI4x")  # offset, size, the flags that the file was opened with
 STATFS = struct.pack("=40xIII28x", BLOCK_SIZE, 255, BLOCK_SIZE)
 _REPLY = struct.Struct("=IiQ")

@@ -68,6 +68,11 @@ class RequestReader:
             self._splices_left = MAX_SMALL_REQUESTS
         return self._buffer[:length]
 
+    @property
+    def user(self) -> int:
+        """Who made the request that was just received."""
+        return int(wire.USER.unpack_from(self._buffer)[0])
+
     def take_content(self, body: memoryview) -> bytes | PipedContent:
         """Take the content of the write that was just received."""
         content, self._content = self._content, None

@@ -215,6 +215,9 @@ class Calls:
     async def fault(self, name: str) -> str | None:
         return next(filter(None, (file.fault for file in self._files.with_layers(name))), None)
 
+    async def next_failed_page(self) -> tuple[str, int]:
+        return await self._filesystem.next_failed_page()
+
     async def has_slow_reads(self, names: list[str]) -> bool:
         files = (file for name in names for file in self._files.with_layers(name))
         oldest = (next(iter(file.reads.values()), math.inf) for file in files)

@@ -135,6 +135,29 @@ async def test_a_read_that_waits_for_the_store_ends_with_its_file(tmp_path, end,
         assert await read(empty, 0, 1) == bytes(BLOCK_SIZE)
 
 
+async def test_a_page_that_cannot_be_read_is_reported_under_its_reader(tmp_path, pins):
+    record = await commit_uncached(tmp_path)
+    async with open_blocks(tmp_path) as server:
+        client, failed = await server.client(), []
+        stack = await client.load(record, pins)
+        (layer,) = (tmp_path / "store/layers").iterdir()
+        layer.write_bytes(layer.read_bytes().replace(CONTENT[4 * MIB :][:64], bytes(64)))
+        client.on_failed_page = {1234: failed.append, 0: lambda name: failed.append("root")}
+
+        async def read_as_user(block):
+            command = ["dd", f"if={stack.path}", f"bs={BLOCK_SIZE}", f"skip={block}", "count=1"]
+            done = await trio.run_process(command, user=1234, capture_stdout=True, check=False)
+            await client.statistics()  # Its reply follows any report.
+            return done.stdout
+
+        before = 4 * MIB // BLOCK_SIZE - 1  # The kernel reads ahead, into the damaged frame.
+        assert await read_as_user(before) == CONTENT[4 * MIB - BLOCK_SIZE : 4 * MIB]
+        assert failed == []
+        assert await read_as_user(before + 1) == b""
+        assert set(failed) == {stack.path.name}
+        assert layer.name in await stack.fault()
+
+
 async def test_memory_comes_back_from_cow_disks_but_not_from_stacks(tmp_path, pins):
     record, model = await commit_uncached(tmp_path), bytearray(CONTENT)
     async with open_blocks(tmp_path) as server:
