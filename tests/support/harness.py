@@ -18,8 +18,8 @@ from e2b import Sandbox
 
 from aenv.home import read_client_variables
 
-# Inside the outer VM everything is emulated twice over.
-WAIT_TIMEOUT = 600 if os.environ.get("AENV_OUTER_VM") else 90
+# The outer VM emulates everything twice over, and its seconds are four times as long.
+WAIT_TIMEOUT = 150 if os.environ.get("AENV_OUTER_VM") else 90
 BASE_CPUS = int(os.environ.get("AENV_BASE_CPUS", 2))
 WORKER = "aenv.node.workers.worker"
 AENV = [sys.executable, "-m", "aenv"]
