@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from e2b import BuildException, SandboxException, Template, TemplateException
 
-from tests.support.harness import eventually, run
+from tests.support.harness import BASE_CPUS, eventually, run
 
 pytestmark = [pytest.mark.vm, pytest.mark.usefixtures("tidy")]
 
@@ -91,7 +91,7 @@ def test_describe_and_delete(node, build, name):
     info = Template.get_info(name)
     assert (info.build_count, info.build_status.value) == (2, "error")
     assert info.default_build.build_id == built.build_id
-    assert (info.default_build.cpu_count, info.default_build.memory_mb) == (2, 512)
+    assert (info.default_build.cpu_count, info.default_build.memory_mb) == (BASE_CPUS, 512)
     assert Template.get_info("base").default_build.disk_size_mb == 10240
 
     sandbox = node.create(name)
