@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 import trio
+from typer.main import get_command
 
+from aenv.cli import app
 from aenv.cli.doctor import firewall, host, peers, store
 from aenv.cli.doctor.command import print_findings
 from aenv.cli.doctor.findings import Finding, run_check
@@ -72,6 +74,16 @@ def test_it_runs_a_guest_beside_a_node_and_changes_nothing(node, sandbox):
     assert with_status("ok", findings) == findings.keys() - emulated
     assert with_status("warning", findings) == emulated
     assert ("no security boundary" in findings["kvm"].message) == bool(emulated)
+
+
+@pytest.mark.parametrize("name", ["doctor", "config"])
+def test_it_takes_every_flag_of_the_node(name):
+    def flags(name):
+        return {
+            flag for each in get_command(app).get_command(None, name).params for flag in each.opts
+        }
+
+    assert flags(name) >= flags("serve") >= {"--listen"}
 
 
 def test_each_fault_is_named_with_its_fix_and_the_rest_is_still_checked(tmp_path):

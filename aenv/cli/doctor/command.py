@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from aenv.cli.options import ClusterOption, ConfigOption, HomeOption, JsonOption, StoreOption
+from aenv.cli.options import (
+    ClusterOption,
+    ConfigOption,
+    HomeOption,
+    JsonOption,
+    ListenOption,
+    StoreOption,
+)
 from aenv.cli.output import print_json, printable, wants_json
 from aenv.config import load_config
 
@@ -22,6 +29,7 @@ _MARGIN = " " * 21
 
 def doctor(
     home: HomeOption = None,
+    listen: ListenOption = None,
     store: StoreOption = None,
     cluster: ClusterOption = None,
     config: ConfigOption = None,
@@ -33,7 +41,7 @@ def doctor(
     """
     from aenv.cli.doctor.checks import run_checks
 
-    settings = load_config(config, home=home, store=store, cluster=cluster)
+    settings = load_config(config, home=home, listen=listen, store=store, cluster=cluster)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it cleans up then too.
     with closing(run_checks(settings)) as results:
         if wants_json(as_json):
