@@ -44,7 +44,6 @@ class RequestReader:
     def __init__(self, device: int) -> None:
         self._device = device
         self._buffer = memoryview(bytearray(wire.MAX_REQUEST))
-        self._pipe: tuple[int, int] | None = None
         self._splices_left = 0
         self._open_pipes: set[int] = set()
         self._content: PipedContent | None = None
@@ -56,13 +55,8 @@ class RequestReader:
             self._content = None
         if self._splices_left and len(self._open_pipes) < MAX_PIPES:
             self._splices_left -= 1
-            self._pipe = self._pipe or _open_pipe()
-            if self._pipe:
-                return self._splice(*self._pipe)
-        elif self._pipe:
-            for descriptor in self._pipe:
-                os.close(descriptor)
-            self._pipe = None
+            if pipe := _open_pipe():
+                return self._splice(*pipe)
         length = os.readv(self._device, [self._buffer])
         if length >= MIN_PIPED_SIZE:
             self._splices_left = MAX_SMALL_REQUESTS
@@ -79,17 +73,22 @@ class RequestReader:
         return bytes(body[wire.TRANSFER.size :]) if content is None else content
 
     def _splice(self, output: int, input: int) -> memoryview:
-        length = os.splice(self._device, input, wire.MAX_REQUEST)
-        if length < MIN_PIPED_SIZE:
-            return self._buffer[: os.readv(output, [self._buffer])]
-        os.readv(output, [head := self._buffer[:_HEAD_SIZE]])
-        if wire.HEADER.unpack_from(head)[0] != wire.Opcode.WRITE:
-            os.readv(output, [self._buffer[_HEAD_SIZE:]])
-            return self._buffer[:length]
-        os.close(input)
-        self._pipe, self._splices_left = None, MAX_SMALL_REQUESTS
-        self._content = PipedContent(output, length - _HEAD_SIZE, self._open_pipes)
-        return head
+        """Take a request through a new pipe, which stays open only if it holds a write."""
+        try:
+            length = os.splice(self._device, input, wire.MAX_REQUEST)
+            if length < MIN_PIPED_SIZE:
+                return self._buffer[: os.readv(output, [self._buffer])]
+            os.readv(output, [head := self._buffer[:_HEAD_SIZE]])
+            if wire.HEADER.unpack_from(head)[0] != wire.Opcode.WRITE:
+                os.readv(output, [self._buffer[_HEAD_SIZE:]])
+                return self._buffer[:length]
+            self._splices_left = MAX_SMALL_REQUESTS
+            self._content = PipedContent(output, length - _HEAD_SIZE, self._open_pipes)
+            return head
+        finally:
+            os.close(input)
+            if self._content is None:
+                os.close(output)
 
 
 def _open_pipe() -> tuple[int, int] | None:

@@ -236,8 +236,13 @@ async def test_large_writes_wait_in_a_bounded_number_of_pipes(server, monkeypatc
     expected = errno.EIO if end == "released" else written(bytes(size))
     assert [await server.reply(number) for number in writes[1:]] == [expected] * 5
     assert end == "released" or await server.read(server.disk, 7) == b"\5" * BLOCK_SIZE
-    for _ in range(request_reader.MAX_SMALL_REQUESTS):
-        await server.read(server.neighbour, 0)
+    assert count_pipes() == before
+
+
+async def test_an_idle_server_keeps_no_pipe(server):
+    before = count_pipes()
+    await server.write(server.neighbour, 0, bytes(request_reader.MIN_PIPED_SIZE))
+    assert await server.read(server.neighbour, 0) == bytes(BLOCK_SIZE)
     assert count_pipes() == before
 
 
