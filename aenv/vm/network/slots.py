@@ -116,10 +116,12 @@ class SlotPool:
             self._add(await self._make())  # Fail now on a host where none can be made.
             async with trio.open_nursery() as self._nursery:
                 task_status.started()
-                while True:
-                    await self._refill()
+                try:
+                    while True:
+                        await self._refill()
+                finally:
+                    self._nursery = None  # It closes with its last task, before this one wakes.
         finally:
-            self._nursery = None
             while self._ready:
                 os.close(self._ready.pop()[0].namespace)
 

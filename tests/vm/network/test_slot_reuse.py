@@ -10,6 +10,7 @@ from ipaddress import IPv4Network
 
 import pytest
 import trio
+from trio.testing import wait_all_tasks_blocked
 
 from aenv.vm import linux
 from aenv.vm.isolation.child_processes import open_launcher
@@ -215,3 +216,21 @@ async def test_a_slot_that_cannot_be_wiped_is_not_used_again(spoil):
             assert second.inode != first.inode
         if left:
             left.close()
+
+
+async def test_a_pool_that_is_stopping_closes_what_comes_back(server):
+    """It waits for a wipe, and a task that started as that ends would find no nursery."""
+    async with (
+        open_launcher() as launcher,
+        open_hub(launcher, [], []) as hub,
+        trio.open_nursery() as nursery,
+    ):
+        pool = SlotPool(hub, 1, None)
+        await nursery.start(pool.refill_forever)
+        with trio.CancelScope(shield=True):
+            async with pool.take() as late, pool._limiter:  # noqa: SLF001
+                async with pool.take():
+                    pool._limiter.total_tokens = 1  # noqa: SLF001  So this one's wipe waits.
+                nursery.cancel_scope.cancel()
+                await wait_all_tasks_blocked()
+    assert not late.is_reusable
