@@ -15,7 +15,12 @@ from aenv.vm.isolation.child_processes import enter_private_mounts
 from tests.support.harness import Node, copy_store
 from tests.support.mounts import tmpfs_on
 
-pytest_plugins = ["tests.support.docker", "tests.support.minio", "tests.support.record"]
+pytest_plugins = [
+    "tests.support.docker",
+    "tests.support.minio",
+    "tests.support.module_node",
+    "tests.support.record",
+]
 
 exercised = pytest.StashKey[str]()
 

@@ -9,7 +9,6 @@ from e2b import AsyncSandbox, Sandbox
 
 from aenv.vm import linux
 from tests.api.fake_network import RESOLV_CONF, NameServer
-from tests.support.module_node import start_module_node  # noqa: F401
 
 
 class BlockingWrapper:

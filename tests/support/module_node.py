@@ -1,4 +1,4 @@
-"""A fixture for nodes that the tests of one module share. A `conftest.py` imports it."""
+"""A fixture for nodes that the tests of one module share."""
 
 import shutil
 import signal

@@ -5,7 +5,6 @@ import pytest
 from e2b import Template
 
 from tests.support.harness import AENV
-from tests.support.module_node import start_module_node  # noqa: F401
 from tests.template.images.registry import private_registry, registry  # noqa: F401
 
 

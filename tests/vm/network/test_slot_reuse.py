@@ -218,7 +218,7 @@ async def test_a_slot_that_cannot_be_wiped_is_not_used_again(spoil):
             left.close()
 
 
-async def test_a_pool_that_is_stopping_closes_what_comes_back(server):
+async def test_a_pool_that_is_stopping_closes_what_comes_back():
     """It waits for a wipe, and a task that started as that ends would find no nursery."""
     async with (
         open_launcher() as launcher,

@@ -1,1 +1,0 @@
-from tests.support.module_node import start_module_node  # noqa: F401
