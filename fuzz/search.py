@@ -9,7 +9,7 @@ from fuzz.sanitized import compile_decoder
 # Later options override these.
 DEFAULTS = ["-max_len=16384", "-timeout=10", "-print_final_stats=1"]
 # aenv relies on these to read hostile bytes, so their branches guide the search too.
-INSTRUMENTED = ["aenv", "tarfile", "gzip", "multipart", "e2b_dockerfile_utils"]
+INSTRUMENTED = ["aenv", "tarfile", "gzip", "multipart", "e2b_dockerfile_utils", "dns", "h11"]
 
 
 def search(target: str, *options: str) -> None:

@@ -177,7 +177,7 @@ class BuildJob:
             start = services.booter.starting_point(self._latest, self._inherited, self._size)
             self._log.write("Restoring the machine" if start.memory else "Booting the machine")
             machine = await self._open_machine(start)
-            steps = StepRunner(machine, self._recipe, services.uploads, self._base.guest.env)
+            steps = StepRunner(machine, self._recipe, services, self._base.guest.env)
             if start.memory:
                 await supervise(machine, steps.kill_processes)
             elif self._latest is self._base and not self._is_on_template:

@@ -1,19 +1,13 @@
 """A build's recipe: its base, steps and start command. No I/O."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from e2b_dockerfile_utils import ShellLex
-
 from aenv.build_plan import Plan
-from aenv.errors import InvalidRequest
 from aenv.image_names import UPLOADED, Login, Name
 
 Kind = Literal["RUN", "COPY", "ENV", "ARG", "WORKDIR", "USER"]
-
-_REFERENCE = re.compile(r"\\\$|\$[A-Za-z_]\w*|\$\{(?:[^{}]|\{[^{}]*\})*\}", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -72,13 +66,3 @@ class Recipe:
 
     def names_set_by(self, kind: Literal["ENV", "ARG"]) -> set[str]:
         return {name for step in self.steps if step.kind == kind for name in step.args[::2]}
-
-    def expand(self, word: str, env: Mapping[str, str]) -> str:
-        """Expand variables as Docker does. The rest of a value from an SDK is left unchanged."""
-        lexer = ShellLex(self.escape or "\\", env=env, skip_unset_env=False)
-        try:
-            if self.escape:
-                return lexer.process_word(word)
-            return _REFERENCE.sub(lambda found: lexer.process_word(found[0]), word)
-        except ValueError as error:
-            raise InvalidRequest(str(error)) from None

@@ -16,8 +16,9 @@ from aenv.image_config import DEFAULT_PATH
 from aenv.sandbox.machine import Machine
 from aenv.template.builds.build_store import BuildLog
 from aenv.template.builds.copy_archive import Placement, find_source, repack
+from aenv.template.builds.expansion import expand_words
 from aenv.template.builds.recipe import Recipe, Step
-from aenv.template.builds.uploads import Uploads
+from aenv.template.builds.services import BuildServices
 from aenv.template.guest_commands import (
     TOOLS,
     Log,
@@ -55,13 +56,14 @@ def in_step(log: BuildLog, step: str, location: str) -> Iterator[None]:
 
 class StepRunner:
     def __init__(
-        self, machine: Machine, recipe: Recipe, uploads: Uploads, inherited: Collection[str]
+        self, machine: Machine, recipe: Recipe, services: BuildServices, inherited: Collection[str]
     ) -> None:
         """`inherited` names the variables of the image or template that the build began with."""
         self.machine = machine
         self._guest = machine.guest
         self._recipe = recipe
-        self._uploads = uploads
+        self._uploads = services.uploads
+        self._launcher = services.host.launcher
         self._inherited = inherited
 
     async def adapt_image(self) -> None:
@@ -95,22 +97,27 @@ class StepRunner:
             return
         user = await self._user()
         given = {"PATH": DEFAULT_PATH, "HOME": user.home, "USER": user.name}
-        expand = partial(self._recipe.expand, env=given | self.machine.settings.env)
+        env = given | self.machine.settings.env
+        expand = partial(expand_words, self._launcher, env=env, escape=self._recipe.escape)
         match step.kind:
             case "ENV" | "ARG":
                 kept = self._inherited if step.kind == "ARG" else ()
                 pairs = zip(step.args[::2], step.args[1::2], strict=True)
-                self._set_env({name: expand(value) for name, value in pairs if name not in kept})
+                words = {name: word for name, word in pairs if name not in kept}
+                self._set_env(dict(zip(words, await expand([*words.values()]), strict=True)))
             case "USER":
-                await self._ensure_user(name := expand(step.args[0]))
+                (name,) = await expand(step.args)
+                await self._ensure_user(name)
                 self._set(user=name)
             case "WORKDIR":
-                path = self._resolve(expand(step.args[0]), user)
+                (folder,) = await expand(step.args)
+                path = self._resolve(folder, user)
                 await self._make_directory(path, user)
                 self._set(workdir=path)
             case "COPY":
                 source, destination, owner, mode = (*step.args, "", "")[:4]
-                await self._copy(step, source, expand(destination), expand(owner), mode)
+                destination, owner = await expand([destination, owner])
+                await self._copy(step, source, destination, owner, mode)
 
     async def _run_command(self, step: Step, log: Log) -> None:
         script, user = (*step.args, "")[:2]

@@ -82,6 +82,21 @@ def test_failing_steps(fail):
     assert message.startswith("step 1, RUN: the guest ended")
 
 
+@pytest.mark.parametrize(
+    ("word", "cause"),
+    [
+        ("${A#*a*a*a*a*a*a*b}", "expanding its variables took over 5 s of CPU"),
+        ("${A//?/$A}", "expanding its variables took over 256 MiB of memory"),
+        ("$A" * 11, "its variables expand to over 1048576 characters"),
+        ("${NONE:?$A is it}", "a" * 994 + " is it"),
+    ],
+    ids=["time", "memory", "result", "message"],
+)
+def test_a_word_that_costs_too_much_to_expand_fails_only_its_build(fail, word, cause):
+    template = base().set_envs({"A": "a" * 100_000}).set_envs({"B": word})
+    assert fail(template) == ("2", f"step 2, ENV: {cause}")
+
+
 def test_a_start_command_that_fails(fail):
     step, message = fail(base().set_start_cmd("echo no port; exit 9", "false"))
     assert step == "finalize"
