@@ -84,7 +84,8 @@ class FirecrackerVm(Vm):
             raise VmmError(f"Firecracker refused {target}: {reply.decode(errors='replace')}")
 
     async def _limit_disk(self, name: str, rate: int) -> None:
-        limiter = {"bandwidth": {"size": rate, "refill_time": 1000}}
+        # A bucket refills only once it is empty, so after a rest it lets twice its size through.
+        limiter = {"bandwidth": {"size": rate // 2, "refill_time": 500}}
         await self.call("PATCH", f"/drives/{name}", drive_id=name, rate_limiter=limiter)
 
     async def _connect(self) -> trio.socket.SocketType:
