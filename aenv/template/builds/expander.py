@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from e2b_dockerfile_utils import ShellLex
 
+MAX_CPU_SECONDS = 5
 MAX_MEMORY = 256 << 20
 MAX_RESULT_LENGTH = 1 << 20
 MAX_MESSAGE_LENGTH = 1000
@@ -26,7 +27,6 @@ class Request(NamedTuple):
     words: list[str]
     env: Mapping[str, str]
     escape: str | None
-    cpu_seconds: int
 
 
 def expand(word: str, env: Mapping[str, str], escape: str | None) -> str:
@@ -54,7 +54,7 @@ def main() -> None:
         request = Request(*json.load(file))
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY, MAX_MEMORY))
-        resource.setrlimit(resource.RLIMIT_CPU, (request.cpu_seconds, request.cpu_seconds + 1))
+        resource.setrlimit(resource.RLIMIT_CPU, (MAX_CPU_SECONDS, MAX_CPU_SECONDS + 1))
         answer = _answer(request)
         file.seek(0)
         file.truncate()

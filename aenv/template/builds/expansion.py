@@ -10,8 +10,6 @@ from aenv.errors import HostError, InvalidRequest
 from aenv.template.builds import expander
 from aenv.vm.isolation.child_processes import Launcher
 
-MAX_CPU_SECONDS = 5
-
 
 async def expand_words(
     launcher: Launcher, words: Sequence[str], env: Mapping[str, str], escape: str | None
@@ -20,7 +18,7 @@ async def expand_words(
     if not escape and not any("$" in word for word in words):
         return list(words)
     with open(os.memfd_create("words"), "r+") as file:  # noqa: ASYNC230
-        json.dump(expander.Request(list(words), env, escape, MAX_CPU_SECONDS), file)
+        json.dump(expander.Request(list(words), env, escape), file)
         file.seek(0)
         command = sys.executable, "-P", "-m", expander.__name__
         child = await launcher.spawn(command, stdin=file.fileno())
@@ -29,7 +27,9 @@ async def expand_words(
         finally:
             await child.kill()
         if child.returncode == -signal.SIGXCPU:
-            raise InvalidRequest(f"expanding its variables took over {MAX_CPU_SECONDS} s of CPU")
+            raise InvalidRequest(
+                f"expanding its variables took over {expander.MAX_CPU_SECONDS} s of CPU"
+            )
         if child.returncode:
             last_words = child.output[-expander.MAX_MESSAGE_LENGTH :]
             raise HostError(f"the expander ended with status {child.returncode}: {last_words}")
