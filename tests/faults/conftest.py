@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import pytest
 
 from tests.faults.counts import PROPERTY, Counts, Part
@@ -33,15 +35,21 @@ def pytest_terminal_summary(terminalreporter, config):
 
 
 @pytest.fixture(scope="package")
-def shared_harness(shared_node, tmp_path_factory):
-    harness = FaultHarness(
-        tmp_path_factory.mktemp("faults"), shared_node.home.with_name("pristine")
-    )
-    try:
-        yield harness
-        harness.verify_restorable()
-    finally:
-        harness.close()
+def start_harness(shared_node, tmp_path_factory):
+    def start():
+        pristine = shared_node.home.with_name("pristine")
+        harness = FaultHarness(tmp_path_factory.mktemp("faults"), pristine)
+        stack.callback(harness.close)
+        stack.callback(harness.verify_restorable)
+        return harness
+
+    with ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture(scope="package")
+def shared_harness(start_harness):
+    return start_harness()
 
 
 @pytest.fixture

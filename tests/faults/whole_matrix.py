@@ -37,6 +37,17 @@ def passed_before():
     return cache(lambda _: [])
 
 
+@pytest.fixture(scope="module")
+def harness_for(start_harness):
+    return cache(lambda _: start_harness())
+
+
+@pytest.fixture
+def shared_harness(harness_for, operation):
+    """The collector has its own store, or each record that other cases left would be a step."""
+    return harness_for(OPERATIONS[operation].reads_whole_store)
+
+
 @pytest.mark.parametrize(("operation", "part"), list(parts()))
 def test_matrix(harness, passed_before, record_property, operation, part):
     runner, steps = Runner(harness, operation), discover_steps(harness, operation)
