@@ -34,6 +34,7 @@ _HINTS = {
     r"^team (\S+) still has": r"`aenv team delete --force \1` does that.",
     r"no node has room": "Make room with `aenv pause` or `aenv rm`; `aenv top` shows the load.",
     r"is neither of sandbox (\w+) nor": r"`aenv tree \1` shows where it can go back to.",
+    r"^(Not Found|Method Not Allowed): [A-Z]+ /": "The node may be older than this client.",
 }
 
 

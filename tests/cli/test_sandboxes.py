@@ -6,6 +6,7 @@ import re
 import pytest
 
 from aenv.cli.output import seconds_until
+from aenv.client.api import ApiError, connect
 from tests.cli.helpers import aenv, as_json, error_of, invoke, spawn
 from tests.support.harness import WAIT_TIMEOUT, eventually, size_of
 
@@ -124,3 +125,9 @@ def test_a_list_has_every_page(node, monkeypatch):
 )
 def test_a_usage_error_is_named(node, words, advice):
     assert advice in " ".join(re.sub(r"\x1b\[.*?m|│", "", error_of(*words)).split())
+
+
+@pytest.mark.parametrize(("method", "path"), [("GET", "/of-a-later-release"), ("PUT", "/nodes")])
+def test_a_route_that_the_node_lacks_points_to_its_age(node, method, path):
+    with connect() as client, pytest.raises(ApiError, match="may be older than this client"):
+        client.call(method, path)
