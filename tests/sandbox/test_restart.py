@@ -5,8 +5,6 @@ import re
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 from e2b import Sandbox
@@ -14,6 +12,7 @@ from e2b import Sandbox
 from tests.support.counter import COUNT, start_counter
 from tests.support.harness import AENV, WAIT_TIMEOUT, eventually, run
 from tests.support.module_node import reset
+from tests.support.store_outage import cache_ram, no_store
 
 pytestmark = pytest.mark.vm
 
@@ -40,23 +39,6 @@ def hasty(start_module_node, tmp_path_factory):
 def shown(node, sandbox):
     info = node.info(sandbox)
     return {field: info[field] for field in SHOWN}
-
-
-@contextmanager
-def no_store(node):
-    aside = node.store.with_name("aside")
-    node.store.rename(aside)
-    try:
-        yield
-    finally:
-        aside.rename(node.store)
-
-
-def cache_ram(node, sandbox):
-    """Even an idle guest may touch a page that only the store has, and then cannot be captured."""
-    with Path(f"/proc/{node.vmm_of(sandbox)}/cwd/ram").open("rb") as ram:
-        while ram.read(1 << 20):
-            pass
 
 
 def test_a_sandbox_answers_its_next_call_with_its_deadline_as_it_was(start_node, tmp_path):

@@ -1,8 +1,10 @@
 """One node of the release beside two of this checkout. Each class leaves what the next needs."""
 
+import os
 import re
 import signal
 import subprocess
+import time
 from functools import partial
 from itertools import count, product
 from types import SimpleNamespace
@@ -15,8 +17,9 @@ from e2b import Sandbox, Template
 from aenv.cluster.placement import responsible_node
 from aenv.storage.manifests import Manifests
 from aenv.storage.stores.directory import DirectoryStore
+from aenv.template.template_cache import TRUSTED_FOR
 from tests.api.helpers import routing, start_server
-from tests.support.harness import WAIT_TIMEOUT, Node, copy_store, eventually, run
+from tests.support.harness import AENV, WAIT_TIMEOUT, Node, copy_store, eventually, run
 from tests.support.note_volume import NoteVolume
 
 OLD, NEW = "oldold", "newnew"
@@ -105,6 +108,25 @@ class TestWhatBothReleasesOffer:
             (sandbox_id,) = {reply.raise_for_status().json()["sandboxID"] for reply in replies}
             nodes[1].api.delete(f"/sandboxes/{sandbox_id}")
 
+    def test_a_moved_tag_is_seen_on_every_node(self, nodes):
+        old, new, third = nodes
+
+        def note_on(node):
+            return run(create_on(node, "moving"), "cat note")
+
+        def move_tag(node, note):
+            run(sandbox := create_on(node), f"echo {note} > note")
+            sandbox.create_snapshot("moving")
+            sandbox.kill()
+
+        move_tag(new, "first")
+        assert note_on(third) == "first"
+        move_tag(new, "second")
+        assert (note_on(third), note_on(old)) == ("second", "second")
+        move_tag(old, "third")
+        time.sleep(TRUSTED_FOR)
+        assert note_on(third) == "third"
+
     def test_the_old_node_keeps_labels_but_no_history_and_gives_no_diff(self, nodes):
         old, new, third = nodes
         sandbox = create_on(new)
@@ -148,6 +170,14 @@ class TestWhatOnlyNewNodesOffer:
         bodies = {"/v2/sandboxes": {"templateID": "base", "network": network}}
         bodies |= {"/volumes": {"name": "v"}, "/secrets": {"name": "s", "value": "v"}}
         assert {old.api.post(path, json=x).status_code for path, x in bodies.items()} == {501}
+
+    def test_aenv_build_fails_on_the_old_node_and_leaves_no_template(self, nodes, tmp_path):
+        (tmp_path / "Dockerfile").write_text("FROM e2bdev/base\nRUN true\n")
+        command = [*AENV, "build", tmp_path, "--name", "planned"]
+        variables = os.environ | nodes[0].variables
+        result = subprocess.run(command, env=variables, capture_output=True, text=True)
+        assert (result.returncode, "older" in result.stderr) == (1, True), result.stderr
+        assert "planned" not in nodes[1].api.get("/templates").text
 
     def test_a_secret_is_made_whichever_node_its_idempotency_key_names(self, nodes):
         headers = {"Idempotency-Key": key_of_the_old_node()}
