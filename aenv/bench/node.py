@@ -26,6 +26,7 @@ SDK_THREADS = 128
 LIFETIME = 7200  # Of each sandbox, in seconds.
 # In a node's environment, this names the Python that runs it, if that is not the benchmark's.
 INTERPRETER = "BENCH_PYTHON"
+NO_SLEEP = {"AENV_SLEEP_AFTER": "0s"}
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -2,23 +2,27 @@
 
 import json
 import logging
+from contextlib import nullcontext
 from datetime import datetime
 from functools import partial
 from itertools import chain, count, pairwise, repeat
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 import trio
 from typer.testing import CliRunner
 
-from aenv.bench import runner
+from aenv.bench import context, runner
 from aenv.bench.breakdown import Clocks, split
+from aenv.bench.catalog import SCENARIOS
 from aenv.bench.cgroup import MemoryCgroup
-from aenv.bench.context import BenchContext
+from aenv.bench.context import BenchContext, NotRun
 from aenv.bench.health_probe import INTERVAL_MS
 from aenv.bench.node import Timing
 from aenv.bench.probes import waits
 from aenv.bench.report import Report
 from aenv.bench.rows import Breakdown, Row, Series, markdown
+from aenv.bench.scenarios import memory
 from aenv.bench.scenarios.capture import allowance
 from aenv.bench.waiting import in_turns, read_when_stable, wait_until_idle
 from aenv.cli import app
@@ -124,6 +128,17 @@ def test_both_kinds_of_cgroup_count_swap(tmp_path, files):
     for name, content in files.items():
         (tmp_path / f"memory.{name}").write_text(f"{content}\n")
     assert (MemoryCgroup(tmp_path).used_mib(), MemoryCgroup(tmp_path).page_cache_mib()) == (7, 2)
+
+
+@pytest.mark.parametrize("name", ["idle", "page-cache", "density"])
+async def test_rows_of_sharing_come_from_guests_that_do_not_sleep(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "memory_cgroup", lambda: nullcontext(Mock()))
+    monkeypatch.setattr(context, "run_node", run_node := Mock(side_effect=NotRun))
+    node = AsyncMock(home=tmp_path / "node", sandbox=lambda: nullcontext(Mock()))
+    with pytest.raises(NotRun):
+        await SCENARIOS[name].run(BenchContext(node, None, None, 1, {}, None))
+    _, environment, _ = run_node.call_args.args
+    assert environment["AENV_SLEEP_AFTER"] == "0s"
 
 
 async def test_a_failed_scenario_costs_no_other_its_rows(caplog):

@@ -1,4 +1,7 @@
-"""How much of the host's memory sandboxes and transfers take, with everything counted."""
+"""How much of the host's memory sandboxes and transfers take, with everything counted.
+
+Guests do not sleep here, since that would hide what they fail to share or to give back.
+"""
 
 import io
 import logging
@@ -14,7 +17,7 @@ from aenv.bench import workloads
 from aenv.bench.cgroup import MemoryCgroup, memory_cgroup
 from aenv.bench.context import BenchContext
 from aenv.bench.host_facts import pages_out_early
-from aenv.bench.node import SDK_TIMEOUT, BenchNode
+from aenv.bench.node import NO_SLEEP, SDK_TIMEOUT, BenchNode
 from aenv.bench.procfs import drop_page_cache, private_guest_mib, programs_mib, status_mib
 from aenv.bench.rows import Row, Series
 from aenv.bench.waiting import read_when_stable
@@ -36,13 +39,14 @@ log = logging.getLogger(__name__)
 
 
 async def idle_children(bench: BenchContext) -> list[Row]:
-    node = bench.node
-    async with node.sandbox() as source:
-        children = await node.fork(source, IDLE_CHILDREN)
-    await trio.sleep(IDLE_SECONDS)
-    vmm_of = {sandbox_id: pid for pid, sandbox_id in node.vmms().items()}
-    private = Series("aenv", [private_guest_mib(vmm_of[each.sandbox_id]) for each in children])
-    await node.kill(*children)
+    async with bench.second_node("idle", **NO_SLEEP) as node:
+        async with node.sandbox() as source:
+            children = await node.fork(source, IDLE_CHILDREN)
+        await trio.sleep(IDLE_SECONDS)
+        vmm_of = {sandbox_id: pid for pid, sandbox_id in node.vmms().items()}
+        private = Series("aenv", [private_guest_mib(vmm_of[x.sandbox_id]) for x in children])
+        await node.kill(*children)
+        await node.stop()
     return [Row("private guest RAM of an idle child", "MiB", private, at_most=8)]
 
 
@@ -90,7 +94,7 @@ def _output(sandbox: Sandbox) -> int:
 async def overcommit(bench: BenchContext) -> list[Row]:
     count = bench.scaled(SANDBOXES)
     await bench.node.kill(await bench.node.create(memory_mb=GUEST_MIB))  # It boots the template.
-    async with node_in_cgroup(bench) as (node, group):
+    async with node_in_cgroup(bench, **NO_SLEEP) as (node, group):
 
         async def work() -> Sandbox:
             sandbox = await node.create(memory_mb=GUEST_MIB)
@@ -120,7 +124,7 @@ async def shared_reads(bench: BenchContext) -> list[Row]:
         options = f"bs=1M count={SHARED_MIB} iflag=fullblock oflag=direct conv=fsync"
         await bench.node.run(source, f"dd if=/dev/urandom of=shared {options}")
         snapshot = await bench.node.call(source.create_snapshot)
-    async with node_in_cgroup(bench) as (node, group):
+    async with node_in_cgroup(bench, **NO_SLEEP) as (node, group):
         children = [await node.create_and_run(snapshot.snapshot_id) for _ in range(count)]
         before = await read_when_stable(group.page_cache_mib, STABLE_FOR, PAGE_CACHE_TIMEOUT)
         await gather(partial(node.run, child, "cat shared > /dev/null") for child in children)
@@ -135,11 +139,16 @@ async def shared_reads(bench: BenchContext) -> list[Row]:
 
 
 @asynccontextmanager
-async def node_in_cgroup(bench: BenchContext) -> AsyncIterator[tuple[BenchNode, MemoryCgroup]]:
+async def node_in_cgroup(
+    bench: BenchContext, **settings: str
+) -> AsyncIterator[tuple[BenchNode, MemoryCgroup]]:
     """Run a new node in a cgroup, which is charged for every page that it reads from the store."""
     if pages_out_early():
         log.warning("this host runs DAMON, which may drop unused page cache and flatter this row")
     await trio.to_thread.run_sync(drop_page_cache, bench.node.home / "store")
-    async with memory_cgroup() as group, bench.second_node("metered", group.prefix) as node:
+    async with (
+        memory_cgroup() as group,
+        bench.second_node("metered", group.prefix, **settings) as node,
+    ):
         yield node, group
         await node.stop()

@@ -11,7 +11,7 @@ from e2b import Sandbox
 from aenv.bench import workloads
 from aenv.bench.context import BenchContext
 from aenv.bench.guest_memory import guest_memory_mib, require_fincore
-from aenv.bench.node import LIFETIME, BenchNode, run_node
+from aenv.bench.node import LIFETIME, NO_SLEEP, BenchNode, run_node
 from aenv.bench.procfs import cpu_ms, written_mib
 from aenv.bench.rows import Row, Series
 from aenv.bench.waiting import read_when_stable, wait_until_idle
@@ -29,7 +29,7 @@ async def resumed(bench: BenchContext) -> list[Row]:
     """Sleep is off, or it would hide what is not shared."""
     require_fincore()
     home = bench.node.home.with_name("resumed")
-    environment = {**bench.environment, "AENV_SLEEP_AFTER": "0s", "AENV_POOL_SIZE": "0"}
+    environment = {**bench.environment, **NO_SLEEP, "AENV_POOL_SIZE": "0"}
 
     async def start_and_measure(node: BenchNode, sandboxes: list[Sandbox]) -> list[float]:
         for sandbox in sandboxes:
