@@ -1,6 +1,6 @@
 """How much of the host's memory sandboxes and transfers take, with everything counted.
 
-Guests do not sleep here, since that would hide what they fail to share or to give back.
+Where guests are measured, sleep is off: it would hide what they fail to share or to give back.
 """
 
 import io
