@@ -147,7 +147,7 @@ class DirectoryStore:
                 file.flush()
                 os.fsync(file.fileno())
                 _drop_pages(file.fileno(), 0, file.tell())
-            _make_folder(f"{self._root}/{folder}")
+            self._make_folder(folder)
             with self._locked(folder):
                 if not allowed():
                     raise Conflict(f"{key} was changed by someone else")
@@ -157,6 +157,14 @@ class DirectoryStore:
                 os.unlink(scratch)
             raise
         _sync_folder(f"{self._root}/{folder}")
+
+    def _make_folder(self, folder: str) -> None:
+        """Make its parents too, but nothing in the place of a store that is gone."""
+        if folder and not os.path.isdir(path := f"{self._root}/{folder}"):
+            self._require_root()
+            self._make_folder(parent := _folder_of(folder))
+            Path(path).mkdir(mode=0o700, exist_ok=True)
+            _sync_folder(f"{self._root}/{parent}")
 
     @contextmanager
     def _locked(self, folder: str) -> Iterator[None]:
@@ -192,13 +200,6 @@ def _version(content: bytes) -> Version:
 
 def _folder_of(key: str) -> str:
     return key.rpartition("/")[0]
-
-
-def _make_folder(folder: str) -> None:
-    if not os.path.isdir(folder):
-        _make_folder(parent := _folder_of(folder))
-        Path(folder).mkdir(mode=0o700, exist_ok=True)
-        _sync_folder(parent)
 
 
 def _drop_pages(descriptor: int, start: int, end: int) -> None:

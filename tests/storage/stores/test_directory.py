@@ -44,6 +44,22 @@ async def test_a_store_that_disappeared_is_unavailable_not_empty(store, tmp_path
             await call
 
 
+@pytest.mark.parametrize("leaves_mount_point", [False, True])
+async def test_a_write_makes_no_folder_once_its_store_is_gone(store, tmp_path, leaves_mount_point):
+    root = tmp_path / "store"
+
+    def chunks():
+        root.rename(tmp_path / "elsewhere")
+        if leaves_mount_point:
+            root.mkdir()
+        yield b"x"
+
+    with pytest.raises(Unavailable):
+        await store.put("a/new/c", chunks())
+    assert root.exists() == leaves_mount_point
+    assert not list(root.glob("*"))
+
+
 @pytest.fixture
 def small_disk(tmp_path):
     (disk := tmp_path / "disk").mkdir()
